@@ -1,0 +1,88 @@
+//! A valid config, as it applies to this host, with every default filled in.
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use evpulse_engine::{Check, Mac, Policy, SendMode, Source, Vni};
+
+pub type Labels = BTreeMap<String, String>;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Config {
+    /// This host's name, which `owner` and `sources` refer to.
+    pub name: String,
+    pub restart_grace: Duration,
+    pub dataplane: Dataplane,
+    pub tenants: Vec<Tenant>,
+    pub pools: Vec<Pool>,
+    pub outputs: Outputs,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Dataplane {
+    /// The NICs that face the fabric; when empty they are found from the routes to the VTEPs.
+    pub interfaces: Vec<String>,
+    pub xdp_mode: XdpMode,
+    pub zero_copy: bool,
+    /// The most probes a second that this host sends.
+    pub max_rate: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum XdpMode {
+    /// Native where the NIC can, and otherwise off.
+    Auto,
+    Native,
+    Generic,
+    Off,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Tenant {
+    pub name: String,
+    pub vni: Vni,
+    /// This host's source; `None` if `owner` or `sources` gives the tenant to other hosts.
+    pub source: Option<Source>,
+    pub send: SendMode,
+    /// When `None`, the VXLAN device's.
+    pub udp_port: Option<u16>,
+    /// Take a reply from any VTEP of the VNI, not only from the backend's own.
+    pub any_vtep: bool,
+    /// The interfaces whose traffic may reach this tenant's frontends; when empty, all.
+    pub ingress: Vec<String>,
+    /// The packet mark that selects this tenant's routing table.
+    pub mark: Option<u32>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Pool {
+    pub name: String,
+    /// Its tenant's place in [`Config::tenants`].
+    pub tenant: usize,
+    pub backends: Vec<Backend>,
+    pub frontends: Vec<SocketAddr>,
+    pub when_empty: Policy,
+    pub when_stale: Policy,
+    /// `None` for `type = "none"`.
+    pub check: Option<Check>,
+    pub labels: Labels,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Backend {
+    pub address: SocketAddr,
+    pub mac: Option<Mac>,
+    pub weight: u16,
+    pub labels: Option<Box<Labels>>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Outputs {
+    pub nftables: Option<Nftables>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Nftables {
+    pub masquerade: bool,
+}

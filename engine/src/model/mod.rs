@@ -1,0 +1,13 @@
+//! The words that every part of evpulse shares.
+
+mod address;
+mod check;
+mod path;
+mod state;
+mod time;
+
+pub use address::{Family, Mac, MacError, PROBE_PORTS, Source, Vni, VniError};
+pub use check::{Check, CheckKind, Policy, SendMode};
+pub use path::{Hop, Location, Path, Vteps};
+pub use state::{Generation, PoolStatus, Reason, State};
+pub use time::Time;

@@ -1,0 +1,86 @@
+//! The vocabulary of results.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+/// Counts the versions of a monitor's definition or path. Only equality has meaning, so it wraps.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Generation(u32);
+
+impl Generation {
+    #[must_use]
+    pub const fn next(self) -> Self {
+        Self(self.0.wrapping_add(1))
+    }
+}
+
+/// Defines an enum whose variants are spelled the same in JSON, tables and logs.
+macro_rules! keywords {
+    ($(#[$doc:meta])* $name:ident { $($(#[$variant_doc:meta])* $variant:ident = $word:literal,)+ }) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+        pub enum $name {
+            $($(#[$variant_doc])* #[serde(rename = $word)] $variant,)+
+        }
+
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.pad(match self {
+                    $(Self::$variant => $word,)+
+                })
+            }
+        }
+    };
+}
+
+keywords! {
+    /// A backend's health.
+    State {
+        Up = "up",
+        Down = "down",
+        Unknown = "unknown",
+    }
+}
+
+keywords! {
+    /// Why a backend is in its state. Each reason belongs to one state, so only reasons are stored.
+    Reason {
+        Ok = "ok",
+        Refused = "refused",
+        Timeout = "timeout",
+        NoRoute = "no-route",
+        /// There has been no verdict yet.
+        Pending = "pending",
+        PathChanged = "path-changed",
+        /// The last result is older than `max_age`.
+        Stale = "stale",
+        SourceNotReady = "source-not-ready",
+        /// The pool has no check.
+        Unmonitored = "unmonitored",
+    }
+}
+
+keywords! {
+    /// A pool's health as a whole.
+    PoolStatus {
+        Online = "online",
+        Degraded = "degraded",
+        Error = "error",
+        Unknown = "unknown",
+    }
+}
+
+impl Reason {
+    pub const fn state(self) -> State {
+        match self {
+            Self::Ok => State::Up,
+            Self::Refused | Self::Timeout | Self::NoRoute => State::Down,
+            Self::Pending
+            | Self::PathChanged
+            | Self::Stale
+            | Self::SourceNotReady
+            | Self::Unmonitored => State::Unknown,
+        }
+    }
+}

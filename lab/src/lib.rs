@@ -1,0 +1,1 @@
+//! A four-host EVPN fabric in network namespaces.
