@@ -1,1 +1,57 @@
-//! A four-host EVPN fabric in network namespaces.
+//! A four-host EVPN fabric in network namespaces, for tests, the demo and the benchmark.
+//!
+//! ```no_run
+//! use evpulse_lab::{Family, Lab};
+//!
+//! # fn main() -> anyhow::Result<()> {
+//! let lab = Lab::new()?;
+//! let backend = lab.add_backend(2, 11)?;
+//! let address = backend.address(Family::V4, 80);
+//! let daemon = lab.host(1).start_daemon(&evpulse_lab::config("web", &[address]))?;
+//! daemon.wait_backend(address, "up", "ok")?;
+//! backend.stop(address)?;
+//! daemon.wait_backend(address, "down", "refused")?;
+//! # Ok(())
+//! # }
+//! ```
+
+mod backend;
+mod claim;
+mod client;
+mod daemon;
+mod host;
+mod lab;
+mod listener;
+mod netns;
+mod options;
+pub mod plan;
+mod process;
+mod routing;
+mod status;
+mod underlay;
+mod wait;
+mod wire;
+
+pub use backend::{Backend, BackendBuilder};
+pub use claim::{Running, sweep};
+pub use client::{Client, Connection};
+pub use daemon::{Daemon, config, evpulse_binary, pool_config, tenant_config};
+pub use host::Host;
+pub use lab::Lab;
+pub use netns::Netns;
+pub use options::LabBuilder;
+pub use plan::{Family, Mac, SOURCE_IPS, SOURCE_MAC, VNI};
+pub use process::Process;
+pub use routing::{MacRoute, Router, Routing};
+pub use rustix::process::Signal;
+pub use status::{BackendStatus, PoolStatus, Status, TenantStatus};
+pub use underlay::Uplink;
+pub use wait::{PATIENCE, holds_for, wait_for, wait_until};
+pub use wire::Wire;
+
+/// Locks past poisoning: a test that has panicked must still be able to clean up.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex
+        .lock()
+        .unwrap_or_else(std::sync::PoisonError::into_inner)
+}

@@ -1,0 +1,337 @@
+//! Backends: each a namespace with its own TCP stack, plugged into a tenant's bridge.
+
+use std::net::{IpAddr, SocketAddr};
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, Mutex};
+
+use anyhow::{Result, ensure};
+
+use crate::host::Host;
+use crate::lab::{Fabric, Lab};
+use crate::listener::Service;
+use crate::lock;
+use crate::netns::Netns;
+use crate::plan::{self, Family, Mac, VNI};
+use crate::wait::{PATIENCE, wait_for};
+
+/// IEEE 802's EtherType for local experiments, which no stack acts on.
+const EXPERIMENTAL_ETHERTYPE: [u8; 2] = [0x88, 0xb5];
+const SHORTEST_FRAME: usize = 60;
+
+/// Linux reports its IPv6 multicast groups unasked, which would give a silent backend away.
+const KEEP_SILENT: &str = "table ip6 silent {
+    chain output {
+        type filter hook output priority 0
+        icmpv6 type { mld-listener-report, mld2-listener-report } drop
+    }
+}";
+
+/// Chooses how a backend starts; see [`Lab::backend`].
+#[must_use]
+pub struct BackendBuilder<'a> {
+    lab: &'a Lab,
+    host: u8,
+    id: u8,
+    vni: u32,
+    name: Option<String>,
+    mac: Mac,
+    ports: Vec<u16>,
+    silent: bool,
+}
+
+impl<'a> BackendBuilder<'a> {
+    pub(crate) fn new(lab: &'a Lab, host: u8, id: u8) -> Self {
+        let mac = plan::backend_mac(id);
+        Self {
+            lab,
+            host,
+            id,
+            vni: VNI,
+            name: None,
+            mac,
+            ports: vec![80],
+            silent: false,
+        }
+    }
+
+    /// Puts it into another tenant than [`VNI`].
+    pub fn tenant(mut self, vni: u32) -> Self {
+        self.vni = vni;
+        self
+    }
+
+    /// Its name, unique in the lab. Default: `b11` for backend 11, or `b11-10200` in VNI 10200.
+    pub fn name(mut self, name: &str) -> Self {
+        self.name = Some(name.to_owned());
+        self
+    }
+
+    /// Default: [`plan::backend_mac`].
+    pub fn mac(mut self, mac: Mac) -> Self {
+        self.mac = mac;
+        self
+    }
+
+    /// The ports it listens on, in both families. Default: 80.
+    pub fn ports(mut self, ports: &[u16]) -> Self {
+        self.ports = ports.to_vec();
+        self
+    }
+
+    /// It sends no frame until it is spoken to, so the fabric has no route for it.
+    pub fn silent(mut self) -> Self {
+        self.silent = true;
+        self
+    }
+
+    /// Starts it and, unless it is silent, waits until every host has its routes.
+    pub fn start(self) -> Result<Backend> {
+        let name = self.name.unwrap_or_else(|| match self.vni {
+            VNI => format!("b{}", self.id),
+            vni => format!("b{}-{vni}", self.id),
+        });
+        let place = Place::new(self.host, 0, self.mac);
+        let backend = Backend(Arc::new(Inner {
+            fabric: Arc::clone(&self.lab.fabric),
+            netns: self.lab.add_netns(&name)?,
+            service: Service::new(&name),
+            id: self.id,
+            vni: self.vni,
+            place: Mutex::new(place.clone()),
+        }));
+        lock(&self.lab.backends).push(backend.clone());
+        if self.silent {
+            backend.netns().nft(KEEP_SILENT)?;
+        }
+        backend.plug_in(&place)?;
+        for port in self.ports {
+            for family in Family::BOTH {
+                backend.listen(backend.address(family, port))?;
+            }
+        }
+        if !self.silent {
+            backend.announce()?;
+        }
+        Ok(backend)
+    }
+}
+
+/// A handle to a backend. Backend `id` has the addresses [`plan::backend_ip`].
+#[derive(Clone)]
+pub struct Backend(Arc<Inner>);
+
+struct Inner {
+    fabric: Arc<Fabric>,
+    netns: Netns,
+    service: Arc<Service>,
+    id: u8,
+    vni: u32,
+    place: Mutex<Place>,
+}
+
+/// How a backend is plugged in at present.
+#[derive(Clone)]
+struct Place {
+    host: u8,
+    moves: u32,
+    host_port: String,
+    mac: Mac,
+}
+
+impl Place {
+    fn new(host: u8, moves: u32, mac: Mac) -> Self {
+        static PORTS: AtomicU32 = AtomicU32::new(0);
+        let host_port = format!("vm{}", PORTS.fetch_add(1, Ordering::Relaxed));
+        Self {
+            host,
+            moves,
+            host_port,
+            mac,
+        }
+    }
+
+    fn interface(&self) -> String {
+        format!("eth{}", self.moves)
+    }
+}
+
+impl Backend {
+    /// What it answers to each request.
+    pub fn name(&self) -> &str {
+        self.0.netns.role()
+    }
+
+    pub fn netns(&self) -> &Netns {
+        &self.0.netns
+    }
+
+    pub fn host(&self) -> &Host {
+        self.0.fabric.host(self.place().host)
+    }
+
+    pub fn mac(&self) -> Mac {
+        self.place().mac
+    }
+
+    pub fn ip(&self, family: Family) -> IpAddr {
+        plan::backend_ip(family, self.0.id)
+    }
+
+    pub fn address(&self, family: Family, port: u16) -> SocketAddr {
+        SocketAddr::new(self.ip(family), port)
+    }
+
+    /// Its own interface: `eth0`, then `eth1` after a move, and so on.
+    pub fn interface(&self) -> String {
+        self.place().interface()
+    }
+
+    /// Its port on the host's bridge.
+    pub fn host_port(&self) -> String {
+        self.place().host_port
+    }
+
+    pub fn listen(&self, address: SocketAddr) -> Result<()> {
+        self.0.service.listen(self.netns(), address)
+    }
+
+    /// Stops a listener, so that new connections are refused. Established ones live on.
+    pub fn stop(&self, address: SocketAddr) -> Result<()> {
+        self.0.service.stop(address)
+    }
+
+    /// How many connections its listeners have accepted.
+    pub fn accepted(&self) -> usize {
+        self.0.service.accepted()
+    }
+
+    /// Drops all that arrives for a TCP port, in both families.
+    pub fn filter(&self, port: u16) -> Result<()> {
+        self.netns().nft(&format!(
+            "table inet port{port} {{
+                chain input {{ type filter hook input priority 0; tcp dport {port} drop; }}
+            }}"
+        ))?;
+        Ok(())
+    }
+
+    pub fn unfilter(&self, port: u16) -> Result<()> {
+        self.netns().nft(&format!("delete table inet port{port}"))?;
+        Ok(())
+    }
+
+    /// Makes its host advertise its MAC and addresses, and waits until the other living hosts
+    /// have installed them.
+    pub fn announce(&self) -> Result<()> {
+        let (home, mac, vni) = (self.host(), self.mac(), self.0.vni);
+        let ips = Family::BOTH.map(|family| self.ip(family));
+
+        // The bridge learns the MAC from a frame. The addresses are entered as a cloud would.
+        let mut frame = [&[0xff; 6], &mac.0, &EXPERIMENTAL_ETHERTYPE[..]].concat();
+        frame.resize(SHORTEST_FRAME, 0);
+        let wire = self.netns().wire(&self.interface())?;
+        wait_for(&format!("{} to learn {mac}", home.name()), PATIENCE, || {
+            wire.send(&frame)?;
+            let rows = home
+                .netns()
+                .bridge(&format!("fdb show dev {}", self.host_port()))?;
+            ensure!(rows.contains(&format!("{mac} ")), "the port has {rows}");
+            Ok(())
+        })?;
+        let bridge = home.bridge(vni);
+        let neighbour =
+            |ip| format!("neighbour replace {ip} lladdr {mac} dev {bridge} nud noarp\n");
+        home.netns().ip(&ips.map(neighbour).concat())?;
+
+        let fabric = &self.0.fabric;
+        let reachable =
+            |host: &&Host| host.number() != home.number() && !host.is_dead() && !home.is_dead();
+        fabric.hosts.iter().filter(reachable).try_for_each(|host| {
+            wait_for(
+                &format!("{} to learn {}", host.name(), self.name()),
+                PATIENCE,
+                || {
+                    let vteps = host.vteps_of(vni, mac)?;
+                    ensure!(vteps == [home.vtep()], "it sends {mac} to {vteps:?}");
+                    for ip in ips
+                        .into_iter()
+                        .filter(|_| fabric.options.routing.advertises_ips())
+                    {
+                        ensure!(
+                            host.has_neighbour(vni, ip, mac)?,
+                            "it has no neighbour {ip} at {mac}"
+                        );
+                    }
+                    Ok(())
+                },
+            )
+        })
+    }
+
+    /// Migrates it, with its listeners and connections. The new route replaces the old one with
+    /// no withdrawal in between.
+    pub fn move_to(&self, host: u8) -> Result<()> {
+        let old = self.place();
+        let new = Place::new(host, old.moves + 1, old.mac);
+        self.netns()
+            .ip(&format!("address flush dev {}", old.interface()))?;
+        self.plug_in(&new)?;
+        *lock(&self.0.place) = new;
+        self.announce()?;
+        self.netns()
+            .ip(&format!("link delete {}", old.interface()))?;
+        Ok(())
+    }
+
+    /// Gives it another MAC and tells nobody; [`announce`](Self::announce) does that.
+    pub fn set_mac(&self, mac: Mac) -> Result<()> {
+        self.netns()
+            .ip(&format!("link set {} address {mac}", self.interface()))?;
+        lock(&self.0.place).mac = mac;
+        Ok(())
+    }
+
+    /// Unplugs it for good, so that its host withdraws its routes.
+    pub fn remove(&self) -> Result<()> {
+        let host = self.host();
+        let bridge = host.bridge(self.0.vni);
+        let forget = |family| {
+            format!(
+                "neighbour flush to {} dev {bridge} nud all\n",
+                self.ip(family)
+            )
+        };
+        let forget = Family::BOTH.map(forget).concat();
+        host.netns()
+            .ip(&format!("link delete {}\n{forget}", self.host_port()))?;
+        self.hang_up();
+        Ok(())
+    }
+
+    pub(crate) fn hang_up(&self) {
+        self.0.service.hang_up();
+    }
+
+    fn place(&self) -> Place {
+        lock(&self.0.place).clone()
+    }
+
+    fn plug_in(&self, place: &Place) -> Result<()> {
+        let Place { host_port, mac, .. } = place;
+        let (host, interface) = (self.0.fabric.host(place.host), place.interface());
+        let options = &self.0.fabric.options;
+        let mtu = options.tenant_mtu();
+        let addresses =
+            Family::BOTH.map(|family| plan::add_tenant_address(self.ip(family), &interface));
+        self.netns().ip(&format!(
+            "link add {interface} up address {mac} mtu {mtu} type veth peer name {host_port} mtu {mtu} netns {}\n{}",
+            host.netns().name(),
+            addresses.concat(),
+        ))?;
+        if !options.backend_offload {
+            self.netns()
+                .tool(&format!("ethtool -K {interface} tx off"), "")?;
+        }
+        host.attach(host_port, self.0.vni)
+    }
+}

@@ -1,0 +1,114 @@
+//! Clients, which ask backends for their names.
+
+use std::collections::BTreeMap;
+use std::io::{BufRead, BufReader, Write};
+use std::net::{SocketAddr, TcpStream};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::host::Host;
+use crate::netns::Netns;
+use crate::plan::{self, Family};
+
+/// Long enough for a loaded machine, and for a lost SYN to be sent again.
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// A namespace outside all tenants, routed through one host.
+#[derive(Clone, Debug)]
+pub struct Client {
+    netns: Netns,
+}
+
+impl Client {
+    pub(crate) fn connect(netns: Netns, number: u16, host: &Host) -> Result<Self> {
+        let port = netns.role();
+        let mut near = format!(
+            "link add {port} up type veth peer name eth0 netns {}\n",
+            netns.name()
+        );
+        let mut far = "link set eth0 up\n".to_owned();
+        for family in Family::BOTH {
+            let [gateway, own] = plan::client_ips(family, number);
+            near += &plan::add_link_address(gateway, port);
+            far += &plan::add_link_address(own, "eth0");
+            far += &format!("route add default via {gateway}\n");
+        }
+        host.netns().ip(&near)?;
+        netns.ip(&far)?;
+        Ok(Self { netns })
+    }
+
+    pub fn netns(&self) -> &Netns {
+        &self.netns
+    }
+
+    /// The host's interface on which this client's packets arrive.
+    pub fn host_port(&self) -> &str {
+        self.netns.role()
+    }
+
+    /// Opens a connection that lasts.
+    pub fn open(&self, to: SocketAddr) -> Result<Connection> {
+        Connection::open(&self.netns, to, REQUEST_TIMEOUT)
+    }
+
+    /// Makes one request on a fresh connection, and returns the name of the backend that answered.
+    pub fn request(&self, to: SocketAddr) -> Result<String> {
+        self.netns.request(to)
+    }
+
+    /// Makes `count` requests on fresh connections, and counts the answers by backend. One
+    /// failed request fails them all.
+    pub fn requests(&self, to: SocketAddr, count: usize) -> Result<BTreeMap<String, usize>> {
+        self.netns.enter(|| {
+            let mut answers = BTreeMap::new();
+            for number in 1..=count {
+                let name = Connection::open_here(to, REQUEST_TIMEOUT)
+                    .and_then(|mut connection| connection.request())
+                    .with_context(|| format!("request {number} of {count}, after {answers:?}"))?;
+                *answers.entry(name).or_default() += 1;
+            }
+            Ok(answers)
+        })
+    }
+}
+
+impl Netns {
+    /// As [`Client::request`], from any namespace.
+    pub fn request(&self, to: SocketAddr) -> Result<String> {
+        Connection::open(self, to, REQUEST_TIMEOUT)?.request()
+    }
+}
+
+/// An established connection to a backend. Errors can be downcast to [`std::io::Error`].
+pub struct Connection(BufReader<TcpStream>);
+
+impl Connection {
+    /// Connects from `netns`. `timeout` holds for connecting and for each request.
+    pub fn open(netns: &Netns, to: SocketAddr, timeout: Duration) -> Result<Self> {
+        netns.enter(|| Self::open_here(to, timeout))
+    }
+
+    fn open_here(to: SocketAddr, timeout: Duration) -> Result<Self> {
+        let stream = TcpStream::connect_timeout(&to, timeout)
+            .with_context(|| format!("cannot connect to {to}"))?;
+        stream.set_read_timeout(Some(timeout))?;
+        Ok(Self(BufReader::new(stream)))
+    }
+
+    /// Sends a request, and returns the name of the backend that answered.
+    pub fn request(&mut self) -> Result<String> {
+        self.0
+            .get_mut()
+            .write_all(b"who\n")
+            .context("cannot send a request")?;
+        let mut answer = String::new();
+        self.0.read_line(&mut answer).context("no answer came")?;
+        ensure!(
+            answer.pop() == Some('\n'),
+            "the connection was closed without an answer"
+        );
+        Ok(answer)
+    }
+}

@@ -1,0 +1,217 @@
+//! A host: a VTEP with a bridge for each tenant, and a routing daemon.
+
+use std::net::IpAddr;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use anyhow::{Result, ensure};
+
+use crate::daemon::Daemon;
+use crate::netns::Netns;
+use crate::options::Options;
+use crate::plan::{self, Family, Mac, VXLAN_PORT};
+use crate::routing::{Node, Router};
+use crate::underlay::{self, Uplink};
+use crate::wait::{PATIENCE, wait_for};
+
+/// One of the hosts `hv1` to `hv4`.
+pub struct Host {
+    number: u8,
+    netns: Netns,
+    spine: Netns,
+    uplinks: Vec<Uplink>,
+    router: Box<dyn Router>,
+    options: Options,
+    dead: AtomicBool,
+}
+
+impl Host {
+    pub(crate) fn start(
+        number: u8,
+        netns: Netns,
+        spine: &Netns,
+        options: &Options,
+    ) -> Result<Self> {
+        underlay::make_router(&netns, number, options)?;
+        let uplinks = underlay::connect(&netns, number, spine, options)?;
+        let router = options.routing.start(&Node {
+            netns: &netns,
+            number,
+            options,
+        })?;
+        Ok(Self {
+            number,
+            netns,
+            spine: spine.clone(),
+            uplinks,
+            router,
+            options: options.clone(),
+            dead: AtomicBool::new(false),
+        })
+    }
+
+    pub fn number(&self) -> u8 {
+        self.number
+    }
+
+    pub fn name(&self) -> &str {
+        self.netns.role()
+    }
+
+    pub fn netns(&self) -> &Netns {
+        &self.netns
+    }
+
+    pub fn vtep(&self) -> IpAddr {
+        plan::loopback(self.options.vtep_family, self.number)
+    }
+
+    pub fn uplinks(&self) -> &[Uplink] {
+        &self.uplinks
+    }
+
+    pub fn router(&self) -> &dyn Router {
+        &*self.router
+    }
+
+    /// The name of a tenant's bridge.
+    pub fn bridge(&self, vni: u32) -> String {
+        format!("br{vni}")
+    }
+
+    /// The name of a tenant's VXLAN device.
+    pub fn vxlan(&self, vni: u32) -> String {
+        format!("vx{vni}")
+    }
+
+    /// Starts evpulse here, and waits until it answers.
+    pub fn start_daemon(&self, config: &str) -> Result<Daemon> {
+        let mut daemon = Daemon::new(&self.netns, config)?;
+        daemon.start(&[])?;
+        Ok(daemon)
+    }
+
+    /// Makes a tenant's bridge and VXLAN device on this host alone.
+    pub fn add_tenant(&self, vni: u32) -> Result<()> {
+        let (bridge, vxlan) = (self.bridge(vni), self.vxlan(vni));
+        let (mac, vtep) = (plan::bridge_mac(self.number, vni), self.vtep());
+        let mtu = self.options.tenant_mtu();
+        self.netns.ip(&format!(
+            "link add {bridge} address {mac} mtu {mtu} type bridge mcast_snooping 0 ageing_time 8640000
+             link add {vxlan} mtu {mtu} master {bridge} type vxlan id {vni} local {vtep} dstport {VXLAN_PORT} nolearning
+             link set {vxlan} type bridge_slave learning off neigh_suppress on
+             link set {vxlan} up
+             link set {bridge} up"
+        ))?;
+        Ok(())
+    }
+
+    /// Makes an interface of this host a port of a tenant's bridge, and brings it up.
+    pub fn attach(&self, port: &str, vni: u32) -> Result<()> {
+        self.netns
+            .ip(&format!("link set {port} master {} up", self.bridge(vni)))?;
+        Ok(())
+    }
+
+    /// Gives the host its address and route in a tenant; see [`plan::svi_ip`].
+    pub fn add_svi(&self, vni: u32) -> Result<()> {
+        let address =
+            |family| plan::add_tenant_address(plan::svi_ip(family, self.number), &self.bridge(vni));
+        self.netns.ip(&Family::BOTH.map(address).concat())?;
+        Ok(())
+    }
+
+    /// As [`add_svi`](Self::add_svi), for tenants that overlap: the route goes into `table`,
+    /// which packets with the firewall mark of the same number use.
+    pub fn add_svi_in_table(&self, vni: u32, table: u32) -> Result<()> {
+        self.add_svi(vni)?;
+        let bridge = self.bridge(vni);
+        for (family, flag) in [(Family::V4, "-4"), (Family::V6, "-6")] {
+            let (network, length) = plan::tenant_network(family);
+            let script = format!(
+                "route delete {network}/{length} dev {bridge}
+                 route add {network}/{length} dev {bridge} table {table}
+                 rule add fwmark {table} table {table}"
+            );
+            self.netns.tool(&format!("ip {flag} -batch -"), &script)?;
+        }
+        Ok(())
+    }
+
+    /// Sets the number of queues on every uplink, which may grow by up to 8.
+    pub fn set_queues(&self, queues: u16) -> Result<()> {
+        self.uplinks
+            .iter()
+            .try_for_each(|link| link.set_queues(&self.netns, &self.spine, queues))
+    }
+
+    /// Silences the host as a crash would, with no loss of carrier to tell anyone. Its routes
+    /// stay installed everywhere unless the lab has BFD.
+    pub fn kill(&self) -> Result<()> {
+        let name = self.name();
+        self.spine.nft(&format!(
+            r#"table inet dead-{name} {{
+                chain from {{ type filter hook prerouting priority 0; iifname "{name}-*" drop; }}
+                chain towards {{ type filter hook postrouting priority 0; oifname "{name}-*" drop; }}
+            }}"#
+        ))?;
+        self.dead.store(true, Ordering::Relaxed);
+        Ok(())
+    }
+
+    /// Undoes [`kill`](Self::kill). BGP catches up in its own time.
+    pub fn revive(&self) -> Result<()> {
+        self.spine
+            .nft(&format!("delete table inet dead-{}", self.name()))?;
+        self.dead.store(false, Ordering::Relaxed);
+        Ok(())
+    }
+
+    pub(crate) fn is_dead(&self) -> bool {
+        self.dead.load(Ordering::Relaxed)
+    }
+
+    /// Whether the BGP table has the Type-2 route for `mac` and `ip`, or for `mac` alone.
+    pub fn has_route(&self, mac: Mac, ip: Option<IpAddr>) -> Result<bool> {
+        let mac = mac.to_string();
+        Ok(self
+            .router
+            .mac_routes()?
+            .iter()
+            .any(|route| route.mac == mac && route.ip == ip))
+    }
+
+    /// Waits until [`has_route`](Self::has_route) is true.
+    pub fn wait_route(&self, mac: Mac, ip: Option<IpAddr>) -> Result<()> {
+        wait_for(
+            &format!("a route for {mac} and {ip:?} on {}", self.name()),
+            PATIENCE,
+            || {
+                ensure!(
+                    self.has_route(mac, ip)?,
+                    "it has {:#?}",
+                    self.router.mac_routes()?
+                );
+                Ok(())
+            },
+        )
+    }
+
+    /// The VTEPs to which the kernel sends a tenant's frames for `mac`.
+    pub fn vteps_of(&self, vni: u32, mac: Mac) -> Result<Vec<IpAddr>> {
+        let rows = self
+            .netns
+            .bridge(&format!("fdb show dev {}", self.vxlan(vni)))?;
+        let prefix = format!("{mac} dst ");
+        let vtep = |row: &str| row.strip_prefix(&prefix)?.split(' ').next()?.parse().ok();
+        Ok(rows.lines().filter_map(vtep).collect())
+    }
+
+    /// Whether the kernel knows that `ip` belongs to `mac` in a tenant.
+    pub fn has_neighbour(&self, vni: u32, ip: IpAddr, mac: Mac) -> Result<bool> {
+        let row = self.netns.ip(&format!(
+            "neighbour show to {ip} dev {} nud all",
+            self.bridge(vni)
+        ))?;
+        Ok(row.contains(&mac.to_string()))
+    }
+}

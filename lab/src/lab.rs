@@ -1,0 +1,215 @@
+//! A whole lab: building it, adding to it and taking it down.
+
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicU16, Ordering};
+use std::sync::{Arc, Mutex};
+
+use anyhow::{Result, ensure};
+
+use crate::backend::{Backend, BackendBuilder};
+use crate::claim::Claim;
+use crate::client::Client;
+use crate::host::Host;
+use crate::lock;
+use crate::netns::Netns;
+use crate::options::{LabBuilder, Options};
+use crate::plan::{HOSTS, Mac, SPINE, VNI};
+use crate::routing::{Node, Router, Routing};
+use crate::underlay;
+use crate::wait::{PATIENCE, wait_for, wait_until};
+
+/// Four hosts and a spine that speak BGP EVPN, with no link to the machine's network.
+///
+/// Dropping it prints its logs, which the test harness shows if the test fails, and removes it.
+pub struct Lab {
+    pub(crate) fabric: Arc<Fabric>,
+    /// Backends serve for as long as the lab lives, whether or not the test keeps their handles.
+    pub(crate) backends: Mutex<Vec<Backend>>,
+    spine_router: Box<dyn Router>,
+    spine: Netns,
+    clients: AtomicU16,
+    closed: bool,
+}
+
+/// The part of a lab that its backends refer to.
+pub(crate) struct Fabric {
+    pub hosts: Vec<Host>,
+    pub options: Options,
+    pub claim: Claim,
+}
+
+impl Fabric {
+    pub fn host(&self, number: u8) -> &Host {
+        assert!(
+            (1..=HOSTS).contains(&number),
+            "the hosts are 1 to {HOSTS}, not {number}"
+        );
+        &self.hosts[usize::from(number - 1)]
+    }
+}
+
+impl Lab {
+    /// Builds a lab with the default options, and waits until it has converged.
+    pub fn new() -> Result<Self> {
+        Self::builder().build()
+    }
+
+    pub fn builder() -> LabBuilder {
+        LabBuilder::default()
+    }
+
+    pub(crate) fn build(name: Option<&str>, options: &Options) -> Result<Self> {
+        let claim = Claim::new(name)?;
+        let spine = claim.add_netns("spine")?;
+        underlay::make_router(&spine, SPINE, options)?;
+        let spine_router = options.routing.start(&Node {
+            netns: &spine,
+            number: SPINE,
+            options,
+        })?;
+        let start_host = |number| {
+            Host::start(
+                number,
+                claim.add_netns(&format!("hv{number}"))?,
+                &spine,
+                options,
+            )
+        };
+        let hosts = std::thread::scope(|scope| {
+            let threads: Vec<_> = (1..=HOSTS)
+                .map(|number| scope.spawn(move || start_host(number)))
+                .collect();
+            threads
+                .into_iter()
+                .map(|thread| {
+                    thread
+                        .join()
+                        .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+                })
+                .collect::<Result<_>>()
+        })?;
+        let lab = Self {
+            fabric: Arc::new(Fabric {
+                hosts,
+                options: options.clone(),
+                claim,
+            }),
+            backends: Mutex::default(),
+            spine_router,
+            spine,
+            clients: AtomicU16::new(0),
+            closed: false,
+        };
+        lab.add_tenant(VNI)?;
+        if options.bfd {
+            // A session that has never been up cannot go down.
+            wait_until("BFD to come up", PATIENCE, || {
+                Ok(lab.spine_router.bfd_sessions_up()? == lab.hosts().len())
+            })?;
+        }
+        Ok(lab)
+    }
+
+    pub fn name(&self) -> &str {
+        self.fabric.claim.name()
+    }
+
+    /// A folder for files that should go when the lab does.
+    pub fn dir(&self) -> PathBuf {
+        self.fabric.claim.dir()
+    }
+
+    pub fn routing(&self) -> Routing {
+        self.fabric.options.routing
+    }
+
+    /// The host `hv<number>`.
+    ///
+    /// # Panics
+    /// Unless `number` is 1 to 4.
+    pub fn host(&self, number: u8) -> &Host {
+        self.fabric.host(number)
+    }
+
+    pub fn hosts(&self) -> &[Host] {
+        &self.fabric.hosts
+    }
+
+    pub fn spine(&self) -> &Netns {
+        &self.spine
+    }
+
+    pub fn spine_router(&self) -> &dyn Router {
+        &*self.spine_router
+    }
+
+    /// Adds a tenant to every host, and waits until each floods to all the others.
+    pub fn add_tenant(&self, vni: u32) -> Result<()> {
+        self.hosts()
+            .iter()
+            .try_for_each(|host| host.add_tenant(vni))?;
+        self.wait_converged(vni)
+    }
+
+    /// Waits until every host floods a tenant's frames to all the others.
+    pub fn wait_converged(&self, vni: u32) -> Result<()> {
+        self.hosts().iter().try_for_each(|host| {
+            wait_for(
+                &format!("{} to learn the VTEPs of VNI {vni}", host.name()),
+                PATIENCE,
+                || {
+                    let vteps = host.vteps_of(vni, Mac([0; 6]))?;
+                    ensure!(vteps.len() + 1 >= self.hosts().len(), "it knows {vteps:?}");
+                    Ok(())
+                },
+            )
+        })
+    }
+
+    /// Adds backend `id` to a host: announced, and listening on port 80 in both families.
+    pub fn add_backend(&self, host: u8, id: u8) -> Result<Backend> {
+        self.backend(host, id).start()
+    }
+
+    /// As [`add_backend`](Self::add_backend), with choices.
+    pub fn backend(&self, host: u8, id: u8) -> BackendBuilder<'_> {
+        BackendBuilder::new(self, host, id)
+    }
+
+    /// Adds a client whose default routes lead through a host.
+    pub fn add_client(&self, host: u8) -> Result<Client> {
+        let number = self.clients.fetch_add(1, Ordering::Relaxed) + 1;
+        Client::connect(
+            self.add_netns(&format!("client{number}"))?,
+            number,
+            self.host(host),
+        )
+    }
+
+    /// Adds a namespace with nothing but a loopback, to be wired up by the caller.
+    pub fn add_netns(&self, role: &str) -> Result<Netns> {
+        self.fabric.claim.add_netns(role)
+    }
+
+    /// Removes the lab without a word about its logs.
+    pub fn close(mut self) -> Result<()> {
+        self.closed = true;
+        self.fabric.claim.release()
+    }
+}
+
+impl Drop for Lab {
+    fn drop(&mut self) {
+        let claim = &self.fabric.claim;
+        // An open socket would keep its namespace alive.
+        lock(&self.backends).iter().for_each(Backend::hang_up);
+        let shown = if self.closed {
+            Ok(())
+        } else {
+            claim.show_logs()
+        };
+        if let Err(error) = claim.release().and(shown) {
+            eprintln!("cannot clean up the lab {}: {error:#}", claim.name());
+        }
+    }
+}

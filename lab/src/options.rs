@@ -1,0 +1,98 @@
+//! The ways in which one lab can differ from another.
+
+use anyhow::Result;
+
+use crate::lab::Lab;
+use crate::plan::Family;
+use crate::routing::Routing;
+
+/// Chooses a lab's options; see [`Lab::builder`].
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct LabBuilder {
+    name: Option<String>,
+    routing: Option<Routing>,
+    vtep_family: Option<Family>,
+    backend_offload: bool,
+    queues: Option<u16>,
+    mtu: Option<u16>,
+    bfd: bool,
+}
+
+/// A builder's choices, with the defaults filled in.
+#[derive(Clone, Debug)]
+pub(crate) struct Options {
+    pub routing: Routing,
+    pub vtep_family: Family,
+    pub backend_offload: bool,
+    pub queues: u16,
+    pub mtu: u16,
+    pub bfd: bool,
+}
+
+impl LabBuilder {
+    /// A fixed name, by which other processes can find the lab. Default: a random one.
+    pub fn name(mut self, name: &str) -> Self {
+        self.name = Some(name.to_owned());
+        self
+    }
+
+    /// The routing daemon. Default: the one that the environment's `ROUTING` names, else FRR.
+    pub fn routing(mut self, routing: Routing) -> Self {
+        self.routing = Some(routing);
+        self
+    }
+
+    /// The family of the VTEPs and the underlay. Default: the routing daemon's choice.
+    pub fn vtep_family(mut self, family: Family) -> Self {
+        self.vtep_family = Some(family);
+        self
+    }
+
+    /// Whether backends leave their checksums unfinished, as containers do. Default: they do not.
+    pub fn backend_offload(mut self, on: bool) -> Self {
+        self.backend_offload = on;
+        self
+    }
+
+    /// The number of queues on each uplink. Default: 1.
+    pub fn queues(mut self, queues: u16) -> Self {
+        self.queues = Some(queues);
+        self
+    }
+
+    /// The underlay's MTU; tenants get what VXLAN leaves of it. Default: 1500.
+    pub fn mtu(mut self, mtu: u16) -> Self {
+        self.mtu = Some(mtu);
+        self
+    }
+
+    /// Whether BFD watches the BGP sessions, so that a dead host's routes go. Default: off.
+    pub fn bfd(mut self, on: bool) -> Self {
+        self.bfd = on;
+        self
+    }
+
+    /// Builds the fabric and waits until it has converged.
+    pub fn build(self) -> Result<Lab> {
+        let routing = self.routing.map_or_else(Routing::from_env, Ok)?;
+        let options = Options {
+            routing,
+            vtep_family: self.vtep_family.unwrap_or(routing.vtep_family()),
+            backend_offload: self.backend_offload,
+            queues: self.queues.unwrap_or(1),
+            mtu: self.mtu.unwrap_or(1500),
+            bfd: self.bfd,
+        };
+        Lab::build(self.name.as_deref(), &options)
+    }
+}
+
+impl Options {
+    pub fn tenant_mtu(&self) -> u16 {
+        self.mtu.saturating_sub(match self.vtep_family {
+            Family::V4 => 50,
+            Family::V6 => 70,
+        })
+    }
+}

@@ -1,0 +1,183 @@
+//! FRR as a node's routing daemon: zebra, bgpd and, on request, bfdd.
+
+use std::fs;
+use std::io::{Read, Write};
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
+
+use super::{AS_NUMBER, MacRoute, Node, Router};
+use crate::process::{self, Process};
+use crate::wait::{PATIENCE, wait_for};
+
+const DAEMONS_DIR: &str = "/usr/lib/frr";
+/// Each daemon makes a folder in /var/tmp, which it would leave behind when it is killed.
+const WITH_PRIVATE_TMP: &str = r#"mount -n -t tmpfs tmpfs /var/tmp && exec "$@""#;
+
+pub(super) struct Frr {
+    dir: PathBuf,
+    daemons: Vec<Process>,
+}
+
+impl Frr {
+    pub fn start(node: &Node<'_>) -> Result<Self> {
+        let dir = node.netns.path("frr");
+        process::run(
+            Command::new("install")
+                .args(["-d", "-o", "frr", "-g", "frr"])
+                .arg(&dir),
+            "",
+        )
+        .context("is FRR installed? scripts/install-deps installs it")?;
+        let mut frr = Self {
+            dir,
+            daemons: Vec::new(),
+        };
+        // The netlink buffer holds a burst of many thousands of routes.
+        frr.start_daemon(node, "zebra", &["--nl-bufsize", "90000000"], "")?;
+        if node.options.bfd {
+            let control = frr.dir.join("bfdd.sock");
+            frr.start_daemon(node, "bfdd", &["--bfdctl", &control.to_string_lossy()], "")?;
+        }
+        frr.start_daemon(node, "bgpd", &[], &bgp_config(node))?;
+        Ok(frr)
+    }
+
+    /// Starts a daemon and waits until it answers, since the next one connects to it.
+    fn start_daemon(
+        &mut self,
+        node: &Node<'_>,
+        name: &str,
+        args: &[&str],
+        config: &str,
+    ) -> Result<()> {
+        let config_file = self.dir.join(format!("{name}.conf"));
+        fs::write(&config_file, config)?;
+        std::os::unix::fs::chown(&config_file, Some(owner_of(&self.dir)?), None)?;
+
+        let mut command = node.netns.command("sh");
+        command
+            .args(["-c", WITH_PRIVATE_TMP, "sh"])
+            .arg(Path::new(DAEMONS_DIR).join(name));
+        command.args(["--vty_port", "0", "--limit-fds", "256"]);
+        command.args(["--log", "stdout", "--log-level", "warnings"]);
+        command.arg("--config_file").arg(config_file);
+        command
+            .arg("--pid_file")
+            .arg(self.dir.join(format!("{name}.pid")));
+        command.arg("--socket").arg(self.dir.join("zserv.api"));
+        command.arg("--vty_socket").arg(&self.dir).args(args);
+        let mut daemon = node.netns.spawn(name, &mut command)?;
+
+        let role = node.netns.role();
+        let exit = wait_for(
+            &format!("{name} to start on {role}"),
+            PATIENCE,
+            || match daemon.exit_status()? {
+                None => self.vty(name, "").map(|_| None),
+                exit => Ok(exit),
+            },
+        )?;
+        ensure!(exit.is_none(), "{name} ended on {role}: {}", daemon.log());
+        self.daemons.push(daemon);
+        Ok(())
+    }
+
+    /// Speaks vtysh's protocol, which is far cheaper than starting vtysh: a command ends with a
+    /// zero byte, and its answer with three and a status.
+    fn vty(&self, daemon: &str, lines: &str) -> Result<String> {
+        let mut socket = UnixStream::connect(self.dir.join(format!("{daemon}.vty")))?;
+        socket.set_read_timeout(Some(PATIENCE))?;
+        let mut output = String::new();
+        for line in std::iter::once("enable").chain(lines.lines()) {
+            socket.write_all(format!("{line}\0").as_bytes())?;
+            let mut answer = Vec::new();
+            let mut chunk = [0; 16384];
+            let status = loop {
+                let length = socket.read(&mut chunk)?;
+                ensure!(length > 0, "{daemon} hung up during {line:?}");
+                answer.extend_from_slice(&chunk[..length]);
+                if let [text @ .., 0, 0, 0, status] = answer.as_slice() {
+                    output += &String::from_utf8_lossy(text);
+                    break *status;
+                }
+            };
+            ensure!(status == 0, "{daemon} refused {line:?}: {output}");
+        }
+        Ok(output)
+    }
+}
+
+impl Router for Frr {
+    fn mac_routes(&self) -> Result<Vec<MacRoute>> {
+        let json = self.command("show bgp l2vpn evpn route type macip json")?;
+        let mut routes = Vec::new();
+        collect_routes(&serde_json::from_str(&json)?, &mut routes);
+        Ok(routes)
+    }
+
+    fn bfd_sessions_up(&self) -> Result<usize> {
+        let peers: Vec<Value> = serde_json::from_str(&self.vty("bfdd", "show bfd peers json")?)?;
+        Ok(peers.iter().filter(|peer| peer["status"] == "up").count())
+    }
+
+    fn command(&self, lines: &str) -> Result<String> {
+        self.vty("bgpd", lines)
+    }
+}
+
+fn owner_of(path: &Path) -> Result<u32> {
+    Ok(std::os::unix::fs::MetadataExt::uid(&fs::metadata(path)?))
+}
+
+/// Finds the paths at any depth, since their nesting differs between FRR's versions.
+fn collect_routes(json: &Value, routes: &mut Vec<MacRoute>) {
+    let ip = |value: &Value| value.as_str()?.parse().ok();
+    if let (Some(mac), Some(vtep)) = (json["mac"].as_str(), ip(&json["nexthops"][0]["ip"])) {
+        routes.push(MacRoute {
+            mac: mac.to_owned(),
+            ip: ip(&json["ip"]),
+            vtep,
+        });
+    }
+    let items = json.as_array().into_iter().flatten();
+    for child in items.chain(json.as_object().into_iter().flat_map(|map| map.values())) {
+        collect_routes(child, routes);
+    }
+}
+
+fn bgp_config(node: &Node<'_>) -> String {
+    let mut lines = vec![
+        format!("router bgp {AS_NUMBER}"),
+        format!(" bgp router-id {}", node.router_id()),
+        " no bgp default ipv4-unicast".into(),
+        " coalesce-time 0".into(),
+        " neighbor fabric peer-group".into(),
+        " neighbor fabric remote-as internal".into(),
+        format!(" neighbor fabric update-source {}", node.loopback()),
+        " neighbor fabric timers connect 1".into(),
+        // Without BFD, a dead host's routes outlast any test.
+        " neighbor fabric timers 600 1800".into(),
+    ];
+    if node.is_spine() {
+        lines.push(" neighbor fabric passive".into());
+    }
+    if node.options.bfd {
+        lines.push(" neighbor fabric bfd".into());
+    }
+    lines.extend(
+        node.peers()
+            .map(|peer| format!(" neighbor {peer} peer-group fabric")),
+    );
+    lines.push(" address-family l2vpn evpn\n  neighbor fabric activate".into());
+    lines.push(if node.is_spine() {
+        "  neighbor fabric route-reflector-client".into()
+    } else {
+        // Tests move a MAC far more often than the detection allows.
+        "  advertise-all-vni\n  advertise-svi-ip\n  no dup-addr-detection".into()
+    });
+    lines.join("\n") + "\n exit-address-family\nexit\n"
+}

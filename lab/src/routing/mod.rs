@@ -1,0 +1,115 @@
+//! The seam between the lab and its routing daemon.
+//!
+//! The spine reflects EVPN routes between the hosts, over iBGP sessions between loopbacks.
+
+mod frr;
+
+use std::net::IpAddr;
+use std::str::FromStr;
+
+use anyhow::{Result, bail};
+
+use crate::netns::Netns;
+use crate::options::Options;
+use crate::plan::{self, Family, HOSTS, SPINE};
+
+const AS_NUMBER: u32 = 65000;
+
+/// The routing daemons that a lab can run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Routing {
+    /// The FRR that is installed on this machine.
+    Frr,
+}
+
+/// A routing daemon that runs on one node. Dropping it ends the daemon.
+pub trait Router: Send + Sync {
+    /// The Type-2 routes in its BGP table, for all tenants.
+    fn mac_routes(&self) -> Result<Vec<MacRoute>>;
+
+    /// How many of its BFD sessions are up.
+    fn bfd_sessions_up(&self) -> Result<usize>;
+
+    /// Runs commands in the daemon's own language, one a line, and returns the output.
+    fn command(&self, lines: &str) -> Result<String>;
+}
+
+/// An EVPN Type-2 (MAC/IP advertisement) route.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct MacRoute {
+    /// In lower case, with colons.
+    pub mac: String,
+    pub ip: Option<IpAddr>,
+    pub vtep: IpAddr,
+}
+
+/// What a routing daemon is told about its place in the fabric.
+pub(crate) struct Node<'a> {
+    pub netns: &'a Netns,
+    /// A host's number, or [`SPINE`].
+    pub number: u8,
+    pub options: &'a Options,
+}
+
+impl Node<'_> {
+    fn is_spine(&self) -> bool {
+        self.number == SPINE
+    }
+
+    fn router_id(&self) -> IpAddr {
+        plan::loopback(Family::V4, self.number)
+    }
+
+    fn loopback(&self) -> IpAddr {
+        plan::loopback(self.options.vtep_family, self.number)
+    }
+
+    fn peers(&self) -> impl Iterator<Item = IpAddr> {
+        let numbers = if self.is_spine() {
+            1..=HOSTS
+        } else {
+            SPINE..=SPINE
+        };
+        numbers.map(|number| plan::loopback(self.options.vtep_family, number))
+    }
+}
+
+impl Routing {
+    /// The daemon that the environment's `ROUTING` names; FRR if it names none.
+    pub fn from_env() -> Result<Self> {
+        match std::env::var("ROUTING") {
+            Ok(name) if !name.is_empty() => name.parse(),
+            _ => Ok(Self::Frr),
+        }
+    }
+
+    /// Whether its Type-2 routes carry addresses, which then appear as neighbours on other hosts.
+    pub fn advertises_ips(self) -> bool {
+        match self {
+            Self::Frr => true,
+        }
+    }
+
+    pub(crate) fn vtep_family(self) -> Family {
+        match self {
+            Self::Frr => Family::V4,
+        }
+    }
+
+    pub(crate) fn start(self, node: &Node<'_>) -> Result<Box<dyn Router>> {
+        match self {
+            Self::Frr => Ok(Box::new(frr::Frr::start(node)?)),
+        }
+    }
+}
+
+impl FromStr for Routing {
+    type Err = anyhow::Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        match name {
+            "frr" => Ok(Self::Frr),
+            _ => bail!("the lab knows no routing daemon {name:?}; set ROUTING to frr"),
+        }
+    }
+}

@@ -1,0 +1,82 @@
+//! The output of `evpulse status --json`, as a user's script would read it.
+
+use std::net::{IpAddr, SocketAddr};
+
+use anyhow::{Context, Result};
+use serde::Deserialize;
+
+/// The documented fields. [`Daemon::status_json`](crate::Daemon::status_json) has all of them.
+#[derive(Clone, Debug, Deserialize)]
+pub struct Status {
+    pub host: String,
+    pub generation: u64,
+    pub tenants: Vec<TenantStatus>,
+    pub pools: Vec<PoolStatus>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+pub struct TenantStatus {
+    pub name: String,
+    pub vni: u32,
+    pub source: String,
+    pub receive: Option<String>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+pub struct PoolStatus {
+    pub name: String,
+    pub tenant: String,
+    pub status: String,
+    pub backends: Vec<BackendStatus>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+pub struct BackendStatus {
+    pub address: SocketAddr,
+    pub state: String,
+    pub reason: String,
+    pub selected: bool,
+    pub mac: Option<String>,
+    #[serde(default)]
+    pub vteps: Vec<IpAddr>,
+    pub rtt_us: Option<u64>,
+    pub age_ms: Option<u64>,
+    pub checks: u64,
+    pub transitions: u64,
+}
+
+impl Status {
+    pub fn tenant(&self, name: &str) -> Result<&TenantStatus> {
+        let tenant = self.tenants.iter().find(|tenant| tenant.name == name);
+        tenant.with_context(|| format!("status has no tenant {name}"))
+    }
+
+    pub fn pool(&self, name: &str) -> Result<&PoolStatus> {
+        let pool = self.pools.iter().find(|pool| pool.name == name);
+        pool.with_context(|| format!("status has no pool {name}"))
+    }
+
+    /// The backends of all pools.
+    pub fn backends(&self) -> impl Iterator<Item = &BackendStatus> {
+        self.pools.iter().flat_map(|pool| &pool.backends)
+    }
+
+    /// The backend at `address` in the first pool that lists it.
+    pub fn backend(&self, address: SocketAddr) -> Result<&BackendStatus> {
+        find(self.backends(), address)
+    }
+}
+
+impl PoolStatus {
+    pub fn backend(&self, address: SocketAddr) -> Result<&BackendStatus> {
+        find(self.backends.iter(), address)
+    }
+}
+
+fn find<'a>(
+    mut backends: impl Iterator<Item = &'a BackendStatus>,
+    address: SocketAddr,
+) -> Result<&'a BackendStatus> {
+    let backend = backends.find(|backend| backend.address == address);
+    backend.with_context(|| format!("status has no backend {address}"))
+}

@@ -1,0 +1,64 @@
+//! Waiting for a condition, with a deadline and a message that says what was seen last.
+
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+
+/// A deadline that only a real failure reaches, even on a loaded machine.
+pub const PATIENCE: Duration = Duration::from_secs(60);
+
+const FIRST_PAUSE: Duration = Duration::from_millis(5);
+const LONGEST_PAUSE: Duration = Duration::from_millis(100);
+
+/// Retries `attempt` until it succeeds. After the deadline, fails with `what` and the last error.
+pub fn wait_for<T>(
+    what: &str,
+    deadline: Duration,
+    mut attempt: impl FnMut() -> Result<T>,
+) -> Result<T> {
+    let start = Instant::now();
+    let mut pause = FIRST_PAUSE;
+    loop {
+        // Read first, so that the last attempt starts after the deadline however slow it is.
+        let late = start.elapsed() >= deadline;
+        match attempt() {
+            Ok(value) => return Ok(value),
+            Err(error) if late => {
+                return Err(error.context(format!("waited {deadline:?} in vain for: {what}")));
+            }
+            Err(_) => sleep(pause),
+        }
+        pause = LONGEST_PAUSE.min(pause * 3 / 2);
+    }
+}
+
+/// Retries `condition` until it is true. An error counts as false, and the last one is reported.
+pub fn wait_until(
+    what: &str,
+    deadline: Duration,
+    mut condition: impl FnMut() -> Result<bool>,
+) -> Result<()> {
+    wait_for(what, deadline, || {
+        ensure!(condition()?, "it is still not so");
+        Ok(())
+    })
+}
+
+/// Fails as soon as `condition` is not true, looking again and again for all of `period`.
+pub fn holds_for(
+    what: &str,
+    period: Duration,
+    mut condition: impl FnMut() -> Result<bool>,
+) -> Result<()> {
+    let start = Instant::now();
+    loop {
+        let elapsed = start.elapsed();
+        let broken = || format!("after {elapsed:.1?} it was not so that: {what}");
+        ensure!(condition().with_context(broken)?, broken());
+        if elapsed >= period {
+            return Ok(());
+        }
+        sleep(LONGEST_PAUSE / 2);
+    }
+}
