@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use evpulse_engine::{Check, Mac, Policy, SendMode, Source, Vni};
+use serde::Serialize;
 
 pub type Labels = BTreeMap<String, String>;
 
@@ -19,7 +20,7 @@ pub struct Config {
     pub outputs: Outputs,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Dataplane {
     /// The NICs that face the fabric; when empty they are found from the routes to the VTEPs.
     pub interfaces: Vec<String>,
@@ -29,7 +30,8 @@ pub struct Dataplane {
     pub max_rate: u32,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
 pub enum XdpMode {
     /// Native where the NIC can, and otherwise off.
     Auto,
@@ -69,20 +71,23 @@ pub struct Pool {
     pub labels: Labels,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Backend {
     pub address: SocketAddr,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub mac: Option<Mac>,
     pub weight: u16,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub labels: Option<Box<Labels>>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct Outputs {
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub nftables: Option<Nftables>,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Nftables {
     pub masquerade: bool,
 }

@@ -1,0 +1,102 @@
+//! The command line: one module a command, and the exit status.
+
+mod client;
+mod columns;
+pub mod run;
+mod status;
+mod validate;
+
+use std::io::{self, BufWriter, Write};
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+use serde::Serialize;
+
+use crate::config::ConfigErrors;
+use columns::BAD;
+
+/// The exit status for a bad config. clap uses the same for bad usage.
+const BAD_CONFIG: u8 = 2;
+
+/// Health checks for load balancer backends across a BGP EVPN/VXLAN fabric
+#[derive(Debug, Parser)]
+#[command(
+    name = "evpulse",
+    version,
+    after_help = "\
+Examples:
+  evpulse validate --config /etc/evpulse/evpulse.toml
+  evpulse run --config /etc/evpulse/evpulse.toml
+  evpulse status web
+
+Exit status: 0 success, 1 failure, 2 bad usage or config."
+)]
+struct Cli {
+    #[command(flatten)]
+    dirs: Dirs,
+    #[command(subcommand)]
+    command: Command,
+}
+
+/// The folders that a daemon and its commands share.
+#[derive(Debug, clap::Args)]
+#[command(next_help_heading = "Global options")]
+pub struct Dirs {
+    /// The folder of the daemon's API socket and lock
+    #[arg(long, global = true, value_name = "DIR", env = "EVPULSE_RUN_DIR")]
+    #[arg(default_value = "/run/evpulse")]
+    pub run_dir: PathBuf,
+    /// The folder of what the daemon keeps across reboots
+    #[arg(long, global = true, value_name = "DIR", env = "EVPULSE_STATE_DIR")]
+    #[arg(default_value = "/var/lib/evpulse")]
+    pub state_dir: PathBuf,
+}
+
+#[derive(Debug, Subcommand)]
+enum Command {
+    Validate(validate::Args),
+    Status(status::Args),
+}
+
+pub fn main() -> ExitCode {
+    let Cli { dirs, command } = Cli::parse();
+    let outcome = match command {
+        Command::Validate(args) => args.execute(),
+        Command::Status(args) => args.execute(&dirs),
+    };
+    let Err(error) = outcome else {
+        return ExitCode::SUCCESS;
+    };
+    let (message, code) = match error.downcast_ref::<ConfigErrors>() {
+        Some(errors) => (errors.styled(), ExitCode::from(BAD_CONFIG)),
+        None => (format!("{BAD}error{BAD:#}: {error:#}"), ExitCode::FAILURE),
+    };
+    // With standard error gone, the exit status is all that can be said.
+    let _ = writeln!(anstream::stderr(), "{message}");
+    code
+}
+
+/// Writes to standard output, where styles are kept only for a terminal that wants them. A reader
+/// that has seen enough, as `head` does, is no failure.
+fn print(write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> anyhow::Result<()> {
+    let mut out = BufWriter::with_capacity(1 << 16, anstream::stdout().lock());
+    match write(&mut out).and_then(|()| out.flush()) {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+            Err(anyhow::Error::new(error).context("cannot write the output"))
+        }
+        _ => Ok(()),
+    }
+}
+
+fn print_json(value: &impl Serialize) -> anyhow::Result<()> {
+    print(|out| {
+        serde_json::to_writer_pretty(&mut *out, value)?;
+        writeln!(out)
+    })
+}
+
+/// `1 pool`, `2 pools`.
+fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}

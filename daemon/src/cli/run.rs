@@ -1,0 +1,43 @@
+//! `evpulse run`.
+
+use std::path::PathBuf;
+
+use crate::config::{self, Config};
+use crate::logging::{self, Format, Level};
+
+/// Run the daemon in the foreground
+///
+/// SIGHUP reloads the config. SIGTERM withdraws the sources and removes what evpulse added.
+#[derive(Debug, clap::Args)]
+#[command(after_help = "\
+Examples:
+  evpulse run --config /etc/evpulse/evpulse.toml
+  evpulse run --config /etc/evpulse/evpulse.toml --retain --log-format json")]
+pub struct Args {
+    /// The config file
+    #[arg(short, long, value_name = "FILE")]
+    pub config: PathBuf,
+    /// On SIGTERM, leave everything in place for the next start to adopt
+    #[arg(long)]
+    pub retain: bool,
+    /// How the log on standard error is written
+    #[arg(
+        long,
+        value_name = "FORMAT",
+        default_value = "text",
+        ignore_case = true
+    )]
+    log_format: Format,
+    /// The least that is logged
+    #[arg(long, value_name = "LEVEL", default_value = "info", ignore_case = true)]
+    log_level: Level,
+}
+
+impl Args {
+    /// Loads the config, before anything else can touch the host, and then starts the log.
+    pub fn prepare(&self) -> anyhow::Result<Config> {
+        let config = config::load(&self.config)?;
+        logging::init(self.log_format, self.log_level)?;
+        Ok(config)
+    }
+}

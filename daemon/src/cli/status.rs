@@ -1,0 +1,177 @@
+//! `evpulse status`.
+
+use std::io::{self, Write};
+
+use anstyle::Style;
+use evpulse_engine::{PoolStatus, Reason, SendMode, State};
+
+use super::client::Client;
+use super::columns::{BAD, Cell, Columns, DOUBTFUL, FAINT, GOOD, PLAIN, STRONG, cell, printable};
+use super::{Dirs, print, print_json};
+use crate::status::{BackendStatus, PoolReport, Serving, SourceState, Status, TenantStatus};
+
+/// Show each backend's state, reason, path, round trip and age
+#[derive(Debug, clap::Args)]
+#[command(after_help = "\
+Examples:
+  evpulse status
+  evpulse status web
+  evpulse status --json | jq -r '.pools[].backends[] | select(.state != \"up\") | .address'")]
+pub struct Args {
+    /// Show only this pool
+    pool: Option<String>,
+    /// Print JSON instead of tables
+    #[arg(long)]
+    json: bool,
+}
+
+impl Args {
+    pub fn execute(self, dirs: &Dirs) -> anyhow::Result<()> {
+        let query = self.pool.as_deref().map(|pool| ("pool", pool.trim()));
+        let mut status: Status = Client::new(&dirs.run_dir).get("/v1/status", query.as_slice())?;
+        if self.json {
+            return print_json(&status);
+        }
+        if let (Some(_), [pool]) = (&self.pool, status.pools.as_slice()) {
+            status.tenants.retain(|tenant| tenant.name == pool.tenant);
+        }
+        print(|out| write_status(out, &status))
+    }
+}
+
+fn write_status(out: &mut dyn Write, status: &Status) -> io::Result<()> {
+    if status.tenants.is_empty() {
+        writeln!(out, "No tenant is configured.")?;
+    } else {
+        let troubled = status.tenants.iter().any(|tenant| tenant.problem.is_some());
+        let problem = if troubled { "PROBLEM" } else { "" };
+        let titles = ["TENANT", "VNI", "SOURCE", "SEND", "RECEIVE", problem];
+        let rows = status.tenants.iter().map(tenant_row);
+        Columns::fit(titles, rows.clone()).write(out, "", rows)?;
+    }
+
+    let titles = [
+        "BACKEND", "STATE", "REASON", "SELECTED", "MAC", "VTEP", "RTT", "AGE",
+    ];
+    let backends = status.pools.iter().flat_map(|pool| &pool.backends);
+    let columns = Columns::fit(titles, backends.map(backend_row));
+    for pool in &status.pools {
+        write_heading(out, pool)?;
+        if !pool.backends.is_empty() {
+            columns.write(out, "  ", pool.backends.iter().map(backend_row))?;
+        }
+    }
+
+    let nics = status.nics.iter();
+    let nics = nics.filter_map(|it| Some(format!("NIC {}: {}", it.name, it.problem.as_ref()?)));
+    let outputs = status.outputs.iter();
+    let outputs =
+        outputs.filter_map(|it| Some(format!("output {}: {}", it.name, it.error.as_ref()?)));
+    let warnings = nics.chain(outputs).chain(status.warnings.iter().cloned());
+    for (index, warning) in warnings.map(printable).enumerate() {
+        let gap = if index == 0 { "\n" } else { "" };
+        writeln!(out, "{gap}{DOUBTFUL}warning{DOUBTFUL:#}: {warning}")?;
+    }
+    Ok(())
+}
+
+fn tenant_row(tenant: &TenantStatus) -> [Cell; 6] {
+    let style = match tenant.source {
+        SourceState::Advertised => GOOD,
+        SourceState::Waiting => DOUBTFUL,
+        SourceState::Conflict => BAD,
+        SourceState::NotOwner | SourceState::Idle => FAINT,
+    };
+    let send = match tenant.send {
+        SendMode::Port => "port",
+        SendMode::Direct => "direct",
+    };
+    [
+        cell(&tenant.name, STRONG),
+        cell(tenant.vni, PLAIN),
+        cell(tenant.source, style),
+        cell(send, PLAIN),
+        cell(tenant.receive, PLAIN),
+        cell(tenant.problem.as_deref().unwrap_or_default(), PLAIN),
+    ]
+}
+
+fn write_heading(out: &mut dyn Write, pool: &PoolReport) -> io::Result<()> {
+    let PoolReport {
+        name,
+        tenant,
+        status,
+        backends,
+        ..
+    } = pool;
+    let style = match status {
+        PoolStatus::Online => GOOD,
+        PoolStatus::Degraded | PoolStatus::Unknown => DOUBTFUL,
+        PoolStatus::Error => BAD,
+    };
+    let selected = backends.iter().filter(|backend| backend.selected).count();
+    let policy = match pool.serving {
+        Serving::Healthy => "",
+        Serving::Reject => ", rejecting new connections",
+        Serving::All => ", falling back to all backends",
+        Serving::Last => ", falling back to the last selection",
+    };
+    writeln!(
+        out,
+        "\npool {STRONG}{name}{STRONG:#} in {tenant}: {style}{status}{style:#}, \
+         {selected} of {} selected{policy}",
+        backends.len()
+    )
+}
+
+fn backend_row(backend: &BackendStatus) -> [Cell; 8] {
+    let optional = |text: Option<String>| text.map_or(cell("-", FAINT), |text| cell(text, PLAIN));
+    [
+        cell(backend.address, PLAIN),
+        cell(backend.state, state_style(backend.state)),
+        cell(backend.reason, PLAIN),
+        cell(if backend.selected { "yes" } else { "no" }, PLAIN),
+        optional(backend.mac.map(String::from)),
+        optional(location(backend)),
+        optional(backend.rtt_us.map(round_trip)),
+        optional(backend.age_ms.map(age)),
+    ]
+}
+
+fn state_style(state: State) -> Style {
+    match state {
+        State::Up => GOOD,
+        State::Down => BAD,
+        State::Unknown => DOUBTFUL,
+    }
+}
+
+/// The VTEPs, each with what is wrong on the way through it, or `local`.
+fn location(backend: &BackendStatus) -> Option<String> {
+    if backend.vteps.is_empty() {
+        let has_path = backend.mac.is_some() && backend.reason != Reason::NoRoute;
+        return has_path.then(|| "local".to_owned());
+    }
+    let vteps = backend.vteps.iter().map(|vtep| {
+        match backend.paths.iter().find(|path| path.vtep == *vtep) {
+            Some(path) if path.state != State::Up => format!("{vtep}({})", path.reason),
+            _ => vtep.to_string(),
+        }
+    });
+    Some(vteps.collect::<Vec<_>>().join(","))
+}
+
+fn round_trip(micros: u64) -> String {
+    match micros {
+        0..1000 => format!("{micros}us"),
+        _ => format!("{}.{}ms", micros / 1000, micros % 1000 / 100),
+    }
+}
+
+fn age(millis: u64) -> String {
+    match millis / 1000 {
+        seconds @ 0..60 => format!("{seconds}.{}s", millis % 1000 / 100),
+        seconds @ 60..3600 => format!("{}m{:02}s", seconds / 60, seconds % 60),
+        seconds => format!("{}h{:02}m", seconds / 3600, seconds % 3600 / 60),
+    }
+}

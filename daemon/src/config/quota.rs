@@ -1,0 +1,115 @@
+//! Counting a config's monitors and probes, and holding them to the limits.
+
+use std::collections::{HashMap, HashSet};
+use std::net::IpAddr;
+
+use evpulse_engine::Check;
+
+use super::draft::Draft;
+use super::error::{Fault, Problems};
+use super::limits::MAX_MONITORS;
+use super::pool::PoolSpec;
+use super::tenant::TenantSpec;
+
+/// Rates are summed in probes per this many seconds, so that a slow check counts for something.
+const RATE_WINDOW: u128 = 1_000_000;
+
+/// `members` holds the pools of each of the draft's tenants.
+pub(super) fn check(draft: &Draft, members: &[Vec<&PoolSpec>], problems: &Problems) {
+    let max_rate = draft.settings.dataplane.max_rate;
+    let mut load = Load::default();
+    for (tenant, pools) in draft.tenants.iter().zip(members) {
+        let probed_here = tenant.source_on(&draft.settings.name).is_some();
+        count_monitors(tenant, pools, problems, |pool, check, monitors| {
+            if probed_here {
+                load.add(pool, check, monitors, max_rate);
+            }
+        });
+    }
+    load.check(max_rate, problems);
+}
+
+/// The probing that a config asks of this host, and the pools with which it first exceeds a limit.
+#[derive(Default)]
+struct Load<'a> {
+    monitors: usize,
+    /// Probes in [`RATE_WINDOW`].
+    rate: u128,
+    too_many: Option<&'a PoolSpec>,
+    too_fast: Option<&'a PoolSpec>,
+}
+
+impl<'a> Load<'a> {
+    fn add(&mut self, pool: &'a PoolSpec, check: Check, monitors: usize, max_rate: u32) {
+        self.monitors += monitors;
+        self.rate += monitors as u128 * RATE_WINDOW * 1_000_000_000 / check.interval.as_nanos();
+        if self.monitors > MAX_MONITORS as usize {
+            self.too_many.get_or_insert(pool);
+        }
+        if self.rate > u128::from(max_rate) * RATE_WINDOW {
+            self.too_fast.get_or_insert(pool);
+        }
+    }
+
+    fn check(&self, max_rate: u32, problems: &Problems) {
+        if let Some(pool) = self.too_many {
+            pool.report(problems, pool.name.span, || {
+                let count = self.monitors;
+                Fault::new(format!(
+                    "this host would have {count} monitors, and the limit is {MAX_MONITORS}"
+                ))
+                .help("share the tenants among hosts with owner")
+            });
+        }
+        if let Some(pool) = self.too_fast {
+            pool.report(problems, pool.name.span, || {
+                let rate = self.rate.div_ceil(RATE_WINDOW);
+                Fault::new(format!(
+                    "this host would send {rate} probes a second, and max_rate is {max_rate}"
+                ))
+                .help("lengthen the intervals, or raise max_rate in [dataplane]")
+            });
+        }
+    }
+}
+
+/// Tells `count` how many monitors each pool adds to its tenant, and holds that to its quota.
+fn count_monitors<'a>(
+    tenant: &TenantSpec,
+    pools: &[&'a PoolSpec],
+    problems: &Problems,
+    mut count: impl FnMut(&'a PoolSpec, Check, usize),
+) {
+    let quota = tenant
+        .max_monitors
+        .map_or(usize::MAX, |quota| quota as usize);
+    let mut streams: HashMap<Check, HashSet<(IpAddr, u16)>> = HashMap::new();
+    let mut total = 0;
+    let mut excess = None;
+    for pool in pools {
+        let Some(check) = pool.check else { continue };
+        let probed = streams
+            .entry(Check {
+                port: None,
+                ..check
+            })
+            .or_default();
+        let before = probed.len();
+        let addresses = pool.backends.iter().map(|backend| backend.value.address);
+        probed.extend(addresses.map(|it| (it.ip(), check.port.unwrap_or(it.port()))));
+        count(pool, check, probed.len() - before);
+        total += probed.len() - before;
+        if total > quota {
+            excess.get_or_insert(pool);
+        }
+    }
+    if let Some(pool) = excess {
+        pool.report(problems, pool.name.span, || {
+            let tenant = tenant.name();
+            Fault::new(format!(
+                "tenant {tenant:?} would have {total} monitors, and its max_monitors is {quota}"
+            ))
+            .help("remove backends, or raise max_monitors")
+        });
+    }
+}

@@ -1,0 +1,104 @@
+//! The keys and sections that concern the whole host.
+
+use std::time::Duration;
+
+use serde::Serialize;
+
+use super::error::Fault;
+use super::limits::{DEFAULT_MAX_RATE, MAX_RESTART_GRACE};
+use super::model::{Dataplane, Nftables, Outputs, XdpMode};
+use super::table::Table;
+use super::{duration, value};
+
+const VERSION: u32 = 1;
+const DEFAULT_RESTART_GRACE: Duration = Duration::from_secs(30);
+const XDP_MODES: &[(&str, XdpMode)] = &[
+    ("auto", XdpMode::Auto),
+    ("native", XdpMode::Native),
+    ("generic", XdpMode::Generic),
+    ("off", XdpMode::Off),
+];
+
+#[derive(Clone, Debug, Serialize)]
+pub(super) struct Settings {
+    version: u32,
+    pub name: String,
+    #[serde(with = "duration")]
+    pub restart_grace: Duration,
+    pub dataplane: Dataplane,
+    pub output: Outputs,
+}
+
+impl Settings {
+    pub fn read(top: &mut Table<'_>) -> Self {
+        read_version(top);
+        let grace = duration::within(Duration::ZERO..=MAX_RESTART_GRACE);
+        Self {
+            version: VERSION,
+            name: top.get("name", value::name).unwrap_or_else(hostname),
+            restart_grace: top
+                .get("restart_grace", grace)
+                .unwrap_or(DEFAULT_RESTART_GRACE),
+            dataplane: top.table("dataplane", read_dataplane).unwrap_or_default(),
+            output: top.table("output", read_outputs).unwrap_or_default(),
+        }
+    }
+}
+
+pub(super) fn read_version(top: &mut Table<'_>) {
+    top.get("version", |value| {
+        match value::integer(0..=u32::MAX)(value)? {
+            VERSION => Ok(()),
+            other => Err(Fault::new(format!(
+                "this evpulse reads version {VERSION}, not {other}"
+            ))),
+        }
+    });
+}
+
+fn hostname() -> String {
+    let system = rustix::system::uname();
+    system.nodename().to_string_lossy().into_owned()
+}
+
+impl Default for Dataplane {
+    fn default() -> Self {
+        Self {
+            interfaces: Vec::new(),
+            xdp_mode: XdpMode::Auto,
+            zero_copy: false,
+            max_rate: DEFAULT_MAX_RATE,
+        }
+    }
+}
+
+fn read_dataplane(table: &mut Table<'_>) -> Option<Dataplane> {
+    let default = Dataplane::default();
+    let interfaces = table.set("interfaces", value::interface);
+    let xdp_mode = table.get("xdp_mode", value::keyword(XDP_MODES));
+    let zero_copy = table.get("zero_copy", |value| match (value::flag(value)?, xdp_mode) {
+        (true, Some(XdpMode::Generic | XdpMode::Off)) => {
+            Err(Fault::new("it needs native XDP").help("set xdp_mode to \"native\" or \"auto\""))
+        }
+        (flag, _) => Ok(flag),
+    });
+    let max_rate = table.get("max_rate", value::integer(1..=u32::MAX));
+    Some(Dataplane {
+        interfaces: interfaces.into_iter().map(|name| name.value).collect(),
+        xdp_mode: xdp_mode.unwrap_or(default.xdp_mode),
+        zero_copy: zero_copy.unwrap_or(default.zero_copy),
+        max_rate: max_rate.unwrap_or(default.max_rate),
+    })
+}
+
+fn read_outputs(table: &mut Table<'_>) -> Option<Outputs> {
+    Some(Outputs {
+        nftables: table.table("nftables", read_nftables),
+    })
+}
+
+fn read_nftables(table: &mut Table<'_>) -> Option<Nftables> {
+    Some(Nftables {
+        masquerade: table.get("masquerade", value::flag).unwrap_or(true),
+    })
+}

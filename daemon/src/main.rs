@@ -1,0 +1,5 @@
+//! The `evpulse` binary.
+
+fn main() -> std::process::ExitCode {
+    evpulse::cli::main()
+}

@@ -1,0 +1,165 @@
+//! What the daemon reports about itself: the body of `GET /v1/status` and `evpulse status --json`.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::net::{IpAddr, SocketAddr};
+
+use evpulse_engine::{Mac, PoolStatus, Reason, SendMode, State, Vni, Vteps};
+use serde::{Deserialize, Serialize};
+
+/// This host's view, at one moment.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Status {
+    /// Of this format: [`Self::VERSION`].
+    pub version: u32,
+    pub host: String,
+    /// Differs each time the daemon starts; in hexadecimal.
+    pub instance: String,
+    /// Counts the configs that this instance has applied.
+    pub generation: u64,
+    pub tenants: Vec<TenantStatus>,
+    pub pools: Vec<PoolReport>,
+    pub nics: Vec<NicStatus>,
+    pub replies: Replies,
+    /// Frames that were not taken as replies, by reason.
+    pub rejected: BTreeMap<String, u64>,
+    /// Faults of this host's own, which count against no backend.
+    pub local_faults: u64,
+    pub outputs: Vec<OutputStatus>,
+    pub warnings: Vec<String>,
+}
+
+impl Status {
+    pub const VERSION: u32 = 1;
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct TenantStatus {
+    pub name: String,
+    pub vni: Vni,
+    pub source: SourceState,
+    pub receive: Receive,
+    pub send: SendMode,
+    /// What it waits for, or who holds its source.
+    pub problem: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum SourceState {
+    Waiting,
+    Advertised,
+    Conflict,
+    /// `owner` or `sources` gives the tenant to other hosts.
+    NotOwner,
+    /// No pool uses it.
+    Idle,
+}
+
+/// Where replies from the fabric are taken.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Receive {
+    XdpNative,
+    XdpGeneric,
+    Port,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct PoolReport {
+    pub name: String,
+    pub tenant: String,
+    pub status: PoolStatus,
+    pub serving: Serving,
+    pub backends: Vec<BackendStatus>,
+}
+
+/// What a pool's selection rests on: its results, or the policy for having none that qualify.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Serving {
+    Healthy,
+    Reject,
+    All,
+    Last,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct BackendStatus {
+    pub address: SocketAddr,
+    pub state: State,
+    pub reason: Reason,
+    pub selected: bool,
+    pub weight: u16,
+    pub mac: Option<Mac>,
+    /// Empty for a backend on this host, and for one with no path.
+    #[serde(with = "vteps")]
+    pub vteps: Vteps,
+    pub rtt_us: Option<u64>,
+    /// Since the last completed check.
+    pub age_ms: Option<u64>,
+    /// Completed since the monitor was made.
+    pub checks: u64,
+    /// Changes of state since the monitor was made.
+    pub transitions: u64,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub paths: Vec<PathStatus>,
+}
+
+/// A backend's health by way of one of its VTEPs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PathStatus {
+    pub vtep: IpAddr,
+    pub state: State,
+    pub reason: Reason,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct NicStatus {
+    pub name: String,
+    pub receive: Receive,
+    /// The receive queues that have a socket.
+    pub queues: u32,
+    pub problem: Option<String>,
+}
+
+/// Valid replies, by where they were taken.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Replies {
+    pub xdp: u64,
+    pub port: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct OutputStatus {
+    pub name: String,
+    /// Why its last reconciliation failed.
+    pub error: Option<String>,
+}
+
+/// Spells these keywords in tables and logs as they are spelled in JSON.
+macro_rules! display_as_serialized {
+    ($($name:ty),+) => {$(
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                self.serialize(f)
+            }
+        }
+    )+};
+}
+
+display_as_serialized!(SourceState, Receive, Serving);
+
+mod vteps {
+    use serde::{Deserialize, Deserializer, Serializer};
+
+    use super::{IpAddr, Vteps};
+
+    pub fn serialize<S: Serializer>(vteps: &Vteps, out: S) -> Result<S::Ok, S::Error> {
+        out.collect_seq(vteps.iter())
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(input: D) -> Result<Vteps, D::Error> {
+        Vec::<IpAddr>::deserialize(input).map(Vteps::from_iter)
+    }
+}
