@@ -1,1 +1,19 @@
 //! The XDP filter, AF_XDP sockets and monitor port I/O of evpulse.
+
+mod error;
+mod filter;
+mod mapping;
+mod nic;
+mod process;
+mod socket;
+mod tap;
+
+pub use error::{Error, Result};
+pub use filter::{
+    AttachMode, Counters, DropReason, FaultReader, Filter, MAX_BACKENDS, MAX_FRAME, MAX_SOURCES,
+    Rejected, pin_dir,
+};
+pub use nic::receive_queues;
+pub use process::{missing_capabilities, release_free_memory};
+pub use socket::{Socket, SocketOptions};
+pub use tap::Tap;

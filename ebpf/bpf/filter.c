@@ -1,0 +1,116 @@
+/* Takes valid replies to probes off the underlay NIC, and leaves everyone else's frames alone. */
+#include "maps.h"
+#include "reply.h"
+
+static __always_inline struct source *find_source(const struct tunnel *tunnel,
+						  const struct globals *shared)
+{
+	const __u8 *mac = tunnel->inner.h_dest;
+	__u16 ending = mac[4] << 8 | mac[5];
+
+	/* Spares nearly all other traffic the hash lookup. */
+	if (!(shared->mac_endings[ending / 64] >> ending % 64 & 1))
+		return NULL;
+
+	struct source_key key = {
+		.vni = bpf_ntohl(tunnel->vni) >> 8,
+		.udp_port = tunnel->udp.dest,
+	};
+
+	__builtin_memcpy(key.mac, mac, ETH_ALEN);
+	return bpf_map_lookup_elem(&sources, &key);
+}
+
+static __always_inline enum finding check_backend(const struct backend_key *key, const __u8 *mac)
+{
+	void *table = only_entry(&backends);
+	struct backend *backend = table ? bpf_map_lookup_elem(table, key) : NULL;
+	__u8 differs = 0;
+
+	if (!backend)
+		return UNKNOWN_BACKEND;
+#pragma clang loop unroll(full)
+	for (int i = 0; i < ETH_ALEN; i++)
+		differs |= backend->mac[i] ^ mac[i];
+	return differs ? BAD_BACKEND_MAC : VALID;
+}
+
+/* Takes no lock: CPUs that race let a few replies too many through, and never too few. */
+static __always_inline bool take_token(const struct source *source, struct source_state *state,
+				       __u64 now)
+{
+	__u64 full_at = state->full_at;
+
+	if (full_at <= now)
+		state->full_at = now + source->cost;
+	else if (full_at - now + source->cost <= source->burst)
+		__sync_fetch_and_add(&state->full_at, source->cost);
+	else
+		return false;
+	return true;
+}
+
+/* Puts the time of arrival over the outer MACs, which have done their job. */
+static __always_inline void stamp(struct xdp_md *ctx, __u64 now)
+{
+	__u64 *start = (void *)(long)ctx->data;
+
+	if ((void *)(start + 1) <= (void *)(long)ctx->data_end)
+		*start = now;
+}
+
+SEC("xdp.frags")
+int evpulse(struct xdp_md *ctx)
+{
+	__u32 inner_offset;
+	struct tunnel *tunnel = find_tunnel(ctx, &inner_offset);
+
+	if (!tunnel)
+		return XDP_PASS;
+
+	struct globals *shared = only_entry(&globals);
+	struct source *source = shared ? find_source(tunnel, shared) : NULL;
+
+	if (!source)
+		return XDP_PASS;
+
+	__u32 ifindex = ctx->ingress_ifindex, queue = ctx->rx_queue_index, index = source->index;
+	struct nic *nic = bpf_map_lookup_elem(&nics, &ifindex);
+	struct source_state *state = bpf_map_lookup_elem(&states, &index);
+	struct packet packet = { .from.source = index, .start = inner_offset };
+
+	if (!nic || !state || !read_packet(ctx, tunnel->inner.h_proto, &packet))
+		return XDP_PASS;
+
+	__u64 finding = check_reply(ctx, &packet, source, nic);
+
+	if (finding == VALID)
+		finding = check_backend(&packet.from, tunnel->inner.h_source);
+	if (finding == NOT_OURS)
+		return XDP_PASS;
+
+	__u32 socket = nic->first_socket + queue;
+
+	/* Without a socket nothing is dropped, so a filter that outlives its daemon is harmless. */
+	if (queue >= MAX_QUEUES || !bpf_map_lookup_elem(&sockets, &socket)) {
+		if (finding == VALID)
+			__sync_fetch_and_add(&shared->unbound, 1);
+		return XDP_PASS;
+	}
+
+	__u64 now = bpf_ktime_get_boot_ns();
+
+	if (finding == VALID && !take_token(source, state, now))
+		finding = RATE_LIMIT;
+	__sync_fetch_and_add(&state->counts[finding], 1);
+	if (finding != VALID) {
+		state->rejected = packet.from;
+		state->rejected_for = finding;
+		state->rejected_at = now;
+		return XDP_DROP;
+	}
+	stamp(ctx, now);
+	return bpf_redirect_map(&sockets, socket, XDP_DROP);
+}
+
+char LICENSE[] SEC("license") = "MIT OR Apache-2.0";

@@ -1,0 +1,80 @@
+/* What the filter and the daemon share. src/filter/layout.rs mirrors it. */
+#pragma once
+
+#include <linux/if_ether.h>
+#include <linux/types.h>
+
+#define MAX_SOURCES 4096
+#define MAX_NICS 32
+#define MAX_QUEUES 1024
+/* Sockets space their receive buffers this far apart, so nothing longer may be redirected. */
+#define MAX_FRAME 256
+#define FIRST_PROBE_PORT 1024
+
+/* Why a frame is dropped, then the two outcomes that are no drop. */
+enum finding {
+	FRAGMENT,
+	OVERSIZED,
+	MALFORMED,
+	BAD_IP_CHECKSUM,
+	BAD_SOURCE_ADDRESS,
+	BAD_SOURCE_PORT,
+	BAD_TCP_FLAGS,
+	BAD_TCP_CHECKSUM,
+	UNKNOWN_BACKEND,
+	BAD_BACKEND_MAC,
+	RATE_LIMIT,
+	VALID,
+	NOT_OURS,
+};
+
+struct source_key {
+	__u32 vni;
+	__be16 udp_port;
+	__u8 mac[ETH_ALEN];
+};
+
+struct source {
+	/* The token bucket, in nanoseconds: what a reply costs, and how much may be owed. */
+	__u64 cost;
+	__u64 burst;
+	/* All zero in a family that the source lacks. */
+	__be32 ipv6[4];
+	__be32 ipv4;
+	__u32 index;
+};
+
+struct backend_key {
+	/* An IPv4 address takes the first word. */
+	__be32 address[4];
+	__u32 source;
+	__be16 port;
+	__u16 ip_version;
+};
+
+struct backend {
+	__u8 mac[ETH_ALEN];
+};
+
+struct nic {
+	__u32 first_socket;
+	__u32 software;
+};
+
+/* The daemon maps the two structures below into its memory. */
+
+struct source_state {
+	/* By finding; VALID counts redirected replies. */
+	__u64 counts[VALID + 1];
+	/* When the token bucket will be full again. */
+	__u64 full_at;
+	__u64 rejected_at;
+	__u64 rejected_for;
+	struct backend_key rejected;
+};
+
+struct globals {
+	__u64 unbound;
+	/* One bit for each value of a MAC's last two bytes, set if a source's MAC ends so. */
+	__u64 mac_endings[65536 / 64];
+};

@@ -1,0 +1,100 @@
+//! What the filter reports.
+
+use std::fmt;
+use std::net::SocketAddr;
+use std::ops::Add;
+
+use evpulse_engine::Time;
+
+/// Why TCP to a source's MAC was dropped. The first that applies counts, in this order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum DropReason {
+    Fragment,
+    Oversized,
+    /// Cut short, or with an impossible version or length.
+    Malformed,
+    IpChecksum,
+    /// Not to the source's address.
+    SourceAddress,
+    /// Not to a port that probes come from.
+    SourcePort,
+    /// Neither a SYN-ACK nor an RST.
+    TcpFlags,
+    TcpChecksum,
+    /// From an address and port that this source does not probe.
+    UnknownBackend,
+    /// From another MAC than the backend's.
+    BackendMac,
+    RateLimit,
+}
+
+impl DropReason {
+    pub const ALL: [Self; 11] = [
+        Self::Fragment,
+        Self::Oversized,
+        Self::Malformed,
+        Self::IpChecksum,
+        Self::SourceAddress,
+        Self::SourcePort,
+        Self::TcpFlags,
+        Self::TcpChecksum,
+        Self::UnknownBackend,
+        Self::BackendMac,
+        Self::RateLimit,
+    ];
+
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::Fragment => "fragment",
+            Self::Oversized => "oversized",
+            Self::Malformed => "malformed",
+            Self::IpChecksum => "ip-checksum",
+            Self::SourceAddress => "source-address",
+            Self::SourcePort => "source-port",
+            Self::TcpFlags => "tcp-flags",
+            Self::TcpChecksum => "tcp-checksum",
+            Self::UnknownBackend => "unknown-backend",
+            Self::BackendMac => "backend-mac",
+            Self::RateLimit => "rate-limit",
+        }
+    }
+}
+
+impl fmt::Display for DropReason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+/// Frames counted since the filter was loaded or the source was added.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Counters {
+    pub redirected: u64,
+    pub(super) dropped: [u64; DropReason::ALL.len()],
+}
+
+impl Counters {
+    pub fn dropped(&self, reason: DropReason) -> u64 {
+        self.dropped[reason as usize]
+    }
+}
+
+impl Add for Counters {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self {
+            redirected: self.redirected + other.redirected,
+            dropped: DropReason::ALL.map(|reason| self.dropped(reason) + other.dropped(reason)),
+        }
+    }
+}
+
+/// A frame that was dropped. Under a flood, its fields may come from different frames.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Rejected {
+    /// Who it claimed to be from. The port is 0 if the frame showed none.
+    pub backend: SocketAddr,
+    pub reason: DropReason,
+    pub time: Time,
+}

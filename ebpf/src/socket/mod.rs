@@ -1,0 +1,227 @@
+//! An AF_XDP socket on one queue of a NIC.
+
+mod ring;
+mod umem;
+
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::{io, slice};
+
+use evpulse_engine::Time;
+use libc::xdp_desc;
+use rustix::io::Errno;
+use rustix::net::xdp::{self, SocketAddrXdp, SocketAddrXdpFlags};
+use rustix::net::{self, AddressFamily, SendFlags, SocketFlags, SocketType, sockopt};
+
+use self::ring::Ring;
+use self::umem::Umem;
+use crate::error::{Context, Error, Result};
+use crate::{MAX_FRAME, nic};
+
+const MAX_FRAMES: u32 = 1 << 20;
+/// How many kicks in a row may send nothing before `flush` gives up.
+const IDLE_KICKS: u32 = 3;
+
+/// The sizes are rounded up to powers of two. A frame takes 256 bytes, or 4 kB in zero-copy receive.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct SocketOptions {
+    pub rx_frames: u32,
+    /// Zero for a socket that only receives.
+    pub tx_frames: u32,
+    pub zero_copy: bool,
+}
+
+pub struct Socket {
+    rx: Ring<xdp_desc>,
+    fill: Ring<u64>,
+    tx: Ring<xdp_desc>,
+    completion: Ring<u64>,
+    /// The addresses of the transmit frames that the kernel does not have.
+    free: Vec<u64>,
+    zero_copy: bool,
+    fd: OwnedFd,
+    umem: Umem,
+}
+
+impl Socket {
+    pub fn bind(nic: u32, queue: u32, options: SocketOptions) -> Result<Self> {
+        let nic_name = nic::label(nic);
+        let action = &format!("bind an AF_XDP socket to queue {queue} of {nic_name}");
+        let socket = Self::open(options, action)?;
+        let mode = match options.zero_copy {
+            true => SocketAddrXdpFlags::XDP_ZEROCOPY,
+            false => SocketAddrXdpFlags::XDP_COPY,
+        };
+        match net::bind(&socket.fd, &SocketAddrXdp::new(mode, nic, queue)) {
+            Err(Errno::BUSY) => Err(Error::Busy {
+                nic: nic_name,
+                queue,
+            }),
+            bound => bound
+                .needing(
+                    action,
+                    "a driver with zero-copy AF_XDP",
+                    &[libc::EOPNOTSUPP],
+                )
+                .map(|()| socket),
+        }
+    }
+
+    fn open(options: SocketOptions, action: &str) -> Result<Self> {
+        if options.rx_frames.max(options.tx_frames) > MAX_FRAMES {
+            let (what, limit) = ("frames in a ring", MAX_FRAMES as usize);
+            return Err(Error::TooMany { what, limit });
+        }
+        // A ring that is not wanted has one slot, as the kernel allows no fewer.
+        let rx_size = options.rx_frames.next_power_of_two();
+        let tx_size = options.tx_frames.next_power_of_two();
+        let tx_frames = if options.tx_frames == 0 { 0 } else { tx_size };
+
+        let fd = net::socket_with(
+            AddressFamily::XDP,
+            SocketType::RAW,
+            SocketFlags::CLOEXEC,
+            None,
+        )
+        .needing(
+            action,
+            "a kernel with CONFIG_XDP_SOCKETS",
+            &[libc::EAFNOSUPPORT],
+        )?;
+        let umem = Umem::new(rx_size, tx_frames, options.zero_copy).doing(action)?;
+        let locked_memory = "CAP_IPC_LOCK or a higher limit on locked memory";
+        umem.register(fd.as_fd())
+            .needing(action, locked_memory, &[libc::ENOBUFS])?;
+        let mut socket = Self::with_rings(fd, umem, rx_size, tx_size).doing(action)?;
+        socket.zero_copy = options.zero_copy;
+        socket.free = (0..tx_frames).rev().map(Umem::tx_address).collect();
+        (0..rx_size).for_each(|frame| socket.fill.push(socket.umem.rx_address(frame)));
+        socket.fill.submit();
+        socket.allow_bursts(tx_size);
+        Ok(socket)
+    }
+
+    fn with_rings(fd: OwnedFd, umem: Umem, rx_size: u32, tx_size: u32) -> io::Result<Self> {
+        use xdp::{XDP_UMEM_PGOFF_COMPLETION_RING as COMPLETION, XDP_UMEM_PGOFF_FILL_RING as FILL};
+        sockopt::set_xdp_rx_ring_size(&fd, rx_size)?;
+        sockopt::set_xdp_umem_fill_ring_size(&fd, rx_size)?;
+        sockopt::set_xdp_tx_ring_size(&fd, tx_size)?;
+        sockopt::set_xdp_umem_completion_ring_size(&fd, tx_size)?;
+        let layouts = sockopt::xdp_mmap_offsets(&fd)?;
+        Ok(Self {
+            rx: Ring::map(fd.as_fd(), xdp::XDP_PGOFF_RX_RING, layouts.rx, rx_size)?,
+            fill: Ring::map(fd.as_fd(), FILL, layouts.fr, rx_size)?,
+            tx: Ring::map(fd.as_fd(), xdp::XDP_PGOFF_TX_RING, layouts.tx, tx_size)?,
+            completion: Ring::map(fd.as_fd(), COMPLETION, layouts.cr, tx_size)?,
+            free: Vec::new(),
+            zero_copy: false,
+            fd,
+            umem,
+        })
+    }
+
+    /// Lets one system call send a whole ring. Where the kernel refuses, it sends 32 frames a call.
+    fn allow_bursts(&self, frames: u32) {
+        const XDP_MAX_TX_SKB_BUDGET: i32 = 9;
+        /// About what the kernel charges to the send buffer for a small frame.
+        const FRAME_CHARGE: usize = 1024;
+        let _ =
+            sockopt::set_socket_send_buffer_size_force(&self.fd, frames as usize * FRAME_CHARGE);
+        let (fd, value) = (self.fd.as_raw_fd(), (&raw const frames).cast());
+        // SAFETY: the option is read from the four bytes of `frames`.
+        unsafe { libc::setsockopt(fd, libc::SOL_XDP, XDP_MAX_TX_SKB_BUDGET, value, 4) };
+    }
+
+    /// Hands over up to `max` frames, each with its time of arrival, and says how many.
+    ///
+    /// A frame starts at the outer Ethernet header, whose first eight bytes hold that time.
+    pub fn receive(&mut self, max: usize, mut each: impl FnMut(&[u8], Time)) -> usize {
+        let count = self.rx.drain(max, |entry| {
+            let buffer = entry.addr & xdp::XSK_UNALIGNED_BUF_ADDR_MASK;
+            let start = buffer + (entry.addr >> xdp::XSK_UNALIGNED_BUF_OFFSET_SHIFT);
+            let len = entry.len as usize;
+            let start = self.umem.memory.at(start as usize, len);
+            // SAFETY: the bytes are in the UMEM, and ours until the fill ring is submitted.
+            let frame: &[u8] = unsafe { slice::from_raw_parts(start, len) };
+            let stamp = frame.first_chunk().copied().unwrap_or_default();
+            each(frame, Time::from_nanos(u64::from_ne_bytes(stamp)));
+            self.fill.push(buffer);
+        });
+        if count > 0 {
+            self.fill.submit();
+        }
+        count
+    }
+
+    /// Queues the frame that `write` puts in a buffer of `MAX_FRAME` stale bytes; it returns the
+    /// length. False if there is no room until the next `flush`, or the length is impossible.
+    pub fn push(&mut self, write: impl FnOnce(&mut [u8]) -> usize) -> bool {
+        if self.free.is_empty() {
+            self.reap();
+        }
+        let Some(&addr) = self.free.last() else {
+            return false;
+        };
+        let start = self.umem.memory.at(addr as usize, MAX_FRAME);
+        // SAFETY: the bytes are in the UMEM, and the kernel does not touch a free frame.
+        let len = write(unsafe { slice::from_raw_parts_mut(start, MAX_FRAME) });
+        if !(1..=MAX_FRAME).contains(&len) {
+            return false;
+        }
+        self.free.pop();
+        let (len, options) = (len as u32, 0);
+        self.tx.push(xdp_desc { addr, len, options });
+        true
+    }
+
+    /// Sends what was pushed, and fails if any of it did not leave.
+    ///
+    /// Frames that the kernel would not take (the NIC is down or its queue is full) stay queued,
+    /// and go with the next flush. With nothing queued this makes no system call.
+    pub fn flush(&mut self) -> io::Result<()> {
+        self.tx.submit();
+        let mut outcome = Ok(());
+        let mut idle_kicks = 0;
+        while let backlog @ 1.. = self.tx.backlog() {
+            match net::send(&self.fd, &[], SendFlags::DONTWAIT) {
+                // The driver takes it from here.
+                Ok(_) if self.zero_copy => break,
+                Ok(_) | Err(Errno::AGAIN | Errno::INTR) => {}
+                // One frame was dropped, as it is without carrier. Others may follow it.
+                Err(Errno::BUSY) => outcome = Err(Errno::BUSY),
+                Err(errno) => {
+                    outcome = Err(errno);
+                    break;
+                }
+            }
+            self.reap();
+            idle_kicks = if self.tx.backlog() < backlog {
+                0
+            } else {
+                idle_kicks + 1
+            };
+            if idle_kicks == IDLE_KICKS {
+                outcome = Err(Errno::AGAIN);
+                break;
+            }
+        }
+        self.reap();
+        Ok(outcome?)
+    }
+
+    fn reap(&mut self) {
+        self.completion
+            .drain(usize::MAX, |frame| self.free.push(frame));
+    }
+
+    /// How many redirected frames were lost for want of room, since the socket was bound.
+    pub fn losses(&self) -> io::Result<u64> {
+        let statistics = sockopt::xdp_statistics(&self.fd)?;
+        Ok(statistics.rx_dropped + statistics.rx_ring_full.unwrap_or(0))
+    }
+}
+
+impl AsFd for Socket {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.fd.as_fd()
+    }
+}
