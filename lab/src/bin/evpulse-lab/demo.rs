@@ -1,0 +1,170 @@
+//! The demo. Each step checks what it shows, so the demo is a test too.
+
+use std::io::IsTerminal;
+use std::time::Instant;
+
+use anyhow::{Result, ensure};
+use evpulse_lab::{
+    Backend, Daemon, Family, Host, Lab, PATIENCE, SOURCE_IPS, SOURCE_MAC, VNI, wait_for, wait_until,
+};
+
+use crate::scene::{BALANCER, PORT, Scene, frontend};
+
+/// Enough that four backends all get some, even when the choice is random.
+const REQUESTS: usize = 128;
+
+pub fn run() -> Result<()> {
+    // Fail before building a fabric for nothing.
+    evpulse_lab::evpulse_binary()?;
+
+    heading("Four hosts and a spine speak BGP EVPN, in network namespaces");
+    let start = Instant::now();
+    let lab = Lab::new()?;
+    let scene = Scene::set(&lab)?;
+    show(&scene.describe());
+    show(&format!(
+        "\nVNI {VNI} converged in {:.1?}.",
+        start.elapsed()
+    ));
+
+    heading(&format!("evpulse starts on hv{BALANCER}"));
+    show(&scene.config());
+    let mut daemon = lab.host(BALANCER).start_daemon(&scene.config())?;
+
+    let witness = lab.host(3);
+    heading(&format!(
+        "Its probe source appears in the BGP table of {}",
+        witness.name()
+    ));
+    show_source_routes(&lab, witness)?;
+
+    heading("The backends come up");
+    daemon.wait_all_up()?;
+    show_status(&daemon)?;
+    let accepted: usize = scene.backends.iter().map(Backend::accepted).sum();
+    ensure!(accepted == 0, "the checks made {accepted} connections");
+    show("\nNo application saw a connection: a check is SYN, SYN-ACK, RST.");
+
+    heading("A client makes requests through the VIP");
+    show_requests(&scene, None)?;
+
+    fail_and_recover(&scene, &daemon, &scene.backends[1])?;
+
+    heading("evpulse stops, and the lab is removed");
+    daemon.stop()?;
+    wait_until("the source's withdrawal", PATIENCE, || {
+        let routes = witness.router().mac_routes()?;
+        Ok(routes
+            .iter()
+            .all(|route| route.mac != SOURCE_MAC.to_string()))
+    })?;
+    show(&format!(
+        "The source's routes are gone from {}.",
+        witness.name()
+    ));
+    lab.close()?;
+    show("To explore the same lab yourself, see docs/lab.md.");
+    Ok(())
+}
+
+fn fail_and_recover(scene: &Scene, daemon: &Daemon, victim: &Backend) -> Result<()> {
+    let addresses = Family::BOTH.map(|family| victim.address(family, PORT));
+    let await_verdict = |state, reason| {
+        let start = Instant::now();
+        for address in addresses {
+            daemon.wait_backend(address, state, reason)?;
+        }
+        show(&format!(
+            "{} is {state} after {:.1?}.\n\n",
+            victim.name(),
+            start.elapsed()
+        ));
+        anyhow::Ok(())
+    };
+
+    heading(&format!(
+        "The listeners of {} die, and requests move off it",
+        victim.name()
+    ));
+    addresses
+        .into_iter()
+        .try_for_each(|address| victim.stop(address))?;
+    await_verdict("down", "refused")?;
+    show_status(daemon)?;
+    println!();
+    show_requests(scene, Some(victim))?;
+
+    heading("They come back, and so do the requests");
+    addresses
+        .into_iter()
+        .try_for_each(|address| victim.listen(address))?;
+    await_verdict("up", "ok")?;
+    show_requests(scene, None)
+}
+
+fn show_source_routes(lab: &Lab, witness: &Host) -> Result<()> {
+    let ips = if lab.routing().advertises_ips() {
+        SOURCE_IPS.map(Some).to_vec()
+    } else {
+        vec![None]
+    };
+    for ip in ips {
+        witness.wait_route(SOURCE_MAC, ip)?;
+    }
+    let routes = witness.router().mac_routes()?;
+    for route in routes
+        .iter()
+        .filter(|route| route.mac == SOURCE_MAC.to_string())
+    {
+        ensure!(
+            route.vtep == lab.host(BALANCER).vtep(),
+            "the route leads astray: {route:?}"
+        );
+        let ip = route.ip.map_or("-".to_owned(), |ip| ip.to_string());
+        show(&format!(
+            "Type-2  {}  {ip:17}  via {}",
+            route.mac, route.vtep
+        ));
+    }
+    Ok(())
+}
+
+fn show_status(daemon: &Daemon) -> Result<()> {
+    show(&format!("$ evpulse status\n{}", daemon.cli(&["status"])?));
+    Ok(())
+}
+
+/// Shows that requests reach all backends but `dead`, with none failing.
+fn show_requests(scene: &Scene, dead: Option<&Backend>) -> Result<()> {
+    let names = || scene.backends.iter().map(Backend::name);
+    let healthy = || names().filter(|&name| Some(name) != dead.map(Backend::name));
+    for vip in Family::BOTH.map(frontend) {
+        // nftables follows the status by some milliseconds.
+        let answers = wait_for("requests to reach the healthy backends", PATIENCE, || {
+            let answers = scene.client.requests(vip, REQUESTS)?;
+            ensure!(answers.keys().eq(healthy()), "they reached {answers:?}");
+            Ok(answers)
+        })?;
+        let share = |name| format!("  {name} {:>3}", answers.get(name).unwrap_or(&0));
+        let shares: String = names().map(share).collect();
+        show(&format!(
+            "{REQUESTS} requests to {:20}{shares}",
+            vip.to_string()
+        ));
+    }
+    Ok(())
+}
+
+fn heading(text: &str) {
+    if std::io::stdout().is_terminal() && std::env::var_os("NO_COLOR").is_none() {
+        println!("\n\x1b[1m==> {text}\x1b[0m\n");
+    } else {
+        println!("\n==> {text}\n");
+    }
+}
+
+fn show(text: &str) {
+    for line in text.lines() {
+        println!("{}", format!("    {line}").trim_end());
+    }
+}
