@@ -1,0 +1,40 @@
+# Builds run as you. Only tests and the lab run as root, through cargo's runner.
+
+# The lab's routing daemon.
+ROUTING ?= frr
+export ROUTING
+
+# Tests at a time. Most own a lab, and spend more time waiting than computing.
+JOBS ?= $(shell n=$$(nproc); echo $$((n > 4 ? 8 : 2 * n)))
+
+AS_ROOT := --config 'target."cfg(unix)".runner = ["$(CURDIR)/scripts/as-root"]'
+LAB := $(AS_ROOT) --quiet --locked --bin evpulse-lab
+# Whatever starts with a shell's shebang, or names its shell for shellcheck.
+SCRIPTS = $(shell grep -rlE --exclude='*.rs' --exclude='*.md' '^.(!.*[/ ]| shellcheck shell=)(ba)?sh$$' \
+	.ci $(filter-out target,$(wildcard *)))
+
+.PHONY: help deps demo test lint bench
+.NOTPARALLEL:
+
+help: ## List these targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-8s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
+
+deps: ## Install the packages that are missing (Debian, Ubuntu)
+	@scripts/install-deps
+
+demo: deps ## Show evpulse at work on a four-host EVPN fabric
+	cargo build --locked --workspace --bins
+	@cargo run $(LAB) -- demo
+
+test: deps ## Run all tests; ARGS=word runs those with the word in their name
+	cargo build --locked --workspace --bins --tests
+	cargo test $(AS_ROOT) --locked --workspace --no-fail-fast -- --test-threads $(JOBS) $(ARGS)
+
+lint: deps ## Run rustfmt, clippy and shellcheck, and clang with -Wall -Werror
+	cargo fmt --all --check
+	cargo clippy --locked --workspace --all-targets -- -D warnings
+	shellcheck -x $(SCRIPTS)
+
+bench: deps ## Measure a release build beside HAProxy; ARGS=--help lists the options
+	cargo build --locked --workspace --bins --release
+	@cargo run $(LAB) --release -- bench $(ARGS)
