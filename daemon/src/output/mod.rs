@@ -1,5 +1,7 @@
 //! Outputs: each applies the selection to one kind of load balancer.
 
+pub mod nftables;
+
 use std::sync::Arc;
 
 use evpulse_engine::selection::Selection;

@@ -1,0 +1,166 @@
+//! A blocking netlink socket, and the framing that nftables and route messages share.
+
+use std::io;
+use std::net::IpAddr;
+use std::os::fd::OwnedFd;
+
+use rustix::io::Errno;
+use rustix::net::{self, AddressFamily, Protocol, RecvFlags, SendFlags, SocketFlags, SocketType};
+
+pub const CREATE: u16 = 0x400;
+pub const DUMP: u16 = 0x300;
+const REQUEST: u16 = 1;
+const MULTIPART: u16 = 2;
+const ERROR: u16 = 2;
+const DONE: u16 = 3;
+const NESTED: u16 = 0x8000;
+const ATTRIBUTE_KIND: u16 = 0x3fff;
+const MESSAGE_HEADER: usize = 16;
+const ATTRIBUTE_HEADER: usize = 4;
+/// The kernel puts at most 32 KiB of a dump in one datagram.
+const DATAGRAM: usize = 64 << 10;
+
+/// Messages to be sent in one datagram.
+#[derive(Default)]
+pub struct Request(Vec<u8>);
+
+impl Request {
+    /// Adds a message with the protocol's own `header`, then whatever `attributes` adds.
+    pub fn message(
+        &mut self,
+        kind: u16,
+        flags: u16,
+        header: &[u8],
+        attributes: impl FnOnce(&mut Self),
+    ) -> &mut Self {
+        let start = self.0.len();
+        self.0.extend([0; 4]);
+        self.0.extend(kind.to_ne_bytes());
+        self.0.extend((flags | REQUEST).to_ne_bytes());
+        self.0.extend([0; 8]);
+        self.0.extend(header);
+        attributes(self);
+        let length = (self.0.len() - start) as u32;
+        self.0[start..][..4].copy_from_slice(&length.to_ne_bytes());
+        self
+    }
+
+    pub fn bytes(&mut self, kind: u16, value: &[u8]) {
+        self.attribute(kind, |request| request.0.extend_from_slice(value));
+    }
+
+    pub fn text(&mut self, kind: u16, value: &str) {
+        self.attribute(kind, |request| request.0.extend(value.bytes().chain([0])));
+    }
+
+    /// Adds an attribute that holds others, of less than 64 KiB together.
+    pub fn nested(&mut self, kind: u16, attributes: impl FnOnce(&mut Self)) {
+        self.attribute(kind | NESTED, attributes);
+    }
+
+    fn attribute(&mut self, kind: u16, value: impl FnOnce(&mut Self)) {
+        let start = self.0.len();
+        self.0.extend([0; 2]);
+        self.0.extend(kind.to_ne_bytes());
+        value(self);
+        let length = (self.0.len() - start) as u16;
+        self.0[start..][..2].copy_from_slice(&length.to_ne_bytes());
+        self.0.resize(self.0.len().next_multiple_of(4), 0);
+    }
+}
+
+pub struct Socket {
+    fd: OwnedFd,
+    buffer: Vec<u8>,
+}
+
+impl Socket {
+    /// `None` is the routing protocol.
+    pub fn open(protocol: Option<Protocol>) -> io::Result<Self> {
+        let (family, kind) = (AddressFamily::NETLINK, SocketType::RAW);
+        Ok(Self {
+            fd: net::socket_with(family, kind, SocketFlags::CLOEXEC, protocol)?,
+            buffer: vec![0; DATAGRAM],
+        })
+    }
+
+    /// Sends messages that the kernel answers only if they fail.
+    pub fn command(&mut self, request: &Request) -> io::Result<()> {
+        self.send(request)?;
+        // The kernel works within the send, so any error is queued by now.
+        match self.receive(RecvFlags::DONTWAIT, &mut |_| {}) {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(()),
+            result => result.map(drop),
+        }
+    }
+
+    /// Sends one message and hands the body of each answer to `each`.
+    pub fn query(&mut self, request: &Request, mut each: impl FnMut(&[u8])) -> io::Result<()> {
+        self.send(request)?;
+        while self.receive(RecvFlags::empty(), &mut each)? {}
+        Ok(())
+    }
+
+    fn send(&self, request: &Request) -> io::Result<()> {
+        let send = || net::send(&self.fd, &request.0, SendFlags::empty());
+        match send() {
+            // A transaction cannot be split, so the buffer grows to hold it.
+            Err(Errno::MSGSIZE) => {
+                net::sockopt::set_socket_send_buffer_size_force(&self.fd, request.0.len())?;
+                send()?
+            }
+            result => result?,
+        };
+        Ok(())
+    }
+
+    /// Reads one datagram, and says whether more are to come.
+    fn receive(&mut self, flags: RecvFlags, each: &mut impl FnMut(&[u8])) -> io::Result<bool> {
+        let (length, _) =
+            rustix::io::retry_on_intr(|| net::recv(&self.fd, &mut self.buffer[..], flags))?;
+        let mut rest = &self.buffer[..length];
+        let mut more = false;
+        while let Some(&[l0, l1, l2, l3, k0, k1, f0, f1]) = rest.first_chunk() {
+            let length = u32::from_ne_bytes([l0, l1, l2, l3]) as usize;
+            // An error quotes the request, and is cut short if that was long.
+            let body = (rest.get(MESSAGE_HEADER..length.min(rest.len()))).ok_or(Errno::BADMSG)?;
+            if let ERROR | DONE = u16::from_ne_bytes([k0, k1]) {
+                return match body.first_chunk().map(|code| i32::from_ne_bytes(*code)) {
+                    None | Some(0) => Ok(false),
+                    Some(code) => Err(io::Error::from_raw_os_error(code.saturating_abs())),
+                };
+            }
+            each(body);
+            more = u16::from_ne_bytes([f0, f1]) & MULTIPART != 0;
+            rest = rest.get(length.next_multiple_of(4)..).unwrap_or_default();
+        }
+        Ok(more)
+    }
+}
+
+/// The kind and value of each attribute in `bytes`.
+pub fn attributes(mut bytes: &[u8]) -> impl Iterator<Item = (u16, &[u8])> {
+    std::iter::from_fn(move || {
+        let &[l0, l1, k0, k1] = bytes.first_chunk()?;
+        let length = usize::from(u16::from_ne_bytes([l0, l1]));
+        let value = bytes.get(ATTRIBUTE_HEADER..length)?;
+        bytes = bytes.get(length.next_multiple_of(4)..).unwrap_or_default();
+        Some((u16::from_ne_bytes([k0, k1]) & ATTRIBUTE_KIND, value))
+    })
+}
+
+pub fn attribute(bytes: &[u8], wanted: u16) -> Option<&[u8]> {
+    attributes(bytes).find_map(|(kind, value)| (kind == wanted).then_some(value))
+}
+
+/// The value of an attribute of a fixed size.
+pub fn array<const N: usize>(bytes: &[u8], wanted: u16) -> Option<[u8; N]> {
+    attribute(bytes, wanted)?.try_into().ok()
+}
+
+pub fn octets(ip: IpAddr) -> Vec<u8> {
+    match ip {
+        IpAddr::V4(ip) => ip.octets().into(),
+        IpAddr::V6(ip) => ip.octets().into(),
+    }
+}
