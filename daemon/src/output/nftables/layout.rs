@@ -111,8 +111,6 @@ impl Service {
     }
 }
 
-/// Two configs with equal layouts need the same rules.
-#[derive(Debug, PartialEq, Eq)]
 pub struct Layout {
     pub services: Vec<Service>,
     pub masquerade: bool,
@@ -158,6 +156,14 @@ impl Layout {
             }
         }
         Ok(layout)
+    }
+
+    /// Whether the rules for this layout will do for `other`.
+    pub fn covers(&self, other: &Self) -> bool {
+        let fits = |(group, needed)| self.capacity.get(group) >= Some(needed);
+        self.services == other.services
+            && self.masquerade == other.masquerade
+            && other.capacity.iter().all(fits)
     }
 }
 

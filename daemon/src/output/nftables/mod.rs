@@ -57,7 +57,7 @@ impl Nftables {
             return;
         }
         self.table
-            .take_if(|table| Layout::new(snapshot).ok().as_ref() != Some(table.layout()));
+            .take_if(|table| !Layout::new(snapshot).is_ok_and(|new| table.layout().covers(&new)));
         self.config = Some(config.clone());
         self.failure = None;
         self.next_routing_check = Time::ZERO;

@@ -107,7 +107,7 @@ impl Table {
         &self.layout
     }
 
-    /// Follows a snapshot whose config has this table's layout.
+    /// Follows a snapshot whose config this table's layout covers.
     pub fn reconcile(&mut self, snapshot: &Snapshot) -> Result<Outcome> {
         let mut batch = Batch::new();
         for (service, held) in self.layout.services.iter().zip(&mut self.held) {

@@ -1,0 +1,6 @@
+//! The nftables output against the kernel, with real connections across the lab's fabric.
+
+mod balancing;
+mod changes;
+mod rig;
+mod tenants;

@@ -1,0 +1,209 @@
+//! A balancer on `hv1`, a client routed through it, and backends across the fabric.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Result, bail, ensure};
+use evpulse::clock;
+use evpulse::config::{self, Config, Dataplane, Outputs, Pool, Tenant, XdpMode};
+use evpulse::output::nftables::Nftables;
+use evpulse::output::{Output, Snapshot};
+use evpulse_engine::selection::{Choice, Selection, Target};
+use evpulse_engine::{Policy, SendMode, Vni};
+use evpulse_lab::{Backend, Client, Family, Lab, Netns, VNI, plan};
+
+pub const HOUR: Duration = Duration::from_secs(3600);
+
+/// Backends as their number in the lab and their weight.
+pub type Members<'a> = &'a [(u8, u16)];
+
+pub struct Rig {
+    pub lab: Lab,
+    pub client: Client,
+    pub output: Nftables,
+    pub backends: Vec<Backend>,
+}
+
+impl Rig {
+    /// Backends 11 to 13 are for pools. The host routes frontend 1 to a decoy, which turns away
+    /// whatever gets past the balancer, with an error other than the balancer's reset.
+    pub fn new() -> Result<Self> {
+        let lab = Lab::new()?;
+        lab.host(1).add_svi(VNI)?;
+        let backends = [(2, 11), (3, 12), (1, 13)].map(|(host, id)| lab.add_backend(host, id));
+        let decoy = lab.add_client(1)?;
+        for family in Family::BOTH {
+            let (vip, port) = (plan::vip(family, 1), decoy.host_port());
+            let [_, via] = plan::client_ips(family, 1);
+            (decoy.netns()).ip(&format!("address add {vip} dev lo"))?;
+            (lab.host(1).netns()).ip(&format!("route add {vip} via {via} dev {port}"))?;
+        }
+        decoy.netns().nft(
+            "table inet decoy {
+                 chain input {
+                     type filter hook input priority 0
+                     tcp dport 80 reject with icmpx admin-prohibited
+                 }
+             }",
+        )?;
+        Ok(Self {
+            client: lab.add_client(1)?,
+            backends: backends.into_iter().collect::<Result<_>>()?,
+            output: Nftables::new(),
+            lab,
+        })
+    }
+
+    pub fn host(&self) -> &Netns {
+        self.lab.host(1).netns()
+    }
+
+    pub fn reconcile(&mut self, snapshot: &Snapshot) -> Result<()> {
+        let output = &mut self.output;
+        self.lab
+            .host(1)
+            .netns()
+            .enter(|| output.reconcile(snapshot))
+    }
+
+    /// The table with the handles of its rules, which any load changes.
+    pub fn rules(&self) -> Result<String> {
+        self.host()
+            .run("nft --handle --terse list table inet evpulse")
+    }
+
+    /// Fails unless frontend 1 reaches all of `names` and nobody else, in both families.
+    pub fn serves(&self, names: &[&str]) -> Result<()> {
+        for family in Family::BOTH {
+            let answers = self
+                .client
+                .requests(frontend(family, 1), 20 * names.len())?;
+            ensure!(answers.keys().eq(names), "{answers:?} is not {names:?}");
+        }
+        Ok(())
+    }
+
+    /// Fails unless frontend 1 refuses the client and the host itself, in both families.
+    pub fn refuses(&self) -> Result<()> {
+        for family in Family::BOTH {
+            refused(self.client.request(frontend(family, 1)))?;
+            refused(self.host().request(frontend(family, 1)))?;
+        }
+        Ok(())
+    }
+}
+
+pub fn refused(answer: Result<String>) -> Result<()> {
+    fails_with(&[io::ErrorKind::ConnectionRefused], answer)
+}
+
+/// The decoy's error differs between the families.
+pub fn reached_decoy(answer: Result<String>) -> Result<()> {
+    use io::ErrorKind::{HostUnreachable, PermissionDenied};
+    fails_with(&[HostUnreachable, PermissionDenied], answer)
+}
+
+fn fails_with(kinds: &[io::ErrorKind], answer: Result<String>) -> Result<()> {
+    match answer {
+        Ok(name) => bail!("{name} answered"),
+        Err(error) => match error.downcast_ref().map(io::Error::kind) {
+            Some(kind) if kinds.contains(&kind) => Ok(()),
+            _ => Err(error),
+        },
+    }
+}
+
+pub fn frontend(family: Family, id: u8) -> SocketAddr {
+    (plan::vip(family, id), 80).into()
+}
+
+pub fn tenant(name: &str, vni: u32) -> Tenant {
+    Tenant {
+        name: name.into(),
+        vni: Vni::new(vni).expect("a valid VNI"),
+        source: None,
+        send: SendMode::Port,
+        udp_port: None,
+        any_vtep: false,
+        ingress: Vec::new(),
+        mark: None,
+    }
+}
+
+/// A pool of the first tenant with backends 11 to 13, behind frontend `id` in both families.
+pub fn pool(name: &str, id: u8) -> Pool {
+    let backend = |target: &Target| config::Backend {
+        address: target.address,
+        mac: None,
+        weight: target.weight,
+        labels: None,
+    };
+    let targets = Family::BOTH.map(|family| targets(family, &[(11, 1), (12, 1), (13, 1)]));
+    Pool {
+        name: name.into(),
+        tenant: 0,
+        backends: targets.concat().iter().map(backend).collect(),
+        frontends: Family::BOTH.map(|family| frontend(family, id)).into(),
+        when_empty: Policy::Reject,
+        when_stale: Policy::Reject,
+        check: None,
+        labels: BTreeMap::new(),
+    }
+}
+
+pub fn config(tenants: Vec<Tenant>, pools: Vec<Pool>) -> Config {
+    Config {
+        name: "hv1".into(),
+        restart_grace: Duration::ZERO,
+        dataplane: Dataplane {
+            interfaces: Vec::new(),
+            xdp_mode: XdpMode::Off,
+            zero_copy: false,
+            max_rate: 1,
+        },
+        tenants,
+        pools,
+        outputs: Outputs {
+            nftables: Some(config::Nftables { masquerade: true }),
+        },
+    }
+}
+
+/// One tenant, with one pool behind frontend 1.
+pub fn web() -> Config {
+    config(vec![tenant("blue", VNI)], vec![pool("web", 1)])
+}
+
+fn targets(family: Family, members: Members) -> Arc<[Target]> {
+    let target = |&(id, weight)| Target {
+        address: (plan::backend_ip(family, id), 80).into(),
+        weight,
+    };
+    members.iter().map(target).collect()
+}
+
+/// Gives every pool the same selection, in both families, with a lease that starts now.
+pub fn snapshot(
+    config: &Config,
+    serving: Members,
+    lease: Option<Duration>,
+    fallback: Members,
+) -> Snapshot {
+    let [v4, v6] = Family::BOTH.map(|family| Choice {
+        serving: targets(family, serving),
+        lease: lease.map(|lease| clock::now() + lease),
+        fallback: targets(family, fallback),
+    });
+    Snapshot {
+        config: Arc::new(config.clone()),
+        pools: vec![Selection { v4, v6 }; config.pools.len()],
+    }
+}
+
+/// A snapshot that serves `members` for longer than any test runs, and then rejects.
+pub fn serving(config: &Config, members: Members) -> Snapshot {
+    snapshot(config, members, Some(HOUR), &[])
+}
