@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::io::{BufRead, BufReader, Write};
-use std::net::{SocketAddr, TcpStream};
+use std::net::{IpAddr, SocketAddr, TcpStream};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -18,6 +18,7 @@ const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 #[derive(Clone, Debug)]
 pub struct Client {
     netns: Netns,
+    number: u16,
 }
 
 impl Client {
@@ -36,11 +37,16 @@ impl Client {
         }
         host.netns().ip(&near)?;
         netns.ip(&far)?;
-        Ok(Self { netns })
+        Ok(Self { netns, number })
     }
 
     pub fn netns(&self) -> &Netns {
         &self.netns
+    }
+
+    /// The host's address and its own, on the link between them.
+    pub fn link_ips(&self, family: Family) -> [IpAddr; 2] {
+        plan::client_ips(family, self.number)
     }
 
     /// The host's interface on which this client's packets arrive.

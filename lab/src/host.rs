@@ -5,12 +5,13 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Result, ensure};
 
+use crate::bridging::{self, Bridging};
 use crate::daemon::Daemon;
 use crate::netns::Netns;
 use crate::options::Options;
-use crate::plan::{self, Family, Mac, VXLAN_PORT};
+use crate::plan::{self, Family, Mac};
 use crate::routing::{Node, Router};
-use crate::underlay::{self, Uplink};
+use crate::underlay::{self, Cabling, Uplink};
 use crate::wait::{PATIENCE, wait_for};
 
 /// One of the hosts `hv1` to `hv4`.
@@ -18,7 +19,7 @@ pub struct Host {
     number: u8,
     netns: Netns,
     spine: Netns,
-    uplinks: Vec<Uplink>,
+    cabling: Cabling,
     router: Box<dyn Router>,
     options: Options,
     dead: AtomicBool,
@@ -32,7 +33,8 @@ impl Host {
         options: &Options,
     ) -> Result<Self> {
         underlay::make_router(&netns, number, options)?;
-        let uplinks = underlay::connect(&netns, number, spine, options)?;
+        let cabling = Cabling::connect(&netns, number, spine, options)?;
+        bridging::add_shared(&netns, number, options)?;
         let router = options.routing.start(&Node {
             netns: &netns,
             number,
@@ -42,7 +44,7 @@ impl Host {
             number,
             netns,
             spine: spine.clone(),
-            uplinks,
+            cabling,
             router,
             options: options.clone(),
             dead: AtomicBool::new(false),
@@ -65,22 +67,37 @@ impl Host {
         plan::loopback(self.options.vtep_family, self.number)
     }
 
-    pub fn uplinks(&self) -> &[Uplink] {
-        &self.uplinks
+    pub fn uplinks(&self) -> Vec<Uplink> {
+        self.cabling.links()
+    }
+
+    /// Cables one more link to the spine, and routes over it or adds it to the bond.
+    pub fn add_uplink(&self) -> Result<Uplink> {
+        self.cabling.add_link()
+    }
+
+    /// Takes the carrier from an uplink.
+    pub fn cut_uplink(&self, link: &Uplink) -> Result<()> {
+        self.cabling.cut(link)
+    }
+
+    /// Undoes [`cut_uplink`](Self::cut_uplink).
+    pub fn mend_uplink(&self, link: &Uplink) -> Result<()> {
+        self.cabling.mend(link)
     }
 
     pub fn router(&self) -> &dyn Router {
         &*self.router
     }
 
-    /// The name of a tenant's bridge.
+    /// The name of a tenant's bridge, or of its VLAN interface on a VLAN-aware one.
     pub fn bridge(&self, vni: u32) -> String {
-        format!("br{vni}")
+        Bridging::interface(vni)
     }
 
     /// The name of a tenant's VXLAN device.
     pub fn vxlan(&self, vni: u32) -> String {
-        format!("vx{vni}")
+        self.options.bridging.vxlan(vni)
     }
 
     /// Starts evpulse here, and waits until it answers.
@@ -92,24 +109,17 @@ impl Host {
 
     /// Makes a tenant's bridge and VXLAN device on this host alone.
     pub fn add_tenant(&self, vni: u32) -> Result<()> {
-        let (bridge, vxlan) = (self.bridge(vni), self.vxlan(vni));
-        let (mac, vtep) = (plan::bridge_mac(self.number, vni), self.vtep());
-        let mtu = self.options.tenant_mtu();
-        self.netns.ip(&format!(
-            "link add {bridge} address {mac} mtu {mtu} type bridge mcast_snooping 0 ageing_time 8640000
-             link add {vxlan} mtu {mtu} master {bridge} type vxlan id {vni} local {vtep} dstport {VXLAN_PORT} nolearning
-             link set {vxlan} type bridge_slave learning off neigh_suppress on
-             link set {vxlan} up
-             link set {bridge} up"
-        ))?;
-        Ok(())
+        self.add_tenants(&[vni])
+    }
+
+    /// As [`add_tenant`](Self::add_tenant), quickly for many.
+    pub fn add_tenants(&self, vnis: &[u32]) -> Result<()> {
+        bridging::add_tenants(&self.netns, self.number, vnis, &self.options)
     }
 
     /// Makes an interface of this host a port of a tenant's bridge, and brings it up.
     pub fn attach(&self, port: &str, vni: u32) -> Result<()> {
-        self.netns
-            .ip(&format!("link set {port} master {} up", self.bridge(vni)))?;
-        Ok(())
+        self.options.bridging.attach(&self.netns, port, vni)
     }
 
     /// Gives the host its address and route in a tenant; see [`plan::svi_ip`].
@@ -139,9 +149,9 @@ impl Host {
 
     /// Sets the number of queues on every uplink, which may grow by up to 8.
     pub fn set_queues(&self, queues: u16) -> Result<()> {
-        self.uplinks
+        self.uplinks()
             .iter()
-            .try_for_each(|link| link.set_queues(&self.netns, &self.spine, queues))
+            .try_for_each(|link| self.cabling.set_queues(link, queues))
     }
 
     /// Silences the host as a crash would, with no loss of carrier to tell anyone. Its routes
@@ -201,9 +211,7 @@ impl Host {
         let rows = self
             .netns
             .bridge(&format!("fdb show dev {}", self.vxlan(vni)))?;
-        let prefix = format!("{mac} dst ");
-        let vtep = |row: &str| row.strip_prefix(&prefix)?.split(' ').next()?.parse().ok();
-        Ok(rows.lines().filter_map(vtep).collect())
+        Ok(bridging::vteps_in(&rows, vni, mac))
     }
 
     /// Whether the kernel knows that `ip` belongs to `mac` in a tenant.

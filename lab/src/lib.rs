@@ -16,6 +16,7 @@
 //! ```
 
 mod backend;
+mod bridging;
 mod claim;
 mod client;
 mod daemon;
@@ -24,6 +25,7 @@ mod lab;
 mod listener;
 mod netns;
 mod options;
+mod pair;
 pub mod plan;
 mod process;
 mod routing;
@@ -33,6 +35,7 @@ mod wait;
 mod wire;
 
 pub use backend::{Backend, BackendBuilder};
+pub use bridging::Bridging;
 pub use claim::{Running, sweep};
 pub use client::{Client, Connection};
 pub use daemon::{Daemon, config, evpulse_binary, pool_config, tenant_config};
@@ -40,6 +43,7 @@ pub use host::Host;
 pub use lab::Lab;
 pub use netns::Netns;
 pub use options::LabBuilder;
+pub use pair::{LEAVES, Pair, Redundancy};
 pub use plan::{Family, Mac, SOURCE_IPS, SOURCE_MAC, VNI};
 pub use process::Process;
 pub use routing::{MacRoute, Router, Routing};

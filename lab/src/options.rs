@@ -1,9 +1,10 @@
 //! The ways in which one lab can differ from another.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
+use crate::bridging::Bridging;
 use crate::lab::Lab;
-use crate::plan::Family;
+use crate::plan::{Family, VXLAN_PORT};
 use crate::routing::Routing;
 
 /// Chooses a lab's options; see [`Lab::builder`].
@@ -17,6 +18,12 @@ pub struct LabBuilder {
     queues: Option<u16>,
     mtu: Option<u16>,
     bfd: bool,
+    uplinks: Option<u8>,
+    unnumbered: bool,
+    bond: bool,
+    uplink_vlan: Option<u16>,
+    bridging: Bridging,
+    udp_port: Option<u16>,
 }
 
 /// A builder's choices, with the defaults filled in.
@@ -28,6 +35,12 @@ pub(crate) struct Options {
     pub queues: u16,
     pub mtu: u16,
     pub bfd: bool,
+    pub uplinks: u8,
+    pub unnumbered: bool,
+    pub bond: bool,
+    pub uplink_vlan: Option<u16>,
+    pub bridging: Bridging,
+    pub udp_port: u16,
 }
 
 impl LabBuilder {
@@ -73,6 +86,43 @@ impl LabBuilder {
         self
     }
 
+    /// The number of links from each host to the spine, which are equal paths. Default: 1.
+    pub fn uplinks(mut self, uplinks: u8) -> Self {
+        self.uplinks = Some(uplinks);
+        self
+    }
+
+    /// Whether BGP routes the underlay over link-local addresses, which needs FRR. Default: the
+    /// links have addresses and static routes.
+    pub fn unnumbered(mut self, on: bool) -> Self {
+        self.unnumbered = on;
+        self
+    }
+
+    /// Whether a host's uplinks form one LACP bond, `bond0`. Default: they do not.
+    pub fn bond(mut self, on: bool) -> Self {
+        self.bond = on;
+        self
+    }
+
+    /// Tags the underlay with this VLAN, on an interface such as `eth0.7`. Default: untagged.
+    pub fn uplink_vlan(mut self, id: u16) -> Self {
+        self.uplink_vlan = Some(id);
+        self
+    }
+
+    /// Default: [`Bridging::PerTenant`].
+    pub fn bridging(mut self, bridging: Bridging) -> Self {
+        self.bridging = bridging;
+        self
+    }
+
+    /// VXLAN's UDP port. Default: 4789.
+    pub fn udp_port(mut self, port: u16) -> Self {
+        self.udp_port = Some(port);
+        self
+    }
+
     /// Builds the fabric and waits until it has converged.
     pub fn build(self) -> Result<Lab> {
         let routing = self.routing.map_or_else(Routing::from_env, Ok)?;
@@ -83,7 +133,17 @@ impl LabBuilder {
             queues: self.queues.unwrap_or(1),
             mtu: self.mtu.unwrap_or(1500),
             bfd: self.bfd,
+            uplinks: self.uplinks.unwrap_or(1),
+            unnumbered: self.unnumbered,
+            bond: self.bond,
+            uplink_vlan: self.uplink_vlan,
+            bridging: self.bridging,
+            udp_port: self.udp_port.unwrap_or(VXLAN_PORT),
         };
+        ensure!(
+            !(options.unnumbered && routing == Routing::ZebraRs),
+            "the lab runs an unnumbered underlay with FRR only"
+        );
         Lab::build(self.name.as_deref(), &options)
     }
 }

@@ -103,6 +103,11 @@ pub const fn tenant_network(family: Family) -> (IpAddr, u8) {
     (backend_ip(family, 0), length)
 }
 
+/// A tenant's VLAN on a VLAN-aware bridge: 100 for VNI 10100.
+pub const fn vlan(vni: u32) -> u32 {
+    vni % 2000
+}
+
 pub const fn bridge_mac(host: u8, vni: u32) -> Mac {
     let [_, a, b, c] = vni.to_be_bytes();
     Mac([2, 0xbb, a, b, c, host])

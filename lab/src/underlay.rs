@@ -1,13 +1,18 @@
-//! The routed underlay: loopbacks, the links from each host to the spine, and static routes.
+//! The routed underlay: loopbacks, and the links from each host to the spine with their routes.
 
-use anyhow::Result;
+use std::sync::Mutex;
 
+use anyhow::{Result, ensure};
+
+use crate::lock;
 use crate::netns::Netns;
 use crate::options::Options;
 use crate::plan::{self, add_link_address};
 
 /// Like a NIC, an uplink has more queues than it uses, so that some can be added later.
 const SPARE_QUEUES: u16 = 8;
+/// The address plan has room for this many uplinks on a host.
+pub(crate) const MOST_UPLINKS: u8 = 4;
 
 /// A link between a host and the spine.
 #[derive(Clone, Debug)]
@@ -19,59 +24,187 @@ pub struct Uplink {
 }
 
 impl Uplink {
-    /// Sets the number of queues in use at both ends.
-    pub(crate) fn set_queues(&self, host: &Netns, spine: &Netns, queues: u16) -> Result<()> {
-        // With XDP on a veth, its peer may not have more transmit queues than it has receive queues.
-        for (netns, name) in [(host, &self.name), (spine, &self.spine_port)] {
-            netns.tool(&format!("ethtool -L {name} rx {queues} tx {queues}"), "")?;
+    pub(crate) fn new(host: u8, index: u8) -> Self {
+        Self {
+            name: format!("eth{index}"),
+            spine_port: format!("hv{host}-{index}"),
         }
-        Ok(())
+    }
+
+    fn bond(host: u8) -> Self {
+        Self {
+            name: "bond0".into(),
+            spine_port: format!("hv{host}-b"),
+        }
+    }
+
+    /// The interfaces that carry this link's addresses: its own, or a bond or VLAN on top.
+    pub(crate) fn routed(&self, host: u8, options: &Options) -> Self {
+        let lower = if options.bond {
+            &Self::bond(host)
+        } else {
+            self
+        };
+        let tag = options.uplink_vlan.map(|id| format!(".{id}"));
+        let tag = tag.unwrap_or_default();
+        Self {
+            name: format!("{}{tag}", lower.name),
+            spine_port: format!("{}{tag}", lower.spine_port),
+        }
     }
 }
 
 /// Makes `netns` a router with the loopback address of `node`.
 pub(crate) fn make_router(netns: &Netns, node: u8, options: &Options) -> Result<()> {
     netns.enable_forwarding()?;
+    netns.sysctl(&[
+        // Flows spread over equal paths by their ports, and keep off a link without carrier.
+        ("ipv4/fib_multipath_hash_policy", "1"),
+        ("ipv6/fib_multipath_hash_policy", "1"),
+        ("ipv4/conf/all/ignore_routes_with_linkdown", "1"),
+        ("ipv6/conf/all/ignore_routes_with_linkdown", "1"),
+    ])?;
     let loopback = plan::loopback(options.vtep_family, node);
     netns.ip(&format!("address add {loopback} dev lo"))?;
     Ok(())
 }
 
-/// Cables host `number` to the spine, and routes the loopbacks over the links.
-pub(crate) fn connect(
-    host: &Netns,
+/// All the links between one host and the spine.
+pub(crate) struct Cabling {
     number: u8,
-    spine: &Netns,
-    options: &Options,
-) -> Result<Vec<Uplink>> {
-    let uplink = add_link(host, 0, spine, options)?;
-    let family = options.vtep_family;
-    let [near, far] = plan::uplink_ips(family, number, 0);
-    host.ip(&format!(
-        "{}route add {} via {far}",
-        add_link_address(near, &uplink.name),
-        plan::loopbacks(family),
-    ))?;
-    spine.ip(&format!(
-        "{}route add {} via {near}",
-        add_link_address(far, &uplink.spine_port),
-        plan::loopback(family, number),
-    ))?;
-    Ok(vec![uplink])
+    host: Netns,
+    spine: Netns,
+    options: Options,
+    links: Mutex<Vec<Uplink>>,
 }
 
-/// Adds a link that is up and has no addresses.
-fn add_link(host: &Netns, index: u8, spine: &Netns, options: &Options) -> Result<Uplink> {
-    let name = format!("eth{index}");
-    let spine_port = format!("{}-{index}", host.role());
-    let most = options.queues + SPARE_QUEUES;
-    let shape = format!("mtu {} numtxqueues {most} numrxqueues {most}", options.mtu);
-    host.ip(&format!(
-        "link add {name} up {shape} type veth peer name {spine_port} {shape} netns {}",
-        spine.name()
-    ))?;
-    spine.ip(&format!("link set {spine_port} up"))?;
-    let uplink = Uplink { name, spine_port };
-    uplink.set_queues(host, spine, options.queues)?;
-    Ok(uplink)
+impl Cabling {
+    /// Cables host `number` to the spine, and routes the loopbacks over the links.
+    pub fn connect(host: &Netns, number: u8, spine: &Netns, options: &Options) -> Result<Self> {
+        let cabling = Self {
+            number,
+            host: host.clone(),
+            spine: spine.clone(),
+            options: options.clone(),
+            links: Mutex::default(),
+        };
+        if options.bond {
+            let mode = "mode 802.3ad lacp_rate fast miimon 100 xmit_hash_policy layer3+4";
+            let bond = Uplink::bond(number);
+            cabling.on_both_ends(&bond, |name| {
+                format!("link add {name} up mtu {} type bond {mode}", options.mtu)
+            })?;
+            cabling.tag(&bond)?;
+        }
+        for _ in 0..options.uplinks {
+            cabling.add_link()?;
+        }
+        Ok(cabling)
+    }
+
+    pub fn links(&self) -> Vec<Uplink> {
+        lock(&self.links).clone()
+    }
+
+    /// Adds a link and puts it to use.
+    pub fn add_link(&self) -> Result<Uplink> {
+        let index = u8::try_from(self.links().len())?;
+        ensure!(index < MOST_UPLINKS, "a host has at most {index} uplinks");
+        let link = Uplink::new(self.number, index);
+        let most = self.options.queues + SPARE_QUEUES;
+        let mtu = self.options.mtu;
+        let shape = format!("mtu {mtu} numtxqueues {most} numrxqueues {most}");
+        self.host.ip(&format!(
+            "link add {} {shape} type veth peer name {} {shape} netns {}",
+            link.name,
+            link.spine_port,
+            self.spine.name()
+        ))?;
+        self.set_queues(&link, self.options.queues)?;
+        if self.options.bond {
+            let bond = Uplink::bond(self.number);
+            for ((netns, name), (_, bond)) in self.ends(&link).into_iter().zip(self.ends(&bond)) {
+                netns.ip(&format!("link set {name} master {bond}"))?;
+            }
+        } else {
+            self.on_both_ends(&link, |name| format!("link set {name} up"))?;
+            self.tag(&link)?;
+        }
+        lock(&self.links).push(link.clone());
+        self.route()?;
+        Ok(link)
+    }
+
+    /// Sets the number of queues in use at both ends.
+    pub fn set_queues(&self, link: &Uplink, queues: u16) -> Result<()> {
+        // With XDP on a veth, its peer may not have more transmit queues than it has receive queues.
+        for (netns, name) in self.ends(link) {
+            netns.tool(&format!("ethtool -L {name} rx {queues} tx {queues}"), "")?;
+        }
+        Ok(())
+    }
+
+    /// Takes the carrier from the host's end, as a cut cable would.
+    pub fn cut(&self, link: &Uplink) -> Result<()> {
+        let port = &link.spine_port;
+        self.spine.ip(&format!("link set {port} down")).map(drop)
+    }
+
+    pub fn mend(&self, link: &Uplink) -> Result<()> {
+        self.spine.ip(&format!("link set {} up", link.spine_port))?;
+        // The spine's end lost its IPv6 addresses and its routes when it went down.
+        self.route()
+    }
+
+    fn tag(&self, lower: &Uplink) -> Result<()> {
+        self.options.uplink_vlan.map_or(Ok(()), |id| {
+            self.on_both_ends(lower, |name| {
+                format!("link add {name}.{id} up link {name} type vlan id {id}")
+            })
+        })
+    }
+
+    /// Gives every routed link its addresses and, unless BGP does that, its routes.
+    fn route(&self) -> Result<()> {
+        let (family, number) = (self.options.vtep_family, self.number);
+        let mut links = self.links();
+        if self.options.bond {
+            links.truncate(1);
+        }
+        let mut links = links.iter().map(|link| link.routed(number, &self.options));
+        if self.options.unnumbered {
+            return links.try_for_each(|link| self.make_link_locals(&link));
+        }
+        let (mut near, mut far) = (String::new(), String::new());
+        let mut up = format!("route replace {}", plan::loopbacks(family));
+        let mut down = format!("route replace {}", plan::loopback(family, number));
+        for (index, Uplink { name, spine_port }) in (0..).zip(links) {
+            let [own, other] = plan::uplink_ips(family, number, index);
+            near += &add_link_address(own, &name);
+            far += &add_link_address(other, &spine_port);
+            up += &format!(" nexthop via {other} dev {name}");
+            down += &format!(" nexthop via {own} dev {spine_port}");
+        }
+        self.host.ip(&(near + &up))?;
+        self.spine.ip(&(far + &down)).map(drop)
+    }
+
+    /// Has the kernel make the addresses, since FRR 8 reads its peer's MAC out of one.
+    fn make_link_locals(&self, link: &Uplink) -> Result<()> {
+        self.ends(link).into_iter().try_for_each(|(netns, name)| {
+            netns.sysctl(&[
+                (&format!("ipv6/conf/{name}/accept_dad"), "0"),
+                (&format!("ipv6/conf/{name}/addr_gen_mode"), "0"),
+            ])
+        })
+    }
+
+    fn ends<'a>(&'a self, link: &'a Uplink) -> [(&'a Netns, &'a str); 2] {
+        [(&self.host, &link.name), (&self.spine, &link.spine_port)]
+    }
+
+    fn on_both_ends(&self, link: &Uplink, command: impl Fn(&str) -> String) -> Result<()> {
+        let mut ends = self.ends(link).into_iter();
+        ends.try_for_each(|(netns, name)| netns.ip(&command(name)).map(drop))
+    }
 }

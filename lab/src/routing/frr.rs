@@ -1,5 +1,6 @@
 //! FRR as a node's routing daemon: zebra, bgpd and, on request, bfdd.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
@@ -9,16 +10,27 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
-use super::{AS_NUMBER, MacRoute, Node, Router};
+use super::{AS_NUMBER, MacRoute, Node, Router, Routing};
+use crate::plan::{self, Family, HOSTS};
 use crate::process::{self, Process};
+use crate::underlay::{MOST_UPLINKS, Uplink};
 use crate::wait::{PATIENCE, wait_for};
 
 const DAEMONS_DIR: &str = "/usr/lib/frr";
-/// Each daemon makes a folder in /var/tmp, which it would leave behind when it is killed.
-const WITH_PRIVATE_TMP: &str = r#"mount -n -t tmpfs tmpfs /var/tmp && exec "$@""#;
+/// Each daemon makes a folder in /var/tmp, which it would leave behind when it is killed, and
+/// newer ones keep state in /var/lib. They also read schemas from the /usr/share of their build.
+const WITH_PRIVATE_FOLDERS: &str = r#"
+    share=$1
+    shift
+    mount -n --bind "$share" /usr/share
+    mount -n -t tmpfs tmpfs /var/tmp
+    mount -n --bind /var/tmp /var/lib
+    exec "$@""#;
 
 pub(super) struct Frr {
     dir: PathBuf,
+    programs: PathBuf,
+    share: PathBuf,
     daemons: Vec<Process>,
 }
 
@@ -32,12 +44,20 @@ impl Frr {
             "",
         )
         .context("is FRR installed? scripts/install-deps installs it")?;
+        let (programs, share) = folders(node.options.routing)?;
         let mut frr = Self {
             dir,
+            programs,
+            share,
             daemons: Vec::new(),
         };
         // The netlink buffer holds a burst of many thousands of routes.
-        frr.start_daemon(node, "zebra", &["--nl-bufsize", "90000000"], "")?;
+        frr.start_daemon(
+            node,
+            "zebra",
+            &["--nl-bufsize", "90000000"],
+            zebra_config(node),
+        )?;
         if node.options.bfd {
             let control = frr.dir.join("bfdd.sock");
             frr.start_daemon(node, "bfdd", &["--bfdctl", &control.to_string_lossy()], "")?;
@@ -59,9 +79,8 @@ impl Frr {
         std::os::unix::fs::chown(&config_file, Some(owner_of(&self.dir)?), None)?;
 
         let mut command = node.netns.command("sh");
-        command
-            .args(["-c", WITH_PRIVATE_TMP, "sh"])
-            .arg(Path::new(DAEMONS_DIR).join(name));
+        command.args(["-ec", WITH_PRIVATE_FOLDERS, "sh"]);
+        command.arg(&self.share).arg(self.programs.join(name));
         command.args(["--vty_port", "0", "--limit-fds", "256"]);
         command.args(["--log", "stdout", "--log-level", "warnings"]);
         command.arg("--config_file").arg(config_file);
@@ -129,6 +148,17 @@ impl Router for Frr {
     }
 }
 
+/// Where the daemons are, and their /usr/share.
+fn folders(routing: Routing) -> Result<(PathBuf, PathBuf)> {
+    if routing != Routing::Frr10 {
+        return Ok((DAEMONS_DIR.into(), "/usr/share".into()));
+    }
+    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/../scripts/sid");
+    let dir = process::run(Command::new(script).arg("frr"), "")?;
+    let dir = Path::new(dir.trim());
+    Ok((dir.join("bin"), dir.join("root/usr/share")))
+}
+
 fn owner_of(path: &Path) -> Result<u32> {
     Ok(std::os::unix::fs::MetadataExt::uid(&fs::metadata(path)?))
 }
@@ -146,6 +176,15 @@ fn collect_routes(json: &Value, routes: &mut Vec<MacRoute>) {
     let items = json.as_array().into_iter().flatten();
     for child in items.chain(json.as_object().into_iter().flat_map(|map| map.values())) {
         collect_routes(child, routes);
+    }
+}
+
+fn zebra_config(node: &Node<'_>) -> &'static str {
+    // After a link returns, FRR 8 does not put it back into the kernel's nexthop group.
+    if node.options.unnumbered && node.options.routing == Routing::Frr {
+        "no zebra nexthop kernel enable\n"
+    } else {
+        ""
     }
 }
 
@@ -172,6 +211,9 @@ fn bgp_config(node: &Node<'_>) -> String {
         node.peers()
             .map(|peer| format!(" neighbor {peer} peer-group fabric")),
     );
+    if node.options.unnumbered {
+        lines.extend(unnumbered_underlay(node));
+    }
     lines.push(" address-family l2vpn evpn\n  neighbor fabric activate".into());
     lines.push(if node.is_spine() {
         "  neighbor fabric route-reflector-client".into()
@@ -180,4 +222,37 @@ fn bgp_config(node: &Node<'_>) -> String {
         "  advertise-all-vni\n  advertise-svi-ip\n  no dup-addr-detection".into()
     });
     lines.join("\n") + "\n exit-address-family\nexit\n"
+}
+
+/// A session on every link that the node may ever have. Each host offers its loopback, and the
+/// spine all of them.
+fn unnumbered_underlay(node: &Node<'_>) -> Vec<String> {
+    let family = node.options.vtep_family;
+    let links = |host| {
+        (0..MOST_UPLINKS).map(move |index| Uplink::new(host, index).routed(host, node.options))
+    };
+    let (unicast, length) = match family {
+        Family::V4 => ("ipv4 unicast", 32),
+        Family::V6 => ("ipv6 unicast", 128),
+    };
+    let (network, interfaces): (_, BTreeSet<_>) = if node.is_spine() {
+        let ports = (1..=HOSTS).flat_map(links).map(|link| link.spine_port);
+        (plan::loopbacks(family).to_owned(), ports.collect())
+    } else {
+        let names = links(node.number).map(|link| link.name);
+        (format!("{}/{length}", node.loopback()), names.collect())
+    };
+    let mut lines = vec![
+        " no bgp network import-check".into(),
+        " neighbor links peer-group".into(),
+        " neighbor links remote-as internal".into(),
+        " neighbor links timers connect 1".into(),
+    ];
+    lines.extend(
+        interfaces
+            .iter()
+            .map(|name| format!(" neighbor {name} interface peer-group links")),
+    );
+    lines.push(format!(" address-family {unicast}\n  network {network}\n  neighbor links activate\n exit-address-family"));
+    lines
 }

@@ -3,6 +3,7 @@
 //! The spine reflects EVPN routes between the hosts, over iBGP sessions between loopbacks.
 
 mod frr;
+mod zebra_rs;
 
 use std::net::IpAddr;
 use std::str::FromStr;
@@ -13,13 +14,17 @@ use crate::netns::Netns;
 use crate::options::Options;
 use crate::plan::{self, Family, HOSTS, SPINE};
 
-const AS_NUMBER: u32 = 65000;
+pub(crate) const AS_NUMBER: u32 = 65000;
 
 /// The routing daemons that a lab can run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Routing {
     /// The FRR that is installed on this machine.
     Frr,
+    /// Debian sid's FRR, which `scripts/sid` unpacks.
+    Frr10,
+    /// The zebra-rs on `PATH`, or in the folder `ZEBRA_RS_DIR`.
+    ZebraRs,
 }
 
 /// A routing daemon that runs on one node. Dropping it ends the daemon.
@@ -83,22 +88,34 @@ impl Routing {
         }
     }
 
+    /// This daemon if it is an FRR, else the installed FRR: for what only FRR can do.
+    #[must_use]
+    pub fn or_frr(self) -> Self {
+        match self {
+            Self::Frr | Self::Frr10 => self,
+            Self::ZebraRs => Self::Frr,
+        }
+    }
+
     /// Whether its Type-2 routes carry addresses, which then appear as neighbours on other hosts.
     pub fn advertises_ips(self) -> bool {
         match self {
-            Self::Frr => true,
+            Self::Frr | Self::Frr10 => true,
+            Self::ZebraRs => false,
         }
     }
 
     pub(crate) fn vtep_family(self) -> Family {
         match self {
             Self::Frr => Family::V4,
+            Self::Frr10 | Self::ZebraRs => Family::V6,
         }
     }
 
     pub(crate) fn start(self, node: &Node<'_>) -> Result<Box<dyn Router>> {
         match self {
-            Self::Frr => Ok(Box::new(frr::Frr::start(node)?)),
+            Self::Frr | Self::Frr10 => Ok(Box::new(frr::Frr::start(node)?)),
+            Self::ZebraRs => Ok(Box::new(zebra_rs::ZebraRs::start(node)?)),
         }
     }
 }
@@ -109,7 +126,11 @@ impl FromStr for Routing {
     fn from_str(name: &str) -> Result<Self> {
         match name {
             "frr" => Ok(Self::Frr),
-            _ => bail!("the lab knows no routing daemon {name:?}; set ROUTING to frr"),
+            "frr10" => Ok(Self::Frr10),
+            "zebra-rs" => Ok(Self::ZebraRs),
+            _ => bail!(
+                "the lab knows no routing daemon {name:?}; set ROUTING to frr, frr10 or zebra-rs"
+            ),
         }
     }
 }

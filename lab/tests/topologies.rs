@@ -1,0 +1,140 @@
+//! Each way of building the lab gives a fabric that carries traffic as it claims to.
+
+use anyhow::{Context, Result, ensure};
+use evpulse_lab::{
+    Backend, Bridging, Family, LEAVES, Lab, LabBuilder, PATIENCE, Redundancy, Routing, Uplink, VNI,
+    wait_for, wait_until,
+};
+
+/// A lab with a backend on `hv1`, and one on `hv2` that it has reached.
+struct Talking {
+    near: Backend,
+    far: Backend,
+    lab: Lab,
+}
+
+impl Talking {
+    fn new(builder: LabBuilder) -> Result<Self> {
+        let lab = builder.build()?;
+        let (near, far) = (lab.add_backend(1, 11)?, lab.add_backend(2, 12)?);
+        reach(&near, &far)?;
+        Ok(Self { near, far, lab })
+    }
+
+    /// Waits until `link` has carried an answer to `hv1`, and returns that frame.
+    fn answer_on(&self, link: &Uplink) -> Result<Vec<u8>> {
+        let wire = self.lab.spine().wire(&link.spine_port)?;
+        wait_for(&format!("an answer on {}", link.name), PATIENCE, || {
+            reach(&self.near, &self.far)?;
+            let mut frames = wire.frames()?;
+            frames.retain(|frame| frame.ends_with(b"b12\n"));
+            frames.pop().context("none has come")
+        })
+    }
+
+    fn uplinks_are_used_cut_mended_and_added(&self) -> Result<()> {
+        let host = self.lab.host(1);
+        let links = host.uplinks();
+        for (cut, other) in [(&links[0], &links[1]), (&links[1], &links[0])] {
+            self.answer_on(other)?;
+            host.cut_uplink(cut)?;
+            self.answer_on(other)?;
+            host.mend_uplink(cut)?;
+            self.answer_on(cut)?;
+        }
+        self.answer_on(&host.add_uplink()?).map(drop)
+    }
+}
+
+fn reach(from: &Backend, to: &Backend) -> Result<()> {
+    for family in Family::BOTH {
+        let answer = from.netns().request(to.address(family, 80))?;
+        ensure!(answer == to.name(), "{answer} answered");
+    }
+    Ok(())
+}
+
+fn frr() -> Result<LabBuilder> {
+    Ok(Lab::builder().routing(Routing::from_env()?.or_frr()))
+}
+
+#[test]
+fn equal_uplinks_carry_traffic_on_another_udp_port() -> Result<()> {
+    let talking = Talking::new(frr()?.uplinks(2).udp_port(8472))?;
+    let frame = talking.answer_on(&talking.lab.host(1).uplinks()[0])?;
+    let ip_header = if frame[12] == 0x86 { 40 } else { 20 };
+    assert_eq!(frame[14 + ip_header + 2..][..2], 8472_u16.to_be_bytes());
+    talking.uplinks_are_used_cut_mended_and_added()
+}
+
+#[test]
+fn unnumbered_uplinks_carry_traffic() -> Result<()> {
+    let talking = Talking::new(frr()?.uplinks(2).unnumbered(true))?;
+    let addresses = talking.lab.host(1).netns().ip("address show dev eth0")?;
+    assert!(!addresses.contains("global"), "{addresses}");
+    talking.uplinks_are_used_cut_mended_and_added()
+}
+
+#[test]
+fn a_multihomed_backend_is_reached_through_both_leaves_and_then_through_one() -> Result<()> {
+    let lab = frr()?.build()?;
+    let near = lab.add_backend(1, 11)?;
+    let pair = lab.add_pair(Redundancy::Multihomed, 23)?;
+    let host = lab.host(1).netns();
+    let group_has = |count: usize| {
+        wait_for("the nexthop group", PATIENCE, || {
+            let nexthops = host.ip("nexthop show")?;
+            ensure!(nexthops.matches("link fdb").count() == count, "{nexthops}");
+            let rows = host.bridge("fdb show")?;
+            ensure!(rows.contains(" nhid "), "{rows}");
+            Ok(())
+        })
+    };
+    group_has(2)?;
+    for leaf in LEAVES {
+        let before = pair.received_through(leaf)?;
+        wait_until("requests through each leaf", PATIENCE, || {
+            reach(&near, pair.backend())?;
+            Ok(pair.received_through(leaf)? > before + 20)
+        })?;
+    }
+    pair.withdraw(2)?;
+    group_has(1)?;
+    pair.black_hole(2)?;
+    (0..10).try_for_each(|_| reach(&near, pair.backend()))
+}
+
+#[test]
+fn an_anycast_pair_is_reached_at_the_address_that_its_leaves_share() -> Result<()> {
+    let lab = frr()?.build()?;
+    let near = lab.add_backend(1, 11)?;
+    let pair = lab.add_pair(Redundancy::Anycast, 23)?;
+    let vteps = lab.host(1).vteps_of(VNI, pair.backend().mac())?;
+    assert_eq!(vteps, [pair.anycast_vtep()]);
+    (0..10).try_for_each(|_| reach(&near, pair.backend()))
+}
+
+#[test]
+#[ignore = "needs bonding and 802.1Q; `make matrix` runs it"]
+fn a_tagged_bond_carries_traffic() -> Result<()> {
+    Talking::new(Lab::builder().uplinks(2).bond(true).uplink_vlan(7))?
+        .uplinks_are_used_cut_mended_and_added()
+}
+
+#[test]
+#[ignore = "needs bridge VLAN filtering; `make matrix` runs it"]
+fn vlan_aware_bridges_carry_two_tenants() -> Result<()> {
+    for (bridging, routing) in [
+        (Bridging::VlanAware, Routing::Frr),
+        (Bridging::SingleVxlan, Routing::Frr10),
+    ] {
+        let talking = Talking::new(Lab::builder().bridging(bridging).routing(routing))?;
+        let lab = &talking.lab;
+        lab.add_tenant(10200)?;
+        let add = |host, id| lab.backend(host, id).tenant(10200).start();
+        // Backend 12 is in both tenants, and each must reach its own.
+        reach(&add(1, 11)?, &add(3, 12)?)?;
+        reach(&talking.near, &talking.far)?;
+    }
+    Ok(())
+}
