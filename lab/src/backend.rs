@@ -273,6 +273,12 @@ impl Backend {
     pub fn move_to(&self, host: u8) -> Result<()> {
         let old = self.place();
         let new = Place::new(host, old.moves + 1, old.mac);
+        // The old port stays for now, and a last frame on it must not pull the MAC back.
+        let deafen = format!(
+            "link set dev {} learning off flood off mcast_flood off",
+            old.host_port
+        );
+        self.host().netns().bridge(&deafen)?;
         self.netns()
             .ip(&format!("address flush dev {}", old.interface()))?;
         self.plug_in(&new)?;

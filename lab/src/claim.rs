@@ -163,7 +163,8 @@ impl Running {
     pub fn stop(self) -> Result<()> {
         kill_process(self.owner, Signal::TERM).context("cannot signal the lab's owner")?;
         wait_until("the lab's owner to remove it", PATIENCE, || {
-            Ok(Self::find(&self.name)?.is_none())
+            sweep()?;
+            Ok(!dir(&self.name).exists())
         })
     }
 }

@@ -91,6 +91,11 @@ fn routes_follow_a_backend_that_moves_changes_its_mac_and_goes() -> Result<()> {
     let (caller, backend) = (lab.add_backend(1, 11)?, lab.add_backend(2, 12)?);
     let mut connection =
         Connection::open(caller.netns(), backend.address(Family::V6, 80), PATIENCE)?;
+    let witness = lab.host(4).netns();
+    let monitor = witness.spawn(
+        "monitor",
+        witness.command("bridge").args(["monitor", "fdb"]),
+    )?;
     for host in [3, 1, 2] {
         backend.move_to(host)?;
         assert_eq!(
@@ -99,6 +104,15 @@ fn routes_follow_a_backend_that_moves_changes_its_mac_and_goes() -> Result<()> {
         );
         assert_eq!(connection.request()?, "b12");
     }
+    let last_move = format!("{} dev vx{VNI} dst {}", backend.mac(), lab.host(2).vtep());
+    wait_until("the last move", PATIENCE, || {
+        Ok(monitor.log().contains(&last_move))
+    })?;
+    assert!(
+        !monitor
+            .log()
+            .contains(&format!("Deleted {}", backend.mac()))
+    );
 
     backend.set_mac(Mac([2, 0, 0, 0, 0xaa, 0x12]))?;
     backend.announce()?;
