@@ -2,10 +2,11 @@
 
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Family, Time};
+use crate::{Family, Policy, Reason, Time};
 
 /// A backend as a load balancer needs it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -37,6 +38,165 @@ impl Selection {
         match family {
             Family::V4 => &self.v4,
             Family::V6 => &self.v6,
+        }
+    }
+}
+
+/// What decides the backends that a pool serves.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Serving {
+    Healthy,
+    Policy(Policy),
+}
+
+/// A pool's backend, as selection sees it.
+#[derive(Clone, Copy)]
+pub(crate) struct Member {
+    pub target: Target,
+    pub reason: Reason,
+    pub drained: bool,
+    pub selected: bool,
+    pub expires: Option<Time>,
+}
+
+impl Member {
+    /// Whether evpulse, rather than the backend, is why it has no result.
+    fn unobserved(&self) -> bool {
+        matches!(self.reason, Reason::Stale | Reason::SourceNotReady)
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Rules {
+    pub when_empty: Policy,
+    pub when_stale: Policy,
+    /// No lease lasts beyond this; `None` for a pool with no check, which needs no lease.
+    pub horizon: Option<Time>,
+}
+
+/// Selects for one family of one pool. Lists that do not change keep their address, so that outputs
+/// can tell at a glance.
+pub(crate) struct Chooser {
+    family: Family,
+    choice: Choice,
+    /// `None` while the pool has no backend of this family.
+    serving: Option<Serving>,
+    last: Arc<[Target]>,
+}
+
+impl Chooser {
+    /// `last` is in the pool's order, and has no drained backend.
+    pub fn new(family: Family, last: &[Target]) -> Self {
+        let of_family = |target: &&Target| Family::of(target.address.ip()) == family;
+        Self {
+            family,
+            choice: Choice::default(),
+            serving: None,
+            last: last.iter().filter(of_family).copied().collect(),
+        }
+    }
+
+    pub fn choice(&self) -> Choice {
+        self.choice.clone()
+    }
+
+    pub fn serving(&self) -> Option<Serving> {
+        self.serving
+    }
+
+    pub fn selected(&self) -> &[Target] {
+        match self.serving {
+            Some(Serving::Healthy) => &self.choice.serving,
+            _ => &[],
+        }
+    }
+
+    pub fn last(&self) -> &[Target] {
+        &self.last
+    }
+
+    /// True if the choice changed. `configured` is the pool's own list, which is shared if it fits.
+    pub fn choose(&mut self, members: &[Member], configured: &Arc<[Target]>, rules: Rules) -> bool {
+        let family = self.family;
+        let of_family = || {
+            let members = members.iter();
+            members.filter(move |member| Family::of(member.target.address.ip()) == family)
+        };
+        let eligible = || of_family().filter(|member| !member.drained);
+        let known = [
+            &self.choice.serving,
+            &self.choice.fallback,
+            &self.last,
+            configured,
+        ];
+        let list = |wanted: &mut dyn FnMut(&Member) -> bool| {
+            let targets = eligible().filter(|member| wanted(member));
+            let targets: Vec<_> = targets.map(|member| member.target).collect();
+            let same = known.into_iter().find(|list| ***list == *targets);
+            same.cloned().unwrap_or_else(|| targets.into())
+        };
+
+        let selected = list(&mut |member| member.selected);
+        // Results expire one by one, which must not wear the last selection down to one backend.
+        // `last` is in the pool's order, so one pass finds its members.
+        let mut earlier = self.last.iter().peekable();
+        let last = list(&mut |member| {
+            let was_last = earlier
+                .next_if(|&&target| target == member.target)
+                .is_some();
+            member.selected || (was_last && (selected.is_empty() || member.unobserved()))
+        });
+
+        let under = |policy| match policy {
+            Policy::Reject => list(&mut |_| false),
+            Policy::All => list(&mut |_| true),
+            Policy::Last => last.clone(),
+        };
+        let unjudged = || eligible().all(|member| member.reason == Reason::Pending);
+        let stale = eligible().any(Member::unobserved) || (eligible().count() > 0 && unjudged());
+        let lease = |wanted: fn(&&Member) -> bool| {
+            let expiries = eligible()
+                .filter(wanted)
+                .filter_map(|member| member.expires);
+            expiries.chain(rules.horizon).min()
+        };
+        let (serving, targets, lease) = if !selected.is_empty() {
+            (Serving::Healthy, selected, lease(|member| member.selected))
+        } else if stale || rules.when_empty == rules.when_stale {
+            (
+                Serving::Policy(rules.when_stale),
+                under(rules.when_stale),
+                None,
+            )
+        } else {
+            (
+                Serving::Policy(rules.when_empty),
+                under(rules.when_empty),
+                lease(|_| true),
+            )
+        };
+        let choice = Choice {
+            serving: targets,
+            lease: lease.filter(|_| of_family().next().is_some()),
+            fallback: under(rules.when_stale),
+        };
+        self.serving = of_family().next().map(|_| serving);
+        self.last = last;
+        std::mem::replace(&mut self.choice, choice) != self.choice
+    }
+
+    /// Lets the lease run `grace` longer, but not beyond `limit`.
+    pub fn extend(&mut self, grace: Duration, limit: Option<Time>) {
+        if let Some(lease) = &mut self.choice.lease {
+            *lease = (*lease + grace).min(limit.unwrap_or(*lease + grace));
+        }
+    }
+
+    /// Ends the lease now.
+    pub fn lapse(&mut self) {
+        if self.choice.lease.take().is_some() {
+            self.choice.serving = self.choice.fallback.clone();
+            self.serving = None;
         }
     }
 }

@@ -85,3 +85,8 @@ pub enum Policy {
     /// The last selection that was not empty.
     Last,
 }
+
+/// How long the first probes of `count` new monitors are spread over.
+pub(crate) fn first_round(count: usize) -> Duration {
+    Duration::from_micros(250 * count.min(4000) as u64)
+}

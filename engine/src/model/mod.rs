@@ -7,6 +7,7 @@ mod state;
 mod time;
 
 pub use address::{Family, Mac, MacError, PROBE_PORTS, Source, Vni, VniError};
+pub(crate) use check::first_round;
 pub use check::{Check, CheckKind, Policy, SendMode};
 pub use path::{Hop, Location, Path, Vteps};
 pub use state::{Generation, PoolStatus, Reason, State};

@@ -24,6 +24,12 @@ impl Time {
     pub const fn since(self, earlier: Self) -> Duration {
         Duration::from_nanos(self.0.saturating_sub(earlier.0))
     }
+
+    /// The first multiple of `grid` that is not before this.
+    #[must_use]
+    pub const fn rounded_up(self, grid: Duration) -> Self {
+        Self(self.0.next_multiple_of(grid.as_nanos() as u64))
+    }
 }
 
 impl Add<Duration> for Time {

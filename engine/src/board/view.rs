@@ -1,0 +1,97 @@
+//! What the board knows, for those who ask. Expiry is applied at the moment of asking.
+
+use std::net::{IpAddr, SocketAddr};
+
+use super::pools::Pool;
+use super::{Board, EXPIRY_MARGIN};
+use crate::selection::Serving;
+use crate::{Location, Mac, PoolStatus, Reason, State, Time, Vteps};
+
+#[derive(Clone, Debug)]
+pub struct PoolView {
+    pub status: PoolStatus,
+    /// If the families differ, that of the one which has no healthy backend.
+    pub serving: Serving,
+    pub backends: Vec<BackendView>,
+}
+
+#[derive(Clone, Debug)]
+pub struct BackendView {
+    pub address: SocketAddr,
+    pub weight: u16,
+    pub reason: Reason,
+    pub selected: bool,
+    pub drained: bool,
+    pub mac: Option<Mac>,
+    pub vteps: Vteps,
+    pub rtt_us: Option<u32>,
+    pub checked_at: Option<Time>,
+    pub checks: u64,
+    pub transitions: u32,
+    /// The verdict through each VTEP, where they are checked apart.
+    pub paths: Vec<(IpAddr, Reason)>,
+}
+
+impl Board {
+    /// The pool at this place in the config.
+    pub fn pool(&self, place: usize, now: Time) -> Option<PoolView> {
+        let pool = &self.pools[*self.listed.get(place)? as usize];
+        let backends: Vec<_> = (0..pool.spec.targets.len())
+            .map(|place| self.backend(pool, place, now))
+            .collect();
+        let count = |state| {
+            backends
+                .iter()
+                .filter(|b| b.reason.state() == state)
+                .count()
+        };
+        let status = match (count(State::Up), count(State::Down)) {
+            (0, down) if down > 0 && down == backends.len() => PoolStatus::Error,
+            (0, _) => PoolStatus::Unknown,
+            (up, _) if up == backends.len() => PoolStatus::Online,
+            _ => PoolStatus::Degraded,
+        };
+        let serving = pool.choosers.iter().filter_map(|chooser| chooser.serving());
+        let serving = serving.max_by_key(|&serving| serving != Serving::Healthy);
+        Some(PoolView {
+            status,
+            serving: serving.unwrap_or(Serving::Policy(pool.spec.when_empty)),
+            backends,
+        })
+    }
+
+    fn backend(&self, pool: &Pool, place: usize, now: Time) -> BackendView {
+        let monitor = pool.monitors.get(place);
+        let monitor = monitor.map(|&id| &self.monitors[id as usize]);
+        let host = monitor.map(|monitor| &self.hosts[monitor.host as usize]);
+        let reason = monitor.map_or(Reason::Unmonitored, |monitor| self.verdict(monitor, now));
+        let member = pool.member(place, reason, None, now);
+        let best = monitor.and_then(|monitor| monitor.best(now));
+        let outcome = best
+            .map(|lane| lane.outcome)
+            .filter(|o| o.expiry().is_some());
+        let vteps = match host.and_then(|host| host.location.as_ref()) {
+            Some(Location::Remote(vteps)) => vteps.clone(),
+            _ => Vteps::default(),
+        };
+        let lanes = monitor
+            .map(|monitor| &monitor.lanes)
+            .filter(|lanes| lanes.len() > 1);
+        let verdicts = lanes.into_iter().flatten();
+        let verdicts = verdicts.map(|lane| lane.outcome.reason(now + EXPIRY_MARGIN));
+        BackendView {
+            address: member.target.address,
+            weight: member.target.weight,
+            reason,
+            selected: member.selected,
+            drained: member.drained,
+            mac: host.and_then(|host| host.mac),
+            rtt_us: outcome.map(|outcome| outcome.rtt_us).filter(|&rtt| rtt > 0),
+            checked_at: outcome.map(|outcome| outcome.checked_at),
+            checks: monitor.map_or(0, |monitor| monitor.checks),
+            transitions: monitor.map_or(0, |monitor| monitor.transitions),
+            paths: vteps.iter().copied().zip(verdicts).collect(),
+            vteps,
+        }
+    }
+}

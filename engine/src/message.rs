@@ -1,0 +1,256 @@
+//! What the board and the prober tell each other.
+
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+use std::time::Duration;
+
+pub use crate::health::Health;
+use crate::{Check, Generation, Hop, Mac, Reason, SendMode, Source, Time, Vni, Vteps};
+
+/// A lane is one monitor's probes over one path. A monitor has one lane, except that in direct mode
+/// it has one for each VTEP of its backend.
+pub type LaneId = u32;
+
+/// Drawn at random when the daemon starts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Instance(pub u64);
+
+/// What a result was obtained under. It is void under any other.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Identity {
+    pub definition: Generation,
+    pub path: Generation,
+}
+
+/// All that a lane has found so far.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Outcome {
+    pub health: Health,
+    /// The number of completed checks. It wraps.
+    pub sequence: u32,
+    /// The last check's round trip in microseconds; zero if it had no reply.
+    pub rtt_us: u32,
+    /// When the last check completed, and when that stops counting; zero before the first.
+    pub checked_at: Time,
+    pub expires: Time,
+}
+
+impl Outcome {
+    /// No check has completed; `health` holds what is remembered from before.
+    pub fn fresh(health: Health) -> Self {
+        Self {
+            health,
+            sequence: 0,
+            rtt_us: 0,
+            checked_at: Time::ZERO,
+            expires: Time::ZERO,
+        }
+    }
+
+    /// The verdict as it stands at `now`.
+    pub fn reason(&self, now: Time) -> Reason {
+        match self.expiry() {
+            Some(expiry) if expiry <= now => Reason::Stale,
+            _ => self.health.reason(),
+        }
+    }
+
+    pub fn expiry(&self) -> Option<Time> {
+        (self.expires != Time::ZERO).then_some(self.expires)
+    }
+
+    /// The same result under another `max_age`. A shorter one runs from `now`, so that retiming a
+    /// monitor does not expire it before the new interval has had a turn.
+    #[must_use]
+    pub fn retimed(mut self, max_age: Duration, now: Time) -> Self {
+        if self.expires > now {
+            self.expires = (self.checked_at + max_age).max(self.expires.min(now + max_age));
+        }
+        self
+    }
+}
+
+#[derive(Clone, Debug)]
+pub enum Plan {
+    /// Adds or updates a tenant.
+    Tenant(Vni, Box<TenantPlan>),
+    /// Stops all sending for a tenant. Its lanes wait for it to return.
+    Suspend(Vni),
+    /// Starts a lane, or updates the VTEPs of the one that has this id and identity.
+    Lane(LaneId, LanePlan),
+    Retire(LaneId),
+    /// Sends one ARP request or neighbour solicitation.
+    Resolve(Vni, IpAddr),
+    /// Asks whether anyone holds the source's addresses.
+    Challenge(Vni),
+    /// Says how direct mode reaches a VTEP; with `None`, by the kernel's UDP stack.
+    Route(IpAddr, Option<Route>),
+    /// A fault of this host may have lost probes that are now in flight.
+    Excuse,
+    /// The most probes a second.
+    Limit(u32),
+}
+
+/// How far a tenant's source has come.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stage {
+    /// Listening for another holder of the source.
+    Asking,
+    /// Advertised, so probes may go. Other hosts may not have the route before this time.
+    Probing { spread_by: Time },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct TenantPlan {
+    pub source: Source,
+    pub stage: Stage,
+    pub send: SendMode,
+    pub udp_port: u16,
+    /// This host's VTEP address.
+    pub local: Option<IpAddr>,
+    /// The VTEPs that broadcasts go to.
+    pub flood: Vteps,
+    /// VTEPs that may reply for any remote backend.
+    pub trusted: Vteps,
+    /// Whether the filter covers every NIC, so that no reply from the fabric should reach the port.
+    pub filtered: bool,
+    /// Whether this host's own view or uplink is at fault, so that silence from afar means nothing.
+    pub impaired: bool,
+}
+
+#[derive(Clone, Debug)]
+pub struct LanePlan {
+    pub identity: Identity,
+    pub vni: Vni,
+    pub address: SocketAddr,
+    pub mac: Mac,
+    /// Empty for a backend on this host.
+    pub vteps: Vteps,
+    /// The one of `vteps` that direct mode sends to.
+    pub via: u8,
+    pub check: Arc<Check>,
+    pub seed: Seed,
+    /// The first probe goes within this time, which is at most the interval.
+    pub within: Duration,
+}
+
+/// What a new lane starts from.
+#[derive(Clone, Copy, Debug)]
+pub enum Seed {
+    Fresh(Health),
+    /// The outcome of this lane, retimed.
+    Lane(LaneId),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Route {
+    /// The outer source address for a tenant whose VXLAN device names none.
+    pub source: IpAddr,
+    pub hops: Vec<Hop>,
+}
+
+/// A batch of news from the prober.
+#[derive(Clone, Debug)]
+pub struct Bulletin {
+    pub instance: Instance,
+    /// When it was made, if no due check was overdue then: the heartbeat.
+    pub progress: Option<Time>,
+    pub reports: Vec<Report>,
+    pub notices: Vec<Notice>,
+    pub tally: Tally,
+}
+
+/// A lane's whole state, so that a later report makes up for one that could not be sent.
+#[derive(Clone, Copy, Debug)]
+pub struct Report {
+    pub lane: LaneId,
+    pub identity: Identity,
+    pub outcome: Outcome,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Notice {
+    /// ARP or neighbour discovery says that this MAC has this address.
+    Heard(Vni, IpAddr, Mac),
+    /// This MAC spoke from one of the source's addresses, or with `None` from the source's MAC.
+    Rival(Vni, Option<IpAddr>, Mac),
+    /// A reply from the fabric got round the filter: a NIC or a queue is not covered.
+    Bypassed,
+}
+
+/// Why the engine did not count a reply.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reject {
+    /// Not a SYN-ACK or RST-ACK to a source.
+    Malformed,
+    Checksum,
+    UnknownBackend,
+    BackendMac,
+    Vtep,
+    /// It acknowledges nothing that was sent.
+    Acknowledgement,
+    /// Genuine, but its probe is over: late, or a copy.
+    Late,
+    /// From the fabric, and taken at the monitor port although the filter should have seen it.
+    Bypassed,
+}
+
+impl Reject {
+    pub const ALL: [Self; 8] = [
+        Self::Malformed,
+        Self::Checksum,
+        Self::UnknownBackend,
+        Self::BackendMac,
+        Self::Vtep,
+        Self::Acknowledgement,
+        Self::Late,
+        Self::Bypassed,
+    ];
+
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::Malformed => "malformed",
+            Self::Checksum => "checksum",
+            Self::UnknownBackend => "unknown-backend",
+            Self::BackendMac => "backend-mac",
+            Self::Vtep => "vtep",
+            Self::Acknowledgement => "acknowledgement",
+            Self::Late => "late",
+            Self::Bypassed => "bypassed",
+        }
+    }
+}
+
+/// The prober's running totals.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Tally {
+    pub probes: u64,
+    /// Replies that counted, by where they were taken.
+    pub nic_replies: u64,
+    pub port_replies: u64,
+    /// Indexed by [`Reject`].
+    pub rejected: [u64; Reject::ALL.len()],
+    /// Probes repeated because of a fault of this host.
+    pub excused: u64,
+    /// How long after their due time probes were sent.
+    pub lag: Lag,
+}
+
+/// A histogram of delays.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Lag {
+    /// How many fell in each of [`Lag::BOUNDS_MS`], and last how many beyond them.
+    pub counts: [u64; Self::BOUNDS_MS.len() + 1],
+    pub sum: Duration,
+}
+
+impl Lag {
+    pub const BOUNDS_MS: [u64; 8] = [1, 2, 5, 10, 20, 50, 200, 1000];
+
+    pub(crate) fn record(&mut self, delay: Duration) {
+        let within = |&bound| delay <= Duration::from_millis(bound);
+        let bucket = Self::BOUNDS_MS.iter().position(within);
+        self.counts[bucket.unwrap_or(Self::BOUNDS_MS.len())] += 1;
+        self.sum = self.sum.saturating_add(delay);
+    }
+}

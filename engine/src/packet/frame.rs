@@ -1,0 +1,196 @@
+//! A small frame, built from the innermost header outwards, and the IP layer of a received one.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::ops::Deref;
+
+use etherparse::checksum::Sum16BitWords;
+use etherparse::{EtherType, Ethernet2Header, IpNumber, IpSlice, Ipv4Header, Ipv6Header};
+
+use crate::Mac;
+
+/// The source and destination of an IP packet, which are of one family.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ends {
+    V4(Ipv4Addr, Ipv4Addr),
+    V6(Ipv6Addr, Ipv6Addr),
+}
+
+impl Ends {
+    /// `None` if the families differ.
+    pub fn new(from: IpAddr, to: IpAddr) -> Option<Self> {
+        match (from, to) {
+            (IpAddr::V4(from), IpAddr::V4(to)) => Some(Self::V4(from, to)),
+            (IpAddr::V6(from), IpAddr::V6(to)) => Some(Self::V6(from, to)),
+            _ => None,
+        }
+    }
+
+    pub fn from(self) -> IpAddr {
+        match self {
+            Self::V4(from, _) => from.into(),
+            Self::V6(from, _) => from.into(),
+        }
+    }
+
+    pub fn to(self) -> IpAddr {
+        match self {
+            Self::V4(_, to) => to.into(),
+            Self::V6(_, to) => to.into(),
+        }
+    }
+
+    #[must_use]
+    pub fn reversed(self) -> Self {
+        match self {
+            Self::V4(from, to) => Self::V4(to, from),
+            Self::V6(from, to) => Self::V6(to, from),
+        }
+    }
+
+    pub(super) fn ether_type(self) -> EtherType {
+        match self {
+            Self::V4(..) => EtherType::IPV4,
+            Self::V6(..) => EtherType::IPV6,
+        }
+    }
+
+    /// The sum of the pseudo-header (RFC 9293 3.1, RFC 8200 8.1).
+    pub(super) fn pseudo_header(self, protocol: IpNumber, length: u16) -> Sum16BitWords {
+        let mut sum = Sum16BitWords::new()
+            .add_2bytes([0, protocol.0])
+            .add_2bytes(length.to_be_bytes());
+        match self {
+            Self::V4(from, to) => sum.add_4bytes(from.octets()).add_4bytes(to.octets()),
+            Self::V6(from, to) => sum.add_16bytes(from.octets()).add_16bytes(to.octets()),
+        }
+    }
+}
+
+/// The largest frame built is a neighbour advertisement inside VXLAN over tagged IPv6: 160 bytes.
+const CAPACITY: usize = 192;
+
+#[derive(Clone)]
+pub struct Frame {
+    bytes: [u8; CAPACITY],
+    start: usize,
+}
+
+impl Frame {
+    pub(super) fn new() -> Self {
+        Self {
+            bytes: [0; CAPACITY],
+            start: CAPACITY,
+        }
+    }
+
+    pub(super) fn length(&self) -> u16 {
+        (CAPACITY - self.start) as u16
+    }
+
+    pub(super) fn prepend(&mut self, header: &[u8]) {
+        let end = self.start;
+        self.start -= header.len();
+        self.bytes[self.start..end].copy_from_slice(header);
+    }
+
+    /// Fills in the checksum at `offset` in the transport header that the frame now starts with.
+    pub(super) fn seal(&mut self, offset: usize, ends: Ends, protocol: IpNumber) {
+        let sum = ends.pseudo_header(protocol, self.length()).add_slice(self);
+        // To UDP, zero means that there is no checksum (RFC 768).
+        let checksum = match protocol {
+            IpNumber::UDP => sum.to_ones_complement_with_no_zero(),
+            _ => sum.ones_complement(),
+        };
+        self.bytes[self.start + offset..][..2].copy_from_slice(&checksum.to_ne_bytes());
+    }
+
+    pub(super) fn prepend_ip(&mut self, ends: Ends, protocol: IpNumber, hop_limit: u8) {
+        match ends {
+            Ends::V4(from, to) => {
+                let mut header = Ipv4Header {
+                    total_len: Ipv4Header::MIN_LEN_U16 + self.length(),
+                    dont_fragment: true,
+                    time_to_live: hop_limit,
+                    protocol,
+                    source: from.octets(),
+                    destination: to.octets(),
+                    ..Ipv4Header::default()
+                };
+                header.header_checksum = header.calc_header_checksum();
+                self.prepend(&header.to_bytes());
+            }
+            Ends::V6(from, to) => {
+                let header = Ipv6Header {
+                    payload_length: self.length(),
+                    next_header: protocol,
+                    hop_limit,
+                    source: from.octets(),
+                    destination: to.octets(),
+                    ..Ipv6Header::default()
+                };
+                self.prepend(&header.to_bytes());
+            }
+        }
+    }
+
+    pub(super) fn prepend_ethernet(&mut self, from: Mac, to: Mac, ether_type: EtherType) {
+        let header = Ethernet2Header {
+            source: from.0,
+            destination: to.0,
+            ether_type,
+        };
+        self.prepend(&header.to_bytes());
+    }
+}
+
+impl Deref for Frame {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.bytes[self.start..]
+    }
+}
+
+/// A whole IP packet of the protocol asked for.
+pub(super) struct Packet<'a> {
+    pub ends: Ends,
+    pub hop_limit: u8,
+    /// Whether the IPv4 header's checksum is right; always so for IPv6.
+    pub intact: bool,
+    pub payload: &'a [u8],
+}
+
+impl<'a> Packet<'a> {
+    pub fn parse(ether_type: EtherType, bytes: &'a [u8], protocol: IpNumber) -> Option<Self> {
+        let ip = IpSlice::from_slice(bytes).ok()?;
+        let ends = Ends::new(ip.source_addr(), ip.destination_addr())?;
+        let (hop_limit, intact) = match &ip {
+            IpSlice::Ipv4(ip) => {
+                let sum = Sum16BitWords::new().add_slice(ip.header().slice());
+                (ip.header().ttl(), sum.ones_complement() == 0)
+            }
+            IpSlice::Ipv6(ip) => (ip.header().hop_limit(), true),
+        };
+        let payload = ip.payload();
+        (ends.ether_type() == ether_type && payload.ip_number == protocol && !payload.fragmented)
+            .then_some(Self {
+                ends,
+                hop_limit,
+                intact,
+                payload: payload.payload,
+            })
+    }
+
+    /// Whether the transport checksum is right.
+    pub fn verifies(&self, protocol: IpNumber) -> bool {
+        self.pseudo_header(protocol)
+            .add_slice(self.payload)
+            .ones_complement()
+            == 0
+    }
+
+    pub fn pseudo_header(&self, protocol: IpNumber) -> Sum16BitWords {
+        // An IP header's length field has 16 bits.
+        self.ends.pseudo_header(protocol, self.payload.len() as u16)
+    }
+}

@@ -1,0 +1,11 @@
+//! The frames that evpulse reads and writes. No input makes a parser panic.
+
+mod discovery;
+mod frame;
+mod tcp;
+mod vxlan;
+
+pub use discovery::Discovery;
+pub use frame::{Ends, Frame};
+pub use tcp::{Checksum, Flags, Segment};
+pub use vxlan::{Envelope, Outer};

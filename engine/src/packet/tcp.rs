@@ -1,0 +1,97 @@
+//! TCP segments without data, in an Ethernet frame.
+
+use etherparse::{Ethernet2Header, IpNumber, TcpHeader, TcpSlice};
+
+use super::frame::{Ends, Frame, Packet};
+use crate::Mac;
+
+const WINDOW: u16 = 64_240;
+const HOP_LIMIT: u8 = 64;
+const CHECKSUM_OFFSET: usize = 16;
+
+/// The combinations of flags that a check meets.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Flags {
+    Syn,
+    SynAck,
+    Rst,
+    RstAck,
+}
+
+/// What the checksums of a received segment say.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Checksum {
+    Right,
+    /// The TCP field holds the pseudo-header's sum: the sender left the rest to a NIC, and the frame
+    /// has met only software links.
+    Unfinished,
+    Wrong,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Segment {
+    pub from_mac: Mac,
+    pub to_mac: Mac,
+    pub ends: Ends,
+    pub from_port: u16,
+    pub to_port: u16,
+    pub sequence: u32,
+    pub acknowledgement: u32,
+    pub flags: Flags,
+}
+
+impl Segment {
+    /// `None` unless `frame` holds a whole TCP segment with one of the [`Flags`].
+    pub fn parse(frame: &[u8]) -> Option<(Self, Checksum)> {
+        let (ethernet, rest) = Ethernet2Header::from_slice(frame).ok()?;
+        let packet = Packet::parse(ethernet.ether_type, rest, IpNumber::TCP)?;
+        let tcp = TcpSlice::from_slice(packet.payload).ok()?;
+        let flags = match (tcp.syn(), tcp.rst(), tcp.ack(), tcp.fin()) {
+            (true, false, false, false) => Flags::Syn,
+            (true, false, true, false) => Flags::SynAck,
+            (false, true, false, false) => Flags::Rst,
+            (false, true, true, false) => Flags::RstAck,
+            _ => return None,
+        };
+        let unfinished = || !packet.pseudo_header(IpNumber::TCP).ones_complement();
+        let checksum = if !packet.intact {
+            Checksum::Wrong
+        } else if packet.verifies(IpNumber::TCP) {
+            Checksum::Right
+        } else if tcp.checksum().to_be() == unfinished() {
+            Checksum::Unfinished
+        } else {
+            Checksum::Wrong
+        };
+        let segment = Self {
+            from_mac: Mac(ethernet.source),
+            to_mac: Mac(ethernet.destination),
+            ends: packet.ends,
+            from_port: tcp.source_port(),
+            to_port: tcp.destination_port(),
+            sequence: tcp.sequence_number(),
+            acknowledgement: tcp.acknowledgment_number(),
+            flags,
+        };
+        Some((segment, checksum))
+    }
+
+    pub fn frame(&self) -> Frame {
+        let window = match self.flags {
+            Flags::Syn | Flags::SynAck => WINDOW,
+            Flags::Rst | Flags::RstAck => 0,
+        };
+        let mut header = TcpHeader::new(self.from_port, self.to_port, self.sequence, window);
+        header.acknowledgment_number = self.acknowledgement;
+        header.syn = matches!(self.flags, Flags::Syn | Flags::SynAck);
+        header.rst = !header.syn;
+        header.ack = matches!(self.flags, Flags::SynAck | Flags::RstAck);
+
+        let mut frame = Frame::new();
+        frame.prepend(&header.to_bytes());
+        frame.seal(CHECKSUM_OFFSET, self.ends, IpNumber::TCP);
+        frame.prepend_ip(self.ends, IpNumber::TCP, HOP_LIMIT);
+        frame.prepend_ethernet(self.from_mac, self.to_mac, self.ends.ether_type());
+        frame
+    }
+}

@@ -1,0 +1,122 @@
+//! The probing half of the engine: plans, frames and time go in; frames and bulletins come out.
+//!
+//! Its owner repeats these steps, with `now` read before any frame is, so that a reply which has
+//! arrived is always seen before its deadline:
+//!
+//! 1. [`Prober::apply`] each plan.
+//! 2. [`Prober::receive_from_nic`] and [`Prober::receive_from_port`] each frame.
+//! 3. [`Prober::expire`].
+//! 4. [`Prober::transmit`] a batch, put it on the wire, and call [`Prober::transmitted`].
+//! 5. Pass on the [`Prober::bulletin`], and sleep until [`Prober::next_wake`] or the next frame.
+
+mod lanes;
+mod outbox;
+mod plans;
+mod probes;
+mod replies;
+mod responder;
+mod schedule;
+mod tenant;
+mod tuples;
+mod wire;
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use self::lanes::Lanes;
+use self::outbox::Outbox;
+use self::tenant::Tenant;
+use self::tuples::{RUN_AHEAD, Slot, Tuples};
+pub use self::wire::{Egress, Wire};
+use crate::message::{Bulletin, Instance, LaneId, Route, Tally};
+use crate::rate::Rate;
+use crate::timetable::Timetable;
+use crate::{Map, Time, Vni};
+
+/// A loop that is further behind than this earns no heartbeat.
+const OVERDUE: Duration = Duration::from_secs(1);
+
+/// What sets one run of the daemon apart from others.
+#[derive(Clone, Copy)]
+pub struct Setup {
+    pub instance: Instance,
+    /// The secret behind sequence numbers.
+    pub key: [u8; 16],
+    /// Added to [`Time`] to pick source ports. It must stay the same across restarts, and should
+    /// make up for the clock's return to zero across reboots.
+    pub epoch: Duration,
+}
+
+pub struct Prober {
+    instance: Instance,
+    tuples: Tuples,
+    /// No probe may use this slot or an earlier one: a forgotten lane, or an earlier run, may have.
+    spent_slot: Slot,
+    tenants: Map<Vni, Tenant>,
+    routes: Map<IpAddr, Route>,
+    lanes: Lanes,
+    parked: Map<Vni, Vec<LaneId>>,
+    due: Timetable,
+    deadlines: Timetable,
+    /// Probes handed to the wire, whose deadlines start when it has taken them.
+    batch: Vec<LaneId>,
+    in_flight: usize,
+    limit: Rate,
+    outbox: Outbox,
+    tally: Tally,
+}
+
+impl Prober {
+    pub fn new(setup: Setup, now: Time) -> Self {
+        let tuples = Tuples::new(setup.key, setup.epoch);
+        Self {
+            instance: setup.instance,
+            spent_slot: tuples.slot(now) + RUN_AHEAD,
+            tuples,
+            tenants: Map::default(),
+            routes: Map::default(),
+            lanes: Lanes::default(),
+            parked: Map::default(),
+            due: Timetable::default(),
+            deadlines: Timetable::default(),
+            batch: Vec::new(),
+            in_flight: 0,
+            limit: plans::limit(u32::MAX),
+            outbox: Outbox::default(),
+            tally: Tally::default(),
+        }
+    }
+
+    /// How many probes await a reply.
+    pub fn in_flight(&self) -> usize {
+        self.in_flight
+    }
+
+    /// When a probe or a deadline is next due.
+    pub fn next_timer(&self) -> Option<Time> {
+        let probe = self.due.earliest().map(|due| self.limit.pace(due));
+        probe.into_iter().chain(self.deadlines.earliest()).min()
+    }
+
+    /// When a timer or a bulletin is next due.
+    pub fn next_wake(&self) -> Time {
+        self.outbox.wake(self.next_timer())
+    }
+
+    /// The news, if any is due. Ask only when there is room to pass it on; until then each lane's
+    /// newer results replace its older ones.
+    pub fn bulletin(&mut self, now: Time) -> Option<Bulletin> {
+        let (reports, notices) = self.outbox.take(&mut self.lanes, now)?;
+        let oldest = self.due.earliest().into_iter();
+        let oldest = oldest.chain(self.deadlines.earliest()).min();
+        Some(Bulletin {
+            instance: self.instance,
+            progress: oldest
+                .is_none_or(|due| now.since(due) <= OVERDUE)
+                .then_some(now),
+            reports,
+            notices,
+            tally: self.tally,
+        })
+    }
+}

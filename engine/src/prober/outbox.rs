@@ -1,0 +1,77 @@
+//! News that waits for the next bulletin.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use super::lanes::{Lane, Lanes};
+use crate::Time;
+use crate::message::{LaneId, Notice, Report};
+
+/// Results that change no verdict are collected for this long, to spare the reader wake-ups.
+const ROUTINE: Duration = Duration::from_millis(250);
+const HEARTBEAT: Duration = Duration::from_secs(1);
+/// How long a routine bulletin may wait for a wake-up that is coming anyway.
+const SLACK: Duration = Duration::from_millis(100);
+const MAX_REPORTS: usize = 4096;
+const MAX_NOTICES: usize = 16_384;
+
+#[derive(Default)]
+pub struct Outbox {
+    lanes: VecDeque<LaneId>,
+    notices: Vec<Notice>,
+    urgent: bool,
+    last_sent: Time,
+}
+
+impl Outbox {
+    pub fn report(&mut self, id: LaneId, lane: &mut Lane, urgent: bool) {
+        if !std::mem::replace(&mut lane.unreported, true) {
+            self.lanes.push_back(id);
+        }
+        self.urgent |= urgent || self.lanes.len() >= MAX_REPORTS;
+    }
+
+    /// A notice that finds no room is dropped; whatever caused it will be asked or heard again.
+    pub fn notice(&mut self, notice: Notice) {
+        if self.notices.len() < MAX_NOTICES && self.notices.last() != Some(&notice) {
+            self.notices.push(notice);
+        }
+        self.urgent = true;
+    }
+
+    fn due(&self) -> Time {
+        match (self.urgent, self.lanes.is_empty()) {
+            (true, _) => self.last_sent,
+            (false, false) => self.last_sent + ROUTINE,
+            (false, true) => self.last_sent + HEARTBEAT,
+        }
+    }
+
+    /// When to wake, given the next timer.
+    pub fn wake(&self, timer: Option<Time>) -> Time {
+        let due = self.due();
+        let latest = if self.urgent { due } else { due + SLACK };
+        timer.filter(|&timer| timer <= latest).unwrap_or(due)
+    }
+
+    pub fn take(&mut self, lanes: &mut Lanes, now: Time) -> Option<(Vec<Report>, Vec<Notice>)> {
+        if now < self.due() {
+            return None;
+        }
+        let count = self.lanes.len().min(MAX_REPORTS);
+        let mut reports = Vec::with_capacity(count);
+        for id in self.lanes.drain(..count) {
+            if let Some(lane) = lanes.get_mut(id).filter(|lane| lane.unreported) {
+                lane.unreported = false;
+                reports.push(Report {
+                    lane: id,
+                    identity: lane.identity,
+                    outcome: lane.outcome,
+                });
+            }
+        }
+        self.urgent = !self.lanes.is_empty();
+        self.last_sent = now;
+        Some((reports, std::mem::take(&mut self.notices)))
+    }
+}

@@ -1,0 +1,177 @@
+//! Carrying out the board's plans.
+
+use std::time::Duration;
+
+use super::lanes::{Activity, Lane};
+use super::tenant::Tenant;
+use super::wire::{Sender, Wire};
+use super::{Prober, schedule};
+use crate::message::{Health, LaneId, LanePlan, Outcome, Plan, Seed, TenantPlan};
+use crate::rate::Rate;
+use crate::{Time, Vni, first_round};
+
+/// The limit on probes, with a burst that covers two of the longest batches.
+pub fn limit(per_second: u32) -> Rate {
+    Rate::new(per_second, (per_second / 50).max(1))
+}
+
+impl Prober {
+    pub fn apply(&mut self, plan: Plan, now: Time, wire: &mut impl Wire) {
+        match plan {
+            Plan::Tenant(vni, plan) => self.set_tenant(vni, *plan, now, wire),
+            Plan::Suspend(vni) => {
+                self.abandon_tenant(vni, wire);
+                self.tenants.remove(&vni);
+            }
+            Plan::Lane(id, plan) => self.set_lane(id, plan, now, wire),
+            Plan::Retire(id) => self.retire(id, wire),
+            Plan::Resolve(vni, ip) => self.resolve(vni, ip, wire),
+            Plan::Challenge(vni) => self.challenge(vni, wire),
+            Plan::Route(vtep, Some(route)) => drop(self.routes.insert(vtep, route)),
+            Plan::Route(vtep, None) => drop(self.routes.remove(&vtep)),
+            Plan::Excuse => {
+                for tenant in self.tenants.values_mut() {
+                    tenant.excused_until = now;
+                }
+            }
+            Plan::Limit(per_second) => self.limit = limit(per_second),
+        }
+    }
+
+    /// Resets every probe in flight, so that no backend is left with a half-open connection.
+    pub fn stop(mut self, wire: &mut impl Wire) {
+        while let Some((id, _)) = self.deadlines.pop(Time::ZERO + Duration::MAX) {
+            self.abandon(id, wire);
+        }
+    }
+
+    fn set_tenant(&mut self, vni: Vni, plan: TenantPlan, now: Time, wire: &mut impl Wire) {
+        let continues =
+            |old: &Tenant| (old.plan.source, old.plan.stage) == (plan.source, plan.stage);
+        if let Some(tenant) = self.tenants.get_mut(&vni).filter(|old| continues(old)) {
+            if tenant.plan.impaired || tenant.plan.filtered != plan.filtered {
+                tenant.excused_until = now;
+            }
+            tenant.plan = plan;
+            return;
+        }
+        self.abandon_tenant(vni, wire);
+        let tenant = Tenant::new(plan);
+        if tenant.is_probing() {
+            let parked = self.parked.remove(&vni).unwrap_or_default();
+            let window = first_round(parked.len());
+            for id in parked {
+                let lane = self.lanes.get_mut(id);
+                if let Some(lane) = lane.filter(|lane| lane.activity == Activity::Parked) {
+                    lane.activity = Activity::Idle;
+                    let due = schedule::turn_within(id, lane.check.interval, window, now);
+                    self.due.set(id, due);
+                }
+            }
+        }
+        self.tenants.insert(vni, tenant);
+    }
+
+    /// Parks the tenant's lanes, so that they start afresh with its next source.
+    fn abandon_tenant(&mut self, vni: Vni, wire: &mut impl Wire) {
+        if !self.tenants.get(&vni).is_some_and(Tenant::is_probing) {
+            return;
+        }
+        let of_tenant = self.lanes.iter().filter(|(_, lane)| lane.vni == vni);
+        for id in of_tenant.map(|(id, _)| id).collect::<Vec<_>>() {
+            self.abandon(id, wire);
+            self.park(id);
+        }
+    }
+
+    pub(super) fn park(&mut self, id: LaneId) {
+        let lane = &mut self.lanes[id];
+        if std::mem::replace(&mut lane.activity, Activity::Parked) == Activity::Parked {
+            return;
+        }
+        self.due.cancel(id);
+        let (vni, lanes) = (lane.vni, &self.lanes);
+        let parked = self.parked.entry(vni).or_default();
+        // Retired lanes stay listed until the list would grow.
+        if parked.len() == parked.capacity() {
+            parked.sort_unstable();
+            parked.dedup();
+            parked.retain(|&id| lanes.get(id).is_some_and(|lane| lane.vni == vni));
+            parked.reserve(parked.len());
+        }
+        parked.push(id);
+    }
+
+    fn set_lane(&mut self, id: LaneId, plan: LanePlan, now: Time, wire: &mut impl Wire) {
+        let current = self.lanes.get(id);
+        if current.is_some_and(|lane| lane.identity == plan.identity) {
+            return self.set_vteps(id, plan);
+        }
+        let outcome = match plan.seed {
+            Seed::Fresh(health) => Outcome::fresh(health),
+            Seed::Lane(model) => match self.lanes.get(model) {
+                Some(model) => model.outcome.retimed(plan.check.max_age, now),
+                None => Outcome::fresh(Health::PENDING),
+            },
+        };
+        self.retire(id, wire);
+        let due = schedule::turn_within(id, plan.check.interval, plan.within, now);
+        let mut lane = Lane {
+            identity: plan.identity,
+            vni: plan.vni,
+            ip: plan.address.ip(),
+            port: plan.address.port(),
+            mac: plan.mac,
+            vteps: plan.vteps,
+            via: plan.via,
+            check: plan.check,
+            outcome,
+            activity: Activity::Idle,
+            slot: 0,
+            sequence: 0,
+            sent_at: Time::ZERO,
+            hurried: false,
+            unreported: false,
+        };
+        if matches!(plan.seed, Seed::Lane(_)) {
+            // The model's last report may have been on its way, and is void now.
+            self.outbox.report(id, &mut lane, true);
+        }
+        self.lanes.insert(id, lane);
+        self.due.set(id, due);
+    }
+
+    fn set_vteps(&mut self, id: LaneId, plan: LanePlan) {
+        let Some(mut lane) = self.lanes.remove(id) else {
+            return;
+        };
+        // The probe may have gone to a VTEP that has just been withdrawn.
+        if lane.in_flight() {
+            lane.activity = Activity::Excused;
+        }
+        (lane.vteps, lane.via) = (plan.vteps, plan.via);
+        self.lanes.insert(id, lane);
+    }
+
+    fn retire(&mut self, id: LaneId, wire: &mut impl Wire) {
+        self.abandon(id, wire);
+        self.due.cancel(id);
+        if let Some(lane) = self.lanes.remove(id) {
+            self.spent_slot = self.spent_slot.max(lane.slot);
+        }
+    }
+
+    /// Gives up on the lane's probe, if one is in flight.
+    fn abandon(&mut self, id: LaneId, wire: &mut impl Wire) {
+        let Some(lane) = self.lanes.get_mut(id).filter(|lane| lane.in_flight()) else {
+            return;
+        };
+        lane.activity = Activity::Idle;
+        self.in_flight -= 1;
+        self.deadlines.cancel(id);
+        if let Some(Tenant { plan, .. }) = self.tenants.get(&lane.vni) {
+            let routes = &self.routes;
+            Sender { plan, routes, wire }.reset(lane, lane.slot, lane.sequence);
+        }
+    }
+}

@@ -1,0 +1,181 @@
+//! A probe's life: sent when due, then completed by a reply or by its deadline.
+
+use std::time::Duration;
+
+use super::lanes::Activity;
+use super::tuples::RUN_AHEAD;
+use super::wire::{Sender, Wire};
+use super::{Prober, schedule};
+use crate::message::LaneId;
+use crate::{CheckKind, Reason, Time, Vni};
+
+/// A deadline noticed later than this was slept through, and the reply may have been too.
+const STALL: Duration = Duration::from_millis(50);
+/// The backends behind one VTEP are brought forward at most this often, and this far apart.
+const HURRY_EVERY: Duration = Duration::from_secs(1);
+const HURRY_SPACING: Duration = Duration::from_micros(50);
+
+impl Prober {
+    /// Sends up to `most` of the probes that are due, and says how many.
+    pub fn transmit(&mut self, now: Time, most: usize, wire: &mut impl Wire) -> usize {
+        while self.batch.len() < most && self.limit.ready_at() <= now {
+            let Some((id, due)) = self.due.pop(now) else {
+                break;
+            };
+            self.launch(id, due, now, wire);
+        }
+        self.batch.len()
+    }
+
+    /// Starts the deadlines of the probes just sent. `now` is read after the wire has taken them, so
+    /// that a pause in between costs no backend its time; `intact` says that it lost none.
+    pub fn transmitted(&mut self, now: Time, intact: bool) {
+        for id in self.batch.drain(..) {
+            let lane = &mut self.lanes[id];
+            if !intact {
+                lane.activity = Activity::Excused;
+            }
+            let timeout = lane.check.timeout;
+            self.deadlines
+                .set(id, schedule::batched(now + timeout, timeout));
+        }
+    }
+
+    fn launch(&mut self, id: LaneId, due: Time, now: Time, wire: &mut impl Wire) {
+        let lane = &self.lanes[id];
+        let Some(tenant) = self.tenants.get(&lane.vni).filter(|t| t.is_probing()) else {
+            return self.park(id);
+        };
+        let clock = self.tuples.slot(now);
+        let siblings = self.lanes.to(lane.vni, lane.address());
+        let spent = siblings.fold(self.spent_slot, |spent, (_, lane)| spent.max(lane.slot));
+        let slot = clock.max(spent + 1);
+        if slot > clock + RUN_AHEAD {
+            let pause = Duration::from_millis(2);
+            return self.due.set(id, schedule::batched(now + pause, pause));
+        }
+
+        let lane = &mut self.lanes[id];
+        lane.slot = slot;
+        lane.sequence = self.tuples.sequence(lane.vni, lane.address(), slot);
+        lane.sent_at = now;
+        lane.hurried = lane.activity == Activity::Hurried;
+        let (plan, routes) = (&tenant.plan, &self.routes);
+        let sent = match lane.check.kind {
+            CheckKind::Tcp => Sender { plan, routes, wire }.syn(lane),
+        };
+        lane.activity = if sent {
+            Activity::InFlight
+        } else {
+            Activity::Excused
+        };
+        self.limit.take(now);
+        self.in_flight += 1;
+        self.batch.push(id);
+        self.tally.probes += 1;
+        self.tally.lag.record(now.since(due));
+    }
+
+    /// Ends the probes whose deadline has passed.
+    ///
+    /// `losses` gives a count that moves whenever this host may have dropped a tenant's replies. It
+    /// is asked only when a backend is about to be blamed.
+    pub fn expire(&mut self, now: Time, wire: &mut impl Wire, mut losses: impl FnMut(Vni) -> u64) {
+        while let Some((id, deadline)) = self.deadlines.pop(now) {
+            let lane = &self.lanes[id];
+            let mut excused = lane.activity == Activity::Excused || now.since(deadline) > STALL;
+            if let Some(tenant) = self.tenants.get_mut(&lane.vni) {
+                let losses = losses(lane.vni);
+                if std::mem::replace(&mut tenant.losses, losses) != losses {
+                    tenant.excused_until = now;
+                }
+                excused |= tenant.excuses(lane);
+                let (plan, routes) = (&tenant.plan, &self.routes);
+                let mut sender = Sender { plan, routes, wire };
+                if sender.uses_port(lane) {
+                    sender.reset(lane, lane.slot, lane.sequence);
+                }
+            }
+            if excused {
+                self.repeat(id, now);
+            } else {
+                self.complete(id, Reason::Timeout, deadline, now);
+            }
+        }
+    }
+
+    /// Drops the lane's probe uncounted, and sends another soon.
+    fn repeat(&mut self, id: LaneId, now: Time) {
+        let lane = &mut self.lanes[id];
+        lane.activity = Activity::Idle;
+        self.in_flight -= 1;
+        self.tally.excused += 1;
+        let (interval, retry) = (lane.check.interval, lane.check.retry);
+        self.due
+            .set(id, schedule::turn_within(id, interval, retry, now));
+    }
+
+    /// Counts the lane's probe, which had `result` at the time `at`.
+    pub(super) fn complete(&mut self, id: LaneId, result: Reason, at: Time, now: Time) {
+        let lane = &mut self.lanes[id];
+        lane.activity = Activity::Idle;
+        self.in_flight -= 1;
+        self.deadlines.cancel(id);
+
+        let (check, outcome) = (*lane.check, &mut lane.outcome);
+        let before = outcome.reason(at);
+        if before != outcome.health.reason() {
+            outcome.health = outcome.health.voided(Reason::Stale);
+        }
+        outcome.health.record(result, &check);
+        outcome.sequence = outcome.sequence.wrapping_add(1);
+        outcome.checked_at = at;
+        outcome.expires = at + check.max_age;
+        outcome.rtt_us = match result {
+            Reason::Timeout => 0,
+            _ => u32::try_from(at.since(lane.sent_at).as_micros().max(1)).unwrap_or(u32::MAX),
+        };
+        let health = outcome.health;
+
+        let due = if health.in_doubt() {
+            schedule::batched(at + check.retry, check.retry)
+        } else {
+            let turn = schedule::next_turn(id, check.interval, lane.sent_at);
+            schedule::batched(turn.max(now), check.interval)
+        };
+        self.due.set(id, due);
+        self.outbox.report(id, lane, health.reason() != before);
+        if result == Reason::Timeout && before == Reason::Ok && health.failures() == 1 {
+            self.hurry_neighbours(id, now);
+        }
+    }
+
+    /// A healthy backend has fallen silent. If its host died, the others there should leave with it.
+    fn hurry_neighbours(&mut self, silent: LaneId, now: Time) {
+        for &vtep in self.lanes[silent].vteps.clone().iter() {
+            let behind = self.lanes.behind(vtep);
+            let Some(behind) = behind.filter(|behind| behind.calm_until <= now) else {
+                continue;
+            };
+            behind.calm_until = now + HURRY_EVERY;
+            let neighbours = std::mem::take(&mut behind.lanes);
+            let window = HURRY_SPACING * neighbours.len() as u32;
+            for &id in &neighbours {
+                let lane = &mut self.lanes[id];
+                let health = lane.outcome.health;
+                let settled = health.reason() == Reason::Ok && !health.in_doubt();
+                if !settled || lane.hurried || lane.activity != Activity::Idle {
+                    continue;
+                }
+                let sooner = schedule::turn_within(id, lane.check.interval, window, now);
+                if self.due.get(id).is_some_and(|due| sooner < due) {
+                    lane.activity = Activity::Hurried;
+                    self.due.set(id, sooner);
+                }
+            }
+            if let Some(behind) = self.lanes.behind(vtep) {
+                behind.lanes = neighbours;
+            }
+        }
+    }
+}

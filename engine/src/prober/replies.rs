@@ -1,0 +1,124 @@
+//! Matching replies to probes.
+
+use std::net::{IpAddr, SocketAddr};
+
+use super::Prober;
+use super::lanes::Activity;
+use super::tuples::Tuples;
+use super::wire::{Sender, Wire};
+use crate::message::{Notice, Reject};
+use crate::packet::{Checksum, Discovery, Envelope, Flags, Segment};
+use crate::{Reason, Time, Vni};
+
+/// Where a frame was taken.
+#[derive(Clone, Copy)]
+enum Arrival {
+    /// From this VTEP, at the time that the filter stamped on it.
+    Nic(IpAddr, Time),
+    Port,
+}
+
+impl Prober {
+    /// Takes a VXLAN frame that the filter let through at the time `stamp`.
+    pub fn receive_from_nic(&mut self, frame: &[u8], stamp: Time, now: Time, wire: &mut impl Wire) {
+        let taken = match Envelope::parse(frame) {
+            Some(envelope) => {
+                let arrival = Arrival::Nic(envelope.from, stamp);
+                self.reply(envelope.vni, envelope.inner, arrival, now, wire)
+            }
+            None => Err(Reject::Malformed),
+        };
+        match taken {
+            Ok(()) => self.tally.nic_replies += 1,
+            Err(reject) => self.tally.rejected[reject as usize] += 1,
+        }
+    }
+
+    /// Takes an Ethernet frame that has just been read from a tenant's monitor port.
+    pub fn receive_from_port(&mut self, vni: Vni, frame: &[u8], now: Time, wire: &mut impl Wire) {
+        if let Some(message) = Discovery::parse(frame) {
+            return self.overhear(vni, message, now, wire);
+        }
+        match self.reply(vni, frame, Arrival::Port, now, wire) {
+            Ok(()) => self.tally.port_replies += 1,
+            Err(reject) => self.tally.rejected[reject as usize] += 1,
+        }
+    }
+
+    fn reply(
+        &mut self,
+        vni: Vni,
+        frame: &[u8],
+        arrival: Arrival,
+        now: Time,
+        wire: &mut impl Wire,
+    ) -> Result<(), Reject> {
+        let (segment, checksum) = Segment::parse(frame).ok_or(Reject::Malformed)?;
+        let tenant = self.tenants.get_mut(&vni).ok_or(Reject::Malformed)?;
+        let source = &tenant.plan.source;
+        let result = match segment.flags {
+            _ if segment.to_mac != source.mac || !source.has(segment.ends.to()) => None,
+            Flags::SynAck => Some(Reason::Ok),
+            Flags::RstAck => Some(Reason::Refused),
+            Flags::Syn | Flags::Rst => None,
+        };
+        let result = result.ok_or(Reject::Malformed)?;
+        // Only the filter knows whether the link was a software one. The port finishes checksums.
+        if let (Checksum::Wrong, _) | (Checksum::Unfinished, Arrival::Port) = (checksum, arrival) {
+            return Err(Reject::Checksum);
+        }
+
+        let backend = SocketAddr::new(segment.ends.from(), segment.from_port);
+        let acknowledged = segment.acknowledgement.wrapping_sub(1);
+        let awaiting = self.lanes.to(vni, backend).find(|(_, lane)| {
+            lane.in_flight()
+                && lane.sequence == acknowledged
+                && Tuples::port(lane.slot) == segment.to_port
+        });
+        let any = || self.lanes.to(vni, backend).next();
+        let (id, lane) = awaiting.or_else(any).ok_or(Reject::UnknownBackend)?;
+        if segment.from_mac != lane.mac {
+            return Err(Reject::BackendMac);
+        }
+        let remote = !lane.vteps.is_empty();
+        if let Arrival::Nic(vtep, _) = arrival {
+            let trusted = || tenant.plan.trusted.binary_search(&vtep).is_ok();
+            if !(lane.vteps.contains(&vtep) || (remote && trusted())) {
+                return Err(Reject::Vtep);
+            }
+        }
+        let slot = match awaiting {
+            Some(_) => lane.slot,
+            None => (self.tuples.slot_of(segment.to_port, now))
+                .filter(|&slot| self.tuples.sequence(vni, backend, slot) == acknowledged)
+                .ok_or(Reject::Acknowledgement)?,
+        };
+
+        let (plan, routes) = (&tenant.plan, &self.routes);
+        let mut sender = Sender { plan, routes, wire };
+        let in_flight = awaiting.is_some();
+        // A refusal taken at the NIC never reaches conntrack, which would keep the entry.
+        let tracked = in_flight && sender.uses_port(lane) && matches!(arrival, Arrival::Nic(..));
+        if result == Reason::Ok || tracked {
+            sender.reset(lane, slot, acknowledged);
+        }
+        let deadline = self.deadlines.get(id).filter(|_| in_flight);
+        let deadline = deadline.ok_or(Reject::Late)?;
+        let at = match arrival {
+            Arrival::Nic(_, stamp) if stamp > deadline => return Err(Reject::Late),
+            Arrival::Nic(_, stamp) => stamp,
+            Arrival::Port if remote && tenant.plan.filtered => {
+                self.lanes[id].activity = Activity::Excused;
+                self.outbox.notice(Notice::Bypassed);
+                return Err(Reject::Bypassed);
+            }
+            // It may have waited unread for long, and must not look fresher than it can be.
+            Arrival::Port => now.min(deadline),
+        };
+        if tenant.is_spreading(now) {
+            tenant.reached.extend(lane.vteps.iter());
+        }
+        self.complete(id, result, at, now);
+        Ok(())
+    }
+}

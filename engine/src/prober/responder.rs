@@ -1,0 +1,93 @@
+//! ARP and neighbour discovery on behalf of the source.
+
+use std::net::IpAddr;
+
+use super::Prober;
+use super::wire::{Egress, Wire, tunnel};
+use crate::message::{Notice, TenantPlan};
+use crate::packet::{Discovery, Ends};
+use crate::{Family, Mac, Time, Vni};
+
+impl Prober {
+    pub(super) fn resolve(&mut self, vni: Vni, ip: IpAddr, wire: &mut impl Wire) {
+        let Some(tenant) = self.tenants.get(&vni).filter(|tenant| tenant.is_probing()) else {
+            return;
+        };
+        let source = tenant.plan.source;
+        let from = source.ip(Family::of(ip));
+        if let Some(ends) = from.and_then(|from| Ends::new(from, ip)) {
+            let mac = source.mac;
+            wire.send(
+                Egress::Port(vni),
+                &Discovery::Question { mac, ends }.frame(),
+            );
+        }
+    }
+
+    pub(super) fn challenge(&mut self, vni: Vni, wire: &mut impl Wire) {
+        let Some(plan) = self.tenants.get(&vni).map(|tenant| &tenant.plan) else {
+            return;
+        };
+        for ip in plan.source.ips() {
+            broadcast(vni, plan, Discovery::probe(plan.source.mac, ip), wire);
+        }
+    }
+
+    pub(super) fn overhear(
+        &mut self,
+        vni: Vni,
+        message: Discovery,
+        now: Time,
+        wire: &mut impl Wire,
+    ) {
+        let Some(tenant) = self.tenants.get_mut(&vni) else {
+            return;
+        };
+        let source = tenant.plan.source;
+        let (speaker, address) = message.speaker();
+        let twin = speaker == source.mac;
+        let notice = match message {
+            _ if !twin && source.has(address) => Some(Notice::Rival(vni, Some(address), speaker)),
+            // The first to hold the MAC keeps it, and tells the newcomer below.
+            _ if twin => (!tenant.is_probing()).then_some(Notice::Rival(vni, None, speaker)),
+            Discovery::Answer { .. } => Some(Notice::Heard(vni, address, speaker)),
+            Discovery::Question { .. } => None,
+        };
+        if let Some(notice) = notice {
+            if tenant.notices.take(now) {
+                self.outbox.notice(notice);
+            }
+            return;
+        }
+
+        let Discovery::Question { ends, .. } = message else {
+            return;
+        };
+        if !tenant.is_probing() || !source.has(ends.to()) {
+            return;
+        }
+        let (mac, ends) = (source.mac, ends.reversed());
+        let to_everyone = twin || (address.is_ipv6() && address.is_unspecified());
+        if to_everyone && tenant.broadcasts.take(now) {
+            let to = Mac::BROADCAST;
+            broadcast(vni, &tenant.plan, Discovery::Answer { mac, ends, to }, wire);
+        } else if !to_everyone && tenant.answers.take(now) {
+            let to = speaker;
+            wire.send(
+                Egress::Port(vni),
+                &Discovery::Answer { mac, ends, to }.frame(),
+            );
+        }
+    }
+}
+
+/// With `neigh_suppress`, the bridge keeps ARP probes and unsolicited advertisements off its VXLAN
+/// port. So these go to this host's stations by the port, and to each VTEP by a tunnel of our own.
+fn broadcast(vni: Vni, plan: &TenantPlan, message: Discovery, wire: &mut impl Wire) {
+    let mut frame = message.frame();
+    wire.send(Egress::Port(vni), &frame);
+    frame.prepend_vxlan(vni);
+    for &vtep in plan.flood.iter() {
+        wire.send(tunnel(plan, vtep), &frame);
+    }
+}

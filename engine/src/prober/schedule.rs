@@ -1,0 +1,39 @@
+//! When probes are due.
+
+use std::time::Duration;
+
+use crate::Time;
+use crate::message::LaneId;
+
+/// The first time after `after` at which the lane has its regular turn.
+///
+/// Turns are placed by the golden ratio, which spreads any run of lane ids evenly over the interval
+/// and needs no rebalancing as lanes come and go.
+pub fn next_turn(lane: LaneId, interval: Duration, after: Time) -> Time {
+    let interval = (interval.as_nanos() as u64).max(1);
+    let fraction = u128::from(lane.wrapping_mul(0x9e37_79b9));
+    let phase = ((fraction * u128::from(interval)) >> 32) as u64;
+    let past = (after.nanos() + interval - phase) % interval;
+    Time::from_nanos(after.nanos() + interval - past)
+}
+
+/// The lane's next turn, with the interval squeezed into `window`.
+pub fn turn_within(lane: LaneId, interval: Duration, window: Duration, now: Time) -> Time {
+    let wait = next_turn(lane, interval, now).since(now);
+    let window = window.min(interval);
+    let wait = wait.as_nanos() * window.as_nanos() / interval.as_nanos().max(1);
+    batched(now + Duration::from_nanos(wait as u64), window)
+}
+
+/// Delays the end of a wait by at most a tenth of its `span`, to a time that others share.
+///
+/// Waking costs as much as several probes, and a system call can carry many frames.
+pub fn batched(due: Time, span: Duration) -> Time {
+    let grid_ms = match span.as_millis() {
+        100.. => 10,
+        50.. => 5,
+        20.. => 2,
+        _ => 1,
+    };
+    due.rounded_up(Duration::from_millis(grid_ms))
+}

@@ -1,0 +1,54 @@
+//! What the prober keeps for each tenant.
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+
+use super::lanes::Lane;
+use crate::Time;
+use crate::message::{Stage, TenantPlan};
+use crate::rate::Rate;
+
+pub struct Tenant {
+    pub plan: TenantPlan,
+    /// The last count seen of frames that this host may have lost.
+    pub losses: u64,
+    /// Probes sent up to this time are not blamed for silence.
+    pub excused_until: Time,
+    /// VTEPs that have shown, by a reply, that the source's route has reached them.
+    pub reached: BTreeSet<IpAddr>,
+    pub answers: Rate,
+    /// Answers that go to every VTEP of the tenant.
+    pub broadcasts: Rate,
+    pub notices: Rate,
+}
+
+impl Tenant {
+    pub fn new(plan: TenantPlan) -> Self {
+        Self {
+            plan,
+            losses: 0,
+            excused_until: Time::ZERO,
+            reached: BTreeSet::new(),
+            answers: Rate::new(5000, 4096),
+            broadcasts: Rate::new(5, 10),
+            notices: Rate::new(2000, 1024),
+        }
+    }
+
+    pub fn is_probing(&self) -> bool {
+        matches!(self.plan.stage, Stage::Probing { .. })
+    }
+
+    pub fn is_spreading(&self, at: Time) -> bool {
+        matches!(self.plan.stage, Stage::Probing { spread_by } if at < spread_by)
+    }
+
+    /// Whether this host may be the reason that the lane's probe had no reply.
+    pub fn excuses(&self, lane: &Lane) -> bool {
+        let unreached = || !lane.vteps.iter().any(|vtep| self.reached.contains(vtep));
+        let remote_doubt = self.plan.impaired || (self.is_spreading(lane.sent_at) && unreached());
+        lane.sent_at <= self.excused_until
+            || !self.is_probing()
+            || (!lane.vteps.is_empty() && remote_doubt)
+    }
+}

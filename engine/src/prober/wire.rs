@@ -1,0 +1,106 @@
+//! Where frames go, and how a lane's segments are addressed.
+
+use std::net::{IpAddr, SocketAddr};
+
+use super::lanes::Lane;
+use super::tuples::{Slot, Tuples};
+use crate::message::{Route, TenantPlan};
+use crate::packet::{Ends, Flags, Frame, Outer, Segment};
+use crate::{Family, Map, SendMode, Vni};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Egress {
+    /// An Ethernet frame, for the tenant's monitor port.
+    Port(Vni),
+    /// A finished VXLAN frame, for the NIC with this index.
+    Nic(u32),
+    /// The payload of a VXLAN datagram, for the kernel's UDP stack.
+    Tunnel {
+        from: Option<IpAddr>,
+        to: SocketAddr,
+    },
+}
+
+/// The prober's way out.
+pub trait Wire {
+    /// Sends or queues a frame; false if it was lost on this host.
+    fn send(&mut self, egress: Egress, frame: &[u8]) -> bool;
+}
+
+pub fn tunnel(plan: &TenantPlan, vtep: IpAddr) -> Egress {
+    let same_family = |&local: &IpAddr| Family::of(local) == Family::of(vtep);
+    Egress::Tunnel {
+        from: plan.local.filter(same_family),
+        to: SocketAddr::new(vtep, plan.udp_port),
+    }
+}
+
+/// Sends TCP segments along lanes.
+pub struct Sender<'a, W> {
+    pub plan: &'a TenantPlan,
+    pub routes: &'a Map<IpAddr, Route>,
+    pub wire: &'a mut W,
+}
+
+impl<W: Wire> Sender<'_, W> {
+    pub fn syn(&mut self, lane: &Lane) -> bool {
+        self.segment(lane, lane.slot, lane.sequence, Flags::Syn)
+    }
+
+    /// Ends the attempt whose SYN had this slot and sequence number. The RST carries no ACK, or the
+    /// backend would ignore it and send its SYN-ACK again.
+    pub fn reset(&mut self, lane: &Lane, slot: Slot, sequence: u32) {
+        self.segment(lane, slot, sequence.wrapping_add(1), Flags::Rst);
+    }
+
+    /// Whether the lane's segments cross this host's bridge, where conntrack may see them.
+    pub fn uses_port(&self, lane: &Lane) -> bool {
+        self.plan.send == SendMode::Port || lane.vteps.is_empty()
+    }
+
+    fn segment(&mut self, lane: &Lane, slot: Slot, sequence: u32, flags: Flags) -> bool {
+        let source = self.plan.source.ip(Family::of(lane.ip));
+        let Some(ends) = source.and_then(|source| Ends::new(source, lane.ip)) else {
+            return false;
+        };
+        let segment = Segment {
+            from_mac: self.plan.source.mac,
+            to_mac: lane.mac,
+            ends,
+            from_port: Tuples::port(slot),
+            to_port: lane.port,
+            sequence,
+            acknowledgement: 0,
+            flags,
+        };
+        let mut frame = segment.frame();
+        let egress = match lane.vtep() {
+            Some(vtep) if !self.uses_port(lane) => self.encapsulate(&mut frame, lane, vtep),
+            _ => Egress::Port(lane.vni),
+        };
+        self.wire.send(egress, &frame)
+    }
+
+    fn encapsulate(&self, frame: &mut Frame, lane: &Lane, vtep: IpAddr) -> Egress {
+        frame.prepend_vxlan(lane.vni);
+        let outer = self.routes.get(&vtep).and_then(|route| {
+            let local = self.plan.local.and_then(|local| Ends::new(local, vtep));
+            // Checks take the uplinks in turn, so that a silently broken one cannot fail a backend
+            // several times in a row.
+            let turn = lane.outcome.sequence as usize;
+            Some(Outer {
+                hop: route.hops[turn.checked_rem(route.hops.len())?],
+                ends: local.or_else(|| Ends::new(route.source, vtep))?,
+                udp_port: self.plan.udp_port,
+                entropy: lane.sequence as u16 ^ (lane.sequence >> 16) as u16,
+            })
+        });
+        match outer {
+            Some(outer) => {
+                frame.prepend_outer(&outer);
+                Egress::Nic(outer.hop.nic)
+            }
+            None => tunnel(self.plan, vtep),
+        }
+    }
+}
