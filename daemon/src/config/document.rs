@@ -66,6 +66,9 @@ impl Document {
         let damaged = decoded.is_err();
         let (Ok(mut text) | Err(mut text)) = decoded;
         text.drain(..text.len() - text.trim_start_matches('\u{feff}').len());
+        if !text.contains('\n') {
+            text = text.replace('\r', "\n");
+        }
         let document = Self { name, text };
         if damaged {
             let at = document.text.find(char::REPLACEMENT_CHARACTER).unwrap_or(0);
@@ -83,15 +86,14 @@ impl Document {
         read: impl FnOnce(Node<'_>) -> Option<T>,
     ) -> Option<T> {
         // No TOML document starts with a brace.
-        if self.text.trim_start().starts_with('{') {
+        if self.text.trim_start().starts_with('{') || self.name.ends_with(".json") {
             return match serde_json::from_str(&self.text) {
                 Ok(raw) => read(Node::Json(raw, &self.text)),
                 Err(error) => {
                     let lines = self.text.split_inclusive('\n');
                     let before = lines.take(error.line().saturating_sub(1)).map(str::len);
                     let at = before.sum::<usize>() + error.column().saturating_sub(1);
-                    let fault = Fault::new(format!("invalid JSON: {error}"));
-                    problems.at(self, (at..at + 1).into(), fault);
+                    self.report_syntax(at..at + 1, format!("invalid JSON: {error}"), problems);
                     None
                 }
             };
@@ -109,11 +111,30 @@ impl Document {
             if span.start >= next_line {
                 let rest = &self.text[self.text.floor_char_boundary(span.start)..];
                 next_line = span.start + rest.find('\n').unwrap_or(rest.len()) + 1;
-                let fault = Fault::new(format!("invalid TOML: {}", error.message()));
-                problems.at(self, span.into(), fault);
+                self.report_syntax(span, format!("invalid TOML: {}", error.message()), problems);
             }
         }
         None
+    }
+
+    /// Reports a parser's error, with its cause if that is one that pasting leaves.
+    fn report_syntax(&self, span: Range<usize>, message: String, problems: &Problems) {
+        problems.at_with(self, span.clone().into(), || {
+            let start = self.text.floor_char_boundary(span.start);
+            let culprit = &self.text[start..self.text.ceil_char_boundary(span.end.max(start))];
+            let fault = Fault::new(message);
+            match culprit.chars().find(|c| !c.is_ascii() || *c == '`') {
+                Some('`') => fault.help("remove the Markdown fence"),
+                Some('\u{2018}'..='\u{201f}') => fault.help("use straight quotes: \""),
+                Some(blank) if blank.is_whitespace() || blank == '\u{200b}' => {
+                    let code = u32::from(blank);
+                    fault.help(format!(
+                        "replace the invisible U+{code:04X} by a plain space"
+                    ))
+                }
+                _ => fault,
+            }
+        });
     }
 }
 

@@ -59,8 +59,16 @@ impl Draft {
     /// `None` if a file could not be parsed: checking the rest would blame it for what is missing.
     fn read(path: &Path, files: &mut Files<'_>) -> Option<Self> {
         let problems = files.problems;
+        let main = files.open(path)?;
+        // A write that failed leaves this, and a reload would take every pool away.
+        if main.text.trim().is_empty() {
+            let fault =
+                Fault::new("the file is empty").help("to run with no tenant, write version = 1");
+            problems.in_file(&main.name, fault);
+            return None;
+        }
         let folder = path.parent().unwrap_or(Path::new(""));
-        let (mut draft, included) = read_document(&files.open(path)?, problems, |top| {
+        let (mut draft, included) = read_document(&main, problems, |top| {
             let mut draft = Self {
                 settings: Settings::read(top),
                 tenants: Vec::new(),
