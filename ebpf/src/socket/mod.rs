@@ -18,8 +18,10 @@ use crate::error::{Context, Error, Result};
 use crate::{MAX_FRAME, nic};
 
 const MAX_FRAMES: u32 = 1 << 20;
-/// How many kicks in a row may send nothing before `flush` gives up.
-const IDLE_KICKS: u32 = 3;
+/// What one system call sends on a kernel that cannot be told to send more.
+const FRAMES_PER_KICK: u32 = 32;
+/// How many kicks may be wasted on a NIC with a full queue before `flush` gives up.
+const SPARE_KICKS: u32 = 3;
 
 /// The sizes are rounded up to powers of two. A frame takes 256 bytes, or 4 kB in zero-copy receive.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -119,7 +121,7 @@ impl Socket {
         })
     }
 
-    /// Lets one system call send a whole ring. Where the kernel refuses, it sends 32 frames a call.
+    /// Lets one system call send a whole ring. Older kernels refuse, which is harmless.
     fn allow_bursts(&self, frames: u32) {
         const XDP_MAX_TX_SKB_BUDGET: i32 = 9;
         /// About what the kernel charges to the send buffer for a small frame.
@@ -180,29 +182,29 @@ impl Socket {
     pub fn flush(&mut self) -> io::Result<()> {
         self.tx.submit();
         let mut outcome = Ok(());
-        let mut idle_kicks = 0;
-        while let backlog @ 1.. = self.tx.backlog() {
-            match net::send(&self.fd, &[], SendFlags::DONTWAIT) {
+        // Older kernels show no progress until they have taken every frame, so rather than
+        // watch for it, allow as many kicks as the frames can need.
+        let mut allowance = self.tx.backlog() + SPARE_KICKS * FRAMES_PER_KICK;
+        while self.tx.backlog() > 0 {
+            if allowance == 0 {
+                outcome = Err(Errno::AGAIN);
+                break;
+            }
+            let frames = match net::send(&self.fd, &[], SendFlags::DONTWAIT) {
                 // The driver takes it from here.
                 Ok(_) if self.zero_copy => break,
-                Ok(_) | Err(Errno::AGAIN | Errno::INTR) => {}
+                Ok(_) | Err(Errno::AGAIN | Errno::INTR) => FRAMES_PER_KICK,
                 // One frame was dropped, as it is without carrier. Others may follow it.
-                Err(Errno::BUSY) => outcome = Err(Errno::BUSY),
+                Err(Errno::BUSY) => {
+                    outcome = Err(Errno::BUSY);
+                    1
+                }
                 Err(errno) => {
                     outcome = Err(errno);
                     break;
                 }
-            }
-            self.reap();
-            idle_kicks = if self.tx.backlog() < backlog {
-                0
-            } else {
-                idle_kicks + 1
             };
-            if idle_kicks == IDLE_KICKS {
-                outcome = Err(Errno::AGAIN);
-                break;
-            }
+            allowance = allowance.saturating_sub(frames);
         }
         self.reap();
         Ok(outcome?)

@@ -1,0 +1,222 @@
+//! Attaching to NICs, living with other programs, and outliving the daemon.
+
+use std::os::fd::AsFd;
+use std::path::{Path, PathBuf};
+use std::thread;
+
+use evpulse_ebpf::AttachMode::{Generic, Native};
+use evpulse_ebpf::{Error, Filter, missing_capabilities, pin_dir};
+use libbpf_rs::{Xdp, XdpFlags};
+use rustix::mount::{MountFlags, MountPropagationFlags, mount, mount_change};
+use rustix::thread::{CapabilitySet, CapabilitySets, set_capabilities};
+
+use crate::support::host::{LOOPBACK, SMALL, empty_program, isolate};
+use crate::support::{
+    FAR, NEAR, add_veth, assert_delivers, bind, good_reply, run, send, serve, veth_and_filter,
+    wait_until,
+};
+
+/// The id of the XDP program on a link.
+fn program_on(name: &str) -> Option<u32> {
+    let shown = run(&format!("ip link show {name}"));
+    let (_, rest) = shown.split_once("prog/xdp id ")?;
+    Some(rest.split_whitespace().next()?.parse().unwrap())
+}
+
+/// Mounts a new file system on /sys/fs/bpf, for this thread alone.
+fn mount_on_bpf_dir(kind: &str) {
+    mount_change(
+        "/",
+        MountPropagationFlags::REC | MountPropagationFlags::PRIVATE,
+    )
+    .unwrap();
+    mount(kind, "/sys/fs/bpf", kind, MountFlags::empty(), None).unwrap();
+}
+
+/// A new namespace with the veth pair and its own bpffs, and the folder to pin in.
+fn veth_and_bpffs() -> PathBuf {
+    isolate();
+    add_veth("");
+    mount_on_bpf_dir("bpf");
+    pin_dir("evpulse.test").unwrap()
+}
+
+/// Leaves a filter on both ends of the pair, as a daemon that has stopped would.
+fn retain_filter(dir: &Path) {
+    let mut filter = Filter::load(Some(dir)).unwrap();
+    assert!(filter.is_pinned());
+    let _socket = serve(&mut filter, Native);
+    filter.attach(FAR, true, Native).unwrap();
+    filter.retain();
+}
+
+#[test]
+fn an_unpinned_filter_goes_when_detached_dropped_or_retained() {
+    let mut filter = veth_and_filter("");
+    let mut socket = serve(&mut filter, Native);
+    assert!(program_on("near").is_some());
+    filter.detach(NEAR).unwrap();
+    assert_eq!(program_on("near"), None);
+    assert!(matches!(
+        filter.register(NEAR, 0, &socket),
+        Err(Error::NotAttached { .. })
+    ));
+
+    // The next NIC gets the same share of the socket map, and must not find the old socket there.
+    filter.attach(FAR, true, Native).unwrap();
+    send(&mut socket, &good_reply().bytes());
+    wait_until("the reply is passed", || filter.faults().unbound() == 1);
+    drop(filter);
+    assert_eq!(program_on("far"), None);
+
+    mount_on_bpf_dir("tmpfs");
+    assert_eq!(pin_dir("evpulse"), None);
+    let mut filter = Filter::load(Some(Path::new("/sys/fs/bpf/evpulse"))).unwrap();
+    assert!(!filter.is_pinned());
+    filter.attach(NEAR, true, Native).unwrap();
+    filter.retain();
+    assert_eq!(program_on("near"), None);
+}
+
+#[test]
+fn one_filter_keeps_the_sockets_of_two_nics_apart() {
+    let mut filter = veth_and_filter("");
+    let mut near = serve(&mut filter, Native);
+    filter.attach(FAR, true, Native).unwrap();
+    let mut far = bind(FAR, 0, SMALL);
+    filter.register(FAR, 0, &far).unwrap();
+    send(&mut near, &good_reply().bytes());
+    send(&mut far, &good_reply().bytes());
+    for socket in [&mut near, &mut far] {
+        wait_until("the reply arrives", || socket.receive(8, |_, _| ()) == 1);
+    }
+}
+
+#[test]
+fn another_program_is_named_and_left_in_place() {
+    let mut filter = veth_and_filter("");
+    let bystander = empty_program();
+    let other = Xdp::new(bystander.as_fd());
+    for flags in [|| XdpFlags::DRV_MODE, || XdpFlags::SKB_MODE] {
+        other.attach(NEAR as i32, flags()).unwrap();
+        let id = program_on("near").unwrap();
+        for mode in [Native, Generic] {
+            let error = filter.attach(NEAR, true, mode).unwrap_err();
+            assert!(matches!(error, Error::Occupied { .. }), "{error}");
+            assert!(
+                error.to_string().contains(&format!("bystander (id {id})")),
+                "{error}"
+            );
+            assert_eq!(program_on("near"), Some(id));
+        }
+        other.detach(NEAR as i32, flags()).unwrap();
+    }
+    assert_delivers(&mut serve(&mut filter, Native));
+}
+
+#[test]
+fn a_nic_without_native_xdp_or_a_missing_one_is_reported() {
+    let mut filter = veth_and_filter("");
+    let error = filter.attach(LOOPBACK, true, Native).unwrap_err();
+    assert!(matches!(error, Error::Unsupported { .. }), "{error}");
+    assert_eq!(program_on("lo"), None);
+    // More than there is room for, so a failure must give its place back.
+    for nic in 200..240 {
+        let error = filter.attach(nic, true, Native).unwrap_err().to_string();
+        assert!(error.contains("No such device"), "{error}");
+    }
+}
+
+#[test]
+fn a_restart_swaps_the_program_on_the_link_that_is_there() {
+    let dir = veth_and_bpffs();
+    retain_filter(&dir);
+    let old = program_on("near").unwrap();
+    let pin = dir.join(format!("native-{NEAR}"));
+    let link_id = || libbpf_rs::Link::open(&pin).unwrap().info().unwrap().id;
+    let link = link_id();
+
+    let mut filter = Filter::load(Some(&dir)).unwrap();
+    assert_eq!(program_on("near"), Some(old));
+    let mut socket = serve(&mut filter, Native);
+    assert_ne!(program_on("near").unwrap(), old);
+    assert_eq!(link_id(), link);
+
+    assert_eq!(program_on("far"), Some(old));
+    filter.release_unused().unwrap();
+    assert_eq!(program_on("far"), None);
+    assert_delivers(&mut socket);
+
+    filter.remove().unwrap();
+    assert_eq!(program_on("near"), None);
+    assert!(!dir.exists());
+}
+
+#[test]
+fn a_pin_in_another_mode_or_for_a_nic_that_has_gone_is_replaced() {
+    let dir = veth_and_bpffs();
+    retain_filter(&dir);
+    let mut filter = Filter::load(Some(&dir)).unwrap();
+    assert_delivers(&mut serve(&mut filter, Generic));
+    assert!(run("ip link show near").contains("xdpgeneric"));
+    filter.retain();
+
+    run("ip link del near");
+    add_veth("");
+    let mut filter = Filter::load(Some(&dir)).unwrap();
+    assert_delivers(&mut serve(&mut filter, Generic));
+    drop(filter);
+    assert!(!dir.exists());
+}
+
+#[test]
+fn cleanup_removes_what_was_retained_but_not_what_is_running() {
+    let dir = veth_and_bpffs();
+    retain_filter(&dir);
+    let running = Filter::load(Some(&dir)).unwrap();
+    assert!(matches!(Filter::cleanup(&dir), Err(Error::PinsInUse(_))));
+    assert!(matches!(Filter::load(Some(&dir)), Err(Error::PinsInUse(_))));
+    running.retain();
+    assert!(program_on("near").is_some());
+
+    for _ in 0..2 {
+        Filter::cleanup(&dir).unwrap();
+        assert_eq!((program_on("near"), program_on("far")), (None, None));
+        assert!(!dir.exists());
+    }
+}
+
+#[test]
+fn the_named_capabilities_are_enough_and_a_missing_one_is_named() {
+    let hold = |held| {
+        let inheritable = CapabilitySet::empty();
+        let sets = CapabilitySets {
+            effective: held,
+            permitted: held,
+            inheritable,
+        };
+        set_capabilities(None, sets).unwrap();
+    };
+    let dir = veth_and_bpffs();
+    retain_filter(&dir);
+    // Capabilities belong to a thread, and are lost for good.
+    let unprivileged = thread::spawn(move || {
+        let network = CapabilitySet::NET_ADMIN | CapabilitySet::NET_RAW;
+        hold(network | CapabilitySet::BPF | CapabilitySet::PERFMON);
+        let mut filter = Filter::load(Some(&dir)).unwrap();
+        filter.reserve(1000).unwrap();
+        assert_delivers(&mut serve(&mut filter, Native));
+        filter.remove().unwrap();
+
+        hold(network | CapabilitySet::PERFMON);
+        let error = Filter::load(None).err().unwrap();
+        assert_eq!(
+            error.to_string(),
+            "cannot load the XDP filter: needs CAP_BPF"
+        );
+        assert!(missing_capabilities(false).is_empty());
+        hold(CapabilitySet::NET_RAW);
+        assert_eq!(missing_capabilities(false), ["CAP_NET_ADMIN"]);
+    });
+    unprivileged.join().unwrap();
+}

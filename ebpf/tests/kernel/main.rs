@@ -1,0 +1,8 @@
+//! The crate against the running kernel. Each test has its own network namespace, so needs root.
+
+mod attach;
+mod maps;
+mod sockets;
+mod support;
+mod tap;
+mod verdicts;

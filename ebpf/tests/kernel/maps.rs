@@ -1,0 +1,205 @@
+//! Sources, backends and rate limits, as the filter sees them change.
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::thread;
+use std::time::Instant;
+
+use evpulse_ebpf::{Counters, DropReason, Error, MAX_BACKENDS, MAX_SOURCES};
+use evpulse_engine::{Family, Mac, Source, Vni};
+
+use crate::support::frame::{BACKEND_MAC, Reply, SOURCE, UDP_PORT, VNI, backend};
+use crate::support::host::add_tenant;
+use crate::support::rig::Verdict::{Drop, Pass, Redirect};
+use crate::support::rig::{Rig, XDP_REDIRECT, test_run};
+use crate::support::{good_reply, wait_until};
+
+/// Adds a tenant that differs from the first only in its VNI and rate, and gives its reply.
+fn add_twin(rig: &mut Rig, vni: u32, rate: u32) -> (Vni, Reply) {
+    let twin = Vni::new(vni).unwrap();
+    rig.filter
+        .set_source(twin, UDP_PORT, &SOURCE, rate)
+        .unwrap();
+    rig.filter
+        .set_backend(twin, backend(Family::V4), BACKEND_MAC)
+        .unwrap();
+    (twin, good_reply().with(|reply| reply.vni = vni))
+}
+
+/// How many of `count` copies of a reply are redirected.
+fn flood(rig: &Rig, reply: &Reply, count: u64) -> u64 {
+    let frame = reply.bytes();
+    (0..count)
+        .filter(|_| test_run(&rig.object, &frame).0 == XDP_REDIRECT)
+        .count() as u64
+}
+
+fn numbered_backend(number: u32) -> SocketAddr {
+    (
+        Ipv4Addr::from_bits(0x0a80_0000 + number),
+        backend(Family::V4).port(),
+    )
+        .into()
+}
+
+fn reply_from(number: u32) -> Reply {
+    good_reply().with(|reply| reply.inner.from = numbered_backend(number).ip())
+}
+
+#[test]
+fn a_flood_uses_up_only_its_own_sources_rate() {
+    let mut rig = Rig::new();
+    let (noisy, noise) = add_twin(&mut rig, 1, 1);
+    let (quiet, reply) = add_twin(&mut rig, 2, 1);
+    let start = Instant::now();
+    let redirected = flood(&rig, &noise, 2000);
+    assert!(
+        (1024..=1024 + start.elapsed().as_secs()).contains(&redirected),
+        "{redirected}"
+    );
+    assert_eq!(flood(&rig, &reply, 1024), 1024);
+
+    let faults = rig.filter.faults();
+    assert_eq!(faults.rate_limited(noisy), 2000 - redirected);
+    assert_eq!(faults.rate_limited(quiet), 0);
+    assert_eq!(
+        rig.filter.source_counters(noisy).unwrap().redirected,
+        redirected
+    );
+    wait_until("a token has been earned", || flood(&rig, &noise, 1) == 1);
+}
+
+#[test]
+fn junk_spends_no_tokens() {
+    let mut rig = Rig::new();
+    let (_, reply) = add_twin(&mut rig, 1, 1);
+    assert_eq!(
+        flood(
+            &rig,
+            &reply.with(|reply| reply.from_mac = Mac([2; 6])),
+            2000
+        ),
+        0
+    );
+    assert_eq!(flood(&rig, &reply, 1024), 1024);
+}
+
+#[test]
+fn only_a_new_rate_refills_the_bucket_and_it_holds_a_seconds_worth() {
+    let mut rig = Rig::new();
+    let (vni, reply) = add_twin(&mut rig, 1, 1);
+    flood(&rig, &reply, 1024);
+    rig.filter.set_source(vni, UDP_PORT, &SOURCE, 1).unwrap();
+    assert!(flood(&rig, &reply, 500) < 500);
+    rig.filter.set_source(vni, UDP_PORT, &SOURCE, 3000).unwrap();
+    assert_eq!(flood(&rig, &reply, 3000), 3000);
+}
+
+#[test]
+fn a_changed_source_keeps_its_backends_and_lets_go_of_its_old_identity() {
+    let mut rig = Rig::new();
+    let mac = Mac([2, 0, 0, 0, 9, 9]);
+    rig.filter
+        .set_source(VNI, 8472, &Source { mac, ..SOURCE }, 1)
+        .unwrap();
+    rig.expect(&good_reply(), Pass);
+    rig.expect(
+        &good_reply().with(|reply| (reply.to_mac, reply.udp_port) = (mac, 8472)),
+        Redirect,
+    );
+}
+
+#[test]
+fn a_backend_can_move_and_leave() {
+    let mut rig = Rig::new();
+    let (address, mac) = (backend(Family::V4), Mac([2; 6]));
+    let moved = good_reply().with(|reply| reply.from_mac = mac);
+    rig.filter.set_backend(VNI, address, mac).unwrap();
+    rig.expect(&good_reply(), Drop(DropReason::BackendMac));
+    rig.expect(&moved, Redirect);
+    for _ in 0..2 {
+        rig.filter.remove_backend(VNI, address).unwrap();
+        rig.expect(&moved, Drop(DropReason::UnknownBackend));
+    }
+}
+
+#[test]
+fn a_removed_source_takes_its_backends_and_no_one_elses() {
+    let mut rig = Rig::new();
+    let (_, twin_reply) = add_twin(&mut rig, 1, 1);
+    rig.expect(&good_reply(), Redirect);
+    rig.expect(&reply_from(0), Drop(DropReason::UnknownBackend));
+    let totals = rig.filter.counters();
+
+    rig.filter.remove_source(VNI).unwrap();
+    assert_eq!(rig.filter.counters(), totals);
+    rig.expect(&good_reply(), Pass);
+    rig.expect(&twin_reply, Redirect);
+    let orphan = rig
+        .filter
+        .set_backend(VNI, numbered_backend(0), BACKEND_MAC);
+    assert!(matches!(orphan, Err(Error::NoSource(VNI))));
+
+    rig.filter.set_source(VNI, UDP_PORT, &SOURCE, 1).unwrap();
+    assert_eq!(rig.filter.source_counters(VNI), Some(Counters::default()));
+    assert_eq!(rig.filter.last_rejected(VNI), None);
+    rig.expect(&good_reply(), Drop(DropReason::UnknownBackend));
+}
+
+#[test]
+fn the_backend_table_grows_without_losing_a_reply_or_an_entry() {
+    const COUNT: u32 = 6000;
+    let mut rig = Rig::new();
+    let frame = good_reply().bytes();
+    thread::scope(|scope| {
+        let growing = scope.spawn(|| {
+            for number in 0..COUNT {
+                rig.filter
+                    .set_backend(VNI, numbered_backend(number), BACKEND_MAC)
+                    .unwrap();
+            }
+            rig.filter.reserve(50_000).unwrap();
+        });
+        while !growing.is_finished() {
+            assert_eq!(test_run(&rig.object, &frame).0, XDP_REDIRECT);
+        }
+    });
+    let known = |rig: &Rig| {
+        (0..COUNT)
+            .map(|number| flood(rig, &reply_from(number), 1))
+            .sum::<u64>()
+    };
+    assert_eq!(known(&rig), COUNT.into());
+
+    rig.filter.remove_source(VNI).unwrap();
+    add_tenant(&mut rig.filter);
+    assert_eq!(known(&rig), 0);
+}
+
+#[test]
+fn the_limits_can_be_reached_and_are_named_when_passed() {
+    let mut rig = Rig::new();
+    let twins: Vec<_> = (1..MAX_SOURCES as u32)
+        .map(|n| add_twin(&mut rig, n * 4096, 1))
+        .collect();
+    let one_more = rig
+        .filter
+        .set_source(Vni::new(1).unwrap(), UDP_PORT, &SOURCE, 1);
+    assert_eq!(
+        one_more.unwrap_err().to_string(),
+        "at most 4096 sources are supported"
+    );
+    let too_many = rig.filter.reserve(MAX_BACKENDS + 1);
+    assert_eq!(
+        too_many.unwrap_err().to_string(),
+        "at most 1048576 backends are supported"
+    );
+
+    for (vni, reply) in &twins {
+        assert_eq!(flood(&rig, reply, 1), 1);
+        assert_eq!(rig.filter.source_counters(*vni).unwrap().redirected, 1);
+    }
+    // The last to come has the least choice of index.
+    let (last, reply) = twins.last().unwrap();
+    let dropped = 2000 - flood(&rig, reply, 2000);
+    assert_eq!(rig.filter.faults().rate_limited(*last), dropped);
+}

@@ -1,0 +1,386 @@
+//! What the filter does with each kind of frame, in all four pairings of address families.
+
+use std::net::IpAddr;
+
+use etherparse::checksum::Sum16BitWords;
+use evpulse_ebpf::{AttachMode, DropReason, MAX_FRAME};
+use evpulse_engine::{Family, Mac, PROBE_PORTS, Source};
+
+use crate::support::frame::{BACKEND_MAC, Reply, SOURCE, SYN_ACK, UDP_PORT, VNI, backend};
+use crate::support::host::LOOPBACK;
+use crate::support::rig::Verdict::{Drop, Pass, Redirect};
+use crate::support::rig::{Rig, test_run};
+use crate::support::{now, wait_until};
+
+fn in_every_pairing(mut test: impl FnMut(&mut Rig, Reply)) {
+    let mut rig = Rig::new();
+    for outer in Family::BOTH {
+        for inner in Family::BOTH {
+            for vlan in [None, Some(100)] {
+                test(
+                    &mut rig,
+                    Reply::new(outer, inner).with(|reply| reply.vlan = vlan),
+                );
+            }
+        }
+    }
+}
+
+fn octets(ip: IpAddr) -> Vec<u8> {
+    match ip {
+        IpAddr::V4(ip) => ip.octets().into(),
+        IpAddr::V6(ip) => ip.octets().into(),
+    }
+}
+
+/// The addresses that differ from `ip` in one byte.
+fn near_misses(ip: IpAddr) -> impl Iterator<Item = IpAddr> {
+    (0..octets(ip).len()).map(move |byte| match ip {
+        IpAddr::V4(ip) => IpAddr::V4((ip.to_bits() ^ 1 << (8 * byte)).into()),
+        IpAddr::V6(ip) => IpAddr::V6((ip.to_bits() ^ 1 << (8 * byte)).into()),
+    })
+}
+
+/// Where the inner IP header starts.
+fn inner_offset(reply: &Reply) -> usize {
+    reply.bytes().len() - reply.inner_frame().len() + 14
+}
+
+#[test]
+fn a_good_reply_is_redirected_with_its_time_of_arrival() {
+    in_every_pairing(|rig, good| {
+        rig.expect(&good, Redirect);
+        let before = now().nanos();
+        let (_, frame) = test_run(&rig.object, &good.bytes());
+        let stamp = u64::from_ne_bytes(*frame.first_chunk().unwrap());
+        assert!((before..=now().nanos()).contains(&stamp));
+    });
+}
+
+#[test]
+fn only_syn_ack_and_rst_are_replies() {
+    const RST: u8 = 0x04;
+    const RST_ACK: u8 = 0x14;
+    const PSH_URG_ECE_CWR: u8 = 0xe8;
+    in_every_pairing(|rig, good| {
+        for flags in 0..=u8::MAX {
+            let verdict = match flags & !PSH_URG_ECE_CWR {
+                SYN_ACK | RST | RST_ACK => Redirect,
+                _ => Drop(DropReason::TcpFlags),
+            };
+            rig.expect(&good.with(|reply| reply.flags = flags), verdict);
+        }
+    });
+}
+
+#[test]
+fn a_wrong_mac_address_or_port_is_dropped_for_that_reason() {
+    in_every_pairing(|rig, good| {
+        for byte in 0..6 {
+            let wrong = good.with(|reply| reply.from_mac.0[byte] ^= 4);
+            rig.expect(&wrong, Drop(DropReason::BackendMac));
+        }
+        for ip in near_misses(good.inner.from) {
+            rig.expect(
+                &good.with(|reply| reply.inner.from = ip),
+                Drop(DropReason::UnknownBackend),
+            );
+        }
+        for ip in near_misses(good.inner.to) {
+            rig.expect(
+                &good.with(|reply| reply.inner.to = ip),
+                Drop(DropReason::SourceAddress),
+            );
+        }
+        rig.expect(
+            &good.with(|reply| reply.from_port += 1),
+            Drop(DropReason::UnknownBackend),
+        );
+        for (port, verdict) in [
+            (PROBE_PORTS.start() - 1, Drop(DropReason::SourcePort)),
+            (*PROBE_PORTS.start(), Redirect),
+            (*PROBE_PORTS.end(), Redirect),
+        ] {
+            rig.expect(&good.with(|reply| reply.to_port = port), verdict);
+        }
+    });
+}
+
+#[test]
+fn a_source_has_no_address_in_the_family_it_lacks() {
+    in_every_pairing(|rig, good| {
+        let (source, unspecified) = match Family::of(good.inner.to) {
+            Family::V4 => (
+                Source {
+                    ipv4: None,
+                    ..SOURCE
+                },
+                IpAddr::from([0_u8; 4]),
+            ),
+            Family::V6 => (
+                Source {
+                    ipv6: None,
+                    ..SOURCE
+                },
+                IpAddr::from([0_u8; 16]),
+            ),
+        };
+        rig.filter.set_source(VNI, UDP_PORT, &source, 1).unwrap();
+        for to in [good.inner.to, unspecified] {
+            rig.expect(
+                &good.with(|reply| reply.inner.to = to),
+                Drop(DropReason::SourceAddress),
+            );
+        }
+    });
+}
+
+#[test]
+fn an_ipv6_address_does_not_pass_for_an_ipv4_backend() {
+    let rig = Rig::new();
+    for lookalike in ["a01:b::", "::ffff:10.1.0.11"] {
+        let reply = Reply::new(Family::V4, Family::V6)
+            .with(|reply| reply.inner.from = lookalike.parse().unwrap());
+        rig.expect(&reply, Drop(DropReason::UnknownBackend));
+    }
+}
+
+#[test]
+fn damage_to_any_checksummed_byte_is_caught() {
+    in_every_pairing(|rig, good| {
+        let good = good.with(|reply| {
+            reply.inner.extensions = vec![60];
+            reply.payload = vec![0xa5; 67];
+        });
+        let damaged = |at: usize| {
+            let mut frame = good.bytes();
+            frame[at] ^= 0x80;
+            rig.judge_bytes(&frame)
+        };
+        rig.expect(&good, Redirect);
+        let (ip, end) = (inner_offset(&good), good.bytes().len());
+        let tcp = end - good.segment().len();
+        for at in tcp..end {
+            assert_eq!(
+                damaged(at),
+                Drop(DropReason::TcpChecksum),
+                "byte {}",
+                at - tcp
+            );
+        }
+        if good.inner.to.is_ipv4() {
+            // All but the version, length, fragment and protocol fields, which have other reasons.
+            for at in [1, 4, 5, 8].into_iter().chain(10..28) {
+                assert_eq!(damaged(ip + at), Drop(DropReason::IpChecksum), "byte {at}");
+            }
+        }
+    });
+}
+
+#[test]
+fn an_unfinished_checksum_is_accepted_on_software_links_only() {
+    in_every_pairing(|rig, good| {
+        let pseudo_header = Sum16BitWords::new()
+            .add_slice(&octets(good.inner.from))
+            .add_slice(&octets(good.inner.to))
+            .add_4bytes([0, 6, 0, good.segment().len() as u8]);
+        let sum = !pseudo_header.ones_complement().to_be();
+        let with_checksum = |sum| good.with(|reply| reply.tcp_checksum = Some(sum));
+        for (software, verdict) in [(false, Drop(DropReason::TcpChecksum)), (true, Redirect)] {
+            rig.filter
+                .attach(LOOPBACK, software, AttachMode::Generic)
+                .unwrap();
+            rig.expect(&with_checksum(sum), verdict);
+            rig.expect(&with_checksum(sum + 1), Drop(DropReason::TcpChecksum));
+            rig.expect(&with_checksum(0), Drop(DropReason::TcpChecksum));
+            rig.expect(&good, Redirect);
+        }
+    });
+}
+
+#[test]
+fn a_reply_cut_at_any_length_is_not_redirected() {
+    in_every_pairing(|rig, good| {
+        let good = good.with(|reply| reply.tcp_options = vec![1; 12]);
+        let frame = good.bytes();
+        let tcp = frame.len() - good.segment().len();
+        // The kernel runs nothing shorter than an Ethernet header.
+        for len in 14..frame.len() {
+            let verdict = if len < tcp {
+                Pass
+            } else {
+                Drop(DropReason::Malformed)
+            };
+            assert_eq!(
+                rig.judge_bytes(&frame[..len]),
+                verdict,
+                "{len} bytes of {good:?}"
+            );
+        }
+    });
+}
+
+#[test]
+fn impossible_versions_and_lengths_are_malformed() {
+    in_every_pairing(|rig, good| {
+        let ip = inner_offset(&good);
+        let data_offset = good.bytes().len() - good.segment().len() + 12;
+        let in_ip = match Family::of(good.inner.to) {
+            Family::V4 => [
+                (ip, 0x65),
+                (ip, 0x44),
+                (ip, 0x4f),
+                (ip + 3, 19),
+                (ip + 3, 41),
+            ],
+            Family::V6 => [
+                (ip, 0x40),
+                (ip + 4, 1),
+                (ip + 5, 0),
+                (ip + 5, 19),
+                (ip + 5, 21),
+            ],
+        };
+        for (at, value) in in_ip
+            .into_iter()
+            .chain([(data_offset, 0x40), (data_offset, 0x60)])
+        {
+            let mut frame = good.bytes();
+            frame[at] = value;
+            let verdict = rig.judge_bytes(&frame);
+            assert_eq!(
+                verdict,
+                Drop(DropReason::Malformed),
+                "{value:#x} at {}",
+                at - ip
+            );
+        }
+    });
+}
+
+#[test]
+fn inner_fragments_are_dropped_and_outer_ones_left_to_the_kernel() {
+    in_every_pairing(|rig, good| {
+        for offset in [0, 1, 8000].map(Some) {
+            rig.expect(
+                &good.with(|reply| reply.inner.fragment = offset),
+                Drop(DropReason::Fragment),
+            );
+            rig.expect(&good.with(|reply| reply.outer.fragment = offset), Pass);
+        }
+    });
+}
+
+#[test]
+fn options_extension_headers_and_padding_are_stepped_over() {
+    in_every_pairing(|rig, good| {
+        for len in (4..=40).step_by(4) {
+            rig.expect(
+                &good.with(|reply| reply.tcp_options = vec![1; len]),
+                Redirect,
+            );
+        }
+        for extensions in [&[0][..], &[43], &[60], &[0, 60, 43, 60]] {
+            let extended = good.with(|reply| reply.inner.extensions = extensions.into());
+            rig.expect(&extended, Redirect);
+            let forged = extended.with(|reply| reply.from_mac = Mac([2; 6]));
+            rig.expect(&forged, Drop(DropReason::BackendMac));
+        }
+        assert_eq!(
+            rig.judge_bytes(&[good.bytes(), vec![0xee; 5]].concat()),
+            Redirect
+        );
+    });
+}
+
+#[test]
+fn ipv6_headers_that_are_not_followed_leave_the_frame_to_the_kernel() {
+    in_every_pairing(|rig, good| {
+        let unless_ipv6 = |ip: IpAddr| if ip.is_ipv6() { Pass } else { Redirect };
+        let outer = good.with(|reply| reply.outer.extensions = vec![60]);
+        rig.expect(&outer, unless_ipv6(good.outer.to));
+        let inner = good.with(|reply| reply.inner.extensions = vec![60; 5]);
+        rig.expect(&inner, unless_ipv6(good.inner.to));
+    });
+}
+
+#[test]
+fn a_reply_may_be_any_size_up_to_the_limit() {
+    in_every_pairing(|rig, good| {
+        let shortest = good.bytes().len();
+        for len in (shortest..=MAX_FRAME + 1).chain([1500, 9000]) {
+            let verdict = if len <= MAX_FRAME {
+                Redirect
+            } else {
+                Drop(DropReason::Oversized)
+            };
+            rig.expect(
+                &good.with(|reply| reply.payload = vec![0xff; len - shortest]),
+                verdict,
+            );
+        }
+    });
+}
+
+#[test]
+fn other_traffic_passes_byte_for_byte() {
+    in_every_pairing(|rig, good| {
+        let changes: [fn(&mut Reply); 10] = [
+            |reply| reply.vni += 1,
+            |reply| reply.vni += 1 << 16,
+            |reply| reply.udp_port += 1,
+            |reply| reply.vxlan_flags = 0,
+            |reply| reply.outer.protocol = 6,
+            |reply| reply.inner.protocol = 1,
+            |reply| reply.inner.protocol = 17,
+            |reply| reply.inner.protocol = 58,
+            |reply| reply.to_mac = Mac::BROADCAST,
+            |reply| (reply.to_mac, reply.payload) = (BACKEND_MAC, vec![7; 8800]),
+        ];
+        for change in changes {
+            rig.expect(&good.with(change), Pass);
+        }
+        for byte in 0..6 {
+            rig.expect(&good.with(|reply| reply.to_mac.0[byte] ^= 4), Pass);
+        }
+        // ARP, outside the tunnel and to the source's MAC inside it.
+        for ether_type in [12, inner_offset(&good) - 2] {
+            let mut frame = good.bytes();
+            frame[ether_type..][..2].copy_from_slice(&[0x08, 0x06]);
+            assert_eq!(rig.judge_bytes(&frame), Pass);
+        }
+        assert_eq!(rig.judge_bytes(&good.inner_frame()), Pass);
+    });
+}
+
+#[test]
+fn without_a_socket_everything_passes_and_good_replies_are_counted() {
+    in_every_pairing(|rig, good| {
+        rig.socket = None;
+        // Another test's child process may hold the descriptor between its fork and exec.
+        wait_until("the socket is closed", || {
+            rig.judge_bytes(&good.bytes()) == Pass
+        });
+        let before = rig.filter.faults().unbound();
+        rig.expect(&good, Pass);
+        rig.expect(&good.with(|reply| reply.flags = 0), Pass);
+        assert_eq!(rig.filter.faults().unbound(), before + 1);
+    });
+}
+
+#[test]
+fn the_last_rejected_frame_is_remembered() {
+    assert_eq!(Rig::new().filter.last_rejected(VNI), None);
+    in_every_pairing(|rig, good| {
+        let before = now();
+        rig.expect(
+            &good.with(|reply| reply.from_mac = Mac([2; 6])),
+            Drop(DropReason::BackendMac),
+        );
+        rig.expect(&good, Redirect);
+        let rejected = rig.filter.last_rejected(VNI).unwrap();
+        assert_eq!(rejected.backend, backend(Family::of(good.inner.from)));
+        assert_eq!(rejected.reason, DropReason::BackendMac);
+        assert!((before..=now()).contains(&rejected.time));
+    });
+}
