@@ -1,1 +1,26 @@
 //! The kernel's view of an EVPN fabric, and the probe source's place in it.
+//!
+//! [`Fabric`] keeps a [`View`] current from netlink events. [`Kernel`] writes the monitor port and
+//! the source's rows, and answers questions about the underlay. Whatever can wait on the kernel's
+//! routing lock runs on a worker thread, so the caller's runtime never does.
+
+mod change;
+mod error;
+mod fabric;
+mod kernel;
+mod owner;
+mod segment;
+mod topology;
+mod uplink;
+mod view;
+mod wire;
+mod worker;
+
+pub use change::Change;
+pub use error::{Error, Result};
+pub use fabric::Fabric;
+pub use kernel::{Kernel, Route};
+pub use owner::port_name;
+pub use segment::{Link, Segment, SegmentError};
+pub use uplink::Nic;
+pub use view::{Holder, View};

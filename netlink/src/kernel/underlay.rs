@@ -1,0 +1,110 @@
+//! The ways from this host to a VTEP.
+
+use std::collections::{BTreeSet, HashMap};
+use std::net::IpAddr;
+
+use evpulse_engine::{Family, Hop, Mac};
+use netlink_packet_core::NLM_F_CREATE;
+use netlink_packet_route::RouteNetlinkMessage::NewNeighbour;
+use netlink_packet_route::neighbour::NeighbourFlags;
+
+use super::{Call, lock};
+use crate::Nic;
+use crate::error::{Context, Result};
+use crate::topology::Topology;
+use crate::wire::{Entry, Gateway, Selector};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Route {
+    /// The outer source address.
+    pub source: IpAddr,
+    /// The ways out that are live and resolved. There may be none.
+    pub hops: Vec<Hop>,
+    /// Where replies can arrive: the NICs of every next hop, standby or without carrier too.
+    pub nics: Vec<Nic>,
+}
+
+/// What routes have been asked for, so that other events need not disturb the asker.
+#[derive(Default)]
+pub(crate) struct Interest {
+    vteps: BTreeSet<IpAddr>,
+    next_hops: HashMap<(u32, IpAddr), Option<Mac>>,
+}
+
+impl Interest {
+    pub fn has_vtep_in(&self, (first, last): (IpAddr, IpAddr)) -> bool {
+        (self.vteps.range(first..).next()).is_some_and(|vtep| *vtep <= last)
+    }
+
+    /// Returns whether this neighbour is a next hop whose MAC has changed.
+    pub fn update(&mut self, device: u32, ip: IpAddr, mac: Option<Mac>) -> bool {
+        let known = self.next_hops.get_mut(&(device, ip));
+        known.is_some_and(|known| std::mem::replace(known, mac) != mac)
+    }
+}
+
+impl Call<'_> {
+    pub(super) fn route(&mut self, vtep: IpAddr, local: Option<IpAddr>) -> Result<Route> {
+        // Interest comes before each lookup, so that no change falls between the two.
+        lock(&self.shared.interest).vteps.insert(vtep);
+        let action = || format!("find a route to VTEP {vtep}");
+        let local = local.filter(|&local| Family::of(local) == Family::of(vtep));
+        let gateways = self.socket.gateways(vtep, local).to(action)?;
+        let mut route = Route {
+            source: local
+                .map_or_else(|| self.socket.source_towards(vtep), Ok)
+                .to(action)?,
+            hops: Vec::new(),
+            nics: Vec::new(),
+        };
+        for gateway in gateways {
+            self.follow(gateway, vtep, &mut route)?;
+        }
+        route.nics.sort_by_key(|nic| nic.index);
+        route.nics.dedup();
+        Ok(route)
+    }
+
+    fn follow(&mut self, gateway: Gateway, vtep: IpAddr, route: &mut Route) -> Result<()> {
+        let device = self.socket.device(gateway.device);
+        let Some(device) = device.to(|| format!("find the interface towards VTEP {vtep}"))? else {
+            return Ok(());
+        };
+        let legs = Topology::below(self.socket, device.clone())?.legs(&device)?;
+        let active = || legs.iter().filter(|leg| leg.active && gateway.live);
+        if active().next().is_some()
+            && let Some(source_mac) = device.mac
+            && let Some(next_mac) = self.resolve(device.index, gateway.ip.unwrap_or(vtep))?
+        {
+            route.hops.extend(active().map(|leg| Hop {
+                nic: leg.nic.index,
+                vlan: leg.vlan,
+                source_mac,
+                next_mac,
+            }));
+        }
+        route.nics.extend(legs.into_iter().map(|leg| leg.nic));
+        Ok(())
+    }
+
+    /// A next hop's MAC as it is now. The kernel is told to find or confirm it if need be.
+    fn resolve(&mut self, device: u32, ip: IpAddr) -> Result<Option<Mac>> {
+        let row = Selector::Neighbour { device, ip };
+        lock(&self.shared.interest)
+            .next_hops
+            .entry((device, ip))
+            .or_default();
+        let entry = self.socket.entry(row).to(|| format!("look up {row}"))?;
+        let mac = entry.as_ref().and_then(Entry::resolved);
+        lock(&self.shared.interest).update(device, ip, mac);
+        if entry.as_ref().is_none_or(Entry::is_idle) {
+            let mut request = row.message();
+            request.header.flags = NeighbourFlags::Use;
+            // The answer is true without it, and it needs a privilege that asking does not.
+            if let Err(error) = self.socket.change(NewNeighbour(request), NLM_F_CREATE) {
+                tracing::debug!(%error, next_hop = %ip, "cannot have the kernel resolve a next hop");
+            }
+        }
+        Ok(mac)
+    }
+}

@@ -1,0 +1,47 @@
+//! The marks by which a daemon knows its own ports and neighbours, after a restart too.
+
+use std::sync::Arc;
+
+use evpulse_engine::Vni;
+
+use crate::wire::Device;
+
+/// The `NDA_PROTOCOL` of our neighbours. Neither Linux nor iproute2 assigns this number.
+pub(crate) const PROTOCOL: u8 = 229;
+
+pub(crate) const NAME_PREFIX: &str = "evp";
+const ALIAS_PREFIX: &str = "evpulse ";
+/// An alias holds 255 bytes.
+const MAX_OWNER: usize = 255 - ALIAS_PREFIX.len();
+
+/// The name of a VNI's monitor port.
+pub fn port_name(vni: Vni) -> String {
+    format!("{NAME_PREFIX}{vni}")
+}
+
+/// One daemon, as the alias of its monitor ports names it.
+#[derive(Clone)]
+pub(crate) struct Owner(Arc<str>);
+
+impl Owner {
+    pub fn new(name: &str) -> Self {
+        // Paths differ most at their ends.
+        let tail = &name[name.ceil_char_boundary(name.len().saturating_sub(MAX_OWNER))..];
+        Self(format!("{ALIAS_PREFIX}{tail}").into())
+    }
+
+    pub fn alias(&self) -> &str {
+        &self.0
+    }
+
+    pub fn owns(&self, device: &Device) -> bool {
+        device.alias == *self.0 && monitored_vni(device).is_some()
+    }
+}
+
+/// The VNI whose monitor port this is, whichever daemon made it.
+pub(crate) fn monitored_vni(device: &Device) -> Option<Vni> {
+    let number = device.name.strip_prefix(NAME_PREFIX)?.parse().ok()?;
+    let marked = device.alias.starts_with(ALIAS_PREFIX);
+    Vni::new(number).ok().filter(|_| marked)
+}

@@ -1,0 +1,213 @@
+//! Finds the devices that carry a VNI on this host.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+
+use evpulse_engine::{Mac, Vni};
+
+use crate::topology::Topology;
+use crate::wire::{Device, Kind, Selector, Vxlan};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Link {
+    pub index: u32,
+    pub name: String,
+}
+
+impl Link {
+    pub(crate) fn of(device: &Device) -> Self {
+        Self {
+            index: device.index,
+            name: device.name.clone(),
+        }
+    }
+}
+
+/// A VNI's place on this host.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Segment {
+    pub vni: Vni,
+    pub bridge: Link,
+    pub vxlan: Link,
+    /// Whether the VXLAN device is `external`: it takes each frame's VNI from the bridge.
+    pub external: bool,
+    /// The VNI's VLAN, on a VLAN-aware bridge.
+    pub vlan: Option<u16>,
+    /// The device that has the VNI's neighbours: the bridge, or its device for the VLAN. With none,
+    /// a source is advertised by its MAC alone.
+    pub svi: Option<Link>,
+    /// The bridge's MTU.
+    pub mtu: u32,
+    /// A bridge follows its smallest port, so ours must grow when the VXLAN device does.
+    pub port_mtu: u32,
+    pub udp_port: u16,
+    /// This host's VTEP address, if the VXLAN device names one.
+    pub local: Option<IpAddr>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum SegmentError {
+    #[error("no VXLAN device has VNI {vni} (found {})", list(.found))]
+    NoDevice { vni: Vni, found: Vec<Vni> },
+    #[error("VXLAN device {0} is not in a bridge")]
+    NoBridge(String),
+    #[error("VXLAN device {vxlan} has no PVID on the VLAN-aware bridge {bridge}")]
+    NoVlan { vxlan: String, bridge: String },
+    #[error("{0} is down")]
+    Down(String),
+    #[error("the kernel's tables for VNI {0} are not read yet")]
+    NotRead(Vni),
+}
+
+fn list(vnis: &[Vni]) -> String {
+    const SHOWN: usize = 8;
+    let shown: Vec<String> = vnis.iter().take(SHOWN).map(Vni::to_string).collect();
+    match vnis.len() {
+        0 => "none".into(),
+        1..=SHOWN => shown.join(", "),
+        count => format!("{} and {} more", shown.join(", "), count - SHOWN),
+    }
+}
+
+/// A VXLAN device that has some VNI.
+struct Carrier<'a> {
+    device: &'a Device,
+    vxlan: Vxlan,
+    vlan: Option<u16>,
+}
+
+/// A topology, indexed for finding many segments.
+pub(crate) struct Segments<'a> {
+    topology: &'a Topology,
+    carriers: BTreeMap<Vni, Vec<Carrier<'a>>>,
+    /// VLAN devices, by the device below and their VLAN.
+    vlan_devices: BTreeMap<(u32, u16), &'a Device>,
+}
+
+impl<'a> Segments<'a> {
+    pub fn new(topology: &'a Topology) -> Self {
+        let mut segments = Self {
+            topology,
+            carriers: BTreeMap::new(),
+            vlan_devices: BTreeMap::new(),
+        };
+        for device in topology.all() {
+            match (device.kind, device.lower) {
+                (Kind::Vxlan(vxlan), _) => segments.add_carrier(device, vxlan),
+                (Kind::Vlan { id, .. }, Some(lower)) => {
+                    segments.vlan_devices.insert((lower, id), device);
+                }
+                _ => {}
+            }
+        }
+        segments
+    }
+
+    fn add_carrier(&mut self, device: &'a Device, vxlan: Vxlan) {
+        let vlans = self.topology.vlans.get(&device.index);
+        let mut add = |vni, vlan| {
+            if let Ok(vni) = Vni::new(vni) {
+                let carriers = self.carriers.entry(vni).or_default();
+                carriers.push(Carrier {
+                    device,
+                    vxlan,
+                    vlan,
+                });
+            }
+        };
+        match vxlan.vni {
+            Some(vni) => add(vni, vlans.and_then(|vlans| vlans.pvid)),
+            None => {
+                for &(vlan, vni) in vlans.iter().flat_map(|vlans| &vlans.tunnels) {
+                    add(vni, Some(vlan));
+                }
+            }
+        }
+    }
+
+    /// The first of the VNI's devices that is usable, or what is wrong with the first.
+    pub fn find(&self, vni: Vni) -> Result<Segment, SegmentError> {
+        let usable = self
+            .candidates(vni)
+            .map(|segment| self.require_up(segment?));
+        usable.min_by_key(Result::is_err).unwrap_or_else(|| {
+            let found = self.carriers.keys().copied().collect();
+            Err(SegmentError::NoDevice { vni, found })
+        })
+    }
+
+    /// The devices on which the VNI can have neighbours, up or not.
+    pub fn svis(&self, vni: Vni) -> impl Iterator<Item = u32> {
+        self.candidates(vni)
+            .filter_map(|segment| Some(segment.ok()?.svi?.index))
+    }
+
+    fn candidates(&self, vni: Vni) -> impl Iterator<Item = Result<Segment, SegmentError>> {
+        let carriers = self.carriers.get(&vni).into_iter().flatten();
+        carriers.map(move |carrier| self.segment(vni, carrier))
+    }
+
+    fn require_up(&self, segment: Segment) -> Result<Segment, SegmentError> {
+        for link in [&segment.bridge, &segment.vxlan] {
+            let device = self.topology.devices.get(&link.index);
+            if !device.is_some_and(|device| device.up) {
+                return Err(SegmentError::Down(link.name.clone()));
+            }
+        }
+        Ok(segment)
+    }
+
+    fn segment(&self, vni: Vni, carrier: &Carrier) -> Result<Segment, SegmentError> {
+        let device = carrier.device;
+        let master = self.topology.master(device);
+        let Some((bridge, Kind::Bridge { vlan_aware })) = master.map(|m| (m, m.kind)) else {
+            return Err(SegmentError::NoBridge(device.name.clone()));
+        };
+        let (vlan, svi) = match carrier.vlan {
+            _ if !vlan_aware => (None, Some(bridge)),
+            Some(vlan) => (Some(vlan), self.svi(bridge, vlan)),
+            None => {
+                return Err(SegmentError::NoVlan {
+                    vxlan: device.name.clone(),
+                    bridge: bridge.name.clone(),
+                });
+            }
+        };
+        Ok(Segment {
+            vni,
+            bridge: Link::of(bridge),
+            vxlan: Link::of(device),
+            external: carrier.vxlan.vni.is_none(),
+            vlan,
+            svi: svi.map(Link::of),
+            mtu: bridge.mtu,
+            port_mtu: bridge.mtu.max(device.mtu),
+            udp_port: carrier.vxlan.udp_port,
+            local: carrier.vxlan.local,
+        })
+    }
+
+    fn svi(&self, bridge: &'a Device, vlan: u16) -> Option<&'a Device> {
+        let vlans = self.topology.vlans.get(&bridge.index);
+        let native = vlans.is_some_and(|vlans| vlans.pvid == Some(vlan));
+        let tagged = self.vlan_devices.get(&(bridge.index, vlan)).copied();
+        tagged.or(native.then_some(bridge))
+    }
+}
+
+impl Segment {
+    pub(crate) fn bridged(&self, mac: Mac) -> Selector {
+        let (port, vlan) = (self.vxlan.index, self.vlan);
+        Selector::Bridged { port, vlan, mac }
+    }
+
+    pub(crate) fn tunnelled(&self, mac: Mac) -> Selector {
+        let (vxlan, vni) = (self.vxlan.index, self.vni.get());
+        Selector::Tunnelled { vxlan, vni, mac }
+    }
+
+    pub(crate) fn neighbour(&self, ip: IpAddr) -> Option<Selector> {
+        let device = self.svi.as_ref()?.index;
+        Some(Selector::Neighbour { device, ip })
+    }
+}

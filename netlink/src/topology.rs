@@ -1,0 +1,77 @@
+//! A snapshot of the host's devices. It is small, so any change has it read again whole, which
+//! also picks up the changes that the kernel does not announce.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use crate::error::{Context, Result};
+use crate::wire::{Address, Device, Kind, Socket, Vlans};
+
+#[derive(Default)]
+pub(crate) struct Topology {
+    pub devices: BTreeMap<u32, Device>,
+    pub vlans: BTreeMap<u32, Vlans>,
+    pub addresses: Vec<Address>,
+}
+
+impl Topology {
+    pub fn read(socket: &mut Socket) -> Result<Self> {
+        let mut topology = Self::default();
+        topology.add(socket.devices(None).to(|| "list the interfaces".into())?);
+        let vlan_aware = Kind::Bridge { vlan_aware: true };
+        if topology.all().any(|device| device.kind == vlan_aware) {
+            let vlans = socket.vlans().to(|| "list the bridge VLANs".into())?;
+            // A NIC with its own switch is listed again, after the bridge's account of it.
+            topology.vlans.extend(vlans.into_iter().rev());
+        }
+        topology.addresses = socket.addresses().to(|| "list the addresses".into())?;
+        Ok(topology)
+    }
+
+    pub fn add(&mut self, devices: impl IntoIterator<Item = Device>) {
+        self.devices
+            .extend(devices.into_iter().map(|device| (device.index, device)));
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = &Device> {
+        self.devices.values()
+    }
+
+    pub fn named(&self, name: &str) -> Option<&Device> {
+        self.all().find(|device| device.name == name)
+    }
+
+    pub fn master(&self, device: &Device) -> Option<&Device> {
+        self.devices.get(&device.master?)
+    }
+
+    pub fn lower(&self, device: &Device) -> Option<&Device> {
+        self.devices.get(&device.lower?)
+    }
+
+    /// The devices and addresses that can lie on the way to a VTEP.
+    pub fn underlay(&self) -> (Vec<&Device>, Vec<&Address>) {
+        let is_vxlan = |device: &Device| matches!(device.kind, Kind::Vxlan(_));
+        let vxlans = self.all().filter(|device| is_vxlan(device));
+        let bridges: BTreeSet<u32> = vxlans.filter_map(|vxlan| vxlan.master).collect();
+        let is_tenants = |device: &Device| {
+            is_vxlan(device)
+                || (device.kind == Kind::Tun && device.name.starts_with(crate::owner::NAME_PREFIX))
+                || device
+                    .master
+                    .is_some_and(|master| bridges.contains(&master))
+                || std::iter::successors(Some(device), |upper| self.lower(upper))
+                    .take(MAX_STACK)
+                    .any(|layer| bridges.contains(&layer.index))
+        };
+        let devices: Vec<&Device> = self.all().filter(|device| !is_tenants(device)).collect();
+        let addresses = self.addresses.iter().filter(|address| {
+            let by_index = devices.binary_search_by_key(&address.device, |device| device.index);
+            by_index.is_ok()
+        });
+        let addresses = addresses.collect();
+        (devices, addresses)
+    }
+}
+
+/// The kernel stacks devices no deeper than this.
+pub(crate) const MAX_STACK: usize = 8;

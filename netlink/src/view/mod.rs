@@ -1,0 +1,157 @@
+//! What the kernel knows about the watched VNIs, as of the last event read.
+
+mod holder;
+mod nexthops;
+mod rows;
+mod targets;
+mod update;
+
+use std::collections::{BTreeMap, HashMap};
+use std::net::IpAddr;
+
+use evpulse_engine::{Location, Mac, Vni, Vteps};
+
+pub use holder::Holder;
+use nexthops::Nexthops;
+use rows::Rows;
+pub(crate) use rows::{Binding, Key, Origin};
+pub(crate) use update::Reading;
+
+use crate::owner::{Owner, monitored_vni};
+use crate::topology::Topology;
+use crate::wire::Address;
+use crate::{Link, Nic, Result, Segment, SegmentError};
+
+pub struct View {
+    owner: Owner,
+    topology: Topology,
+    tenants: BTreeMap<Vni, Tenant>,
+    /// Which VNI the rows of each kernel table belong to.
+    tables: HashMap<Table, Vni>,
+    nexthops: Nexthops,
+    nexthops_changed: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Table {
+    Bridge { index: u32, vlan: Option<u16> },
+    Vxlan { index: u32, vni: Option<u32> },
+    Neighbours { index: u32 },
+}
+
+struct Tenant {
+    site: Site,
+    rows: Rows,
+    reading: Reading,
+    /// Whether the rows of these devices have been read once.
+    loaded: bool,
+    flood_list: Vteps,
+    known_vteps: Vteps,
+}
+
+/// All that the topology says about a VNI.
+#[derive(PartialEq)]
+struct Site {
+    segment: std::result::Result<Segment, SegmentError>,
+    port: Option<u32>,
+    /// Whether some device has the monitor port's name, and if so whether it is ours.
+    port_is_ours: Option<bool>,
+    /// This host's interfaces in the tenant: the bridge, the SVI and macvlans on that.
+    own_macs: Vec<(Mac, u32)>,
+    addresses: Vec<Address>,
+}
+
+impl Tenant {
+    fn locate(&self, mac: Mac) -> Option<Location> {
+        let segment = self.site.segment.as_ref().ok()?;
+        let rows = self.rows.macs.get(&mac).copied().unwrap_or_default();
+        let is_own = self.site.own_macs.iter().any(|&(own, _)| own == mac);
+        match rows.port.map(u32::from) {
+            _ if is_own || rows.binding == Binding::Own => {
+                Some(Location::Local(segment.bridge.index))
+            }
+            Some(port) if port != segment.vxlan.index => Some(Location::Local(port)),
+            _ => self.behind(mac).cloned().map(Location::Remote),
+        }
+    }
+
+    /// The VTEPs in the MAC's `self` row, whatever the `master` row says.
+    fn behind(&self, mac: Mac) -> Option<&Vteps> {
+        let vteps = self.rows.targets.get(self.rows.macs.get(&mac)?.target?);
+        (!vteps.is_empty()).then_some(vteps)
+    }
+}
+
+impl View {
+    fn loaded(&self, vni: Vni) -> Option<&Tenant> {
+        self.tenants.get(&vni).filter(|tenant| tenant.loaded)
+    }
+
+    /// Succeeds once the VNI is watched, its devices are up and its rows are read.
+    pub fn segment(&self, vni: Vni) -> std::result::Result<&Segment, SegmentError> {
+        let tenant = self.tenants.get(&vni).ok_or(SegmentError::NotRead(vni))?;
+        let segment = tenant.site.segment.as_ref().map_err(Clone::clone)?;
+        tenant
+            .loaded
+            .then_some(segment)
+            .ok_or(SegmentError::NotRead(vni))
+    }
+
+    /// The MAC that a routing daemon or an operator has installed for an address. What the kernel
+    /// learnt by itself is left out, since nothing keeps that current.
+    pub fn neighbour(&self, vni: Vni, ip: IpAddr) -> Option<Mac> {
+        let neighbour = self.loaded(vni)?.rows.neighbours.get(&ip)?;
+        (neighbour.origin != Origin::Learnt).then_some(neighbour.mac)
+    }
+
+    /// Where the bridge would send a MAC's frames. This host's own are at the bridge's index.
+    pub fn locate(&self, vni: Vni, mac: Mac) -> Option<Location> {
+        self.loaded(vni)?.locate(mac)
+    }
+
+    /// The flood list.
+    pub fn vteps(&self, vni: Vni) -> Vteps {
+        let tenant = self.loaded(vni);
+        tenant.map_or_else(Vteps::default, |tenant| tenant.flood_list.clone())
+    }
+
+    /// The flood list and every VTEP that a row names.
+    pub fn known_vteps(&self, vni: Vni) -> Vteps {
+        let tenant = self.loaded(vni);
+        tenant.map_or_else(Vteps::default, |tenant| tenant.known_vteps.clone())
+    }
+
+    /// Our monitor port, if it is up and in the VNI's bridge and VLAN.
+    pub fn port(&self, vni: Vni) -> Option<u32> {
+        self.tenants.get(&vni)?.site.port
+    }
+
+    /// The VNIs, watched or not, that have a monitor port of ours.
+    pub fn ports(&self) -> Vec<Vni> {
+        let ours = self.topology.all().filter(|device| self.owner.owns(device));
+        ours.filter_map(monitored_vni).collect()
+    }
+
+    /// Whether a device has this name and lacks our mark. A new tap lacks it until it has joined.
+    pub fn is_foreign(&self, name: &str) -> bool {
+        (self.topology.named(name)).is_some_and(|device| !self.owner.owns(device))
+    }
+
+    /// This host's addresses in the tenant, with their prefix lengths. Link-local ones are left out.
+    pub fn addresses(&self, vni: Vni) -> Vec<(IpAddr, u8)> {
+        let tenant = self.tenants.get(&vni).into_iter();
+        (tenant.flat_map(|tenant| &tenant.site.addresses))
+            .filter(|address| !matches!(address.ip, IpAddr::V6(ip) if ip.is_unicast_link_local()))
+            .map(|address| (address.ip, address.prefix))
+            .collect()
+    }
+
+    pub fn link(&self, name: &str) -> Option<Link> {
+        self.topology.named(name).map(Link::of)
+    }
+
+    /// The NICs below an interface: itself, a VLAN's parent, or a bond's members.
+    pub fn nics(&self, name: &str) -> Result<Vec<Nic>> {
+        self.topology.nics(name)
+    }
+}

@@ -1,0 +1,346 @@
+//! Applies topologies, events and dumps to the view, and says what changed.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::mem;
+
+use evpulse_engine::{Mac, Vni, Vteps};
+
+use super::{Key, Nexthops, Rows, Site, Table, Tenant, View};
+use crate::change::{Change, Changes};
+use crate::owner::Owner;
+use crate::segment::Segments;
+use crate::topology::Topology;
+use crate::wire::{Device, Entry, Kind, Nexthop, Selector};
+use crate::{Segment, SegmentError, port_name};
+
+/// How far the dump of a VNI's rows has come.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Reading {
+    Wanted,
+    Running,
+    Done,
+}
+
+impl Table {
+    fn fdb(segment: &Segment) -> [Self; 2] {
+        let bridge = Self::Bridge {
+            index: segment.bridge.index,
+            vlan: segment.vlan,
+        };
+        let vxlan = Self::Vxlan {
+            index: segment.vxlan.index,
+            vni: segment.external.then_some(segment.vni.get()),
+        };
+        [bridge, vxlan]
+    }
+
+    fn neighbours(segment: &Segment) -> Option<Self> {
+        let index = segment.svi.as_ref()?.index;
+        Some(Self::Neighbours { index })
+    }
+
+    fn of(entry: &Entry) -> Option<(Self, Key)> {
+        let index = entry.device;
+        if !entry.is_fdb {
+            return Some((Self::Neighbours { index }, Key::Neighbour(entry.ip?)));
+        }
+        let (mac, vlan, vni) = (entry.mac?, entry.vlan, entry.source_vni);
+        match entry.master {
+            None if mac == Mac::ZERO => Some((Self::Vxlan { index, vni }, Key::Flood(entry.ip?))),
+            _ if !mac.is_unicast() => None,
+            None => Some((Self::Vxlan { index, vni }, Key::Tunnelled(mac))),
+            Some(index) => Some((Self::Bridge { index, vlan }, Key::Bridged(mac))),
+        }
+    }
+}
+
+impl Site {
+    fn without(error: SegmentError) -> Self {
+        Self {
+            segment: Err(error),
+            port: None,
+            port_is_ours: None,
+            own_macs: Vec::new(),
+            addresses: Vec::new(),
+        }
+    }
+}
+
+/// A topology, indexed for finding many sites.
+struct Sites<'a> {
+    topology: &'a Topology,
+    segments: Segments<'a>,
+    names: HashMap<&'a str, &'a Device>,
+    macvlans: Vec<&'a Device>,
+}
+
+impl<'a> Sites<'a> {
+    fn new(topology: &'a Topology) -> Self {
+        Self {
+            topology,
+            segments: Segments::new(topology),
+            names: topology.all().map(|d| (d.name.as_str(), d)).collect(),
+            macvlans: topology.all().filter(|d| d.kind == Kind::Macvlan).collect(),
+        }
+    }
+
+    fn find(&self, vni: Vni, owner: &Owner) -> Site {
+        let segment = match self.segments.find(vni) {
+            Ok(segment) => segment,
+            Err(error) => return Site::without(error),
+        };
+        let svi = segment.svi.as_ref().map(|svi| svi.index);
+        let macvlans = (self.macvlans.iter()).filter(|d| svi.is_some() && d.lower == svi);
+        let routed: Vec<u32> = svi.into_iter().chain(macvlans.map(|d| d.index)).collect();
+        let named = self.names.get(port_name(vni).as_str());
+        let port = named.filter(|port| owner.owns(port) && self.has_joined(port, &segment));
+        Site {
+            port: port.map(|port| port.index),
+            port_is_ours: named.map(|port| owner.owns(port)),
+            own_macs: ([segment.bridge.index].iter().chain(&routed))
+                .filter_map(|index| Some((self.topology.devices.get(index)?.mac?, *index)))
+                .collect(),
+            addresses: (self.topology.addresses.iter().copied())
+                .filter(|address| routed.contains(&address.device))
+                .collect(),
+            segment: Ok(segment),
+        }
+    }
+
+    fn has_joined(&self, port: &Device, segment: &Segment) -> bool {
+        let pvid = self.topology.vlans.get(&port.index).and_then(|v| v.pvid);
+        port.up
+            && port.master == Some(segment.bridge.index)
+            && (segment.vlan.is_none() || segment.vlan == pvid)
+    }
+}
+
+impl Tenant {
+    fn new(site: Site) -> Self {
+        Self {
+            reading: match site.segment {
+                Ok(_) => Reading::Wanted,
+                Err(_) => Reading::Done,
+            },
+            site,
+            rows: Rows::default(),
+            loaded: false,
+            flood_list: Vteps::default(),
+            known_vteps: Vteps::default(),
+        }
+    }
+
+    fn move_to(&mut self, site: Site) {
+        match (&self.site.segment, &site.segment) {
+            (Ok(old), Ok(new)) if Table::fdb(old) == Table::fdb(new) => {
+                if Table::neighbours(old) != Table::neighbours(new) {
+                    self.reading = Reading::Wanted;
+                }
+                self.site = site;
+            }
+            _ => *self = Self::new(site),
+        }
+    }
+}
+
+impl View {
+    pub(crate) fn new(owner: Owner, topology: Topology) -> Self {
+        Self {
+            owner,
+            topology,
+            tenants: BTreeMap::new(),
+            tables: HashMap::new(),
+            nexthops: Nexthops::default(),
+            nexthops_changed: false,
+        }
+    }
+
+    pub(crate) fn watch(&mut self, vnis: &BTreeSet<Vni>, changes: &mut Changes) {
+        self.tenants.retain(|vni, _| vnis.contains(vni));
+        for &vni in vnis {
+            let unread = || Tenant::new(Site::without(SegmentError::NotRead(vni)));
+            self.tenants.entry(vni).or_insert_with(unread);
+        }
+        self.place_tenants(changes);
+    }
+
+    pub(crate) fn set_topology(&mut self, topology: Topology, changes: &mut Changes) {
+        if self.topology.underlay() != topology.underlay() {
+            changes.push(Change::Underlay);
+        }
+        self.topology = topology;
+        self.place_tenants(changes);
+    }
+
+    fn place_tenants(&mut self, changes: &mut Changes) {
+        let sites = Sites::new(&self.topology);
+        self.tables.clear();
+        for (&vni, tenant) in &mut self.tenants {
+            let site = sites.find(vni, &self.owner);
+            if let Ok(segment) = &site.segment {
+                let tables = Table::fdb(segment).into_iter();
+                let tables = tables.chain(Table::neighbours(segment));
+                self.tables.extend(tables.map(|table| (table, vni)));
+            }
+            if tenant.site != site {
+                tenant.move_to(site);
+                changes.push(Change::Segment(vni));
+            }
+        }
+    }
+
+    /// The watched VNI that a row belongs to, and its name there.
+    pub(crate) fn place(&self, entry: &Entry) -> Option<(Vni, Key)> {
+        let (table, key) = Table::of(entry)?;
+        Some((*self.tables.get(&table)?, key))
+    }
+
+    /// Stores a row, or with `None` removes it. `in_order` says that it is newer than every other.
+    pub(crate) fn put(
+        &mut self,
+        (vni, key): (Vni, Key),
+        entry: Option<&Entry>,
+        in_order: bool,
+        changes: &mut Changes,
+    ) {
+        let Some(tenant) = self.tenants.get_mut(&vni) else {
+            return;
+        };
+        if !tenant.rows.put(key, entry, &self.nexthops) {
+            return;
+        }
+        let change = match key {
+            Key::Bridged(mac) => Change::Mac(vni, mac),
+            Key::Tunnelled(mac) => {
+                // A dump gives no order, but only FRR leaves `self` rows behind, never permanent.
+                if entry.is_some_and(|row| in_order || row.is_permanent()) {
+                    tenant.rows.contest(mac);
+                }
+                Change::Mac(vni, mac)
+            }
+            Key::Neighbour(ip) => Change::Neighbour(vni, ip),
+            Key::Flood(_) => {
+                tenant.rows.targets.changed = true;
+                return;
+            }
+        };
+        if tenant.loaded {
+            changes.push(change);
+        }
+    }
+
+    pub(crate) fn put_nexthop(&mut self, nexthop: Nexthop) {
+        self.nexthops.insert(nexthop);
+        self.nexthops_changed = true;
+    }
+
+    pub(crate) fn remove_nexthop(&mut self, id: u32) {
+        self.nexthops.remove(id);
+        self.nexthops_changed = true;
+        for tenant in self.tenants.values_mut() {
+            tenant.rows.retire(id);
+        }
+    }
+
+    /// Takes a dump of the nexthops, except for those that an event has told of since.
+    pub(crate) fn set_nexthops(&mut self, mut dumped: Vec<Nexthop>, newer: &BTreeSet<u32>) {
+        let present: BTreeSet<u32> = dumped.iter().map(|nexthop| nexthop.id).collect();
+        let is_gone = |id: &u32| !present.contains(id) && !newer.contains(id);
+        for id in self.nexthops.ids().filter(is_gone).collect::<Vec<_>>() {
+            self.remove_nexthop(id);
+        }
+        dumped.retain(|nexthop| !newer.contains(&nexthop.id));
+        for nexthop in dumped {
+            self.put_nexthop(nexthop);
+        }
+    }
+
+    /// Brings up to date what is derived from many rows. Call it after each batch of them.
+    pub(crate) fn settle(&mut self, changes: &mut Changes) {
+        let nexthops_changed = mem::take(&mut self.nexthops_changed);
+        for (&vni, tenant) in &mut self.tenants {
+            if nexthops_changed {
+                let affected = tenant.rows.follow(&self.nexthops).into_iter();
+                for mac in affected.filter(|_| tenant.loaded) {
+                    changes.push(Change::Mac(vni, mac));
+                }
+            }
+            if mem::take(&mut tenant.rows.targets.changed) {
+                let (flood_list, known) = (tenant.rows.flood_list(), tenant.rows.known_vteps());
+                if flood_list != tenant.flood_list || known != tenant.known_vteps {
+                    (tenant.flood_list, tenant.known_vteps) = (flood_list, known);
+                    if tenant.loaded {
+                        changes.push(Change::Vteps(vni));
+                    }
+                }
+            }
+        }
+    }
+
+    /// The segments whose dump is in this state.
+    pub(crate) fn segments(&self, reading: Reading) -> impl Iterator<Item = &Segment> {
+        let tenants = self.tenants.values().filter(move |t| t.reading == reading);
+        tenants.filter_map(|tenant| tenant.site.segment.as_ref().ok())
+    }
+
+    pub(crate) fn want_reading(&mut self, which: impl Fn(Vni, Reading) -> bool) {
+        for (&vni, tenant) in &mut self.tenants {
+            if tenant.site.segment.is_ok() && which(vni, tenant.reading) {
+                tenant.reading = Reading::Wanted;
+            }
+        }
+    }
+
+    pub(crate) fn begin_reading(&mut self) {
+        for tenant in self.tenants.values_mut() {
+            if tenant.reading == Reading::Wanted {
+                tenant.reading = Reading::Running;
+                tenant.rows.suspect_all();
+            }
+        }
+    }
+
+    pub(crate) fn finish_reading(&mut self, changes: &mut Changes) {
+        for (&vni, tenant) in &mut self.tenants {
+            if tenant.reading == Reading::Running {
+                tenant.reading = Reading::Done;
+                if !mem::replace(&mut tenant.loaded, true) {
+                    changes.push(Change::Segment(vni));
+                }
+            }
+        }
+    }
+
+    /// Whether the running dump knows better than the view about this row.
+    pub(crate) fn is_unconfirmed(&self, (vni, key): (Vni, Key)) -> bool {
+        self.tenants.get(&vni).is_some_and(|tenant| {
+            tenant.reading == Reading::Running && tenant.rows.is_suspect(key) != Some(false)
+        })
+    }
+
+    pub(crate) fn has(&self, (vni, key): (Vni, Key)) -> bool {
+        (self.tenants.get(&vni)).is_some_and(|tenant| tenant.rows.is_suspect(key).is_some())
+    }
+
+    /// The rows that neither the running dump nor an event has confirmed.
+    pub(crate) fn suspects(&self) -> Vec<(Vni, Key)> {
+        let mut suspects = Vec::new();
+        for (&vni, tenant) in &self.tenants {
+            if tenant.reading == Reading::Running {
+                tenant.rows.suspects(|key| suspects.push((vni, key)));
+            }
+        }
+        suspects
+    }
+
+    /// How to ask the kernel for just this row. The flood list can only be dumped.
+    pub(crate) fn selector(&self, (vni, key): (Vni, Key)) -> Option<Selector> {
+        let segment = self.tenants.get(&vni)?.site.segment.as_ref().ok()?;
+        match key {
+            Key::Bridged(mac) => Some(segment.bridged(mac)),
+            Key::Tunnelled(mac) => Some(segment.tunnelled(mac)),
+            Key::Neighbour(ip) => segment.neighbour(ip),
+            Key::Flood(_) => None,
+        }
+    }
+}
