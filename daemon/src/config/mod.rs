@@ -24,6 +24,8 @@ mod tenant;
 mod value;
 
 use std::path::Path;
+use std::sync::mpsc;
+use std::thread;
 
 pub use document::Document;
 pub use draft::Draft;
@@ -33,6 +35,26 @@ pub use pool::PoolSpec;
 pub use tenant::TenantSpec;
 
 /// Reads and checks the file at `path` and those it includes.
+///
+/// Parsing takes many times the memory of the result, and the allocator cannot give back a heap
+/// while anything above the freed part lives. So a thread with a heap of its own does the work, and
+/// frees all of it once the caller has taken a copy.
 pub fn load(path: &Path) -> Result<Config, ConfigErrors> {
-    Draft::load(path).map(|(_, config)| config)
+    let read = || Draft::load(path).map(|(_, config)| config);
+    let (lend, borrow) = mpsc::sync_channel(1);
+    let (give_back, returned) = mpsc::sync_channel(1);
+    thread::scope(|scope| {
+        let worker = thread::Builder::new().name("config".into());
+        let worker = worker.spawn_scoped(scope, move || {
+            let _ = lend.send(read());
+            drop(returned.recv());
+        });
+        let (Ok(worker), Ok(loaded)) = (worker, borrow.recv()) else {
+            return read();
+        };
+        let copy = loaded.clone();
+        let _ = give_back.send(loaded);
+        let _ = worker.join();
+        copy
+    })
 }
