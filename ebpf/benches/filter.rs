@@ -26,10 +26,8 @@ fn mean_time(program: BorrowedFd<'_>, frame: &[u8]) -> i64 {
         ..bpf_test_run_opts::default()
     };
     // SAFETY: `run` points only at `frame`, with its length.
-    assert_eq!(
-        unsafe { bpf_prog_test_run_opts(program.as_raw_fd(), &mut run) },
-        0
-    );
+    let result = unsafe { bpf_prog_test_run_opts(program.as_raw_fd(), &mut run) };
+    assert_eq!(result, 0);
     run.duration.into()
 }
 

@@ -6,7 +6,7 @@ use std::ops::Add;
 
 use evpulse_engine::Time;
 
-/// Why TCP to a source's MAC was dropped. The first that applies counts, in this order.
+/// Why TCP to a source's MAC was dropped. A frame counts under one reason only.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum DropReason {
     Fragment,
