@@ -172,6 +172,16 @@ impl Call<'_> {
         let Some(row) = segment.neighbour(ip) else {
             return Ok(None);
         };
+        let addresses = self.socket.addresses().to(|| "list the addresses".into())?;
+        let svi = segment.svi.as_ref();
+        if let Some(svi) = svi.filter(|svi| {
+            addresses
+                .iter()
+                .any(|own| (own.device, own.ip) == (svi.index, ip))
+        }) {
+            let device = svi.name.clone();
+            return Err(Error::Conflict(Holder::HostAddress { ip, device }));
+        }
         let Some(entry) = self.look_up(row)? else {
             return Ok(Some((ip, row, EXCLUSIVE)));
         };

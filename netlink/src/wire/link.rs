@@ -244,7 +244,7 @@ impl Socket {
     }
 
     pub fn device_named(&mut self, name: &str) -> io::Result<Option<Device>> {
-        if name.len() >= libc::IFNAMSIZ {
+        if !(1..libc::IFNAMSIZ).contains(&name.len()) {
             return Ok(None);
         }
         let name = LinkAttribute::IfName(name.to_owned());

@@ -160,7 +160,8 @@ impl Selector {
                 (header.family, header.ifindex) = (AddressFamily::Bridge, vxlan);
                 header.flags = NeighbourFlags::Own;
                 attributes.push(NeighbourAttribute::LinkLayerAddress(mac.0.into()));
-                attributes.push(NeighbourAttribute::SourceVni(vni));
+                // A lookup names the source VNI so; a row reports it as NDA_SRC_VNI.
+                attributes.push(NeighbourAttribute::Vni(vni));
             }
         }
         message
