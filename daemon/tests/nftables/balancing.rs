@@ -88,10 +88,7 @@ fn masquerade_is_optional_covers_hairpins_and_spares_other_traffic() -> Result<(
     };
 
     rig.reconcile(&serving(&web(), &[(11, 1)]))?;
-    rig.host().sysctl(&[
-        ("bridge/bridge-nf-call-iptables", "0"),
-        ("bridge/bridge-nf-call-ip6tables", "0"),
-    ])?;
+    no_bridge_netfilter(rig.host())?;
     for family in Family::BOTH {
         assert!(!seen_as_client(&rig, family, frontend(family, 1))?);
         assert!(seen_as_client(&rig, family, b11.address(family, 80))?);

@@ -18,7 +18,8 @@ fn churn(rounds: u64, requests: &AtomicUsize) -> Result<()> {
     for round in 0..rounds {
         let mut config = web();
         if round % 16 >= 8 {
-            config.pools.insert(0, pool("other", 2));
+            config.pools.push(config.pools[0].clone());
+            config.pools[0].frontends = vec![frontend(Family::V4, 2)];
         }
         if round % 20 == 19 {
             output = Nftables::new();
@@ -65,7 +66,7 @@ fn no_request_fails_through_changes_renewals_reloads_and_restarts() -> Result<()
         churn.join().expect("the churn does not panic")
     })?;
 
-    wait_until("the other outputs' table to be replaced", PATIENCE, || {
+    wait_until("the frontends to refuse", PATIENCE, || {
         rig.reconcile(&serving(&web(), &[]))?;
         Ok(rig.refuses().is_ok())
     })?;
@@ -76,7 +77,9 @@ fn no_request_fails_through_changes_renewals_reloads_and_restarts() -> Result<()
          delete chain inet evpulse guard_output
          add chain inet evpulse guard_output { type filter hook input priority 0; }",
     )?;
-    rig.reconcile(&serving(&config(Vec::new(), Vec::new()), &[]))?;
+    let mut no_pools = web();
+    no_pools.pools.clear();
+    rig.reconcile(&serving(&no_pools, &[]))?;
     assert!(!rig.rules()?.contains("hook input"));
     still_with_b11()
 }

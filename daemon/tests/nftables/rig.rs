@@ -1,18 +1,16 @@
 //! A balancer on `hv1`, a client routed through it, and backends across the fabric.
 
-use std::collections::BTreeMap;
 use std::io;
 use std::net::SocketAddr;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use evpulse::clock;
-use evpulse::config::{self, Config, Dataplane, Outputs, Pool, Tenant, XdpMode};
+use evpulse::config::{self, Config};
 use evpulse::output::nftables::Nftables;
 use evpulse::output::{Output, Snapshot};
 use evpulse_engine::selection::{Choice, Selection, Target};
-use evpulse_engine::{Policy, SendMode, Vni};
 use evpulse_lab::{Backend, Client, Family, Lab, Netns, VNI, plan};
 
 pub const HOUR: Duration = Duration::from_secs(3600);
@@ -96,6 +94,17 @@ impl Rig {
     }
 }
 
+/// Clients inside a tenant need it off. The settings exist only where its module is loaded.
+pub fn no_bridge_netfilter(host: &Netns) -> Result<()> {
+    if host.enter(|| Ok(std::fs::exists("/proc/sys/net/bridge")?))? {
+        host.sysctl(&[
+            ("bridge/bridge-nf-call-iptables", "0"),
+            ("bridge/bridge-nf-call-ip6tables", "0"),
+        ])?;
+    }
+    Ok(())
+}
+
 pub fn refused(answer: Result<String>) -> Result<()> {
     fails_with(&[io::ErrorKind::ConnectionRefused], answer)
 }
@@ -120,61 +129,19 @@ pub fn frontend(family: Family, id: u8) -> SocketAddr {
     (plan::vip(family, id), 80).into()
 }
 
-pub fn tenant(name: &str, vni: u32) -> Tenant {
-    Tenant {
-        name: name.into(),
-        vni: Vni::new(vni).expect("a valid VNI"),
-        source: None,
-        send: SendMode::Port,
-        udp_port: None,
-        any_vtep: false,
-        ingress: Vec::new(),
-        mark: None,
-    }
-}
-
-/// A pool of the first tenant with backends 11 to 13, behind frontend `id` in both families.
-pub fn pool(name: &str, id: u8) -> Pool {
-    let backend = |target: &Target| config::Backend {
-        address: target.address,
-        mac: None,
-        weight: target.weight,
-        labels: None,
-    };
-    let targets = Family::BOTH.map(|family| targets(family, &[(11, 1), (12, 1), (13, 1)]));
-    Pool {
-        name: name.into(),
-        tenant: 0,
-        backends: targets.concat().iter().map(backend).collect(),
-        frontends: Family::BOTH.map(|family| frontend(family, id)).into(),
-        when_empty: Policy::Reject,
-        when_stale: Policy::Reject,
-        check: None,
-        labels: BTreeMap::new(),
-    }
-}
-
-pub fn config(tenants: Vec<Tenant>, pools: Vec<Pool>) -> Config {
-    Config {
-        name: "hv1".into(),
-        restart_grace: Duration::ZERO,
-        dataplane: Dataplane {
-            interfaces: Vec::new(),
-            xdp_mode: XdpMode::Off,
-            zero_copy: false,
-            max_rate: 1,
-        },
-        tenants,
-        pools,
-        outputs: Outputs {
-            nftables: Some(config::Nftables { masquerade: true }),
-        },
-    }
-}
-
-/// One tenant, with one pool behind frontend 1.
+/// One tenant, with backends 11 to 13 in one pool behind frontend 1, in both families.
 pub fn web() -> Config {
-    config(vec![tenant("blue", VNI)], vec![pool("web", 1)])
+    static WEB: LazyLock<Config> = LazyLock::new(|| {
+        let backends = Family::BOTH.map(|family| targets(family, &[(11, 1), (12, 1), (13, 1)]));
+        let backends: Vec<_> = backends.concat().iter().map(|it| it.address).collect();
+        let [v4, v6] = Family::BOTH.map(|family| frontend(family, 1));
+        let text = evpulse_lab::config("web", &backends)
+            + &format!("frontends = [\"{v4}\", \"{v6}\"]\n[output.nftables]\nmasquerade = true\n");
+        let file = tempfile::NamedTempFile::new().expect("a temporary file");
+        std::fs::write(&file, text).expect("room for the config");
+        config::load(file.path()).expect("a valid config")
+    });
+    WEB.clone()
 }
 
 fn targets(family: Family, members: Members) -> Arc<[Target]> {

@@ -50,11 +50,10 @@ fn tenants_with_the_same_addresses_never_reach_each_others_backends() -> Result<
     let lab = Lab::new()?;
     lab.add_tenant(RED)?;
     let host = lab.host(1);
-    host.netns().sysctl(&[
-        ("bridge/bridge-nf-call-iptables", "0"),
-        ("bridge/bridge-nf-call-ip6tables", "0"),
-    ])?;
-    let mut config = config(Vec::new(), Vec::new());
+    no_bridge_netfilter(host.netns())?;
+    let mut config = web();
+    config.tenants.push(config.tenants[0].clone());
+    config.pools.push(config.pools[0].clone());
     let mut sides = Vec::new();
     for (index, (vni, mark)) in [(VNI, 1), (RED, 2)].into_iter().enumerate() {
         host.add_svi_in_table(vni, mark)?;
@@ -69,11 +68,13 @@ fn tenants_with_the_same_addresses_never_reach_each_others_backends() -> Result<
             (host.netns()).run(&format!(
                 "ip {flag} route add unreachable default table {mark}"
             ))?;
+            // Only the host's own connections need a route to the frontend.
+            let (vip, bridge) = (plan::vip(family, 1), host.bridge(vni));
+            (host.netns()).ip(&format!("route add {vip} dev {bridge} table {mark}"))?;
         }
-        let mut tenant = tenant(&format!("t{vni}"), vni);
+        let tenant = &mut config.tenants[index];
+        tenant.vni = vni.try_into()?;
         (tenant.ingress, tenant.mark) = (vec![host.bridge(vni)], Some(mark));
-        config.tenants.push(tenant);
-        config.pools.push(pool("web", 1));
         config.pools[index].tenant = index;
         sides.push((client, backend, mark));
     }
@@ -103,12 +104,6 @@ fn tenants_with_the_same_addresses_never_reach_each_others_backends() -> Result<
     // The host's own connections choose a tenant by their mark.
     for family in Family::BOTH {
         for (_, backend, mark) in &sides {
-            let (vip, bridge) = (
-                plan::vip(family, 1),
-                host.bridge(config.tenants[*mark as usize - 1].vni.get()),
-            );
-            host.netns()
-                .ip(&format!("route add {vip} dev {bridge} table {mark}"))?;
             let stream = connect(host.netns(), None, *mark, frontend(family, 1))?;
             assert_eq!(ask(&stream)?, backend.name());
         }

@@ -13,6 +13,7 @@ pub const SERVING: &str = "serving";
 pub const FALLBACK: &str = "fallback";
 const FRONTENDS: &str = "frontends";
 const MARKS: &str = "marks";
+const INGRESS: &str = "ingress";
 const BY_INTERFACE: &str = "by_interface";
 const BY_MARK: &str = "by_mark";
 const ERRORS: &str = "errors";
@@ -156,7 +157,9 @@ impl Script {
         // A reset for a stray packet could end the live connection that it belongs to. Such a
         // packet has no zone, so a scoped one is known by its interface.
         if group.scoped {
-            let scoped = group.name(BY_INTERFACE);
+            // Linux 6.1 cannot test for a key in a map, so this repeats the keys of one.
+            let scoped = group.name(INGRESS);
+            self.declare("set", &scoped, format!("iifname . {destination}"), true);
             for side in ["iifname", "oifname"] {
                 let stray = "ct state { invalid, untracked }";
                 self.rule(
@@ -269,13 +272,19 @@ impl Script {
             }
             let Some(zone) = frontend.zone else { continue };
             let (to, ip) = (Endpoint::plain(frontend.address), frontend.address.ip());
-            let mut admit = |map, key| self.element(&name(map), key, format!(" : {zone}"));
+            let zone = format!(" : {zone}");
             for interface in &service.ingress {
-                admit(BY_INTERFACE, format!("\"{interface}\" . {to}"));
-                admit(ERRORS, format!("\"{interface}\" . {ip}"));
+                let key = format!("\"{interface}\" . {to}");
+                self.element(&name(INGRESS), key.clone(), String::new());
+                self.element(&name(BY_INTERFACE), key, zone.clone());
+                self.element(
+                    &name(ERRORS),
+                    format!("\"{interface}\" . {ip}"),
+                    zone.clone(),
+                );
             }
             if let Some(mark) = service.mark {
-                admit(BY_MARK, format!("{mark} . {to}"));
+                self.element(&name(BY_MARK), format!("{mark} . {to}"), zone);
             }
         }
     }
