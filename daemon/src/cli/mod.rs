@@ -2,7 +2,7 @@
 
 mod client;
 mod columns;
-pub mod run;
+mod run;
 mod status;
 mod validate;
 
@@ -55,6 +55,7 @@ pub struct Dirs {
 
 #[derive(Debug, Subcommand)]
 enum Command {
+    Run(run::Args),
     Validate(validate::Args),
     Status(status::Args),
 }
@@ -62,6 +63,7 @@ enum Command {
 pub fn main() -> ExitCode {
     let Cli { dirs, command } = Cli::parse();
     let outcome = match command {
+        Command::Run(args) => args.execute(&dirs),
         Command::Validate(args) => args.execute(),
         Command::Status(args) => args.execute(&dirs),
     };

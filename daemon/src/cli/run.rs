@@ -2,7 +2,9 @@
 
 use std::path::PathBuf;
 
-use crate::config::{self, Config};
+use super::Dirs;
+use crate::config;
+use crate::control::{self, RunOptions};
 use crate::logging::{self, Format, Level};
 
 /// Run the daemon in the foreground
@@ -16,10 +18,10 @@ Examples:
 pub struct Args {
     /// The config file
     #[arg(short, long, value_name = "FILE")]
-    pub config: PathBuf,
+    config: PathBuf,
     /// On SIGTERM, leave everything in place for the next start to adopt
     #[arg(long)]
-    pub retain: bool,
+    retain: bool,
     /// How the log on standard error is written
     #[arg(
         long,
@@ -34,10 +36,14 @@ pub struct Args {
 }
 
 impl Args {
-    /// Loads the config, before anything else can touch the host, and then starts the log.
-    pub fn prepare(&self) -> anyhow::Result<Config> {
+    pub fn execute(self, dirs: &Dirs) -> anyhow::Result<()> {
         let config = config::load(&self.config)?;
         logging::init(self.log_format, self.log_level)?;
-        Ok(config)
+        let options = RunOptions {
+            config_path: self.config,
+            run_dir: dirs.run_dir.clone(),
+            retain: self.retain,
+        };
+        control::run(&options, config)
     }
 }

@@ -30,6 +30,14 @@ pub struct Dataplane {
     pub max_rate: u32,
 }
 
+impl Dataplane {
+    /// Whether going from this to `other` takes a new filter.
+    pub fn differs_in_filter(&self, other: &Self) -> bool {
+        (&self.interfaces, self.xdp_mode, self.zero_copy)
+            != (&other.interfaces, other.xdp_mode, other.zero_copy)
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum XdpMode {

@@ -89,6 +89,10 @@ impl Filter {
         Ok(())
     }
 
+    pub fn has_source(&self, vni: Vni) -> bool {
+        self.installed.contains_key(&vni)
+    }
+
     /// Removes the source of `vni`, if there is one, with its backends.
     pub fn remove_source(&mut self, vni: Vni) -> Result<()> {
         let Some(&Installed {

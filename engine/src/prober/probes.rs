@@ -76,16 +76,27 @@ impl Prober {
         self.tally.lag.record(now.since(due));
     }
 
+    pub fn has_expired(&self, now: Time) -> bool {
+        self.deadlines
+            .earliest()
+            .is_some_and(|deadline| deadline <= now)
+    }
+
     /// Ends the probes whose deadline has passed.
     ///
     /// `losses` gives a count that moves whenever this host may have dropped a tenant's replies. It
     /// is asked only when a backend is about to be blamed.
-    pub fn expire(&mut self, now: Time, wire: &mut impl Wire, mut losses: impl FnMut(Vni) -> u64) {
+    pub fn expire<W: Wire>(
+        &mut self,
+        now: Time,
+        wire: &mut W,
+        mut losses: impl FnMut(&mut W, Vni) -> u64,
+    ) {
         while let Some((id, deadline)) = self.deadlines.pop(now) {
             let lane = &self.lanes[id];
             let mut excused = lane.activity == Activity::Excused || now.since(deadline) > STALL;
             if let Some(tenant) = self.tenants.get_mut(&lane.vni) {
-                let losses = losses(lane.vni);
+                let losses = losses(wire, lane.vni);
                 if std::mem::replace(&mut tenant.losses, losses) != losses {
                     tenant.excused_until = now;
                 }

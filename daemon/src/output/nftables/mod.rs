@@ -106,6 +106,10 @@ impl Output for Nftables {
         applied.with_context(|| format!("table inet {TABLE}"))
     }
 
+    fn remove(&mut self) -> Result<()> {
+        remove()
+    }
+
     fn warnings(&self) -> Vec<String> {
         self.warnings.clone()
     }

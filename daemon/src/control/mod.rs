@@ -1,0 +1,329 @@
+//! The control thread: it owns the board, and connects it to the kernel, the probe thread, the
+//! outputs and the API.
+//!
+//! ```text
+//! netlink events --+                      +--> filter entries, then plans --> probe thread
+//! bulletins -------+--> board --> orders -+
+//! signals, API ----+      \--> selection --> handover file, then outputs
+//!                  \--> uplinks, sources: one slow step in each turn of the loop
+//! ```
+
+mod backoff;
+mod desired;
+mod journal;
+mod lifecycle;
+mod reload;
+mod report;
+mod routes;
+mod source;
+mod sources;
+mod uplinks;
+
+use std::net::IpAddr;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use evpulse_engine::board::{self, Board, Order};
+use evpulse_engine::message::{Instance, LanePlan, Notice, Plan, Tally};
+use evpulse_engine::{Location, Mac, Time, Vni};
+use evpulse_netlink::{Change, Fabric, View};
+use tokio::sync::mpsc;
+
+use self::journal::Journal;
+use self::lifecycle::Signals;
+pub use self::lifecycle::run;
+use self::reload::Reloader;
+use self::source::Parts;
+use self::sources::Sources;
+use self::uplinks::Uplinks;
+use crate::api::Request;
+use crate::clock;
+use crate::config::Config;
+use crate::output::{Publisher, Snapshot};
+use crate::probe::Probe;
+use crate::run_dir::{Handover, RunDir};
+
+#[derive(Clone, Debug)]
+pub struct RunOptions {
+    pub config_path: PathBuf,
+    pub run_dir: PathBuf,
+    /// On SIGTERM, leave everything for the next start to adopt.
+    pub retain: bool,
+}
+
+struct Control {
+    instance: Instance,
+    config: Arc<Config>,
+    /// Counts the configs applied.
+    generation: u64,
+    reloader: Reloader,
+    run_dir: RunDir,
+    handover: Handover,
+    handover_error: Option<String>,
+
+    fabric: Fabric,
+    board: Board,
+    sources: Sources,
+    uplinks: Uplinks,
+    probe: Probe,
+    publisher: Publisher,
+    journal: Journal,
+
+    /// The probe thread's last heartbeat, and its totals.
+    progress: Time,
+    tally: Tally,
+}
+
+/// The kernel's tables, as the board asks for them.
+struct Tables<'a>(&'a View);
+
+impl board::Fabric for Tables<'_> {
+    fn neighbour(&self, vni: Vni, ip: IpAddr) -> Option<Mac> {
+        self.0.neighbour(vni, ip)
+    }
+
+    fn locate(&self, vni: Vni, mac: Mac) -> Option<Location> {
+        self.0.locate(vni, mac)
+    }
+}
+
+impl Control {
+    /// Runs until a signal says to stop.
+    async fn serve(&mut self, mut signals: Signals, mut requests: mpsc::Receiver<Request>) {
+        loop {
+            self.settle();
+            if self.maintain().await {
+                self.settle();
+            }
+            let wake = self.next_wake();
+            tokio::select! {
+                _ = signals.terminate.recv() => return,
+                _ = signals.interrupt.recv() => return,
+                _ = signals.hangup.recv() => self.reloader.start(),
+                config = self.reloader.loaded() => self.apply(config),
+                changes = self.fabric.changed() => self.follow(changes),
+                Some(request) = requests.recv() => self.answer(request),
+                () = self.probe.news() => {}
+                () = sleep_until(wake) => {}
+            }
+            self.read_bulletins();
+        }
+    }
+
+    fn next_wake(&self) -> Option<Time> {
+        let wakes = [
+            self.board.next_wake(),
+            self.sources.next_wake(),
+            self.uplinks.next_wake(),
+            self.journal.next_wake(),
+        ];
+        wakes.into_iter().flatten().min()
+    }
+
+    /// Makes `config` the running one.
+    fn apply(&mut self, config: Config) {
+        let (now, old) = (clock::now(), self.config.clone());
+        if old.dataplane.differs_in_filter(&config.dataplane) {
+            let (sources, mut parts) = self.parts();
+            sources.pause(None, &mut parts);
+        }
+        self.config = Arc::new(config);
+        self.configure(&[], now);
+        tracing::info!(
+            generation = self.generation,
+            monitors = self.board.monitor_count(),
+            "config reloaded"
+        );
+    }
+
+    /// Brings every part to `self.config`. `inherited` names the outputs of an earlier run.
+    fn configure(&mut self, inherited: &[String], now: Time) {
+        let config = self.config.clone();
+        let wanted = desired::sources(&config);
+        self.generation += 1;
+        self.fabric.watch(wanted.keys().copied());
+        self.probe.plan(Plan::Limit(config.dataplane.max_rate));
+        self.uplinks
+            .configure(&config.dataplane, &wanted, &mut self.probe);
+        self.sources.configure(wanted, self.fabric.view());
+        let memories = std::mem::take(&mut self.handover.pools);
+        // Within one run, the board remembers for itself.
+        let memories = if self.generation == 1 {
+            &memories[..]
+        } else {
+            &[]
+        };
+        let tables = Tables(self.fabric.view());
+        self.board
+            .configure(desired::pools(&config), memories, &tables, now);
+        self.uplinks.reserve(self.board.monitor_count());
+        if let Err(error) = self.publisher.configure(&config, inherited) {
+            tracing::error!("{error:#}");
+        }
+        self.handover.outputs = self.publisher.names();
+        if self.publisher.is_empty() {
+            self.leave_handover();
+        }
+        self.settle();
+        evpulse_ebpf::release_free_memory();
+    }
+
+    fn follow(&mut self, changes: Vec<Change>) {
+        let now = clock::now();
+        for change in changes {
+            // Without its devices, a tenant's paths are unknown rather than withdrawn.
+            if let Change::Segment(vni) = change
+                && self.fabric.view().segment(vni).is_err()
+            {
+                let (sources, mut parts) = self.parts();
+                sources.pause(Some(vni), &mut parts);
+            }
+            let tables = Tables(self.fabric.view());
+            self.sources.notice(&change);
+            self.uplinks.notice(&change);
+            match change {
+                Change::Segment(vni) => {
+                    self.board.tenant_changed(vni, &tables, now);
+                }
+                Change::Neighbour(vni, ip) => self.board.neighbour_changed(vni, ip, &tables, now),
+                Change::Mac(vni, mac) => self.board.mac_changed(vni, mac, &tables, now),
+                Change::Lost => {
+                    tracing::warn!("netlink events were lost; reading the kernel's tables again");
+                    self.board.suspect();
+                }
+                Change::Resynced => self.board.resynced(&tables, now),
+                Change::Vteps(_) | Change::Underlay => {}
+            }
+        }
+    }
+
+    fn read_bulletins(&mut self) {
+        while let Some(bulletin) = self.probe.bulletin() {
+            let now = clock::now();
+            self.board.read(&bulletin, now);
+            self.progress = bulletin.progress.unwrap_or(self.progress);
+            self.tally = bulletin.tally;
+            for notice in bulletin.notices {
+                match notice {
+                    Notice::Heard(vni, ip, mac) => {
+                        let tables = Tables(self.fabric.view());
+                        self.board.heard(vni, ip, mac, &tables, now);
+                    }
+                    Notice::Rival(vni, ip, mac) => self.sources.rival(vni, ip, mac),
+                    Notice::Bypassed => self.uplinks.bypassed(),
+                }
+            }
+        }
+    }
+
+    /// Lets the board act on what it has been told, and passes on the outcome.
+    fn settle(&mut self) {
+        let now = clock::now();
+        if self.board.settle(now) {
+            self.publish();
+        }
+        for order in self.board.orders() {
+            self.carry_out(order);
+        }
+        self.probe.flush();
+        self.journal
+            .record(self.board.transitions(), &self.config, now);
+    }
+
+    fn carry_out(&mut self, order: Order) {
+        let failure = match order {
+            Order::Plan(Plan::Lane(
+                _,
+                LanePlan {
+                    vni, address, mac, ..
+                },
+            )) => self
+                .uplinks
+                .admit(vni, address, mac)
+                .err()
+                .map(|error| (vni, error)),
+            Order::Forget(vni, address) => self
+                .uplinks
+                .forget(vni, address)
+                .err()
+                .map(|error| (vni, error)),
+            Order::Plan(_) => None,
+        };
+        if let Some((vni, error)) = failure {
+            let (sources, mut parts) = self.parts();
+            sources.fail(vni, &error, &mut parts);
+        }
+        if let Order::Plan(plan) = order {
+            self.probe.plan(plan);
+        }
+    }
+
+    fn publish(&mut self) {
+        if self.publisher.is_empty() {
+            return;
+        }
+        // The file comes first: after a crash, it must not select what an output has dropped.
+        self.handover.pools = self.board.memories();
+        self.leave_handover();
+        self.handover.pools = Vec::new();
+        self.publisher.publish(Snapshot {
+            config: self.config.clone(),
+            pools: self.board.selections(),
+        });
+    }
+
+    fn leave_handover(&mut self) {
+        let error = self.run_dir.leave(&self.handover).err();
+        let error = error.map(|error| format!("{error:#}; a restart will interrupt service"));
+        if let Some(error) = error.as_ref().filter(|_| self.handover_error.is_none()) {
+            tracing::error!("{error}");
+        }
+        self.handover_error = error;
+    }
+
+    /// Takes one step towards working uplinks or sources, if one is due. Steps wait for the kernel,
+    /// so results are settled between any two.
+    async fn maintain(&mut self) -> bool {
+        if self
+            .uplinks
+            .next_wake()
+            .is_some_and(|due| due <= clock::now())
+        {
+            let before = self.uplinks.summary();
+            self.uplinks.step(&self.fabric, &mut self.probe).await;
+            if self.uplinks.summary() != before {
+                self.sources.touch_all();
+            }
+            return true;
+        }
+        let (sources, mut parts) = self.parts();
+        sources.step(&mut parts).await
+    }
+
+    fn parts(&mut self) -> (&mut Sources, Parts<'_>) {
+        let parts = Parts {
+            fabric: &mut self.fabric,
+            board: &mut self.board,
+            uplinks: &mut self.uplinks,
+            probe: &mut self.probe,
+        };
+        (&mut self.sources, parts)
+    }
+
+    fn answer(&mut self, request: Request) {
+        self.read_bulletins();
+        self.settle();
+        match request {
+            // A client that has gone needs no answer.
+            Request::Status { pool, reply } => drop(reply.send(self.status(pool.as_deref()))),
+        }
+    }
+}
+
+async fn sleep_until(wake: Option<Time>) {
+    match wake.map(|wake| wake.since(clock::now())) {
+        None => std::future::pending().await,
+        Some(wait) if wait.is_zero() => tokio::task::yield_now().await,
+        Some(wait) => tokio::time::sleep(wait).await,
+    }
+}

@@ -1,0 +1,417 @@
+//! One tenant's source, from nothing to advertised and back.
+//!
+//! The order is: monitor port; ask whether anyone holds the source; filter entries and sockets;
+//! advertisement; probes. Each step looks at the kernel afresh, so the same code starts a source,
+//! adopts one that an earlier run left, and repairs one whose devices were replaced.
+
+use std::time::Duration;
+
+use evpulse_ebpf::Tap;
+use evpulse_engine::board::Board;
+use evpulse_engine::message::{self, Plan, TenantPlan};
+use evpulse_engine::{self as engine, Time, Vni, Vteps};
+use evpulse_netlink::{self as netlink, Fabric, Segment, SegmentError, port_name};
+
+use super::backoff::Backoff;
+use super::desired::Wanted;
+use super::uplinks::{Readiness, Uplinks};
+use crate::clock;
+use crate::probe::{Command, Probe};
+use crate::status::SourceState;
+
+/// The wait after each question for another holder of the source.
+const CHALLENGES: [Duration; 2] = [Duration::from_millis(100), Duration::from_millis(150)];
+/// How long a new route may take to reach other hosts. Some speakers batch updates for 5 s.
+const SPREADING: Duration = Duration::from_secs(6);
+/// The wait after a conflict is random, so that two hosts which both gave way do not meet again.
+const CONFLICT_WAIT_MS: std::ops::Range<u64> = 1000..5000;
+
+const LONGEST_RETRY: Duration = Duration::from_secs(5);
+
+/// What a source acts on.
+pub struct Parts<'a> {
+    pub fabric: &'a mut Fabric,
+    pub board: &'a mut Board,
+    pub uplinks: &'a mut Uplinks,
+    pub probe: &'a mut Probe,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Stage {
+    Down,
+    /// Has asked this many times, and listens until then.
+    Asking {
+        asked: usize,
+        until: Time,
+    },
+    Advertised {
+        spread_by: Time,
+    },
+}
+
+#[derive(Clone, PartialEq, Eq)]
+enum Problem {
+    Waiting(String),
+    Conflict(String),
+}
+
+/// The monitor port, as it was last set up.
+struct Port {
+    index: u32,
+    source: engine::Source,
+    segment: Option<Segment>,
+}
+
+pub struct Source {
+    vni: Vni,
+    wanted: Option<Wanted>,
+    stage: Stage,
+    port: Option<Port>,
+    /// What the prober was last told.
+    plan: Option<TenantPlan>,
+    rival: Option<String>,
+    problem: Option<Problem>,
+    wake: Option<Time>,
+    /// Nothing is tried before this, whatever changes.
+    rests_until: Time,
+    backoff: Backoff,
+}
+
+impl Source {
+    pub fn new(vni: Vni) -> Self {
+        Self {
+            vni,
+            wanted: None,
+            stage: Stage::Down,
+            port: None,
+            plan: None,
+            rival: None,
+            problem: None,
+            wake: None,
+            rests_until: Time::ZERO,
+            backoff: Backoff::default(),
+        }
+    }
+
+    pub fn wanted(&self) -> Option<&Wanted> {
+        self.wanted.as_ref()
+    }
+
+    pub fn want(&mut self, wanted: Option<Wanted>) {
+        let source = |wanted: &Option<Wanted>| wanted.as_ref().map(|wanted| wanted.source);
+        if source(&self.wanted) != source(&wanted) {
+            (self.rests_until, self.rival, self.problem, self.wake) = Default::default();
+        }
+        self.wanted = wanted;
+        self.touch();
+    }
+
+    pub fn rival(&mut self, holder: String) {
+        if self.stage != Stage::Down {
+            self.rival = Some(holder);
+            self.touch();
+        }
+    }
+
+    /// Something that concerns it has changed.
+    pub fn touch(&mut self) {
+        let soonest = self.rests_until.max(clock::now());
+        self.wake = Some(self.wake.map_or(soonest, |wake| wake.min(soonest)));
+    }
+
+    pub fn wake(&self) -> Option<Time> {
+        self.wake
+    }
+
+    pub fn is_gone(&self) -> bool {
+        self.wanted.is_none() && self.wake.is_none()
+    }
+
+    pub fn state(&self) -> Option<(SourceState, Option<String>)> {
+        self.wanted.as_ref()?;
+        Some(match (self.problem.clone(), self.stage) {
+            (Some(Problem::Conflict(holder)), _) => (SourceState::Conflict, Some(holder)),
+            (Some(Problem::Waiting(cause)), _) => (SourceState::Waiting, Some(cause)),
+            (None, Stage::Advertised { .. }) => (SourceState::Advertised, None),
+            (None, _) => (SourceState::Waiting, None),
+        })
+    }
+
+    pub async fn step(&mut self, suspect: bool, parts: &mut Parts<'_>) {
+        self.wake = None;
+        let outcome = match self.wanted.clone() {
+            None => self.remove(parts).await,
+            Some(wanted) => self.advance(&wanted, suspect, parts).await,
+        };
+        if let Err(error) = outcome {
+            self.fail(&error, parts);
+            // Without its filter entries, the source must not stay advertised.
+            let _ = parts.fabric.kernel().withdraw(self.vni).await;
+        }
+    }
+
+    pub fn fail(&mut self, error: &anyhow::Error, parts: &mut Parts<'_>) {
+        self.stand_down(parts);
+        self.report(Problem::Waiting(format!("{error:#}")));
+        self.backoff.fail(clock::now(), LONGEST_RETRY);
+        self.rest_until(self.backoff.until());
+    }
+
+    async fn advance(
+        &mut self,
+        wanted: &Wanted,
+        suspect: bool,
+        parts: &mut Parts<'_>,
+    ) -> anyhow::Result<()> {
+        let vni = self.vni;
+        if suspect {
+            if let Some(plan) = self.plan.clone() {
+                self.tell(
+                    TenantPlan {
+                        impaired: true,
+                        ..plan
+                    },
+                    parts,
+                );
+            }
+            return Ok(());
+        }
+        if self
+            .port
+            .as_ref()
+            .is_some_and(|port| port.source != wanted.source)
+        {
+            self.remove(parts).await?;
+        }
+        // Our own last writes must not look like somebody's interference.
+        parts.fabric.sync().await;
+        let segment = match parts.fabric.view().segment(vni) {
+            Ok(segment) => segment.clone(),
+            Err(SegmentError::NotRead(_)) => {
+                self.stand_down(parts);
+                return Ok(());
+            }
+            Err(error) => {
+                return self
+                    .give_way(Problem::Waiting(error.to_string()), parts)
+                    .await;
+            }
+        };
+        let holder = parts.fabric.view().holder(vni, &wanted.source);
+        let rival = self.rival.take();
+        if let Some(holder) = holder.map(|holder| holder.to_string()).or(rival) {
+            return self.give_way(Problem::Conflict(holder), parts).await;
+        }
+        let port = self.set_up_port(wanted, &segment, parts).await?;
+
+        let now = clock::now();
+        let in_place = parts.fabric.view().is_advertised(vni, &wanted.source);
+        let (asked, until) = match self.stage {
+            Stage::Advertised { .. } if in_place => {
+                self.enter_filter(wanted, &segment, parts)?;
+                self.tell_stage(wanted, &segment, parts);
+                return Ok(());
+            }
+            Stage::Advertised { .. } => {
+                tracing::warn!(
+                    tenant = wanted.tenant,
+                    "the source's rows were removed; restoring them"
+                );
+                self.stand_down(parts);
+                (0, now)
+            }
+            Stage::Down if in_place => (CHALLENGES.len(), now),
+            Stage::Down => (0, now),
+            Stage::Asking { asked, until } => (asked, until),
+        };
+        if now < until {
+            self.wake = Some(until);
+        } else if let Some(&wait) = CHALLENGES.get(asked) {
+            let (asked, until) = (asked + 1, now + wait);
+            (self.stage, self.wake) = (Stage::Asking { asked, until }, Some(until));
+            self.tell_stage(wanted, &segment, parts);
+            parts.probe.plan(Plan::Challenge(vni));
+        } else {
+            self.advertise(wanted, &segment, port, in_place, parts)
+                .await?;
+        }
+        Ok(())
+    }
+
+    /// Opens the monitor port and puts it in the bridge, as far as that is not done.
+    async fn set_up_port(
+        &mut self,
+        wanted: &Wanted,
+        segment: &Segment,
+        parts: &mut Parts<'_>,
+    ) -> anyhow::Result<u32> {
+        let vni = self.vni;
+        let port = match &mut self.port {
+            Some(port) => port,
+            None => {
+                let tap = Tap::open(&port_name(vni), &wanted.source)?;
+                let (index, source) = (tap.index(), wanted.source);
+                parts.probe.send(Command::OpenPort(vni, tap));
+                self.port.insert(Port {
+                    index,
+                    source,
+                    segment: None,
+                })
+            }
+        };
+        let index = port.index;
+        if port.segment.as_ref() == Some(segment) && parts.fabric.view().port(vni) == Some(index) {
+            return Ok(index);
+        }
+        port.segment = Some(segment.clone());
+        // Probes may have been lost while it was out of the bridge.
+        self.stand_down(parts);
+        if let Err(error) = parts.fabric.kernel().join(index, segment).await {
+            self.close_port(parts).await?;
+            return Err(error.into());
+        }
+        parts.fabric.sync().await;
+        Ok(index)
+    }
+
+    async fn advertise(
+        &mut self,
+        wanted: &Wanted,
+        segment: &Segment,
+        port: u32,
+        adopted: bool,
+        parts: &mut Parts<'_>,
+    ) -> anyhow::Result<()> {
+        match parts.uplinks.summary().readiness {
+            Readiness::Ready => {}
+            // Every source is touched when that changes.
+            Readiness::Settling => return Ok(()),
+            Readiness::Failed(cause) => return self.give_way(Problem::Waiting(cause), parts).await,
+        }
+        self.enter_filter(wanted, segment, parts)?;
+        match parts
+            .fabric
+            .kernel()
+            .advertise(port, segment, &wanted.source)
+            .await
+        {
+            Err(netlink::Error::Conflict(holder)) => {
+                return self
+                    .give_way(Problem::Conflict(holder.to_string()), parts)
+                    .await;
+            }
+            other => other?,
+        }
+
+        let now = clock::now();
+        let spread_by = if adopted { now } else { now + SPREADING };
+        self.stage = Stage::Advertised { spread_by };
+        (self.problem, self.backoff) = Default::default();
+        self.tell_stage(wanted, segment, parts);
+        parts.board.set_ready(self.vni, true, now);
+        let receive = parts.uplinks.summary().receive;
+        tracing::info!(tenant = wanted.tenant, vni = %self.vni, adopted, %receive, "source advertised");
+        Ok(())
+    }
+
+    fn enter_filter(
+        &self,
+        wanted: &Wanted,
+        segment: &Segment,
+        parts: &mut Parts<'_>,
+    ) -> anyhow::Result<()> {
+        let udp_port = wanted.udp_port.unwrap_or(segment.udp_port);
+        let backends = || parts.board.backends(self.vni).collect();
+        parts.uplinks.enter(self.vni, udp_port, wanted, backends)
+    }
+
+    fn tell_stage(&mut self, wanted: &Wanted, segment: &Segment, parts: &mut Parts<'_>) {
+        let (view, uplinks) = (parts.fabric.view(), parts.uplinks.summary());
+        let plan = TenantPlan {
+            source: wanted.source,
+            stage: match self.stage {
+                Stage::Advertised { spread_by } => message::Stage::Probing { spread_by },
+                Stage::Down | Stage::Asking { .. } => message::Stage::Asking,
+            },
+            send: wanted.send,
+            udp_port: wanted.udp_port.unwrap_or(segment.udp_port),
+            local: segment.local,
+            flood: view.vteps(self.vni),
+            trusted: match wanted.any_vtep {
+                true => view.known_vteps(self.vni),
+                false => Vteps::default(),
+            },
+            filtered: uplinks.filtered,
+            impaired: uplinks.cut_off,
+        };
+        self.tell(plan, parts);
+    }
+
+    fn tell(&mut self, plan: TenantPlan, parts: &mut Parts<'_>) {
+        if self.plan.as_ref() != Some(&plan) {
+            self.plan = Some(plan.clone());
+            parts.probe.plan(Plan::Tenant(self.vni, Box::new(plan)));
+        }
+    }
+
+    /// Stops probing and answering, and lets the source's traffic past the filter again.
+    pub fn stand_down(&mut self, parts: &mut Parts<'_>) {
+        self.stage = Stage::Down;
+        parts.board.set_ready(self.vni, false, clock::now());
+        if self.plan.take().is_some() {
+            parts.probe.plan(Plan::Suspend(self.vni));
+        }
+        if let Err(error) = parts.uplinks.remove_source(self.vni) {
+            tracing::error!(vni = %self.vni, "{error:#}");
+        }
+    }
+
+    /// Stands down and withdraws what is still ours, until `problem` has passed.
+    async fn give_way(&mut self, problem: Problem, parts: &mut Parts<'_>) -> anyhow::Result<()> {
+        self.stand_down(parts);
+        if matches!(problem, Problem::Conflict(_)) {
+            self.rest_until(clock::now() + Duration::from_millis(fastrand::u64(CONFLICT_WAIT_MS)));
+        }
+        self.report(problem);
+        Ok(parts.fabric.kernel().withdraw(self.vni).await?)
+    }
+
+    async fn remove(&mut self, parts: &mut Parts<'_>) -> anyhow::Result<()> {
+        if self.plan.take().is_some() {
+            // The last RSTs need the port.
+            parts.probe.plan(Plan::Suspend(self.vni));
+            parts.probe.ask(Command::Sync).await;
+        }
+        parts.fabric.kernel().withdraw(self.vni).await?;
+        self.stand_down(parts);
+        self.close_port(parts).await?;
+        tracing::info!(vni = %self.vni, "source withdrawn");
+        Ok(())
+    }
+
+    async fn close_port(&mut self, parts: &mut Parts<'_>) -> anyhow::Result<()> {
+        if self.port.take().is_some() {
+            parts.probe.send(Command::ClosePort(self.vni));
+        }
+        Ok(parts.fabric.kernel().remove_port(self.vni).await?)
+    }
+
+    fn rest_until(&mut self, until: Time) {
+        (self.rests_until, self.wake) = (until, Some(until));
+    }
+
+    fn report(&mut self, problem: Problem) {
+        if self.problem.as_ref() != Some(&problem) {
+            let (tenant, vni) = (self.wanted().map_or("", |wanted| &wanted.tenant), self.vni);
+            match &problem {
+                Problem::Waiting(cause) => {
+                    tracing::warn!(tenant, %vni, "source is waiting: {cause}")
+                }
+                Problem::Conflict(holder) => {
+                    tracing::error!(tenant, %vni, "source conflict: {holder}")
+                }
+            }
+            self.problem = Some(problem);
+        }
+    }
+}

@@ -1,0 +1,370 @@
+//! The NICs that face the fabric, and the filter on them.
+//!
+//! A NIC that has carried a route to a VTEP keeps the filter while it exists: replies may still come
+//! in on it, and detaching can reset it.
+
+mod entries;
+mod nic;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use evpulse_ebpf::{AttachMode, DropReason, Filter};
+use evpulse_engine::message::Plan;
+use evpulse_engine::{SendMode, Time, Vni};
+use evpulse_netlink::{Change, Fabric, Nic, View};
+
+use self::nic::Uplink;
+use super::backoff::Backoff;
+use super::desired::Wanted;
+use super::routes::Routes;
+use crate::clock;
+use crate::config::{Dataplane, XdpMode};
+use crate::probe::{Command, Probe};
+use crate::status::{NicStatus, Receive};
+
+/// Frames sent directly do not keep the kernel's next hops fresh; looking them up does.
+const REFRESH: Duration = Duration::from_secs(20);
+/// How long an earlier run's links are kept for NICs that this one has yet to find.
+const ADOPTION: Duration = Duration::from_secs(30);
+/// How long `auto` takes replies at the port after one got round the filter for no known reason.
+const LENIENCE: Duration = Duration::from_secs(60);
+
+const LONGEST_RETRY: Duration = Duration::from_secs(30);
+
+/// Whether a source may be advertised.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Readiness {
+    Ready,
+    Settling,
+    Failed(String),
+}
+
+/// What sources need to know of the uplinks.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Summary {
+    pub readiness: Readiness,
+    pub receive: Receive,
+    /// See [`evpulse_engine::message::TenantPlan::filtered`].
+    pub filtered: bool,
+    pub cut_off: bool,
+    /// Whether there is a filter to enter sources in.
+    loaded: bool,
+}
+
+pub struct Uplinks {
+    settings: Dataplane,
+    pin_dir: Option<PathBuf>,
+    vnis: BTreeSet<Vni>,
+    any_direct: bool,
+    routes: Routes,
+    nics: BTreeMap<u32, Uplink>,
+    filter: Option<Filter>,
+    /// Why the filter is not loaded, or a configured interface not found.
+    problem: Option<String>,
+    backoff: Backoff,
+    backends: usize,
+    /// The tenants, or their VTEPs, have changed.
+    regrouped: bool,
+    due: bool,
+    bypassed: bool,
+    lenient_until: Option<Time>,
+    refresh_at: Option<Time>,
+    adopt_until: Option<Time>,
+}
+
+impl Uplinks {
+    pub fn new(settings: &Dataplane, pin_dir: Option<PathBuf>) -> Self {
+        Self {
+            settings: settings.clone(),
+            adopt_until: pin_dir.as_ref().map(|_| clock::now() + ADOPTION),
+            pin_dir,
+            vnis: BTreeSet::new(),
+            any_direct: false,
+            routes: Routes::default(),
+            nics: BTreeMap::new(),
+            filter: None,
+            problem: None,
+            backoff: Backoff::default(),
+            backends: 0,
+            regrouped: false,
+            due: false,
+            bypassed: false,
+            lenient_until: None,
+            refresh_at: None,
+        }
+    }
+
+    /// If the settings differ in the filter, sources must have stood down.
+    pub fn configure(
+        &mut self,
+        settings: &Dataplane,
+        wanted: &BTreeMap<Vni, Wanted>,
+        probe: &mut Probe,
+    ) {
+        if self.settings.differs_in_filter(settings) {
+            self.drop_nics(|_| true, probe);
+            probe.send(Command::Faults(None));
+            (self.filter, self.problem, self.backoff) = Default::default();
+        }
+        self.settings = settings.clone();
+        self.vnis = wanted.keys().copied().collect();
+        self.any_direct = wanted
+            .values()
+            .any(|wanted| wanted.send == SendMode::Direct);
+        (self.regrouped, self.due) = (true, true);
+    }
+
+    pub fn notice(&mut self, change: &Change) {
+        match change {
+            Change::Segment(_) | Change::Vteps(_) => self.regrouped = true,
+            Change::Underlay => self.routes.doubt_all(),
+            Change::Resynced => {
+                self.regrouped = true;
+                self.routes.doubt_all();
+            }
+            Change::Neighbour(..) | Change::Mac(..) | Change::Lost => return,
+        }
+        self.due = true;
+    }
+
+    /// A reply from the fabric reached a monitor port.
+    pub fn bypassed(&mut self) {
+        (self.bypassed, self.due) = (true, true);
+    }
+
+    pub fn next_wake(&self) -> Option<Time> {
+        if self.due {
+            return Some(Time::ZERO);
+        }
+        let retries = self.nics.values().filter_map(Uplink::retry_at);
+        let reload = self.problem.as_ref().map(|_| self.backoff.until());
+        let timers = [
+            reload,
+            self.lenient_until,
+            self.refresh_at,
+            self.adopt_until,
+        ];
+        retries.chain(timers.into_iter().flatten()).min()
+    }
+
+    pub async fn step(&mut self, fabric: &Fabric, probe: &mut Probe) {
+        let now = clock::now();
+        let passed = |at: &mut Time| *at <= now;
+        self.lenient_until.take_if(passed);
+        if std::mem::take(&mut self.regrouped) {
+            self.routes.follow(&self.vnis, fabric.view(), probe);
+        }
+        if self.refresh_at.take_if(passed).is_some() {
+            self.routes.doubt_all();
+        }
+        if self.any_direct {
+            self.refresh_at.get_or_insert(now + REFRESH);
+        }
+        self.routes.read(fabric, probe).await;
+        self.due = !self.routes.is_current();
+
+        let extended = self.cover(fabric.view(), probe);
+        if std::mem::take(&mut self.bypassed)
+            && !extended
+            && self.settings.xdp_mode == XdpMode::Auto
+        {
+            self.lenient_until = Some(now + LENIENCE);
+        }
+        let nics = &self.nics;
+        let can_send = |index| nics.get(&index).is_some_and(|uplink| uplink.queues > 0);
+        self.routes.tell(can_send, probe);
+
+        let unneeded = self.attach_mode().is_none() || self.vnis.is_empty();
+        if self
+            .adopt_until
+            .take_if(|until| unneeded || passed(until))
+            .is_some()
+        {
+            let released = match (&mut self.filter, &self.pin_dir) {
+                (Some(filter), _) => filter.release_unused(),
+                (None, Some(pin_dir)) => Filter::cleanup(pin_dir),
+                (None, None) => Ok(()),
+            };
+            if let Err(error) = released {
+                tracing::warn!("cannot remove an earlier run's filter: {error}");
+            }
+        }
+    }
+
+    fn attach_mode(&self) -> Option<AttachMode> {
+        match self.settings.xdp_mode {
+            XdpMode::Auto | XdpMode::Native => Some(AttachMode::Native),
+            XdpMode::Generic => Some(AttachMode::Generic),
+            XdpMode::Off => None,
+        }
+    }
+
+    /// Puts the filter on every NIC that needs it, and says whether it now covers more than it did.
+    fn cover(&mut self, view: &View, probe: &mut Probe) -> bool {
+        let Some(mode) = self.attach_mode().filter(|_| !self.vnis.is_empty()) else {
+            self.drop_nics(|_| true, probe);
+            self.problem = None;
+            return false;
+        };
+        if self.filter.is_some() || self.backoff.until() <= clock::now() {
+            let problem = self.load(probe).and_then(|()| self.find_nics(view, probe));
+            self.set_problem(problem.err().map(|error| format!("{error:#}")));
+        }
+        let Some(filter) = &mut self.filter else {
+            return false;
+        };
+        let zero_copy = self.settings.zero_copy;
+        let uplinks = self.nics.values_mut();
+        uplinks.fold(false, |more, uplink| {
+            uplink.cover(filter, mode, zero_copy, probe) | more
+        })
+    }
+
+    fn set_problem(&mut self, problem: Option<String>) {
+        match &problem {
+            Some(cause) => {
+                if problem != self.problem {
+                    tracing::warn!("no XDP: {cause}");
+                }
+                self.backoff.fail(clock::now(), LONGEST_RETRY);
+            }
+            None => self.backoff = Backoff::default(),
+        }
+        self.problem = problem;
+    }
+
+    fn load(&mut self, probe: &mut Probe) -> anyhow::Result<()> {
+        if self.filter.is_none() {
+            let mut filter = Filter::load(self.pin_dir.as_deref())?;
+            filter.reserve(self.backends)?;
+            probe.send(Command::Faults(Some(filter.faults())));
+            self.filter = Some(filter);
+            evpulse_ebpf::release_free_memory();
+        }
+        Ok(())
+    }
+
+    fn find_nics(&mut self, view: &View, probe: &mut Probe) -> anyhow::Result<()> {
+        self.drop_nics(
+            |nic| {
+                view.link(&nic.name)
+                    .is_none_or(|link| link.index != nic.index)
+            },
+            probe,
+        );
+        let (mut found, mut outcome) = (Vec::new(), Ok(()));
+        for name in &self.settings.interfaces {
+            match view.nics(name) {
+                Ok(nics) => found.extend(nics),
+                Err(error) => outcome = Err(error.into()),
+            }
+        }
+        if self.settings.interfaces.is_empty() {
+            found.extend(self.routes.nics().cloned());
+        }
+        for nic in found {
+            if view
+                .link(&nic.name)
+                .is_some_and(|link| link.index == nic.index)
+            {
+                self.nics
+                    .entry(nic.index)
+                    .or_insert_with(|| Uplink::new(nic));
+            }
+        }
+        outcome
+    }
+
+    fn drop_nics(&mut self, gone: impl Fn(&Nic) -> bool, probe: &mut Probe) {
+        for (index, uplink) in self.nics.extract_if(.., |_, uplink| gone(&uplink.nic)) {
+            probe.send(Command::CloseNic(index));
+            probe.plan(Plan::Excuse);
+            if let Some(Err(error)) = self.filter.as_mut().map(|filter| filter.detach(index)) {
+                tracing::warn!(nic = uplink.nic.name, "{error}");
+            }
+        }
+    }
+
+    pub fn summary(&self) -> Summary {
+        let uplinks = || self.nics.values();
+        let failure = self.problem.clone();
+        let failure = failure.or_else(|| uplinks().find_map(|uplink| uplink.problem.clone()));
+        let covered =
+            failure.is_none() && !self.nics.is_empty() && uplinks().all(Uplink::is_covered);
+        let readiness = match self.settings.xdp_mode {
+            XdpMode::Off => Readiness::Ready,
+            _ if covered => Readiness::Ready,
+            _ if self.due || uplinks().any(|uplink| uplink.settling) => Readiness::Settling,
+            XdpMode::Auto => Readiness::Ready,
+            XdpMode::Native | XdpMode::Generic => Readiness::Failed(failure.unwrap_or_else(|| {
+                "no route to a VTEP shows an uplink for the filter yet; dataplane.interfaces can name one".into()
+            })),
+        };
+        Summary {
+            readiness,
+            receive: self.receive(covered),
+            filtered: covered && self.lenient_until.is_none(),
+            cut_off: self.routes.cut_off(),
+            loaded: self.filter.is_some(),
+        }
+    }
+
+    fn receive(&self, covered: bool) -> Receive {
+        match self.attach_mode().filter(|_| covered) {
+            Some(AttachMode::Native) => Receive::XdpNative,
+            Some(AttachMode::Generic) => Receive::XdpGeneric,
+            None => Receive::Port,
+        }
+    }
+
+    pub fn statuses(&self) -> Vec<NicStatus> {
+        let statuses = self.nics.values().map(|uplink| NicStatus {
+            name: uplink.nic.name.clone(),
+            receive: self.receive(uplink.is_covered()),
+            queues: uplink.queues,
+            problem: uplink.problem.clone(),
+        });
+        statuses.collect()
+    }
+
+    pub fn warnings(&self) -> Vec<String> {
+        let summary = self.summary();
+        let unfiltered = self.attach_mode().is_none() || self.problem.is_some();
+        let unfiltered = unfiltered || self.nics.values().any(|uplink| !uplink.is_covered());
+        let warnings = [
+            self.problem.as_ref().map(|problem| format!("no XDP: {problem}")),
+            (unfiltered && summary.readiness == Readiness::Ready && !self.vnis.is_empty()).then(|| {
+                "replies are taken at the monitor port, where the VTEP that sent them cannot be checked".into()
+            }),
+            self.lenient_until.map(|_| {
+                "replies arrive on an interface without the filter, so the VTEP that sent them cannot \
+                 be checked; list every uplink in dataplane.interfaces".into()
+            }),
+            summary.cut_off.then(|| "this host has no way to any VTEP, so timeouts count against no backend".into()),
+        ];
+        warnings.into_iter().flatten().collect()
+    }
+
+    /// The filter's drops, by reason.
+    pub fn dropped(&self) -> BTreeMap<String, u64> {
+        let counters = self
+            .filter
+            .as_ref()
+            .map(Filter::counters)
+            .unwrap_or_default();
+        let count = |reason: DropReason| (reason.name().to_owned(), counters.dropped(reason));
+        DropReason::ALL.into_iter().map(count).collect()
+    }
+
+    pub fn retain(self) {
+        if let Some(filter) = self.filter {
+            filter.retain();
+        }
+    }
+
+    pub fn remove(self) -> anyhow::Result<()> {
+        Ok(self.filter.map_or(Ok(()), Filter::remove)?)
+    }
+}

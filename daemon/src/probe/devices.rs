@@ -1,0 +1,144 @@
+//! The descriptors that the probe thread reads and writes.
+
+use std::collections::btree_map::{BTreeMap, Entry};
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use evpulse_ebpf::{Socket, Tap};
+use evpulse_engine::Vni;
+use evpulse_engine::prober::{Egress, Wire};
+use rustix::event::epoll::{self, EventData, EventFlags};
+
+/// The monitor ports, with an epoll set that says which have frames.
+pub struct Ports {
+    pub epoll: OwnedFd,
+    taps: BTreeMap<Vni, Port>,
+}
+
+pub struct Port {
+    pub tap: Arc<Tap>,
+    /// How often frames were left unread, to give other tenants their turn.
+    pub backlogs: u64,
+}
+
+impl Ports {
+    pub fn new() -> io::Result<Self> {
+        Ok(Self {
+            epoll: epoll::create(epoll::CreateFlags::CLOEXEC)?,
+            taps: BTreeMap::new(),
+        })
+    }
+
+    pub fn open(&mut self, vni: Vni, tap: Tap) {
+        let key = EventData::new_u64(vni.get().into());
+        if let Err(error) = epoll::add(&self.epoll, &tap, key, EventFlags::IN) {
+            tracing::error!(%vni, %error, "cannot watch the monitor port");
+        }
+        let tap = Arc::new(tap);
+        self.taps.insert(vni, Port { tap, backlogs: 0 });
+    }
+
+    /// Closing the descriptor takes it out of the epoll set.
+    pub fn close(&mut self, vni: Vni) {
+        self.taps.remove(&vni);
+    }
+
+    pub fn get_mut(&mut self, vni: Vni) -> Option<&mut Port> {
+        self.taps.get_mut(&vni)
+    }
+}
+
+/// An AF_XDP socket.
+pub struct Queue {
+    pub nic: u32,
+    pub socket: Box<Socket>,
+    pub frames: u32,
+}
+
+pub struct Devices {
+    pub ports: Ports,
+    /// Each NIC's first queue is the one that sends.
+    pub queues: Vec<Queue>,
+    /// UDP sockets, by the address that they are bound to.
+    tunnels: BTreeMap<IpAddr, UdpSocket>,
+    /// A frame was lost since the last flush.
+    lost: bool,
+}
+
+impl Devices {
+    pub fn new() -> io::Result<Self> {
+        Ok(Self {
+            ports: Ports::new()?,
+            queues: Vec::new(),
+            tunnels: BTreeMap::new(),
+            lost: false,
+        })
+    }
+
+    /// Sends the frames queued on sockets; false if any did not leave.
+    pub fn flush(&mut self) -> bool {
+        for queue in &mut self.queues {
+            self.lost |= queue.socket.flush().is_err();
+        }
+        !std::mem::take(&mut self.lost)
+    }
+
+    fn send_on_nic(&mut self, nic: u32, frame: &[u8]) -> bool {
+        let Some(queue) = self.queues.iter_mut().find(|queue| queue.nic == nic) else {
+            return false;
+        };
+        let write = |buffer: &mut [u8]| {
+            buffer[..frame.len()].copy_from_slice(frame);
+            frame.len()
+        };
+        queue.socket.push(write) || {
+            self.lost |= queue.socket.flush().is_err();
+            queue.socket.push(write)
+        }
+    }
+
+    fn send_by_udp(
+        &mut self,
+        from: Option<IpAddr>,
+        to: SocketAddr,
+        payload: &[u8],
+    ) -> io::Result<()> {
+        let from = from.unwrap_or(match to {
+            SocketAddr::V4(_) => Ipv4Addr::UNSPECIFIED.into(),
+            SocketAddr::V6(_) => Ipv6Addr::UNSPECIFIED.into(),
+        });
+        let socket = match self.tunnels.entry(from) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(place) => {
+                let socket = UdpSocket::bind((from, 0))?;
+                socket.set_nonblocking(true)?;
+                // Nothing is ever read from it.
+                rustix::net::sockopt::set_socket_recv_buffer_size(&socket, 0)?;
+                place.insert(socket)
+            }
+        };
+        socket.send_to(payload, to).map(drop)
+    }
+}
+
+impl Wire for Devices {
+    fn send(&mut self, egress: Egress, frame: &[u8]) -> bool {
+        match egress {
+            Egress::Port(vni) => {
+                let port = self.ports.taps.get(&vni);
+                port.is_some_and(|port| port.tap.send(frame).is_ok())
+            }
+            Egress::Nic(nic) => self.send_on_nic(nic, frame),
+            Egress::Tunnel { from, to } => match self.send_by_udp(from, to, frame) {
+                Ok(()) => true,
+                // The underlay has no way to that VTEP, which is no fault of this host's.
+                Err(error) => matches!(
+                    error.kind(),
+                    io::ErrorKind::NetworkUnreachable | io::ErrorKind::HostUnreachable
+                ),
+            },
+        }
+    }
+}
