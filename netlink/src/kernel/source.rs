@@ -138,6 +138,11 @@ impl Call<'_> {
             Some(row) if row.device == port && Binding::of(&row) == Binding::Pinned => {
                 return Ok(true);
             }
+            Some(row) if row.device == port && Binding::of(&row) == Binding::Learnt => {
+                let vlan = segment.vlan;
+                self.delete(Selector::Bridged { port, vlan, mac })?;
+                return Ok(false);
+            }
             Some(row) if Binding::of(&row) == Binding::Own => {
                 let device = self.device_name(row.device);
                 Holder::HostMac { mac, device }

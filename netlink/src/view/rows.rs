@@ -38,8 +38,7 @@ pub(crate) enum Binding {
 impl Binding {
     pub fn of(row: &Entry) -> Self {
         match () {
-            () if row.is_external() => Self::Learnt,
-            () if row.is_permanent() => Self::Own,
+            () if row.is_permanent() && !row.is_external() => Self::Own,
             () if row.is_static() && row.is_sticky() => Self::Pinned,
             () => Self::Learnt,
         }
@@ -86,6 +85,27 @@ pub(super) struct Neighbour {
     suspect: bool,
 }
 
+impl Neighbour {
+    fn after(known: Option<&Self>, entry: &Entry) -> Option<Self> {
+        let mac = entry.resolved()?;
+        // We never change the MAC of an entry. Whoever did has taken it over, mark and all.
+        let taken_over = known.is_some_and(|known| match known.origin {
+            Origin::Marked => known.mac != mac,
+            Origin::Permanent => true,
+            Origin::Learnt | Origin::Installed => false,
+        });
+        let origin = match Origin::of(entry) {
+            Origin::Marked if taken_over => Origin::Permanent,
+            origin => origin,
+        };
+        Some(Self {
+            mac,
+            origin,
+            suspect: false,
+        })
+    }
+}
+
 #[derive(Default)]
 pub(super) struct Rows {
     pub macs: BTreeMap<Mac, MacRows>,
@@ -122,22 +142,14 @@ impl Rows {
                 None => self.flood.remove(&vtep).is_some(),
             },
             Key::Neighbour(ip) => {
-                let new = entry.and_then(|entry| Some((entry.resolved()?, Origin::of(entry))));
+                let known = self.neighbours.get(&ip);
+                let new = entry.and_then(|entry| Neighbour::after(known, entry));
                 let old = match new {
-                    Some((mac, origin)) => {
-                        let suspect = false;
-                        self.neighbours.insert(
-                            ip,
-                            Neighbour {
-                                mac,
-                                origin,
-                                suspect,
-                            },
-                        )
-                    }
+                    Some(new) => self.neighbours.insert(ip, new),
                     None => self.neighbours.remove(&ip),
                 };
-                old.map(|old| (old.mac, old.origin)) != new
+                let content = |row: Neighbour| (row.mac, row.origin);
+                old.map(content) != new.map(content)
             }
         }
     }
