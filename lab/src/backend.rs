@@ -12,7 +12,7 @@ use crate::listener::Service;
 use crate::lock;
 use crate::netns::Netns;
 use crate::plan::{self, Family, Mac, VNI};
-use crate::wait::{PATIENCE, wait_for};
+use crate::wait::{PATIENCE, wait_for, wait_until};
 
 /// IEEE 802's EtherType for local experiments, which no stack acts on.
 const EXPERIMENTAL_ETHERTYPE: [u8; 2] = [0x88, 0xb5];
@@ -269,7 +269,7 @@ impl Backend {
     }
 
     /// Migrates it, with its listeners and connections. The new route replaces the old one with
-    /// no withdrawal in between.
+    /// no withdrawal in between, if [`moves_without_a_gap`](crate::Routing::moves_without_a_gap).
     pub fn move_to(&self, host: u8) -> Result<()> {
         let old = self.place();
         let new = Place::new(host, old.moves + 1, old.mac);
@@ -279,6 +279,9 @@ impl Backend {
             old.host_port
         );
         self.host().netns().bridge(&deafen)?;
+        if !self.0.fabric.options.routing.moves_without_a_gap() {
+            self.withdraw()?;
+        }
         self.netns()
             .ip(&format!("address flush dev {}", old.interface()))?;
         self.plug_in(&new)?;
@@ -316,6 +319,21 @@ impl Backend {
 
     pub(crate) fn hang_up(&self) {
         self.0.service.hang_up();
+    }
+
+    /// Makes its host forget its MAC, and waits until the others have too.
+    fn withdraw(&self) -> Result<()> {
+        let (port, mac) = (self.host_port(), self.mac());
+        self.host()
+            .netns()
+            .ip(&format!("link set {port} nomaster"))?;
+        self.0.fabric.hosts.iter().try_for_each(|host| {
+            wait_until(
+                &format!("{} to forget {mac}", host.name()),
+                PATIENCE,
+                || Ok(host.is_dead() || host.vteps_of(self.0.vni, mac)?.is_empty()),
+            )
+        })
     }
 
     fn place(&self) -> Place {

@@ -7,6 +7,7 @@ use anyhow::Result;
 use crate::netns::Netns;
 use crate::options::Options;
 use crate::plan;
+use crate::routing::{Router, Routing};
 
 const SHARED_BRIDGE: &str = "br0";
 const SHARED_VXLAN: &str = "vx0";
@@ -68,7 +69,13 @@ pub(crate) fn add_shared(netns: &Netns, host: u8, options: &Options) -> Result<(
 }
 
 /// Makes the devices of any number of tenants, with one run of each tool.
-pub(crate) fn add_tenants(netns: &Netns, host: u8, vnis: &[u32], options: &Options) -> Result<()> {
+pub(crate) fn add_tenants(
+    netns: &Netns,
+    host: u8,
+    vnis: &[u32],
+    router: &dyn Router,
+    options: &Options,
+) -> Result<()> {
     let (mut links, mut vlans) = (String::new(), String::new());
     for &vni in vnis {
         let (interface, vxlan) = (Bridging::interface(vni), options.bridging.vxlan(vni));
@@ -77,7 +84,12 @@ pub(crate) fn add_tenants(netns: &Netns, host: u8, vnis: &[u32], options: &Optio
         match options.bridging {
             Bridging::PerTenant => {
                 links += &add_bridge(&interface, mac, "", options);
-                links += &fixed(&interface);
+                if options.routing == Routing::ZebraRs {
+                    netns.ip(&std::mem::take(&mut links))?;
+                }
+                if !router.make_vxlan(&vxlan, &interface, vni)? {
+                    links += &fixed(&interface);
+                }
                 continue;
             }
             Bridging::VlanAware => {

@@ -114,7 +114,7 @@ impl Host {
 
     /// As [`add_tenant`](Self::add_tenant), quickly for many.
     pub fn add_tenants(&self, vnis: &[u32]) -> Result<()> {
-        bridging::add_tenants(&self.netns, self.number, vnis, &self.options)
+        bridging::add_tenants(&self.netns, self.number, vnis, self.router(), &self.options)
     }
 
     /// Makes an interface of this host a port of a tenant's bridge, and brings it up.

@@ -13,7 +13,7 @@ use crate::host::Host;
 use crate::lock;
 use crate::netns::Netns;
 use crate::options::{LabBuilder, Options};
-use crate::plan::{HOSTS, Mac, SPINE, VNI};
+use crate::plan::{self, HOSTS, Mac, SPINE, VNI};
 use crate::routing::{Node, Router, Routing};
 use crate::underlay;
 use crate::wait::{PATIENCE, wait_for, wait_until};
@@ -145,9 +145,16 @@ impl Lab {
 
     /// Adds a tenant to every host, and waits until each floods to all the others.
     pub fn add_tenant(&self, vni: u32) -> Result<()> {
-        self.hosts()
-            .iter()
-            .try_for_each(|host| host.add_tenant(vni))?;
+        // zebra-rs never installs a route that came before its VNI, so the spine waits.
+        let hold = self.routing() == Routing::ZebraRs;
+        self.spine_router.pause(hold)?;
+        for host in self.hosts() {
+            host.add_tenant(vni)?;
+            if hold {
+                host.wait_route(plan::bridge_mac(host.number(), vni), None)?;
+            }
+        }
+        self.spine_router.pause(false)?;
         self.wait_converged(vni)
     }
 

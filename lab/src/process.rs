@@ -41,6 +41,11 @@ impl Process {
             .with_context(|| format!("cannot signal process {}", self.pid()))
     }
 
+    /// Freezes it, or lets it go on.
+    pub fn pause(&self, on: bool) -> Result<()> {
+        self.signal(if on { Signal::STOP } else { Signal::CONT })
+    }
+
     /// How the process ended, or `None` while it runs.
     pub fn exit_status(&mut self) -> Result<Option<ExitStatus>> {
         Ok(self.child.try_wait()?)

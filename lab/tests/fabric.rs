@@ -108,10 +108,10 @@ fn routes_follow_a_backend_that_moves_changes_its_mac_and_goes() -> Result<()> {
     wait_until("the last move", PATIENCE, || {
         Ok(monitor.log().contains(&last_move))
     })?;
-    assert!(
-        !monitor
-            .log()
-            .contains(&format!("Deleted {}", backend.mac()))
+    let deleted = format!("Deleted {}", backend.mac());
+    assert_eq!(
+        !monitor.log().contains(&deleted),
+        lab.routing().moves_without_a_gap()
     );
 
     backend.set_mac(Mac([2, 0, 0, 0, 0xaa, 0x12]))?;

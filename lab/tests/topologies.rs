@@ -81,10 +81,11 @@ fn a_multihomed_backend_is_reached_through_both_leaves_and_then_through_one() ->
     let near = lab.add_backend(1, 11)?;
     let pair = lab.add_pair(Redundancy::Multihomed, 23)?;
     let host = lab.host(1).netns();
+    let vtep = |row: &&str| row.contains(" via ") && row.contains(" fdb");
     let group_has = |count: usize| {
         wait_for("the nexthop group", PATIENCE, || {
             let nexthops = host.ip("nexthop show")?;
-            ensure!(nexthops.matches("link fdb").count() == count, "{nexthops}");
+            ensure!(nexthops.lines().filter(vtep).count() == count, "{nexthops}");
             let rows = host.bridge("fdb show")?;
             ensure!(rows.contains(" nhid "), "{rows}");
             Ok(())

@@ -17,14 +17,16 @@ use crate::underlay::{MOST_UPLINKS, Uplink};
 use crate::wait::{PATIENCE, wait_for};
 
 const DAEMONS_DIR: &str = "/usr/lib/frr";
-/// Each daemon makes a folder in /var/tmp, which it would leave behind when it is killed, and
-/// newer ones keep state in /var/lib. They also read schemas from the /usr/share of their build.
+/// Whatever its options say, FRR leaves files in /var/tmp and /var/lib, looks for its siblings in
+/// /run/frr, and reads /etc/frr and the schemas in /usr/share.
 const WITH_PRIVATE_FOLDERS: &str = r#"
-    share=$1
-    shift
-    mount -n --bind "$share" /usr/share
+    mkdir -p /run/frr
+    mount -n --bind "$1" /run/frr
+    mount -n --bind "$2" /usr/share
     mount -n -t tmpfs tmpfs /var/tmp
     mount -n --bind /var/tmp /var/lib
+    mount -n --bind /var/tmp /etc/frr
+    shift 2
     exec "$@""#;
 
 pub(super) struct Frr {
@@ -51,16 +53,18 @@ impl Frr {
             share,
             daemons: Vec::new(),
         };
+        let mut zebra_config = "";
+        if frr.programs.join("mgmtd").exists() {
+            // Without it, zebra tries a hundred times a second to send it news.
+            frr.start_daemon(node, "mgmtd", &[], "")?;
+        } else if node.options.unnumbered {
+            // After a link returns, FRR 8 does not put it back into the kernel's nexthop group.
+            zebra_config = "no zebra nexthop kernel enable\n";
+        }
         // The netlink buffer holds a burst of many thousands of routes.
-        frr.start_daemon(
-            node,
-            "zebra",
-            &["--nl-bufsize", "90000000"],
-            zebra_config(node),
-        )?;
+        frr.start_daemon(node, "zebra", &["--nl-bufsize", "90000000"], zebra_config)?;
         if node.options.bfd {
-            let control = frr.dir.join("bfdd.sock");
-            frr.start_daemon(node, "bfdd", &["--bfdctl", &control.to_string_lossy()], "")?;
+            frr.start_daemon(node, "bfdd", &[], "")?;
         }
         frr.start_daemon(node, "bgpd", &[], &bgp_config(node))?;
         Ok(frr)
@@ -80,10 +84,15 @@ impl Frr {
 
         let mut command = node.netns.command("sh");
         command.args(["-ec", WITH_PRIVATE_FOLDERS, "sh"]);
-        command.arg(&self.share).arg(self.programs.join(name));
+        command
+            .arg(&self.dir)
+            .arg(&self.share)
+            .arg(self.programs.join(name));
         command.args(["--vty_port", "0", "--limit-fds", "256"]);
         command.args(["--log", "stdout", "--log-level", "warnings"]);
-        command.arg("--config_file").arg(config_file);
+        if name != "mgmtd" {
+            command.arg("--config_file").arg(config_file);
+        }
         command
             .arg("--pid_file")
             .arg(self.dir.join(format!("{name}.pid")));
@@ -143,6 +152,10 @@ impl Router for Frr {
         Ok(peers.iter().filter(|peer| peer["status"] == "up").count())
     }
 
+    fn pause(&self, on: bool) -> Result<()> {
+        self.daemons.iter().try_for_each(|daemon| daemon.pause(on))
+    }
+
     fn command(&self, lines: &str) -> Result<String> {
         self.vty("bgpd", lines)
     }
@@ -176,15 +189,6 @@ fn collect_routes(json: &Value, routes: &mut Vec<MacRoute>) {
     let items = json.as_array().into_iter().flatten();
     for child in items.chain(json.as_object().into_iter().flat_map(|map| map.values())) {
         collect_routes(child, routes);
-    }
-}
-
-fn zebra_config(node: &Node<'_>) -> &'static str {
-    // After a link returns, FRR 8 does not put it back into the kernel's nexthop group.
-    if node.options.unnumbered && node.options.routing == Routing::Frr {
-        "no zebra nexthop kernel enable\n"
-    } else {
-        ""
     }
 }
 

@@ -37,6 +37,14 @@ pub trait Router: Send + Sync {
 
     /// Runs commands in the daemon's own language, one a line, and returns the output.
     fn command(&self, lines: &str) -> Result<String>;
+
+    /// Freezes it, or lets it go on.
+    fn pause(&self, on: bool) -> Result<()>;
+
+    /// Makes the VXLAN device `name` on `bridge`, if it must be the one to do so; says if it did.
+    fn make_vxlan(&self, _name: &str, _bridge: &str, _vni: u32) -> Result<bool> {
+        Ok(false)
+    }
 }
 
 /// An EVPN Type-2 (MAC/IP advertisement) route.
@@ -103,6 +111,11 @@ impl Routing {
             Self::Frr | Self::Frr10 => true,
             Self::ZebraRs => false,
         }
+    }
+
+    /// Whether a MAC's FDB row outlives the withdrawal of one of its two routes, as in a move.
+    pub fn moves_without_a_gap(self) -> bool {
+        self != Self::ZebraRs
     }
 
     pub(crate) fn vtep_family(self) -> Family {

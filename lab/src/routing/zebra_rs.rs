@@ -1,6 +1,7 @@
 //! The user's zebra-rs as a node's routing daemon.
 
 use std::fs;
+use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -10,13 +11,16 @@ use serde_json::Value;
 
 use super::{AS_NUMBER, MacRoute, Node, Router};
 use crate::netns::Netns;
+use crate::options::Options;
 use crate::process::{self, Process};
 use crate::wait::{PATIENCE, wait_for};
 
 pub(super) struct ZebraRs {
     netns: Netns,
     vtyctl: PathBuf,
-    _daemon: Process,
+    vtep: IpAddr,
+    options: Options,
+    daemon: Process,
 }
 
 /// A row of `show bgp evpn`.
@@ -37,6 +41,7 @@ impl ZebraRs {
         // Where this folder is absent, zebra-rs looks where its package puts the schemas.
         command.arg("--yang-path");
         command.arg(program.with_file_name("yang"));
+        command.env("RUST_LOG", "error").env("NO_COLOR", "1");
         let mut daemon = node.netns.spawn("zebra-rs", &mut command)?;
 
         let role = node.netns.role();
@@ -52,7 +57,9 @@ impl ZebraRs {
         Ok(Self {
             netns: node.netns.clone(),
             vtyctl,
-            _daemon: daemon,
+            vtep: node.loopback(),
+            options: node.options.clone(),
+            daemon,
         })
     }
 
@@ -85,6 +92,32 @@ impl Router for ZebraRs {
             }
         };
         lines.lines().map(str::trim).map(run).collect()
+    }
+
+    fn pause(&self, on: bool) -> Result<()> {
+        self.daemon.pause(on)
+    }
+
+    fn make_vxlan(&self, name: &str, bridge: &str, vni: u32) -> Result<bool> {
+        // Where the kernel can filter VLANs, zebra-rs turns that on and maps VLAN 1 to the VNI,
+        // which works only with the `external` device that it makes itself.
+        let filter = format!("link set {bridge} type bridge vlan_filtering 1");
+        if self.netns.ip(&filter).is_err() {
+            return Ok(false);
+        }
+        let keys = [
+            format!("vni {vni}"),
+            format!("local-address {}", self.vtep),
+            format!("dest-port {}", self.options.udp_port),
+            format!("bridge {bridge}"),
+        ];
+        let lines = keys.map(|key| format!("set vxlan {name} {key}\n")).concat();
+        ask(&self.netns, &self.vtyctl, &["apply", "--command", &lines])?;
+        let resize = format!("link set {name} mtu {}", self.options.tenant_mtu());
+        wait_for(&format!("zebra-rs to make {name}"), PATIENCE, || {
+            self.netns.ip(&resize)
+        })?;
+        Ok(true)
     }
 }
 
