@@ -46,6 +46,8 @@ impl Table {
         }
         let (mac, vlan, vni) = (entry.mac?, entry.vlan, entry.source_vni);
         match entry.master {
+            // Older kernels follow each event of a VXLAN device with a copy that names no VTEP.
+            None if entry.target().is_none() => None,
             None if mac == Mac::ZERO => Some((Self::Vxlan { index, vni }, Key::Flood(entry.ip?))),
             _ if !mac.is_unicast() => None,
             None => Some((Self::Vxlan { index, vni }, Key::Tunnelled(mac))),
