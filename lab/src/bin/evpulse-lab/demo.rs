@@ -1,6 +1,6 @@
 //! The demo. Each step checks what it shows, so the demo is a test too.
 
-use std::io::IsTerminal;
+use std::io::{self, IsTerminal};
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
@@ -49,6 +49,7 @@ pub fn run() -> Result<()> {
     show_requests(&scene, None)?;
 
     fail_and_recover(&scene, &daemon, &scene.backends[1])?;
+    freeze_and_resume(&scene, &daemon)?;
 
     heading("evpulse stops, and the lab is removed");
     daemon.stop()?;
@@ -102,6 +103,27 @@ fn fail_and_recover(scene: &Scene, daemon: &Daemon, victim: &Backend) -> Result<
     show_requests(scene, None)
 }
 
+fn freeze_and_resume(scene: &Scene, daemon: &Daemon) -> Result<()> {
+    heading("evpulse itself freezes, and its results expire in the kernel");
+    daemon.freeze()?;
+    let start = Instant::now();
+    for vip in Family::BOTH.map(frontend) {
+        wait_until(&format!("{vip} to refuse requests"), PATIENCE, || {
+            let Err(error) = scene.client.request(vip) else {
+                return Ok(false);
+            };
+            Ok(error.downcast::<io::Error>()?.kind() == io::ErrorKind::ConnectionRefused)
+        })?;
+    }
+    show(&format!(
+        "After {:.1?} the VIP refuses requests rather than trust old results.\n\
+         (A pool with when_stale = \"last\" would keep serving.) evpulse resumes:\n\n",
+        start.elapsed()
+    ));
+    daemon.resume()?;
+    show_requests(scene, None)
+}
+
 fn show_source_routes(lab: &Lab, witness: &Host) -> Result<()> {
     let ips = if lab.routing().advertises_ips() {
         SOURCE_IPS.map(Some).to_vec()
@@ -111,7 +133,8 @@ fn show_source_routes(lab: &Lab, witness: &Host) -> Result<()> {
     for ip in ips {
         witness.wait_route(SOURCE_MAC, ip)?;
     }
-    let routes = witness.router().mac_routes()?;
+    let mut routes = witness.router().mac_routes()?;
+    routes.sort_by_key(|route| route.ip);
     for route in routes
         .iter()
         .filter(|route| route.mac == SOURCE_MAC.to_string())
@@ -156,7 +179,7 @@ fn show_requests(scene: &Scene, dead: Option<&Backend>) -> Result<()> {
 }
 
 fn heading(text: &str) {
-    if std::io::stdout().is_terminal() && std::env::var_os("NO_COLOR").is_none() {
+    if io::stdout().is_terminal() && std::env::var_os("NO_COLOR").is_none() {
         println!("\n\x1b[1m==> {text}\x1b[0m\n");
     } else {
         println!("\n==> {text}\n");
