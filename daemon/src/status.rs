@@ -20,6 +20,9 @@ pub struct Status {
     pub tenants: Vec<TenantStatus>,
     pub pools: Vec<PoolReport>,
     pub nics: Vec<NicStatus>,
+    /// Sent since the daemon started.
+    pub probes: u64,
+    pub lag: Lag,
     pub replies: Replies,
     /// Frames that were not taken as replies, by reason.
     pub rejected: BTreeMap<String, u64>,
@@ -121,6 +124,14 @@ pub struct NicStatus {
     /// The receive queues that have a socket.
     pub queues: u32,
     pub problem: Option<String>,
+}
+
+/// How long after their due time probes were sent.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Lag {
+    pub bounds_ms: Vec<u64>,
+    /// How many were within each bound and not the one before, and last how many beyond all.
+    pub counts: Vec<u64>,
 }
 
 /// Valid replies, by where they were taken.

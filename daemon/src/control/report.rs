@@ -3,15 +3,15 @@
 use std::time::Duration;
 
 use evpulse_engine::board::BackendView;
-use evpulse_engine::message::Reject;
+use evpulse_engine::message::{self, Reject};
 use evpulse_engine::{Policy, Time, selection};
 
 use super::Control;
 use crate::clock;
 use crate::config::Tenant;
 use crate::status::{
-    BackendStatus, OutputStatus, PathStatus, PoolReport, Replies, Serving, SourceState, Status,
-    TenantStatus,
+    BackendStatus, Lag, OutputStatus, PathStatus, PoolReport, Replies, Serving, SourceState,
+    Status, TenantStatus,
 };
 
 /// Heartbeats come each second.
@@ -51,6 +51,11 @@ impl Control {
             tenants: self.config.tenants.iter().map(|t| self.tenant(t)).collect(),
             pools,
             nics: self.uplinks.statuses(),
+            probes: self.tally.probes,
+            lag: Lag {
+                bounds_ms: message::Lag::BOUNDS_MS.to_vec(),
+                counts: self.tally.lag.counts.to_vec(),
+            },
             replies: Replies {
                 xdp: self.tally.nic_replies,
                 port: self.tally.port_replies,
