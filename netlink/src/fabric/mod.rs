@@ -32,7 +32,7 @@ const MAX_AUDIT_DELAY: Duration = Duration::from_secs(3600);
 const RTM_NEWVLAN: u16 = 112;
 const RTM_DELVLAN: u16 = 113;
 
-/// The kernel's tables, followed. It makes progress only while [`changed`](Self::changed) is polled.
+/// The kernel's tables, followed. It advances only while [`changed`](Self::changed) is polled.
 pub struct Fabric {
     listener: Listener,
     /// Whether events may still be waiting.
@@ -57,7 +57,7 @@ struct Tracker {
     audit: Audit,
 }
 
-/// VNIs whose dumps all raced with changes and may lack a row. They are read again, ever less often.
+/// VNIs whose dumps all raced and may lack a row. They are re-read, ever more rarely.
 #[derive(Default)]
 struct Audit {
     vnis: BTreeSet<Vni>,
@@ -97,7 +97,7 @@ impl Fabric {
         (self.listener.set_buffer(bytes)).to(|| "size the netlink receive buffer".into())
     }
 
-    /// Replaces the set of VNIs whose rows are kept. A [`Change::Segment`] follows for each new one.
+    /// Sets the VNIs whose rows are kept. A [`Change::Segment`] follows for each new one.
     pub fn watch(&mut self, vnis: impl IntoIterator<Item = Vni>) {
         let Tracker { view, changes, .. } = &mut self.tracker;
         view.watch(&vnis.into_iter().collect(), changes);
@@ -151,7 +151,9 @@ impl Fabric {
         let due = tracker.due();
         tokio::select! {
             biased;
-            topology = tracker.survey.next() => tracker.view.set_topology(topology, &mut tracker.changes),
+            topology = tracker.survey.next() => {
+                tracker.view.set_topology(topology, &mut tracker.changes);
+            }
             piece = or_never(tracker.round.as_mut().map(Round::next_piece)) => tracker.take(piece),
             () = async {}, if ready => {}
             () = self.listener.wait() => {}

@@ -107,7 +107,9 @@ impl Call<'_> {
         neighbours: &[(IpAddr, Selector, u16)],
         added: &mut Vec<Selector>,
     ) -> Result<()> {
-        let lost_race = |result: &io::Result<()>| matches!(result, Err(error) if error.kind() == io::ErrorKind::AlreadyExists);
+        let lost_race = |result: &io::Result<()>| {
+            (result.as_ref()).is_err_and(|error| error.kind() == io::ErrorKind::AlreadyExists)
+        };
         if !has_mac {
             let vlan = segment.vlan;
             let row = Selector::Bridged { port, vlan, mac };

@@ -102,7 +102,7 @@ impl Call<'_> {
             request.header.flags = NeighbourFlags::Use;
             // The answer is true without it, and it needs a privilege that asking does not.
             if let Err(error) = self.socket.change(NewNeighbour(request), NLM_F_CREATE) {
-                tracing::debug!(%error, next_hop = %ip, "cannot have the kernel resolve a next hop");
+                tracing::debug!(%error, next_hop = %ip, "cannot resolve a next hop");
             }
         }
         Ok(mac)

@@ -137,7 +137,7 @@ impl View {
         (self.topology.named(name)).is_some_and(|device| !self.owner.owns(device))
     }
 
-    /// This host's addresses in the tenant, with their prefix lengths. Link-local ones are left out.
+    /// This host's addresses in the tenant, with prefix lengths. Link-local ones are left out.
     pub fn addresses(&self, vni: Vni) -> Vec<(IpAddr, u8)> {
         let tenant = self.tenants.get(&vni).into_iter();
         (tenant.flat_map(|tenant| &tenant.site.addresses))
