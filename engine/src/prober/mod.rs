@@ -61,6 +61,8 @@ pub struct Prober {
     /// Probes handed to the wire, whose deadlines start when it has taken them.
     batch: Vec<LaneId>,
     in_flight: usize,
+    /// When to look for lost frames even if no deadline has passed.
+    audit_at: Time,
     limit: Rate,
     outbox: Outbox,
     tally: Tally,
@@ -81,6 +83,7 @@ impl Prober {
             deadlines: Timetable::default(),
             batch: Vec::new(),
             in_flight: 0,
+            audit_at: now,
             limit: plans::limit(u32::MAX),
             outbox: Outbox::default(),
             tally: Tally::default(),

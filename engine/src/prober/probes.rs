@@ -11,6 +11,7 @@ use crate::{CheckKind, Reason, Time, Vni};
 
 /// A deadline noticed later than this was slept through, and the reply may have been too.
 const STALL: Duration = Duration::from_millis(50);
+const AUDIT_EVERY: Duration = Duration::from_secs(1);
 /// The backends behind one VTEP are brought forward at most this often, and this far apart.
 const HURRY_EVERY: Duration = Duration::from_secs(1);
 const HURRY_SPACING: Duration = Duration::from_micros(50);
@@ -76,30 +77,34 @@ impl Prober {
         self.tally.lag.record(now.since(due));
     }
 
+    /// Whether [`Prober::expire`] has anything to do.
     pub fn has_expired(&self, now: Time) -> bool {
-        self.deadlines
-            .earliest()
-            .is_some_and(|deadline| deadline <= now)
+        let deadline = self.deadlines.earliest();
+        self.audit_at <= now || deadline.is_some_and(|deadline| deadline <= now)
     }
 
     /// Ends the probes whose deadline has passed.
     ///
     /// `losses` gives a count that moves whenever this host may have dropped a tenant's replies. It
-    /// is asked only when a backend is about to be blamed.
+    /// is asked when a backend is about to be blamed, and now and then, so that an old loss excuses
+    /// no new failure.
     pub fn expire<W: Wire>(
         &mut self,
         now: Time,
         wire: &mut W,
         mut losses: impl FnMut(&mut W, Vni) -> u64,
     ) {
+        if self.audit_at <= now {
+            self.audit_at = now + AUDIT_EVERY;
+            for (&vni, tenant) in &mut self.tenants {
+                tenant.count_losses(losses(wire, vni), now);
+            }
+        }
         while let Some((id, deadline)) = self.deadlines.pop(now) {
             let lane = &self.lanes[id];
             let mut excused = lane.activity == Activity::Excused || now.since(deadline) > STALL;
             if let Some(tenant) = self.tenants.get_mut(&lane.vni) {
-                let losses = losses(wire, lane.vni);
-                if std::mem::replace(&mut tenant.losses, losses) != losses {
-                    tenant.excused_until = now;
-                }
+                tenant.count_losses(losses(wire, lane.vni), now);
                 excused |= tenant.excuses(lane);
                 let (plan, routes) = (&tenant.plan, &self.routes);
                 let mut sender = Sender { plan, routes, wire };

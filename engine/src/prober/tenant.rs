@@ -11,7 +11,7 @@ use crate::rate::Rate;
 pub struct Tenant {
     pub plan: TenantPlan,
     /// The last count seen of frames that this host may have lost.
-    pub losses: u64,
+    losses: u64,
     /// Probes sent up to this time are not blamed for silence.
     pub excused_until: Time,
     /// VTEPs that have shown, by a reply, that the source's route has reached them.
@@ -32,6 +32,12 @@ impl Tenant {
             answers: Rate::new(5000, 4096),
             broadcasts: Rate::new(5, 10),
             notices: Rate::new(2000, 1024),
+        }
+    }
+
+    pub fn count_losses(&mut self, losses: u64, now: Time) {
+        if std::mem::replace(&mut self.losses, losses) != losses {
+            self.excused_until = now;
         }
     }
 

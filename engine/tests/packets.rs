@@ -1,0 +1,191 @@
+//! The frames that the engine writes, read by a general parser; and its own parsers on bad input.
+
+use std::net::IpAddr;
+
+use etherparse::{Icmpv6Type, NetSlice, SlicedPacket, TransportSlice};
+use evpulse_engine::packet::{Checksum, Discovery, Ends, Envelope, Flags, Frame, Outer, Segment};
+use evpulse_engine::{Hop, Mac, Vni};
+
+const OURS: Mac = Mac([2, 0x65, 0x76, 0, 0, 1]);
+const THEIRS: Mac = Mac([2, 0, 0, 0, 0, 0x11]);
+
+fn ends(from: &str, to: &str) -> Ends {
+    Ends::new(from.parse().unwrap(), to.parse().unwrap()).unwrap()
+}
+
+fn both_families() -> [Ends; 2] {
+    [
+        ends("198.18.0.250", "198.18.0.11"),
+        ends("2001:db8::250", "2001:db8::11"),
+    ]
+}
+
+fn segment(ends: Ends, flags: Flags) -> Segment {
+    Segment {
+        from_mac: OURS,
+        to_mac: THEIRS,
+        ends,
+        from_port: 40_000,
+        to_port: 80,
+        sequence: 0xfedc_ba98,
+        acknowledgement: 7,
+        flags,
+    }
+}
+
+fn encapsulated(mut frame: Frame, ends: Ends, vlan: Option<u16>) -> Frame {
+    let hop = Hop {
+        nic: 2,
+        vlan,
+        source_mac: OURS,
+        next_mac: THEIRS,
+    };
+    frame.prepend_vxlan(Vni::new(10100).unwrap());
+    frame.prepend_outer(&Outer {
+        hop,
+        ends,
+        udp_port: 4789,
+        entropy: 5,
+    });
+    frame
+}
+
+#[test]
+fn segments_carry_the_checksums_that_a_general_parser_computes() {
+    for ends in both_families() {
+        for flags in [Flags::Syn, Flags::SynAck, Flags::Rst, Flags::RstAck] {
+            let frame = segment(ends, flags).frame();
+            assert_eq!(
+                Segment::parse(&frame),
+                Some((segment(ends, flags), Checksum::Right))
+            );
+            let Some(TransportSlice::Tcp(tcp)) =
+                SlicedPacket::from_ethernet(&frame).unwrap().transport
+            else {
+                panic!("not TCP");
+            };
+            let expected = match ends {
+                Ends::V4(from, to) => tcp.calc_checksum_ipv4(from.octets(), to.octets()),
+                Ends::V6(from, to) => tcp.calc_checksum_ipv6(from.octets(), to.octets()),
+            };
+            assert_eq!(Ok(tcp.checksum()), expected);
+        }
+    }
+}
+
+#[test]
+fn only_the_pseudo_header_sum_passes_as_an_unfinished_checksum() {
+    let mut frame = segment(both_families()[0], Flags::SynAck).frame().to_vec();
+    // 198.18.0.250 + 198.18.0.11 + protocol 6 + length 20, folded.
+    let sum: u32 = 0xc612 + 0x00fa + 0xc612 + 0x000b + 6 + 20;
+    let sum = (sum + (sum >> 16)) as u16;
+    for (field, expected) in [(sum, Checksum::Unfinished), (sum + 1, Checksum::Wrong)] {
+        frame[50..52].copy_from_slice(&field.to_be_bytes());
+        assert_eq!(Segment::parse(&frame).unwrap().1, expected);
+    }
+}
+
+#[test]
+fn encapsulation_works_in_all_four_pairings_with_and_without_a_tag() {
+    for inner in both_families() {
+        for (outer, vlan) in both_families()
+            .into_iter()
+            .flat_map(|e| [(e, None), (e, Some(30))])
+        {
+            let payload = segment(inner, Flags::Syn).frame();
+            let frame = encapsulated(payload.clone(), outer, vlan);
+            let envelope = Envelope::parse(&frame).unwrap();
+            assert_eq!((envelope.from, envelope.to), (outer.from(), outer.to()));
+            assert_eq!((envelope.vni.get(), envelope.inner), (10100, &payload[..]));
+
+            let sliced = SlicedPacket::from_ethernet(&frame).unwrap();
+            assert_eq!(sliced.vlan_ids().first().map(|id| id.value()), vlan);
+            let Some(TransportSlice::Udp(udp)) = sliced.transport else {
+                panic!("not UDP");
+            };
+            if let Ends::V6(from, to) = outer {
+                let header = udp.to_header();
+                let expected =
+                    header.calc_checksum_ipv6_raw(from.octets(), to.octets(), udp.payload());
+                assert_eq!(Ok(udp.checksum()), expected);
+            }
+        }
+    }
+}
+
+#[test]
+fn questions_and_answers_read_back_as_written() {
+    for ends in both_families() {
+        let question = Discovery::Question { mac: OURS, ends };
+        for message in [
+            question,
+            Discovery::Answer {
+                mac: OURS,
+                ends,
+                to: THEIRS,
+            },
+        ] {
+            assert_eq!(Discovery::parse(&message.frame()), Some(message));
+        }
+    }
+}
+
+#[test]
+fn only_duplicate_address_detection_gets_an_unsolicited_advertisement_to_all_nodes() {
+    for (asker, destination, solicited) in
+        [("::", "ff02::1", false), ("fe80::11", "fe80::11", true)]
+    {
+        let ends = ends("2001:db8::250", asker);
+        let frame = Discovery::Answer {
+            mac: OURS,
+            ends,
+            to: THEIRS,
+        }
+        .frame();
+        let sliced = SlicedPacket::from_ethernet(&frame).unwrap();
+        let (Some(NetSlice::Ipv6(ip)), Some(TransportSlice::Icmpv6(icmp))) =
+            (sliced.net, sliced.transport)
+        else {
+            panic!("not ICMPv6");
+        };
+        let header = ip.header();
+        assert_eq!(
+            IpAddr::from(header.destination()),
+            destination.parse::<IpAddr>().unwrap()
+        );
+        assert!(icmp.is_checksum_valid(header.source(), header.destination()));
+        let Icmpv6Type::NeighborAdvertisement(flags) = icmp.icmp_type() else {
+            panic!("not an advertisement");
+        };
+        assert_eq!(flags.solicited, solicited);
+    }
+}
+
+#[test]
+fn no_truncated_frame_parses_and_no_damaged_one_panics() {
+    let mut random = fastrand::Rng::with_seed(1);
+    let parses = |bytes: &[u8]| {
+        [
+            Segment::parse(bytes).is_some(),
+            Discovery::parse(bytes).is_some(),
+            Envelope::parse(bytes).is_some(),
+        ]
+    };
+    for ends in both_families() {
+        let reply = segment(ends, Flags::SynAck).frame();
+        let question = Discovery::Question { mac: OURS, ends }.frame();
+        for frame in [encapsulated(reply.clone(), ends, Some(30)), reply, question] {
+            assert!(parses(&frame).contains(&true));
+            for length in 0..frame.len() {
+                assert_eq!(parses(&frame[..length]), [false; 3], "{length} bytes");
+            }
+            for _ in 0..5000 {
+                let mut damaged = frame.to_vec();
+                for _ in 0..random.u8(1..4) {
+                    damaged[random.usize(..frame.len())] = random.u8(..);
+                }
+                parses(&damaged);
+            }
+        }
+    }
+}

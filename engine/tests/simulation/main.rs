@@ -1,0 +1,7 @@
+//! The whole engine in virtual time, against a simulated fabric.
+
+mod chaos;
+mod network;
+mod referee;
+mod scripts;
+mod world;

@@ -1,0 +1,240 @@
+//! The fabric: backends, the kernel's tables, and frames on their way back.
+
+use std::collections::BTreeMap;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::time::Duration;
+
+use evpulse_engine::board::Fabric;
+use evpulse_engine::packet::{Discovery, Ends, Envelope, Flags, Frame, Outer, Segment};
+use evpulse_engine::prober::{Egress, Wire};
+use evpulse_engine::{Hop, Location, Mac, Source, Time, Vni};
+
+pub const VNI: Vni = match Vni::new(10100) {
+    Ok(vni) => vni,
+    Err(_) => unreachable!(),
+};
+pub const SOURCE: Source = Source {
+    mac: Mac([2, 0x65, 0x76, 0, 0, 1]),
+    ipv4: Some(Ipv4Addr::new(198, 19, 0, 250)),
+    ipv6: Some(Ipv6Addr::new(0x2001, 0xdb8, 1, 0, 0, 0, 0, 0x250)),
+};
+pub const HOP: Hop = Hop {
+    nic: 2,
+    vlan: None,
+    source_mac: Mac([2, 0, 0, 0, 0xaa, 1]),
+    next_mac: Mac([2, 0, 0, 0, 0xaa, 2]),
+};
+
+/// Host 1 is the one that checks.
+pub fn vtep(host: u8) -> IpAddr {
+    Ipv4Addr::new(192, 0, 2, host).into()
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Listener {
+    Open,
+    Closed,
+    Silent,
+}
+
+pub struct Backend {
+    pub address: SocketAddr,
+    pub mac: Mac,
+    pub hosts: Vec<u8>,
+    pub listener: Listener,
+    /// Whether the kernel has a row for its MAC, and a neighbour entry for its address.
+    pub routed: bool,
+    pub announced: bool,
+    pub loss: f32,
+    pub duplication: f32,
+    /// Replies take up to this long, so they overtake each other.
+    pub delay: Duration,
+}
+
+impl Backend {
+    /// Even numbers are IPv4, odd ones IPv6.
+    pub fn new(number: u16, host: u8) -> Self {
+        let [high, low] = number.to_be_bytes();
+        let ip: IpAddr = match number % 2 {
+            0 => Ipv4Addr::new(198, 18, high, low).into(),
+            _ => Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, number).into(),
+        };
+        Self {
+            address: SocketAddr::new(ip, 80),
+            mac: Mac([2, 0, 0, 0, high, low]),
+            hosts: vec![host],
+            listener: Listener::Open,
+            routed: true,
+            announced: true,
+            loss: 0.0,
+            duplication: 0.0,
+            delay: Duration::from_micros(200),
+        }
+    }
+}
+
+/// A frame for the prober, and the probe that it answers.
+#[derive(Clone)]
+pub struct Arrival {
+    pub frame: Frame,
+    pub at_nic: bool,
+    pub answers: Option<(usize, Segment)>,
+}
+
+pub struct Network {
+    pub now: Time,
+    pub random: fastrand::Rng,
+    pub backends: Vec<Backend>,
+    /// A host that drops every frame.
+    pub black_hole: Option<u8>,
+    /// By time of arrival, then in the order made.
+    pub arrivals: BTreeMap<(Time, u64), Arrival>,
+    /// Every segment that the prober sent, with the place of its backend.
+    pub sent: Vec<(Time, usize, Segment)>,
+    pub questions: usize,
+    made: u64,
+}
+
+impl Network {
+    pub fn new(seed: u64, backends: Vec<Backend>) -> Self {
+        Self {
+            now: Time::ZERO + Duration::from_secs(100),
+            random: fastrand::Rng::with_seed(seed),
+            backends,
+            black_hole: None,
+            arrivals: BTreeMap::new(),
+            sent: Vec::new(),
+            questions: 0,
+            made: 0,
+        }
+    }
+
+    pub fn schedule(&mut self, at: Time, arrival: Arrival) {
+        self.made += 1;
+        self.arrivals.insert((at, self.made), arrival);
+    }
+
+    fn place_of(&self, ip: IpAddr) -> Option<usize> {
+        let number = match ip {
+            IpAddr::V4(ip) => ip.to_bits() as u16,
+            IpAddr::V6(ip) => ip.to_bits() as u16,
+        };
+        Some(usize::from(number)).filter(|&place| place < self.backends.len())
+    }
+
+    fn question(&mut self, mac: Mac, ends: Ends) {
+        self.questions += 1;
+        let Some(place) = self.place_of(ends.to()) else {
+            return;
+        };
+        let backend = &self.backends[place];
+        if backend.routed && backend.address.ip() == ends.to() {
+            let (to, ends) = (mac, ends.reversed());
+            let frame = Discovery::Answer {
+                mac: backend.mac,
+                ends,
+                to,
+            }
+            .frame();
+            let arrival = Arrival {
+                frame,
+                at_nic: false,
+                answers: None,
+            };
+            self.schedule(self.now + Duration::from_micros(300), arrival);
+        }
+    }
+
+    /// `via` is the VTEP that direct mode chose; otherwise the bridge follows the route.
+    fn segment(&mut self, probe: Segment, via: Option<IpAddr>) {
+        let place = self.place_of(probe.ends.to()).expect("a known backend");
+        self.sent.push((self.now, place, probe));
+        let backend = &self.backends[place];
+        let mut hosts = backend.hosts.iter().copied();
+        let host = hosts.find(|&host| via.is_none_or(|via| via == vtep(host)));
+        let Some(host) = host.filter(|&host| Some(host) != self.black_hole) else {
+            return;
+        };
+        let flags = match backend.listener {
+            _ if probe.flags != Flags::Syn || probe.to_mac != backend.mac => return,
+            _ if self.random.f32() < backend.loss => return,
+            Listener::Open => Flags::SynAck,
+            Listener::Closed => Flags::RstAck,
+            Listener::Silent => return,
+        };
+        let reply = Segment {
+            from_mac: probe.to_mac,
+            to_mac: probe.from_mac,
+            ends: probe.ends.reversed(),
+            from_port: probe.to_port,
+            to_port: probe.from_port,
+            sequence: self.random.u32(..),
+            acknowledgement: probe.sequence.wrapping_add(1),
+            flags,
+        };
+        let arrival = arrival(place, reply, host);
+        let (copies, delay) = (
+            1 + u32::from(self.random.f32() < backend.duplication),
+            backend.delay,
+        );
+        for _ in 0..copies {
+            let delay = Duration::from_micros(20) + delay.mul_f32(self.random.f32());
+            self.schedule(self.now + delay, arrival.clone());
+        }
+    }
+}
+
+/// A reply as it comes from `host`.
+pub fn arrival(place: usize, reply: Segment, host: u8) -> Arrival {
+    let (mut frame, at_nic) = (reply.frame(), host != 1);
+    if at_nic {
+        frame.prepend_vxlan(VNI);
+        frame.prepend_outer(&Outer {
+            hop: HOP,
+            ends: Ends::new(vtep(host), vtep(1)).expect("one family"),
+            udp_port: 4789,
+            entropy: 7,
+        });
+    }
+    Arrival {
+        frame,
+        at_nic,
+        answers: Some((place, reply)),
+    }
+}
+
+impl Wire for Network {
+    fn send(&mut self, egress: Egress, frame: &[u8]) -> bool {
+        let (via, frame) = match egress {
+            Egress::Port(_) => (None, frame),
+            Egress::Tunnel { to, .. } => (Some(to.ip()), &frame[8..]),
+            Egress::Nic(_) => {
+                let envelope = Envelope::parse(frame).expect("a VXLAN frame");
+                (Some(envelope.to), envelope.inner)
+            }
+        };
+        match Discovery::parse(frame) {
+            Some(Discovery::Question { mac, ends }) => self.question(mac, ends),
+            Some(Discovery::Answer { .. }) => {}
+            None => self.segment(Segment::parse(frame).expect("a TCP segment").0, via),
+        }
+        true
+    }
+}
+
+impl Fabric for Network {
+    fn neighbour(&self, _: Vni, ip: IpAddr) -> Option<Mac> {
+        let backend = &self.backends[self.place_of(ip)?];
+        (backend.routed && backend.announced).then_some(backend.mac)
+    }
+
+    fn locate(&self, _: Vni, mac: Mac) -> Option<Location> {
+        let backend = self
+            .backends
+            .get(usize::from(u16::from_be_bytes([mac.0[4], mac.0[5]])))?;
+        (backend.routed && backend.mac == mac).then(|| match backend.hosts[..] {
+            [1] => Location::Local(5),
+            _ => Location::Remote(backend.hosts.iter().map(|&host| vtep(host)).collect()),
+        })
+    }
+}
