@@ -376,3 +376,16 @@ fn results_outlive_the_source_only_until_they_expire() {
         (vec![Reason::SourceNotReady], vec![])
     );
 }
+
+#[test]
+fn a_report_of_an_earlier_run_is_void() {
+    let mut world = world(1, |_, _| {});
+    while world.delivered.is_empty() {
+        world.step(world.now() + ms(10));
+    }
+    // The success is on its way to the board, and the new run numbers its lanes the same way.
+    world.restart();
+    world.prober_frozen_until = world.now() + ms(1000);
+    world.run(ms(100));
+    assert_eq!(world.reasons(), [Pending]);
+}
