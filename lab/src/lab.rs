@@ -145,17 +145,22 @@ impl Lab {
 
     /// Adds a tenant to every host, and waits until each floods to all the others.
     pub fn add_tenant(&self, vni: u32) -> Result<()> {
+        self.add_tenants(&[vni], &Vec::from_iter(1..=HOSTS))?;
+        self.wait_converged(vni)
+    }
+
+    /// Adds any number of tenants to some hosts, and does not wait for their routes.
+    pub fn add_tenants(&self, vnis: &[u32], hosts: &[u8]) -> Result<()> {
         // zebra-rs never installs a route that came before its VNI, so the spine waits.
         let hold = self.routing() == Routing::ZebraRs;
         self.spine_router.pause(hold)?;
-        for host in self.hosts() {
-            host.add_tenant(vni)?;
-            if hold {
-                host.wait_route(plan::bridge_mac(host.number(), vni), None)?;
+        for host in hosts.iter().map(|&number| self.host(number)) {
+            host.add_tenants(vnis)?;
+            if let Some(&last) = vnis.last().filter(|_| hold) {
+                host.wait_route(plan::bridge_mac(host.number(), last), None)?;
             }
         }
-        self.spine_router.pause(false)?;
-        self.wait_converged(vni)
+        self.spine_router.pause(false)
     }
 
     /// Waits until every host floods a tenant's frames to all the others.

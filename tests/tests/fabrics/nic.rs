@@ -1,0 +1,264 @@
+//! evpulse as a neighbour on the NIC: queues, jumbo frames, other programs, crashes and pins.
+
+use std::fs;
+use std::net::UdpSocket;
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+use evpulse_lab::{
+    Family, Host, Lab, PATIENCE, Process, SOURCE_MAC, Signal, VNI, evpulse_binary, wait_for,
+};
+use serde_json::Value;
+
+use crate::rig::{DIRECT_VNI, NATIVE, PORT, Rig, addresses, stays_up, tenant, wait_nic, wait_up};
+
+/// The id of the XDP program on `eth0`.
+fn program(host: &Host) -> Result<Option<u64>> {
+    let links: Value = serde_json::from_str(&host.netns().run("ip -j link show eth0")?)?;
+    Ok(links[0]["xdp"]["prog"]["id"].as_u64())
+}
+
+/// Waits until the filter has redirected a reply on each of the first `queues` of `eth0`.
+fn wait_replies_on_queues(host: &Host, queues: u16) -> Result<()> {
+    wait_for("a reply on every queue", PATIENCE, || {
+        let counters = host.netns().run("ethtool -S eth0 | grep xdp_redirect")?;
+        let used = counters.lines().filter(|line| !line.ends_with(": 0"));
+        ensure!(used.count() == usize::from(queues), "{counters}");
+        Ok(())
+    })
+}
+
+#[test]
+fn it_starts_at_once_after_each_of_50_kills_and_nothing_piles_up() -> Result<()> {
+    let mut rig = Rig::running(Lab::builder().queues(2))?;
+    let footprint = |rig: &Rig| {
+        rig.host().netns().run(&format!(
+            "ip -o link | wc -l
+             bridge fdb show | grep -c {SOURCE_MAC}
+             ip neighbour show nud all | grep -c {SOURCE_MAC}
+             ls -A {} | wc -l",
+            rig.daemon.run_dir().display()
+        ))
+    };
+    let first = footprint(&rig)?;
+    for kill in 1..=50 {
+        rig.daemon.kill()?;
+        rig.daemon.start(&[])?;
+        // Some kills hit a daemon that is still starting.
+        if kill % 3 != 0 {
+            wait_up(&rig.daemon, NATIVE).with_context(|| format!("after kill {kill}"))?;
+        }
+    }
+    rig.settle(NATIVE)?;
+    assert_eq!(footprint(&rig)?, first);
+    Ok(())
+}
+
+#[test]
+fn every_queue_is_bound_as_queues_are_added_and_no_backend_is_blamed() -> Result<()> {
+    let rig = Rig::running(Lab::builder().queues(4))?;
+    wait_replies_on_queues(rig.host(), 4)?;
+    let start = rig.daemon.status()?;
+
+    // The spine forwards a frame on the queue by which it came, so the sender needs them too.
+    for host in [1, 2] {
+        rig.lab.host(host).set_queues(8)?;
+    }
+    wait_nic(&rig.daemon, "eth0", |nic| nic["queues"] == 8)?;
+    wait_replies_on_queues(rig.host(), 8)?;
+    rig.stays_up(&start, NATIVE)
+}
+
+#[test]
+fn queues_can_be_removed_while_xdp_is_off() -> Result<()> {
+    let rig = Rig::running(Lab::builder().queues(4))?;
+    let shrink = || rig.host().set_queues(2);
+    assert!(shrink().is_err(), "the kernel gave up a bound queue");
+
+    rig.daemon.reload(&rig.config("off"))?;
+    rig.settle(PORT)?;
+    assert_eq!(program(rig.host())?, None);
+    wait_for("the queues to be free", PATIENCE, shrink)?;
+
+    rig.daemon.reload(&rig.config("auto"))?;
+    wait_nic(&rig.daemon, "eth0", |nic| nic["queues"] == 2)?;
+    rig.settle(NATIVE).map(drop)
+}
+
+#[test]
+fn at_mtu_9000_checks_work_and_the_jumbo_frames_of_others_pass() -> Result<()> {
+    let rig = Rig::running(Lab::builder().mtu(9000))?;
+    let (near, far) = (rig.lab.add_backend(1, 11)?, &rig.backends[0]);
+    let wire = rig.lab.spine().wire(&rig.host().uplinks()[0].spine_port)?;
+    let jumbo: Vec<u8> = (0..=u8::MAX).cycle().take(8800).collect();
+    for family in Family::BOTH {
+        let [receiver, sender] = [&near, far].map(|backend| {
+            let address = backend.address(family, 9);
+            backend.netns().enter(|| Ok(UdpSocket::bind(address)?))
+        });
+        let receiver = receiver?;
+        sender?.send_to(&jumbo, near.address(family, 9))?;
+        receiver.set_read_timeout(Some(PATIENCE))?;
+        let mut received = vec![0; 9000];
+        let length = receiver.recv(&mut received)?;
+        assert_eq!(received[..length], jumbo);
+        wire.wait_frame("it in one frame", |frame| {
+            frame.ends_with(&jumbo).then_some(())
+        })?;
+    }
+    Ok(())
+}
+
+#[test]
+fn backends_that_leave_their_checksums_unfinished_are_up() -> Result<()> {
+    let rig = Rig::running(Lab::builder().backend_offload(true))?;
+    assert_eq!(rig.daemon.status_json()?["rejected"]["tcp-checksum"], 0);
+    rig.daemon.reload(&rig.config("off"))?;
+    rig.settle(PORT).map(drop)
+}
+
+#[test]
+fn generic_xdp_is_used_on_request() -> Result<()> {
+    let mut rig = Rig::new(Lab::builder())?;
+    rig.daemon.write_config(&rig.config("generic"))?;
+    rig.daemon.start(&[])?;
+    rig.settle("xdp-generic")?;
+    let link = rig.host().netns().ip("link show eth0")?;
+    assert!(link.contains("xdpgeneric"), "{link}");
+    Ok(())
+}
+
+#[test]
+fn another_xdp_program_is_named_and_left_and_checks_go_on_at_the_port() -> Result<()> {
+    let mut rig = Rig::new(Lab::builder())?;
+    let [source, object] = ["c", "o"].map(|suffix| rig.lab.dir().join(format!("other.{suffix}")));
+    let passes_all = r#"__attribute__((section("xdp"))) int firewall(void *frame) { return 2; }"#;
+    fs::write(&source, passes_all)?;
+    let (source, object) = (source.display(), object.display());
+    rig.host().netns().run(&format!(
+        "clang -O2 -target bpf -c {source} -o {object}
+         ip link set eth0 xdpdrv object {object} section xdp"
+    ))?;
+    let other = program(rig.host())?.context("it was not attached")?;
+
+    rig.daemon.start(&[])?;
+    rig.settle(PORT)?;
+    let nic = wait_nic(&rig.daemon, "eth0", |nic| nic["receive"] == PORT)?;
+    let named = format!("firewall (id {other})");
+    assert!(nic["problem"].to_string().contains(&named), "{nic}");
+    let warnings = rig.daemon.status_json()?["warnings"].to_string();
+    assert!(
+        warnings.contains("VTEP that sent them cannot be checked"),
+        "{warnings}"
+    );
+
+    let stopped = rig.backends[0].address(Family::V4, 80);
+    rig.backends[0].stop(stopped)?;
+    rig.daemon.wait_backend(stopped, "down", "refused")?;
+    rig.backends[0].listen(stopped)?;
+
+    rig.daemon.stop()?;
+    assert_eq!(program(rig.host())?, Some(other));
+
+    // Told to insist, it waits for the NIC instead.
+    rig.daemon.write_config(&rig.config("native"))?;
+    rig.daemon.start(&[])?;
+    wait_for("the sources to wait for it", PATIENCE, || {
+        let tenant = &rig.daemon.status_json()?["tenants"][0];
+        ensure!(
+            tenant["source"] == "waiting" && tenant["problem"].to_string().contains(&named),
+            "{tenant}"
+        );
+        Ok(())
+    })?;
+    assert_eq!(program(rig.host())?, Some(other));
+    rig.host().netns().ip("link set eth0 xdpdrv off")?;
+    rig.settle(NATIVE).map(drop)
+}
+
+#[test]
+fn queues_that_another_process_holds_are_left_to_it() -> Result<()> {
+    let rig = Rig::new(Lab::builder())?;
+    let [by_port, direct] = rig.backends.each_ref().map(addresses);
+    let mut first = rig
+        .host()
+        .start_daemon(&tenant("port", VNI, "", &by_port))?;
+    let start = wait_up(&first, NATIVE)?;
+
+    let second = rig
+        .host()
+        .start_daemon(&tenant("direct", DIRECT_VNI, "", &direct))?;
+    stays_up(&second, &wait_up(&second, PORT)?, PORT)?;
+    let nic = wait_nic(&second, "eth0", |nic| nic["receive"] == PORT)?;
+    assert!(
+        nic["problem"].to_string().contains("holds queue 0 of eth0"),
+        "{nic}"
+    );
+    stays_up(&first, &start, NATIVE)?;
+
+    first.stop()?;
+    stays_up(&second, &wait_up(&second, NATIVE)?, NATIVE)
+}
+
+/// A mount namespace on `hv1` with a bpffs of its own, which outlives the daemons that run in it.
+struct Bpffs(Process);
+
+impl Bpffs {
+    fn mount(host: &Host) -> Result<Self> {
+        let script = "mount -t bpf bpf /sys/fs/bpf && echo mounted && exec sleep infinity";
+        let netns = host.netns();
+        let holder = netns.spawn("bpffs", netns.command("sh").args(["-c", script]))?;
+        wait_for("bpffs", PATIENCE, || {
+            ensure!(holder.log() == "mounted\n", "{}", holder.log());
+            Ok(())
+        })?;
+        Ok(Self(holder))
+    }
+
+    fn start_daemon(&self, rig: &Rig, args: &[&str]) -> Result<Process> {
+        let mut command = Command::new("nsenter");
+        command.args(["--mount", "--target", &self.0.pid().to_string()]);
+        command.arg(evpulse_binary()?).arg("run").args(args);
+        command.arg("--config").arg(rig.daemon.config_path());
+        command.arg("--run-dir").arg(rig.daemon.run_dir());
+        command.arg("--state-dir").arg(rig.daemon.state_dir());
+        let daemon = rig.host().netns().spawn("pinning", &mut command)?;
+        rig.settle(NATIVE)?;
+        Ok(daemon)
+    }
+
+    /// What evpulse has pinned, with inode numbers: a link that is made anew gets another.
+    fn pins(&self, host: &Host) -> Result<String> {
+        let root = format!("/proc/{}/root/sys/fs/bpf", self.0.pid());
+        host.netns().run(&format!(
+            "find {root} -mindepth 2 -type f -printf '%i %P\\n'"
+        ))
+    }
+}
+
+#[test]
+fn a_pinned_filter_outlives_its_daemon_harmlessly_and_is_swapped_in_place() -> Result<()> {
+    let rig = Rig::new(Lab::builder())?;
+    let (host, near) = (rig.host(), rig.lab.add_backend(1, 11)?);
+    let bpffs = Bpffs::mount(host)?;
+    let mut daemon = bpffs.start_daemon(&rig, &[])?;
+    let pins = bpffs.pins(host)?;
+    assert_eq!(pins.lines().count(), 1, "{pins}");
+
+    // A crash, then a planned stop.
+    for (signal, next_args) in [(Signal::KILL, &["--retain"][..]), (Signal::TERM, &[])] {
+        let old = program(host)?.context("there is no filter")?;
+        daemon.end(signal)?;
+        assert_eq!(program(host)?, Some(old));
+        for address in addresses(&rig.backends[0]) {
+            assert_eq!(near.netns().request(address)?, "b12");
+        }
+        daemon = bpffs.start_daemon(&rig, next_args)?;
+        assert_ne!(program(host)?, Some(old));
+        assert_eq!(bpffs.pins(host)?, pins);
+    }
+
+    assert!(daemon.end(Signal::TERM)?.success());
+    assert_eq!((program(host)?, bpffs.pins(host)?.as_str()), (None, ""));
+    Ok(())
+}
