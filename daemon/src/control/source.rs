@@ -67,6 +67,7 @@ pub struct Source {
     wanted: Option<Wanted>,
     stage: Stage,
     port: Option<Port>,
+    has_had_port: bool,
     /// What the prober was last told.
     plan: Option<TenantPlan>,
     rival: Option<String>,
@@ -84,6 +85,7 @@ impl Source {
             wanted: None,
             stage: Stage::Down,
             port: None,
+            has_had_port: false,
             plan: None,
             rival: None,
             problem: None,
@@ -183,8 +185,10 @@ impl Source {
         {
             self.remove(parts).await?;
         }
-        // Our own last writes must not look like somebody's interference.
-        parts.fabric.sync().await;
+        if self.has_had_port {
+            // Our own last writes must not look like somebody's interference.
+            parts.fabric.sync().await;
+        }
         let segment = match parts.fabric.view().segment(vni) {
             Ok(segment) => segment.clone(),
             Err(SegmentError::NotRead(_)) => {
@@ -202,7 +206,14 @@ impl Source {
         if let Some(holder) = holder.map(|holder| holder.to_string()).or(rival) {
             return self.give_way(Problem::Conflict(holder), parts).await;
         }
+        let is_first = !std::mem::replace(&mut self.has_had_port, true);
         let port = self.set_up_port(wanted, &segment, parts).await?;
+        if is_first {
+            // A sync after a new port reads every device. Other new sources go first and share it.
+            self.touch();
+            return Ok(());
+        }
+        parts.fabric.sync().await;
 
         let now = clock::now();
         let in_place = parts.fabric.view().is_advertised(vni, &wanted.source);
@@ -270,7 +281,6 @@ impl Source {
             self.close_port(parts).await?;
             return Err(error.into());
         }
-        parts.fabric.sync().await;
         Ok(index)
     }
 
