@@ -32,15 +32,6 @@ pub enum Lease {
     },
 }
 
-/// Whether to write a lease again.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Renewal {
-    Needless,
-    /// Along with another's, so that pools come to share their transactions.
-    Welcome,
-    Due,
-}
-
 impl Lease {
     /// What to write at `now` for a selection that holds until `wanted`.
     pub fn new(wanted: Option<Time>, now: Time, margin: Duration) -> Self {
@@ -82,7 +73,7 @@ impl Lease {
         })
     }
 
-    pub fn renewal(self, wanted: Option<Time>, now: Time) -> Renewal {
+    pub fn is_due(self, wanted: Option<Time>, now: Time) -> bool {
         let fresh = Self::new(wanted, now, MARGINS[0]);
         let (
             Self::Timed {
@@ -92,24 +83,12 @@ impl Lease {
         ) = (self, fresh.timeout())
         else {
             // This also removes a lease that should have expired: the kernel's ignore suspend.
-            return if self == fresh {
-                Renewal::Needless
-            } else {
-                Renewal::Due
-            };
+            return self != fresh;
         };
         let left = (written + timeout).since(now);
-        if self.overruns(wanted) {
-            Renewal::Due
-        } else if offered <= left + TICK {
-            Renewal::Needless
-        } else if left < LAST_CALL.max(timeout / 2) {
-            Renewal::Due
-        } else if left < timeout * 3 / 4 {
-            Renewal::Welcome
-        } else {
-            Renewal::Needless
-        }
+        // What is left is how long a stall or a restart may take, so it is kept nearly full.
+        let worth_it = left < LAST_CALL.max(offered * 7 / 8);
+        self.overruns(wanted) || (offered > left + TICK && worth_it)
     }
 
     /// Whether this explains what was `seen` of its element between `from` and `to`: nothing,
@@ -156,32 +135,31 @@ mod tests {
     }
 
     #[test]
-    fn a_later_lease_waits_until_much_of_the_old_one_is_used() {
-        let renewal = |now| held(1).renewal(Some(at(now + 5000)), at(now));
-        assert_eq!(renewal(1000), Renewal::Needless);
-        assert_eq!(renewal(1500), Renewal::Welcome);
-        assert_eq!(renewal(2600), Renewal::Due);
+    fn a_later_lease_is_written_unless_it_gains_little() {
+        let due = |now| held(1).is_due(Some(at(now + 5000)), at(now));
+        assert!(!due(300));
+        assert!(due(800));
     }
 
     #[test]
     fn an_unchanged_lease_is_left_to_run_out_and_then_removed_once() {
         let wanted = Some(at(5000));
-        assert_eq!(held(1).renewal(wanted, at(4900)), Renewal::Needless);
-        assert_eq!(held(1).renewal(wanted, at(5000)), Renewal::Due);
-        assert_eq!(Lease::Absent.renewal(wanted, at(5001)), Renewal::Needless);
+        assert!(!held(1).is_due(wanted, at(4900)));
+        assert!(held(1).is_due(wanted, at(5000)));
+        assert!(!Lease::Absent.is_due(wanted, at(5001)));
     }
 
     #[test]
     fn an_earlier_lease_is_written_at_once() {
-        assert_eq!(held(1).renewal(Some(at(4900)), at(10)), Renewal::Due);
-        assert_eq!(Lease::Forever.renewal(Some(at(9000)), at(10)), Renewal::Due);
+        assert!(held(1).is_due(Some(at(4900)), at(10)));
+        assert!(Lease::Forever.is_due(Some(at(9000)), at(10)));
     }
 
     #[test]
     fn a_pause_before_the_commit_is_noticed_after_it() {
         assert!(!held(20).overruns(Some(at(5000))));
         assert!(held(21).overruns(Some(at(5000))));
-        assert_eq!(held(3000).renewal(Some(at(5000)), at(3000)), Renewal::Due);
+        assert!(held(3000).is_due(Some(at(5000)), at(3000)));
     }
 
     #[test]

@@ -11,7 +11,7 @@ use evpulse_engine::selection::Target;
 
 use super::kernel::{Batch, Definition, Element, Kernel};
 use super::layout::{Endpoint, Layout, Service};
-use super::lease::{Lease, MARGINS, Renewal};
+use super::lease::{Lease, MARGINS};
 use super::script::{FALLBACK, LEASES, SERVING, Script};
 use super::{nft, slots};
 use crate::clock;
@@ -134,22 +134,17 @@ impl Table {
         for (attempt, margin) in MARGINS.into_iter().enumerate() {
             let now = clock::now();
             let services = || self.layout.services.iter();
-            let renewals: Vec<_> = (services().zip(&self.held))
-                .map(|(service, held)| match attempt {
-                    0 => held.lease.renewal(wanted(service), now),
-                    _ if held.lease.overruns(wanted(service)) => Renewal::Due,
-                    _ => Renewal::Needless,
-                })
-                .collect();
-            if renewals.contains(&Renewal::Due) {
-                for ((service, held), renewal) in services().zip(&mut self.held).zip(renewals) {
-                    if renewal != Renewal::Needless {
-                        held.renew(
-                            service,
-                            Lease::new(wanted(service), now, margin),
-                            &mut batch,
-                        );
-                    }
+            for (service, held) in services().zip(&mut self.held) {
+                let due = match attempt {
+                    0 => held.lease.is_due(wanted(service), now),
+                    _ => held.lease.overruns(wanted(service)),
+                };
+                if due {
+                    held.renew(
+                        service,
+                        Lease::new(wanted(service), now, margin),
+                        &mut batch,
+                    );
                 }
             }
             if batch.is_empty() {
