@@ -16,6 +16,7 @@
 //! ```
 
 mod backend;
+pub mod bench;
 mod bridging;
 mod claim;
 mod client;

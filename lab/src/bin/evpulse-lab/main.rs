@@ -9,6 +9,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{Args, Parser, Subcommand};
+use evpulse_lab::bench;
 
 /// A four-host BGP EVPN fabric in network namespaces, to try evpulse on. Needs root.
 #[derive(Parser)]
@@ -36,6 +37,8 @@ enum Command {
     },
     /// Remove the lab that `up` left, and any whose owner has died
     Down(Which),
+    /// Measure evpulse beside HAProxy
+    Bench(bench::Options),
 }
 
 #[derive(Args)]
@@ -64,6 +67,7 @@ fn run(command: Command) -> Result<()> {
         Command::Up(_) => explore::up(),
         Command::Exec { lab, host, command } => explore::exec(&lab.name, &host, &command),
         Command::Down(lab) => explore::down(&lab.name),
+        Command::Bench(options) => bench::run(options),
     }
 }
 

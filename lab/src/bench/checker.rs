@@ -1,0 +1,80 @@
+//! The contenders, and what each is asked to check.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use anyhow::Result;
+use clap::ValueEnum;
+
+use super::Bench;
+use super::evpulse::Evpulse;
+use super::haproxy::Haproxy;
+
+/// The backends in a pool.
+pub const POOL_SIZE: usize = 64;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum Contender {
+    /// evpulse with send = "port"
+    Port,
+    /// evpulse with send = "direct"
+    Direct,
+    /// HAProxy with TCP checks, on one thread
+    Haproxy,
+}
+
+impl Contender {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Port => "evpulse port",
+            Self::Direct => "evpulse direct",
+            Self::Haproxy => "HAProxy",
+        }
+    }
+
+    /// Starts it on the checker's core.
+    pub fn start(self, bench: &Bench, job: &Job) -> Result<Box<dyn Checker>> {
+        Ok(match self {
+            Self::Haproxy => Box::new(Haproxy::start(bench, job)?),
+            _ => Box::new(Evpulse::start(bench, &Evpulse::config(self, job))?),
+        })
+    }
+}
+
+/// What the targets of a job do with a SYN.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Answer {
+    Accept,
+    Refuse,
+    Ignore,
+}
+
+pub struct Job {
+    pub targets: Vec<SocketAddr>,
+    pub answer: Answer,
+    pub interval: Duration,
+}
+
+impl Job {
+    /// Healthy targets, at the default interval.
+    pub fn new(targets: Vec<SocketAddr>) -> Self {
+        Self {
+            targets,
+            answer: Answer::Accept,
+            interval: Duration::from_secs(1),
+        }
+    }
+}
+
+/// A contender at work.
+pub trait Checker {
+    fn pid(&self) -> Result<u32>;
+
+    /// How many checks it has made, by its own count. This is cheap to ask.
+    fn checks(&self) -> Result<u64>;
+
+    /// How many results it has got wrong since it started. This is dear to ask.
+    fn mistakes(&self, answer: Answer) -> Result<u64>;
+
+    fn stop(&mut self) -> Result<()>;
+}

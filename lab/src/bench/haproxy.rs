@@ -1,0 +1,113 @@
+//! HAProxy as a contender: TCP checks from the host's address in the tenant, timed as evpulse's.
+
+use std::fs;
+use std::io::{Read, Write};
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+
+use super::checker::{Answer, Checker, Job, POOL_SIZE};
+use super::{Bench, CHECKER};
+use crate::{PATIENCE, Process, Signal, wait_for};
+
+pub struct Haproxy {
+    process: Process,
+    socket: PathBuf,
+    /// The connections that the host had opened before HAProxy started.
+    opened_before: u64,
+}
+
+impl Haproxy {
+    pub fn start(bench: &Bench, job: &Job) -> Result<Self> {
+        let netns = bench.lab.host(CHECKER).netns();
+        let (file, socket) = (netns.path("haproxy.cfg"), netns.path("haproxy.sock"));
+        let interval = job.interval.as_millis();
+        let (timeout, retry) = (interval.min(500), interval.min(200));
+        let mut config = format!(
+            "global\n nbthread 1\n maxconn 16\n stats socket {}\n\
+             defaults\n mode tcp\n timeout client 1m\n timeout server 1m\n \
+             timeout connect {timeout}\n timeout check {timeout}\n \
+             default-server check inter {interval} fastinter {retry} rise 2 fall 3\n\
+             frontend unused\n bind {}\n",
+            socket.display(),
+            netns.path("haproxy-unused.sock").display(),
+        );
+        for (index, target) in job.targets.iter().enumerate() {
+            if index % POOL_SIZE == 0 {
+                config += &format!("backend p{}\n", index / POOL_SIZE);
+            }
+            config += &format!(" server s{index} {target}\n");
+        }
+        fs::write(&file, config)?;
+
+        let opened_before = netns.enter(|| opened("thread-self"))?;
+        let mut command = netns.command("haproxy");
+        command.args(["-db", "-f"]).arg(file);
+        let haproxy = Self {
+            process: (bench.cores).pinned(|| netns.spawn("haproxy", &mut command))?,
+            socket,
+            opened_before,
+        };
+        wait_for("HAProxy to answer", PATIENCE, || haproxy.ask("show info"))
+            .with_context(|| haproxy.process.log())?;
+        Ok(haproxy)
+    }
+
+    fn ask(&self, command: &str) -> Result<String> {
+        let mut socket = UnixStream::connect(&self.socket)?;
+        socket.set_read_timeout(Some(PATIENCE))?;
+        socket.write_all(format!("{command}\n").as_bytes())?;
+        let mut answer = String::new();
+        socket.read_to_string(&mut answer)?;
+        Ok(answer)
+    }
+}
+
+impl Checker for Haproxy {
+    fn pid(&self) -> Result<u32> {
+        Ok(self.process.pid())
+    }
+
+    /// HAProxy keeps no count of its checks, but each is a connection that its host opens.
+    fn checks(&self) -> Result<u64> {
+        Ok(opened(&self.process.pid().to_string())? - self.opened_before)
+    }
+
+    fn mistakes(&self, answer: Answer) -> Result<u64> {
+        let servers = self.ask("show stat -1 4 -1")?;
+        let mut rows = servers.trim().lines().map(|line| line.split(','));
+        let header = rows.next().context("HAProxy gave no statistics")?;
+        let expected = match answer {
+            Answer::Accept => "L4OK",
+            Answer::Refuse => "L4CON",
+            Answer::Ignore => "L4TOUT",
+        };
+        let mut mistakes = 0;
+        for row in rows {
+            let column = |name| {
+                let cell = header.clone().zip(row.clone()).find(|cell| cell.0 == name);
+                anyhow::Ok(cell.with_context(|| format!("HAProxy gave no {name}"))?.1)
+            };
+            let failures = match answer {
+                Answer::Accept => column("chkfail")?.parse()?,
+                _ => 0,
+            };
+            mistakes += u64::from(!column("check_status")?.ends_with(expected)).max(failures);
+        }
+        Ok(mistakes)
+    }
+
+    fn stop(&mut self) -> Result<()> {
+        self.process.end(Signal::TERM).map(drop)
+    }
+}
+
+/// How many TCP connections have been opened in a process's network namespace.
+fn opened(process: &str) -> Result<u64> {
+    let snmp = fs::read_to_string(format!("/proc/{process}/net/snmp"))?;
+    let mut tcp = snmp.lines().filter_map(|line| line.strip_prefix("Tcp: "));
+    let [names, values] = [(); 2].map(|()| tcp.next().unwrap_or_default().split(' '));
+    let count = names.zip(values).find(|cell| cell.0 == "ActiveOpens");
+    Ok(count.context("the kernel has no ActiveOpens")?.1.parse()?)
+}

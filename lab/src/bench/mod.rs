@@ -1,0 +1,208 @@
+//! The benchmark: evpulse and HAProxy in turn, on one fabric and the same backends.
+//!
+//! docs/performance.md gives the method.
+
+mod bpf;
+mod checker;
+mod cores;
+mod evpulse;
+mod farm;
+mod haproxy;
+mod meter;
+mod plot;
+mod results;
+mod suites;
+mod trial;
+
+use std::fs;
+use std::os::unix::fs::chown;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use clap::{Args, ValueEnum, value_parser};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+
+use self::checker::Contender;
+use self::cores::Cores;
+use self::farm::{Farm, MOST_BACKENDS};
+use self::meter::Meter;
+use self::results::{Results, Sheet};
+use self::suites::Suite;
+use crate::{Lab, Routing, VNI, evpulse_binary, process};
+
+/// The host that checks.
+const CHECKER: u8 = 1;
+
+#[derive(Args)]
+pub struct Options {
+    /// What to measure
+    #[arg(value_name = "SUITE", default_value = "cpu")]
+    suites: Vec<Suite>,
+    /// Run every suite
+    #[arg(long, conflicts_with = "suites")]
+    all: bool,
+    /// Run only these contenders
+    #[arg(long, value_name = "NAME,...", value_delimiter = ',')]
+    only: Vec<Contender>,
+    /// How often each measurement is made
+    #[arg(long, value_name = "N", default_value_t = 4, value_parser = value_parser!(u32).range(1..=1000))]
+    rounds: u32,
+    /// The length of each measurement
+    #[arg(long, value_name = "S", default_value_t = 15, value_parser = value_parser!(u64).range(2..=3600))]
+    seconds: u64,
+    /// The number of backends, from which the suites' sizes follow
+    #[arg(long, value_name = "N", default_value_t = 4096)]
+    #[arg(value_parser = value_parser!(u32).range(16..=i64::from(MOST_BACKENDS)))]
+    backends: u32,
+    /// Moderate the checking host's receive interrupts, as a NIC's rx-usecs does
+    #[arg(long, value_name = "MICROSECONDS", default_value_t = 0)]
+    coalesce: u32,
+    /// Where the results go. They replace earlier ones of the same suite
+    #[arg(long, value_name = "DIR", default_value = "target/bench")]
+    out: PathBuf,
+    /// Save a perf profile of the checker's core after each measurement
+    #[arg(long)]
+    perf: bool,
+}
+
+impl Options {
+    fn window(&self) -> Duration {
+        Duration::from_secs(self.seconds)
+    }
+}
+
+/// The lab, with all that the suites share.
+struct Bench {
+    options: Options,
+    cores: Cores,
+    meter: Meter,
+    farm: Farm,
+    lab: Lab,
+    progress: ProgressBar,
+    /// The suite that is running.
+    suite: Suite,
+}
+
+/// Runs the chosen suites. A suite that fails does not stop the others, but fails the whole.
+pub fn run(options: Options) -> Result<()> {
+    let mut suites = Suite::value_variants().to_vec();
+    suites.retain(|suite| options.all || options.suites.contains(suite));
+    let out = options.out.clone();
+    make_folder(&out).with_context(|| format!("cannot make {}", out.display()))?;
+    let mut results = Results::load(&out)?;
+    let conditions = conditions(&options)?;
+    let mut bench = Bench::build(options, &suites)?;
+
+    let mut failed = Vec::new();
+    for suite in suites {
+        let mut sheet = Sheet {
+            conditions: conditions.clone(),
+            backends: bench.options.backends,
+            rows: Vec::new(),
+        };
+        let outcome = bench.run(suite, &mut sheet);
+        bench.progress.suspend(|| match &outcome {
+            Ok(()) => println!("{}", sheet.markdown(suite)),
+            Err(error) => eprintln!("error: {}: {error:#}", suite.name()),
+        });
+        if outcome.is_err() {
+            failed.push(suite.name());
+            continue;
+        }
+        results.0.insert(suite, sheet);
+        results.save(&out)?;
+    }
+    bench.progress.finish_and_clear();
+    bench.lab.close()?;
+    ensure!(failed.is_empty(), "suites failed: {}", failed.join(", "));
+    println!("The results are in {}", out.display());
+    Ok(())
+}
+
+impl Bench {
+    fn build(options: Options, suites: &[Suite]) -> Result<Self> {
+        let cores = Cores::divide()?;
+        let style = "{bar:24} {elapsed:>4} {prefix:.bold} {wide_msg}";
+        let progress = ProgressBar::new(suites.len() as u64 * u64::from(options.rounds))
+            .with_style(ProgressStyle::with_template(style)?)
+            .with_message("building the fabric and its backends")
+            .with_finish(ProgressFinish::AndClear);
+        progress.enable_steady_tick(Duration::from_secs(1));
+        let lab = Lab::builder().routing(Routing::Frr).build()?;
+        let host = lab.host(CHECKER);
+        host.add_svi(VNI)?;
+        cores.steer(host, lab.spine(), options.coalesce)?;
+        Ok(Self {
+            meter: Meter::start(cores.checker, &lab.dir())?,
+            farm: Farm::start(&lab, options.backends)?,
+            options,
+            cores,
+            lab,
+            progress,
+            suite: Suite::Cpu,
+        })
+    }
+
+    fn run(&mut self, suite: Suite, sheet: &mut Sheet) -> Result<()> {
+        self.suite = suite;
+        self.farm.use_responder(&self.lab, suite.uses_responder())?;
+        let rounds = self.options.rounds;
+        for round in 1..=rounds {
+            (self.progress).set_prefix(format!("{} {round}/{rounds}", suite.name()));
+            suite.round(self, sheet)?;
+            self.progress.inc(1);
+        }
+        Ok(())
+    }
+
+    /// Runs `work` for each of a suite's contenders that the user wants.
+    fn each(
+        &self,
+        contenders: &[Contender],
+        mut work: impl FnMut(Contender) -> Result<()>,
+    ) -> Result<()> {
+        let only = &self.options.only;
+        let wanted = |contender: &&Contender| only.is_empty() || only.contains(contender);
+        contenders.iter().filter(wanted).try_for_each(|&contender| {
+            self.show(contender.name());
+            work(contender).context(contender.name())
+        })
+    }
+
+    fn show(&self, activity: &str) {
+        self.progress.set_message(activity.to_owned());
+    }
+}
+
+fn conditions(options: &Options) -> Result<String> {
+    let cpus = fs::read_to_string("/proc/cpuinfo")?;
+    let model = cpus.lines().find(|line| line.starts_with("model name"));
+    let model = model.and_then(|line| line.split_once(": "));
+    let haproxy = process::run(Command::new("haproxy").arg("-v"), "")?;
+    let binary = evpulse_binary()?;
+    let build = binary.parent().and_then(Path::file_name);
+    Ok(format!(
+        "{} backends, {} × {} s, coalescing {} µs. {} cores of {}, Linux {}, HAProxy {}, evpulse {}.",
+        options.backends,
+        options.rounds,
+        options.seconds,
+        options.coalesce,
+        std::thread::available_parallelism()?,
+        model.map_or(std::env::consts::ARCH, |(_, model)| model),
+        rustix::system::uname().release().to_string_lossy(),
+        haproxy.split(' ').nth(2).unwrap_or_default(),
+        build.unwrap_or_default().display(),
+    ))
+}
+
+/// Makes the folder for the results. After sudo it is the user's, who can then remove it.
+fn make_folder(out: &Path) -> Result<()> {
+    if !out.is_dir() {
+        fs::create_dir_all(out)?;
+        let id = |name| std::env::var(name).ok()?.parse().ok();
+        chown(out, id("SUDO_UID"), id("SUDO_GID"))?;
+    }
+    Ok(())
+}

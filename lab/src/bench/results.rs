@@ -1,0 +1,169 @@
+//! The figures: kept as JSON across runs, and shown as Markdown tables.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::io::ErrorKind;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
+
+use super::checker::Contender;
+use super::suites::Suite;
+
+/// The latest run of each suite.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Results(pub BTreeMap<Suite, Sheet>);
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct Sheet {
+    /// The machine, the versions and the options.
+    pub conditions: String,
+    pub backends: u32,
+    pub rows: Vec<Row>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Row {
+    pub measure: String,
+    pub unit: String,
+    pub subject: String,
+    pub median: f64,
+    pub least: f64,
+    pub most: f64,
+    pub samples: Vec<f64>,
+}
+
+/// A name and a unit.
+pub type Measure<'a> = (&'a str, &'a str);
+
+impl Sheet {
+    /// Adds a sample. Rows of one measure stay together.
+    pub fn record(&mut self, subject: &str, (measure, unit): Measure<'_>, value: f64) {
+        let same = |row: &Row| row.measure == measure && row.subject == subject;
+        let old = self.rows.iter().position(same);
+        let mut samples = old.map_or_else(Vec::new, |place| self.rows.remove(place).samples);
+        let last = self.rows.iter().rposition(|row| row.measure == measure);
+        let place = old.or(last.map(|last| last + 1));
+        samples.push(value);
+        let sorted = sorted(&samples);
+        let count = sorted.len();
+        let row = Row {
+            measure: measure.into(),
+            unit: unit.into(),
+            subject: subject.into(),
+            median: sorted[(count - 1) / 2].midpoint(sorted[count / 2]),
+            least: sorted[0],
+            most: sorted[count - 1],
+            samples,
+        };
+        self.rows.insert(place.unwrap_or(self.rows.len()), row);
+    }
+
+    /// How a row compares with HAProxy's for the same measure, where that says something.
+    pub fn ratio(&self, row: &Row) -> Option<String> {
+        let haproxy = Contender::Haproxy.name();
+        let rival = |other: &&Row| other.measure == row.measure && other.subject == haproxy;
+        let ratio = row.median / self.rows.iter().find(rival)?.median;
+        (ratio.is_normal() && (ratio - 1.0).abs() > 0.05).then(|| match ratio {
+            ..1.0 => format!("{:.1}× less", ratio.recip()),
+            _ => format!("{ratio:.1}× more"),
+        })
+    }
+
+    /// Its columns are aligned, so that it serves on a terminal too.
+    pub fn markdown(&self, suite: Suite) -> String {
+        let mut table = vec![["Measure", "Of", "Median", "Range", "To HAProxy"].map(String::from)];
+        table.extend(self.rows.iter().map(|row| {
+            [
+                row.measure.clone(),
+                row.subject.clone(),
+                format!("{} {}", figure(row.median), row.unit),
+                format!("{} to {}", figure(row.least), figure(row.most)),
+                self.ratio(row).unwrap_or_default(),
+            ]
+        }));
+        let widths: [usize; 5] = std::array::from_fn(|column| {
+            let cells = table.iter().map(|row| row[column].chars().count());
+            cells.max().unwrap_or(0)
+        });
+        table.insert(1, widths.map(|width| "-".repeat(width)));
+        let mut text = format!("## {}: {}\n\n", suite.name(), suite.about());
+        for row in table {
+            for (cell, width) in row.iter().zip(widths) {
+                text += &format!("| {cell:width$} ");
+            }
+            text += "|\n";
+        }
+        format!("{text}\n{}\n", self.conditions)
+    }
+}
+
+impl Results {
+    pub fn load(dir: &Path) -> Result<Self> {
+        let file = dir.join("results.json");
+        match fs::read_to_string(&file) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(Self::default()),
+            text => (text.map_err(anyhow::Error::from))
+                .and_then(|text| Ok(serde_json::from_str(&text)?))
+                .with_context(|| format!("cannot read {}; move it away", file.display())),
+        }
+    }
+
+    pub fn save(&self, dir: &Path) -> Result<()> {
+        let tables = self.0.iter().map(|(&suite, sheet)| sheet.markdown(suite));
+        let files = [
+            ("results.json", Some(serde_json::to_string_pretty(self)?)),
+            ("results.md", Some(tables.collect::<Vec<_>>().join("\n"))),
+            ("results.svg", super::plot::draw(self)),
+        ];
+        for (name, text) in files {
+            if let Some(text) = text {
+                let (draft, file) = (dir.join("draft"), dir.join(name));
+                (fs::write(&draft, text).and_then(|()| fs::rename(draft, &file)))
+                    .with_context(|| format!("cannot write {}", file.display()))?;
+            }
+        }
+        Ok(())
+    }
+}
+
+pub fn sorted(values: &[f64]) -> Vec<f64> {
+    let mut values = values.to_vec();
+    values.sort_by(f64::total_cmp);
+    values
+}
+
+/// Three significant digits or a whole number, with thousands set apart.
+pub fn figure(value: f64) -> String {
+    match value.abs() {
+        _ if value.fract() == 0.0 || value.abs() >= 100.0 => {
+            let mut digits = format!("{:.0}", value.abs());
+            for place in (1..digits.len()).rev().skip(2).step_by(3) {
+                digits.insert(place, ',');
+            }
+            format!("{}{digits}", if value < 0.0 { "-" } else { "" })
+        }
+        10.0.. => format!("{value:.1}"),
+        1.0.. => format!("{value:.2}"),
+        _ => format!("{value:.3}"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_row_gives_the_median_the_range_and_the_ratio_to_haproxy() {
+        let mut sheet = Sheet::default();
+        for (own, rival) in [(9.0, 1200.0), (5.0, 70.0), (6.0, 60.0), (8.0, 70.0)] {
+            sheet.record("evpulse port", ("CPU", "µs"), own);
+            sheet.record("HAProxy", ("CPU", "µs"), rival);
+        }
+        let table = sheet.markdown(Suite::Cpu);
+        let rows = "| CPU     | evpulse port | 7 µs   | 5 to 9      | 10.0× less |\n\
+                    | CPU     | HAProxy      | 70 µs  | 60 to 1,200 |            |\n";
+        assert!(table.contains(rows), "{table}");
+    }
+}
