@@ -159,8 +159,10 @@ fn a_dead_host_keeps_its_routes_without_bfd() -> Result<()> {
         Ok(lab.host(1).vteps_of(VNI, backend.mac())? == [lab.host(2).vtep()])
     })?;
     lab.host(2).revive()?;
-    assert_eq!(caller.netns().request(address)?, "b12");
-    Ok(())
+    // With MAC-only routes, the caller's ARP may just have failed.
+    wait_until("an answer", PATIENCE, || {
+        Ok(caller.netns().request(address)? == "b12")
+    })
 }
 
 #[test]
