@@ -50,6 +50,10 @@ impl Routes {
         }
     }
 
+    pub fn follows(&self, vteps: &[IpAddr]) -> bool {
+        vteps.iter().all(|vtep| self.vteps.contains_key(vtep))
+    }
+
     pub fn doubt_all(&mut self) {
         self.unread.extend(self.vteps.keys());
     }

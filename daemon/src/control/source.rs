@@ -292,9 +292,9 @@ impl Source {
         adopted: bool,
         parts: &mut Parts<'_>,
     ) -> anyhow::Result<()> {
-        match parts.uplinks.summary().readiness {
+        match parts.uplinks.readiness(self.vni, parts.fabric.view()) {
             Readiness::Ready => {}
-            // Every source is touched when that changes.
+            // Whatever ends that touches the source.
             Readiness::Settling => return Ok(()),
             Readiness::Failed(cause) => return self.give_way(Problem::Waiting(cause), parts).await,
         }

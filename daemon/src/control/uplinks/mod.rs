@@ -44,7 +44,7 @@ pub enum Readiness {
 /// What sources need to know of the uplinks.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Summary {
-    pub readiness: Readiness,
+    readiness: Readiness,
     pub receive: Receive,
     /// See [`evpulse_engine::message::TenantPlan::filtered`].
     pub filtered: bool,
@@ -284,6 +284,15 @@ impl Uplinks {
             if let Some(Err(error)) = self.filter.as_mut().map(|filter| filter.detach(index)) {
                 tracing::warn!(nic = uplink.nic.name, "{error}");
             }
+        }
+    }
+
+    /// Whether the tenant's source may be advertised.
+    pub fn readiness(&self, vni: Vni, view: &View) -> Readiness {
+        // The view can be ahead of the changes noticed so far.
+        match self.routes.follows(&view.known_vteps(vni)) {
+            true => self.summary().readiness,
+            false => Readiness::Settling,
         }
     }
 
