@@ -18,6 +18,7 @@ const TICK: Duration = Duration::from_millis(10);
 const LONGEST: Duration = Duration::from_secs(24 * 3600);
 /// We are called at least once a second, so with less than this left there may be no next chance.
 const LAST_CALL: Duration = Duration::from_secs(2);
+const LEAST_GAIN: Duration = Duration::from_millis(400);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Lease {
@@ -87,7 +88,7 @@ impl Lease {
         };
         let left = (written + timeout).since(now);
         // What is left is how long a stall or a restart may take, so it is kept nearly full.
-        let worth_it = left < LAST_CALL.max(offered * 7 / 8);
+        let worth_it = left < LAST_CALL || offered > left + LEAST_GAIN;
         self.overruns(wanted) || (offered > left + TICK && worth_it)
     }
 
@@ -139,6 +140,13 @@ mod tests {
         let due = |now| held(1).is_due(Some(at(now + 5000)), at(now));
         assert!(!due(300));
         assert!(due(800));
+    }
+
+    #[test]
+    fn a_restart_grace_is_written_however_long_the_lease() {
+        let mut lease = Lease::new(Some(at(180_000)), at(0), MARGINS[0]);
+        lease.confirm(at(1));
+        assert!(lease.is_due(Some(at(181_000)), at(10)));
     }
 
     #[test]
