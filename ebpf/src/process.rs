@@ -19,6 +19,16 @@ pub fn missing_capabilities(xdp: bool) -> Vec<&'static str> {
     .collect()
 }
 
+/// Stops glibc from raising, after each large allocation, the size at which it frees to the kernel.
+/// Otherwise loading one large config would leave its working memory resident for good.
+pub fn keep_heap_small() {
+    #[cfg(target_env = "gnu")]
+    for setting in [libc::M_MMAP_THRESHOLD, libc::M_TRIM_THRESHOLD] {
+        // SAFETY: mallopt takes integers, and locks the allocator itself.
+        unsafe { libc::mallopt(setting, 256 << 10) };
+    }
+}
+
 /// Gives freed heap memory back to the kernel, which glibc is slow to do by itself.
 pub fn release_free_memory() {
     #[cfg(target_env = "gnu")]

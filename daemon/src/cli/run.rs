@@ -37,6 +37,7 @@ pub struct Args {
 
 impl Args {
     pub fn execute(self, dirs: &Dirs) -> anyhow::Result<()> {
+        evpulse_ebpf::keep_heap_small();
         let config = config::load(&self.config)?;
         logging::init(self.log_format, self.log_level)?;
         let options = RunOptions {
