@@ -1,0 +1,66 @@
+//! Holding the daemon still, whole or in part.
+
+use std::fs;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail};
+use evpulse_lab::{Daemon, PATIENCE, wait_until};
+use nix::sys::ptrace;
+use nix::sys::wait::{WaitPidFlag, waitpid};
+use nix::unistd::Pid;
+
+/// The kernel counts a lease in its own ticks, from the moment that it is given it.
+const LEASE_SLACK: Duration = Duration::from_millis(250);
+
+/// Sleeps until a lease of `span` must be over if it began by `start`. What is asserted next has
+/// one try: a loaded machine only makes that later, so the bound is tested and never flaky.
+pub fn sleep_past(start: Instant, span: Duration) {
+    std::thread::sleep((span + LEASE_SLACK).saturating_sub(start.elapsed()));
+}
+
+/// Sends SIGSTOP, and returns a time by which every thread had stopped.
+pub fn freeze(daemon: &Daemon) -> Result<Instant> {
+    daemon.freeze()?;
+    wait_until("evpulse to stand still", PATIENCE, || {
+        threads(daemon)?.iter().try_fold(true, |so_far, (_, dir)| {
+            Ok(so_far && fs::read_to_string(dir.join("status"))?.contains("State:\tT"))
+        })
+    })?;
+    Ok(Instant::now())
+}
+
+/// One thread of the daemon, stopped as by a debugger until this is dropped.
+pub struct FrozenThread(Pid);
+
+impl FrozenThread {
+    pub fn new(daemon: &Daemon, name: &str) -> Result<Self> {
+        for (thread, dir) in threads(daemon)? {
+            if fs::read_to_string(dir.join("comm")).is_ok_and(|comm| comm.trim() == name) {
+                ptrace::seize(thread, ptrace::Options::empty())?;
+                ptrace::interrupt(thread)?;
+                waitpid(thread, Some(WaitPidFlag::__WALL))?;
+                return Ok(Self(thread));
+            }
+        }
+        bail!("evpulse has no thread named {name}")
+    }
+}
+
+impl Drop for FrozenThread {
+    fn drop(&mut self) {
+        let _ = ptrace::detach(self.0, None);
+    }
+}
+
+/// Each thread, with its folder in `/proc`.
+fn threads(daemon: &Daemon) -> Result<Vec<(Pid, PathBuf)>> {
+    let entries = fs::read_dir(format!("/proc/{}/task", daemon.pid()?))?;
+    entries
+        .map(|entry| {
+            let entry = entry?;
+            let id = entry.file_name().to_string_lossy().parse()?;
+            Ok((Pid::from_raw(id), entry.path()))
+        })
+        .collect()
+}
