@@ -187,10 +187,7 @@ impl Control {
                 }
                 Change::Neighbour(vni, ip) => self.board.neighbour_changed(vni, ip, &tables, now),
                 Change::Mac(vni, mac) => self.board.mac_changed(vni, mac, &tables, now),
-                Change::Lost => {
-                    tracing::warn!("netlink events were lost; reading the kernel's tables again");
-                    self.board.suspect();
-                }
+                Change::Lost => self.board.suspect(),
                 Change::Resynced => self.board.resynced(&tables, now),
                 Change::Vteps(_) | Change::Underlay => {}
             }

@@ -11,7 +11,7 @@ use netlink_packet_route::link::{
 
 use super::Call;
 use crate::error::{Context, Error, Result};
-use crate::wire::{Device, Kind, link_message};
+use crate::wire::{Device, Kind, errno, link_message};
 use crate::{Segment, port_name};
 
 /// A bridge with no MAC of its own takes the lowest of its ports', and no unicast MAC is higher.
@@ -113,7 +113,7 @@ impl Call<'_> {
         let request = link_message(port.index, [LinkAttribute::AfSpecUnspec(vec![no_address])]);
         match self.set(request) {
             // The host has no IPv6, or the MTU is too small for it.
-            Err(error) if error.raw_os_error() == Some(libc::EAFNOSUPPORT) => return Ok(()),
+            Err(error) if errno(&error) == Some(libc::EAFNOSUPPORT) => return Ok(()),
             result => result?,
         }
         // A router still reports its multicast groups, and netlink has no switch for that. Where

@@ -56,11 +56,32 @@ impl Message<'_> {
         match payload.skip(4 + echoed).get(NLMSGERR_ATTR_MSG) {
             Some(text) if self.flags & NLM_F_ACK_TLVS != 0 => Err(io::Error::new(
                 error.kind(),
-                format!("{error}: {}", text.text()),
+                Explained {
+                    error,
+                    text: text.text().to_string(),
+                },
             )),
             _ => Err(error),
         }
     }
+}
+
+/// An error that came with the kernel's own words for it.
+#[derive(Debug, thiserror::Error)]
+#[error("{error}: {text}")]
+struct Explained {
+    error: io::Error,
+    text: String,
+}
+
+/// The kernel's error number, whether or not it was explained.
+pub(crate) fn errno(error: &io::Error) -> Option<i32> {
+    let explained = error
+        .get_ref()
+        .and_then(|inner| inner.downcast_ref::<Explained>());
+    explained
+        .map_or(error, |explained| &explained.error)
+        .raw_os_error()
 }
 
 pub(crate) struct Request {
@@ -194,8 +215,7 @@ impl Socket {
 fn unless_absent<T>(result: io::Result<T>) -> io::Result<()> {
     match result {
         Err(error)
-            if error.kind() != io::ErrorKind::NotFound
-                && error.raw_os_error() != Some(libc::ENODEV) =>
+            if error.kind() != io::ErrorKind::NotFound && errno(&error) != Some(libc::ENODEV) =>
         {
             Err(error)
         }

@@ -243,3 +243,12 @@ async fn cleanup_removes_all_that_is_ours_and_no_more() {
         host.join(BLUE).await;
     }
 }
+
+#[tokio::test]
+async fn a_source_can_be_withdrawn_after_its_bridge_is_gone() {
+    let mut host = joined_host().await;
+    host.advertise(BLUE, &source()).await.unwrap();
+    host.run("ip link del br0").await;
+    host.kernel.withdraw(BLUE).await.unwrap();
+    assert_eq!(rows(), "");
+}
