@@ -177,7 +177,7 @@ fn another_xdp_program_is_named_and_left_and_checks_go_on_at_the_port() -> Resul
 }
 
 #[test]
-fn queues_that_another_process_holds_are_left_to_it() -> Result<()> {
+fn the_process_that_holds_the_queues_is_named_and_keeps_them() -> Result<()> {
     let rig = Rig::new(Lab::builder())?;
     let [by_port, direct] = rig.backends.each_ref().map(addresses);
     let mut first = rig
@@ -189,11 +189,12 @@ fn queues_that_another_process_holds_are_left_to_it() -> Result<()> {
         .host()
         .start_daemon(&tenant("direct", DIRECT_VNI, "", &direct))?;
     stays_up(&second, &wait_up(&second, PORT)?, PORT)?;
-    let nic = wait_nic(&second, "eth0", |nic| nic["receive"] == PORT)?;
-    assert!(
-        nic["problem"].to_string().contains("holds queue 0 of eth0"),
-        "{nic}"
+    let named = format!(
+        "queue 0 of eth0; AF_XDP is in use by evpulse (pid {})",
+        first.pid()?
     );
+    let nic = wait_nic(&second, "eth0", |nic| nic["receive"] == PORT)?;
+    assert!(nic["problem"].to_string().contains(&named), "{nic}");
     stays_up(&first, &start, NATIVE)?;
 
     first.stop()?;

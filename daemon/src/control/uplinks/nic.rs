@@ -1,6 +1,8 @@
 //! One NIC: a socket on each receive queue, and the filter in front of them.
 
-use evpulse_ebpf::{AttachMode, Error, Filter, Socket, SocketOptions, receive_queues};
+use evpulse_ebpf::{
+    AttachMode, Error, Filter, Socket, SocketOptions, other_xdp_users, receive_queues,
+};
 use evpulse_engine::Time;
 use evpulse_netlink::Nic;
 
@@ -73,10 +75,14 @@ impl Uplink {
                 let was_settling = self.settling;
                 self.settling &= taken && self.backoff.failures() < TRIES_WHILE_TAKEN;
                 let problem = format!("{error:#}");
-                if !self.settling && (was_settling || self.problem.as_ref() != Some(&problem)) {
+                let known = |old: &String| old.starts_with(&problem);
+                if self.settling {
+                    self.problem = Some(problem);
+                } else if was_settling || !self.problem.as_ref().is_some_and(known) {
+                    let problem = problem + &holders(&error);
                     tracing::warn!(nic = name, "no XDP: {problem}");
+                    self.problem = Some(problem);
                 }
-                self.problem = Some(problem);
                 self.backoff.fail(now, LONGEST_RETRY);
             }
         }
@@ -119,5 +125,14 @@ impl Uplink {
             }
         }
         Ok(())
+    }
+}
+
+/// Who may hold the queue, if that is what `error` is about.
+fn holders(error: &anyhow::Error) -> String {
+    let busy = matches!(error.downcast_ref(), Some(Error::Busy { .. }));
+    match busy.then(other_xdp_users).filter(|users| !users.is_empty()) {
+        Some(users) => format!("; AF_XDP is in use by {}", users.join(", ")),
+        None => String::new(),
     }
 }
