@@ -108,7 +108,6 @@ impl Router for ZebraRs {
         let keys = [
             format!("vni {vni}"),
             format!("local-address {}", self.vtep),
-            format!("dest-port {}", self.options.udp_port),
             format!("bridge {bridge}"),
         ];
         let lines = keys.map(|key| format!("set vxlan {name} {key}\n")).concat();

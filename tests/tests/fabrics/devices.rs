@@ -49,7 +49,7 @@ fn tenants_are_checked_apart(builder: LabBuilder) -> Result<()> {
 
 #[test]
 fn tenants_are_checked_on_another_udp_port() -> Result<()> {
-    tenants_are_checked_apart(Lab::builder().udp_port(8472))
+    tenants_are_checked_apart(frr()?.udp_port(8472))
 }
 
 #[test]
