@@ -1,0 +1,40 @@
+//! Checking backends across a real fabric: verdicts, the source, and living on a host.
+
+mod advertisement;
+mod fabric;
+mod forgery;
+mod lifecycle;
+mod ownership;
+mod source;
+mod verdicts;
+
+use std::net::SocketAddr;
+
+use anyhow::Result;
+use evpulse_lab::{Daemon, Lab};
+use evpulse_tests::{QUICK, addresses, config_with};
+
+/// The monitor port of the tenant `blue`.
+const PORT: &str = "evp10100";
+
+/// A lab with backend 12 on hv2, and that backend's listeners.
+fn lab_with_backend() -> Result<(Lab, Vec<SocketAddr>)> {
+    let lab = Lab::new()?;
+    let web = addresses(&[&lab.add_backend(2, 12)?], 80);
+    Ok((lab, web))
+}
+
+fn quick(backends: &[SocketAddr]) -> String {
+    config_with("", backends, QUICK)
+}
+
+fn with_xdp_mode(mode: &str, config: &str) -> String {
+    format!("[dataplane]\nxdp_mode = \"{mode}\"\n{config}")
+}
+
+/// Starts evpulse on hv1, and waits until all its backends are up.
+fn start_healthy(lab: &Lab, config: &str) -> Result<Daemon> {
+    let daemon = lab.host(1).start_daemon(config)?;
+    daemon.wait_all_up()?;
+    Ok(daemon)
+}

@@ -1,0 +1,208 @@
+//! A source belongs to one host, and is never taken from whoever holds it.
+
+use std::net::{IpAddr, SocketAddr, UdpSocket};
+
+use anyhow::{Result, ensure};
+use evpulse_lab::plan::backend_ip;
+use evpulse_lab::{
+    Backend, Daemon, Family, Lab, Mac, PATIENCE, SOURCE_IPS, SOURCE_MAC, VNI, pool_config,
+    tenant_config, wait_for,
+};
+use evpulse_tests::{DaemonExt, QUICK, Recorder, Snapshot, addresses, config_with};
+
+use crate::{PORT, lab_with_backend, quick, start_healthy};
+
+/// Waits until hv2 sends frames for `mac` to host `owner`.
+fn wait_owner(lab: &Lab, mac: Mac, owner: u8) -> Result<()> {
+    wait_for(&format!("{mac} to be on hv{owner}"), PATIENCE, || {
+        let vteps = lab.host(2).vteps_of(VNI, mac)?;
+        ensure!(vteps == [lab.host(owner).vtep()], "it is behind {vteps:?}");
+        Ok(())
+    })
+}
+
+/// Starts evpulse with a config that several hosts share.
+fn start_named(lab: &Lab, host: u8, config: &str) -> Result<Daemon> {
+    lab.host(host)
+        .start_daemon(&format!("name = \"hv{host}\"\n{config}"))
+}
+
+fn ensure_not_probing(daemon: &Daemon) -> Result<()> {
+    for backend in daemon.status()?.backends() {
+        let idle = backend.state == "unknown" && backend.checks == 0 && !backend.selected;
+        ensure!(idle, "there is {backend:#?}");
+    }
+    Ok(())
+}
+
+#[test]
+fn the_second_host_to_claim_a_source_waits_until_the_first_has_left() -> Result<()> {
+    let (lab, web) = lab_with_backend()?;
+    let (mut owner, mut owners_host) = (start_healthy(&lab, &quick(&web))?, 1);
+    // BGP breaks ties by the VTEP's address, so the newcomer has the higher one and then the lower.
+    for host in [3, 1] {
+        wait_owner(&lab, SOURCE_MAC, owners_host)?;
+        let mut recorder = Recorder::start(lab.host(host))?;
+        let newcomer = lab.host(host).start_daemon(&quick(&web))?;
+        newcomer.wait_source("conflict", &lab.host(owners_host).vtep().to_string())?;
+        owner.wait_main_path()?;
+        owner.ensure_always_up(&web)?;
+        assert_eq!(owner.status()?.tenant("blue")?.source, "advertised");
+        ensure_not_probing(&newcomer)?;
+        let claim = format!("{PORT} lladdr {SOURCE_MAC}");
+        assert_eq!(recorder.changes(&[&claim])?, [""; 0]);
+
+        owner.stop()?;
+        newcomer.wait_all_up()?;
+        assert!(!recorder.changes(&[&claim])?.is_empty());
+        (owner, owners_host) = (newcomer, host);
+    }
+    wait_owner(&lab, SOURCE_MAC, owners_host)
+}
+
+#[test]
+fn of_two_hosts_that_claim_a_source_at_once_one_ends_up_with_it() -> Result<()> {
+    let (lab, web) = lab_with_backend()?;
+    let install = |host: u8| Daemon::new(lab.host(host).netns(), &quick(&web));
+    let mut daemons = [(1, install(1)?), (3, install(3)?)];
+    for (_, daemon) in &mut daemons {
+        daemon.spawn(&[])?;
+    }
+    wait_for("one owner", PATIENCE, || {
+        let place = lab.host(2).vteps_of(VNI, SOURCE_MAC)?;
+        ensure!(place.len() == 1, "the source is behind {place:?}");
+        daemons.iter().try_for_each(|(host, daemon)| {
+            let (status, owns) = (daemon.status()?, place == [lab.host(*host).vtep()]);
+            let state = if owns { "advertised" } else { "conflict" };
+            let checking = status.backends().all(|backend| backend.state == "up");
+            ensure!(
+                status.tenant("blue")?.source == state && (checking || !owns),
+                "{status:#?}"
+            );
+            Ok(())
+        })
+    })?;
+    for (_, daemon) in &daemons {
+        assert!(!daemon.log().contains("backend is down"));
+    }
+    Ok(())
+}
+
+/// Gives a station one more address, with no DAD and no word to anyone, or takes it away.
+fn hold(station: &Backend, ip: IpAddr, held: bool) -> Result<()> {
+    let verb = if held { "add" } else { "delete" };
+    let flags = if held && ip.is_ipv6() { "nodad" } else { "" };
+    let line = format!("address {verb} {ip} dev {} {flags}", station.interface());
+    station.netns().ip(&line).map(drop)
+}
+
+#[test]
+fn an_address_that_a_station_holds_in_silence_is_not_advertised() -> Result<()> {
+    let (lab, web) = lab_with_backend()?;
+    let mut recorder = Recorder::start(lab.host(1))?;
+    for station in [lab.add_backend(1, 11)?, lab.add_backend(3, 13)?] {
+        for ip in SOURCE_IPS {
+            hold(&station, ip, true)?;
+            let mut daemon = lab.host(1).start_daemon(&quick(&web))?;
+            daemon.wait_source("conflict", &station.mac().to_string())?;
+            daemon.wait_source("conflict", &ip.to_string())?;
+            ensure_not_probing(&daemon)?;
+            daemon.stop()?;
+            hold(&station, ip, false)?;
+        }
+    }
+    assert_eq!(recorder.changes(&[&SOURCE_MAC.to_string()])?, [""; 0]);
+    Ok(())
+}
+
+#[test]
+fn a_station_that_takes_the_address_later_is_named_and_no_backend_is_blamed() -> Result<()> {
+    let (lab, web) = lab_with_backend()?;
+    let station = lab.add_backend(3, 13)?;
+    let daemon = start_healthy(&lab, &quick(&web))?;
+
+    for (family, ip) in Family::BOTH.into_iter().zip(SOURCE_IPS) {
+        hold(&station, ip, true)?;
+        // It gives itself away by asking for a neighbour.
+        let nobody = SocketAddr::new(backend_ip(family, 99), 9);
+        station
+            .netns()
+            .enter(|| Ok(UdpSocket::bind((ip, 0))?.send_to(&[], nobody)?))?;
+        daemon.wait_source("conflict", &station.mac().to_string())?;
+
+        hold(&station, ip, false)?;
+        daemon.wait_source("advertised", "")?;
+
+        let checked = daemon.status()?;
+        daemon.wait_status("enough checks for a verdict", |status| {
+            let mut pairs = status.backends().zip(checked.backends());
+            Ok(pairs.all(|(now, then)| now.checks > then.checks + 5))
+        })?;
+        daemon.ensure_always_up(&web)?;
+    }
+    Ok(())
+}
+
+#[test]
+fn a_tenant_with_no_pool_or_another_owner_leaves_the_host_alone() -> Result<()> {
+    let (lab, web) = lab_with_backend()?;
+    let shared = config_with("owner = \"hv3\"", &web, QUICK);
+    let owner = start_named(&lab, 3, &shared)?;
+    owner.wait_all_up()?;
+    let before = Snapshot::take(lab.host(1))?;
+    let mut recorder = Recorder::start(lab.host(1))?;
+
+    let other = start_named(&lab, 1, &shared)?;
+    other.wait_source("not-owner", "")?;
+    owner.wait_main_path()?;
+    ensure_not_probing(&other)?;
+    other.reload(&tenant_config("blue", VNI))?;
+    other.wait_source("idle", "")?;
+    owner.wait_main_path()?;
+    assert_eq!(recorder.changes(&[PORT])?, [""; 0]);
+    before.wait_same(lab.host(1), &[&SOURCE_MAC.to_string()])?;
+    owner.ensure_always_up(&web)
+}
+
+#[test]
+fn a_tenant_that_loses_its_last_pool_gives_everything_back() -> Result<()> {
+    let (lab, web) = lab_with_backend()?;
+    let before = Snapshot::take(lab.host(1))?;
+    let daemon = start_healthy(&lab, &quick(&web))?;
+
+    daemon.reload(&tenant_config("blue", VNI))?;
+    daemon.wait_source("idle", "")?;
+    before.wait_same(lab.host(1), &[])?;
+
+    daemon.reload(&quick(&web))?;
+    daemon.wait_all_up()?;
+    daemon.wait_main_path()
+}
+
+#[test]
+fn hosts_with_a_source_each_check_one_tenant_side_by_side() -> Result<()> {
+    let (lab, web) = lab_with_backend()?;
+    let mac = |host| Mac([2, 0x65, 0x76, 0, 0, host]);
+    let source = |host| {
+        let (mac, [ipv4, ipv6]) = (mac(host), Family::BOTH.map(|f| backend_ip(f, 250 + host)));
+        format!("sources.hv{host} = {{ mac = \"{mac}\", ips = [\"{ipv4}\", \"{ipv6}\"] }}\n")
+    };
+    let (hosts, pool) = ([1, 3], pool_config("web", "blue", &web));
+    let sources = hosts.map(source).concat();
+    let shared =
+        format!("[[tenant]]\nname = \"blue\"\nvni = {VNI}\n{sources}{pool}check = {QUICK}");
+
+    let daemons = [
+        start_named(&lab, 1, &shared)?,
+        start_named(&lab, 3, &shared)?,
+    ];
+    start_named(&lab, 4, &shared)?.wait_source("not-owner", "")?;
+    for (host, daemon) in hosts.into_iter().zip(&daemons) {
+        wait_owner(&lab, mac(host), host)?;
+        daemon.wait_all_up()?;
+        daemon.wait_main_path()?;
+    }
+    daemons
+        .iter()
+        .try_for_each(|daemon| daemon.ensure_always_up(&web))
+}
