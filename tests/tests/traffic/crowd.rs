@@ -1,6 +1,8 @@
 //! 4,096 monitors, all of them failing.
 
 use std::collections::BTreeMap;
+use std::thread::sleep;
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use evpulse_lab::{Family, Netns, PATIENCE, SOURCE_IPS, VNI, wait_until};
@@ -67,6 +69,8 @@ fn thousands_of_failing_checks_start_spread_out_and_do_not_fill_conntrack() -> R
     let mut most = 0;
     for round in 2..=5 {
         wait_until("another round of checks", PATIENCE, || {
+            // Asking is costly at this size, and would take the CPU that the checks need.
+            sleep(Duration::from_secs(1));
             most = most.max(tracked_probes(host)?);
             let status = daemon.status()?;
             Ok(status.backends().all(|backend| backend.checks >= round))

@@ -58,10 +58,12 @@ fn retain_extends_results_once_and_a_crash_extends_nothing() -> Result<()> {
     let (rig, [backend]) = Rig::new([(2, 11)])?;
     let vip = rig.vip(1);
     // While the health port is filtered, no new daemon comes to a verdict.
-    let check = expiring(MAX_AGE) + ", fall = 255";
-    let config = format!("restart_grace = \"{}s\"\n", GRACE.as_secs())
-        + &balancer(&pool("web", 1, &[&backend], &check));
-    let mut daemon = Daemon::new(rig.host().netns(), &config)?;
+    let config = |max_age| {
+        let check = expiring(max_age) + ", fall = 255";
+        format!("restart_grace = \"{}s\"\n", GRACE.as_secs())
+            + &balancer(&pool("web", 1, &[&backend], &check))
+    };
+    let mut daemon = Daemon::new(rig.host().netns(), &config(MAX_AGE))?;
     daemon.start(RETAIN)?;
     vip.wait_serves(&[&backend])?;
     replies_came_by_xdp(&daemon)?;
@@ -93,7 +95,17 @@ fn retain_extends_results_once_and_a_crash_extends_nothing() -> Result<()> {
     daemon.stop()?;
     vip.serves(&[&backend])?;
     sleep_past(stopped, MAX_AGE + GRACE);
-    vip.serves(&[])
+    vip.serves(&[])?;
+
+    // The grace reaches the kernel even when it is a small part of the lease.
+    backend.unfilter(HEALTH)?;
+    daemon.write_config(&config(Duration::from_secs(3600)))?;
+    daemon.start(RETAIN)?;
+    vip.wait_serves(&[&backend])?;
+    daemon.stop()?;
+    let leases = (rig.host().netns()).nft("list set inet evpulse tcp4_leases")?;
+    assert!(leases.contains("timeout 1h"), "{leases}");
+    Ok(())
 }
 
 #[test]
