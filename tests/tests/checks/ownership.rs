@@ -1,12 +1,13 @@
 //! A source belongs to one host, and is never taken from whoever holds it.
 
 use std::net::{IpAddr, SocketAddr, UdpSocket};
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use evpulse_lab::plan::backend_ip;
 use evpulse_lab::{
-    Backend, Daemon, Family, Lab, Mac, PATIENCE, SOURCE_IPS, SOURCE_MAC, VNI, pool_config,
-    tenant_config, wait_for,
+    Backend, Daemon, Family, Lab, Mac, PATIENCE, Routing, SOURCE_IPS, SOURCE_MAC, VNI, holds_for,
+    pool_config, tenant_config, wait_for, wait_until,
 };
 use evpulse_tests::{DaemonExt, QUICK, Recorder, Snapshot, addresses, config_with};
 
@@ -86,6 +87,55 @@ fn of_two_hosts_that_claim_a_source_at_once_one_ends_up_with_it() -> Result<()> 
         assert!(!daemon.log().contains("backend is down"));
     }
     Ok(())
+}
+
+#[test]
+fn a_source_whose_route_is_taken_does_not_fight_and_blames_no_backend() -> Result<()> {
+    // FRR 10 tells neither of two hosts with a sticky MAC about the other.
+    let routing = match Routing::from_env()? {
+        Routing::Frr10 => Routing::Frr,
+        other => other,
+    };
+    let lab = Lab::builder().routing(routing).build()?;
+    let web = addresses(&[&lab.add_backend(2, 12)?], 80);
+    // Between sticky MACs, BGP prefers the lower VTEP.
+    let station = lab.add_backend(1, 11)?;
+    // The backend's host may hear of the theft before evpulse does.
+    let check = r#"{ interval = "100ms", fall = 40, max_age = "60s" }"#;
+
+    // Each of the two advertises before it can hear of the other.
+    lab.spine_router().pause(true)?;
+    let daemon = lab.host(3).start_daemon(&config_with("", &web, check))?;
+    daemon.wait_all_up()?;
+
+    let row = format!("{SOURCE_MAC} dev {} master", station.host_port());
+    let thief = station.host();
+    thief
+        .netns()
+        .bridge(&format!("fdb add {row} static sticky"))?;
+    wait_until("the thief's route to be sent", PATIENCE, || {
+        let session = lab
+            .spine()
+            .run(&format!("ss -Htn dst [{}]", thief.vtep()))?;
+        let unread = session.split_whitespace().nth(1);
+        Ok(thief.has_route(SOURCE_MAC, None)? && unread.is_some_and(|bytes| bytes != "0"))
+    })?;
+    // FRR gives a MAC to whichever route it hears last, so the thief must hear none.
+    thief.router().pause(true)?;
+    lab.spine_router().pause(false)?;
+    daemon.wait_source("conflict", &thief.vtep().to_string())?;
+    wait_owner(&lab, SOURCE_MAC, 1)?;
+    // That is longer than the longest wait before another try.
+    holds_for("the thief keeps the route", Duration::from_secs(6), || {
+        Ok(lab.host(2).vteps_of(VNI, SOURCE_MAC)? == [thief.vtep()])
+    })?;
+
+    thief.netns().bridge(&format!("fdb delete {row}"))?;
+    thief.router().pause(false)?;
+    daemon.wait_source("advertised", "")?;
+    wait_owner(&lab, SOURCE_MAC, 3)?;
+    daemon.wait_main_path()?;
+    daemon.ensure_always_up(&web)
 }
 
 /// Gives a station one more address, with no DAD and no word to anyone, or takes it away.
