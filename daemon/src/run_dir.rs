@@ -111,6 +111,15 @@ impl RunDir {
         }
     }
 
+    /// Has the next daemon start afresh.
+    pub fn forget(&self) -> anyhow::Result<()> {
+        let path = self.handover_path();
+        match fs::remove_file(&path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+            removed => removed.with_context(|| format!("cannot remove {}", path.display())),
+        }
+    }
+
     pub fn leave(&self, handover: &Handover) -> anyhow::Result<()> {
         let path = self.handover_path();
         let draft = path.with_extension("new");

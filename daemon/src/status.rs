@@ -1,7 +1,6 @@
 //! What the daemon reports about itself: the body of `GET /v1/status` and `evpulse status --json`.
 
 use std::collections::BTreeMap;
-use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 
 use evpulse_engine::{Mac, PoolStatus, Reason, SendMode, State, Vni, Vteps};
@@ -30,6 +29,9 @@ pub struct Status {
     pub local_faults: u64,
     pub outputs: Vec<OutputStatus>,
     pub warnings: Vec<String>,
+    /// The cursor of the next page, if a limit cut this one short.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub next: Option<String>,
 }
 
 impl Status {
@@ -93,6 +95,8 @@ pub struct BackendStatus {
     pub state: State,
     pub reason: Reason,
     pub selected: bool,
+    /// An operator has taken it out of the selection.
+    pub drained: bool,
     pub weight: u16,
     pub mac: Option<Mac>,
     /// Empty for a backend on this host, and for one with no path.
@@ -151,13 +155,15 @@ pub struct OutputStatus {
 /// Spells these keywords in tables and logs as they are spelled in JSON.
 macro_rules! display_as_serialized {
     ($($name:ty),+) => {$(
-        impl fmt::Display for $name {
-            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        impl std::fmt::Display for $name {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
                 self.serialize(f)
             }
         }
     )+};
 }
+
+pub(crate) use display_as_serialized;
 
 display_as_serialized!(SourceState, Receive, Serving);
 

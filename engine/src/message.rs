@@ -157,6 +157,7 @@ pub struct Bulletin {
     pub progress: Option<Time>,
     pub reports: Vec<Report>,
     pub notices: Vec<Notice>,
+    pub rejections: Vec<Rejection>,
     pub tally: Tally,
 }
 
@@ -219,6 +220,18 @@ impl Reject {
             Self::Bypassed => "bypassed",
         }
     }
+}
+
+/// A reply from a backend that is probed, which the engine did not count.
+#[derive(Clone, Copy, Debug)]
+pub struct Rejection {
+    pub vni: Vni,
+    pub backend: SocketAddr,
+    pub reason: Reject,
+    /// Where it came from. A monitor port does not show the VTEP.
+    pub mac: Mac,
+    pub vtep: Option<IpAddr>,
+    pub at: Time,
 }
 
 /// The prober's running totals.

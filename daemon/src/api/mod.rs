@@ -1,7 +1,12 @@
 //! The HTTP/JSON API on the Unix socket. It has its own thread, so that a large answer or a slow
-//! client never holds up control, which it asks for everything by [`Request`].
+//! client never holds up control. It reads by [`Request`] to control, and writes by [`Job`] to
+//! the editor.
 
+mod bodies;
+mod events;
+mod request;
 mod routes;
+mod tcp;
 
 use std::fs::{self, Permissions};
 use std::io::ErrorKind;
@@ -9,32 +14,29 @@ use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 use std::thread::{self, JoinHandle};
+use std::time::Duration;
 
 use anyhow::Context;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
-use serde::{Deserialize, Serialize};
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::oneshot;
 
-use crate::status::Status;
+pub use self::bodies::*;
+pub use self::events::{Event, News};
+pub use self::request::*;
+pub use self::routes::Daemon;
+pub use self::tcp::Listener;
 
 /// The owner and the group may connect.
 const SOCKET_MODE: u32 = 0o660;
 const BACKLOG: i32 = 128;
 
-/// What the API asks of control.
-#[derive(Debug)]
-pub enum Request {
-    /// The status with every pool, or with one. The reply is `None` if there is no such pool.
-    Status {
-        pool: Option<String>,
-        reply: oneshot::Sender<Option<Status>>,
-    },
-}
+pub const MAX_BODY_BYTES: usize = 8 << 20;
+/// How long the editor may take over a job and those before it.
+pub const EDIT_PATIENCE: Duration = Duration::from_secs(120);
 
-/// The body of every answer that is not a success.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct ErrorBody {
-    pub error: String,
+pub fn too_large() -> String {
+    let limit = MAX_BODY_BYTES >> 20;
+    format!("a request has at most {limit} MiB; send the objects in several")
 }
 
 pub fn socket_path(run_dir: &Path) -> PathBuf {
@@ -49,13 +51,15 @@ pub struct Server {
 }
 
 /// Starts the API. The caller holds the lock of `run_dir`, so a socket found there is stale.
-pub fn serve(run_dir: &Path, requests: mpsc::Sender<Request>) -> anyhow::Result<Server> {
+pub fn serve(run_dir: &Path, daemon: Daemon) -> anyhow::Result<(Server, Listener)> {
     let mut server = Server {
         path: socket_path(run_dir),
         running: None,
     };
     let listener = listen(&server.path)
         .with_context(|| format!("cannot listen on {}", server.path.display()))?;
+    let router = routes::router(daemon);
+    let read_only = routes::read_only(router.clone());
     let (stop, stopped) = oneshot::channel();
     let (ready, started) = std::sync::mpsc::channel();
     // The runtime is made on its thread, since one cannot be dropped inside the caller's.
@@ -66,20 +70,20 @@ pub fn serve(run_dir: &Path, requests: mpsc::Sender<Request>) -> anyhow::Result<
                 .build()?;
             let listener =
                 runtime.block_on(async { tokio::net::UnixListener::from_std(listener) })?;
-            runtime.spawn(async { axum::serve(listener, routes::router(requests)).await });
+            runtime.spawn(async { axum::serve(listener, router).await });
             std::io::Result::Ok(runtime)
         };
         match start() {
             Ok(runtime) => {
-                let _ = ready.send(Ok(()));
+                let _ = ready.send(Ok(runtime.handle().clone()));
                 let _ = runtime.block_on(stopped);
             }
             Err(error) => drop(ready.send(Err(error))),
         }
     })?;
     server.running = Some((stop, thread));
-    started.recv()?.context("cannot start the API")?;
-    Ok(server)
+    let runtime = started.recv()?.context("cannot start the API")?;
+    Ok((server, Listener::new(runtime, read_only)))
 }
 
 fn listen(path: &Path) -> anyhow::Result<UnixListener> {

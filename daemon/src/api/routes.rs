@@ -1,85 +1,278 @@
 //! The API's routes and errors.
 
+use std::convert::Infallible;
 use std::time::Duration;
 
-use axum::extract::rejection::QueryRejection;
-use axum::extract::{Query, State};
-use axum::http::{Method, StatusCode, Uri};
+use axum::body::{Body, Bytes};
+use axum::extract::rejection::{BytesRejection, PathRejection, QueryRejection};
+use axum::extract::{self, DefaultBodyLimit, State};
+use axum::http::{HeaderMap, Method, StatusCode, Uri, header};
+use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
-use axum::routing::get;
-use axum::{Json, Router};
+use axum::routing::{get, post};
+use axum::{Extension, Json, Router};
+use futures_util::{Stream, StreamExt, stream};
 use serde::Deserialize;
 use tokio::sync::{mpsc, oneshot};
 
-use super::{ErrorBody, Request};
+use super::bodies::{Explanations, Object, Outcome};
+use super::events::{Reader, lines};
+use super::request::{
+    Edit, Failure, Job, Named, ProbeQuery, Reply, Request, Selector, StatusQuery,
+};
+use super::{EDIT_PATIENCE, MAX_BODY_BYTES};
+use crate::config::Kind;
+use crate::metrics::{self, Detail, Format};
 use crate::status::Status;
 
 /// How long control may take over a request.
 const PATIENCE: Duration = Duration::from_secs(10);
 
-type Control = mpsc::Sender<Request>;
+// Handlers unwrap these themselves, so that every refusal is in JSON.
+type Query<T> = Result<extract::Query<T>, QueryRejection>;
+type Name = Result<extract::Path<String>, PathRejection>;
+type Upload = Result<Bytes, BytesRejection>;
+type Answer<T> = Result<Json<T>, Failure>;
 
-pub(super) fn router(control: Control) -> Router {
+/// The ways to control and to the editor.
+#[derive(Clone, Debug)]
+pub struct Daemon {
+    pub control: mpsc::Sender<Request>,
+    pub editor: mpsc::Sender<Job>,
+}
+
+impl Daemon {
+    pub(super) async fn ask<T>(
+        &self,
+        request: impl FnOnce(Reply<T>) -> Request,
+    ) -> Result<T, Failure> {
+        exchange(&self.control, request, PATIENCE).await
+    }
+
+    async fn order<T>(&self, job: impl FnOnce(Reply<T>) -> Job) -> Answer<T> {
+        exchange(&self.editor, job, EDIT_PATIENCE).await.map(Json)
+    }
+
+    pub async fn edit(&self, edit: Edit) -> Answer<Outcome> {
+        self.order(|reply| Job::Edit(edit, reply)).await
+    }
+}
+
+async fn exchange<M, T>(
+    to: &mpsc::Sender<M>,
+    message: impl FnOnce(Reply<T>) -> M,
+    patience: Duration,
+) -> Result<T, Failure> {
+    let (reply, replied) = oneshot::channel();
+    let exchange = async {
+        to.send(message(reply)).await.ok()?;
+        replied.await.ok()
+    };
+    match tokio::time::timeout(patience, exchange).await {
+        Ok(answer) => answer.unwrap_or_else(|| Err(Failure::stopping())),
+        Err(_) => Err(Failure::new(
+            StatusCode::SERVICE_UNAVAILABLE,
+            format!("the daemon did not answer in {patience:?}; see its log"),
+        )),
+    }
+}
+
+pub(super) fn router(daemon: Daemon) -> Router {
+    let object = |kind: Kind| get(show).put(put).delete(delete).layer(Extension(kind));
+    let objects = |kind: Kind| get(list).layer(Extension(kind));
     Router::new()
+        .route("/healthz", get(health))
+        .route("/metrics", get(scrape))
         .route("/v1/status", get(status))
+        .route("/v1/events", get(events))
+        .route("/v1/explain", get(explain))
+        .route("/v1/probe", post(probe))
+        .route("/v1/tenants", objects(Kind::Tenant))
+        .route("/v1/tenants/{name}", object(Kind::Tenant))
+        .route("/v1/pools", objects(Kind::Pool))
+        .route("/v1/pools/{name}", object(Kind::Pool))
+        .route("/v1/apply", post(apply))
+        .route("/v1/drain", post(drain::<true>))
+        .route("/v1/undrain", post(drain::<false>))
+        .route("/v1/reload", post(reload))
         .fallback(async |uri: Uri| {
-            Error(
-                StatusCode::NOT_FOUND,
-                format!("there is nothing at {}", uri.path()),
-            )
+            let message = format!("there is nothing at {}", uri.path());
+            Failure::new(StatusCode::NOT_FOUND, message)
         })
         .method_not_allowed_fallback(async |method: Method, uri: Uri| {
             let message = format!("{} does not take {method}", uri.path());
-            Error(StatusCode::METHOD_NOT_ALLOWED, message)
+            Failure::new(StatusCode::METHOD_NOT_ALLOWED, message)
         })
-        .with_state(control)
+        .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
+        .with_state(daemon)
 }
 
-struct Error(StatusCode, String);
+/// The same routes for the network, where nobody is known.
+pub(super) fn read_only(router: Router) -> Router {
+    router.layer(middleware::from_fn(
+        async |request: extract::Request, next: Next| match *request.method() {
+            Method::GET | Method::HEAD => next.run(request).await,
+            _ => {
+                let message = "this listener is read-only; use the daemon's Unix socket";
+                Failure::new(StatusCode::FORBIDDEN, message).into_response()
+            }
+        },
+    ))
+}
 
-impl IntoResponse for Error {
+impl IntoResponse for Failure {
     fn into_response(self) -> Response {
-        (self.0, Json(ErrorBody { error: self.1 })).into_response()
+        (self.status, Json(self.body)).into_response()
     }
 }
 
-impl From<QueryRejection> for Error {
+impl From<QueryRejection> for Failure {
     fn from(rejection: QueryRejection) -> Self {
-        Self(rejection.status(), rejection.body_text())
+        Self::new(rejection.status(), rejection.body_text())
     }
 }
 
-/// Sends control a request and waits for its reply.
-async fn ask<T>(
-    control: &Control,
-    request: impl FnOnce(oneshot::Sender<T>) -> Request,
-) -> Result<T, Error> {
-    let (reply, replied) = oneshot::channel();
-    let exchange = async {
-        control.send(request(reply)).await.ok()?;
-        replied.await.ok()
-    };
-    let cause = match tokio::time::timeout(PATIENCE, exchange).await {
-        Ok(Some(answer)) => return Ok(answer),
-        Ok(None) => "the daemon is stopping".to_owned(),
-        Err(_) => format!("the daemon did not answer in {PATIENCE:?}; see its log"),
-    };
-    Err(Error(StatusCode::SERVICE_UNAVAILABLE, cause))
+impl From<PathRejection> for Failure {
+    fn from(rejection: PathRejection) -> Self {
+        Self::new(rejection.status(), rejection.body_text())
+    }
+}
+
+impl From<BytesRejection> for Failure {
+    fn from(rejection: BytesRejection) -> Self {
+        match rejection.status() {
+            status @ StatusCode::PAYLOAD_TOO_LARGE => Self::new(status, super::too_large()),
+            status => Self::new(status, rejection.body_text()),
+        }
+    }
+}
+
+async fn health(daemon: State<Daemon>) -> Result<Response, Failure> {
+    let health = daemon.ask(Request::Health).await?;
+    if health.healthy {
+        return Ok(Json(health).into_response());
+    }
+    let silence = health.progress_age_ms;
+    let message = format!("the probe loop has made no progress for {silence} ms");
+    Err(Failure::new(StatusCode::SERVICE_UNAVAILABLE, message))
 }
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct StatusQuery {
-    pool: Option<String>,
+struct Scrape {
+    #[serde(default)]
+    detail: Detail,
 }
 
-async fn status(
-    State(control): State<Control>,
-    query: Result<Query<StatusQuery>, QueryRejection>,
-) -> Result<Json<Status>, Error> {
-    let Query(StatusQuery { pool }) = query?;
-    let name = pool.clone().unwrap_or_default();
-    let status = ask(&control, |reply| Request::Status { pool, reply }).await?;
-    let missing = || Error(StatusCode::NOT_FOUND, format!("there is no pool {name:?}"));
-    status.map(Json).ok_or_else(missing)
+async fn scrape(
+    daemon: State<Daemon>,
+    headers: HeaderMap,
+    query: Query<Scrape>,
+) -> Result<Response, Failure> {
+    let detail = query?.detail;
+    let accept = headers.get(header::ACCEPT).and_then(|it| it.to_str().ok());
+    let format = Format::accepted(accept.unwrap_or_default());
+    let readings = daemon.ask(|it| Request::Metrics(detail, it)).await?;
+    let text = metrics::render(&readings, detail, format);
+    Ok(([(header::CONTENT_TYPE, format.media_type())], text).into_response())
+}
+
+async fn status(daemon: State<Daemon>, query: Query<StatusQuery>) -> Answer<Status> {
+    let query = query?.0;
+    daemon.ask(|it| Request::Status(query, it)).await.map(Json)
+}
+
+async fn explain(daemon: State<Daemon>, query: Query<Selector>) -> Answer<Explanations> {
+    let query = query?.0;
+    daemon.ask(|it| Request::Explain(query, it)).await.map(Json)
+}
+
+/// For a route that takes no parameter: one that is given was meant to do something.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Nothing {}
+
+async fn events(State(daemon): State<Daemon>, query: Query<Nothing>) -> Result<Response, Failure> {
+    let _ = query?;
+    let (reader, snapshot) = Reader::start(daemon).await?;
+    let rest = stream::unfold(reader, |mut reader| async {
+        Some((reader.next().await?, reader))
+    });
+    Ok(streamed(stream::iter([lines(&[snapshot])]).chain(rest)))
+}
+
+async fn probe(daemon: State<Daemon>, query: Query<ProbeQuery>) -> Result<Response, Failure> {
+    let query = query?.0;
+    let results = daemon.ask(|it| Request::Probe(query, it)).await?;
+    Ok(streamed(stream::unfold(results, |mut results| async {
+        Some((lines(&[results.recv().await?]), results))
+    })))
+}
+
+fn streamed(lines: impl Stream<Item = Vec<u8>> + Send + 'static) -> Response {
+    let body = Body::from_stream(lines.map(Ok::<_, Infallible>));
+    ([(header::CONTENT_TYPE, "application/x-ndjson")], body).into_response()
+}
+
+async fn list(daemon: State<Daemon>, Extension(kind): Extension<Kind>) -> Answer<Vec<Object>> {
+    daemon.order(|reply| Job::List(kind, reply)).await
+}
+
+async fn show(daemon: State<Daemon>, kind: Extension<Kind>, name: Name) -> Answer<Object> {
+    let name = name?.0;
+    daemon.order(|reply| Job::Get(*kind, name, reply)).await
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Expected {
+    generation: Option<u64>,
+}
+
+fn named(kind: Kind, name: Name, query: Query<Expected>) -> Result<Named, Failure> {
+    Ok(Named {
+        kind,
+        name: name?.0,
+        expected: query?.generation,
+    })
+}
+
+async fn put(
+    daemon: State<Daemon>,
+    kind: Extension<Kind>,
+    name: Name,
+    query: Query<Expected>,
+    body: Upload,
+) -> Answer<Outcome> {
+    let edit = Edit::Put(named(*kind, name, query)?, body?.into());
+    daemon.edit(edit).await
+}
+
+async fn delete(
+    daemon: State<Daemon>,
+    kind: Extension<Kind>,
+    name: Name,
+    query: Query<Expected>,
+) -> Answer<Outcome> {
+    daemon.edit(Edit::Delete(named(*kind, name, query)?)).await
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Source {
+    file: Option<String>,
+}
+
+async fn apply(daemon: State<Daemon>, query: Query<Source>, body: Upload) -> Answer<Outcome> {
+    let file = query?.0.file.unwrap_or_else(|| "request".to_owned());
+    daemon.edit(Edit::Apply(file, body?.into())).await
+}
+
+async fn drain<const ON: bool>(daemon: State<Daemon>, query: Query<Selector>) -> Answer<Outcome> {
+    daemon.edit(Edit::Drain(query?.0, ON)).await
+}
+
+async fn reload(daemon: State<Daemon>, query: Query<Nothing>) -> Answer<Outcome> {
+    let _ = query?;
+    daemon.edit(Edit::Reload).await
 }

@@ -9,12 +9,25 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail};
+use serde::Serialize;
 use serde::de::DeserializeOwned;
+use serde_json::Value;
 
-use crate::api::{ErrorBody, socket_path};
+use crate::api::{EDIT_PATIENCE, ErrorBody, socket_path};
 
 /// How long the daemon may be silent. It is longer than the API waits for control.
 const PATIENCE: Duration = Duration::from_secs(15);
+
+/// A name as one segment of a path.
+pub fn segment(name: &str) -> String {
+    let encoded: String = form_urlencoded::byte_serialize(name.as_bytes()).collect();
+    encoded.replace('+', "%20")
+}
+
+fn understand<T: DeserializeOwned>(json: &[u8]) -> anyhow::Result<T> {
+    serde_json::from_slice(json)
+        .context("cannot understand the daemon's answer; is it another version of evpulse?")
+}
 
 pub struct Client {
     socket: PathBuf,
@@ -30,46 +43,86 @@ impl Client {
     pub fn get<T: DeserializeOwned>(
         &self,
         path: &str,
-        query: &[(&str, &str)],
+        query: &impl Serialize,
     ) -> anyhow::Result<T> {
-        let mut body = Vec::new();
-        let read = self.send("GET", path, query, &[])?.read_to_end(&mut body);
-        read.map_err(|error| self.explain(error))?;
-        serde_json::from_slice(&body)
-            .context("cannot understand the daemon's answer; is it another version of evpulse?")
+        self.call("GET", path, query, &[])
     }
 
-    /// Makes a request. A success gives its body as it arrives, and anything else its message.
-    pub fn send(
+    /// `query` is a struct or an object, whose fields that are not null become the parameters.
+    pub fn call<T: DeserializeOwned>(
         &self,
         method: &str,
         path: &str,
-        query: &[(&str, &str)],
+        query: &impl Serialize,
         body: &[u8],
-    ) -> anyhow::Result<impl BufRead + use<>> {
+    ) -> anyhow::Result<T> {
+        let mut answer = Vec::new();
+        let read = self
+            .send(method, path, query, body)?
+            .read_to_end(&mut answer);
+        read.map_err(|error| self.explain(error))?;
+        understand(&answer)
+    }
+
+    /// The lines of an answer, each as it comes.
+    pub fn stream<T: DeserializeOwned>(
+        &self,
+        method: &str,
+        path: &str,
+        query: &impl Serialize,
+    ) -> anyhow::Result<impl Iterator<Item = anyhow::Result<T>>> {
+        let lines = self.send(method, path, query, &[])?.split(b'\n');
+        Ok(lines.map(|line| understand(&line.map_err(|error| self.explain(error))?)))
+    }
+
+    /// Makes a request. A success gives its body as it arrives, and anything else an [`ErrorBody`].
+    fn send(
+        &self,
+        method: &str,
+        path: &str,
+        query: &impl Serialize,
+        body: &[u8],
+    ) -> anyhow::Result<BufReader<UnixStream>> {
         let mut target =
             form_urlencoded::Serializer::for_suffix(format!("{path}?"), path.len() + 1);
-        let target = target.extend_pairs(query).finish();
+        let query = serde_json::to_value(query)?;
+        for (name, value) in query.as_object().into_iter().flatten() {
+            match value {
+                Value::Null => continue,
+                Value::String(text) => target.append_pair(name, text.trim()),
+                other => target.append_pair(name, &other.to_string()),
+            };
+        }
+        let target = target.finish();
         let head = format!(
             "{method} {target} HTTP/1.0\r\nContent-Length: {}\r\n\r\n",
             body.len()
         );
+        let patience = match method {
+            "GET" => PATIENCE,
+            _ => EDIT_PATIENCE + PATIENCE,
+        };
         let (code, answer) = self
-            .exchange(&head, body)
+            .exchange(&head, body, patience)
             .map_err(|error| self.explain(error))?;
         if (200..300).contains(&code) {
             return Ok(answer);
         }
-        match serde_json::from_reader(answer) {
-            Ok(ErrorBody { error }) => bail!(error),
+        match serde_json::from_reader::<_, ErrorBody>(answer) {
+            Ok(refusal) => Err(refusal.into()),
             Err(_) => bail!("the daemon answered with HTTP status {code}"),
         }
     }
 
     /// The status code of the answer, and the connection at the start of its body.
-    fn exchange(&self, head: &str, body: &[u8]) -> io::Result<(u16, BufReader<UnixStream>)> {
+    fn exchange(
+        &self,
+        head: &str,
+        body: &[u8],
+        patience: Duration,
+    ) -> io::Result<(u16, BufReader<UnixStream>)> {
         let mut stream = UnixStream::connect(&self.socket)?;
-        stream.set_read_timeout(Some(PATIENCE))?;
+        stream.set_read_timeout(Some(patience))?;
         stream.set_write_timeout(Some(PATIENCE))?;
         stream.write_all(head.as_bytes())?;
         stream.write_all(body)?;
@@ -93,7 +146,7 @@ impl Client {
                 "permission to use {socket} is denied; use sudo, or join the socket's group"
             ),
             ErrorKind::WouldBlock | ErrorKind::TimedOut => {
-                anyhow!("the daemon at {socket} did not answer in {PATIENCE:?}; is it frozen?")
+                anyhow!("the daemon at {socket} did not answer in time; is it frozen?")
             }
             _ => anyhow!("cannot talk to the daemon at {socket}: {error}"),
         }

@@ -1,7 +1,12 @@
 //! The command line: one module a command, and the exit status.
 
+mod change;
+mod cleanup;
 mod client;
 mod columns;
+mod events;
+mod explain;
+mod probe;
 mod run;
 mod status;
 mod validate;
@@ -13,8 +18,9 @@ use std::process::ExitCode;
 use clap::{Parser, Subcommand};
 use serde::Serialize;
 
+use crate::api::ErrorBody;
 use crate::config::ConfigErrors;
-use columns::BAD;
+use columns::{BAD, printable};
 
 /// The exit status for a bad config. clap uses the same for bad usage.
 const BAD_CONFIG: u8 = 2;
@@ -29,6 +35,7 @@ Examples:
   evpulse validate --config /etc/evpulse/evpulse.toml
   evpulse run --config /etc/evpulse/evpulse.toml
   evpulse status web
+  evpulse explain 198.18.0.11:80
 
 Exit status: 0 success, 1 failure, 2 bad usage or config."
 )]
@@ -58,6 +65,17 @@ enum Command {
     Run(run::Args),
     Validate(validate::Args),
     Status(status::Args),
+    Events(events::Args),
+    Explain(explain::Args),
+    Probe(probe::Args),
+    Reload(change::Reload),
+    Apply(change::Apply),
+    Delete(change::Delete),
+    /// Take a backend out of the selection; its checks and its connections go on
+    Drain(change::Drain),
+    /// Let a drained backend be selected again
+    Undrain(change::Drain),
+    Cleanup(cleanup::Args),
 }
 
 pub fn main() -> ExitCode {
@@ -66,13 +84,26 @@ pub fn main() -> ExitCode {
         Command::Run(args) => args.execute(&dirs),
         Command::Validate(args) => args.execute(),
         Command::Status(args) => args.execute(&dirs),
+        Command::Events(args) => args.execute(&dirs),
+        Command::Explain(args) => args.execute(&dirs),
+        Command::Probe(args) => args.execute(&dirs),
+        Command::Reload(args) => args.execute(&dirs),
+        Command::Apply(args) => args.execute(&dirs),
+        Command::Delete(args) => args.execute(&dirs),
+        Command::Drain(args) => args.execute(&dirs, "/v1/drain"),
+        Command::Undrain(args) => args.execute(&dirs, "/v1/undrain"),
+        Command::Cleanup(args) => args.execute(&dirs),
     };
     let Err(error) = outcome else {
         return ExitCode::SUCCESS;
     };
-    let (message, code) = match error.downcast_ref::<ConfigErrors>() {
-        Some(errors) => (errors.styled(), ExitCode::from(BAD_CONFIG)),
-        None => (format!("{BAD}error{BAD:#}: {error:#}"), ExitCode::FAILURE),
+    let summary = format!("{BAD}error{BAD:#}: {}", printable(format!("{error:#}")));
+    let refusal = error.downcast_ref::<ErrorBody>();
+    let details = refusal.and_then(|refusal| refusal.details.as_ref());
+    let (message, code) = match (error.downcast_ref::<ConfigErrors>(), details) {
+        (Some(errors), _) => (errors.styled(), BAD_CONFIG.into()),
+        (_, Some(errors)) => (errors.styled() + "\n\n" + &summary, BAD_CONFIG.into()),
+        _ => (summary, ExitCode::FAILURE),
     };
     // With standard error gone, the exit status is all that can be said.
     let _ = writeln!(anstream::stderr(), "{message}");
@@ -82,13 +113,30 @@ pub fn main() -> ExitCode {
 /// Writes to standard output, where styles are kept only for a terminal that wants them. A reader
 /// that has seen enough, as `head` does, is no failure.
 fn print(write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> anyhow::Result<()> {
+    write_out(write).map(drop)
+}
+
+/// As [`print`], and says whether anyone still reads.
+fn write_out(write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> anyhow::Result<bool> {
     let mut out = BufWriter::with_capacity(1 << 16, anstream::stdout().lock());
     match write(&mut out).and_then(|()| out.flush()) {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
             Err(anyhow::Error::new(error).context("cannot write the output"))
         }
-        _ => Ok(()),
+        written => Ok(written.is_ok()),
     }
+}
+
+/// Prints one item of a stream, as a line of `json` or by `write`, and says whether to go on.
+fn print_more(
+    json: bool,
+    item: &impl Serialize,
+    write: impl FnOnce(&mut dyn Write) -> io::Result<()>,
+) -> anyhow::Result<bool> {
+    write_out(|out| match json {
+        true => writeln!(out, "{}", serde_json::to_string(item)?),
+        false => write(out),
+    })
 }
 
 fn print_json(value: &impl Serialize) -> anyhow::Result<()> {

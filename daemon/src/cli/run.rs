@@ -38,13 +38,14 @@ pub struct Args {
 impl Args {
     pub fn execute(self, dirs: &Dirs) -> anyhow::Result<()> {
         evpulse_ebpf::keep_heap_small();
-        let config = config::load(&self.config)?;
+        let loaded = config::load_outlined(&self.config)?;
         logging::init(self.log_format, self.log_level)?;
         let options = RunOptions {
             config_path: self.config,
             run_dir: dirs.run_dir.clone(),
+            state_dir: dirs.state_dir.clone(),
             retain: self.retain,
         };
-        control::run(&options, config)
+        control::run(&options, loaded)
     }
 }

@@ -8,6 +8,7 @@ use evpulse_engine::{PoolStatus, Reason, SendMode, State};
 use super::client::Client;
 use super::columns::{BAD, Cell, Columns, DOUBTFUL, FAINT, GOOD, PLAIN, STRONG, cell, printable};
 use super::{Dirs, print, print_json};
+use crate::api::StatusQuery;
 use crate::status::{BackendStatus, PoolReport, Serving, SourceState, Status, TenantStatus};
 
 /// Show each backend's state, reason, path, round trip and age
@@ -16,30 +17,47 @@ use crate::status::{BackendStatus, PoolReport, Serving, SourceState, Status, Ten
 Examples:
   evpulse status
   evpulse status web
+  evpulse status --tenant blue --state down
   evpulse status --json | jq -r '.pools[].backends[] | select(.state != \"up\") | .address'")]
 pub struct Args {
     /// Show only this pool
     pool: Option<String>,
+    /// Show only this tenant
+    #[arg(long)]
+    tenant: Option<String>,
+    /// Show only the backends that are up, down or unknown
+    #[arg(long, value_parser = parse_state)]
+    state: Option<State>,
     /// Print JSON instead of tables
     #[arg(long)]
     json: bool,
 }
 
+fn parse_state(text: &str) -> serde_json::Result<State> {
+    serde_json::from_value(text.trim().to_lowercase().into())
+}
+
 impl Args {
     pub fn execute(self, dirs: &Dirs) -> anyhow::Result<()> {
-        let query = self.pool.as_deref().map(|pool| ("pool", pool.trim()));
-        let mut status: Status = Client::new(&dirs.run_dir).get("/v1/status", query.as_slice())?;
+        let query = StatusQuery {
+            pool: self.pool.clone(),
+            tenant: self.tenant,
+            state: self.state,
+            ..StatusQuery::default()
+        };
+        let mut status: Status = Client::new(&dirs.run_dir).get("/v1/status", &query)?;
         if self.json {
             return print_json(&status);
         }
         if let (Some(_), [pool]) = (&self.pool, status.pools.as_slice()) {
             status.tenants.retain(|tenant| tenant.name == pool.tenant);
         }
-        print(|out| write_status(out, &status))
+        print(|out| write_status(out, &status, self.state.is_none()))
     }
 }
 
-fn write_status(out: &mut dyn Write, status: &Status) -> io::Result<()> {
+/// Unless `whole`, pools lack some of their backends.
+fn write_status(out: &mut dyn Write, status: &Status, whole: bool) -> io::Result<()> {
     if status.tenants.is_empty() {
         writeln!(out, "No tenant is configured.")?;
     } else {
@@ -56,7 +74,7 @@ fn write_status(out: &mut dyn Write, status: &Status) -> io::Result<()> {
     let backends = status.pools.iter().flat_map(|pool| &pool.backends);
     let columns = Columns::fit(titles, backends.map(backend_row));
     for pool in &status.pools {
-        write_heading(out, pool)?;
+        write_heading(out, pool, whole)?;
         if !pool.backends.is_empty() {
             columns.write(out, "  ", pool.backends.iter().map(backend_row))?;
         }
@@ -96,7 +114,7 @@ fn tenant_row(tenant: &TenantStatus) -> [Cell; 6] {
     ]
 }
 
-fn write_heading(out: &mut dyn Write, pool: &PoolReport) -> io::Result<()> {
+fn write_heading(out: &mut dyn Write, pool: &PoolReport, whole: bool) -> io::Result<()> {
     let PoolReport {
         name,
         tenant,
@@ -110,6 +128,10 @@ fn write_heading(out: &mut dyn Write, pool: &PoolReport) -> io::Result<()> {
         PoolStatus::Error => BAD,
     };
     let selected = backends.iter().filter(|backend| backend.selected).count();
+    let count = match whole {
+        true => format!(", {selected} of {} selected", backends.len()),
+        false => String::new(),
+    };
     let policy = match pool.serving {
         Serving::Healthy => "",
         Serving::Reject => ", rejecting new connections",
@@ -118,9 +140,7 @@ fn write_heading(out: &mut dyn Write, pool: &PoolReport) -> io::Result<()> {
     };
     writeln!(
         out,
-        "\npool {STRONG}{name}{STRONG:#} in {tenant}: {style}{status}{style:#}, \
-         {selected} of {} selected{policy}",
-        backends.len()
+        "\npool {STRONG}{name}{STRONG:#} in {tenant}: {style}{status}{style:#}{count}{policy}"
     )
 }
 
@@ -130,7 +150,10 @@ fn backend_row(backend: &BackendStatus) -> [Cell; 8] {
         cell(backend.address, PLAIN),
         cell(backend.state, state_style(backend.state)),
         cell(backend.reason, PLAIN),
-        cell(if backend.selected { "yes" } else { "no" }, PLAIN),
+        match (backend.drained, backend.selected) {
+            (true, _) => cell("drained", DOUBTFUL),
+            (_, selected) => cell(if selected { "yes" } else { "no" }, PLAIN),
+        },
         optional(backend.mac.map(String::from)),
         optional(location(backend)),
         optional(backend.rtt_us.map(round_trip)),
@@ -138,7 +161,7 @@ fn backend_row(backend: &BackendStatus) -> [Cell; 8] {
     ]
 }
 
-fn state_style(state: State) -> Style {
+pub fn state_style(state: State) -> Style {
     match state {
         State::Up => GOOD,
         State::Down => BAD,
@@ -147,7 +170,7 @@ fn state_style(state: State) -> Style {
 }
 
 /// The VTEPs, each with what is wrong on the way through it, or `local`.
-fn location(backend: &BackendStatus) -> Option<String> {
+pub fn location(backend: &BackendStatus) -> Option<String> {
     if backend.vteps.is_empty() {
         let has_path = backend.mac.is_some() && backend.reason != Reason::NoRoute;
         return has_path.then(|| "local".to_owned());
@@ -161,7 +184,7 @@ fn location(backend: &BackendStatus) -> Option<String> {
     Some(vteps.collect::<Vec<_>>().join(","))
 }
 
-fn round_trip(micros: u64) -> String {
+pub fn round_trip(micros: u64) -> String {
     match micros {
         0..1000 => format!("{micros}us"),
         _ => format!("{}.{}ms", micros / 1000, micros % 1000 / 100),

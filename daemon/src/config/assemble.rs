@@ -50,6 +50,7 @@ pub(super) fn assemble(draft: &Draft, problems: &Problems) -> Option<Config> {
         name: settings.name.clone(),
         restart_grace: settings.restart_grace,
         dataplane: settings.dataplane.clone(),
+        http: settings.http.clone(),
         tenants: tenants.collect::<Option<_>>()?,
         pools: pools.collect(),
         outputs: settings.output.clone(),

@@ -42,6 +42,8 @@ impl From<Range<usize>> for Span {
 pub struct Document {
     pub(super) name: String,
     pub(super) text: String,
+    /// Whether spans point into `text`.
+    pub(super) has_text: bool,
 }
 
 impl Document {
@@ -50,6 +52,15 @@ impl Document {
         let problems = Problems::default();
         let document = Self::decode(name.into(), bytes, &problems);
         problems.finish(document)
+    }
+
+    /// Stands for a document whose text is gone. Messages give its name, and no line.
+    pub fn label(name: String) -> Arc<Self> {
+        Arc::new(Self {
+            name,
+            text: String::new(),
+            has_text: false,
+        })
     }
 
     pub(super) fn decode(name: String, bytes: Vec<u8>, problems: &Problems) -> Option<Arc<Self>> {
@@ -69,7 +80,11 @@ impl Document {
         if !text.contains('\n') {
             text = text.replace('\r', "\n");
         }
-        let document = Self { name, text };
+        let document = Self {
+            name,
+            text,
+            has_text: true,
+        };
         if damaged {
             let at = document.text.find(char::REPLACEMENT_CHARACTER).unwrap_or(0);
             let fault = Fault::new("this is not UTF-8 text").help("save the file as UTF-8");

@@ -49,6 +49,23 @@ impl Draft {
         problems.finish(loaded)
     }
 
+    /// The config that a document makes by itself, with no file behind it.
+    pub fn config_of(document: &Arc<Document>) -> Result<Config, ConfigErrors> {
+        let problems = Problems::default();
+        let draft = read_document(document, &problems, |top| Some(Self::read_top(top)));
+        problems.finish(draft)?.assemble()
+    }
+
+    fn read_top(top: &mut Table<'_>) -> Self {
+        let settings = Settings::read(top);
+        let (tenants, pools) = Self::read_objects(top);
+        Self {
+            settings,
+            tenants,
+            pools,
+        }
+    }
+
     /// Checks the tenants and pools against each other and the limits.
     pub fn assemble(&self) -> Result<Config, ConfigErrors> {
         let problems = Problems::default();
@@ -69,13 +86,7 @@ impl Draft {
         }
         let folder = path.parent().unwrap_or(Path::new(""));
         let (mut draft, included) = read_document(&main, problems, |top| {
-            let mut draft = Self {
-                settings: Settings::read(top),
-                tenants: Vec::new(),
-                pools: Vec::new(),
-            };
-            draft.read_objects(top);
-            Some((draft, read_includes(top, folder)))
+            Some((Self::read_top(top), read_includes(top, folder)))
         })?;
         let mut complete = true;
         for path in included? {
@@ -85,7 +96,9 @@ impl Draft {
             let read = files.open(&path).and_then(|document| {
                 read_document(&document, problems, |top| {
                     read_version(top);
-                    draft.read_objects(top);
+                    let (tenants, pools) = Self::read_objects(top);
+                    draft.tenants.extend(tenants);
+                    draft.pools.extend(pools);
                     Some(())
                 })
             });
@@ -94,16 +107,13 @@ impl Draft {
         complete.then_some(draft)
     }
 
-    fn read_objects(&mut self, top: &mut Table<'_>) {
+    pub(super) fn read_objects(top: &mut Table<'_>) -> (Vec<TenantSpec>, Vec<PoolSpec>) {
         let reader = top.reader;
-        for node in top.items("tenant") {
-            self.tenants
-                .extend(reader.table("tenant", node, TenantSpec::read));
-        }
-        for node in top.items("pool") {
-            self.pools
-                .extend(reader.table("pool", node, PoolSpec::read));
-        }
+        let tenants = top.items("tenant").into_iter();
+        let tenants = tenants.filter_map(|node| reader.table("tenant", node, TenantSpec::read));
+        let pools = top.items("pool").into_iter();
+        let pools = pools.filter_map(|node| reader.table("pool", node, PoolSpec::read));
+        (tenants.collect(), pools.collect())
     }
 }
 

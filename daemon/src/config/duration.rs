@@ -37,6 +37,12 @@ pub(super) fn within(
     }
 }
 
+/// For a command's option.
+pub fn parse_duration(text: &str) -> Result<Duration, String> {
+    let any = within(Duration::ZERO..=Duration::MAX);
+    any(Value::Text(text.into())).map_err(|fault| fault.to_string())
+}
+
 fn parse(text: &str) -> Option<Duration> {
     let mut rest = text;
     let mut total: u128 = 0;

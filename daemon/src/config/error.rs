@@ -50,6 +50,13 @@ impl Fault {
     }
 }
 
+impl fmt::Display for Fault {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)?;
+        self.help.iter().try_for_each(|help| write!(f, "; {help}"))
+    }
+}
+
 /// The word of `known` that `word` is probably a slip for.
 pub(super) fn nearest<'k>(word: &str, known: &[&'k str]) -> Option<&'k str> {
     let word: String = word.chars().take(64).flat_map(char::to_lowercase).collect();
@@ -122,6 +129,17 @@ impl ConfigErrors {
         self.render(&Renderer::styled())
     }
 
+    /// Each problem on one line, for a log.
+    pub fn lines(&self) -> Vec<String> {
+        let problems = self.problems.iter().map(|problem| {
+            let line = problem.line.map(|line| format!(":{line}"));
+            let help = problem.help.as_ref().map(|help| format!(" ({help})"));
+            let (line, help) = (line.unwrap_or_default(), help.unwrap_or_default());
+            format!("{}{line}: {}{help}", problem.file, problem.message)
+        });
+        problems.collect()
+    }
+
     fn render(&self, renderer: &Renderer) -> String {
         let render = |problem: &Problem| renderer.render(&[problem.report()]);
         let mut parts: Vec<String> = self.problems.iter().map(render).collect();
@@ -165,6 +183,9 @@ impl Problems {
     /// For a fault that is costly to word: `fault` is not called once problems are only counted.
     pub fn at_with(&self, document: &Document, span: Span, fault: impl FnOnce() -> Fault) {
         self.add(|| {
+            if !document.has_text {
+                return unplaced(&document.name, fault());
+            }
             let text = &document.text;
             let start = text.floor_char_boundary(span.range().start);
             let line_start = text[..start].rfind('\n').map_or(0, |newline| newline + 1);
@@ -218,5 +239,8 @@ fn line_number(document: &Document, span: Span) -> usize {
 
 /// `file:line`, for a message that refers to a second place.
 pub(super) fn place(document: &Document, span: Span) -> String {
-    format!("{}:{}", document.name, line_number(document, span))
+    match document.has_text {
+        true => format!("{}:{}", document.name, line_number(document, span)),
+        false => document.name.clone(),
+    }
 }

@@ -15,6 +15,7 @@ pub struct Config {
     pub name: String,
     pub restart_grace: Duration,
     pub dataplane: Dataplane,
+    pub http: Http,
     pub tenants: Vec<Tenant>,
     pub pools: Vec<Pool>,
     pub outputs: Outputs,
@@ -79,6 +80,17 @@ pub struct Pool {
     pub labels: Labels,
 }
 
+impl Pool {
+    /// Whether this pool of `config` is what `other` is in `its` config.
+    pub fn is_alike(&self, config: &Config, other: &Self, its: &Config) -> bool {
+        let moved = Self {
+            tenant: other.tenant,
+            ..self.clone()
+        };
+        config.tenants[self.tenant].name == its.tenants[other.tenant].name && moved == *other
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Backend {
     pub address: SocketAddr,
@@ -87,6 +99,13 @@ pub struct Backend {
     pub weight: u16,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub labels: Option<Box<Labels>>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+pub struct Http {
+    /// Where the API is served read-only.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub listen: Option<SocketAddr>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]

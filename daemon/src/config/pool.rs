@@ -79,6 +79,31 @@ impl PoolSpec {
         problems.at_with(&self.document, span, fault);
     }
 
+    /// The spec that gave `pool`. Messages will place it in `origin`.
+    pub(super) fn of(pool: &Pool, tenant: &str, origin: &Arc<Document>) -> Self {
+        Self {
+            document: Arc::clone(origin),
+            name: Located::nowhere(pool.name.clone()),
+            tenant: Located::nowhere(tenant.to_owned()),
+            backends: pool
+                .backends
+                .iter()
+                .cloned()
+                .map(Located::nowhere)
+                .collect(),
+            frontends: pool
+                .frontends
+                .iter()
+                .copied()
+                .map(Located::nowhere)
+                .collect(),
+            when_empty: pool.when_empty,
+            when_stale: pool.when_stale,
+            check: pool.check,
+            labels: pool.labels.clone(),
+        }
+    }
+
     /// The pool, given its tenant's place in the config.
     pub(super) fn in_tenant(&self, tenant: usize) -> Pool {
         Pool {

@@ -1,12 +1,13 @@
 //! The keys and sections that concern the whole host.
 
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use serde::Serialize;
 
-use super::error::Fault;
+use super::error::{Fault, quoted};
 use super::limits::{DEFAULT_MAX_RATE, MAX_RESTART_GRACE};
-use super::model::{Dataplane, Nftables, Outputs, XdpMode};
+use super::model::{Dataplane, Http, Nftables, Outputs, XdpMode};
 use super::table::Table;
 use super::{duration, value};
 
@@ -26,6 +27,7 @@ pub(super) struct Settings {
     #[serde(with = "duration")]
     pub restart_grace: Duration,
     pub dataplane: Dataplane,
+    pub http: Http,
     pub output: Outputs,
 }
 
@@ -40,6 +42,7 @@ impl Settings {
                 .get("restart_grace", grace)
                 .unwrap_or(DEFAULT_RESTART_GRACE),
             dataplane: top.table("dataplane", read_dataplane).unwrap_or_default(),
+            http: top.table("http", read_http).unwrap_or_default(),
             output: top.table("output", read_outputs).unwrap_or_default(),
         }
     }
@@ -89,6 +92,16 @@ fn read_dataplane(table: &mut Table<'_>) -> Option<Dataplane> {
         zero_copy: zero_copy.unwrap_or(default.zero_copy),
         max_rate: max_rate.unwrap_or(default.max_rate),
     })
+}
+
+fn read_http(table: &mut Table<'_>) -> Option<Http> {
+    let listen = table.get("listen", |value| {
+        const EXAMPLE: &str = "an address and port like \"127.0.0.1:9750\" or \"[::]:9750\"";
+        let text = value::text(value, EXAMPLE)?;
+        let address = text.parse().ok().filter(|it: &SocketAddr| it.port() != 0);
+        address.ok_or_else(|| Fault::new(format!("{} is not {EXAMPLE}", quoted(&text))))
+    });
+    Some(Http { listen })
 }
 
 fn read_outputs(table: &mut Table<'_>) -> Option<Outputs> {

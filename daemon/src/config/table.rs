@@ -20,6 +20,14 @@ pub(super) struct Located<T> {
     pub span: Span,
 }
 
+impl<T> Located<T> {
+    /// A value whose place is no longer known.
+    pub fn nowhere(value: T) -> Self {
+        let span = Span::default();
+        Self { value, span }
+    }
+}
+
 /// The reading of one document.
 pub(super) struct Reader<'a> {
     pub document: &'a Arc<Document>,

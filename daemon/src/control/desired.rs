@@ -1,12 +1,13 @@
 //! What a config asks of the board and of the sources.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use evpulse_engine::board::PoolSpec;
 use evpulse_engine::selection::Target;
 use evpulse_engine::{SendMode, Source, Vni};
 
 use crate::config::Config;
+use crate::store::Drains;
 
 /// The filter lets through this many times the replies that a tenant's probes should bring, which
 /// covers retries, several paths and checks brought forward.
@@ -49,7 +50,7 @@ pub fn sources(config: &Config) -> BTreeMap<Vni, Wanted> {
     wanted.collect()
 }
 
-pub fn pools(config: &Config) -> Vec<PoolSpec> {
+pub fn pools(config: &Config, drains: &Drains) -> Vec<PoolSpec> {
     let specs = config.pools.iter().map(|pool| {
         let tenant = &config.tenants[pool.tenant];
         let backends = || pool.backends.iter();
@@ -67,7 +68,7 @@ pub fn pools(config: &Config) -> Vec<PoolSpec> {
             check: pool.check,
             when_empty: pool.when_empty,
             when_stale: pool.when_stale,
-            drained: BTreeSet::new(),
+            drained: drains.get(&pool.name).cloned().unwrap_or_default(),
         }
     });
     specs.collect()

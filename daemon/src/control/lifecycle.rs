@@ -1,65 +1,128 @@
 //! Starting and stopping the daemon.
 
+use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, bail, ensure};
 use evpulse_engine::board::Board;
 use evpulse_engine::message::{Instance, Tally};
 use evpulse_engine::prober::Setup;
-use evpulse_netlink::Fabric;
+use evpulse_netlink::{Fabric, port_name};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustix::rand::{GetRandomFlags, getrandom};
+use tokio::runtime::{Builder, Runtime};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::mpsc;
 
+use super::editor::Editor;
 use super::journal::Journal;
-use super::reload::Reloader;
 use super::sources::Sources;
 use super::uplinks::Uplinks;
 use super::{Control, RunOptions};
-use crate::config::{Config, XdpMode};
+use crate::api::{self, Daemon, Edit, Request};
+use crate::clock;
+use crate::config::{Config, Outline, XdpMode};
+use crate::notify::{self, Watchdog};
 use crate::output::Publisher;
 use crate::probe::{Command, Probe};
 use crate::run_dir::RunDir;
-use crate::{api, clock};
+use crate::store::Drains;
 
 pub struct Signals {
     pub terminate: Signal,
     pub interrupt: Signal,
-    pub hangup: Signal,
+}
+
+impl Signals {
+    fn catch() -> std::io::Result<Self> {
+        Ok(Self {
+            terminate: signal(SignalKind::terminate())?,
+            interrupt: signal(SignalKind::interrupt())?,
+        })
+    }
 }
 
 /// Runs the daemon until SIGTERM or SIGINT.
-pub fn run(options: &RunOptions, config: Config) -> anyhow::Result<()> {
-    let needs_xdp = matches!(
-        config.dataplane.xdp_mode,
-        XdpMode::Native | XdpMode::Generic
-    );
-    let missing = evpulse_ebpf::missing_capabilities(needs_xdp);
+pub fn run(options: &RunOptions, loaded: (Outline, Config)) -> anyhow::Result<()> {
+    let mode = loaded.1.dataplane.xdp_mode;
+    require_capabilities(matches!(mode, XdpMode::Native | XdpMode::Generic))?;
+    abort_on_panic();
+    raise_descriptor_limit();
+    let run_dir = RunDir::lock(&options.run_dir)?;
+    let runtime = runtime()?;
+    let (signals, mut hangup) = {
+        let _entered = runtime.enter();
+        (Signals::catch()?, signal(SignalKind::hangup())?)
+    };
+    let ((control, inbox), (editor, jobs)) = (mpsc::channel(16), mpsc::channel(16));
+    let daemon = Daemon { control, editor };
+    let (api, listener) = api::serve(run_dir.path(), daemon.clone())?;
+    let paths = (&*options.config_path, &*options.state_dir);
+    let editor = Editor::open(paths, loaded, listener, daemon.control.clone())?;
+    let (config, drains) = editor.start(jobs)?;
+    runtime.block_on(async {
+        let mut control = Control::start(config, drains, run_dir).await?;
+        notify::ready();
+        tokio::spawn(async move {
+            while hangup.recv().await.is_some() {
+                // The editor logs the outcome.
+                let _ = daemon.edit(Edit::Reload).await;
+            }
+        });
+        control.serve(signals, inbox).await;
+        notify::stopping();
+        drop(api);
+        control.stop(options.retain).await
+    })
+}
+
+/// Runs control for one command, with no API, until its `requests` end or a signal comes. It
+/// leaves nothing behind, not even `path`, its run directory.
+pub fn run_alone(
+    path: &Path,
+    config: Config,
+    requests: mpsc::Receiver<Request>,
+) -> anyhow::Result<()> {
+    require_capabilities(false)?;
+    let run_dir = RunDir::lock(path)?;
+    runtime()?.block_on(async {
+        let (signals, mut hangup) = (Signals::catch()?, signal(SignalKind::hangup())?);
+        let mut control = Control::start(Arc::new(config), Drains::new(), run_dir).await?;
+        let view = control.fabric.view();
+        let mut vnis = control.config.tenants.iter().map(|tenant| tenant.vni);
+        let taken =
+            vnis.find(|&vni| view.link(&port_name(vni)).is_some() && view.port(vni).is_none());
+        if taken.is_none() {
+            tokio::select! {
+                () = control.serve(signals, requests) => {}
+                _ = hangup.recv() => {}
+            }
+        }
+        control.stop(false).await?;
+        std::fs::remove_dir_all(path)?;
+        match taken {
+            Some(vni) => bail!(
+                "another evpulse has the monitor port {}; probe through it, with no source, or \
+                 run `evpulse cleanup` if it has stopped",
+                port_name(vni)
+            ),
+            None => Ok(()),
+        }
+    })
+}
+
+pub fn require_capabilities(for_xdp: bool) -> anyhow::Result<()> {
+    let missing = evpulse_ebpf::missing_capabilities(for_xdp);
     ensure!(
         missing.is_empty(),
         "evpulse needs {}; run it as root, or grant that",
         missing.join(", ")
     );
-    abort_on_panic();
-    raise_descriptor_limit();
-    let run_dir = RunDir::lock(&options.run_dir)?;
-    let runtime = tokio::runtime::Builder::new_current_thread()
-        .enable_all()
-        .build()?;
-    runtime.block_on(async {
-        let signals = Signals {
-            terminate: signal(SignalKind::terminate())?,
-            interrupt: signal(SignalKind::interrupt())?,
-            hangup: signal(SignalKind::hangup())?,
-        };
-        let (requests, inbox) = mpsc::channel(16);
-        let api = api::serve(run_dir.path(), requests)?;
-        let mut control = Control::start(options, config, run_dir).await?;
-        control.serve(signals, inbox).await;
-        drop(api);
-        control.stop(options.retain).await
-    })
+    Ok(())
+}
+
+pub fn runtime() -> std::io::Result<Runtime> {
+    Builder::new_current_thread().enable_all().build()
 }
 
 /// A daemon with a dead thread would look alive and do nothing.
@@ -86,7 +149,7 @@ fn random<const N: usize>() -> anyhow::Result<[u8; N]> {
 }
 
 impl Control {
-    async fn start(options: &RunOptions, config: Config, run_dir: RunDir) -> anyhow::Result<Self> {
+    async fn start(config: Arc<Config>, drains: Drains, run_dir: RunDir) -> anyhow::Result<Self> {
         let mut handover = run_dir.take_over();
         let inherited = std::mem::take(&mut handover.outputs);
         let instance = Instance(u64::from_ne_bytes(random()?));
@@ -97,8 +160,9 @@ impl Control {
         };
         let mut control = Self {
             instance,
-            generation: 0,
-            reloader: Reloader::new(options.config_path.clone()),
+            generation: 1,
+            drains,
+            refusal: None,
             handover,
             handover_error: None,
             fabric: Fabric::open(&run_dir.owner()).await?,
@@ -108,9 +172,14 @@ impl Control {
             probe: Probe::start(setup)?,
             publisher: Publisher::default(),
             journal: Journal::default(),
+            feed: None,
+            pings: Default::default(),
+            rejections: Default::default(),
+            meter: Default::default(),
+            watchdog: Watchdog::from_environment(),
             progress: clock::now(),
             tally: Tally::default(),
-            config: Arc::new(config),
+            config,
             run_dir,
         };
         control.configure(&inherited, clock::now());

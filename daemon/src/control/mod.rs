@@ -4,15 +4,20 @@
 //! ```text
 //! netlink events --+                      +--> filter entries, then plans --> probe thread
 //! bulletins -------+--> board --> orders -+
-//! signals, API ----+      \--> selection --> handover file, then outputs
+//! editor, API -----+      \--> selection --> handover file, then outputs
 //!                  \--> uplinks, sources: one slow step in each turn of the loop
 //! ```
 
 mod backoff;
+mod cleanup;
 mod desired;
+mod editor;
+mod explain;
+mod feed;
 mod journal;
 mod lifecycle;
-mod reload;
+mod ping;
+mod rejections;
 mod report;
 mod routes;
 mod source;
@@ -29,24 +34,31 @@ use evpulse_engine::{Location, Mac, Time, Vni};
 use evpulse_netlink::{Change, Fabric, View};
 use tokio::sync::mpsc;
 
+pub use self::cleanup::{cleanup, probe_dir};
+use self::feed::Feed;
 use self::journal::Journal;
 use self::lifecycle::Signals;
-pub use self::lifecycle::run;
-use self::reload::Reloader;
+pub use self::lifecycle::{run, run_alone};
+use self::ping::Pings;
+use self::rejections::Rejections;
 use self::source::Parts;
 use self::sources::Sources;
 use self::uplinks::Uplinks;
 use crate::api::Request;
 use crate::clock;
 use crate::config::Config;
+use crate::metrics::Meter;
+use crate::notify::Watchdog;
 use crate::output::{Publisher, Snapshot};
 use crate::probe::Probe;
 use crate::run_dir::{Handover, RunDir};
+use crate::store::Drains;
 
 #[derive(Clone, Debug)]
 pub struct RunOptions {
     pub config_path: PathBuf,
     pub run_dir: PathBuf,
+    pub state_dir: PathBuf,
     /// On SIGTERM, leave everything for the next start to adopt.
     pub retain: bool,
 }
@@ -56,7 +68,9 @@ struct Control {
     config: Arc<Config>,
     /// Counts the configs applied.
     generation: u64,
-    reloader: Reloader,
+    drains: Drains,
+    /// Why the config file is not the running one.
+    refusal: Option<String>,
     run_dir: RunDir,
     handover: Handover,
     handover_error: Option<String>,
@@ -68,6 +82,12 @@ struct Control {
     probe: Probe,
     publisher: Publisher,
     journal: Journal,
+    /// Only while someone reads events.
+    feed: Option<Feed>,
+    pings: Pings,
+    rejections: Rejections,
+    meter: Meter,
+    watchdog: Watchdog,
 
     /// The probe thread's last heartbeat, and its totals.
     progress: Time,
@@ -88,21 +108,26 @@ impl board::Fabric for Tables<'_> {
 }
 
 impl Control {
-    /// Runs until a signal says to stop.
+    /// Runs until a signal says to stop, or nobody is left to make requests.
     async fn serve(&mut self, mut signals: Signals, mut requests: mpsc::Receiver<Request>) {
         loop {
             self.settle();
-            if self.maintain().await {
+            let stepped = self.maintain().await;
+            if stepped {
                 self.settle();
             }
+            let now = clock::now();
+            self.tend_pings(now);
+            self.announce(stepped, now);
             let wake = self.next_wake();
             tokio::select! {
                 _ = signals.terminate.recv() => return,
                 _ = signals.interrupt.recv() => return,
-                _ = signals.hangup.recv() => self.reloader.start(),
-                config = self.reloader.loaded() => self.apply(config),
                 changes = self.fabric.changed() => self.follow(changes),
-                Some(request) = requests.recv() => self.answer(request),
+                request = requests.recv() => match request {
+                    Some(request) => self.answer(request),
+                    None => return,
+                },
                 () = self.probe.news() => {}
                 () = sleep_until(wake) => {}
             }
@@ -121,41 +146,35 @@ impl Control {
     }
 
     /// Makes `config` the running one.
-    fn apply(&mut self, config: Config) {
+    fn apply(&mut self, config: Arc<Config>, drains: Drains) {
         let (now, old) = (clock::now(), self.config.clone());
         if old.dataplane.differs_in_filter(&config.dataplane) {
             let (sources, mut parts) = self.parts();
             sources.pause(None, &mut parts);
         }
-        self.config = Arc::new(config);
+        (self.config, self.drains) = (config, drains);
+        self.generation += 1;
         self.configure(&[], now);
-        tracing::info!(
-            generation = self.generation,
-            monitors = self.board.monitor_count(),
-            "config reloaded"
-        );
     }
 
     /// Brings every part to `self.config`. `inherited` names the outputs of an earlier run.
     fn configure(&mut self, inherited: &[String], now: Time) {
-        let config = self.config.clone();
+        let config = self.pings.added_to(&self.config);
         let wanted = desired::sources(&config);
-        self.generation += 1;
         self.fabric.watch(wanted.keys().copied());
         self.probe.plan(Plan::Limit(config.dataplane.max_rate));
         self.uplinks
             .configure(&config.dataplane, &wanted, &mut self.probe);
         self.sources.configure(wanted, self.fabric.view());
+        // Only a start has any: within one run, the board remembers for itself.
         let memories = std::mem::take(&mut self.handover.pools);
-        // Within one run, the board remembers for itself.
-        let memories = if self.generation == 1 {
-            &memories[..]
-        } else {
-            &[]
-        };
         let tables = Tables(self.fabric.view());
-        self.board
-            .configure(desired::pools(&config), memories, &tables, now);
+        self.board.configure(
+            desired::pools(&config, &self.drains),
+            &memories,
+            &tables,
+            now,
+        );
         self.uplinks.reserve(self.board.monitor_count());
         if let Err(error) = self.publisher.configure(&config, inherited) {
             tracing::error!("{error:#}");
@@ -198,7 +217,12 @@ impl Control {
         while let Some(bulletin) = self.probe.bulletin() {
             let now = clock::now();
             self.board.read(&bulletin, now);
-            self.progress = bulletin.progress.unwrap_or(self.progress);
+            if let Some(progress) = bulletin.progress {
+                self.progress = progress;
+                self.watchdog.feed(progress);
+            }
+            self.meter.time(&bulletin.reports);
+            self.rejections.record(&bulletin.rejections);
             self.tally = bulletin.tally;
             for notice in bulletin.notices {
                 match notice {
@@ -223,8 +247,10 @@ impl Control {
             self.carry_out(order);
         }
         self.probe.flush();
-        self.journal
-            .record(self.board.transitions(), &self.config, now);
+        let mut transitions = self.board.transitions();
+        transitions.retain(|transition| !self.pings.own(&transition.check));
+        self.meter.count(&transitions);
+        self.journal.record(transitions, &self.config, now);
     }
 
     fn carry_out(&mut self, order: Order) {
@@ -261,11 +287,16 @@ impl Control {
         }
         // The file comes first: after a crash, it must not select what an output has dropped.
         self.handover.pools = self.board.memories();
+        // The pools of pings come last.
+        let configured = self.config.pools.len();
+        self.handover.pools.truncate(configured);
         self.leave_handover();
         self.handover.pools = Vec::new();
+        let mut pools = self.board.selections();
+        pools.truncate(configured);
         self.publisher.publish(Snapshot {
             config: self.config.clone(),
-            pools: self.board.selections(),
+            pools,
         });
     }
 
@@ -305,15 +336,6 @@ impl Control {
             probe: &mut self.probe,
         };
         (&mut self.sources, parts)
-    }
-
-    fn answer(&mut self, request: Request) {
-        self.read_bulletins();
-        self.settle();
-        match request {
-            // A client that has gone needs no answer.
-            Request::Status { pool, reply } => drop(reply.send(self.status(pool.as_deref()))),
-        }
     }
 }
 

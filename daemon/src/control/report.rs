@@ -1,14 +1,17 @@
-//! Building the status.
+//! Answering requests: the status, the metrics' readings, and the way to the rest.
 
 use std::time::Duration;
 
+use axum::http::StatusCode;
 use evpulse_engine::board::BackendView;
 use evpulse_engine::message::{self, Reject};
 use evpulse_engine::{Policy, Time, selection};
 
 use super::Control;
+use crate::api::{Failure, Health, Request, StatusQuery, pools_named};
 use crate::clock;
 use crate::config::Tenant;
+use crate::metrics::{Census, Detail, Readings};
 use crate::status::{
     BackendStatus, Lag, OutputStatus, PathStatus, PoolReport, Replies, Serving, SourceState,
     Status, TenantStatus,
@@ -18,18 +21,107 @@ use crate::status::{
 const STALLED: Duration = Duration::from_secs(3);
 
 impl Control {
-    /// With every pool, or only the one named; `None` if there is no such pool.
-    pub(super) fn status(&self, only: Option<&str>) -> Option<Status> {
+    pub(super) fn answer(&mut self, request: Request) {
+        self.read_bulletins();
+        self.settle();
         let now = clock::now();
-        let pools = self.config.pools.iter().enumerate();
-        let pools = pools.filter(|(_, pool)| only.is_none_or(|name| pool.name == name));
-        let pools: Vec<_> = pools
-            .filter_map(|(place, _)| self.pool(place, now))
-            .collect();
-        if only.is_some() && pools.is_empty() {
-            return None;
+        // A client that has gone needs no answer.
+        match request {
+            Request::Status(query, reply) => drop(reply.send(self.status(&query, now))),
+            Request::Subscribe(reply) => drop(reply.send(self.subscribe(now))),
+            Request::Explain(selector, reply) => drop(reply.send(self.explain(&selector, now))),
+            Request::Probe(query, reply) => drop(reply.send(self.start_ping(query, now))),
+            Request::Metrics(detail, reply) => drop(reply.send(Ok(self.readings(detail, now)))),
+            Request::Health(reply) => drop(reply.send(Ok(self.health(now)))),
+            Request::Configure(config, drains, reply) => {
+                self.apply(config, drains);
+                let _ = reply.send(Ok(self.generation));
+            }
+            Request::Refusal(refusal) => self.refusal = refusal,
         }
+    }
 
+    fn health(&self, now: Time) -> Health {
+        let silence = now.since(self.progress);
+        Health {
+            healthy: silence <= STALLED,
+            progress_age_ms: silence.as_millis() as u64,
+        }
+    }
+
+    pub(super) fn status(&self, query: &StatusQuery, now: Time) -> Result<Status, Failure> {
+        let mut status = self.overview(now);
+        let places = pools_named(&self.config, query.pool.as_deref(), query.tenant.as_deref())?;
+        if let Some(tenant) = &query.tenant {
+            status.tenants.retain(|it| it.name == *tenant);
+        }
+        let (first, skipped) = match &query.cursor {
+            Some(cursor) => self.resume(cursor)?,
+            None => (0, 0),
+        };
+        let filtered = query.state.is_some() || query.backend.is_some();
+        let mut room = query.limit.map_or(usize::MAX, usize::from);
+        for place in places.into_iter().filter(|&place| place >= first) {
+            let Some(mut pool) = self.pool(place, now) else {
+                continue;
+            };
+            let all = std::mem::take(&mut pool.backends).into_iter().enumerate();
+            let mut wanted = all.filter(|(index, it)| {
+                (place, *index) >= (first, skipped)
+                    && query.state.is_none_or(|state| state == it.state)
+                    && query.backend.is_none_or(|only| only.matches(it.address))
+            });
+            pool.backends = wanted.by_ref().take(room).map(|it| it.1).collect();
+            room -= pool.backends.len();
+            let next = wanted.next();
+            status.next = next.map(|(index, _)| format!("{index}:{}", pool.name));
+            if !pool.backends.is_empty() || !(filtered || status.next.is_some()) {
+                status.pools.push(pool);
+            }
+            if status.next.is_some() {
+                break;
+            }
+        }
+        Ok(status)
+    }
+
+    /// The places of the pool and the backend that a page starts with.
+    fn resume(&self, cursor: &str) -> Result<(usize, usize), Failure> {
+        let parts = cursor.split_once(':');
+        let Some((Ok(index), name)) = parts.map(|(index, name)| (index.parse(), name)) else {
+            let message = "a cursor is the `next` of an earlier answer";
+            return Err(Failure::new(StatusCode::BAD_REQUEST, message));
+        };
+        let place = self.config.pools.iter().position(|it| it.name == name);
+        let gone = || Failure::conflict("the cursor's pool has gone; start from the first page");
+        Ok((place.ok_or_else(gone)?, index))
+    }
+
+    fn readings(&mut self, detail: Detail, now: Time) -> Readings {
+        let mut status = self.overview(now);
+        let mut pools = Vec::new();
+        for mut pool in (0..self.config.pools.len()).filter_map(|place| self.pool(place, now)) {
+            pools.push(Census::of(&pool.backends));
+            if detail != Detail::Backend {
+                pool.backends = Vec::new();
+            }
+            status.pools.push(pool);
+        }
+        let outputs = self.publisher.conditions();
+        Readings {
+            status,
+            pools,
+            health: self.health(now),
+            monitors: self.board.monitor_count(),
+            reload_refused: self.refusal.is_some(),
+            output_lags: outputs.map(|(_, condition)| condition.lag).collect(),
+            tally: self.tally,
+            meter: self.meter.read(),
+        }
+    }
+
+    /// The status without its pools.
+    fn overview(&self, now: Time) -> Status {
         let mut rejected = self.uplinks.dropped();
         for reject in Reject::ALL {
             *rejected.entry(reject.name().to_owned()).or_default() +=
@@ -43,13 +135,13 @@ impl Control {
                 error: condition.error,
             }
         });
-        Some(Status {
+        Status {
             version: Status::VERSION,
             host: self.config.name.clone(),
             instance: format!("{:016x}", self.instance.0),
             generation: self.generation,
-            tenants: self.config.tenants.iter().map(|t| self.tenant(t)).collect(),
-            pools,
+            tenants: self.tenants().collect(),
+            pools: Vec::new(),
             nics: self.uplinks.statuses(),
             probes: self.tally.probes,
             lag: Lag {
@@ -64,7 +156,8 @@ impl Control {
             local_faults: self.tally.excused,
             outputs: outputs.collect(),
             warnings,
-        })
+            next: None,
+        }
     }
 
     fn warnings(&self, now: Time) -> Vec<String> {
@@ -75,15 +168,15 @@ impl Control {
                 silence.as_secs()
             )
         });
-        let own = [
-            stalled,
-            self.reloader.refusal.clone(),
-            self.handover_error.clone(),
-        ];
+        let own = [stalled, self.refusal.clone(), self.handover_error.clone()];
         own.into_iter()
             .flatten()
             .chain(self.uplinks.warnings())
             .collect()
+    }
+
+    pub(super) fn tenants(&self) -> impl Iterator<Item = TenantStatus> {
+        self.config.tenants.iter().map(|tenant| self.tenant(tenant))
     }
 
     fn tenant(&self, tenant: &Tenant) -> TenantStatus {
@@ -102,25 +195,29 @@ impl Control {
         }
     }
 
-    fn pool(&self, place: usize, now: Time) -> Option<PoolReport> {
+    pub(super) fn pool(&self, place: usize, now: Time) -> Option<PoolReport> {
         let (pool, view) = (&self.config.pools[place], self.board.pool(place, now)?);
         let backends = view.backends.into_iter();
         Some(PoolReport {
             name: pool.name.clone(),
             tenant: self.config.tenants[pool.tenant].name.clone(),
             status: view.status,
-            serving: match view.serving {
-                selection::Serving::Healthy => Serving::Healthy,
-                selection::Serving::Policy(Policy::Reject) => Serving::Reject,
-                selection::Serving::Policy(Policy::All) => Serving::All,
-                selection::Serving::Policy(Policy::Last) => Serving::Last,
-            },
-            backends: backends.map(|view| backend(view, now)).collect(),
+            serving: serving(view.serving),
+            backends: backends.map(|view| backend_status(view, now)).collect(),
         })
     }
 }
 
-fn backend(view: BackendView, now: Time) -> BackendStatus {
+pub(super) fn serving(serving: selection::Serving) -> Serving {
+    match serving {
+        selection::Serving::Healthy => Serving::Healthy,
+        selection::Serving::Policy(Policy::Reject) => Serving::Reject,
+        selection::Serving::Policy(Policy::All) => Serving::All,
+        selection::Serving::Policy(Policy::Last) => Serving::Last,
+    }
+}
+
+pub(super) fn backend_status(view: BackendView, now: Time) -> BackendStatus {
     let paths = view.paths.into_iter().map(|(vtep, reason)| PathStatus {
         vtep,
         state: reason.state(),
@@ -131,6 +228,7 @@ fn backend(view: BackendView, now: Time) -> BackendStatus {
         state: view.reason.state(),
         reason: view.reason,
         selected: view.selected,
+        drained: view.drained,
         weight: view.weight,
         mac: view.mac,
         vteps: view.vteps,

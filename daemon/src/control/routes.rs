@@ -104,6 +104,11 @@ impl Routes {
         }
     }
 
+    /// `None` if there is no route to `vtep`.
+    pub fn nics_towards(&self, vtep: IpAddr) -> Option<&[Nic]> {
+        Some(&self.vteps.get(&vtep)?.route.as_ref()?.nics)
+    }
+
     pub fn nics(&self) -> impl Iterator<Item = &Nic> {
         let routes = self.vteps.values().filter_map(|vtep| vtep.route.as_ref());
         routes.flat_map(|route| &route.nics)

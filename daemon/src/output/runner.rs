@@ -5,9 +5,11 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::Context;
+use evpulse_engine::Time;
 use tokio::sync::oneshot;
 
 use super::{Output, Snapshot};
+use crate::clock;
 
 const RECONCILE_EVERY: Duration = Duration::from_secs(1);
 
@@ -16,12 +18,17 @@ const RECONCILE_EVERY: Duration = Duration::from_secs(1);
 pub struct Condition {
     pub error: Option<String>,
     pub warnings: Vec<String>,
+    /// How long the last selection took to apply, or one has been waiting, whichever is longer.
+    pub lag: Duration,
 }
 
 #[derive(Default)]
 struct Mailbox {
     /// Only the newest matters.
     snapshot: Option<Arc<Snapshot>>,
+    /// When the oldest snapshot came that the thread has not taken, and that it has not applied.
+    posted_at: Option<Time>,
+    owed_since: Option<Time>,
     ending: Option<Ending>,
     condition: Condition,
 }
@@ -73,12 +80,19 @@ impl Runner {
     }
 
     pub fn publish(&self, snapshot: Arc<Snapshot>) {
-        self.shared.mailbox().snapshot = Some(snapshot);
+        let mut mailbox = self.shared.mailbox();
+        mailbox.snapshot = Some(snapshot);
+        mailbox.posted_at.get_or_insert_with(clock::now);
         self.shared.posted.notify_one();
     }
 
     pub fn condition(&self) -> Condition {
-        self.shared.mailbox().condition.clone()
+        let mailbox = self.shared.mailbox();
+        let mut condition = mailbox.condition.clone();
+        if let Some(since) = mailbox.owed_since.or(mailbox.posted_at) {
+            condition.lag = condition.lag.max(clock::now().since(since));
+        }
+        condition
     }
 
     /// The result resolves when the thread has finished.
@@ -97,6 +111,9 @@ fn run(name: &str, mut output: Box<dyn Output>, shared: &Shared) {
         let waited = (shared.posted).wait_timeout_while(shared.mailbox(), RECONCILE_EVERY, quiet);
         let (mut mailbox, _) = waited.unwrap_or_else(PoisonError::into_inner);
         current = mailbox.snapshot.take().or(current);
+        let posted_at = mailbox.posted_at.take();
+        let owed_since = mailbox.owed_since.or(posted_at);
+        mailbox.owed_since = owed_since;
         let ending = mailbox.ending;
         drop(mailbox);
 
@@ -108,10 +125,13 @@ fn run(name: &str, mut output: Box<dyn Output>, shared: &Shared) {
         let next = Condition {
             error: outcome.err().map(|error| format!("{error:#}")),
             warnings: output.warnings(),
+            lag: owed_since.map_or(condition.lag, |since| clock::now().since(since)),
         };
         log_changes(name, &condition, &next);
         condition = next;
-        shared.mailbox().condition = condition.clone();
+        let mut mailbox = shared.mailbox();
+        mailbox.owed_since = owed_since.filter(|_| condition.error.is_some());
+        mailbox.condition = condition.clone();
         if ending.is_some() {
             return;
         }

@@ -7,7 +7,8 @@ use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
 use std::thread;
 
-use evpulse::api::{self, Request, Server};
+use evpulse::api::{self, Daemon, Failure, Request, Server};
+use evpulse::config::Kind;
 use evpulse::status::Status;
 use serde_json::Value;
 use tempfile::TempDir;
@@ -21,17 +22,24 @@ pub fn sample() -> Value {
 pub fn serve(run_dir: &Path) -> Server {
     let (requests, mut incoming) = mpsc::channel(4);
     thread::spawn(move || {
-        while let Some(Request::Status { pool, reply }) = incoming.blocking_recv() {
+        while let Some(Request::Status(query, reply)) = incoming.blocking_recv() {
             let mut status: Status = serde_json::from_value(sample()).unwrap();
-            status
-                .pools
-                .retain(|it| pool.as_ref().is_none_or(|name| *name == it.name));
-            reply
-                .send(Some(status).filter(|it| !it.pools.is_empty()))
-                .unwrap();
+            let mut answer = Ok(());
+            if let Some(name) = &query.pool {
+                status.pools.retain(|it| it.name == *name);
+                if status.pools.is_empty() {
+                    answer = Err(Failure::missing(Kind::Pool, name));
+                }
+            }
+            reply.send(answer.map(|()| status)).unwrap();
         }
     });
-    api::serve(run_dir, requests).unwrap()
+    start(run_dir, requests).unwrap()
+}
+
+fn start(run_dir: &Path, control: mpsc::Sender<Request>) -> anyhow::Result<Server> {
+    let editor = mpsc::channel(1).0;
+    Ok(api::serve(run_dir, Daemon { control, editor })?.0)
 }
 
 fn request(run_dir: &Path, line: &str) -> (u16, Value) {
@@ -79,7 +87,7 @@ fn errors_are_json_and_name_their_cause() {
 #[test]
 fn a_request_that_control_cannot_take_is_unavailable() {
     let dir = TempDir::new().unwrap();
-    let _server = api::serve(dir.path(), mpsc::channel(1).0).unwrap();
+    let _server = start(dir.path(), mpsc::channel(1).0).unwrap();
     assert_eq!(request(dir.path(), "GET /v1/status").0, 503);
 }
 
@@ -102,7 +110,7 @@ async fn the_socket_replaces_a_stale_one_and_goes_with_the_server() {
 #[test]
 fn a_run_directory_too_long_for_a_socket_is_explained() {
     let dir = TempDir::new().unwrap();
-    let error = api::serve(&dir.path().join("x".repeat(120)), mpsc::channel(1).0).unwrap_err();
+    let error = start(&dir.path().join("x".repeat(120)), mpsc::channel(1).0).unwrap_err();
     assert!(
         format!("{error:#}").contains("shorter --run-dir"),
         "{error:#}"

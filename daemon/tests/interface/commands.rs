@@ -79,7 +79,7 @@ blue    10100  advertised  port    xdp-native
 pool web in blue: degraded, 1 of 3 selected
   BACKEND            STATE  REASON    SELECTED  MAC                VTEP                          RTT    AGE
   198.18.0.11:80     up     ok        yes       02:00:00:00:00:11  192.0.2.2,192.0.2.3(timeout)  84us   0.3s
-  [2001:db8::12]:80  down   refused   no        02:00:00:00:00:12  local                         1.2ms  1m05s
+  [2001:db8::12]:80  down   refused   drained   02:00:00:00:00:12  local                         1.2ms  1m05s
   198.18.0.13:80     down   no-route  no        -                  -                             -      -
 
 pool a&b = c/é in 青: error, 0 of 0 selected, rejecting new connections

@@ -24,7 +24,7 @@ pub use self::view::{BackendView, PoolView};
 use crate::message::{Instance, Plan};
 use crate::rate::Rate;
 use crate::timetable::Timetable;
-use crate::{Generation, Location, Mac, Map, Reason, Time, Vni, first_round};
+use crate::{Check, Generation, Location, Mac, Map, Reason, Time, Vni, first_round};
 
 type HostId = u32;
 type MonitorId = u32;
@@ -53,6 +53,8 @@ pub enum Order {
 pub struct Transition {
     pub vni: Vni,
     pub address: SocketAddr,
+    /// What tells the monitor from others of that address.
+    pub check: Check,
     pub from: Reason,
     pub to: Reason,
 }

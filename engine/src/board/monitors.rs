@@ -145,6 +145,7 @@ impl Board {
         self.transitions.push(Transition {
             vni: host.vni,
             address: SocketAddr::new(host.ip, monitor.port),
+            check: *monitor.check,
             from,
             to,
         });

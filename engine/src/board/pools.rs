@@ -52,6 +52,8 @@ pub struct Pool {
     /// One for each of [`Family::BOTH`].
     pub choosers: [Chooser; 2],
     rests_until: Time,
+    /// How often it has been reviewed. It wraps.
+    pub reviewed: u32,
 }
 
 impl Pool {
@@ -211,6 +213,7 @@ impl Board {
                 .unwrap_or(now + max_age),
             choosers: Family::BOTH.map(|family| Chooser::new(family, &last)),
             rests_until: now,
+            reviewed: 0,
             spec,
         };
         self.pools.insert(pool);
@@ -262,6 +265,7 @@ impl Board {
             changed |= chooser.choose(&members, &pool.spec.targets, rules);
         }
 
+        pool.reviewed = pool.reviewed.wrapping_add(1);
         pool.rests_until = now + REST_PER_MEMBER * count as u32;
         let expiries = members.iter().filter_map(|member| member.expires);
         match expiries.chain(rules.horizon).min() {

@@ -27,12 +27,20 @@ pub struct BackendView {
     pub rtt_us: Option<u32>,
     pub checked_at: Option<Time>,
     pub checks: u64,
+    /// Since the last success.
+    pub failures: u8,
     pub transitions: u32,
     /// The verdict through each VTEP, where they are checked apart.
     pub paths: Vec<(IpAddr, Reason)>,
 }
 
 impl Board {
+    /// A count that moves whenever the selection of the pool at this place is looked at again,
+    /// which follows each change of a verdict. It starts over when the pool's spec changes.
+    pub fn reviewed(&self, place: usize) -> Option<u32> {
+        Some(self.pools[*self.listed.get(place)? as usize].reviewed)
+    }
+
     /// The pool at this place in the config.
     pub fn pool(&self, place: usize, now: Time) -> Option<PoolView> {
         let pool = &self.pools[*self.listed.get(place)? as usize];
@@ -89,6 +97,7 @@ impl Board {
             rtt_us: outcome.map(|outcome| outcome.rtt_us).filter(|&rtt| rtt > 0),
             checked_at: outcome.map(|outcome| outcome.checked_at),
             checks: monitor.map_or(0, |monitor| monitor.checks),
+            failures: outcome.map_or(0, |outcome| outcome.health.failures()),
             transitions: monitor.map_or(0, |monitor| monitor.transitions),
             paths: vteps.iter().copied().zip(verdicts).collect(),
             vteps,

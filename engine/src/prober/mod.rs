@@ -119,6 +119,7 @@ impl Prober {
                 .then_some(now),
             reports,
             notices,
+            rejections: self.outbox.take_rejections(),
             tally: self.tally,
         })
     }

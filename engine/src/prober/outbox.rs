@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::lanes::{Lane, Lanes};
 use crate::Time;
-use crate::message::{LaneId, Notice, Report};
+use crate::message::{LaneId, Notice, Rejection, Report};
 
 /// Results that change no verdict are collected for this long, to spare the reader wake-ups.
 const ROUTINE: Duration = Duration::from_millis(250);
@@ -14,11 +14,13 @@ const HEARTBEAT: Duration = Duration::from_secs(1);
 const SLACK: Duration = Duration::from_millis(100);
 const MAX_REPORTS: usize = 4096;
 const MAX_NOTICES: usize = 16_384;
+const MAX_REJECTIONS: usize = 2048;
 
 #[derive(Default)]
 pub struct Outbox {
     lanes: VecDeque<LaneId>,
     notices: Vec<Notice>,
+    rejections: Vec<Rejection>,
     urgent: bool,
     last_sent: Time,
 }
@@ -37,6 +39,17 @@ impl Outbox {
             self.notices.push(notice);
         }
         self.urgent = true;
+    }
+
+    /// They only explain, so they hurry no bulletin, and those that find no room are dropped.
+    pub fn rejection(&mut self, rejection: Rejection) {
+        if self.rejections.len() < MAX_REJECTIONS {
+            self.rejections.push(rejection);
+        }
+    }
+
+    pub fn take_rejections(&mut self) -> Vec<Rejection> {
+        std::mem::take(&mut self.rejections)
     }
 
     fn due(&self) -> Time {

@@ -6,7 +6,7 @@ use super::Prober;
 use super::lanes::Activity;
 use super::tuples::Tuples;
 use super::wire::{Sender, Wire};
-use crate::message::{Notice, Reject};
+use crate::message::{Notice, Reject, Rejection};
 use crate::packet::{Checksum, Discovery, Envelope, Flags, Segment};
 use crate::{Reason, Time, Vni};
 
@@ -21,16 +21,14 @@ enum Arrival {
 impl Prober {
     /// Takes a VXLAN frame that the filter let through at the time `stamp`.
     pub fn receive_from_nic(&mut self, frame: &[u8], stamp: Time, now: Time, wire: &mut impl Wire) {
-        let taken = match Envelope::parse(frame) {
-            Some(envelope) => {
-                let arrival = Arrival::Nic(envelope.from, stamp);
-                self.reply(envelope.vni, envelope.inner, arrival, now, wire)
-            }
-            None => Err(Reject::Malformed),
+        let Some(envelope) = Envelope::parse(frame) else {
+            self.tally.rejected[Reject::Malformed as usize] += 1;
+            return;
         };
-        match taken {
+        let (vni, frame, vtep) = (envelope.vni, envelope.inner, envelope.from);
+        match self.reply(vni, frame, Arrival::Nic(vtep, stamp), now, wire) {
             Ok(()) => self.tally.nic_replies += 1,
-            Err(reject) => self.tally.rejected[reject as usize] += 1,
+            Err(reason) => self.reject(reason, vni, frame, Some(vtep), now),
         }
     }
 
@@ -41,7 +39,29 @@ impl Prober {
         }
         match self.reply(vni, frame, Arrival::Port, now, wire) {
             Ok(()) => self.tally.port_replies += 1,
-            Err(reject) => self.tally.rejected[reject as usize] += 1,
+            Err(reason) => self.reject(reason, vni, frame, None, now),
+        }
+    }
+
+    /// Parses the frame again, so that a good reply pays nothing for the record of a bad one.
+    #[cold]
+    fn reject(&mut self, reason: Reject, vni: Vni, frame: &[u8], vtep: Option<IpAddr>, at: Time) {
+        self.tally.rejected[reason as usize] += 1;
+        let Some((segment, _)) = Segment::parse(frame).filter(|_| reason != Reject::Malformed)
+        else {
+            return;
+        };
+        let backend = SocketAddr::new(segment.ends.from(), segment.from_port);
+        if self.lanes.to(vni, backend).next().is_some() {
+            let mac = segment.from_mac;
+            self.outbox.rejection(Rejection {
+                vni,
+                backend,
+                reason,
+                mac,
+                vtep,
+                at,
+            });
         }
     }
 

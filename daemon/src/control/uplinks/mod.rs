@@ -7,10 +7,11 @@ mod entries;
 mod nic;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use evpulse_ebpf::{AttachMode, DropReason, Filter};
+use evpulse_ebpf::{AttachMode, DropReason, Filter, Rejected};
 use evpulse_engine::message::Plan;
 use evpulse_engine::{SendMode, Time, Vni};
 use evpulse_netlink::{Change, Fabric, Nic, View};
@@ -354,6 +355,14 @@ impl Uplinks {
             summary.cut_off.then(|| "this host has no way to any VTEP, so timeouts count against no backend".into()),
         ];
         warnings.into_iter().flatten().collect()
+    }
+
+    pub fn nics_towards(&self, vtep: IpAddr) -> Option<&[Nic]> {
+        self.routes.nics_towards(vtep)
+    }
+
+    pub fn last_rejected(&self, vni: Vni) -> Option<Rejected> {
+        self.filter.as_ref()?.last_rejected(vni)
     }
 
     /// The filter's drops, by reason.

@@ -1,0 +1,192 @@
+//! What the API asks of control and of the editor, and how either refuses.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use axum::http::StatusCode;
+use evpulse_engine::{State, Vni};
+use serde::{Deserialize, Serialize};
+use tokio::sync::{broadcast, mpsc, oneshot};
+
+use super::bodies::{ErrorBody, Explanations, Health, Object, Outcome, ProbeLine};
+use super::events::Event;
+use crate::config::{BackendPattern, Config, ConfigErrors, Kind};
+use crate::metrics::{Detail, Readings};
+use crate::status::Status;
+use crate::store::Drains;
+
+pub type Reply<T> = oneshot::Sender<Result<T, Failure>>;
+
+/// For control, which answers at once.
+#[derive(Debug)]
+pub enum Request {
+    Status(StatusQuery, Reply<Status>),
+    Subscribe(Reply<Subscription>),
+    Explain(Selector, Reply<Explanations>),
+    /// The probes end when the receiver is dropped.
+    Probe(ProbeQuery, Reply<mpsc::Receiver<ProbeLine>>),
+    Metrics(Detail, Reply<Readings>),
+    Health(Reply<Health>),
+    /// From the editor: run this, and answer with its generation.
+    Configure(Arc<Config>, Drains, Reply<u64>),
+    /// From the editor: why the config file is not the running one, or `None` if it is.
+    Refusal(Option<String>),
+}
+
+/// For the editor, which takes one at a time and may wait for the disk.
+#[derive(Debug)]
+pub enum Job {
+    Edit(Edit, Reply<Outcome>),
+    List(Kind, Reply<Vec<Object>>),
+    Get(Kind, String, Reply<Object>),
+}
+
+#[derive(Debug)]
+pub enum Edit {
+    Reload,
+    Put(Named, Vec<u8>),
+    Delete(Named),
+    /// Several objects, and what messages call their text.
+    Apply(String, Vec<u8>),
+    /// Drains, or with `false` undrains.
+    Drain(Selector, bool),
+}
+
+/// An object to be written.
+#[derive(Debug)]
+pub struct Named {
+    pub kind: Kind,
+    pub name: String,
+    /// The generation that it must have now; 0 if it must not exist.
+    pub expected: Option<u64>,
+}
+
+/// A snapshot, and every change after it.
+#[derive(Debug)]
+pub struct Subscription {
+    pub snapshot: Event,
+    pub changes: broadcast::Receiver<Arc<[Event]>>,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct StatusQuery {
+    pub pool: Option<String>,
+    pub tenant: Option<String>,
+    pub state: Option<State>,
+    pub backend: Option<BackendPattern>,
+    pub limit: Option<std::num::NonZeroUsize>,
+    pub cursor: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ProbeQuery {
+    pub vni: Vni,
+    #[serde(deserialize_with = "endpoint")]
+    pub backend: SocketAddr,
+    pub count: Option<std::num::NonZeroU32>,
+    pub interval_ms: Option<u64>,
+    pub timeout_ms: Option<u64>,
+}
+
+fn endpoint<'de, D: serde::Deserializer<'de>>(input: D) -> Result<SocketAddr, D::Error> {
+    crate::config::parse_endpoint(&String::deserialize(input)?).map_err(serde::de::Error::custom)
+}
+
+// Which backends are meant. clap would take a doc comment for the help of a command.
+#[derive(Clone, Debug, Serialize, Deserialize, clap::Args)]
+#[serde(deny_unknown_fields)]
+pub struct Selector {
+    /// ADDRESS:PORT, or ADDRESS for all its ports
+    pub backend: BackendPattern,
+    /// Only in this pool
+    #[arg(long)]
+    pub pool: Option<String>,
+    /// Only in this tenant
+    #[arg(long)]
+    pub tenant: Option<String>,
+}
+
+impl Selector {
+    /// The places of the pool and of the backend in it, for each of at least one.
+    pub fn find(&self, config: &Config) -> Result<Vec<(usize, usize)>, Failure> {
+        let mut found = Vec::new();
+        for place in pools_named(config, self.pool.as_deref(), self.tenant.as_deref())? {
+            let backends = config.pools[place].backends.iter().enumerate();
+            let backends = backends.filter(|(_, it)| self.backend.matches(it.address));
+            found.extend(backends.map(|(backend, _)| (place, backend)));
+        }
+        if found.is_empty() {
+            let scope = match (&self.pool, &self.tenant) {
+                (Some(pool), _) => format!("pool {pool:?} does not list"),
+                (None, Some(tenant)) => format!("no pool of tenant {tenant:?} lists"),
+                (None, None) => "no pool lists".to_owned(),
+            };
+            let message = format!("{scope} {}", self.backend);
+            return Err(Failure::new(StatusCode::NOT_FOUND, message));
+        }
+        Ok(found)
+    }
+}
+
+/// The places of the pools that have this name and this tenant, as far as either is given.
+pub fn pools_named(
+    config: &Config,
+    pool: Option<&str>,
+    tenant: Option<&str>,
+) -> Result<Vec<usize>, Failure> {
+    if let Some(name) = pool.filter(|name| config.pools.iter().all(|it| it.name != *name)) {
+        return Err(Failure::missing(Kind::Pool, name));
+    }
+    if let Some(name) = tenant.filter(|name| config.tenants.iter().all(|it| it.name != *name)) {
+        return Err(Failure::missing(Kind::Tenant, name));
+    }
+    let places = config.pools.iter().enumerate().filter(|(_, it)| {
+        pool.is_none_or(|name| name == it.name)
+            && tenant.is_none_or(|name| name == config.tenants[it.tenant].name)
+    });
+    Ok(places.map(|(place, _)| place).collect())
+}
+
+/// A request that was not carried out.
+#[derive(Debug)]
+pub struct Failure {
+    pub status: StatusCode,
+    pub body: ErrorBody,
+}
+
+impl Failure {
+    pub fn new(status: StatusCode, error: impl Into<String>) -> Self {
+        let body = ErrorBody {
+            error: error.into(),
+            details: None,
+        };
+        Self { status, body }
+    }
+
+    pub fn missing(kind: Kind, name: &str) -> Self {
+        let message = format!("there is no {kind} {name:?}");
+        Self::new(StatusCode::NOT_FOUND, message)
+    }
+
+    pub fn conflict(error: impl Into<String>) -> Self {
+        Self::new(StatusCode::CONFLICT, error)
+    }
+
+    pub fn stopping() -> Self {
+        Self::new(StatusCode::SERVICE_UNAVAILABLE, "the daemon is stopping")
+    }
+
+    pub fn invalid(error: &str, errors: ConfigErrors) -> Self {
+        let mut failure = Self::new(StatusCode::UNPROCESSABLE_ENTITY, error);
+        failure.body.details = Some(errors);
+        failure
+    }
+}
+
+impl From<ConfigErrors> for Failure {
+    fn from(errors: ConfigErrors) -> Self {
+        Self::invalid("the change is not valid, and nothing was changed", errors)
+    }
+}

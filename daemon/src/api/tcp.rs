@@ -1,0 +1,58 @@
+//! The read-only listener of `[http]`, which follows the config.
+
+use std::net::SocketAddr;
+
+use anyhow::Context;
+use axum::Router;
+use tokio::net::TcpListener;
+use tokio::runtime::Handle;
+use tokio::task::JoinHandle;
+
+#[derive(Debug)]
+pub struct Listener {
+    runtime: Handle,
+    router: Router,
+    serving: Option<(SocketAddr, JoinHandle<()>)>,
+}
+
+impl Listener {
+    pub(super) fn new(runtime: Handle, router: Router) -> Self {
+        Self {
+            runtime,
+            router,
+            serving: None,
+        }
+    }
+
+    /// Listens at `wanted` and nowhere else. On failure it listens where it did. It blocks.
+    pub fn move_to(&mut self, wanted: Option<SocketAddr>) -> anyhow::Result<()> {
+        let old = self.serving.as_ref().map(|(address, _)| *address);
+        if old == wanted {
+            return Ok(());
+        }
+        // The old socket goes first, since the new one may want its port.
+        if let Some((_, task)) = self.serving.take() {
+            task.abort();
+            let _ = self.runtime.block_on(task);
+        }
+        self.open(wanted).inspect_err(|_| {
+            if let Err(error) = self.open(old) {
+                tracing::error!("{error:#}");
+            }
+        })
+    }
+
+    fn open(&mut self, address: Option<SocketAddr>) -> anyhow::Result<()> {
+        let Some(address) = address else {
+            return Ok(());
+        };
+        let listener = self.runtime.block_on(TcpListener::bind(address));
+        let listener = listener.with_context(|| format!("http: cannot listen on {address}"))?;
+        let router = self.router.clone();
+        let task = self.runtime.spawn(async {
+            let _ = axum::serve(listener, router).await;
+        });
+        self.serving = Some((address, task));
+        Ok(())
+    }
+}

@@ -1,0 +1,149 @@
+//! `evpulse reload`, `apply`, `delete`, `drain` and `undrain`.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::PathBuf;
+
+use anyhow::{Context, ensure};
+use serde_json::json;
+
+use super::client::{self, Client};
+use super::{Dirs, print, print_json};
+use crate::api::{self, ErrorBody, MAX_BODY_BYTES, Outcome, Selector};
+use crate::config::Kind;
+
+#[derive(Debug, clap::Args)]
+struct Report {
+    /// Print the outcome, or the refusal, as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+impl Report {
+    fn of(&self, outcome: anyhow::Result<Outcome>) -> anyhow::Result<()> {
+        if self.json {
+            match &outcome {
+                Ok(outcome) => return print_json(outcome),
+                Err(error) => error
+                    .downcast_ref::<ErrorBody>()
+                    .map_or(Ok(()), print_json)?,
+            }
+        }
+        let outcome = outcome?;
+        print(|out| {
+            for it in &outcome.changes {
+                let backend = it.backend.map(|backend| format!("{backend} in "));
+                let generation = it.generation.map(|it| format!(" (generation {it})"));
+                let [backend, generation] = [backend, generation].map(Option::unwrap_or_default);
+                let (kind, name, action) = (it.kind, &it.name, it.action);
+                writeln!(out, "{backend}{kind} {name}: {action}{generation}")?;
+            }
+            writeln!(out, "the daemon runs config {}", outcome.generation)
+        })
+    }
+}
+
+/// Have the daemon read its config file again, and report the outcome
+///
+/// A file that is refused changes nothing. SIGHUP does the same, and reports only to the log.
+#[derive(Debug, clap::Args)]
+#[command(after_help = "\
+Examples:
+  evpulse reload
+  evpulse reload --json | jq '.problems // .changes'")]
+pub struct Reload {
+    #[command(flatten)]
+    report: Report,
+}
+
+impl Reload {
+    pub fn execute(self, dirs: &Dirs) -> anyhow::Result<()> {
+        let client = Client::new(&dirs.run_dir);
+        self.report.of(client.call("POST", "/v1/reload", &(), &[]))
+    }
+}
+
+/// Add or replace tenants and pools, all of them or none
+///
+/// The daemon stores them apart from its config file, and keeps them across restarts.
+#[derive(Debug, clap::Args)]
+#[command(after_help = "\
+Examples:
+  evpulse apply pools.toml
+  echo '{\"pool\": {\"name\": \"db\", \"tenant\": \"blue\", \"backends\": [\"198.18.0.21:5432\"]}}' | evpulse apply -")]
+pub struct Apply {
+    /// TOML or JSON with [[tenant]] and [[pool]] as in a config; - for standard input
+    file: PathBuf,
+    #[command(flatten)]
+    report: Report,
+}
+
+impl Apply {
+    pub fn execute(self, dirs: &Dirs) -> anyhow::Result<()> {
+        let name = self.file.display().to_string();
+        let read = || {
+            let input: Box<dyn Read> = match name.as_str() {
+                "-" => Box::new(io::stdin()),
+                _ => Box::new(File::open(&self.file)?),
+            };
+            let mut body = Vec::new();
+            input
+                .take(MAX_BODY_BYTES as u64 + 1)
+                .read_to_end(&mut body)?;
+            io::Result::Ok(body)
+        };
+        let body = read().with_context(|| format!("cannot read {name}"))?;
+        ensure!(body.len() <= MAX_BODY_BYTES, api::too_large());
+        let client = Client::new(&dirs.run_dir);
+        let outcome = client.call("POST", "/v1/apply", &json!({ "file": name }), &body);
+        self.report.of(outcome)
+    }
+}
+
+/// Remove a tenant or a pool that was put through the API
+#[derive(Debug, clap::Args)]
+#[command(after_help = "\
+Examples:
+  evpulse delete pool db
+  evpulse delete tenant green --generation 7")]
+pub struct Delete {
+    #[arg(ignore_case = true)]
+    kind: Kind,
+    name: String,
+    /// Only if it still has this generation
+    #[arg(long, value_name = "N")]
+    generation: Option<u64>,
+    #[command(flatten)]
+    report: Report,
+}
+
+impl Delete {
+    pub fn execute(self, dirs: &Dirs) -> anyhow::Result<()> {
+        let path = format!("/v1/{}s/{}", self.kind, client::segment(self.name.trim()));
+        let query = json!({ "generation": self.generation });
+        let client = Client::new(&dirs.run_dir);
+        let outcome = client.call("DELETE", &path, &query, &[]);
+        self.report.of(outcome)
+    }
+}
+
+#[derive(Debug, clap::Args)]
+#[command(after_help = "\
+Examples:
+  evpulse drain 198.18.0.11:80 --pool web
+  evpulse drain 198.18.0.11      # every port, in every pool
+  evpulse undrain 198.18.0.11")]
+pub struct Drain {
+    #[command(flatten)]
+    selector: Selector,
+    #[command(flatten)]
+    report: Report,
+}
+
+impl Drain {
+    pub fn execute(self, dirs: &Dirs, path: &str) -> anyhow::Result<()> {
+        let client = Client::new(&dirs.run_dir);
+        self.report
+            .of(client.call("POST", path, &self.selector, &[]))
+    }
+}

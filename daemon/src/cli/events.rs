@@ -1,0 +1,95 @@
+//! `evpulse events`.
+
+use std::io::{self, Write};
+
+use anyhow::bail;
+use evpulse_engine::State;
+
+use super::client::Client;
+use super::columns::{BAD, DOUBTFUL, FAINT, printable};
+use super::status::{location, state_style};
+use super::{Dirs, counted, print_more};
+use crate::api::{Event, News};
+use crate::status::BackendStatus;
+
+/// Follow changes as they happen
+///
+/// It starts from a snapshot, and fails when the daemon stops. Times are in UTC.
+#[derive(Debug, clap::Args)]
+#[command(after_help = "\
+Examples:
+  evpulse events
+  evpulse events --json | jq -c 'select(.type == \"backend\") | [.pool, .backend.address, .backend.state]'")]
+pub struct Args {
+    /// Print each event as a line of JSON, heartbeats too
+    #[arg(long)]
+    json: bool,
+}
+
+impl Args {
+    pub fn execute(self, dirs: &Dirs) -> anyhow::Result<()> {
+        for event in Client::new(&dirs.run_dir).stream::<Event>("GET", "/v1/events", &())? {
+            let event = event?;
+            if !print_more(self.json, &event, |out| write_event(out, &event))? {
+                return Ok(());
+            }
+        }
+        bail!("the daemon has stopped")
+    }
+}
+
+fn write_event(out: &mut dyn Write, event: &Event) -> io::Result<()> {
+    let text = match &event.news {
+        News::Heartbeat { healthy: true } => return Ok(()),
+        News::Heartbeat { .. } => format!("{BAD}the probe loop is making no progress{BAD:#}"),
+        News::Snapshot { status } => {
+            let backends = || status.pools.iter().flat_map(|pool| &pool.backends);
+            let count = |state| backends().filter(|it| it.state == state).count();
+            let [up, down, unknown] = [State::Up, State::Down, State::Unknown].map(count);
+            let pools = counted(status.pools.len(), "pool");
+            format!("snapshot: {pools}; backends: {up} up, {down} down, {unknown} unknown")
+        }
+        News::Lagged { missed } => format!("{DOUBTFUL}too slow: missed {missed}{DOUBTFUL:#}"),
+        News::Config { generation } => format!("config generation {generation}"),
+        News::Tenant { tenant } => {
+            let problem = tenant.problem.as_ref().map(|it| format!(": {it}"));
+            let problem = printable(problem.unwrap_or_default());
+            format!("tenant {}: source {}{problem}", tenant.name, tenant.source)
+        }
+        News::TenantRemoved { name } => format!("tenant {name}: removed"),
+        News::PoolDefined { pool } => {
+            let backends = counted(pool.backends.len(), "backend");
+            format!("pool {}: defined with {backends}", pool.name)
+        }
+        News::Pool {
+            name,
+            status,
+            serving,
+        } => format!("pool {name}: {status}, serving {serving}"),
+        News::PoolRemoved { name } => format!("pool {name}: removed"),
+        News::Backend { pool, was, backend } => {
+            let was = (*was != backend.reason).then(|| format!(" (was {}/{was})", was.state()));
+            let was = was.unwrap_or_default();
+            format!("pool {pool}: {}{was}", standing(backend))
+        }
+    };
+    let (millis, seconds) = (event.time_ms % 1000, event.time_ms / 1000);
+    let [hours, minutes, seconds] = [seconds / 3600 % 24, seconds / 60 % 60, seconds % 60];
+    writeln!(
+        out,
+        "{FAINT}{hours:02}:{minutes:02}:{seconds:02}.{millis:03}{FAINT:#} {text}"
+    )
+}
+
+fn standing(backend: &BackendStatus) -> String {
+    let (address, state, reason) = (backend.address, backend.state, backend.reason);
+    let style = state_style(state);
+    let place = location(backend).map(|place| format!(" at {place}"));
+    let place = place.unwrap_or_default();
+    let selection = match (backend.drained, backend.selected) {
+        (true, _) => "drained",
+        (_, true) => "selected",
+        _ => "not selected",
+    };
+    format!("{address}{place} is {style}{state}/{reason}{style:#}, {selection}")
+}

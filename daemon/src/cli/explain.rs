@@ -1,0 +1,65 @@
+//! `evpulse explain`.
+
+use std::io::{self, Write};
+
+use super::client::Client;
+use super::columns::{BAD, FAINT, GOOD, STRONG, printable};
+use super::status::state_style;
+use super::{Dirs, print, print_json};
+use crate::api::{Explanation, Explanations, Selector, Verdict};
+
+/// Say why a backend is in service or out, link by link
+#[derive(Debug, clap::Args)]
+#[command(after_help = "\
+Examples:
+  evpulse explain 198.18.0.11:80
+  evpulse explain 198.18.0.11 --pool web --json | jq -r '.backends[].broken'")]
+pub struct Args {
+    #[command(flatten)]
+    selector: Selector,
+    /// Print JSON instead of text
+    #[arg(long)]
+    json: bool,
+}
+
+impl Args {
+    pub fn execute(self, dirs: &Dirs) -> anyhow::Result<()> {
+        let client = Client::new(&dirs.run_dir);
+        let answer: Explanations = client.get("/v1/explain", &self.selector)?;
+        if self.json {
+            return print_json(&answer);
+        }
+        print(|out| {
+            for (index, explanation) in answer.backends.iter().enumerate() {
+                write!(out, "{}", if index == 0 { "" } else { "\n" })?;
+                write_chain(out, explanation)?;
+            }
+            match answer.omitted {
+                0 => Ok(()),
+                more => writeln!(out, "\n{more} more match; give the port, or --pool"),
+            }
+        })
+    }
+}
+
+fn write_chain(out: &mut dyn Write, it: &Explanation) -> io::Result<()> {
+    let style = state_style(it.state);
+    writeln!(
+        out,
+        "{STRONG}{}{STRONG:#} in pool {} of {}: {style}{}/{}{style:#}",
+        it.backend, it.pool, it.tenant, it.state, it.reason
+    )?;
+    for link in &it.chain {
+        let (style, mark) = match link.verdict {
+            Verdict::Ok => (GOOD, "ok"),
+            Verdict::Broken => (BAD, "BROKEN"),
+            Verdict::Unused => (FAINT, "-"),
+        };
+        let (name, detail) = (&link.name, printable(link.detail.clone()));
+        writeln!(out, "  {name:<9}  {style}{mark:<6}{style:#}  {detail}")?;
+    }
+    match &it.broken {
+        Some(name) => writeln!(out, "The first broken link is {BAD}{name}{BAD:#}."),
+        None => writeln!(out, "No link is broken."),
+    }
+}

@@ -1,0 +1,162 @@
+//! `evpulse probe`.
+
+use std::io::{self, Write};
+use std::net::{IpAddr, SocketAddr};
+use std::num::NonZeroU32;
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{anyhow, bail, ensure};
+use evpulse_engine::{Mac, Reason, Vni};
+use serde_json::json;
+use tokio::sync::{mpsc, oneshot};
+
+use super::client::Client;
+use super::status::{round_trip, state_style};
+use super::{Dirs, counted, print, print_more};
+use crate::api::{ProbeLine, ProbeQuery, Request};
+use crate::config::{Document, Draft, parse_duration, parse_endpoint};
+use crate::control;
+
+/// Ping a TCP port from inside a tenant's network
+///
+/// The running daemon sends the probes from the tenant's source. Given a source, it needs no daemon
+/// and no config: it advertises that source from a monitor port, and removes both afterwards.
+#[derive(Debug, clap::Args)]
+#[command(after_help = "\
+Examples:
+  evpulse probe --vni 10100 198.18.0.11:80
+  evpulse probe --vni 10100 --count 1 '[2001:db8:100::12]:443' && echo open
+  evpulse probe --vni 10100 --source-mac 02:65:76:00:00:09 --source-ip 198.18.0.249 198.18.0.11:80
+
+Exit status: 0 if the port accepted any probe, 1 if not, 2 for bad usage.")]
+pub struct Args {
+    #[arg(value_name = "ADDRESS:PORT", value_parser = parse_endpoint)]
+    backend: SocketAddr,
+    /// The tenant's VNI
+    #[arg(long, value_name = "N", value_parser = parse_vni)]
+    vni: Vni,
+    /// How many probes to send
+    #[arg(short, long, value_name = "N", default_value = "3")]
+    count: NonZeroU32,
+    /// The time between probes, from 500ms to 60s
+    #[arg(short, long, value_name = "TIME", default_value = "1s")]
+    #[arg(value_parser = parse_duration)]
+    interval: Duration,
+    /// The wait for a reply [default: 1s, or the interval if shorter]
+    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+    timeout: Option<Duration>,
+    /// Probe with no daemon, from this MAC, which nothing else in the tenant may have
+    #[arg(long, value_name = "MAC", requires = "source_ip")]
+    source_mac: Option<Mac>,
+    /// The address that goes with --source-mac
+    #[arg(long, value_name = "ADDRESS", requires = "source_mac")]
+    source_ip: Option<IpAddr>,
+    /// Print each result as a line of JSON
+    #[arg(long)]
+    json: bool,
+}
+
+fn parse_vni(text: &str) -> anyhow::Result<Vni> {
+    Ok(Vni::new(text.trim().parse()?)?)
+}
+
+impl Args {
+    pub fn execute(self, dirs: &Dirs) -> anyhow::Result<()> {
+        let millis = |time: Duration| u64::try_from(time.as_millis()).unwrap_or(u64::MAX);
+        let query = ProbeQuery {
+            vni: self.vni,
+            backend: self.backend,
+            count: Some(self.count),
+            interval_ms: Some(millis(self.interval)),
+            timeout_ms: self.timeout.map(millis),
+        };
+        match self.source_mac.zip(self.source_ip) {
+            Some(source) => self.alone(source, query, dirs),
+            None => {
+                let client = Client::new(&dirs.run_dir);
+                self.report(client.stream("POST", "/v1/probe", &query)?)
+            }
+        }
+    }
+
+    /// Runs a control loop of its own for as long as the probes last.
+    fn alone(&self, source: (Mac, IpAddr), query: ProbeQuery, dirs: &Dirs) -> anyhow::Result<()> {
+        let config = json!({
+            "dataplane": { "xdp_mode": "off" },
+            "tenant": { "name": "probe", "vni": self.vni, "source_mac": source.0, "source_ips": source.1 },
+        });
+        let document = Document::new("the command line", config.to_string().into())?;
+        let config = Draft::config_of(&document)?;
+        let run_dir = control::probe_dir(&dirs.run_dir, self.vni);
+        let (requests, inbox) = mpsc::channel(1);
+        thread::scope(|scope| {
+            let control = scope.spawn(|| control::run_alone(&run_dir, config, inbox));
+            let (reply, replied) = oneshot::channel();
+            let _ = requests.blocking_send(Request::Probe(query, reply));
+            let outcome = match replied.blocking_recv() {
+                Ok(Ok(mut lines)) => {
+                    self.report(std::iter::from_fn(|| lines.blocking_recv()).map(Ok))
+                }
+                Ok(Err(failure)) => Err(failure.body.into()),
+                Err(_) => Err(anyhow!("interrupted")),
+            };
+            drop(requests);
+            let ended = control.join().map_err(|_| anyhow!("the probe failed"))?;
+            ended.and(outcome)
+        })
+    }
+
+    fn report(&self, lines: impl Iterator<Item = anyhow::Result<ProbeLine>>) -> anyhow::Result<()> {
+        let (mut results, mut accepted) = (0, 0);
+        for line in lines {
+            let line = line?;
+            let wanted = print_more(self.json, &line, |out| self.write(out, &line))?;
+            match line {
+                ProbeLine::Result { reason, .. } => accepted += usize::from(reason == Reason::Ok),
+                ProbeLine::Failed { cause } if accepted == 0 => bail!(cause),
+                ProbeLine::Failed { cause } => {
+                    let _ = writeln!(io::stderr(), "stopped early: {cause}");
+                    break;
+                }
+            }
+            results += 1;
+            if !wanted {
+                break;
+            }
+        }
+        let probes = counted(results, "probe");
+        ensure!(accepted > 0, "{} accepted none of {probes}", self.backend);
+        match self.json {
+            true => Ok(()),
+            false => print(|out| writeln!(out, "{} accepted {accepted} of {probes}", self.backend)),
+        }
+    }
+
+    fn write(&self, out: &mut dyn Write, line: &ProbeLine) -> io::Result<()> {
+        let ProbeLine::Result {
+            sequence,
+            reason,
+            rtt_us,
+            mac,
+            vteps,
+            rejected,
+        } = line
+        else {
+            return Ok(());
+        };
+        let style = state_style(reason.state());
+        write!(out, "{sequence}: {style}{reason}{style:#}")?;
+        if let Some(rtt) = rtt_us {
+            write!(out, " in {}", round_trip((*rtt).into()))?;
+        }
+        let vteps: Vec<_> = vteps.iter().map(IpAddr::to_string).collect();
+        match (mac, vteps.join(",").as_str()) {
+            (Some(mac), "") => write!(out, ", {mac} on this host")?,
+            (Some(mac), vteps) => write!(out, ", {mac} behind {vteps}")?,
+            (None, _) => {}
+        }
+        (rejected.iter()).try_for_each(|cause| write!(out, "; {cause}"))?;
+        writeln!(out)
+    }
+}

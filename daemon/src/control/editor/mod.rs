@@ -1,0 +1,167 @@
+//! The editor: the thread that decides what control runs. It reads the config file, takes the API's
+//! writes, and waits for the disk, one job at a time, so that control does none of these.
+
+mod reload;
+mod writes;
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::thread;
+
+use anyhow::Context;
+use axum::http::StatusCode;
+use serde_json::value::RawValue;
+use tokio::sync::{mpsc, oneshot};
+
+use crate::api::{self, Change, Edit, Failure, Job, Object, Origin, Outcome, Request};
+use crate::config::{Config, ConfigErrors, Document, Kind, Outline, Spec};
+use crate::store::{Drains, Ledger, Store};
+
+pub struct Editor {
+    path: PathBuf,
+    /// Where messages place an object of the config file.
+    file: Arc<Document>,
+    store: Store,
+    ledger: Ledger,
+    outline: Outline,
+    config: Arc<Config>,
+    /// The generation that control gave `config`.
+    generation: u64,
+    listener: api::Listener,
+    control: mpsc::Sender<Request>,
+}
+
+impl Editor {
+    /// Adds what is stored to `loaded`, the config in the file at `path`.
+    pub fn open(
+        (path, state_dir): (&Path, &Path),
+        loaded: (Outline, Config),
+        mut listener: api::Listener,
+        control: mpsc::Sender<Request>,
+    ) -> anyhow::Result<Self> {
+        let (store, ledger, stored) = Store::open(state_dir)?;
+        let file = Document::label(path.display().to_string());
+        let (outline, config) =
+            reload::merge(loaded, &file, stored).map_err(|failure| failure.body)?;
+        listener.move_to(config.http.listen)?;
+        let mut editor = Self {
+            path: path.to_owned(),
+            file,
+            store,
+            ledger,
+            outline,
+            config: Arc::new(config),
+            generation: 1,
+            listener,
+            control,
+        };
+        editor.forget_old_drains();
+        Ok(editor)
+    }
+
+    /// Starts the thread, and gives what control starts with.
+    pub fn start(mut self, mut jobs: mpsc::Receiver<Job>) -> anyhow::Result<(Arc<Config>, Drains)> {
+        let first = (self.config.clone(), self.ledger.drained.clone());
+        let work = move || {
+            while let Some(job) = jobs.blocking_recv() {
+                self.carry_out(job);
+            }
+        };
+        let thread = thread::Builder::new().name("editor".into()).spawn(work);
+        thread.context("cannot start the editor's thread")?;
+        Ok(first)
+    }
+
+    fn carry_out(&mut self, job: Job) {
+        // A client that has gone needs no answer.
+        match job {
+            Job::List(kind, reply) => drop(reply.send(Ok(self.list(kind)))),
+            Job::Get(kind, name, reply) => drop(reply.send(self.get(kind, &name))),
+            Job::Edit(edit, reply) => {
+                let outcome = self.edit(edit).map(|changes| Outcome {
+                    generation: self.generation,
+                    changes,
+                });
+                let _ = reply.send(outcome);
+            }
+        }
+    }
+
+    fn edit(&mut self, edit: Edit) -> Result<Vec<Change>, Failure> {
+        let changes = match edit {
+            Edit::Reload => return self.reload(),
+            Edit::Put(named, body) => self.put(&named, body),
+            Edit::Delete(named) => self.delete(&named),
+            Edit::Apply(file, body) => self.apply(Spec::parse_all(&Document::new(file, body)?)?),
+            Edit::Drain(selector, drained) => self.drain(&selector, drained),
+        }?;
+        writes::log(&changes, self.generation);
+        Ok(changes)
+    }
+
+    fn names(&self, kind: Kind) -> Vec<&str> {
+        match kind {
+            Kind::Tenant => self.config.tenants.iter().map(|it| &*it.name).collect(),
+            Kind::Pool => self.config.pools.iter().map(|it| &*it.name).collect(),
+        }
+    }
+
+    /// `None` for an object that is not stored.
+    fn generation_of(&self, kind: Kind, name: &str) -> Option<u64> {
+        self.ledger.objects.get(&(kind, name.to_owned())).copied()
+    }
+
+    fn object(&self, kind: Kind, name: &str) -> Object {
+        let generation = self.generation_of(kind, name);
+        Object {
+            name: name.to_owned(),
+            origin: generation.map_or(Origin::File, |_| Origin::Api),
+            generation,
+            spec: None,
+        }
+    }
+
+    fn list(&self, kind: Kind) -> Vec<Object> {
+        let names = self.names(kind).into_iter();
+        names.map(|name| self.object(kind, name)).collect()
+    }
+
+    fn get(&self, kind: Kind, name: &str) -> Result<Object, Failure> {
+        let found = self.specs(|other, its| (other, its) == (kind, name))?.pop();
+        let found = found.ok_or_else(|| Failure::missing(kind, name))?;
+        Ok(Object {
+            spec: RawValue::from_string(found.json()).ok(),
+            ..self.object(kind, name)
+        })
+    }
+
+    /// The running objects that are `wanted`.
+    fn specs(&self, wanted: impl Fn(Kind, &str) -> bool) -> Result<Vec<Spec>, ConfigErrors> {
+        self.outline.specs(&self.config, |kind, name| {
+            wanted(kind, name).then(|| match self.generation_of(kind, name) {
+                Some(_) => &self.store.origin,
+                None => &self.file,
+            })
+        })
+    }
+
+    fn stored(&self) -> Result<Vec<Spec>, ConfigErrors> {
+        self.specs(|kind, name| self.generation_of(kind, name).is_some())
+    }
+
+    fn save(&mut self, text: &[u8]) -> Result<(), Failure> {
+        self.store.write(text).map_err(|error| {
+            tracing::error!("{error:#}");
+            Failure::new(StatusCode::INSUFFICIENT_STORAGE, format!("{error:#}"))
+        })
+    }
+
+    /// Has control run what the editor now holds, and waits until it does.
+    fn hand_over(&mut self) -> Result<(), Failure> {
+        let (reply, replied) = oneshot::channel();
+        let request = Request::Configure(self.config.clone(), self.ledger.drained.clone(), reply);
+        let _ = self.control.blocking_send(request);
+        self.generation = replied.blocking_recv().map_err(|_| Failure::stopping())??;
+        Ok(())
+    }
+}

@@ -1,0 +1,283 @@
+//! Following one backend from the source to the outputs, to find where the chain breaks.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use evpulse_engine::board::BackendView;
+use evpulse_engine::{Check, Reason, State, Time};
+use evpulse_netlink::port_name;
+
+use super::Control;
+use super::report::serving;
+use crate::api::{Explanation, Explanations, Failure, Link, Selector, Verdict};
+use crate::config::{Pool, Tenant};
+use crate::status::{Serving, SourceState};
+
+const MOST: usize = 64;
+/// An output that is further behind than this is not following the selection.
+const BEHIND: Duration = Duration::from_secs(5);
+
+type Finding = (Verdict, String);
+
+/// A backend under scrutiny.
+pub struct Subject<'a> {
+    pub tenant: &'a Tenant,
+    pub pool: &'a Pool,
+    pub view: &'a BackendView,
+    pub now: Time,
+}
+
+impl Subject<'_> {
+    fn ago(&self, time: Time) -> String {
+        format!("{:.1} s ago", self.now.since(time).as_secs_f64())
+    }
+
+    /// What fails beside a backend that is up has not broken its chain.
+    fn fault(&self, detail: String) -> Finding {
+        match self.view.reason.state() {
+            State::Up => (Verdict::Ok, detail),
+            _ => (Verdict::Broken, detail),
+        }
+    }
+}
+
+fn link(name: &str, (verdict, detail): Finding) -> Link {
+    Link {
+        name: name.to_owned(),
+        verdict,
+        detail,
+    }
+}
+
+fn listed(items: impl Iterator<Item = impl ToString>) -> String {
+    let items: Vec<_> = items.map(|item| item.to_string()).collect();
+    items.join(", ")
+}
+
+impl Control {
+    pub(super) fn explain(&self, selector: &Selector, now: Time) -> Result<Explanations, Failure> {
+        let mut found = selector.find(&self.config)?;
+        let omitted = found.len().saturating_sub(MOST);
+        found.truncate(MOST);
+        let mut backends = Vec::new();
+        for of_pool in found.chunk_by(|one, next| one.0 == next.0) {
+            let pool = &self.config.pools[of_pool[0].0];
+            let tenant = &self.config.tenants[pool.tenant];
+            let Some(whole) = self.board.pool(of_pool[0].0, now) else {
+                continue;
+            };
+            for view in of_pool.iter().map(|&(_, place)| &whole.backends[place]) {
+                let mut chain = self.checking(&Subject {
+                    tenant,
+                    pool,
+                    view,
+                    now,
+                });
+                chain.push(link("selection", selection(view, serving(whole.serving))));
+                chain.push(link("outputs", self.outputs_link()));
+                let broken = chain.iter().find(|it| it.verdict == Verdict::Broken);
+                backends.push(Explanation {
+                    backend: view.address,
+                    pool: pool.name.clone(),
+                    tenant: tenant.name.clone(),
+                    state: view.reason.state(),
+                    reason: view.reason,
+                    selected: view.selected,
+                    broken: broken.map(|link| link.name.clone()),
+                    chain,
+                });
+            }
+        }
+        Ok(Explanations { backends, omitted })
+    }
+
+    /// The links from the source to the result of the probes.
+    pub(super) fn checking(&self, it: &Subject<'_>) -> Vec<Link> {
+        let Some(check) = it.pool.check else {
+            let unchecked = "the pool has no check, so nothing is sent".to_owned();
+            return vec![link("probes", (Verdict::Unused, unchecked))];
+        };
+        let findings = [
+            ("source", self.source_link(it)),
+            ("mac", self.mac_link(it)),
+            ("vtep", self.vtep_link(it)),
+            ("underlay", self.underlay_link(it)),
+            ("replies", self.replies_link(it, check)),
+            ("probes", probes(it, check)),
+        ];
+        findings.map(|(name, it)| link(name, it)).into()
+    }
+
+    fn source_link(&self, it: &Subject<'_>) -> Finding {
+        let vni = it.tenant.vni;
+        let detail = match (it.tenant.source, self.sources.state(vni)) {
+            (None, _) => "the tenant's owner or sources leave it to other hosts".to_owned(),
+            (Some(source), Some((SourceState::Advertised, _))) => {
+                let (port, receive) = (port_name(vni), self.uplinks.summary().receive);
+                let place = format!("VNI {vni} at {port}; replies by {receive}");
+                return (
+                    Verdict::Ok,
+                    format!("{} is advertised in {place}", source.mac),
+                );
+            }
+            (_, Some((state, Some(problem)))) => format!("{state}: {problem}"),
+            _ => "it is not advertised yet".to_owned(),
+        };
+        (Verdict::Broken, detail)
+    }
+
+    fn mac_link(&self, it: &Subject<'_>) -> Finding {
+        let ip = it.view.address.ip();
+        let question = if ip.is_ipv4() { "ARP" } else { "ND" };
+        let Some(mac) = it.view.mac else {
+            let yet = match it.view.reason {
+                Reason::SourceNotReady => return (Verdict::Unused, "not known".into()),
+                Reason::NoRoute => "; is the backend running, and in this VNI?",
+                _ => " yet",
+            };
+            let detail = format!("no Type-2 route has {ip}, and nothing answers {question}{yet}");
+            return (Verdict::Broken, detail);
+        };
+        let configured = |other: &crate::config::Backend| other.mac == Some(mac);
+        let origin = match self.fabric.view().neighbour(it.tenant.vni, ip) {
+            Some(_) => "from a Type-2 route".to_owned(),
+            None if it.pool.backends.iter().any(configured) => "from the config".to_owned(),
+            None => format!("from {question} or an earlier route"),
+        };
+        (Verdict::Ok, format!("{mac}, {origin}"))
+    }
+
+    fn vtep_link(&self, it: &Subject<'_>) -> Finding {
+        let view = it.view;
+        let Some(mac) = view.mac else {
+            return (Verdict::Unused, "there is no MAC to look up".into());
+        };
+        let detail = match self.fabric.view().locate(it.tenant.vni, mac) {
+            None => {
+                return it.fault(format!(
+                    "the forwarding database has no entry for {mac}: its route was withdrawn, or \
+                     has not come"
+                ));
+            }
+            Some(_) if view.vteps.is_empty() => "on this host".to_owned(),
+            Some(_) if view.paths.is_empty() => format!("behind {}", listed(view.vteps.iter())),
+            Some(_) => {
+                let paths = view.paths.iter();
+                let paths = paths.map(|(vtep, reason)| format!("{vtep} ({reason})"));
+                format!("behind {}", listed(paths))
+            }
+        };
+        (Verdict::Ok, detail)
+    }
+
+    fn underlay_link(&self, it: &Subject<'_>) -> Finding {
+        if it.view.vteps.is_empty() {
+            return (Verdict::Unused, "there is no VTEP to reach".into());
+        }
+        let ways = it.view.vteps.iter().map(|&vtep| {
+            let nics = self.uplinks.nics_towards(vtep);
+            (
+                vtep,
+                nics.map(|nics| listed(nics.iter().map(|it| &it.name))),
+            )
+        });
+        let ways: Vec<_> = ways.collect();
+        let detail = listed(ways.iter().map(|(vtep, nics)| match nics {
+            Some(nics) if nics.is_empty() => format!("{vtep} has a route"),
+            Some(nics) => format!("{vtep} is reached by {nics}"),
+            None => format!("this host has no route to {vtep}"),
+        }));
+        match ways.iter().any(|(_, nics)| nics.is_some()) {
+            true => (Verdict::Ok, detail),
+            false => it.fault(detail),
+        }
+    }
+
+    /// A rejection that is recent enough to bear on the backend's result.
+    pub(super) fn rejection(&self, it: &Subject<'_>, check: Check) -> Option<String> {
+        let (at, cause) = self.last_rejection(it.tenant.vni, probed(it, check))?;
+        (it.now.since(at) <= check.max_age)
+            .then(|| format!("a reply was rejected {} for {cause}", it.ago(at)))
+    }
+
+    fn replies_link(&self, it: &Subject<'_>, check: Check) -> Finding {
+        match self.rejection(it, check) {
+            Some(detail) if it.view.reason == Reason::Refused => (Verdict::Ok, detail),
+            Some(detail) => it.fault(detail),
+            None => (Verdict::Ok, "none is known to have been rejected".into()),
+        }
+    }
+
+    fn outputs_link(&self) -> Finding {
+        let mut verdict = Verdict::Unused;
+        let outputs = self.publisher.conditions().map(|(name, condition)| {
+            let behind = (condition.lag > BEHIND)
+                .then(|| format!("{:.1} s behind", condition.lag.as_secs_f64()));
+            let problem = condition.error.or(behind);
+            if verdict != Verdict::Broken {
+                verdict = problem.as_ref().map_or(Verdict::Ok, |_| Verdict::Broken);
+            }
+            match (problem, condition.warnings.first()) {
+                (Some(problem), _) => format!("{name}: {problem}"),
+                (None, Some(warning)) => format!("{name} has the selection, but {warning}"),
+                (None, None) => format!("{name} has the selection"),
+            }
+        });
+        match listed(outputs) {
+            detail if detail.is_empty() => (verdict, "none is configured".into()),
+            detail => (verdict, detail),
+        }
+    }
+}
+
+fn probed(it: &Subject<'_>, check: Check) -> SocketAddr {
+    let address = it.view.address;
+    SocketAddr::new(address.ip(), check.port.unwrap_or(address.port()))
+}
+
+fn probes(it: &Subject<'_>, check: Check) -> Finding {
+    let view = it.view;
+    let Some(at) = view.checked_at else {
+        return match view.reason {
+            Reason::NoRoute | Reason::SourceNotReady => (Verdict::Unused, "none is sent".into()),
+            _ => (Verdict::Broken, "none has completed yet".into()),
+        };
+    };
+    let (port, failures) = (probed(it, check).port(), view.failures);
+    let last = match (failures, view.rtt_us) {
+        (0, Some(rtt)) => format!("port {port} answered in {rtt} us"),
+        (0, None) => format!("port {port} passed"),
+        (_, Some(_)) => format!("port {port} refused, so nothing listens there"),
+        (_, None) => format!(
+            "port {port} did not answer in {:?}; look at the backend's firewall, and at whether \
+             its host has the source's route",
+            check.timeout
+        ),
+    };
+    let streak = match (view.reason, failures) {
+        (Reason::Stale, _) => "; that has expired, by a fault of this host".to_owned(),
+        (Reason::Ok, 0) => String::new(),
+        (_, 0) => format!("; it takes {} successes in a row", check.rise),
+        (_, u8::MAX) => format!("; {failures} or more failures in a row"),
+        _ => format!("; {failures} failed in a row, and fall is {}", check.fall),
+    };
+    let detail = format!("{} done; {} {last}{streak}", view.checks, it.ago(at));
+    it.fault(detail)
+}
+
+fn selection(view: &BackendView, serving: Serving) -> Finding {
+    let detail = match (view.selected, view.drained, serving) {
+        (true, ..) => {
+            return (
+                Verdict::Ok,
+                format!("selected, with weight {}", view.weight),
+            );
+        }
+        (_, true, _) => "drained; `evpulse undrain` puts it back",
+        (.., Serving::Healthy) => "not selected; other backends serve the pool",
+        (.., Serving::Reject) => "not selected; the pool rejects new connections",
+        (.., Serving::All) => "not selected, but the pool falls back to all its backends",
+        (.., Serving::Last) => "not selected; the pool falls back to its last selection",
+    };
+    (Verdict::Broken, detail.to_owned())
+}

@@ -1,0 +1,180 @@
+//! What was written through the API, kept in one file under the state directory.
+//!
+//! The file is replaced whole, so a crash or a full disk leaves the old one or the new one.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::{self, DirBuilder, File};
+use std::io::{self, ErrorKind, Write};
+use std::net::SocketAddr;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, anyhow, ensure};
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+
+use crate::config::{Document, Kind, Spec};
+
+const VERSION: u32 = 1;
+
+/// The drained backends of each pool.
+pub type Drains = BTreeMap<String, BTreeSet<SocketAddr>>;
+
+/// All that is stored but the objects themselves, which the running config has.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Ledger {
+    /// The last one given out. None is given twice, even to an object that was deleted and put again.
+    pub generation: u64,
+    pub objects: BTreeMap<(Kind, String), u64>,
+    pub drained: Drains,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Contents<S> {
+    version: u32,
+    generation: u64,
+    objects: Vec<Entry<S>>,
+    drained: Drains,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Entry<S> {
+    kind: Kind,
+    generation: u64,
+    spec: S,
+}
+
+impl Ledger {
+    /// The file's text, with those of `specs` that the ledger lists.
+    pub fn encode(&self, specs: &[Spec]) -> Vec<u8> {
+        let objects = specs.iter().filter_map(|spec| {
+            let key = spec.key();
+            Some(Entry {
+                kind: key.0,
+                generation: *self.objects.get(&key)?,
+                spec,
+            })
+        });
+        let contents = Contents {
+            version: VERSION,
+            generation: self.generation,
+            objects: objects.collect(),
+            drained: self.drained.clone(),
+        };
+        serde_json::to_vec(&contents).expect("every key is text")
+    }
+
+    fn decode(text: &[u8], origin: &Arc<Document>) -> anyhow::Result<(Self, Vec<Spec>)> {
+        #[derive(Deserialize)]
+        struct Header {
+            version: u32,
+        }
+        let Header { version } = serde_json::from_slice(text)?;
+        ensure!(
+            version == VERSION,
+            "it has version {version}, and this evpulse reads version {VERSION}"
+        );
+        let contents: Contents<&RawValue> = serde_json::from_slice(text)?;
+        let mut ledger = Self {
+            generation: contents.generation,
+            objects: BTreeMap::new(),
+            drained: contents.drained,
+        };
+        let mut specs = Vec::new();
+        for entry in contents.objects {
+            let spec = Spec::restore(entry.kind, entry.spec.get(), origin)
+                .map_err(|errors| anyhow!(errors.lines().join("; ")))?;
+            ledger.objects.insert(spec.key(), entry.generation);
+            specs.push(spec);
+        }
+        Ok((ledger, specs))
+    }
+}
+
+/// Tells one version of a file from another.
+type Stamp = (u64, u64, i64, i64);
+
+fn stamp(path: &Path) -> Option<Stamp> {
+    let file = fs::metadata(path).ok()?;
+    Some((file.ino(), file.size(), file.mtime(), file.mtime_nsec()))
+}
+
+pub struct Store {
+    dir: PathBuf,
+    path: PathBuf,
+    /// The file as this daemon last read or wrote it.
+    known: Option<Stamp>,
+    /// Where messages place a stored object.
+    pub origin: Arc<Document>,
+}
+
+impl Store {
+    /// Reads what is stored. It creates nothing, so a daemon that is never written to needs no
+    /// state directory.
+    pub fn open(dir: &Path) -> anyhow::Result<(Self, Ledger, Vec<Spec>)> {
+        let path = dir.join("objects.json");
+        let store = Self {
+            dir: std::path::absolute(dir)?,
+            known: stamp(&path),
+            origin: Document::label(path.display().to_string()),
+            path,
+        };
+        let path = store.path.display();
+        let (ledger, specs) = match fs::read(&store.path) {
+            Ok(text) => Ledger::decode(&text, &store.origin).with_context(|| {
+                format!(
+                    "the state file {path} is unusable and was left as it is; restore it, or move \
+                     it away to start without what the API stored"
+                )
+            })?,
+            Err(error) if error.kind() == ErrorKind::NotFound => Default::default(),
+            Err(error) => return Err(error).context(format!("cannot read the state file {path}")),
+        };
+        Ok((store, ledger, specs))
+    }
+
+    /// Replaces the file with `text`, and returns when that would survive a power cut.
+    pub fn write(&mut self, text: &[u8]) -> anyhow::Result<()> {
+        let path = self.path.display();
+        let found = stamp(&self.path);
+        ensure!(
+            found.is_none() || found == self.known,
+            "{path} was changed by another program, and is not overwritten; give each evpulse its \
+             own --state-dir, and restart this one to read the file"
+        );
+        let draft = self.path.with_extension("new");
+        let replaced = self.replace(&draft, text);
+        if replaced.is_err() {
+            let _ = fs::remove_file(&draft);
+        }
+        replaced.with_context(|| format!("nothing was changed: cannot write {path}"))?;
+        self.known = stamp(&self.path);
+        sync(&self.dir).with_context(|| {
+            format!("the change is not in force, but a restart may find it: cannot sync {path}")
+        })
+    }
+
+    fn replace(&self, draft: &Path, text: &[u8]) -> io::Result<()> {
+        let missing: Vec<_> = self.dir.ancestors().take_while(|it| !it.exists()).collect();
+        DirBuilder::new()
+            .recursive(true)
+            .mode(0o750)
+            .create(&self.dir)?;
+        for parent in missing.iter().filter_map(|made| made.parent()) {
+            sync(parent)?;
+        }
+        let mut options = File::options();
+        options.write(true).create(true).truncate(true).mode(0o640);
+        let mut file = options.open(draft)?;
+        file.write_all(text)?;
+        file.sync_all()?;
+        fs::rename(draft, &self.path)
+    }
+}
+
+fn sync(dir: &Path) -> io::Result<()> {
+    File::open(dir)?.sync_all()
+}
