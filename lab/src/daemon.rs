@@ -62,6 +62,7 @@ pub struct Daemon {
     netns: Netns,
     binary: PathBuf,
     label: String,
+    environment: Vec<(String, String)>,
     process: Option<Process>,
 }
 
@@ -74,10 +75,16 @@ impl Daemon {
             netns: netns.clone(),
             binary: evpulse_binary()?,
             label,
+            environment: Vec::new(),
             process: None,
         };
         daemon.write_config(config)?;
         Ok(daemon)
+    }
+
+    /// Sets a variable for every later start.
+    pub fn set_env(&mut self, name: &str, value: &str) {
+        self.environment.push((name.to_owned(), value.to_owned()));
     }
 
     pub fn config_path(&self) -> PathBuf {
@@ -127,6 +134,7 @@ impl Daemon {
         }
         let mut command = self.command(&["run", "--config"]);
         command.arg(self.config_path()).args(args);
+        command.envs(self.environment.clone());
         self.process = Some(self.netns.spawn(&self.label, &mut command)?);
         Ok(())
     }

@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use axum::body::{Body, Bytes};
 use axum::extract::rejection::{BytesRejection, PathRejection, QueryRejection};
-use axum::extract::{self, DefaultBodyLimit, State};
+use axum::extract::{self, DefaultBodyLimit, FromRequestParts, State};
+use axum::http::request::Parts;
 use axum::http::{HeaderMap, Method, StatusCode, Uri, header};
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
@@ -147,7 +148,7 @@ impl From<BytesRejection> for Failure {
     }
 }
 
-async fn health(daemon: State<Daemon>) -> Result<Response, Failure> {
+async fn health(daemon: State<Daemon>, _: NoQuery) -> Result<Response, Failure> {
     let health = daemon.ask(Request::Health).await?;
     if health.healthy {
         return Ok(Json(health).into_response());
@@ -190,10 +191,17 @@ async fn explain(daemon: State<Daemon>, query: Query<Selector>) -> Answer<Explan
 /// For a route that takes no parameter: one that is given was meant to do something.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Nothing {}
+struct NoQuery {}
 
-async fn events(State(daemon): State<Daemon>, query: Query<Nothing>) -> Result<Response, Failure> {
-    let _ = query?;
+impl FromRequestParts<Daemon> for NoQuery {
+    type Rejection = Failure;
+
+    async fn from_request_parts(request: &mut Parts, _: &Daemon) -> Result<Self, Failure> {
+        Ok(extract::Query::try_from_uri(&request.uri)?.0)
+    }
+}
+
+async fn events(State(daemon): State<Daemon>, _: NoQuery) -> Result<Response, Failure> {
     let (reader, snapshot) = Reader::start(daemon).await?;
     let rest = stream::unfold(reader, |mut reader| async {
         Some((reader.next().await?, reader))
@@ -214,11 +222,20 @@ fn streamed(lines: impl Stream<Item = Vec<u8>> + Send + 'static) -> Response {
     ([(header::CONTENT_TYPE, "application/x-ndjson")], body).into_response()
 }
 
-async fn list(daemon: State<Daemon>, Extension(kind): Extension<Kind>) -> Answer<Vec<Object>> {
+async fn list(
+    daemon: State<Daemon>,
+    Extension(kind): Extension<Kind>,
+    _: NoQuery,
+) -> Answer<Vec<Object>> {
     daemon.order(|reply| Job::List(kind, reply)).await
 }
 
-async fn show(daemon: State<Daemon>, kind: Extension<Kind>, name: Name) -> Answer<Object> {
+async fn show(
+    daemon: State<Daemon>,
+    kind: Extension<Kind>,
+    name: Name,
+    _: NoQuery,
+) -> Answer<Object> {
     let name = name?.0;
     daemon.order(|reply| Job::Get(*kind, name, reply)).await
 }
@@ -272,7 +289,6 @@ async fn drain<const ON: bool>(daemon: State<Daemon>, query: Query<Selector>) ->
     daemon.edit(Edit::Drain(query?.0, ON)).await
 }
 
-async fn reload(daemon: State<Daemon>, query: Query<Nothing>) -> Answer<Outcome> {
-    let _ = query?;
+async fn reload(daemon: State<Daemon>, _: NoQuery) -> Answer<Outcome> {
     daemon.edit(Edit::Reload).await
 }

@@ -1,7 +1,6 @@
 //! A balancer on `hv1`, a client routed through it, and backends across the fabric.
 
 mod detour;
-mod pause;
 mod requests;
 
 use std::net::SocketAddr;
@@ -14,7 +13,7 @@ use evpulse_lab::{
 };
 
 pub use detour::Detour;
-pub use pause::{FrozenThread, freeze, sleep_past};
+pub use evpulse_tests::{FrozenThread, freeze, sleep_past};
 pub use requests::{Frontends, under_requests};
 
 /// The port that requests go to.

@@ -1,0 +1,93 @@
+# Alerts for evpulse, on the series of a default scrape by a job named "evpulse".
+groups:
+  - name: evpulse
+    rules:
+      - alert: EvpulseDown
+        expr: up{job="evpulse"} == 0
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: evpulse on {{ $labels.instance }} does not answer
+          description: Its results expire, and pools fall to when_stale. See `journalctl -u evpulse`.
+
+      - alert: EvpulseStalled
+        expr: evpulse_healthy == 0
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: The probe loop on {{ $labels.instance }} is making no progress
+          description: Its results expire, and pools fall to when_stale. Look for CPU starvation.
+
+      - alert: EvpulsePoolDown
+        expr: evpulse_pools{status="error"} > 0
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: Every backend is down in {{ $value }} pools on {{ $labels.instance }}
+          description: Run `evpulse status --state down`, then `evpulse explain BACKEND`.
+
+      - alert: EvpulsePoolDegraded
+        expr: evpulse_pools{status="degraded"} > 0
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: Some backends are not up in {{ $value }} pools on {{ $labels.instance }}
+          description: Run `evpulse status --state down`, then `evpulse explain BACKEND`.
+
+      - alert: EvpulseResultsStale
+        expr: evpulse_backends{reason="stale"} > 0
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: The results of {{ $value }} backends have expired on {{ $labels.instance }}
+          description: The fault is this host's. `evpulse status` ends with its warnings.
+
+      - alert: EvpulseSourceNotAdvertised
+        expr: evpulse_tenants{source="conflict"} > 0 or evpulse_tenants{source="waiting"} > 0
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $value }} tenants on {{ $labels.instance }} are not checked: {{ $labels.source }}"
+          description: "`evpulse status` names what each waits for, or who holds its source."
+
+      - alert: EvpulseOutputFailing
+        expr: evpulse_output_up == 0 or evpulse_output_lag_seconds > 5
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.output }} on {{ $labels.instance }} does not follow the selection"
+          description: "`evpulse status` has the output's error."
+
+      - alert: EvpulseReloadRefused
+        expr: evpulse_reload_refused == 1
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: The config file on {{ $labels.instance }} is not the one that runs
+          description: A restart would fail. `evpulse reload` lists the problems.
+
+      - alert: EvpulseLocalFaults
+        expr: rate(evpulse_local_faults_total[5m]) / rate(evpulse_probes_total[5m]) > 0.05
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} repeats {{ $value | humanizePercentage }} of its probes"
+          description: Full rings or pauses delay its verdicts. They count against no backend.
+
+      - alert: EvpulseRepliesRejected
+        expr: >-
+          rate(evpulse_rejected_replies_total[5m])
+          / ignoring (reason) group_left rate(evpulse_probes_total[5m]) > 0.05
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} rejects many replies: {{ $labels.reason }}"
+          description: "`evpulse explain BACKEND` says what was wrong with a backend's."
+
+      - alert: EvpulseProbesLate
+        expr: histogram_quantile(0.99, rate(evpulse_scheduler_lag_seconds_bucket[5m])) > 0.2
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: Probes on {{ $labels.instance }} go out {{ $value | humanizeDuration }} late
+          description: Give evpulse more CPU, lengthen the intervals, or raise max_rate.

@@ -1,0 +1,293 @@
+//! Writing tenants, pools and drains through the API, and what becomes of them.
+
+use std::fs;
+use std::process::Command;
+
+use anyhow::{Result, ensure};
+use evpulse_lab::{Daemon, Lab, VNI, config, pool_config, tenant_config};
+use serde_json::{Value, json};
+
+use crate::api::{call, get, refused};
+use crate::{UNCHECKED, address, expect};
+
+fn pool(name: &str, ports: impl IntoIterator<Item = u16>) -> String {
+    let backends = ports.into_iter().map(|port| address(11, port));
+    let backends: Vec<_> = backends.collect();
+    json!({"name": name, "tenant": "blue", "backends": backends, "check": {"type": "none"}})
+        .to_string()
+}
+
+fn pool_names(daemon: &Daemon) -> Result<Vec<String>> {
+    let pools = daemon.status()?.pools.into_iter();
+    Ok(pools.map(|pool| pool.name).collect())
+}
+
+fn file_with_web() -> String {
+    config("web", &[address(11, 80)]) + UNCHECKED
+}
+
+#[test]
+fn a_controller_builds_a_service_that_survives_kill_and_takes_it_down() -> Result<()> {
+    let lab = Lab::new()?;
+    let _backend = lab.add_backend(2, 11)?;
+    let mut daemon = lab.host(1).start_daemon("version = 1")?;
+    let file = lab.dir().join("objects.toml");
+    let (name, web) = ("a/b c+é?", address(11, 80));
+    fs::write(&file, config(name, &[web]))?;
+    let apply = ["apply", file.to_str().unwrap()];
+    expect(&daemon, &apply, 0, &["tenant blue: created (generation 1)"])?;
+    daemon.wait_backend(web, "up", "ok")?;
+    expect(&daemon, &apply, 0, &["é?: unchanged (generation 1)"])?;
+
+    expect(&daemon, &["drain", " 198.18.0.11 "], 0, &[": drained"])?;
+    daemon.kill()?;
+    daemon.start(&[])?;
+    assert!(!daemon.wait_backend(web, "up", "ok")?.selected);
+    let status = get(&daemon, "/v1/status")?;
+    assert_eq!(status["pools"][0]["backends"][0]["drained"], true);
+    expect(&daemon, &["status"], 0, &["drained"])?;
+    call(&daemon, &format!("POST /v1/undrain?backend={web}"), "", 200)?;
+    assert!(daemon.backend(web)?.selected);
+
+    expect(
+        &daemon,
+        &["delete", "tenant", "blue"],
+        1,
+        &["still has pools"],
+    )?;
+    let stale = ["delete", "pool", name, "--generation", "9"];
+    expect(&daemon, &stale, 1, &["has generation 1, not 9"])?;
+    expect(&daemon, &["delete", "pool", name], 0, &["deleted"])?;
+    call(&daemon, "DELETE /v1/tenants/blue?generation=1", "", 200)?;
+    daemon.kill()?;
+    daemon.start(&[])?;
+    assert_eq!(get(&daemon, "/v1/tenants")?, json!([]));
+    Ok(())
+}
+
+#[test]
+fn writes_compare_generations_and_refused_ones_change_nothing() -> Result<()> {
+    let lab = Lab::new()?;
+    let daemon = &lab.host(1).start_daemon(&file_with_web())?;
+    let put = |query: &str, body: &str| -> Result<Value> {
+        let outcome = call(daemon, &format!("PUT /v1/pools/db{query}"), body, 200)?;
+        Ok(outcome["changes"][0]["generation"].clone())
+    };
+    let first = put("?generation=0", &pool("db", [1]))?;
+    let racers = std::thread::scope(|scope| {
+        let query = format!("?generation={first}");
+        let race = |port| {
+            let query = query.clone();
+            scope.spawn(move || put(&query, &pool("db", [port])).is_ok())
+        };
+        [2, 3, 4, 5].map(race).map(|racer| racer.join().unwrap())
+    });
+    assert_eq!(racers.iter().filter(|won| **won).count(), 1);
+
+    // What is read can be written back, and is then no change.
+    let object = get(daemon, "/v1/pools/db")?;
+    assert_eq!(put("", &object["spec"].to_string())?, object["generation"]);
+    assert_eq!(get(daemon, "/v1/tenants/blue")?["spec"]["vni"], VNI);
+    assert_eq!(get(daemon, "/v1/pools")?[0]["origin"], "file");
+
+    let before = daemon.status()?.generation;
+    let half_good = pool_config("good", "blue", &[]) + &pool_config("bad", "bleu", &[]);
+    let twice = pool_config("db", "blue", &[]).repeat(2);
+    let same_vni = tenant_config("green", VNI).replace("[[tenant]]", "");
+    for (request, body, code, cause) in [
+        (
+            "PUT /v1/pools/db?generation=0",
+            pool("db", [9]),
+            409,
+            "not 0",
+        ),
+        (
+            "PUT /v1/pools/x?generation=1",
+            pool("x", [9]),
+            409,
+            "not exist",
+        ),
+        ("PUT /v1/pools/x", pool("y", [9]), 400, "the path names"),
+        ("PUT /v1/pools/web", pool("web", [9]), 403, "config file"),
+        ("PUT /v1/pools/db", pool("db", [9, 9]), 422, "listed twice"),
+        ("PUT /v1/pools/db", pool("d\x1bb", [9]), 422, "control"),
+        ("PUT /v1/pools/db", "{".into(), 422, "invalid JSON"),
+        ("PUT /v1/pools/db", " ".repeat((8 << 20) + 1), 413, "8 MiB"),
+        ("PUT /v1/tenants/green", same_vni, 422, "already belongs"),
+        ("POST /v1/apply", half_good, 422, "did you mean"),
+        ("POST /v1/apply", twice, 422, "used twice"),
+        ("POST /v1/apply", file_with_web(), 403, "config file"),
+        ("POST /v1/apply", "[dataplane]".into(), 422, "unknown key"),
+    ] {
+        refused(daemon, request, &body, code, cause)?;
+    }
+    for (request, code, cause) in [
+        ("DELETE /v1/pools/web", 403, "config file"),
+        ("DELETE /v1/pools/none", 404, "no pool"),
+        ("GET /v1/tenants/none", 404, "no tenant"),
+        ("POST /v1/drain?backend=198.18.0.99", 404, "no pool lists"),
+        ("POST /v1/drain?backend=web", 400, "host names"),
+    ] {
+        refused(daemon, request, "", code, cause)?;
+    }
+    assert_eq!(daemon.status()?.generation, before);
+    assert_eq!(pool_names(daemon)?, ["web", "db"]);
+
+    call(daemon, "DELETE /v1/pools/db", "", 200)?;
+    assert!(put("", &pool("db", [1]))?.as_u64() > object["generation"].as_u64());
+
+    let green = tenant_config("green", 7) + &pool_config("other", "green", &[address(11, 80)]);
+    call(daemon, "POST /v1/apply", &green, 200)?;
+    let drain = "POST /v1/drain?backend=198.18.0.11:80";
+    refused(daemon, drain, "", 409, "name the tenant or the pool")?;
+    let drained = call(daemon, &format!("{drain}&tenant=green"), "", 200)?;
+    assert_eq!(drained["changes"][0]["name"], "other");
+    assert!(daemon.backend(address(11, 80))?.selected);
+    Ok(())
+}
+
+#[test]
+fn reload_reports_its_outcome_and_keeps_what_was_stored() -> Result<()> {
+    let lab = Lab::new()?;
+    let daemon = &mut lab.host(1).start_daemon(&file_with_web())?;
+    // A write must not pick up an edit that nobody has asked to load.
+    daemon.write_config(&(file_with_web() + &pool_config("db", "blue", &[])))?;
+    call(daemon, "PUT /v1/pools/db", &pool("db", [1]), 200)?;
+    let clash = ["clashes with what was put", "pool \"db\"", "objects.json"];
+    expect(daemon, &["reload"], 2, &clash)?;
+    daemon.write_config("version = 1")?;
+    refused(daemon, "POST /v1/reload", "", 422, "there is no tenant")?;
+    daemon.write_config("\nverson = 1")?;
+    expect(
+        daemon,
+        &["reload", "--json"],
+        2,
+        &["\"line\": 2", ".toml:2:1"],
+    )?;
+    expect(daemon, &["status"], 0, &["the last reload was refused"])?;
+    assert_eq!(pool_names(daemon)?, ["web", "db"]);
+
+    // A drain outlasts a reload, but not its backend.
+    expect(daemon, &["drain", "198.18.0.11:80"], 0, &[])?;
+    daemon.write_config(&(file_with_web() + &pool_config("new", "blue", &[])))?;
+    let said = expect(daemon, &["reload"], 0, &["pool new: created"])?;
+    assert!(!said.contains("web") && !said.contains("db"), "{said}");
+    assert!(!daemon.backend(address(11, 80))?.selected);
+    assert_eq!(get(daemon, "/v1/status")?["warnings"], json!([]));
+    daemon.write_config(&config("web", &[]))?;
+    expect(daemon, &["reload"], 0, &["web: updated", "new: deleted"])?;
+    daemon.write_config(&file_with_web())?;
+    daemon.kill()?;
+    daemon.start(&[])?;
+    assert!(daemon.backend(address(11, 80))?.selected);
+    assert_eq!(pool_names(daemon)?, ["web", "db"]);
+    Ok(())
+}
+
+#[test]
+fn a_full_disk_refuses_the_write_and_loses_nothing() -> Result<()> {
+    let lab = Lab::new()?;
+    let daemon = &lab.host(1).start_daemon(&file_with_web())?;
+    // In the daemon's own mount namespace, so that it goes with the process.
+    let (pid, dir) = (daemon.pid()?.to_string(), daemon.state_dir());
+    fs::create_dir(&dir)?;
+    let mut mount = Command::new("nsenter");
+    mount.args([
+        "-m", "-t", &pid, "mount", "-t", "tmpfs", "-o", "size=64k", "state",
+    ]);
+    ensure!(mount.arg(&dir).status()?.success(), "cannot mount a tmpfs");
+    let inside = |file| format!("/proc/{pid}/root{}/{file}", dir.display());
+
+    call(daemon, "PUT /v1/pools/db", &pool("db", [1]), 200)?;
+    let stored = fs::read(inside("objects.json"))?;
+    let large = pool("db", 1..5000);
+    refused(daemon, "PUT /v1/pools/db", &large, 507, "No space left")?;
+    assert_eq!(fs::read_dir(inside(""))?.count(), 1);
+    assert!(fs::write(inside("filler"), [0; 1 << 16]).is_err());
+    let drain = ["drain", "198.18.0.11:1"];
+    expect(daemon, &drain, 1, &["nothing was changed", "No space left"])?;
+    assert_eq!(fs::read(inside("objects.json"))?, stored);
+    let status = daemon.status()?;
+    assert!(matches!(&status.pool("db")?.backends[..], [only] if only.selected));
+
+    fs::remove_file(inside("filler"))?;
+    expect(daemon, &drain, 0, &["drained"]).map(drop)
+}
+
+#[test]
+fn a_damaged_state_file_is_named_and_never_overwritten() -> Result<()> {
+    let lab = Lab::new()?;
+    let daemon = &mut lab.host(1).start_daemon(&file_with_web())?;
+    call(daemon, "PUT /v1/pools/db", &pool("db", [1]), 200)?;
+    let path = daemon.state_dir().join("objects.json");
+    let good = fs::read_to_string(&path)?;
+    fs::write(&path, "damage")?;
+    refused(daemon, "DELETE /v1/pools/db", "", 507, "not overwritten")?;
+    assert_eq!(fs::read_to_string(&path)?, "damage");
+    daemon.stop()?;
+
+    let config = daemon.config_path();
+    let run = ["run", "--config", config.to_str().unwrap()];
+    for (damaged, cause) in [
+        (good[..good.len() / 2].to_owned(), "EOF"),
+        (String::new(), "EOF"),
+        (good.replace("\"version\":1", "\"version\":2"), "version 2"),
+        (good.replace("198.18.0.11", "198.18.0.1!"), "not an IP"),
+    ] {
+        fs::write(&path, &damaged)?;
+        expect(daemon, &run, 1, &[path.to_str().unwrap(), cause])?;
+        assert_eq!(fs::read_to_string(&path)?, damaged);
+    }
+    fs::write(&path, good)?;
+    daemon.start(&[])?;
+    assert_eq!(pool_names(daemon)?, ["web", "db"]);
+    Ok(())
+}
+
+#[test]
+fn pages_of_the_status_add_up_to_the_whole() -> Result<()> {
+    let lab = Lab::new()?;
+    let daemon = &lab.host(1).start_daemon(&file_with_web())?;
+    for (name, ports) in [("a", 1..6), ("empty", 1..1), ("b", 1..4)] {
+        let request = format!("PUT /v1/pools/{name}");
+        call(daemon, &request, &pool(name, ports), 200)?;
+    }
+    let listed = |status: &Value| -> Vec<String> {
+        let pools = status["pools"].as_array().unwrap().iter();
+        let backends = pools.flat_map(|pool| {
+            let backends = pool["backends"].as_array().unwrap().iter();
+            backends.map(|it| format!("{} {}", pool["name"], it["address"]))
+        });
+        backends.collect()
+    };
+    let whole = listed(&get(daemon, "/v1/status")?);
+    assert_eq!(whole.len(), 9);
+    for limit in 1..=10 {
+        let (mut seen, mut cursor) = (Vec::new(), Some(String::new()));
+        while let Some(from) = cursor {
+            let page = get(daemon, &format!("/v1/status?limit={limit}{from}"))?;
+            cursor = page["next"].as_str().map(|next| format!("&cursor={next}"));
+            assert_eq!(listed(&page).len(), limit.min(9 - seen.len()));
+            seen.extend(listed(&page));
+        }
+        assert_eq!(seen, whole);
+    }
+    for (query, count) in [
+        ("pool=a", 5),
+        ("tenant=blue&backend=198.18.0.11:2", 2),
+        ("state=unknown&pool=b", 3),
+        ("state=up", 0),
+    ] {
+        let status = get(daemon, &format!("/v1/status?{query}"))?;
+        assert_eq!(listed(&status).len(), count, "{query}");
+    }
+    refused(
+        daemon,
+        "GET /v1/status?cursor=1:gone",
+        "",
+        409,
+        "first page",
+    )?;
+    refused(daemon, "GET /v1/status?cursor=x", "", 400, "a cursor is")?;
+    refused(daemon, "GET /v1/status?tenant=red", "", 404, "no tenant")
+}
