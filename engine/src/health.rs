@@ -52,6 +52,13 @@ impl Health {
         }
     }
 
+    /// The same counts, with no verdict.
+    #[must_use]
+    pub fn stale(self) -> Self {
+        let reason = Reason::Stale;
+        Self { reason, ..self }
+    }
+
     /// Forgets the probes so far, because they no longer say anything.
     #[must_use]
     pub fn voided(self, reason: Reason) -> Self {

@@ -72,6 +72,8 @@ pub(crate) struct Rules {
     pub when_stale: Policy,
     /// No lease lasts beyond this; `None` for a pool with no check, which needs no lease.
     pub horizon: Option<Time>,
+    /// What ends by this time has ended.
+    pub cut_off: Time,
 }
 
 /// Selects for one family of one pool. Lists that do not change keep their address, so that outputs
@@ -82,16 +84,19 @@ pub(crate) struct Chooser {
     /// `None` while the pool has no backend of this family.
     serving: Option<Serving>,
     last: Arc<[Target]>,
+    /// Its predecessor found every backend down, which stands until then or until they have verdicts.
+    empty_until: Option<Time>,
 }
 
 impl Chooser {
     /// `last` is in the pool's order, and has no drained backend.
-    pub fn new(family: Family, last: &[Target]) -> Self {
+    pub fn new(family: Family, last: &[Target], empty_until: Option<Time>) -> Self {
         let of_family = |target: &&Target| Family::of(target.address.ip()) == family;
         Self {
             family,
             choice: Choice::default(),
             serving: None,
+            empty_until,
             last: last.iter().filter(of_family).copied().collect(),
         }
     }
@@ -109,6 +114,15 @@ impl Chooser {
             Some(Serving::Healthy) => &self.choice.serving,
             _ => &[],
         }
+    }
+
+    /// Whether it serves `when_empty`, and that differs from `when_stale`.
+    pub fn is_empty(&self) -> bool {
+        self.serving != Some(Serving::Healthy) && self.choice.lease.is_some()
+    }
+
+    pub fn empty_until(&self) -> Option<Time> {
+        self.empty_until
     }
 
     pub fn last(&self) -> &[Target] {
@@ -154,11 +168,17 @@ impl Chooser {
         };
         let unjudged = || eligible().all(|member| member.reason == Reason::Pending);
         let stale = eligible().any(Member::unobserved) || (eligible().count() > 0 && unjudged());
+        let awaited = eligible().any(|member| member.reason.awaits_verdict());
+        let expired = eligible().any(|member| member.reason == Reason::Stale);
+        self.empty_until.take_if(|until| {
+            *until <= rules.cut_off || !selected.is_empty() || !awaited || expired
+        });
+        let stale = stale && self.empty_until.is_none();
         let lease = |wanted: fn(&&Member) -> bool| {
             let expiries = eligible()
                 .filter(wanted)
                 .filter_map(|member| member.expires);
-            expiries.chain(rules.horizon).min()
+            expiries.chain(rules.horizon).chain(self.empty_until).min()
         };
         let (serving, targets, lease) = if !selected.is_empty() {
             (Serving::Healthy, selected, lease(|member| member.selected))

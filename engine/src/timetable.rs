@@ -47,6 +47,13 @@ impl Timetable {
         (at != Time::ZERO).then_some(at)
     }
 
+    /// Every id that has a timer.
+    pub fn ids(&self) -> impl Iterator<Item = u32> {
+        let after = |&id: &u32| Some(self.links[id as usize].after).filter(|&id| id != NONE);
+        (self.instants.iter())
+            .flat_map(move |instant| std::iter::successors(Some(instant.first), after))
+    }
+
     pub fn set(&mut self, id: u32, at: Time) {
         self.cancel(id);
         let at = at.max(Time::from_nanos(1));
@@ -134,6 +141,7 @@ mod tests {
                     model.insert(model.partition_point(|timer| timer.1 <= at), (id, at));
                 }
             }
+            assert!(timetable.ids().eq(model.iter().map(|timer| timer.0)));
             assert_eq!(timetable.earliest(), model.first().map(|timer| timer.1));
         }
     }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use evpulse_engine::Vni;
 
-use crate::wire::Device;
+use crate::wire::{Device, Kind};
 
 /// The `NDA_PROTOCOL` of our neighbours. Neither Linux nor iproute2 assigns this number.
 pub(crate) const PROTOCOL: u8 = 229;
@@ -32,6 +32,12 @@ impl Owner {
 
     pub fn alias(&self) -> &str {
         &self.0
+    }
+
+    /// A tap has no mark until it has joined, and a killed daemon can leave one so.
+    pub fn may_take(&self, device: &Device) -> bool {
+        let is_new = device.kind == Kind::Tun && device.alias.is_empty() && device.master.is_none();
+        is_new || self.owns(device)
     }
 
     pub fn owns(&self, device: &Device) -> bool {

@@ -30,7 +30,8 @@ pub fn sources(config: &Config) -> BTreeMap<Vni, Wanted> {
     let mut rates = BTreeMap::new();
     for pool in config.pools.iter().filter(|pool| !pool.backends.is_empty()) {
         if let Some(check) = pool.check {
-            let rate = pool.backends.len() as f64 / check.interval.as_secs_f64();
+            // However long the interval, the first round goes within a second.
+            let rate = pool.backends.len() as f64 / check.interval.as_secs_f64().min(1.0);
             *rates.entry(pool.tenant).or_insert(0.0) += rate;
         }
     }

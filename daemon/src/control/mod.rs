@@ -243,7 +243,7 @@ impl Control {
         if self.board.settle(now) {
             self.publish();
         }
-        for order in self.board.orders() {
+        for order in self.board.orders(now) {
             self.carry_out(order);
         }
         self.probe.flush();

@@ -260,7 +260,11 @@ impl Source {
         let port = match &mut self.port {
             Some(port) => port,
             None => {
-                let tap = Tap::open(&port_name(vni), &wanted.source)?;
+                let name = port_name(vni);
+                if parts.fabric.view().is_foreign(&name) {
+                    return Err(netlink::Error::Foreign(name).into());
+                }
+                let tap = Tap::open(&name, &wanted.source)?;
                 let (index, source) = (tap.index(), wanted.source);
                 parts.probe.send(Command::OpenPort(vni, tap));
                 self.port.insert(Port {
@@ -371,7 +375,8 @@ impl Source {
         if self.plan.take().is_some() {
             parts.probe.plan(Plan::Suspend(self.vni));
         }
-        if let Err(error) = parts.uplinks.remove_source(self.vni) {
+        let backends = || parts.board.backends(self.vni).collect();
+        if let Err(error) = parts.uplinks.remove_source(self.vni, backends) {
             tracing::error!(vni = %self.vni, "{error:#}");
         }
     }

@@ -55,6 +55,20 @@ pub struct Queue {
     pub nic: u32,
     pub socket: Box<Socket>,
     pub frames: u32,
+    /// It has been given frames since the last flush.
+    used: bool,
+}
+
+impl Queue {
+    pub fn new(nic: u32, socket: Box<Socket>, frames: u32) -> Self {
+        let used = false;
+        Self {
+            nic,
+            socket,
+            frames,
+            used,
+        }
+    }
 }
 
 pub struct Devices {
@@ -79,7 +93,9 @@ impl Devices {
 
     /// Sends the frames queued on sockets; false if any did not leave.
     pub fn flush(&mut self) -> bool {
-        for queue in &mut self.queues {
+        // A NIC that is down keeps its last frames, which is no fault of later batches.
+        for queue in self.queues.iter_mut().filter(|queue| queue.used) {
+            queue.used = false;
             self.lost |= queue.socket.flush().is_err();
         }
         !std::mem::take(&mut self.lost)
@@ -93,6 +109,7 @@ impl Devices {
             buffer[..frame.len()].copy_from_slice(frame);
             frame.len()
         };
+        queue.used = true;
         queue.socket.push(write) || {
             self.lost |= queue.socket.flush().is_err();
             queue.socket.push(write)

@@ -120,11 +120,7 @@ impl Worker {
             Command::OpenPort(vni, tap) => devices.ports.open(vni, tap),
             Command::ClosePort(vni) => devices.ports.close(vni),
             Command::AddSocket(nic, socket, frames) => {
-                devices.queues.push(Queue {
-                    nic,
-                    socket,
-                    frames,
-                });
+                devices.queues.push(Queue::new(nic, socket, frames));
             }
             Command::CloseNic(nic) => devices.queues.retain(|queue| queue.nic != nic),
             Command::Faults(faults) => self.faults = faults,

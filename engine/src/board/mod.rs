@@ -33,6 +33,8 @@ type PoolId = u32;
 /// Results are treated as expired this much early, so that outputs have let go of them in time.
 const EXPIRY_MARGIN: Duration = Duration::from_millis(200);
 
+const CROWD: usize = 64;
+
 /// The kernel's tables, as far as the board needs them.
 pub trait Fabric {
     /// The MAC that a Type-2 route gives this address.
@@ -85,6 +87,8 @@ pub struct Board {
     /// The pools have been configured anew since the last [`Board::settle`].
     relisted: bool,
 
+    /// When the first probes of the last crowd of new lanes will have gone.
+    round_ends: Time,
     orders: Vec<Order>,
     transitions: Vec<Transition>,
 }
@@ -108,6 +112,7 @@ impl Board {
             listed: Vec::new(),
             reviews: Timetable::default(),
             relisted: false,
+            round_ends: Time::ZERO,
             orders: Vec::new(),
             transitions: Vec::new(),
         }
@@ -136,10 +141,16 @@ impl Board {
     }
 
     /// What is to be done, in order.
-    pub fn orders(&mut self) -> Vec<Order> {
+    pub fn orders(&mut self, now: Time) -> Vec<Order> {
         let mut orders = std::mem::take(&mut self.orders);
         let starts = |order: &&Order| matches!(order, Order::Plan(Plan::Lane(..)));
-        let window = first_round(orders.iter().filter(starts).count());
+        let count = orders.iter().filter(starts).count();
+        let mut window = first_round(count);
+        // Crowds that come one after another share a round. A few movers need not wait for it.
+        if count > CROWD {
+            window = (window + self.round_ends.since(now)).min(first_round(usize::MAX));
+            self.round_ends = now + window;
+        }
         for order in &mut orders {
             if let Order::Plan(Plan::Lane(_, lane)) = order {
                 lane.within = window;

@@ -86,10 +86,15 @@ impl Board {
         let Some(lane) = monitor.lanes.iter_mut().find(current) else {
             return;
         };
-        let outcome = report.outcome;
+        let mut outcome = report.outcome;
         let advance = outcome.sequence.wrapping_sub(lane.outcome.sequence);
         if advance.cast_signed() <= 0 {
             return;
+        }
+        // The prober can count a failure just before an expiry that has been announced here.
+        let let_go = lane.outcome.reason(now + EXPIRY_MARGIN) == Reason::Stale;
+        if let_go && outcome.health.in_doubt() {
+            outcome.health = outcome.health.stale();
         }
         lane.outcome = outcome;
         monitor.checks += u64::from(advance);
@@ -100,14 +105,14 @@ impl Board {
         self.judge(id, now);
     }
 
-    /// Every backend of the tenant that the filter should admit.
-    pub fn backends(&self, vni: Vni) -> impl Iterator<Item = (SocketAddr, Mac)> {
+    /// Every backend of the tenant, with its MAC if it has a path.
+    pub fn backends(&self, vni: Vni) -> impl Iterator<Item = (SocketAddr, Option<Mac>)> {
         let hosts = self.hosts_of(vni).into_iter();
         let hosts = hosts.map(|id| &self.hosts[id as usize]);
         hosts.flat_map(|host| {
             let mac = host.location.as_ref().and(host.mac);
             let ports = host.monitors.iter().map(|entry| entry.0);
-            ports.filter_map(move |port| Some((SocketAddr::new(host.ip, port), mac?)))
+            ports.map(move |port| (SocketAddr::new(host.ip, port), mac))
         })
     }
 

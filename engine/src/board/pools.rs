@@ -38,8 +38,10 @@ pub struct Memory {
     /// These stay selected until they have a verdict, but not beyond `until`.
     pub selected: Vec<SocketAddr>,
     pub until: Option<Time>,
-    /// What the policy `last` serves.
-    pub last: Vec<SocketAddr>,
+    /// Whether IPv4 and IPv6 had every backend down, which stands in the same way.
+    pub empty: [bool; 2],
+    /// What the policy `last` serves, if that is not `selected`.
+    pub last: Option<Vec<SocketAddr>>,
 }
 
 pub struct Pool {
@@ -60,7 +62,7 @@ impl Pool {
     /// The target at `place`, whose monitor says `reason` on a result that lasts until `expires`.
     pub fn member(&self, place: usize, reason: Reason, expires: Option<Time>, now: Time) -> Member {
         let target = self.spec.targets[place];
-        let held = awaits_verdict(reason)
+        let held = reason.awaits_verdict()
             && self.held_until > now + EXPIRY_MARGIN
             && self.held.contains(&place);
         let drained = self.spec.drained.contains(&target.address);
@@ -74,26 +76,26 @@ impl Pool {
     }
 
     fn memory(&self, until: Option<Time>) -> Memory {
-        let addresses = |list: fn(&Chooser) -> &[Target]| {
+        let addresses = |list: fn(&Chooser) -> &[Target]| -> Vec<_> {
             let targets = self.choosers.iter().flat_map(list);
             targets.map(|target| target.address).collect()
         };
+        let differs = self.choosers.iter().any(|c| c.last() != c.selected());
         Memory {
             pool: self.spec.name.clone(),
             vni: self.spec.vni,
             selected: addresses(Chooser::selected),
             until,
-            last: addresses(Chooser::last),
+            empty: self.choosers.each_ref().map(Chooser::is_empty),
+            last: differs.then(|| addresses(Chooser::last)),
         }
     }
 
+    /// When what it serves on its predecessor's word runs out.
     fn hold(&self) -> Option<Time> {
-        (!self.held.is_empty()).then_some(self.held_until)
+        let empty = self.choosers.iter().any(|c| c.empty_until().is_some());
+        (empty || !self.held.is_empty()).then_some(self.held_until)
     }
-}
-
-fn awaits_verdict(reason: Reason) -> bool {
-    matches!(reason, Reason::Pending | Reason::SourceNotReady)
 }
 
 impl Board {
@@ -200,18 +202,23 @@ impl Board {
             targets.filter(move |(_, target)| wanted.contains(&target.address))
         };
         let held = places(|memory| &memory.selected).map(|(place, _)| place);
-        let last = places(|memory| &memory.last).map(|(_, target)| *target);
+        let last = places(|memory| memory.last.as_ref().unwrap_or(&memory.selected))
+            .map(|(_, target)| *target);
         let last: Vec<_> = last
             .filter(|target| !spec.drained.contains(&target.address))
             .collect();
         let max_age = spec.check.map_or(Duration::ZERO, |check| check.max_age);
+        let held_until = memory
+            .and_then(|memory| memory.until)
+            .unwrap_or(now + max_age);
         let pool = Pool {
             monitors,
             held: held.collect(),
-            held_until: memory
-                .and_then(|memory| memory.until)
-                .unwrap_or(now + max_age),
-            choosers: Family::BOTH.map(|family| Chooser::new(family, &last)),
+            held_until,
+            choosers: Family::BOTH.map(|family| {
+                let empty = memory.is_some_and(|memory| memory.empty[family as usize]);
+                Chooser::new(family, &last, empty.then_some(held_until))
+            }),
             rests_until: now,
             reviewed: 0,
             spec,
@@ -254,11 +261,12 @@ impl Board {
 
         let pool = &mut self.pools[id as usize];
         pool.held
-            .retain(|&place| members[place].selected && awaits_verdict(members[place].reason));
+            .retain(|&place| members[place].selected && members[place].reason.awaits_verdict());
         let rules = Rules {
             when_empty: pool.spec.when_empty,
             when_stale: pool.spec.when_stale,
             horizon: pool.spec.check.map(|check| now + check.max_age),
+            cut_off: now + EXPIRY_MARGIN,
         };
         let mut changed = false;
         for chooser in &mut pool.choosers {
@@ -268,7 +276,7 @@ impl Board {
         pool.reviewed = pool.reviewed.wrapping_add(1);
         pool.rests_until = now + REST_PER_MEMBER * count as u32;
         let expiries = members.iter().filter_map(|member| member.expires);
-        match expiries.chain(rules.horizon).min() {
+        match expiries.chain(rules.horizon).chain(pool.hold()).min() {
             Some(expiry) => self.reviews.set(id, next_review(expiry, now)),
             None => self.reviews.cancel(id),
         }
@@ -291,8 +299,8 @@ impl Board {
         let pools = self.listed.iter().map(|&id| &self.pools[id as usize]);
         pools
             .map(|pool| {
-                let selecting = pool.choosers.iter().filter(|c| !c.selected().is_empty());
-                pool.memory(selecting.filter_map(|c| c.choice().lease).min())
+                let leases = pool.choosers.iter().filter_map(|c| c.choice().lease);
+                pool.memory(leases.min())
             })
             .collect()
     }

@@ -72,6 +72,11 @@ keywords! {
 }
 
 impl Reason {
+    /// Whether a monitor that is new may say this before its first verdict.
+    pub(crate) const fn awaits_verdict(self) -> bool {
+        matches!(self, Self::Pending | Self::SourceNotReady)
+    }
+
     pub const fn state(self) -> State {
         match self {
             Self::Ok => State::Up,

@@ -21,6 +21,9 @@ pub struct Lane {
     pub mac: Mac,
     pub vteps: Vteps,
     pub via: u8,
+    /// Picks the next hop in direct mode. It moves on after silence, so that a broken uplink neither
+    /// fails a backend several times in a row nor keeps one from rising.
+    pub hop: u8,
     pub check: Arc<Check>,
     pub outcome: Outcome,
     pub activity: Activity,
@@ -91,11 +94,6 @@ impl Lanes {
 
     pub fn get_mut(&mut self, id: LaneId) -> Option<&mut Lane> {
         self.by_id.get_mut(id as usize)?.as_mut()
-    }
-
-    pub fn iter(&self) -> impl Iterator<Item = (LaneId, &Lane)> {
-        let lanes = (0..).zip(&self.by_id);
-        lanes.filter_map(|(id, lane)| Some((id, lane.as_ref()?)))
     }
 
     /// Every lane that probes this port of this backend.

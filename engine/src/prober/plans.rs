@@ -72,13 +72,13 @@ impl Prober {
         self.tenants.insert(vni, tenant);
     }
 
-    /// Parks the tenant's lanes, so that they start afresh with its next source.
+    /// Ends the tenant's probes in flight. Its other lanes are parked as they fall due.
     fn abandon_tenant(&mut self, vni: Vni, wire: &mut impl Wire) {
         if !self.tenants.get(&vni).is_some_and(Tenant::is_probing) {
             return;
         }
-        let of_tenant = self.lanes.iter().filter(|(_, lane)| lane.vni == vni);
-        for id in of_tenant.map(|(id, _)| id).collect::<Vec<_>>() {
+        let of_tenant = self.deadlines.ids().filter(|&id| self.lanes[id].vni == vni);
+        for id in of_tenant.collect::<Vec<_>>() {
             self.abandon(id, wire);
             self.park(id);
         }
@@ -124,6 +124,7 @@ impl Prober {
             mac: plan.mac,
             vteps: plan.vteps,
             via: plan.via,
+            hop: id as u8,
             check: plan.check,
             outcome,
             activity: Activity::Idle,

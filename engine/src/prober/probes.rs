@@ -112,6 +112,7 @@ impl Prober {
                     sender.reset(lane, lane.slot, lane.sequence);
                 }
             }
+            self.lanes[id].hop = self.lanes[id].hop.wrapping_add(1);
             if excused {
                 self.repeat(id, now);
             } else {

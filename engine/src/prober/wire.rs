@@ -85,11 +85,8 @@ impl<W: Wire> Sender<'_, W> {
         frame.prepend_vxlan(lane.vni);
         let outer = self.routes.get(&vtep).and_then(|route| {
             let local = self.plan.local.and_then(|local| Ends::new(local, vtep));
-            // Checks take the uplinks in turn, so that a silently broken one cannot fail a backend
-            // several times in a row.
-            let turn = lane.outcome.sequence as usize;
             Some(Outer {
-                hop: route.hops[turn.checked_rem(route.hops.len())?],
+                hop: route.hops[usize::from(lane.hop).checked_rem(route.hops.len())?],
                 ends: local.or_else(|| Ends::new(route.source, vtep))?,
                 udp_port: self.plan.udp_port,
                 entropy: lane.sequence as u16 ^ (lane.sequence >> 16) as u16,

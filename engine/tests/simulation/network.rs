@@ -87,6 +87,8 @@ pub struct Network {
     pub backends: Vec<Backend>,
     /// A host that drops every frame.
     pub black_hole: Option<u8>,
+    /// An uplink that drops every frame.
+    pub broken_nic: Option<u32>,
     /// By time of arrival, then in the order made.
     pub arrivals: BTreeMap<(Time, u64), Arrival>,
     /// Every segment that the prober sent, with the place of its backend.
@@ -102,6 +104,7 @@ impl Network {
             random: fastrand::Rng::with_seed(seed),
             backends,
             black_hole: None,
+            broken_nic: None,
             arrivals: BTreeMap::new(),
             sent: Vec::new(),
             questions: 0,
@@ -208,6 +211,7 @@ impl Wire for Network {
         let (via, frame) = match egress {
             Egress::Port(_) => (None, frame),
             Egress::Tunnel { to, .. } => (Some(to.ip()), &frame[8..]),
+            Egress::Nic(nic) if Some(nic) == self.broken_nic => return true,
             Egress::Nic(_) => {
                 let envelope = Envelope::parse(frame).expect("a VXLAN frame");
                 (Some(envelope.to), envelope.inner)

@@ -389,3 +389,68 @@ fn a_report_of_an_earlier_run_is_void() {
     world.run(ms(100));
     assert_eq!(world.reasons(), [Pending]);
 }
+
+#[test]
+fn a_failure_never_brings_back_a_backend_whose_result_has_expired() {
+    for stall in (3000..5000).step_by(50) {
+        let mut world = world(1, |_, _| {});
+        // It stalls between two probes, with every success reported.
+        world.run(ms(3500));
+        world.network.backends[0].listener = Listener::Silent;
+        world.prober_frozen_until = world.now() + ms(stall);
+        while world.reasons() == [Ok] {
+            world.run(ms(10));
+        }
+        for _ in 0..300 {
+            world.run(ms(10));
+            assert_ne!(world.reasons(), [Ok], "after a stall of {stall} ms");
+        }
+    }
+}
+
+#[test]
+fn a_restart_leaves_when_empty_in_force_until_a_verdict_or_the_old_lease_ends() {
+    for (when_empty, when_stale) in [(Policy::All, Policy::Reject), (Policy::Reject, Policy::All)] {
+        let mut world = world(1, |backends, spec| {
+            backends[0].listener = Listener::Silent;
+            (spec.when_empty, spec.when_stale) = (when_empty, when_stale);
+        });
+        world.run(ms(10_000));
+        let before = served(&world);
+        world.restart();
+        for _ in 0..1000 {
+            assert_eq!(served(&world), before);
+            world.run(ms(10));
+        }
+        world.prober_frozen_until = world.now() + ms(60_000);
+        for _ in 0..5 {
+            world.restart();
+            world.run(ms(1000));
+        }
+        assert_ne!(served(&world), before);
+    }
+}
+
+#[test]
+fn a_silently_broken_uplink_neither_fails_a_backend_nor_keeps_one_down() {
+    let mut world = world(8, |backends, spec| {
+        backends[4..]
+            .iter_mut()
+            .for_each(|b| b.listener = Listener::Closed);
+        spec.send = SendMode::Direct;
+    });
+    world.run(ms(3000));
+    world.network.broken_nic = Some(3);
+    world
+        .network
+        .backends
+        .iter_mut()
+        .for_each(|b| b.listener = Listener::Open);
+    world.run(ms(5000));
+    assert_eq!(world.reasons(), [Ok; 8]);
+    assert!(
+        world.backends()[..4]
+            .iter()
+            .all(|view| view.transitions == 1)
+    );
+}

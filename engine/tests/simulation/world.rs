@@ -8,7 +8,7 @@ use evpulse_engine::message::{Bulletin, Instance, Notice, Plan, Route, Stage, Te
 use evpulse_engine::packet::Segment;
 use evpulse_engine::prober::{Prober, Setup};
 use evpulse_engine::selection::{Selection, Target};
-use evpulse_engine::{Check, Mac, Policy, Reason, SendMode, Time, Vteps};
+use evpulse_engine::{Check, Hop, Mac, Policy, Reason, SendMode, Time, Vteps};
 
 use crate::network::{Backend, HOP, Network, SOURCE, VNI, vtep};
 
@@ -104,7 +104,7 @@ impl World {
             .configure(self.pools.clone(), &memories, &self.network, now);
         let route = Route {
             source: vtep(1),
-            hops: vec![HOP],
+            hops: vec![HOP, Hop { nic: 3, ..HOP }],
         };
         for host in 2..=4 {
             self.plans
@@ -250,7 +250,7 @@ impl World {
             self.published = self.board.selections();
         }
         self.board.transitions();
-        for order in self.board.orders() {
+        for order in self.board.orders(self.network.now) {
             if let Order::Plan(plan) = order {
                 self.plans.push_back((self.now() + LATENCY, plan));
             }

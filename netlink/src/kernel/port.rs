@@ -11,7 +11,7 @@ use netlink_packet_route::link::{
 
 use super::Call;
 use crate::error::{Context, Error, Result};
-use crate::wire::{Device, Kind, errno, link_message};
+use crate::wire::{Device, errno, link_message};
 use crate::{Segment, port_name};
 
 /// A bridge with no MAC of its own takes the lowest of its ports', and no unicast MAC is higher.
@@ -47,8 +47,7 @@ impl Call<'_> {
         let name = port_name(segment.vni);
         let port = self.named_port(segment.vni)?;
         let port = (port.filter(|port| port.index == index)).ok_or(Error::NoInterface(name))?;
-        let is_new = port.kind == Kind::Tun && port.alias.is_empty() && port.master.is_none();
-        if !is_new && !self.shared.owner.owns(&port) {
+        if !self.shared.owner.may_take(&port) {
             return Err(Error::Foreign(port.name));
         }
         let has_joined = port.master == Some(segment.bridge.index);

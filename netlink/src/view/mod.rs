@@ -132,9 +132,9 @@ impl View {
         ours.filter_map(monitored_vni).collect()
     }
 
-    /// Whether a device has this name and lacks our mark. A new tap lacks it until it has joined.
+    /// Whether somebody else's device has this name.
     pub fn is_foreign(&self, name: &str) -> bool {
-        (self.topology.named(name)).is_some_and(|device| !self.owner.owns(device))
+        (self.topology.named(name)).is_some_and(|device| !self.owner.may_take(device))
     }
 
     /// This host's addresses in the tenant, with prefix lengths. Link-local ones are left out.

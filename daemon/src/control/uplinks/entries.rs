@@ -8,6 +8,9 @@ use evpulse_engine::{Mac, Vni};
 use super::Uplinks;
 use crate::control::desired::Wanted;
 
+/// A tenant's backends, each with its MAC if it has a path.
+type Backends = Vec<(SocketAddr, Option<Mac>)>;
+
 impl Uplinks {
     /// Sizes the table of backends. If that fails, so will the entry that finds it full.
     pub fn reserve(&mut self, backends: usize) {
@@ -23,22 +26,31 @@ impl Uplinks {
         vni: Vni,
         udp_port: u16,
         wanted: &Wanted,
-        backends: impl FnOnce() -> Vec<(SocketAddr, Mac)>,
+        backends: impl FnOnce() -> Backends,
     ) -> anyhow::Result<()> {
         let known = self.filter_with(vni).is_some();
         if let Some(filter) = &mut self.filter {
             filter.set_source(vni, udp_port, &wanted.source, wanted.replies_per_second)?;
             for (address, mac) in (!known).then(backends).into_iter().flatten() {
-                filter.set_backend(vni, address, mac)?;
+                mac.map_or(Ok(()), |mac| filter.set_backend(vni, address, mac))?;
             }
         }
         Ok(())
     }
 
-    pub fn remove_source(&mut self, vni: Vni) -> anyhow::Result<()> {
-        Ok(self
-            .filter_with(vni)
-            .map_or(Ok(()), |filter| filter.remove_source(vni))?)
+    pub fn remove_source(
+        &mut self,
+        vni: Vni,
+        backends: impl FnOnce() -> Backends,
+    ) -> anyhow::Result<()> {
+        if let Some(filter) = self.filter_with(vni) {
+            // Otherwise the filter would search every tenant's entries for them.
+            for (address, _) in backends() {
+                filter.remove_backend(vni, address)?;
+            }
+            filter.remove_source(vni)?;
+        }
+        Ok(())
     }
 
     pub fn admit(&mut self, vni: Vni, backend: SocketAddr, mac: Mac) -> anyhow::Result<()> {
