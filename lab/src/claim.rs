@@ -20,7 +20,7 @@ use crate::netns::{NETNS_DIR, Netns};
 use crate::wait::{PATIENCE, wait_until};
 use crate::{lock, process};
 
-const LABS_DIR: &str = "/run/evpulse-lab";
+pub(crate) const LABS_DIR: &str = "/run/evpulse-lab";
 const OWNER_FILE: &str = "owner";
 const SHOWN_LOG_LINES: usize = 40;
 

@@ -64,6 +64,11 @@ impl Job {
             interval: Duration::from_secs(1),
         }
     }
+
+    /// The checks a second that it asks for.
+    pub fn rate(&self) -> f64 {
+        self.targets.len() as f64 / self.interval.as_secs_f64()
+    }
 }
 
 /// A contender at work.

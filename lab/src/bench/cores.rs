@@ -11,6 +11,7 @@ use anyhow::{Result, bail};
 use rustix::process::Pid;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
+use crate::claim::LABS_DIR;
 use crate::{Host, Netns, process};
 
 pub struct Cores {
@@ -57,6 +58,9 @@ impl Cores {
             "echo {mask} >/sys/class/net/{far}/queues/rx-0/rps_cpus
              ethtool -K {far} tso off"
         ))?;
+        // The new thread is known only by being new, so benchmarks take turns at making theirs.
+        let turn = fs::File::open(LABS_DIR)?;
+        turn.lock()?;
         let others = napi_threads(near)?;
         host.netns().run(&format!(
             "ethtool -K {near} gro on
@@ -69,7 +73,7 @@ impl Cores {
         ))?;
         let threads = napi_threads(near)?;
         let [&thread] = threads.difference(&others).collect::<Vec<_>>()[..] else {
-            bail!("cannot tell which kernel thread serves {near}; is another benchmark starting?");
+            bail!("cannot tell which kernel thread serves {near}");
         };
         self.pin(Pid::from_raw(thread))?;
         // It stands in for a softirq, which does not wait its turn either.

@@ -1,5 +1,7 @@
 //! evpulse as a contender.
 
+use std::time::Instant;
+
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 
@@ -8,12 +10,15 @@ use super::{Bench, CHECKER};
 use crate::{BackendStatus, Daemon, PATIENCE, VNI, pool_config, tenant_config, wait_for};
 
 /// The pool that every config has. The status of one pool is cheap, however many others there are.
-pub const FIRST_POOL: &str = "p0";
+const FIRST_POOL: &str = "p0";
+const DEFAULT_MAX_RATE: f64 = 500_000.0;
 
 /// The totals in a status.
 #[derive(Deserialize)]
 pub struct Totals {
+    pub generation: u64,
     pub probes: u64,
+    pub lag: Lag,
     pub local_faults: u64,
     pub replies: Replies,
 }
@@ -24,7 +29,16 @@ pub struct Replies {
     pub port: u64,
 }
 
-pub struct Evpulse(pub Daemon);
+#[derive(Deserialize)]
+pub struct Lag {
+    pub bounds_ms: Vec<u64>,
+    pub counts: Vec<u64>,
+}
+
+pub struct Evpulse {
+    pub daemon: Daemon,
+    pub started: Instant,
+}
 
 impl Evpulse {
     pub fn tenant(contender: Contender, name: &str, vni: u32) -> String {
@@ -38,6 +52,9 @@ impl Evpulse {
     pub fn config(contender: Contender, job: &Job) -> String {
         let mut config = Self::tenant(contender, "blue", VNI);
         let check = format!("check.interval = \"{}ms\"\n", job.interval.as_millis());
+        if job.rate() > DEFAULT_MAX_RATE {
+            config += &format!("[dataplane]\nmax_rate = {:.0}\n", 2.0 * job.rate());
+        }
         if job.targets.is_empty() {
             config += &pool_config(FIRST_POOL, "blue", &[]);
         }
@@ -47,24 +64,30 @@ impl Evpulse {
         config
     }
 
+    pub fn spawn(bench: &Bench, config: &str) -> Result<Self> {
+        let mut daemon = Daemon::new(bench.lab.host(CHECKER).netns(), config)?;
+        let started = Instant::now();
+        bench.cores.pinned(|| daemon.spawn(&[]))?;
+        Ok(Self { daemon, started })
+    }
+
     /// Starts it, and waits until it answers.
     pub fn start(bench: &Bench, config: &str) -> Result<Self> {
-        let mut evpulse = Self(Daemon::new(bench.lab.host(CHECKER).netns(), config)?);
-        bench.cores.pinned(|| evpulse.0.spawn(&[]))?;
+        let evpulse = Self::spawn(bench, config)?;
         wait_for("evpulse to answer", PATIENCE, || evpulse.totals())
-            .with_context(|| evpulse.0.log())?;
+            .with_context(|| evpulse.daemon.log())?;
         Ok(evpulse)
     }
 
     pub fn totals(&self) -> Result<Totals> {
-        let json = self.0.cli(&["status", "--json", FIRST_POOL])?;
+        let json = self.daemon.cli(&["status", "--json", FIRST_POOL])?;
         Ok(serde_json::from_str(&json)?)
     }
 }
 
 impl Checker for Evpulse {
     fn pid(&self) -> Result<u32> {
-        self.0.pid()
+        self.daemon.pid()
     }
 
     fn checks(&self) -> Result<u64> {
@@ -73,7 +96,7 @@ impl Checker for Evpulse {
     }
 
     fn mistakes(&self, answer: Answer) -> Result<u64> {
-        let json = self.0.cli(&["status", "--json"])?;
+        let json = self.daemon.cli(&["status", "--json"])?;
         let status: crate::Status = serde_json::from_str(&json)?;
         let Totals { replies, .. } = serde_json::from_str(&json)?;
         let native = |tenant: &crate::TenantStatus| {
@@ -83,7 +106,7 @@ impl Checker for Evpulse {
             replies.port == 0 && status.tenants.iter().all(native),
             "replies did not all come by native XDP: {} were taken at the monitor port\n{}",
             replies.port,
-            self.0.log()
+            self.daemon.log()
         );
         let reason = match answer {
             Answer::Accept => "ok",
@@ -100,6 +123,6 @@ impl Checker for Evpulse {
     }
 
     fn stop(&mut self) -> Result<()> {
-        self.0.stop()
+        self.daemon.stop()
     }
 }

@@ -30,8 +30,8 @@ const STACK_MAC: Mac = Mac([2, 0xfa, 0, 0, 0, 0]);
 const PORT: &str = "farm";
 
 /// A backend, by its number.
-#[derive(Clone, Copy)]
-pub struct Member(pub u32);
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Member(u32);
 
 impl Member {
     pub fn ip(self) -> Ipv4Addr {
@@ -50,6 +50,12 @@ impl Member {
 
     pub fn host(self) -> u8 {
         HOMES[self.0 as usize % HOMES.len()]
+    }
+
+    /// Has its host withdraw its routes, until the next [`Farm::advertise`].
+    pub fn withdraw(self, lab: &Lab) -> Result<()> {
+        let netns = lab.host(self.host()).netns();
+        netns.bridge(&self.fdb("delete")).map(drop)
     }
 
     fn fdb(self, verb: &str) -> String {
@@ -180,6 +186,8 @@ fn add_stack(lab: &Lab, home: u8) -> Result<Netns> {
     ))?;
     stack.tool("ethtool -K eth0 tx off", "")?;
     host.attach(PORT, VNI)?;
+    // A reply must not bring back a route that has been withdrawn.
+    (host.netns()).bridge(&format!("link set dev {PORT} learning off"))?;
     Ok(stack)
 }
 

@@ -5,6 +5,7 @@
 mod bpf;
 mod checker;
 mod cores;
+mod events;
 mod evpulse;
 mod farm;
 mod haproxy;
@@ -92,6 +93,7 @@ pub fn run(options: Options) -> Result<()> {
     let out = options.out.clone();
     make_folder(&out).with_context(|| format!("cannot make {}", out.display()))?;
     let mut results = Results::load(&out)?;
+    // The cores are counted before the benchmark leaves one of them.
     let conditions = conditions(&options)?;
     let mut bench = Bench::build(options, &suites)?;
 
@@ -109,10 +111,10 @@ pub fn run(options: Options) -> Result<()> {
         });
         if outcome.is_err() {
             failed.push(suite.name());
-            continue;
+        } else if !sheet.rows.is_empty() {
+            results.0.insert(suite, sheet);
+            results.save(&out)?;
         }
-        results.0.insert(suite, sheet);
-        results.save(&out)?;
     }
     bench.progress.finish_and_clear();
     bench.lab.close()?;
@@ -169,6 +171,11 @@ impl Bench {
             self.show(contender.name());
             work(contender).context(contender.name())
         })
+    }
+
+    /// Prints a line that stays above the progress bar.
+    fn note(&self, line: &str) {
+        self.progress.suspend(|| eprintln!("{line}"));
     }
 
     fn show(&self, activity: &str) {

@@ -2,7 +2,7 @@
 
 use super::checker::Contender;
 use super::results::{Results, figure};
-use super::suites::{CPU_PER_CHECK, MEMORY, Suite};
+use super::suites::{CPU_PER_CHECK, MEMORY, Suite, TOP_RATE};
 
 const WIDTH: u32 = 760;
 const MARGIN: u32 = 24;
@@ -23,6 +23,11 @@ pub fn draw(results: &Results) -> Option<String> {
             Suite::Cpu,
             CPU_PER_CHECK.0,
             "backends at 1 s; less is better",
+        ),
+        (
+            Suite::Rate,
+            TOP_RATE.0,
+            "addresses, XDP responder; more is better",
         ),
         (Suite::Cpu, MEMORY.0, "backends; less is better"),
     ];

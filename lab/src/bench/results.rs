@@ -60,11 +60,14 @@ impl Sheet {
         self.rows.insert(place.unwrap_or(self.rows.len()), row);
     }
 
+    pub fn row(&self, subject: &str, (measure, _): Measure<'_>) -> Option<&Row> {
+        (self.rows.iter()).find(|row| row.measure == measure && row.subject == subject)
+    }
+
     /// How a row compares with HAProxy's for the same measure, where that says something.
     pub fn ratio(&self, row: &Row) -> Option<String> {
-        let haproxy = Contender::Haproxy.name();
-        let rival = |other: &&Row| other.measure == row.measure && other.subject == haproxy;
-        let ratio = row.median / self.rows.iter().find(rival)?.median;
+        let rival = self.row(Contender::Haproxy.name(), (&row.measure, &row.unit))?;
+        let ratio = row.median / rival.median;
         (ratio.is_normal() && (ratio - 1.0).abs() > 0.05).then(|| match ratio {
             ..1.0 => format!("{:.1}× less", ratio.recip()),
             _ => format!("{ratio:.1}× more"),
@@ -87,10 +90,12 @@ impl Sheet {
             let cells = table.iter().map(|row| row[column].chars().count());
             cells.max().unwrap_or(0)
         });
+        let compares = self.rows.iter().any(|row| self.ratio(row).is_some());
+        let columns = widths.len() - usize::from(!compares);
         table.insert(1, widths.map(|width| "-".repeat(width)));
         let mut text = format!("## {}: {}\n\n", suite.name(), suite.about());
         for row in table {
-            for (cell, width) in row.iter().zip(widths) {
+            for (cell, width) in row.iter().zip(widths).take(columns) {
                 text += &format!("| {cell:width$} ");
             }
             text += "|\n";
@@ -128,7 +133,12 @@ impl Results {
     }
 }
 
-pub fn sorted(values: &[f64]) -> Vec<f64> {
+/// The least of `values`, which must not be empty, that `rank` percent do not exceed.
+pub fn percentile(values: &[f64], rank: usize) -> f64 {
+    sorted(values)[(values.len() * rank).div_ceil(100) - 1]
+}
+
+fn sorted(values: &[f64]) -> Vec<f64> {
     let mut values = values.to_vec();
     values.sort_by(f64::total_cmp);
     values
@@ -153,6 +163,13 @@ pub fn figure(value: f64) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_99th_percentile_of_200_leaves_out_the_worst_two() {
+        let values: Vec<_> = (1..=200).rev().map(f64::from).collect();
+        let ranks = [50, 99, 100].map(|rank| percentile(&values, rank));
+        assert_eq!(ranks, [100.0, 198.0, 200.0]);
+    }
 
     #[test]
     fn a_row_gives_the_median_the_range_and_the_ratio_to_haproxy() {

@@ -1,6 +1,10 @@
 //! The suites: what each measures in one round.
 
 mod cost;
+mod lateness;
+mod rate;
+mod reaction;
+mod round_trip;
 
 use anyhow::Result;
 use clap::ValueEnum;
@@ -13,9 +17,16 @@ use super::results::{Measure, Sheet};
 pub const CPU_PER_CHECK: Measure<'_> = ("CPU per check", "µs");
 pub const MEMORY: Measure<'_> = ("Memory", "MB");
 
+pub const TOP_RATE: Measure<'_> = ("Highest rate on one core", "checks/s");
+const CORE_BUSY: Measure<'_> = ("Core busy", "%");
+
+/// Monitors for each backend: 4,096, 40,960 and 262,144 in all, at the default size.
+const SCALES: [u32; 3] = [1, 10, 64];
+
+const EVPULSE: &[Contender] = &[Contender::Port, Contender::Direct];
 const EVERYONE: &[Contender] = &[Contender::Port, Contender::Direct, Contender::Haproxy];
 
-/// Suites run in this order, whichever they are named in.
+/// Suites run in this order, whichever they are named in. `Tenants` is last, since its tenants stay.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, ValueEnum, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Suite {
@@ -25,6 +36,24 @@ pub enum Suite {
     Closed,
     /// The same with every backend silent
     Silent,
+    /// CPU with no monitor, and with ten
+    Idle,
+    /// From the start until every backend is in the nftables selection
+    Start,
+    /// From a route's withdrawal in the kernel until its backend is out of the selection
+    Withdraw,
+    /// From a host's death until its backends, checked every 100 ms, are out of the selection
+    Death,
+    /// Reported round trips against a capture
+    Rtt,
+    /// The highest rate on one core with no false result
+    Rate,
+    /// CPU, memory and descriptors at 1, 10 and 64 monitors for each backend
+    Scale,
+    /// How late probes are during a reload and during status requests
+    Lateness,
+    /// Memory for many tenants
+    Tenants,
 }
 
 impl Suite {
@@ -40,7 +69,10 @@ impl Suite {
     }
 
     pub(super) fn uses_responder(self) -> bool {
-        false
+        matches!(
+            self,
+            Self::Rate | Self::Scale | Self::Lateness | Self::Tenants
+        )
     }
 
     pub(super) fn round(self, bench: &Bench, sheet: &mut Sheet) -> Result<()> {
@@ -48,6 +80,15 @@ impl Suite {
             Self::Cpu => cost::of_checks(bench, sheet, Answer::Accept),
             Self::Closed => cost::of_checks(bench, sheet, Answer::Refuse),
             Self::Silent => cost::of_checks(bench, sheet, Answer::Ignore),
+            Self::Idle => cost::at_rest(bench, sheet),
+            Self::Start => reaction::start(bench, sheet),
+            Self::Withdraw => reaction::withdrawal(bench, sheet),
+            Self::Death => reaction::death(bench, sheet),
+            Self::Rtt => round_trip::against_capture(bench, sheet),
+            Self::Rate => rate::highest(bench, sheet),
+            Self::Scale => cost::at_scale(bench, sheet),
+            Self::Lateness => lateness::under_disturbance(bench, sheet),
+            Self::Tenants => cost::of_tenants(bench, sheet),
         }
     }
 }

@@ -1,0 +1,214 @@
+//! The kernel's netlink events, each with the time at which it came.
+
+use std::collections::{HashMap, HashSet};
+use std::net::Ipv4Addr;
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use rustix::io::Errno;
+use rustix::net::netlink::{self, SocketAddrNetlink};
+use rustix::net::sockopt::{self, Timeout};
+use rustix::net::{self, AddressFamily, Protocol, RecvFlags, SocketFlags, SocketType};
+
+use super::cores::make_urgent;
+use crate::{Mac, Netns, PATIENCE};
+
+const BUFFER_BYTES: usize = 64 << 20;
+const HEADER: usize = 16;
+
+// From linux/rtnetlink.h and linux/neighbour.h.
+const NEIGHBOUR_GROUP: u32 = 3;
+const DELETE_NEIGHBOUR: u16 = 29;
+const NEIGHBOUR_HEADER: usize = 12;
+const LINK_ADDRESS: u16 = 2;
+
+// From linux/netfilter/nfnetlink.h and nf_tables.h.
+const NFTABLES_GROUP: u32 = 7;
+const NFTABLES_HEADER: usize = 4;
+const DELETE_TABLE: u16 = 0xa02;
+const NEW_ELEMENTS: u16 = 0xa0c;
+const DELETE_ELEMENTS: u16 = 0xa0e;
+const COMMIT: u16 = 0xa0f;
+const SET_NAME: &[u16] = &[2];
+const ELEMENT_KEY: &[u16] = &[3, 1, 1, 1];
+const ELEMENT_DATA: &[u16] = &[3, 1, 2, 1];
+
+struct Event {
+    at: Instant,
+    kind: u16,
+    body: Vec<u8>,
+}
+
+/// A subscription. A thread that waits for no other reads it, so the times are good.
+pub struct Events {
+    queue: Receiver<Result<Event, Errno>>,
+    /// The thread ends when this is gone.
+    _wanted: Arc<()>,
+}
+
+impl Events {
+    pub fn of_neighbours(netns: &Netns) -> Result<Self> {
+        Self::subscribe(netns, None, NEIGHBOUR_GROUP)
+    }
+
+    pub fn of_nftables(netns: &Netns) -> Result<Self> {
+        Self::subscribe(netns, Some(netlink::NETFILTER), NFTABLES_GROUP)
+    }
+
+    /// When the first row for `mac` was deleted from an FDB or the neighbour table.
+    pub fn withdrawal(&self, mac: Mac) -> Result<Instant> {
+        self.first(|event| {
+            let attributes = event.body.get(NEIGHBOUR_HEADER..).unwrap_or_default();
+            event.kind == DELETE_NEIGHBOUR && find(attributes, &[LINK_ADDRESS]) == Some(&mac.0)
+        })
+        .with_context(|| format!("the route for {mac} was not withdrawn"))
+    }
+
+    /// When the next nftables transaction took effect.
+    pub fn commit(&self) -> Result<Instant> {
+        self.first(|event| event.kind == COMMIT)
+    }
+
+    fn first(&self, wanted: impl Fn(&Event) -> bool) -> Result<Instant> {
+        let deadline = Instant::now() + PATIENCE;
+        loop {
+            let event = self.next(deadline)?;
+            if wanted(&event) {
+                return Ok(event.at);
+            }
+        }
+    }
+
+    fn next(&self, deadline: Instant) -> Result<Event> {
+        let left = deadline.saturating_duration_since(Instant::now());
+        (self.queue.recv_timeout(left)?).context("netlink events were lost")
+    }
+
+    fn subscribe(netns: &Netns, protocol: Option<Protocol>, group: u32) -> Result<Self> {
+        let (family, flags) = (AddressFamily::NETLINK, SocketFlags::CLOEXEC);
+        let socket =
+            netns.enter(|| Ok(net::socket_with(family, SocketType::RAW, flags, protocol)?))?;
+        sockopt::set_socket_recv_buffer_size_force(&socket, BUFFER_BYTES)?;
+        sockopt::set_socket_timeout(&socket, Timeout::Recv, Some(Duration::from_millis(200)))?;
+        net::bind(&socket, &SocketAddrNetlink::new(0, 1 << (group - 1)))?;
+
+        let (sender, queue) = mpsc::channel();
+        let (introduce, thread) = mpsc::channel();
+        let wanted = Arc::new(());
+        let still_wanted = Arc::downgrade(&wanted);
+        std::thread::spawn(move || {
+            let _ = introduce.send(rustix::thread::gettid());
+            let mut buffer = vec![0; 1 << 16];
+            while still_wanted.strong_count() > 0 {
+                match net::recv(&socket, &mut buffer[..], RecvFlags::empty()) {
+                    Ok((length, _)) => split(&buffer[..length], Instant::now())
+                        .for_each(|event| drop(sender.send(Ok(event)))),
+                    Err(Errno::AGAIN | Errno::INTR) => {}
+                    Err(error) => return drop(sender.send(Err(error))),
+                }
+            }
+        });
+        make_urgent(thread.recv()?.as_raw_nonzero().get())?;
+        Ok(Self {
+            queue,
+            _wanted: wanted,
+        })
+    }
+}
+
+/// A copy of the map from which evpulse's nftables rules draw IPv4 backends.
+pub struct Selection {
+    events: Events,
+    slots: HashMap<Vec<u8>, Ipv4Addr>,
+    /// When the last transaction took effect; `None` in the middle of one.
+    committed: Option<Instant>,
+}
+
+impl Selection {
+    /// To be called before the table exists.
+    pub fn watch(netns: &Netns) -> Result<Self> {
+        Ok(Self {
+            events: Events::of_nftables(netns)?,
+            slots: HashMap::new(),
+            committed: None,
+        })
+    }
+
+    /// Takes in all that has happened so far.
+    pub fn catch_up(&mut self) -> Result<()> {
+        while let Ok(event) = self.events.queue.try_recv() {
+            self.apply(&event?);
+        }
+        Ok(())
+    }
+
+    /// When the transaction took effect after which `condition` is true of the selected backends.
+    pub fn wait(
+        &mut self,
+        what: &str,
+        condition: impl Fn(&HashSet<Ipv4Addr>) -> bool,
+    ) -> Result<Instant> {
+        let deadline = Instant::now() + PATIENCE;
+        loop {
+            if let Some(at) = self.committed
+                && condition(&self.slots.values().copied().collect())
+            {
+                return Ok(at);
+            }
+            let event = self
+                .events
+                .next(deadline)
+                .with_context(|| format!("waited for {what}; {} are selected", self.slots.len()))?;
+            self.apply(&event);
+        }
+    }
+
+    fn apply(&mut self, event: &Event) {
+        self.committed = (event.kind == COMMIT).then_some(event.at);
+        let attributes = event.body.get(NFTABLES_HEADER..).unwrap_or_default();
+        let serving = find(attributes, SET_NAME) == Some(b"tcp4_serving\0");
+        let key = find(attributes, ELEMENT_KEY).filter(|_| serving);
+        let backend = find(attributes, ELEMENT_DATA).and_then(<[u8]>::first_chunk);
+        match (event.kind, key, backend) {
+            (NEW_ELEMENTS, Some(key), Some(&ip)) => {
+                self.slots.insert(key.to_vec(), Ipv4Addr::from_octets(ip));
+            }
+            (DELETE_ELEMENTS, Some(key), _) => drop(self.slots.remove(key)),
+            (DELETE_TABLE, ..) => self.slots.clear(),
+            _ => {}
+        }
+    }
+}
+
+/// The messages in a datagram.
+fn split(mut bytes: &[u8], at: Instant) -> impl Iterator<Item = Event> {
+    std::iter::from_fn(move || {
+        let &[a, b, c, d, e, f] = bytes.first_chunk()?;
+        let length = u32::from_ne_bytes([a, b, c, d]) as usize;
+        let (kind, body) = (
+            u16::from_ne_bytes([e, f]),
+            bytes.get(HEADER..length)?.to_vec(),
+        );
+        bytes = bytes.get(length.next_multiple_of(4)..).unwrap_or_default();
+        Some(Event { at, kind, body })
+    })
+}
+
+/// The value at the end of a path through nested attributes.
+fn find<'a>(mut attributes: &'a [u8], path: &[u16]) -> Option<&'a [u8]> {
+    const FLAGS: u16 = 0xc000;
+    let Some((&wanted, rest)) = path.split_first() else {
+        return Some(attributes);
+    };
+    loop {
+        let &[a, b, c, d] = attributes.first_chunk()?;
+        let length = usize::from(u16::from_ne_bytes([a, b]));
+        let value = attributes.get(4..length)?;
+        if u16::from_ne_bytes([c, d]) & !FLAGS == wanted {
+            return find(value, rest);
+        }
+        attributes = attributes.get(length.next_multiple_of(4)..)?;
+    }
+}

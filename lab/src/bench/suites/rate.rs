@@ -1,0 +1,87 @@
+//! The most checks a second that one core completes with no false result.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+
+use super::{CORE_BUSY, CPU_PER_CHECK, TOP_RATE};
+use crate::bench::Bench;
+use crate::bench::checker::{Contender, Job};
+use crate::bench::farm::OPEN_PORT;
+use crate::bench::results::Sheet;
+use crate::bench::trial::Trial;
+
+/// The shortest that leaves the timeout at its default.
+const INTERVAL: Duration = Duration::from_millis(500);
+const MOST_TRIALS: usize = 7;
+/// The search ends when its bounds are within this factor.
+const PRECISION: f64 = 1.15;
+/// A checker that completes less than this share of its checks has reached its limit.
+const KEEPING_UP: f64 = 0.95;
+
+pub fn highest(bench: &Bench, sheet: &mut Sheet) -> Result<()> {
+    bench.each(&[Contender::Direct, Contender::Haproxy], |contender| {
+        let name = contender.name();
+        let first = match sheet.row(name, TOP_RATE) {
+            Some(earlier) => earlier.most * PRECISION,
+            None => 2.0 * f64::from(bench.options.backends),
+        };
+        let (best, limited) = search(bench, contender, first)?;
+        if !limited {
+            sheet.record(
+                name,
+                ("Limit not found; it is above", TOP_RATE.1),
+                best.rate,
+            );
+        }
+        sheet.record(name, TOP_RATE, best.rate);
+        sheet.record(name, CORE_BUSY, 100.0 * best.window.busy);
+        sheet.record(name, CPU_PER_CHECK, best.micros_per_check());
+        Ok(())
+    })
+}
+
+/// Adds monitors until the checker falls behind, and takes some away again if it errs. Gives
+/// the best trial, and whether any met the limit.
+fn search(bench: &Bench, contender: Contender, mut asked: f64) -> Result<(Trial, bool)> {
+    let mut limited = false;
+    let mut best: Option<Trial> = None;
+    let (mut good, mut bad) = (0.0, 256.0 * f64::from(bench.options.backends));
+    for _ in 0..MOST_TRIALS {
+        let monitors = (asked.min(bad) * INTERVAL.as_secs_f64()).ceil() as u32;
+        let job = Job {
+            interval: INTERVAL,
+            ..Job::new(bench.farm.targets(monitors, OPEN_PORT))
+        };
+        let trial = Trial::run(bench, contender, &job)?;
+        bench.note(&format!(
+            "{}: asked for {:.0}/s, made {:.0}/s on {:.0}% of the core, {} false",
+            contender.name(),
+            job.rate(),
+            trial.rate,
+            100.0 * trial.window.busy,
+            trial.mistakes,
+        ));
+        let behind = trial.rate < KEEPING_UP * job.rate();
+        limited |= behind || trial.mistakes > 0;
+        if trial.mistakes > 0 {
+            bad = asked;
+            asked = f64::midpoint(good, bad);
+        } else {
+            good = asked;
+            asked *= trial.window.busy.recip().clamp(2.0, 8.0);
+            if asked >= bad {
+                asked = f64::midpoint(good, bad);
+            }
+            best = best.filter(|best| best.rate > trial.rate).or(Some(trial));
+            if behind {
+                break;
+            }
+        }
+        if bad < good * PRECISION {
+            break;
+        }
+    }
+    let best = best.context("there were false results at every rate")?;
+    Ok((best, limited))
+}

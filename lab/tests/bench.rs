@@ -1,0 +1,134 @@
+//! Runs the benchmark at its smallest, to keep it working. Speed is not judged here.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Output};
+
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
+
+const BACKENDS: f64 = 16.0;
+
+fn empty_folder(name: &str) -> Result<PathBuf> {
+    let dir = Path::new(env!("CARGO_TARGET_TMPDIR")).join(name);
+    let _ = fs::remove_dir_all(&dir);
+    fs::create_dir_all(&dir)?;
+    Ok(dir)
+}
+
+fn bench(out: &Path, args: &str) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_evpulse-lab"));
+    let size = format!("bench --backends {BACKENDS} --rounds 1 --seconds 2 {args} --out");
+    command.args(size.split(' ')).arg(out);
+    command
+}
+
+fn complaint(output: &Output) -> String {
+    String::from_utf8_lossy(&output.stderr).into_owned()
+}
+
+/// Runs suites that must pass, and returns all the results in `out`.
+fn measure(out: &Path, args: &str) -> Result<Value> {
+    let output = bench(out, args).output()?;
+    ensure!(output.status.success(), complaint(&output));
+    Ok(serde_json::from_slice(&fs::read(
+        out.join("results.json"),
+    )?)?)
+}
+
+/// Checks that a suite has `count` figures whose measure starts so, and that all are positive.
+fn figures(results: &Value, suite: &str, measure: &str, count: usize) -> Result<Vec<f64>> {
+    let rows = results[suite]["rows"].as_array().context("no rows")?.iter();
+    let named = |row: &&Value| (row["measure"].as_str()).is_some_and(|it| it.starts_with(measure));
+    let medians = rows.filter(named).filter_map(|row| row["median"].as_f64());
+    let medians: Vec<_> = medians.collect();
+    ensure!(
+        medians.len() == count && medians.iter().all(|&median| median > 0.0),
+        "{suite}: {measure} is {medians:?}"
+    );
+    Ok(medians)
+}
+
+#[test]
+fn every_contender_is_measured_and_separate_runs_add_up() -> Result<()> {
+    let out = empty_folder("bench-cost")?;
+    measure(&out, "cpu")?;
+    let results = measure(&out, "closed silent idle")?;
+    for suite in ["cpu", "closed", "silent"] {
+        figures(&results, suite, "CPU per check", 3)?;
+        figures(&results, suite, "Memory", 3)?;
+        for rate in figures(&results, suite, "Checks at the backends", 3)? {
+            assert!(rate <= 2.0 * BACKENDS, "{suite}: {rate} checks a second");
+        }
+    }
+    for busy in figures(&results, "idle", "Core busy", 3)? {
+        assert!(busy < 110.0, "the core was {busy}% busy");
+    }
+    let table = fs::read_to_string(out.join("results.md"))?;
+    assert!(
+        table.contains("## cpu") && table.contains("## silent"),
+        "{table}"
+    );
+    let plot = fs::read_to_string(out.join("results.svg"))?;
+    assert_eq!(plot.matches(">HAProxy<").count(), 2, "{plot}");
+    Ok(())
+}
+
+#[test]
+fn reactions_and_round_trips_are_timed() -> Result<()> {
+    let results = measure(&empty_folder("bench-time")?, "start withdraw death rtt")?;
+    figures(&results, "start", "Start to all selected", 2)?;
+    figures(&results, "withdraw", "Withdrawn to out", 3)?;
+    figures(&results, "death", "Death to all 3 out", 2)?;
+    figures(&results, "rtt", "Reported", 2)?;
+    figures(&results, "rtt", "Captured", 2)?;
+    Ok(())
+}
+
+#[test]
+fn the_responder_answers_both_evpulse_and_haproxy() -> Result<()> {
+    let results = measure(&empty_folder("bench-rate")?, "rate")?;
+    figures(&results, "rate", "Highest rate", 2)?;
+    Ok(())
+}
+
+#[test]
+fn many_monitors_and_tenants_are_measured() -> Result<()> {
+    let results = measure(&empty_folder("bench-scale")?, "scale lateness tenants")?;
+    figures(&results, "scale", "CPU per check", 3)?;
+    figures(&results, "lateness", "No probe later than", 6)?;
+    figures(&results, "tenants", "Descriptors", 2)?;
+    Ok(())
+}
+
+#[test]
+fn a_checker_that_gets_results_wrong_or_does_without_xdp_fails_the_benchmark() -> Result<()> {
+    let out = empty_folder("bench-wrong")?;
+    let wrapper = out.join("evpulse");
+    let real = evpulse_lab::evpulse_binary()?;
+    // It spoils the config: closed ports for one contender, and no XDP for the other.
+    let script = format!(
+        r#"#!/bin/sh
+        if [ "$5" = run ]; then
+            sed -i 's/:80"/:81"/' "$7"
+            grep -q direct "$7" || printf '[dataplane]\nxdp_mode = "off"\n' >>"$7"
+        fi
+        exec '{}' "$@""#,
+        real.display()
+    );
+    // A file that this process had open for writing could be busy when it is run.
+    fs::write(out.join("script"), script)?;
+    Command::new("install")
+        .arg(out.join("script"))
+        .arg(&wrapper)
+        .status()?;
+
+    for (contender, cause) in [("direct", "16 false results"), ("port", "by native XDP")] {
+        let mut command = bench(&out, &format!("cpu --only {contender}"));
+        let output = command.env("EVPULSE_BIN", &wrapper).output()?;
+        assert_eq!(output.status.code(), Some(1));
+        assert!(complaint(&output).contains(cause), "{}", complaint(&output));
+    }
+    assert!(!out.join("results.json").exists());
+    Ok(())
+}
