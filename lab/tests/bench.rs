@@ -36,10 +36,10 @@ fn measure(out: &Path, args: &str) -> Result<Value> {
     )?)?)
 }
 
-/// Checks that a suite has `count` figures whose measure starts so, and that all are positive.
+/// Checks that a suite has `count` figures of this measure, and that all are positive.
 fn figures(results: &Value, suite: &str, measure: &str, count: usize) -> Result<Vec<f64>> {
     let rows = results[suite]["rows"].as_array().context("no rows")?.iter();
-    let named = |row: &&Value| (row["measure"].as_str()).is_some_and(|it| it.starts_with(measure));
+    let named = |row: &&Value| row["measure"] == measure;
     let medians = rows.filter(named).filter_map(|row| row["median"].as_f64());
     let medians: Vec<_> = medians.collect();
     ensure!(
@@ -78,17 +78,22 @@ fn every_contender_is_measured_and_separate_runs_add_up() -> Result<()> {
 fn reactions_and_round_trips_are_timed() -> Result<()> {
     let results = measure(&empty_folder("bench-time")?, "start withdraw death rtt")?;
     figures(&results, "start", "Start to all selected", 2)?;
-    figures(&results, "withdraw", "Withdrawn to out", 3)?;
+    figures(
+        &results,
+        "withdraw",
+        "Withdrawn to out, 99th percentile of 4",
+        1,
+    )?;
     figures(&results, "death", "Death to all 3 out", 2)?;
-    figures(&results, "rtt", "Reported", 2)?;
-    figures(&results, "rtt", "Captured", 2)?;
+    figures(&results, "rtt", "Reported, median", 2)?;
+    figures(&results, "rtt", "Captured, median", 2)?;
     Ok(())
 }
 
 #[test]
 fn the_responder_answers_both_evpulse_and_haproxy() -> Result<()> {
     let results = measure(&empty_folder("bench-rate")?, "rate")?;
-    figures(&results, "rate", "Highest rate", 2)?;
+    figures(&results, "rate", "Highest rate on one core", 2)?;
     Ok(())
 }
 

@@ -105,11 +105,11 @@ pub fn run(options: Options) -> Result<()> {
             rows: Vec::new(),
         };
         let outcome = bench.run(suite, &mut sheet);
-        bench.progress.suspend(|| match &outcome {
-            Ok(()) => println!("{}", sheet.markdown(suite)),
-            Err(error) => eprintln!("error: {}: {error:#}", suite.name()),
-        });
-        if outcome.is_err() {
+        if !sheet.rows.is_empty() {
+            (bench.progress).suspend(|| println!("{}", sheet.markdown(suite)));
+        }
+        if let Err(error) = outcome {
+            bench.note(&format!("error: {}: {error:#}\n", suite.name()));
             failed.push(suite.name());
         } else if !sheet.rows.is_empty() {
             results.0.insert(suite, sheet);

@@ -11,7 +11,7 @@ use crate::bench::farm::{CLOSED_PORT, HOMES, OPEN_PORT, SILENT_PORT};
 use crate::bench::results::{Measure, Sheet, figure};
 use crate::bench::trial::{Trial, Window};
 use crate::bench::{Bench, CHECKER};
-use crate::plan::{self, Family};
+use crate::plan::{self, Family, Mac};
 use crate::{PATIENCE, pool_config, wait_until};
 
 const MEGABYTE: f64 = 1e6;
@@ -109,8 +109,13 @@ pub fn of_tenants(bench: &Bench, sheet: &mut Sheet) -> Result<()> {
 fn add_tenants(bench: &Bench, vnis: &[u32]) -> Result<()> {
     bench.show("adding tenants");
     let [checker, home] = [CHECKER, HOMES[0]].map(|number| bench.lab.host(number));
-    checker.add_tenants(vnis)?;
-    home.add_tenants(vnis)?;
+    bench.lab.add_tenants(vnis, &[CHECKER, home.number()])?;
+    // FRR misses an address that comes before it has taken in the address's VNI.
+    wait_until("the tenants' VTEPs", 3 * PATIENCE, || {
+        let rows = checker.netns().bridge("fdb show")?;
+        let floods = |vni| rows.contains(&format!("{} dev {} ", Mac([0; 6]), checker.vxlan(vni)));
+        Ok(vnis.iter().copied().all(floods))
+    })?;
     let ip = plan::svi_ip(Family::V4, home.number());
     let address = |&vni| plan::add_tenant_address(ip, &home.bridge(vni));
     (home.netns()).ip(&vnis.iter().map(address).collect::<String>())?;
