@@ -14,6 +14,7 @@ pub use filter::{
     Rejected, pin_dir,
 };
 pub use nic::receive_queues;
+pub use nic::survey::{NicSurvey, XdpFeatures};
 pub use process::{keep_heap_small, missing_capabilities, other_xdp_users, release_free_memory};
 pub use socket::{Socket, SocketOptions};
 pub use tap::Tap;

@@ -1,5 +1,7 @@
 //! Questions about a network interface. None goes to /sys, which may show another namespace.
 
+pub mod survey;
+
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::{io, iter, mem};
 

@@ -38,9 +38,10 @@ impl Args {
     }
 }
 
-fn write_event(out: &mut dyn Write, event: &Event) -> io::Result<()> {
-    let text = match &event.news {
-        News::Heartbeat { healthy: true } => return Ok(()),
+/// One line with styles, unless there is nothing to say.
+pub fn describe(news: &News) -> Option<String> {
+    Some(match news {
+        News::Heartbeat { healthy: true } => return None,
         News::Heartbeat { .. } => format!("{BAD}the probe loop is making no progress{BAD:#}"),
         News::Snapshot { status } => {
             let backends = || status.pools.iter().flat_map(|pool| &pool.backends);
@@ -72,6 +73,12 @@ fn write_event(out: &mut dyn Write, event: &Event) -> io::Result<()> {
             let was = was.unwrap_or_default();
             format!("pool {pool}: {}{was}", standing(backend))
         }
+    })
+}
+
+fn write_event(out: &mut dyn Write, event: &Event) -> io::Result<()> {
+    let Some(text) = describe(&event.news) else {
+        return Ok(());
     };
     let (millis, seconds) = (event.time_ms % 1000, event.time_ms / 1000);
     let [hours, minutes, seconds] = [seconds / 3600 % 24, seconds / 60 % 60, seconds % 60];

@@ -4,11 +4,14 @@ mod change;
 mod cleanup;
 mod client;
 mod columns;
+mod doctor;
 mod events;
 mod explain;
+mod manual;
 mod probe;
 mod run;
 mod status;
+mod top;
 mod validate;
 
 use std::io::{self, BufWriter, Write};
@@ -65,6 +68,7 @@ enum Command {
     Run(run::Args),
     Validate(validate::Args),
     Status(status::Args),
+    Top(top::Args),
     Events(events::Args),
     Explain(explain::Args),
     Probe(probe::Args),
@@ -76,6 +80,9 @@ enum Command {
     /// Let a drained backend be selected again
     Undrain(change::Drain),
     Cleanup(cleanup::Args),
+    Doctor(doctor::Args),
+    Completions(manual::Completions),
+    Manual(manual::Manual),
 }
 
 pub fn main() -> ExitCode {
@@ -84,6 +91,7 @@ pub fn main() -> ExitCode {
         Command::Run(args) => args.execute(&dirs),
         Command::Validate(args) => args.execute(),
         Command::Status(args) => args.execute(&dirs),
+        Command::Top(args) => args.execute(&dirs),
         Command::Events(args) => args.execute(&dirs),
         Command::Explain(args) => args.execute(&dirs),
         Command::Probe(args) => args.execute(&dirs),
@@ -93,6 +101,9 @@ pub fn main() -> ExitCode {
         Command::Drain(args) => args.execute(&dirs, "/v1/drain"),
         Command::Undrain(args) => args.execute(&dirs, "/v1/undrain"),
         Command::Cleanup(args) => args.execute(&dirs),
+        Command::Doctor(args) => args.execute(&dirs),
+        Command::Completions(args) => args.execute(),
+        Command::Manual(args) => args.execute(),
     };
     let Err(error) = outcome else {
         return ExitCode::SUCCESS;

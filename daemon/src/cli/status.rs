@@ -191,7 +191,7 @@ pub fn round_trip(micros: u64) -> String {
     }
 }
 
-fn age(millis: u64) -> String {
+pub fn age(millis: u64) -> String {
     match millis / 1000 {
         seconds @ 0..60 => format!("{seconds}.{}s", millis % 1000 / 100),
         seconds @ 60..3600 => format!("{}m{:02}s", seconds / 60, seconds % 60),

@@ -4,6 +4,7 @@ mod api;
 mod commands;
 mod config;
 mod limits;
+mod manual;
 mod problems;
 
 use std::fs;

@@ -133,7 +133,7 @@ fn explain_refusal(nic: u32, action: &str, error: &io::Error) -> Error {
     match (error.raw_os_error(), nic::xdp_program(nic)) {
         (Some(libc::EBUSY | libc::EEXIST), Ok(Some(id))) => Error::Occupied {
             nic: nic::label(nic),
-            name: program_name(id).unwrap_or_else(|| "of unknown name".to_owned()),
+            name: nic::survey::program_name(id).unwrap_or_else(|| "of unknown name".to_owned()),
             id,
         },
         (Some(libc::EOPNOTSUPP), _) => Error::Unsupported {
@@ -143,14 +143,4 @@ fn explain_refusal(nic: u32, action: &str, error: &io::Error) -> Error {
         (_, Err(lookup)) => Error::system(action, &lookup),
         _ => Error::system(action, error),
     }
-}
-
-/// Only CAP_SYS_ADMIN may look at someone else's program.
-fn program_name(id: u32) -> Option<String> {
-    let mut programs = aya::programs::loaded_programs().flatten();
-    let program = programs.find(|program| program.id() == id)?;
-    program
-        .name_as_str()
-        .filter(|name| !name.is_empty())
-        .map(str::to_owned)
 }

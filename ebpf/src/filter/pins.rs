@@ -24,8 +24,10 @@ fn is_on_bpffs(path: &Path) -> bool {
 /// Where the daemon called `name` keeps its pins, if /sys/fs/bpf is a bpffs.
 ///
 /// Interface indices mean nothing outside their network namespace, so each has its own folder.
+/// Only root may write to the top of a bpffs, so a folder `evpulse` is used if one was made there.
 pub fn pin_dir(name: &str) -> Option<PathBuf> {
-    let root = Path::new("/sys/fs/bpf");
+    let root = ["/sys/fs/bpf/evpulse", "/sys/fs/bpf"].map(Path::new);
+    let root = root.into_iter().find(|root| root.is_dir())?;
     let namespace = fs::metadata("/proc/thread-self/ns/net").ok()?.ino();
     // bpffs allows no dot in a name.
     let name = name.replace(['.', '/'], "_");

@@ -1,0 +1,225 @@
+//! The checks of each tenant: its devices, its source, and the ways to its VTEPs.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::Context;
+use evpulse_engine::{Source, Vni};
+use evpulse_netlink::{Error, Fabric, Nic, SegmentError, View, port_name};
+
+use super::report::{Check, Level, Report};
+use super::{Patient, SEE_LOG};
+use crate::cli::counted;
+use crate::config::XdpMode;
+use crate::status::{SourceState, TenantStatus};
+
+/// For the kernel to list the tenants' rows.
+const PATIENCE: Duration = Duration::from_secs(30);
+const RESERVE: &str = "give the tenant a source MAC and addresses that nothing else has, \
+                       this host included, and one source for each host";
+
+/// A tenant that this host checks, as the config and the daemon have it.
+struct Tenant<'a> {
+    name: &'a str,
+    vni: Vni,
+    source: Option<Source>,
+    live: Option<&'a TenantStatus>,
+}
+
+fn tenants(patient: &Patient) -> Vec<Tenant<'_>> {
+    let live = patient.status.iter().flat_map(|status| &status.tenants);
+    let live = live.filter(|tenant| tenant.source != SourceState::NotOwner);
+    let live: BTreeMap<_, _> = live.map(|tenant| (tenant.vni, tenant)).collect();
+    let tenant = |name, vni, source| Tenant {
+        name,
+        vni,
+        source,
+        live: live.get(&vni).copied(),
+    };
+    let Some(config) = &patient.config else {
+        let running = live.values();
+        return running.map(|it| tenant(&it.name, it.vni, None)).collect();
+    };
+    let own = config.tenants.iter().filter(|it| it.source.is_some());
+    own.map(|it| tenant(&it.name, it.vni, it.source)).collect()
+}
+
+/// Gives the NICs that face the fabric.
+pub async fn examine(
+    patient: &Patient,
+    run_dir: &Path,
+    report: &mut Report,
+) -> anyhow::Result<Vec<Nic>> {
+    let tenants = tenants(patient);
+    let owner = run_dir.canonicalize().unwrap_or_else(|_| run_dir.into());
+    let mut fabric = Fabric::open(&owner.to_string_lossy()).await?;
+    fabric.watch(tenants.iter().map(|tenant| tenant.vni));
+    let unread = |view: &View, vni| matches!(view.segment(vni), Err(SegmentError::NotRead(_)));
+    let read = async {
+        while tenants.iter().any(|it| unread(fabric.view(), it.vni)) {
+            fabric.changed().await;
+        }
+    };
+    let read = tokio::time::timeout(PATIENCE, read).await;
+    read.context("cannot read the kernel's tables")?;
+
+    let view = fabric.view();
+    if tenants.is_empty() {
+        let remedy = "give a config with a tenant for this host: --config FILE";
+        report.add(Check::Devices, Level::Skipped, "there is no tenant", remedy);
+    }
+    if !patient.running && !view.ports().is_empty() {
+        let ports = counted(view.ports().len(), "monitor port");
+        let message = format!("a daemon that has stopped left {ports}");
+        let remedy = "start it again, or run `evpulse cleanup`";
+        report.add(Check::Devices, Level::Warning, message, remedy);
+    }
+    let mut vteps = BTreeMap::new();
+    for tenant in &tenants {
+        if devices(tenant, view, report) {
+            source(tenant, view, report);
+            let local = view.segment(tenant.vni).ok().and_then(|it| it.local);
+            let known = view.known_vteps(tenant.vni);
+            vteps.extend(known.iter().map(|&vtep| (vtep, local)));
+        }
+    }
+    Ok(uplinks(patient, &fabric, vteps, report).await)
+}
+
+/// Whether the tenant has a usable bridge and VXLAN device.
+fn devices(tenant: &Tenant, view: &View, report: &mut Report) -> bool {
+    let (name, vni) = (tenant.name, tenant.vni);
+    let mut fault = |level, what: String, remedy: &str| {
+        let message = format!("tenant {name}: {what}");
+        report.add(Check::Devices, level, message, remedy);
+    };
+    let segment = match view.segment(vni) {
+        Ok(segment) => segment,
+        Err(error) => {
+            fault(Level::Broken, error.to_string(), &segment_remedy(&error));
+            return false;
+        }
+    };
+    let port = port_name(vni);
+    if view.is_foreign(&port) {
+        let what = format!("{port} exists, and is not this daemon's monitor port");
+        let remedy = "if another evpulse made it, give that one's --run-dir; else rename it";
+        fault(Level::Broken, what, remedy);
+    }
+    let vteps = view.known_vteps(vni).len();
+    if vteps == 0 {
+        let what = format!("{} knows no other VTEP", segment.vxlan.name);
+        let remedy = "check that the BGP sessions are up and that the VNI is advertised \
+                      (FRR: `show evpn vni`)";
+        fault(Level::Warning, what, remedy);
+    } else {
+        let (vxlan, bridge) = (&segment.vxlan.name, &segment.bridge.name);
+        let vteps = counted(vteps, "other VTEP");
+        let message = format!("tenant {name}: VNI {vni} is {vxlan} in {bridge}, with {vteps}");
+        report.ok(Check::Devices, message);
+    }
+    true
+}
+
+fn segment_remedy(error: &SegmentError) -> String {
+    match error {
+        SegmentError::NoDevice { vni, .. } => {
+            format!("correct `vni`, or make a bridge with a VXLAN device for VNI {vni}")
+        }
+        SegmentError::NoBridge(vxlan) => format!("run `ip link set {vxlan} master BRIDGE`"),
+        SegmentError::NoVlan { vxlan, .. } => {
+            format!("run `bridge vlan add dev {vxlan} vid VLAN pvid untagged`")
+        }
+        SegmentError::Down(device) => format!("run `ip link set {device} up`"),
+        SegmentError::NotRead(_) => "try again".to_owned(),
+    }
+}
+
+fn source(tenant: &Tenant, view: &View, report: &mut Report) {
+    let about = |what: &str| format!("tenant {}: {what}", tenant.name);
+    if let Some(holder) = (tenant.source).and_then(|source| view.holder(tenant.vni, &source)) {
+        let message = about(&holder.to_string());
+        return report.add(Check::Source, Level::Broken, message, RESERVE);
+    }
+    let Some(live) = tenant.live else {
+        let message = about("the kernel's tables show no other holder");
+        return report.ok(Check::Source, message);
+    };
+    let state = live.source.to_string();
+    let message = about(live.problem.as_deref().unwrap_or(&state));
+    match (live.source, &live.problem) {
+        (SourceState::Conflict, _) => report.add(Check::Source, Level::Broken, message, RESERVE),
+        (SourceState::Waiting, Some(_)) => {
+            report.add(Check::Source, Level::Broken, message, SEE_LOG);
+        }
+        (SourceState::Waiting, None) => {
+            report.add(Check::Source, Level::Warning, message, "try again shortly");
+        }
+        _ => report.ok(Check::Source, message),
+    }
+}
+
+/// `vteps` has this host's own address towards each.
+async fn uplinks(
+    patient: &Patient,
+    fabric: &Fabric,
+    vteps: BTreeMap<IpAddr, Option<IpAddr>>,
+    report: &mut Report,
+) -> Vec<Nic> {
+    let (mut routed, mut failures) = (Vec::new(), BTreeSet::new());
+    let mut unusable = BTreeMap::new();
+    for (vtep, local) in vteps {
+        match fabric.kernel().route(vtep, local).await {
+            Ok(route) if !route.nics.is_empty() => routed.extend(route.nics),
+            Err(Error::Uplink { name, reason }) => {
+                unusable.insert(name, reason);
+            }
+            Ok(_) => failures.extend([format!("there is no route to VTEP {vtep}")]),
+            Err(error) => failures.extend([error.to_string()]),
+        }
+    }
+    for failure in failures {
+        let cut_off = routed.is_empty() && unusable.is_empty();
+        let level = if cut_off {
+            Level::Broken
+        } else {
+            Level::Warning
+        };
+        let remedy = "check the underlay: `ip route get VTEP`";
+        report.add(Check::Devices, level, failure, remedy);
+    }
+
+    let configured = patient
+        .config
+        .iter()
+        .flat_map(|it| &it.dataplane.interfaces);
+    let mut names: Vec<_> = configured.collect();
+    if names.is_empty() && patient.xdp_mode() != XdpMode::Off {
+        for (name, reason) in unusable {
+            let remedy = "name the NICs that face the fabric in dataplane.interfaces";
+            report.add(
+                Check::Xdp,
+                patient.without_xdp(),
+                Error::Uplink { name, reason },
+                remedy,
+            );
+        }
+    }
+    let mut nics = if names.is_empty() { routed } else { Vec::new() };
+    let live = patient.status.iter().flat_map(|status| &status.nics);
+    names.extend(live.map(|nic| &nic.name));
+    for name in names {
+        match fabric.view().nics(name) {
+            Ok(below) => nics.extend(below),
+            Err(error) => {
+                let remedy = "correct dataplane.interfaces, or leave it out";
+                report.add(Check::Devices, patient.without_xdp(), error, remedy);
+            }
+        }
+    }
+    nics.sort_by_key(|nic| nic.index);
+    nics.dedup();
+    nics
+}

@@ -1,0 +1,147 @@
+//! The checks of the host as a whole: kernel, privileges, conntrack, and what nftables needs.
+
+use std::fs::{self, File};
+use std::io::ErrorKind;
+
+use evpulse_ebpf::{Filter, missing_capabilities, pin_dir};
+use rustix::io::Errno;
+use rustix::net::{AddressFamily, SocketType, socket};
+
+use super::Patient;
+use super::report::{Check, Level, Report};
+use crate::config::{Config, XdpMode};
+use crate::output::nftables::{nft, routing};
+
+/// The share of the conntrack table, in percent, from which it is a warning and a fault.
+const CROWDED: u64 = 75;
+const FULL: u64 = 95;
+
+pub fn examine(patient: &Patient, report: &mut Report) {
+    let release = rustix::system::uname();
+    let release = release.release().to_string_lossy();
+    report.ok(Check::Kernel, format!("Linux {release}"));
+    privileges(patient, report);
+    if !patient.running {
+        tun(report);
+    }
+    if patient.xdp_mode() != XdpMode::Off {
+        xdp(patient, report);
+    }
+    conntrack(patient, report);
+    // A daemon reports on its own outputs.
+    if let (Some(config), None) = (&patient.config, &patient.status)
+        && config.outputs.nftables.is_some()
+    {
+        nftables(config, report);
+    }
+}
+
+fn privileges(patient: &Patient, report: &mut Report) {
+    let missing = missing_capabilities(patient.xdp_mode() != XdpMode::Off);
+    if missing.is_empty() {
+        return report.ok(Check::Privileges, "this user has the needed capabilities");
+    }
+    let (level, remedy) = match missing_capabilities(false).is_empty() {
+        _ if patient.running => (Level::Skipped, "run doctor with sudo to try the kernel too"),
+        true => (patient.without_xdp(), "grant them, or do without XDP"),
+        false => (
+            Level::Broken,
+            "use sudo; the packaged service is granted them by its unit",
+        ),
+    };
+    let message = format!("this user lacks {}", missing.join(", "));
+    report.add(Check::Privileges, level, message, remedy);
+}
+
+fn tun(report: &mut Report) {
+    let opened = File::options().read(true).write(true).open("/dev/net/tun");
+    if let Err(error) = opened {
+        let remedy = match error.kind() {
+            ErrorKind::PermissionDenied => "give it the usual mode: `chmod 666 /dev/net/tun`",
+            _ => "run `modprobe tun`; in a container, pass the device in",
+        };
+        let message = format!("monitor ports need /dev/net/tun: {error}");
+        report.add(Check::Kernel, Level::Broken, message, remedy);
+    }
+}
+
+fn xdp(patient: &Patient, report: &mut Report) {
+    if !missing_capabilities(true).is_empty() {
+        return;
+    }
+    let sockets = socket(AddressFamily::XDP, SocketType::RAW, None);
+    let sockets = sockets.map_err(|error: Errno| format!("cannot open an AF_XDP socket: {error}"));
+    match sockets.and_then(|_| Filter::load(None).map_err(|error| error.to_string())) {
+        Ok(_) => report.ok(Check::Kernel, "it takes the XDP filter and has AF_XDP"),
+        Err(message) => {
+            let remedy = "use Linux 5.18 or later with CONFIG_XDP_SOCKETS, \
+                          or set dataplane.xdp_mode = \"off\"";
+            report.add(Check::Kernel, patient.without_xdp(), message, remedy);
+        }
+    }
+    if pin_dir("").is_none() {
+        let message = "/sys/fs/bpf is no bpffs, so a restart detaches the filter, \
+                       which resets some NICs";
+        let remedy = "run `mount -t bpf bpf /sys/fs/bpf`";
+        report.add(Check::Kernel, Level::Warning, message, remedy);
+    }
+}
+
+fn sysctl(name: &str) -> Option<u64> {
+    let path = format!("/proc/sys/{}", name.replace('.', "/"));
+    fs::read_to_string(path).ok()?.trim().parse().ok()
+}
+
+fn conntrack(patient: &Patient, report: &mut Report) {
+    const MAX: &str = "net.netfilter.nf_conntrack_max";
+    let (Some(count), Some(max)) = (sysctl("net.netfilter.nf_conntrack_count"), sysctl(MAX)) else {
+        return report.ok(Check::Conntrack, "not loaded");
+    };
+    let message = format!("{count} of {max} entries are in use");
+    let remedy = format!(
+        "a full table drops probes and new connections: raise {MAX}, \
+         or exempt VXLAN's UDP port with a `notrack` rule"
+    );
+    // A limit of zero is none.
+    match (count * 100).checked_div(max).unwrap_or(0) {
+        FULL.. => report.add(Check::Conntrack, Level::Broken, message, &remedy),
+        CROWDED.. => report.add(Check::Conntrack, Level::Warning, message, &remedy),
+        _ => report.ok(Check::Conntrack, message),
+    }
+
+    let config = patient.config.as_ref();
+    let mut outputs = patient.status.iter().flat_map(|status| &status.outputs);
+    let balances = config.is_some_and(|config| config.outputs.nftables.is_some())
+        || outputs.any(|output| output.name == "nftables");
+    let switches = ["iptables", "ip6tables"].map(|it| format!("net.bridge.bridge-nf-call-{it}"));
+    let on = switches.iter().filter(|name| sysctl(name) == Some(1));
+    let off: Vec<_> = on.map(|name| format!("{name}=0")).collect();
+    // With nothing tracked, no rule has turned conntrack on in this namespace.
+    if !off.is_empty() && (balances || count > 0) {
+        let mut message =
+            "bridge netfilter is on, so probes through a bridge are tracked".to_owned();
+        if balances {
+            message += ", and clients inside a tenant cannot reach its frontends";
+        }
+        let remedy = format!("unless a firewall needs it: `sysctl {}`", off.join(" "));
+        report.add(Check::Conntrack, Level::Warning, message, &remedy);
+    }
+}
+
+fn nftables(config: &Config, report: &mut Report) {
+    if missing_capabilities(false).is_empty() {
+        match nft::run("list tables\n") {
+            Ok(()) => report.ok(Check::Outputs, "nft works"),
+            Err(error) => {
+                let remedy = "install nftables 1.0.6 or later, on a kernel with CONFIG_NF_TABLES";
+                report.add(Check::Outputs, Level::Broken, format!("{error:#}"), remedy);
+            }
+        }
+    }
+    let unreadable = |error| vec![format!("cannot read the routes: {error}")];
+    for warning in routing::warnings(config).unwrap_or_else(unreadable) {
+        let whole = (warning.as_str(), "see docs/nftables.md");
+        let (message, remedy) = warning.rsplit_once("; ").unwrap_or(whole);
+        report.add(Check::Outputs, Level::Warning, message, remedy);
+    }
+}

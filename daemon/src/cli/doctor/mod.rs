@@ -1,0 +1,144 @@
+//! `evpulse doctor`. It only looks: the filter that it loads is attached to nothing.
+
+mod fabric;
+mod host;
+mod nics;
+mod report;
+
+use std::io::ErrorKind;
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+
+use anyhow::ensure;
+use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
+
+use self::report::{Check, Level, Report};
+use super::client::Client;
+use super::{Dirs, counted, print, print_json};
+use crate::api::socket_path;
+use crate::config::{self, Config, XdpMode};
+use crate::status::Status;
+
+const PACKAGED_CONFIG: &str = "/etc/evpulse/evpulse.toml";
+const SEE_LOG: &str = "see the daemon's log: `journalctl -u evpulse`";
+
+/// Check this host for what would stop evpulse, and say what to do
+///
+/// It looks at the kernel, privileges, devices, sources, XDP, queues and conntrack, with or without
+/// a running daemon, and changes nothing. The exit status is 1 if something is broken; a warning
+/// leaves it 0.
+#[derive(Debug, clap::Args)]
+#[command(after_help = "\
+Examples:
+  sudo evpulse doctor
+  sudo evpulse doctor --config new.toml
+  sudo evpulse doctor --json | jq '.findings[] | select(.level != \"ok\")'")]
+pub struct Args {
+    /// The config to check the host against [default: the running daemon's tenants, or else
+    /// /etc/evpulse/evpulse.toml]
+    #[arg(short, long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Print JSON instead of text
+    #[arg(long)]
+    json: bool,
+}
+
+/// What is known of how evpulse runs here, or is meant to.
+struct Patient {
+    config: Option<Config>,
+    /// Whether a daemon listens, even if it did not give its `status`.
+    running: bool,
+    status: Option<Status>,
+}
+
+impl Patient {
+    fn xdp_mode(&self) -> XdpMode {
+        let config = self.config.as_ref();
+        config.map_or(XdpMode::Auto, |config| config.dataplane.xdp_mode)
+    }
+
+    /// How bad it is to have no XDP: `auto` takes replies at the monitor port instead.
+    fn without_xdp(&self) -> Level {
+        match self.xdp_mode() {
+            XdpMode::Native | XdpMode::Generic => Level::Broken,
+            XdpMode::Auto | XdpMode::Off => Level::Warning,
+        }
+    }
+}
+
+impl Args {
+    pub fn execute(self, dirs: &Dirs) -> anyhow::Result<()> {
+        let mut report = Report::default();
+        let (running, status) = ask_daemon(&dirs.run_dir, &mut report);
+        let packaged = Some(Path::new(PACKAGED_CONFIG));
+        let packaged = packaged.filter(|path| status.is_none() && path.exists());
+        let config = self.config.as_deref().or(packaged);
+        let patient = Patient {
+            config: config.map(config::load).transpose()?,
+            running,
+            status,
+        };
+        host::examine(&patient, &mut report);
+        give_up_net_admin()?;
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .build()?;
+        let uplinks = runtime.block_on(fabric::examine(&patient, &dirs.run_dir, &mut report))?;
+        nics::examine(&patient, &uplinks, &mut report);
+
+        report.sort();
+        match self.json {
+            true => print_json(&report)?,
+            false => print(|out| report.write(out))?,
+        }
+        let broken = report.count(Level::Broken);
+        ensure!(broken == 0, "{} must be mended", counted(broken, "fault"));
+        Ok(())
+    }
+}
+
+/// Whether a daemon listens, and its status.
+fn ask_daemon(run_dir: &Path, report: &mut Report) -> (bool, Option<Status>) {
+    let refusal = UnixStream::connect(socket_path(run_dir)).err();
+    let refusal = refusal.map(|error| error.kind());
+    if let Some(ErrorKind::NotFound | ErrorKind::ConnectionRefused) = refusal {
+        let message = format!("none is running in {}", run_dir.display());
+        let remedy = "start it, or give its --run-dir";
+        report.add(Check::Daemon, Level::Skipped, message, remedy);
+        return (false, None);
+    }
+    let status: Status = match Client::new(run_dir).get("/v1/status", &()) {
+        Ok(status) => status,
+        Err(error) => {
+            let (level, remedy) = match refusal {
+                Some(ErrorKind::PermissionDenied) => (Level::Skipped, "run doctor with sudo"),
+                _ => (Level::Broken, SEE_LOG),
+            };
+            report.add(Check::Daemon, level, format!("{error:#}"), remedy);
+            return (true, None);
+        }
+    };
+    let tenants = counted(status.tenants.len(), "tenant");
+    let pools = counted(status.pools.len(), "pool");
+    report.ok(Check::Daemon, format!("running with {tenants} and {pools}"));
+    for warning in &status.warnings {
+        report.add(Check::Daemon, Level::Warning, warning, SEE_LOG);
+    }
+    for output in &status.outputs {
+        match &output.error {
+            Some(error) => {
+                let message = format!("{}: {error}", output.name);
+                report.add(Check::Outputs, Level::Broken, message, SEE_LOG);
+            }
+            None => report.ok(Check::Outputs, format!("{} is written", output.name)),
+        }
+    }
+    (true, Some(status))
+}
+
+/// Looking up a route would otherwise have the kernel resolve its next hop.
+fn give_up_net_admin() -> anyhow::Result<()> {
+    let mut held = capabilities(None)?;
+    held.effective.remove(CapabilitySet::NET_ADMIN);
+    Ok(set_capabilities(None, held)?)
+}
