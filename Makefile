@@ -13,11 +13,11 @@ LAB := $(AS_ROOT) --quiet --locked --bin evpulse-lab
 SCRIPTS = $(shell grep -rlE --exclude='*.rs' --exclude='*.md' '^.(!.*[/ ]| shellcheck shell=)(ba)?sh$$' \
 	.ci $(filter-out target,$(wildcard *)))
 
-.PHONY: help deps demo test lint bench
+.PHONY: help deps demo test lint bench deb test-install
 .NOTPARALLEL:
 
 help: ## List these targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-8s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-13s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
 
 deps: ## Install the packages that are missing (Debian, Ubuntu)
 	@scripts/install-deps
@@ -38,3 +38,10 @@ lint: deps ## Run rustfmt, clippy and shellcheck, and clang with -Wall -Werror
 bench: deps ## Measure a release build beside HAProxy; ARGS=--help lists the options
 	cargo build --locked --workspace --bins --release
 	@cargo run $(LAB) --release -- bench $(ARGS)
+
+deb: deps ## Build a Debian package in target/debian
+	cargo build --locked --release --bin evpulse
+	@scripts/build-deb $(or $(CARGO_TARGET_DIR),target)/release/evpulse target/debian
+
+test-install: deps ## Test `cargo install` of the last commit, and the package under systemd
+	scripts/test-install $(ARGS)
