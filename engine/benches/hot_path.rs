@@ -146,7 +146,7 @@ impl Rig {
         let mut ring = Ring::default();
         prober.apply(Plan::Tenant(VNI, Box::new(tenant)), now, &mut ring);
         prober.apply(Plan::Route(REMOTE.into(), Some(route)), now, &mut ring);
-        for order in board.orders() {
+        for order in board.orders(now) {
             if let Order::Plan(plan) = order {
                 prober.apply(plan, now, &mut ring);
             }
