@@ -126,7 +126,7 @@ fn the_package_serves_from_installation_to_removal() -> Result<()> {
     machine.run("systemctl start evpulse; dpkg --purge evpulse")?;
     ensure!(!site.has_filter()?, "the filter was left");
     let left = machine.run(
-        "ip -br link; nft list tables; ls /run /etc /var/lib /sys/fs/bpf /etc/systemd/system/*/",
+        "ip -br link; nft list tables; ls /run /etc /var/lib /sys/fs/bpf; ls -R /etc/systemd",
     )?;
     let left: Vec<_> = left.lines().filter(|line| line.contains("evp")).collect();
     ensure!(left == ["evpulse.deb"], "{left:?}");
