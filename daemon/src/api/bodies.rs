@@ -9,8 +9,7 @@ use serde_json::value::RawValue;
 use crate::config::{ConfigErrors, Kind};
 
 /// The body of every answer that is not a success.
-#[derive(Debug, Serialize, Deserialize, thiserror::Error)]
-#[error("{error}")]
+#[derive(Debug, Serialize, Deserialize)]
 pub struct ErrorBody {
     pub error: String,
     /// What is wrong with a config.

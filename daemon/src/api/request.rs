@@ -150,7 +150,8 @@ pub fn pools_named(
 }
 
 /// A request that was not carried out.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("{}", body.error)]
 pub struct Failure {
     pub status: StatusCode,
     pub body: ErrorBody,

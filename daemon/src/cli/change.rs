@@ -9,7 +9,7 @@ use serde_json::json;
 
 use super::client::{self, Client};
 use super::{Dirs, print, print_json};
-use crate::api::{self, ErrorBody, MAX_BODY_BYTES, Outcome, Selector};
+use crate::api::{self, Failure, MAX_BODY_BYTES, Outcome, Selector};
 use crate::config::Kind;
 
 #[derive(Debug, clap::Args)]
@@ -25,8 +25,8 @@ impl Report {
             match &outcome {
                 Ok(outcome) => return print_json(outcome),
                 Err(error) => error
-                    .downcast_ref::<ErrorBody>()
-                    .map_or(Ok(()), print_json)?,
+                    .downcast_ref::<Failure>()
+                    .map_or(Ok(()), |it| print_json(&it.body))?,
             }
         }
         let outcome = outcome?;
@@ -80,11 +80,15 @@ pub struct Apply {
 
 impl Apply {
     pub fn execute(self, dirs: &Dirs) -> anyhow::Result<()> {
-        let name = self.file.display().to_string();
+        let piped = self.file.as_os_str() == "-";
+        let name = match piped {
+            true => "standard input".to_owned(),
+            false => self.file.display().to_string(),
+        };
         let read = || {
-            let input: Box<dyn Read> = match name.as_str() {
-                "-" => Box::new(io::stdin()),
-                _ => Box::new(File::open(&self.file)?),
+            let input: Box<dyn Read> = match piped {
+                true => Box::new(io::stdin()),
+                false => Box::new(File::open(&self.file)?),
             };
             let mut body = Vec::new();
             input

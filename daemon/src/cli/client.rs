@@ -13,7 +13,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use crate::api::{EDIT_PATIENCE, ErrorBody, socket_path};
+use crate::api::{EDIT_PATIENCE, Failure, socket_path};
 
 /// How long the daemon may be silent. It is longer than the API waits for control.
 const PATIENCE: Duration = Duration::from_secs(15);
@@ -75,7 +75,7 @@ impl Client {
         Ok(lines.map(|line| understand(&line.map_err(|error| self.explain(error))?)))
     }
 
-    /// Makes a request. A success gives its body as it arrives, and anything else an [`ErrorBody`].
+    /// Makes a request. A success gives its body as it arrives, and anything else a [`Failure`].
     fn send(
         &self,
         method: &str,
@@ -108,8 +108,12 @@ impl Client {
         if (200..300).contains(&code) {
             return Ok(answer);
         }
-        match serde_json::from_reader::<_, ErrorBody>(answer) {
-            Ok(refusal) => Err(refusal.into()),
+        match serde_json::from_reader(answer) {
+            Ok(body) => Err(Failure {
+                status: code.try_into()?,
+                body,
+            }
+            .into()),
             Err(_) => bail!("the daemon answered with HTTP status {code}"),
         }
     }

@@ -18,10 +18,11 @@ use std::io::{self, BufWriter, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
+use axum::http::StatusCode;
 use clap::{Parser, Subcommand};
 use serde::Serialize;
 
-use crate::api::ErrorBody;
+use crate::api::Failure;
 use crate::config::ConfigErrors;
 use columns::{BAD, printable};
 
@@ -109,11 +110,14 @@ pub fn main() -> ExitCode {
         return ExitCode::SUCCESS;
     };
     let summary = format!("{BAD}error{BAD:#}: {}", printable(format!("{error:#}")));
-    let refusal = error.downcast_ref::<ErrorBody>();
-    let details = refusal.and_then(|refusal| refusal.details.as_ref());
+    let refusal = error.downcast_ref::<Failure>();
+    let details = refusal.and_then(|refusal| refusal.body.details.as_ref());
     let (message, code) = match (error.downcast_ref::<ConfigErrors>(), details) {
         (Some(errors), _) => (errors.styled(), BAD_CONFIG.into()),
         (_, Some(errors)) => (errors.styled() + "\n\n" + &summary, BAD_CONFIG.into()),
+        _ if refusal.is_some_and(|it| it.status == StatusCode::BAD_REQUEST) => {
+            (summary, BAD_CONFIG.into())
+        }
         _ => (summary, ExitCode::FAILURE),
     };
     // With standard error gone, the exit status is all that can be said.

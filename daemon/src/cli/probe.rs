@@ -98,7 +98,7 @@ impl Args {
                 Ok(Ok(mut lines)) => {
                     self.report(std::iter::from_fn(|| lines.blocking_recv()).map(Ok))
                 }
-                Ok(Err(failure)) => Err(failure.body.into()),
+                Ok(Err(failure)) => Err(failure.into()),
                 Err(_) => Err(anyhow!("interrupted")),
             };
             drop(requests);

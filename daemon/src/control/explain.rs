@@ -248,20 +248,27 @@ fn probes(it: &Subject<'_>, check: Check) -> Finding {
         (0, Some(rtt)) => format!("port {port} answered in {rtt} us"),
         (0, None) => format!("port {port} passed"),
         (_, Some(_)) => format!("port {port} refused, so nothing listens there"),
-        (_, None) => format!(
-            "port {port} did not answer in {:?}; look at the backend's firewall, and at whether \
-             its host has the source's route",
-            check.timeout
-        ),
+        (_, None) => format!("port {port} did not answer in {:?}", check.timeout),
     };
     let streak = match (view.reason, failures) {
         (Reason::Stale, _) => "; that has expired, by a fault of this host".to_owned(),
         (Reason::Ok, 0) => String::new(),
         (_, 0) => format!("; it takes {} successes in a row", check.rise),
         (_, u8::MAX) => format!("; {failures} or more failures in a row"),
-        _ => format!("; {failures} failed in a row, and fall is {}", check.fall),
+        (Reason::Refused | Reason::Timeout, _) => format!("; {failures} failed in a row"),
+        _ => format!("; {failures} failed in a row, of {} to go down", check.fall),
     };
-    let detail = format!("{} done; {} {last}{streak}", view.checks, it.ago(at));
+    let remedy = match view.reason {
+        Reason::Timeout if failures > 0 => {
+            "; look at its firewall, and at its host's route to the source"
+        }
+        _ => "",
+    };
+    let detail = format!(
+        "{} done; {} {last}{streak}{remedy}",
+        view.checks,
+        it.ago(at)
+    );
     it.fault(detail)
 }
 

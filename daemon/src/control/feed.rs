@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
+use std::time::Duration;
 
 use evpulse_engine::board::BackendView;
 use evpulse_engine::{Mac, PoolStatus, Reason, Time, Vteps};
@@ -16,6 +17,9 @@ use crate::status::{Serving, TenantStatus};
 /// A reader may be this many batches behind, each of up to `BATCH` events.
 const BACKLOG: usize = 1024;
 const BATCH: usize = 32;
+/// Tenants are compared at most once in this time for each of them, so that a reader does not slow
+/// the start of thousands of sources.
+const REST_PER_TENANT: Duration = Duration::from_micros(50);
 
 /// What readers have been told.
 pub struct Feed {
@@ -24,8 +28,17 @@ pub struct Feed {
     generation: u64,
     config: Arc<Config>,
     tenants: BTreeMap<String, TenantStatus>,
+    tenants_rest_until: Time,
+    /// A source has taken a step since they were compared.
+    tenants_doubted: bool,
     /// One for each of `config.pools`.
     pools: Vec<Told>,
+}
+
+impl Feed {
+    pub fn next_wake(&self) -> Option<Time> {
+        self.tenants_doubted.then_some(self.tenants_rest_until)
+    }
 }
 
 struct Told {
@@ -69,6 +82,8 @@ impl Control {
                 generation: self.generation,
                 config: self.config.clone(),
                 tenants: tenants.map(|it| (it.name.clone(), it.clone())).collect(),
+                tenants_rest_until: now,
+                tenants_doubted: false,
                 pools: pools.collect(),
             }
         });
@@ -84,24 +99,28 @@ impl Control {
         Ok(subscription)
     }
 
-    /// Tells readers what has changed. Tenants are looked at only if their `sources` may have.
-    pub(super) fn announce(&mut self, sources: bool, now: Time) {
+    /// Tells readers what has changed. `stepped` says that a source or an uplink may have.
+    pub(super) fn announce(&mut self, stepped: bool, now: Time) {
         let read = |feed: &Feed| feed.changes.receiver_count() > 0;
         if let Some(mut feed) = self.feed.take().filter(read) {
-            self.catch_up(&mut feed, sources, now);
+            feed.tenants_doubted |= stepped;
+            let tenants = feed.next_wake().is_some_and(|due| due <= now);
+            self.catch_up(&mut feed, tenants, now);
             self.feed = Some(feed);
         }
     }
 
-    fn catch_up(&self, feed: &mut Feed, sources: bool, now: Time) {
+    fn catch_up(&self, feed: &mut Feed, tenants: bool, now: Time) {
         let mut news = Vec::new();
         let generation = self.generation;
         let reconfigured = std::mem::replace(&mut feed.generation, generation) != generation;
         if reconfigured {
             news.push(News::Config { generation });
         }
-        if reconfigured || sources {
+        if reconfigured || tenants {
             self.compare_tenants(feed, &mut news);
+            feed.tenants_rest_until = now + REST_PER_TENANT * feed.tenants.len() as u32;
+            feed.tenants_doubted = false;
         }
         if reconfigured {
             self.relist(feed, &mut news, now);

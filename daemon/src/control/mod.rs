@@ -141,6 +141,7 @@ impl Control {
             self.sources.next_wake(),
             self.uplinks.next_wake(),
             self.journal.next_wake(),
+            self.feed.as_ref().and_then(Feed::next_wake),
         ];
         wakes.into_iter().flatten().min()
     }

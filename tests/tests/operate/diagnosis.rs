@@ -1,6 +1,8 @@
 //! `evpulse explain` and `evpulse probe`.
 
+use std::io::Write;
 use std::net::SocketAddr;
+use std::process::Stdio;
 
 use anyhow::{Result, ensure};
 use evpulse_lab::{
@@ -10,7 +12,8 @@ use evpulse_lab::{
 use serde_json::Value;
 
 use crate::api::{self, get, refused};
-use crate::{BRISK, address, expect};
+use crate::metrics::{scrape, value};
+use crate::{BRISK, UNCHECKED, address, expect};
 
 /// Waits until `link` is the first that is broken, and says `cause`.
 fn wait_broken(daemon: &Daemon, backend: SocketAddr, link: &str, cause: &str) -> Result<()> {
@@ -73,6 +76,41 @@ fn explain_names_the_first_broken_link() -> Result<()> {
     expect(daemon, &["explain", "198.18.0.1:x"], 2, &["port"]).map(drop)
 }
 
+#[test]
+fn an_output_that_cannot_be_written_breaks_the_chain_and_lags() -> Result<()> {
+    let lab = Lab::new()?;
+    let (netns, web) = (lab.host(1).netns(), address(11, 80));
+    // The kernel lets only its owner change such a table, and removes it with that process.
+    let mut nft = netns.command("nft");
+    let mut owner = nft
+        .arg("-i")
+        .stdin(Stdio::piped())
+        .stdout(Stdio::null())
+        .spawn()?;
+    let mut input = owner.stdin.take().unwrap();
+    writeln!(input, "add table inet evpulse {{ flags owner; }}")?;
+    wait_for("the table", PATIENCE, || {
+        netns.run("nft list table inet evpulse")
+    })?;
+    let text = config("web", &[web]) + UNCHECKED + "[output.nftables]\n";
+    let daemon = &lab.host(1).start_daemon(&text)?;
+    wait_broken(daemon, web, "outputs", "nftables: table inet evpulse")?;
+    let reading = |name| {
+        value(
+            &scrape(daemon, "")?,
+            &format!("{name}{{output=\"nftables\"}}"),
+        )
+    };
+    assert_eq!(reading("output_up")?, 0.0);
+    wait_until("lag", PATIENCE, || Ok(reading("output_lag_seconds")? > 1.5))?;
+    drop(input);
+    owner.wait()?;
+    wait_until("the output to catch up", PATIENCE, || {
+        let explained = daemon.cli(&["explain", "198.18.0.11"])?;
+        Ok(reading("output_up")? == 1.0 && explained.contains("No link is broken"))
+    })
+}
+
 fn probe<'a>(more: &[&'a str]) -> Vec<&'a str> {
     [&["probe", "--vni", "10100", "-i", "500ms"], more].concat()
 }
@@ -111,6 +149,9 @@ fn probe_through_the_daemon_reports_each_result_and_changes_no_status() -> Resul
         400,
         "500 ms",
     )?;
+
+    let hasty = probe(&["--timeout", "2s", "198.18.0.11:80"]);
+    expect(daemon, &hasty, 2, &["at most the interval"])?;
 
     let status = get(daemon, "/v1/status")?;
     assert!(status["generation"] == 1 && status["pools"][0].is_null());
@@ -154,6 +195,12 @@ fn probe_with_a_source_needs_no_daemon_and_leaves_nothing() -> Result<()> {
     // The port that a stopped daemon left for its successor is not a probe's to take.
     daemon.start(&["--retain"])?;
     daemon.wait_all_up()?;
+    // Cleaning up after a probe in another VNI takes nothing of the daemon's.
+    let mut elsewhere = from("198.18.0.249", "1");
+    elsewhere[2] = "7";
+    expect(daemon, &elsewhere, 1, &["no VXLAN device has VNI 7"])?;
+    assert!(netns.run("ip neighbour")?.contains("198.18.0.250"));
+    assert!(!daemon.log().contains("restoring"), "{}", daemon.log());
     daemon.stop()?;
     expect(
         daemon,

@@ -19,11 +19,11 @@ fn promtool(command: impl FnOnce(&mut Command) -> &mut Command) -> Result<()> {
     Ok(())
 }
 
-fn scrape(daemon: &Daemon, query: &str) -> Result<String> {
+pub fn scrape(daemon: &Daemon, query: &str) -> Result<String> {
     api::open(daemon, &format!("GET /metrics{query}"), "")?.text()
 }
 
-fn value(scrape: &str, series: &str) -> Result<f64> {
+pub fn value(scrape: &str, series: &str) -> Result<f64> {
     let prefix = format!("evpulse_{series} ");
     let value = scrape.lines().find_map(|line| line.strip_prefix(&prefix));
     Ok(value

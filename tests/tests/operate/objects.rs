@@ -122,6 +122,7 @@ fn writes_compare_generations_and_refused_ones_change_nothing() -> Result<()> {
         refused(daemon, request, &body, code, cause)?;
     }
     for (request, code, cause) in [
+        ("POST /v1/apply", 400, "no tenant and no pool"),
         ("DELETE /v1/pools/web", 403, "config file"),
         ("DELETE /v1/pools/none", 404, "no pool"),
         ("GET /v1/tenants/none", 404, "no tenant"),

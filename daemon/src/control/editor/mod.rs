@@ -41,8 +41,7 @@ impl Editor {
     ) -> anyhow::Result<Self> {
         let (store, ledger, stored) = Store::open(state_dir)?;
         let file = Document::label(path.display().to_string());
-        let (outline, config) =
-            reload::merge(loaded, &file, stored).map_err(|failure| failure.body)?;
+        let (outline, config) = reload::merge(loaded, &file, stored)?;
         listener.move_to(config.http.listen)?;
         let mut editor = Self {
             path: path.to_owned(),

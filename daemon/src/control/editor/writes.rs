@@ -86,6 +86,11 @@ impl Editor {
 
     /// Puts all of `incoming`, or none.
     pub(super) fn apply(&mut self, incoming: Vec<Spec>) -> Result<Vec<Change>, Failure> {
+        // A generator that failed leaves this, and success would hide that.
+        if incoming.is_empty() {
+            let message = "there is no tenant and no pool to apply";
+            return Err(Failure::new(StatusCode::BAD_REQUEST, message));
+        }
         let mut specs = self.specs(|_, _| true)?;
         let mut places: HashMap<_, _> = specs.iter().map(Spec::key).zip(0..).collect();
         let mut ledger = self.ledger.clone();
