@@ -13,7 +13,7 @@ LAB := $(AS_ROOT) --quiet --locked --bin evpulse-lab
 SCRIPTS = $(shell grep -rlE --exclude='*.rs' --exclude='*.md' '^.(!.*[/ ]| shellcheck shell=)(ba)?sh$$' \
 	.ci $(filter-out target,$(wildcard *)))
 
-.PHONY: help deps demo test lint bench deb test-install
+.PHONY: help deps demo test matrix lint bench deb test-install
 .NOTPARALLEL:
 
 help: ## List these targets
@@ -29,6 +29,9 @@ demo: deps ## Show evpulse at work on a four-host EVPN fabric
 test: deps ## Run all tests; ARGS=word runs those with the word in their name
 	cargo build --locked --workspace --bins --tests
 	cargo test $(AS_ROOT) --locked --workspace --no-fail-fast -- --test-threads $(JOBS) $(ARGS)
+
+matrix: deps ## Test with FRR 10, and on Linux 6.1 under QEMU; ARGS=part runs one part
+	scripts/matrix $(ARGS)
 
 lint: deps ## Run rustfmt, clippy and shellcheck, and clang with -Wall -Werror
 	cargo fmt --all --check

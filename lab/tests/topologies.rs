@@ -116,14 +116,14 @@ fn an_anycast_pair_is_reached_at_the_address_that_its_leaves_share() -> Result<(
 }
 
 #[test]
-#[ignore = "needs bonding and 802.1Q; `make matrix` runs it"]
+#[ignore = "needs bonding and 802.1Q; `make matrix ARGS=linux-6.1-lab` runs it"]
 fn a_tagged_bond_carries_traffic() -> Result<()> {
     Talking::new(Lab::builder().uplinks(2).bond(true).uplink_vlan(7))?
         .uplinks_are_used_cut_mended_and_added()
 }
 
 #[test]
-#[ignore = "needs bridge VLAN filtering; `make matrix` runs it"]
+#[ignore = "needs bridge VLAN filtering; `make matrix ARGS=linux-6.1-lab` runs it"]
 fn vlan_aware_bridges_carry_two_tenants() -> Result<()> {
     for (bridging, routing) in [
         (Bridging::VlanAware, Routing::Frr),
