@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use crate::lock;
 use crate::netns::Netns;
 use crate::options::Options;
-use crate::plan::{self, add_link_address};
+use crate::plan::{self, Family, add_link_address};
 
 /// Like a NIC, an uplink has more queues than it uses, so that some can be added later.
 const SPARE_QUEUES: u16 = 8;
@@ -95,6 +95,14 @@ impl Cabling {
                 format!("link add {name} up mtu {} type bond {mode}", options.mtu)
             })?;
             cabling.tag(&bond)?;
+        }
+        if options.unnumbered {
+            // FRR withdraws a VTEP's MACs while it has no route to it, even for the moment in which
+            // it changes links. A wider route bridges that moment.
+            host.ip(match options.vtep_family {
+                Family::V4 => "route add blackhole 192.0.2.0/23",
+                Family::V6 => "route add blackhole 2001:db8::/63",
+            })?;
         }
         for _ in 0..options.uplinks {
             cabling.add_link()?;
