@@ -177,6 +177,7 @@ impl Control {
             rejections: Default::default(),
             meter: Default::default(),
             watchdog: Watchdog::from_environment(),
+            tidy_at: None,
             progress: clock::now(),
             tally: Tally::default(),
             config,
@@ -199,6 +200,9 @@ impl Control {
         let grace = retain.then_some(self.config.restart_grace);
         self.board.hand_over(grace, clock::now());
         self.publish();
+        if self.publisher.is_empty() {
+            self.leave_handover();
+        }
         self.publisher.stop().await;
         self.probe.ask(Command::Stop).await;
         if retain {

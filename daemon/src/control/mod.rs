@@ -27,9 +27,10 @@ mod uplinks;
 use std::net::IpAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use evpulse_engine::board::{self, Board, Order};
-use evpulse_engine::message::{Instance, LanePlan, Notice, Plan, Tally};
+use evpulse_engine::message::{Instance, Notice, Plan, Tally};
 use evpulse_engine::{Location, Mac, Time, Vni};
 use evpulse_netlink::{Change, Fabric, View};
 use tokio::sync::mpsc;
@@ -53,6 +54,10 @@ use crate::output::{Publisher, Snapshot};
 use crate::probe::Probe;
 use crate::run_dir::{Handover, RunDir};
 use crate::store::Drains;
+
+/// By then the probe thread has taken the plans of a change, and reported their first results.
+const TIDY_AFTER: Duration = Duration::from_secs(2);
+const MANY_ORDERS: usize = 1000;
 
 #[derive(Clone, Debug)]
 pub struct RunOptions {
@@ -88,6 +93,8 @@ struct Control {
     rejections: Rejections,
     meter: Meter,
     watchdog: Watchdog,
+    /// When to give back the memory that a large change worked in.
+    tidy_at: Option<Time>,
 
     /// The probe thread's last heartbeat, and its totals.
     progress: Time,
@@ -117,6 +124,9 @@ impl Control {
                 self.settle();
             }
             let now = clock::now();
+            if self.tidy_at.take_if(|at| *at <= now).is_some() {
+                evpulse_ebpf::release_free_memory();
+            }
             self.tend_pings(now);
             self.announce(stepped, now);
             let wake = self.next_wake();
@@ -148,14 +158,14 @@ impl Control {
 
     /// Makes `config` the running one.
     fn apply(&mut self, config: Arc<Config>, drains: Drains) {
-        let (now, old) = (clock::now(), self.config.clone());
-        if old.dataplane.differs_in_filter(&config.dataplane) {
+        let new_filter = self.config.dataplane.differs_in_filter(&config.dataplane);
+        (self.config, self.drains) = (config, drains);
+        self.generation += 1;
+        self.configure(&[], clock::now());
+        if new_filter {
             let (sources, mut parts) = self.parts();
             sources.pause(None, &mut parts);
         }
-        (self.config, self.drains) = (config, drains);
-        self.generation += 1;
-        self.configure(&[], now);
     }
 
     /// Brings every part to `self.config`. `inherited` names the outputs of an earlier run.
@@ -180,12 +190,11 @@ impl Control {
         if let Err(error) = self.publisher.configure(&config, inherited) {
             tracing::error!("{error:#}");
         }
-        self.handover.outputs = self.publisher.names();
         if self.publisher.is_empty() {
             self.leave_handover();
         }
         self.settle();
-        evpulse_ebpf::release_free_memory();
+        self.tidy_at = Some(clock::now() + TIDY_AFTER);
     }
 
     fn follow(&mut self, changes: Vec<Change>) {
@@ -244,7 +253,11 @@ impl Control {
         if self.board.settle(now) {
             self.publish();
         }
-        for order in self.board.orders(now) {
+        let orders = self.board.orders(now);
+        if orders.len() > MANY_ORDERS {
+            self.tidy_at = Some(now + TIDY_AFTER);
+        }
+        for order in orders {
             self.carry_out(order);
         }
         self.probe.flush();
@@ -255,22 +268,15 @@ impl Control {
     }
 
     fn carry_out(&mut self, order: Order) {
-        let failure = match order {
-            Order::Plan(Plan::Lane(
-                _,
-                LanePlan {
-                    vni, address, mac, ..
-                },
-            )) => self
-                .uplinks
-                .admit(vni, address, mac)
-                .err()
-                .map(|error| (vni, error)),
-            Order::Forget(vni, address) => self
-                .uplinks
-                .forget(vni, address)
-                .err()
-                .map(|error| (vni, error)),
+        let failure = match &order {
+            Order::Plan(Plan::Lane(_, lane)) => {
+                let admitted = self.uplinks.admit(lane.vni, lane.address, lane.mac);
+                admitted.err().map(|error| (lane.vni, error))
+            }
+            &Order::Forget(vni, address) => {
+                let forgotten = self.uplinks.forget(vni, address);
+                forgotten.err().map(|error| (vni, error))
+            }
             Order::Plan(_) => None,
         };
         if let Some((vni, error)) = failure {
@@ -302,6 +308,7 @@ impl Control {
     }
 
     fn leave_handover(&mut self) {
+        self.handover.outputs = self.publisher.names();
         let error = self.run_dir.leave(&self.handover).err();
         let error = error.map(|error| format!("{error:#}; a restart will interrupt service"));
         if let Some(error) = error.as_ref().filter(|_| self.handover_error.is_none()) {
@@ -318,9 +325,7 @@ impl Control {
             .next_wake()
             .is_some_and(|due| due <= clock::now())
         {
-            let before = self.uplinks.summary();
-            self.uplinks.step(&self.fabric, &mut self.probe).await;
-            if self.uplinks.summary() != before {
+            if self.uplinks.step(&self.fabric, &mut self.probe).await {
                 self.sources.touch_all();
             }
             return true;

@@ -4,9 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::sync::oneshot;
-
-use super::runner::{Condition, Ending, Runner};
+use super::runner::{Condition, Runner};
 use super::{KINDS, Snapshot};
 use crate::config::Config;
 
@@ -15,8 +13,9 @@ const PATIENCE: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 pub struct Publisher {
-    running: BTreeMap<&'static str, Runner>,
-    ending: BTreeMap<&'static str, oneshot::Receiver<()>>,
+    configured: BTreeMap<&'static str, Runner>,
+    /// These keep their thread, so that one configured again cannot race with its own removal.
+    retired: BTreeMap<&'static str, Runner>,
 }
 
 impl Publisher {
@@ -26,45 +25,58 @@ impl Publisher {
         for kind in KINDS {
             let (name, wanted) = (kind.name, (kind.configured)(config));
             let left_over = inherited.iter().any(|left| left == name);
-            if (wanted || left_over) && !self.running.contains_key(name) {
-                let runner = Runner::start(name, (kind.make)(), self.ending.remove(name))?;
-                self.running.insert(name, runner);
+            if (wanted || left_over) && !self.configured.contains_key(name) {
+                let start = || Runner::start(name, (kind.make)());
+                let runner = self.retired.remove(name).map_or_else(start, Ok)?;
+                self.configured.insert(name, runner);
             }
-            if !wanted && let Some(runner) = self.running.remove(name) {
-                self.ending.insert(name, runner.end(Ending::Remove));
+            if !wanted && let Some(runner) = self.configured.remove(name) {
+                runner.remove();
+                self.retired.insert(name, runner);
             }
         }
         Ok(())
     }
 
+    /// The outputs whose load balancer may hold something of ours.
+    fn present(&self) -> impl Iterator<Item = (&'static str, &Runner)> {
+        let removing = self
+            .retired
+            .iter()
+            .filter(|(_, runner)| runner.is_removing());
+        let present = self.configured.iter().chain(removing);
+        present.map(|(&name, runner)| (name, runner))
+    }
+
     pub fn names(&self) -> Vec<String> {
-        self.running.keys().map(|&name| name.to_owned()).collect()
+        self.present().map(|(name, _)| name.to_owned()).collect()
     }
 
     pub fn is_empty(&self) -> bool {
-        self.running.is_empty()
+        self.configured.is_empty()
     }
 
     pub fn publish(&self, snapshot: Snapshot) {
         let snapshot = Arc::new(snapshot);
-        for runner in self.running.values() {
+        for runner in self.configured.values() {
             runner.publish(snapshot.clone());
         }
     }
 
     pub fn conditions(&self) -> impl Iterator<Item = (&'static str, Condition)> {
-        let running = self.running.iter();
-        running.map(|(&name, runner)| (name, runner.condition()))
+        self.present()
+            .map(|(name, runner)| (name, runner.condition()))
     }
 
     /// Ends every output once it has applied what was last published.
-    pub async fn stop(mut self) {
-        for (name, runner) in self.running {
-            self.ending.insert(name, runner.end(Ending::Leave));
-        }
+    pub async fn stop(self) {
+        let runners = self.configured.into_iter().chain(self.retired);
+        let stopping: Vec<_> = runners
+            .map(|(name, runner)| (name, runner.stop()))
+            .collect();
         let deadline = tokio::time::Instant::now() + PATIENCE;
-        for (output, ended) in self.ending {
-            if tokio::time::timeout_at(deadline, ended).await.is_err() {
+        for (output, stopped) in stopping {
+            if tokio::time::timeout_at(deadline, stopped).await.is_err() {
                 tracing::warn!(output, "output did not take its last selection in time");
             }
         }

@@ -29,16 +29,12 @@ struct Mailbox {
     /// When the oldest snapshot came that the thread has not taken, and that it has not applied.
     posted_at: Option<Time>,
     owed_since: Option<Time>,
-    ending: Option<Ending>,
+    /// The output is no longer configured, and what it wrote is still there.
+    removing: bool,
+    stopping: bool,
+    /// There is something new in here.
+    unread: bool,
     condition: Condition,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Ending {
-    /// The load balancer keeps the last snapshot.
-    Leave,
-    /// The output is no longer configured.
-    Remove,
 }
 
 #[derive(Default)]
@@ -59,19 +55,13 @@ pub struct Runner {
 }
 
 impl Runner {
-    /// `after` is an earlier runner of the same output, which must have ended first.
-    pub fn start(
-        name: &'static str,
-        output: Box<dyn Output>,
-        after: Option<oneshot::Receiver<()>>,
-    ) -> anyhow::Result<Self> {
+    pub fn start(name: &'static str, output: Box<dyn Output>) -> anyhow::Result<Self> {
         let shared = Arc::new(Shared::default());
         let (end, ended) = oneshot::channel();
         let theirs = shared.clone();
         thread::Builder::new()
             .name(name.into())
             .spawn(move || {
-                let _ = after.map(oneshot::Receiver::blocking_recv);
                 run(name, output, &theirs);
                 drop(end);
             })
@@ -79,11 +69,27 @@ impl Runner {
         Ok(Self { shared, ended })
     }
 
-    pub fn publish(&self, snapshot: Arc<Snapshot>) {
+    fn post(&self, change: impl FnOnce(&mut Mailbox)) {
         let mut mailbox = self.shared.mailbox();
-        mailbox.snapshot = Some(snapshot);
-        mailbox.posted_at.get_or_insert_with(clock::now);
+        change(&mut mailbox);
+        mailbox.unread = true;
         self.shared.posted.notify_one();
+    }
+
+    pub fn publish(&self, snapshot: Arc<Snapshot>) {
+        self.post(|mailbox| {
+            (mailbox.snapshot, mailbox.removing) = (Some(snapshot), false);
+            mailbox.posted_at.get_or_insert_with(clock::now);
+        });
+    }
+
+    /// Has the output undo what it wrote, and try until it succeeds or gets a new snapshot.
+    pub fn remove(&self) {
+        self.post(|mailbox| (mailbox.snapshot, mailbox.removing) = (None, true));
+    }
+
+    pub fn is_removing(&self) -> bool {
+        self.shared.mailbox().removing
     }
 
     pub fn condition(&self) -> Condition {
@@ -95,32 +101,31 @@ impl Runner {
         condition
     }
 
-    /// The result resolves when the thread has finished.
-    pub fn end(self, ending: Ending) -> oneshot::Receiver<()> {
-        self.shared.mailbox().ending = Some(ending);
-        self.shared.posted.notify_one();
+    /// The result resolves when the thread has done what was posted, and ended.
+    pub fn stop(self) -> oneshot::Receiver<()> {
+        self.post(|mailbox| mailbox.stopping = true);
         self.ended
     }
 }
 
 fn run(name: &str, mut output: Box<dyn Output>, shared: &Shared) {
-    let mut current = None;
     let mut condition = Condition::default();
     loop {
-        let quiet = |mailbox: &mut Mailbox| mailbox.snapshot.is_none() && mailbox.ending.is_none();
+        let quiet = |mailbox: &mut Mailbox| !mailbox.unread;
         let waited = (shared.posted).wait_timeout_while(shared.mailbox(), RECONCILE_EVERY, quiet);
         let (mut mailbox, _) = waited.unwrap_or_else(PoisonError::into_inner);
-        current = mailbox.snapshot.take().or(current);
+        let current = mailbox.snapshot.clone();
+        mailbox.unread = false;
         let posted_at = mailbox.posted_at.take();
         let owed_since = mailbox.owed_since.or(posted_at);
         mailbox.owed_since = owed_since;
-        let ending = mailbox.ending;
+        let (removing, stopping) = (mailbox.removing, mailbox.stopping);
         drop(mailbox);
 
-        let outcome = match (&current, ending) {
-            (_, Some(Ending::Remove)) => output.remove(),
-            (Some(snapshot), _) => output.reconcile(snapshot),
-            (None, _) => Ok(()),
+        let outcome = match &current {
+            Some(snapshot) => output.reconcile(snapshot),
+            None if removing => output.remove(),
+            None => Ok(()),
         };
         let next = Condition {
             error: outcome.err().map(|error| format!("{error:#}")),
@@ -132,7 +137,8 @@ fn run(name: &str, mut output: Box<dyn Output>, shared: &Shared) {
         let mut mailbox = shared.mailbox();
         mailbox.owed_since = owed_since.filter(|_| condition.error.is_some());
         mailbox.condition = condition.clone();
-        if ending.is_some() {
+        mailbox.removing &= !removing || condition.error.is_some();
+        if stopping {
             return;
         }
     }
@@ -150,5 +156,40 @@ fn log_changes(output: &str, old: &Condition, new: &Condition) {
         .filter(|new| !old.warnings.contains(new))
     {
         tracing::warn!(output, "{warning}");
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::mpsc;
+
+    use super::*;
+
+    /// Fails its first removal, and tells of each.
+    struct Stubborn(mpsc::Sender<()>, usize);
+
+    impl Output for Stubborn {
+        fn reconcile(&mut self, _: &Snapshot) -> anyhow::Result<()> {
+            Ok(())
+        }
+
+        fn remove(&mut self) -> anyhow::Result<()> {
+            self.0.send(())?;
+            self.1 += 1;
+            anyhow::ensure!(self.1 > 1, "busy");
+            Ok(())
+        }
+    }
+
+    #[test]
+    fn a_removal_is_repeated_until_it_succeeds() {
+        let (tell, tries) = mpsc::channel();
+        let runner = Runner::start("stubborn", Box::new(Stubborn(tell, 0))).unwrap();
+        runner.remove();
+        for _ in 0..2 {
+            tries.recv_timeout(Duration::from_secs(30)).unwrap();
+        }
+        let _ = runner.stop().blocking_recv();
+        assert_eq!(tries.iter().count(), 0);
     }
 }

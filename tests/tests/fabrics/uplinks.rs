@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use evpulse_lab::{Lab, LabBuilder, SOURCE_MAC, Uplink, VNI, holds_for};
+use evpulse_lab::{Lab, LabBuilder, SOURCE_MAC, Status, Uplink, VNI, holds_for};
 
 use crate::rig::{DIRECT_VNI, NATIVE, Rig, frr, wait_nic};
 
@@ -64,6 +64,50 @@ fn the_members_of_a_tagged_bond_are_all_used_and_followed() -> Result<()> {
         rig.lab.spine().run(&in_band)?;
     }
     rig.stays_up(&start, NATIVE)
+}
+
+#[test]
+fn a_silent_backend_still_goes_down_while_one_uplink_is_switched_off() -> Result<()> {
+    let rig = Rig::running(Lab::builder().uplinks(2))?;
+    let (host, backend) = (rig.host(), &rig.backends[1]);
+    let link = &host.uplinks()[0];
+    wait_in_use(&rig, link)?;
+    // Frozen, the daemon meets the dead link with probes that are already due on it.
+    rig.daemon.freeze()?;
+    let switch_off = format!("ip link set {} down; sleep 0.3", link.name);
+    host.netns().run(&switch_off)?;
+    rig.daemon.resume()?;
+
+    backend.filter(80)?;
+    let timed_out = |status: &Status| Ok(status.backends().any(|it| it.reason == "timeout"));
+    rig.daemon.wait_status("a timeout", timed_out).map(drop)
+}
+
+#[test]
+fn replies_that_get_round_the_filter_are_named_and_count_only_in_auto_mode() -> Result<()> {
+    let mut rig = Rig::new(Lab::builder().uplinks(2))?;
+    let links = rig.host().uplinks();
+    let config = |mode| {
+        let one_uplink = format!("[dataplane]\ninterfaces = [\"{}\"]\n", links[0].name);
+        rig.config(mode).replacen("[dataplane]\n", &one_uplink, 1)
+    };
+    let configs = ["native", "auto"].map(config);
+    rig.host().cut_uplink(&links[0])?;
+    for (config, effect, state) in [
+        (&configs[0], "they do not count", "unknown"),
+        (&configs[1], "cannot be checked", "up"),
+    ] {
+        rig.daemon.write_config(config)?;
+        rig.daemon.start(&[])?;
+        rig.daemon.wait_status(effect, |status| {
+            let warnings = rig.daemon.status_json()?["warnings"].to_string();
+            Ok(warnings.contains("without the filter")
+                && warnings.contains(effect)
+                && status.backends().all(|backend| backend.state == state))
+        })?;
+        rig.daemon.stop()?;
+    }
+    Ok(())
 }
 
 #[test]

@@ -5,13 +5,13 @@
 
 mod entries;
 mod nic;
+mod report;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use evpulse_ebpf::{AttachMode, DropReason, Filter, Rejected};
+use evpulse_ebpf::{AttachMode, Filter};
 use evpulse_engine::message::Plan;
 use evpulse_engine::{SendMode, Time, Vni};
 use evpulse_netlink::{Change, Fabric, Nic, View};
@@ -23,14 +23,17 @@ use super::routes::Routes;
 use crate::clock;
 use crate::config::{Dataplane, XdpMode};
 use crate::probe::{Command, Probe};
-use crate::status::{NicStatus, Receive};
+use crate::status::Receive;
 
 /// Frames sent directly do not keep the kernel's next hops fresh; looking them up does.
 const REFRESH: Duration = Duration::from_secs(20);
 /// How long an earlier run's links are kept for NICs that this one has yet to find.
 const ADOPTION: Duration = Duration::from_secs(30);
-/// How long `auto` takes replies at the port after one got round the filter for no known reason.
-const LENIENCE: Duration = Duration::from_secs(60);
+/// How long it is remembered that a reply got round the filter for no known reason. For that long,
+/// `auto` takes replies at the port.
+const LEAK_MEMORY: Duration = Duration::from_secs(60);
+/// Replies that passed just before a queue was covered may be reported this much later.
+const STRAGGLERS: Duration = Duration::from_secs(2);
 
 const LONGEST_RETRY: Duration = Duration::from_secs(30);
 
@@ -70,7 +73,10 @@ pub struct Uplinks {
     regrouped: bool,
     due: bool,
     bypassed: bool,
-    lenient_until: Option<Time>,
+    leaks_until: Option<Time>,
+    extended_at: Time,
+    /// As it stood after the last step.
+    announced: Option<Summary>,
     refresh_at: Option<Time>,
     adopt_until: Option<Time>,
 }
@@ -92,12 +98,14 @@ impl Uplinks {
             regrouped: false,
             due: false,
             bypassed: false,
-            lenient_until: None,
+            leaks_until: None,
+            extended_at: Time::ZERO,
+            announced: None,
             refresh_at: None,
         }
     }
 
-    /// If the settings differ in the filter, sources must have stood down.
+    /// If the settings differ in the filter, sources must then stand down.
     pub fn configure(
         &mut self,
         settings: &Dataplane,
@@ -141,19 +149,15 @@ impl Uplinks {
         }
         let retries = self.nics.values().filter_map(Uplink::retry_at);
         let reload = self.problem.as_ref().map(|_| self.backoff.until());
-        let timers = [
-            reload,
-            self.lenient_until,
-            self.refresh_at,
-            self.adopt_until,
-        ];
+        let timers = [reload, self.leaks_until, self.refresh_at, self.adopt_until];
         retries.chain(timers.into_iter().flatten()).min()
     }
 
-    pub async fn step(&mut self, fabric: &Fabric, probe: &mut Probe) {
+    /// True if the summary has changed.
+    pub async fn step(&mut self, fabric: &Fabric, probe: &mut Probe) -> bool {
         let now = clock::now();
         let passed = |at: &mut Time| *at <= now;
-        self.lenient_until.take_if(passed);
+        self.leaks_until.take_if(passed);
         if std::mem::take(&mut self.regrouped) {
             self.routes.follow(&self.vnis, fabric.view(), probe);
         }
@@ -166,12 +170,14 @@ impl Uplinks {
         self.routes.read(fabric, probe).await;
         self.due = !self.routes.is_current();
 
-        let extended = self.cover(fabric.view(), probe);
-        if std::mem::take(&mut self.bypassed)
-            && !extended
-            && self.settings.xdp_mode == XdpMode::Auto
-        {
-            self.lenient_until = Some(now + LENIENCE);
+        if self.cover(fabric.view(), probe) {
+            self.extended_at = clock::now();
+        }
+        if std::mem::take(&mut self.bypassed) && now.since(self.extended_at) > STRAGGLERS {
+            if self.leaks_until.is_none() {
+                tracing::warn!("{}", self.leak());
+            }
+            self.leaks_until = Some(now + LEAK_MEMORY);
         }
         let nics = &self.nics;
         let can_send = |index| nics.get(&index).is_some_and(|uplink| uplink.queues > 0);
@@ -192,6 +198,8 @@ impl Uplinks {
                 tracing::warn!("cannot remove an earlier run's filter: {error}");
             }
         }
+        let summary = Some(self.summary());
+        std::mem::replace(&mut self.announced, summary) != self.announced
     }
 
     fn attach_mode(&self) -> Option<AttachMode> {
@@ -315,7 +323,8 @@ impl Uplinks {
         Summary {
             readiness,
             receive: self.receive(covered),
-            filtered: covered && self.lenient_until.is_none(),
+            filtered: covered
+                && (self.leaks_until.is_none() || self.settings.xdp_mode != XdpMode::Auto),
             cut_off: self.routes.cut_off(),
             loaded: self.filter.is_some(),
         }
@@ -327,53 +336,6 @@ impl Uplinks {
             Some(AttachMode::Generic) => Receive::XdpGeneric,
             None => Receive::Port,
         }
-    }
-
-    pub fn statuses(&self) -> Vec<NicStatus> {
-        let statuses = self.nics.values().map(|uplink| NicStatus {
-            name: uplink.nic.name.clone(),
-            receive: self.receive(uplink.is_covered()),
-            queues: uplink.queues,
-            problem: uplink.problem.clone(),
-        });
-        statuses.collect()
-    }
-
-    pub fn warnings(&self) -> Vec<String> {
-        let summary = self.summary();
-        let unfiltered = self.attach_mode().is_none() || self.problem.is_some();
-        let unfiltered = unfiltered || self.nics.values().any(|uplink| !uplink.is_covered());
-        let warnings = [
-            self.problem.as_ref().map(|problem| format!("no XDP: {problem}")),
-            (unfiltered && summary.readiness == Readiness::Ready && !self.vnis.is_empty()).then(|| {
-                "replies are taken at the monitor port, where the VTEP that sent them cannot be checked".into()
-            }),
-            self.lenient_until.map(|_| {
-                "replies arrive on an interface without the filter, so the VTEP that sent them cannot \
-                 be checked; list every uplink in dataplane.interfaces".into()
-            }),
-            summary.cut_off.then(|| "this host has no way to any VTEP, so timeouts count against no backend".into()),
-        ];
-        warnings.into_iter().flatten().collect()
-    }
-
-    pub fn nics_towards(&self, vtep: IpAddr) -> Option<&[Nic]> {
-        self.routes.nics_towards(vtep)
-    }
-
-    pub fn last_rejected(&self, vni: Vni) -> Option<Rejected> {
-        self.filter.as_ref()?.last_rejected(vni)
-    }
-
-    /// The filter's drops, by reason.
-    pub fn dropped(&self) -> BTreeMap<String, u64> {
-        let counters = self
-            .filter
-            .as_ref()
-            .map(Filter::counters)
-            .unwrap_or_default();
-        let count = |reason: DropReason| (reason.name().to_owned(), counters.dropped(reason));
-        DropReason::ALL.into_iter().map(count).collect()
     }
 
     pub fn retain(self) {

@@ -107,6 +107,7 @@ impl Output for Nftables {
     }
 
     fn remove(&mut self) -> Result<()> {
+        *self = Self::new();
         remove()
     }
 
