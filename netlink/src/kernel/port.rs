@@ -72,7 +72,9 @@ impl Call<'_> {
         if port.up && !has_joined {
             self.set(flag_message(port.index, LinkFlags::Up, false))?;
         }
-        let mut device = flag_message(port.index, LinkFlags::Noarp, true);
+        // With neigh_suppress the bridge answers some of our questions itself, and it sends no ARP
+        // through a port that is NOARP.
+        let mut device = flag_message(port.index, LinkFlags::Noarp, false);
         device.attributes = vec![
             LinkAttribute::IfAlias(self.shared.owner.alias().to_owned()),
             LinkAttribute::Mtu(segment.port_mtu.min(MAX_MTU)),

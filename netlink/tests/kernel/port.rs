@@ -22,7 +22,6 @@ async fn joining_changes_nothing_about_a_bridge_without_a_pinned_mac() {
     assert_eq!(sh(bridge), before);
     let shown = sh("ip -d link show evp10100");
     for setting in [
-        "NOARP",
         "mtu 9000",
         "qlen 4096",
         "learning off flood on",

@@ -1,11 +1,11 @@
 //! What a check says of each kind of backend, and what it puts on the wire.
 
-use std::net::SocketAddr;
+use std::net::{SocketAddr, TcpStream};
 
 use anyhow::{Result, ensure};
 use evpulse_lab::plan::backend_ip;
 use evpulse_lab::{
-    Backend, Daemon, Family, Lab, PATIENCE, SOURCE_IPS, SOURCE_MAC, VNI, Wire, wait_for,
+    Backend, Daemon, Family, Lab, PATIENCE, SOURCE_IPS, SOURCE_MAC, VNI, Wire, wait_for, wait_until,
 };
 use evpulse_tests::{
     DaemonExt, Flags, QUICK, SEND_MODES, Tunnelled, addresses, config_with, tap_uplink,
@@ -101,6 +101,27 @@ fn a_backend_that_has_never_sent_a_frame_comes_up() -> Result<()> {
         daemon.wait_main_path()?;
         daemon.stop()?;
     }
+    Ok(())
+}
+
+#[test]
+fn a_backend_comes_up_when_only_the_bridge_answers_for_it() -> Result<()> {
+    let lab = Lab::new()?;
+    let (host, backend) = (lab.host(1), lab.backend(2, 12).silent().start()?);
+    let web = addresses(&[&backend], OPEN);
+    // This host's kernel learns the backend's addresses, which no route gives. From then on its
+    // bridge answers questions about them, and floods none.
+    host.add_svi(VNI)?;
+    for &address in &web {
+        wait_for("a connection", PATIENCE, || {
+            host.netns().enter(|| Ok(TcpStream::connect(address)?))
+        })?;
+    }
+    wait_until("the backend's route", PATIENCE, || {
+        let rows = host.netns().bridge("fdb show")?;
+        Ok(rows.contains(&backend.mac().to_string()))
+    })?;
+    start_healthy(&lab, &config_with(SEND_MODES[0], &web, QUICK))?.wait_main_path()?;
     Ok(())
 }
 
