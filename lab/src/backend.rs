@@ -239,8 +239,9 @@ impl Backend {
             Ok(())
         })?;
         let bridge = home.bridge(vni);
+        // The kernel collects any other kind on a busy machine, and the route would go with it.
         let neighbour =
-            |ip| format!("neighbour replace {ip} lladdr {mac} dev {bridge} nud noarp\n");
+            |ip| format!("neighbour replace {ip} lladdr {mac} dev {bridge} nud permanent\n");
         home.netns().ip(&ips.map(neighbour).concat())?;
 
         let fabric = &self.0.fabric;

@@ -3,11 +3,19 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
+use std::sync::Mutex;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
 const BACKENDS: f64 = 16.0;
+
+/// Benchmarks all pin their checker to the same core, so they take turns.
+fn output(command: &mut Command) -> Result<Output> {
+    static CORE: Mutex<()> = Mutex::new(());
+    let _turn = CORE.lock();
+    Ok(command.output()?)
+}
 
 fn empty_folder(name: &str) -> Result<PathBuf> {
     let dir = Path::new(env!("CARGO_TARGET_TMPDIR")).join(name);
@@ -29,7 +37,7 @@ fn complaint(output: &Output) -> String {
 
 /// Runs suites that must pass, and returns all the results in `out`.
 fn measure(out: &Path, args: &str) -> Result<Value> {
-    let output = bench(out, args).output()?;
+    let output = output(&mut bench(out, args))?;
     ensure!(output.status.success(), complaint(&output));
     Ok(serde_json::from_slice(&fs::read(
         out.join("results.json"),
@@ -101,7 +109,7 @@ fn the_responder_answers_both_evpulse_and_haproxy() -> Result<()> {
 fn many_monitors_and_tenants_are_measured() -> Result<()> {
     let results = measure(&empty_folder("bench-scale")?, "scale lateness tenants")?;
     figures(&results, "scale", "CPU per check", 3)?;
-    figures(&results, "lateness", "No probe later than", 6)?;
+    figures(&results, "lateness", "No probe later than", 8)?;
     figures(&results, "tenants", "Descriptors", 2)?;
     Ok(())
 }
@@ -130,7 +138,7 @@ fn a_checker_that_gets_results_wrong_or_does_without_xdp_fails_the_benchmark() -
 
     for (contender, cause) in [("direct", "16 false results"), ("port", "by native XDP")] {
         let mut command = bench(&out, &format!("cpu --only {contender}"));
-        let output = command.env("EVPULSE_BIN", &wrapper).output()?;
+        let output = output(command.env("EVPULSE_BIN", &wrapper))?;
         assert_eq!(output.status.code(), Some(1));
         assert!(complaint(&output).contains(cause), "{}", complaint(&output));
     }

@@ -2,7 +2,7 @@
 # Unpacks Debian packages of any suite into a private cache. Nothing is installed, no maintainer
 # script runs, and apt checks the archive's signatures as usual.
 
-cache=${EVPULSE_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/evpulse}
+cache=${EVPULSE_CACHE:-${XDG_CACHE_HOME:-~/.cache}/evpulse}
 keyring=/usr/share/keyrings/debian-archive-keyring.gpg
 
 die() {

@@ -107,8 +107,9 @@ fn a_lease_is_renewed_in_time_but_not_for_every_snapshot() -> Result<()> {
         Ok(rig.client.request(frontend(Family::V4, 1))? == "b11")
     })?;
     let commits = u64::from(generation(&rig)? - first - 1);
+    // A lease is rewritten when that gains 400 ms.
     assert!(
-        (1..=start.elapsed().as_secs() / 2).contains(&commits),
+        (1..=start.elapsed().as_millis() as u64 / 400 + 1).contains(&commits),
         "{commits}"
     );
     Ok(())

@@ -20,7 +20,7 @@ const ERRORS: &str = "errors";
 
 /// A rule's modulus is fixed while the count of slots is not. So a draw is tried against each
 /// power of two from the group's capacity down, this often, until it hits a slot. All slots are
-/// equally likely unless every try at or above their count misses: under 1 time in 1,000.
+/// equally likely unless every try at or above their count misses: at worst 1 time in 64.
 const TRIES: usize = 6;
 
 struct Set {

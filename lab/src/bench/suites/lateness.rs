@@ -1,5 +1,7 @@
-//! Whether a reload or a status delays probes, by the daemon's histogram of their lateness.
+//! Whether a reload, a status or a scrape delays probes, by the daemon's histogram of their lateness.
 
+use std::io::{Write, read_to_string};
+use std::os::unix::net::UnixStream;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
@@ -26,6 +28,14 @@ pub fn under_disturbance(bench: &Bench, sheet: &mut Sheet) -> Result<()> {
     })
 }
 
+fn scrape(evpulse: &Evpulse) -> Result<()> {
+    let mut api = UnixStream::connect(evpulse.daemon.run_dir().join("api.sock"))?;
+    api.write_all(b"GET /metrics HTTP/1.0\r\n\r\n")?;
+    let answer = read_to_string(api)?;
+    ensure!(answer.ends_with("# EOF\n"), "a scrape gave: {answer}");
+    Ok(())
+}
+
 fn disturb(bench: &Bench, sheet: &mut Sheet, contender: Contender, monitors: u32) -> Result<()> {
     let size = format!("{} monitors", figure(monitors.into()));
     let mut job = Job::new(bench.farm.targets(monitors, OPEN_PORT));
@@ -47,17 +57,20 @@ fn disturb(bench: &Bench, sheet: &mut Sheet, contender: Contender, monitors: u32
             Ok(evpulse.totals()?.generation > generation)
         })
     };
-    let ask = || {
+    let repeat = |ask: &dyn Fn() -> Result<()>| {
         let start = Instant::now();
         while start.elapsed() < window {
-            evpulse.daemon.cli(&["status", "--json"])?;
+            ask()?;
         }
         Ok(())
     };
-    let disturbances: [(_, &dyn Fn() -> Result<()>); 3] = [
+    let status = || repeat(&|| evpulse.daemon.cli(&["status", "--json"]).map(drop));
+    let scrapes = || repeat(&|| scrape(&evpulse));
+    let disturbances: [(_, &dyn Fn() -> Result<()>); 4] = [
         ("undisturbed", &rest),
         ("one pool changed", &reload),
-        ("status upon status", &ask),
+        ("status upon status", &status),
+        ("scrape upon scrape", &scrapes),
     ];
     for (name, disturbance) in disturbances {
         let subject = format!("{size}, {name}");

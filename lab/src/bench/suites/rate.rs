@@ -53,7 +53,9 @@ fn search(bench: &Bench, contender: Contender, mut asked: f64) -> Result<(Trial,
             interval: INTERVAL,
             ..Job::new(bench.farm.targets(monitors, OPEN_PORT))
         };
-        let trial = Trial::run(bench, contender, &job)?;
+        let mut trial = Trial::run(bench, contender, &job)?;
+        // A reply that the checker lost on its own host completed no check.
+        trial.rate = trial.rate.min(trial.own_rate);
         bench.note(&format!(
             "{}: asked for {:.0}/s, made {:.0}/s on {:.0}% of the core, {} false",
             contender.name(),
