@@ -22,7 +22,7 @@ use crate::config::limits::MAX_TENANTS;
 
 /// Probes sent between two looks at the clock and the rings. Round trips include up to this many
 /// frames' time on the way out.
-const BATCH: usize = 64;
+const BATCH: usize = 128;
 /// Replies from the NIC carry their time of arrival, so they can wait in their ring for a timer
 /// that is this near, which saves a wake-up.
 const LINGER: Duration = Duration::from_millis(21);

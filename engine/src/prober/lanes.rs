@@ -33,6 +33,8 @@ pub struct Lane {
     pub sent_at: Time,
     /// It was brought forward, and will not be again before it has had a regular turn.
     pub hurried: bool,
+    /// Another lane has, or had, the same backend and port.
+    pub shared: bool,
     /// It is queued for a report.
     pub unreported: bool,
 }
@@ -110,7 +112,12 @@ impl Lanes {
     }
 
     /// Adds a lane under an id that is free.
-    pub fn insert(&mut self, id: LaneId, lane: Lane) {
+    pub fn insert(&mut self, id: LaneId, mut lane: Lane) {
+        // If there are several others, they know already.
+        let other = self.to(lane.vni, lane.address()).map(|(id, _)| id).next();
+        if let Some(other) = other {
+            (self[other].shared, lane.shared) = (true, true);
+        }
         for &vtep in lane.vteps.iter() {
             self.by_vtep.entry(vtep).or_default().lanes.insert(id);
         }

@@ -10,9 +10,9 @@ use crate::message::{Health, LaneId, LanePlan, Outcome, Plan, Seed, TenantPlan};
 use crate::rate::Rate;
 use crate::{Time, Vni, first_round};
 
-/// The limit on probes, with a burst that covers two of the longest batches.
+/// The limit on probes, with a burst that covers the longest wait between batches.
 pub fn limit(per_second: u32) -> Rate {
-    Rate::new(per_second, (per_second / 50).max(1))
+    Rate::new(per_second, (per_second / 40).max(1))
 }
 
 impl Prober {
@@ -132,6 +132,7 @@ impl Prober {
             sequence: 0,
             sent_at: Time::ZERO,
             hurried: false,
+            shared: false,
             unreported: false,
         };
         if matches!(plan.seed, Seed::Lane(_)) {

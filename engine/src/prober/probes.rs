@@ -48,8 +48,11 @@ impl Prober {
             return self.park(id);
         };
         let clock = self.tuples.slot(now);
-        let siblings = self.lanes.to(lane.vni, lane.address());
-        let spent = siblings.fold(self.spent_slot, |spent, (_, lane)| spent.max(lane.slot));
+        let mut spent = self.spent_slot.max(lane.slot);
+        if lane.shared {
+            let siblings = self.lanes.to(lane.vni, lane.address());
+            spent = siblings.fold(spent, |spent, (_, lane)| spent.max(lane.slot));
+        }
         let slot = clock.max(spent + 1);
         if slot > clock + RUN_AHEAD {
             let pause = Duration::from_millis(2);

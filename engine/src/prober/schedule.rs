@@ -5,13 +5,17 @@ use std::time::Duration;
 use crate::Time;
 use crate::message::LaneId;
 
+/// This many lanes in a row share a turn. After a sleep the caches are cold, and a batch of
+/// neighbours in memory costs far fewer misses than a scattered one.
+const GROUP: LaneId = 8;
+
 /// The first time after `after` at which the lane has its regular turn.
 ///
 /// Turns are placed by the golden ratio, which spreads any run of lane ids evenly over the interval
 /// and needs no rebalancing as lanes come and go.
 pub fn next_turn(lane: LaneId, interval: Duration, after: Time) -> Time {
     let interval = (interval.as_nanos() as u64).max(1);
-    let fraction = u128::from(lane.wrapping_mul(0x9e37_79b9));
+    let fraction = u128::from((lane / GROUP).wrapping_mul(0x9e37_79b9));
     let phase = ((fraction * u128::from(interval)) >> 32) as u64;
     let past = (after.nanos() + interval - phase) % interval;
     Time::from_nanos(after.nanos() + interval - past)
@@ -30,6 +34,7 @@ pub fn turn_within(lane: LaneId, interval: Duration, window: Duration, now: Time
 /// Waking costs as much as several probes, and a system call can carry many frames.
 pub fn batched(due: Time, span: Duration) -> Time {
     let grid_ms = match span.as_millis() {
+        1000.. => 20,
         100.. => 10,
         50.. => 5,
         20.. => 2,

@@ -10,7 +10,7 @@ use crate::network::Listener;
 use crate::world::{LATENCY, World, ms};
 
 /// Each timer may run this much late, to share a wake-up.
-const GRID: Duration = Duration::from_millis(10);
+const GRID: Duration = Duration::from_millis(20);
 
 /// How long a dead backend can stay up, as docs/health.md states it.
 pub fn detection_bound(check: &Check) -> Duration {

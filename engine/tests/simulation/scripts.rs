@@ -48,7 +48,7 @@ fn served(world: &World) -> Vec<usize> {
 #[test]
 fn probes_are_spread_from_the_first_round_on() {
     let mut world = world(4096, |_, _| {});
-    world.run(ms(1020));
+    world.run(ms(1030));
     assert!(world.reasons().iter().all(|&reason| reason == Ok));
     world.run(ms(1000));
     let mut batches = BTreeMap::new();
@@ -60,8 +60,8 @@ fn probes_are_spread_from_the_first_round_on() {
     {
         *batches.entry(at).or_insert(0) += 1;
     }
-    assert!(batches.values().all(|&size| size <= 50), "{batches:?}");
-    assert!(batches.len() < 210, "{} wake-ups", batches.len());
+    assert!(batches.values().all(|&size| size <= 100), "{batches:?}");
+    assert!(batches.len() < 110, "{} wake-ups", batches.len());
 }
 
 #[test]

@@ -224,7 +224,7 @@ impl World {
         }
         self.prober
             .expire(now, &mut self.network, |_, _| self.losses);
-        self.prober.transmit(now, 64, &mut self.network);
+        self.prober.transmit(now, 128, &mut self.network);
         self.prober.transmitted(now, true);
         self.bulletins.extend(
             self.prober
