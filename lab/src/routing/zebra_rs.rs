@@ -105,16 +105,14 @@ impl Router for ZebraRs {
         if self.netns.ip(&filter).is_err() {
             return Ok(false);
         }
-        let keys = [
-            format!("vni {vni}"),
-            format!("local-address {}", self.vtep),
-            format!("bridge {bridge}"),
-        ];
+        let keys = [format!("vni {vni}"), format!("local-address {}", self.vtep)];
         let lines = keys.map(|key| format!("set vxlan {name} {key}\n")).concat();
         ask(&self.netns, &self.vtyctl, &["apply", "--command", &lines])?;
-        let resize = format!("link set {name} mtu {}", self.options.tenant_mtu());
+        // zebra-rs joins it only to a bridge of its own making.
+        let mtu = self.options.tenant_mtu();
+        let join = format!("link set {name} mtu {mtu} master {bridge}");
         wait_for(&format!("zebra-rs to make {name}"), PATIENCE, || {
-            self.netns.ip(&resize)
+            self.netns.ip(&join)
         })?;
         Ok(true)
     }
