@@ -63,7 +63,7 @@ fn checking() -> String {
 
 #[test]
 fn a_sound_host_passes_with_and_without_a_daemon_and_is_left_as_it_was() -> Result<()> {
-    let lab = Lab::builder().queues(2).build()?;
+    let lab = Lab::builder().vtep_family(Family::V4).queues(2).build()?;
     lab.add_backend(2, 12)?;
     let host = lab.host(1).netns();
     // A next hop that nothing uses, which a route lookup with privileges would resolve.
@@ -102,7 +102,7 @@ fn a_sound_host_passes_with_and_without_a_daemon_and_is_left_as_it_was() -> Resu
 
 #[test]
 fn missing_and_misplaced_devices_are_named() -> Result<()> {
-    let lab = Lab::new()?;
+    let lab = Lab::builder().vtep_family(Family::V4).build()?;
     let host = lab.host(1).netns();
     lab.host(1).add_tenants(&[201, 202, 203])?;
     host.ip("link set vx201 nomaster\nlink set br202 down")?;

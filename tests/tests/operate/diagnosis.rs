@@ -6,8 +6,8 @@ use std::process::Stdio;
 
 use anyhow::{Result, ensure};
 use evpulse_lab::{
-    Daemon, Family, Lab, PATIENCE, SOURCE_MAC, Signal, VNI, config, pool_config, tenant_config,
-    wait_for, wait_until,
+    Daemon, Family, Lab, PATIENCE, Routing, SOURCE_MAC, Signal, VNI, config, pool_config,
+    tenant_config, wait_for, wait_until,
 };
 use serde_json::Value;
 
@@ -29,7 +29,7 @@ fn wait_broken(daemon: &Daemon, backend: SocketAddr, link: &str, cause: &str) ->
 
 #[test]
 fn explain_names_the_first_broken_link() -> Result<()> {
-    let lab = Lab::new()?;
+    let lab = Lab::builder().routing(Routing::Frr).build()?;
     let first = lab.backend(2, 11).ports(&[80, 82, 83, 84]).start()?;
     let (_disguised, leaving) = (lab.add_backend(3, 12)?, lab.add_backend(2, 13)?);
     first.filter(82)?;
@@ -117,7 +117,7 @@ fn probe<'a>(more: &[&'a str]) -> Vec<&'a str> {
 
 #[test]
 fn probe_through_the_daemon_reports_each_result_and_changes_no_status() -> Result<()> {
-    let lab = Lab::new()?;
+    let lab = Lab::builder().vtep_family(Family::V4).build()?;
     let backend = lab.add_backend(2, 11)?;
     backend.filter(82)?;
     let text = tenant_config("blue", VNI) + "[output.nftables]\n";

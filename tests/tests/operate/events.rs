@@ -1,7 +1,7 @@
 //! The event stream, and the log beside it.
 
 use anyhow::{Result, ensure};
-use evpulse_lab::{Lab, PATIENCE, config, pool_config, wait_until};
+use evpulse_lab::{Family, Lab, PATIENCE, config, pool_config, wait_until};
 use serde_json::Value;
 
 use crate::api::{self, Answer, call};
@@ -27,7 +27,7 @@ impl Follower {
 
 #[test]
 fn a_snapshot_is_followed_by_numbered_changes_and_heartbeats() -> Result<()> {
-    let lab = Lab::new()?;
+    let lab = Lab::builder().vtep_family(Family::V4).build()?;
     let (backend, web) = (lab.add_backend(2, 11)?, address(11, 80));
     let mut daemon = lab.host(1).start_daemon("version = 1")?;
     let mut events = api::open(&daemon, "GET /v1/events", "")?;
