@@ -9,6 +9,7 @@ pub mod logging;
 pub mod metrics;
 mod notify;
 pub mod output;
+mod priority;
 mod probe;
 mod run_dir;
 pub mod status;

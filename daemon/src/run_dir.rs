@@ -90,7 +90,7 @@ impl RunDir {
         self.path.to_string_lossy().into_owned()
     }
 
-    fn handover_path(&self) -> PathBuf {
+    pub fn handover_path(&self) -> PathBuf {
         self.path.join("handover.json")
     }
 

@@ -45,9 +45,14 @@ impl Owner {
     }
 }
 
+/// The name of the daemon that made this monitor port.
+pub(crate) fn owner_name(device: &Device) -> Option<&str> {
+    device.alias.strip_prefix(ALIAS_PREFIX)
+}
+
 /// The VNI whose monitor port this is, whichever daemon made it.
 pub(crate) fn monitored_vni(device: &Device) -> Option<Vni> {
     let number = device.name.strip_prefix(NAME_PREFIX)?.parse().ok()?;
-    let marked = device.alias.starts_with(ALIAS_PREFIX);
+    let marked = owner_name(device).is_some();
     Vni::new(number).ok().filter(|_| marked)
 }

@@ -34,6 +34,17 @@ groups:
           summary: Some backends are not up in {{ $value }} pools on {{ $labels.instance }}
           description: Run `evpulse status --state down`, then `evpulse explain BACKEND`.
 
+      - alert: EvpulsePoolServesPolicy
+        expr: >-
+          evpulse_pools_serving{serving="reject"} > 0
+          or evpulse_pools_serving{serving="all"} > 0
+          or evpulse_pools_serving{serving="last"} > 0
+        for: 5m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $value }} pools on {{ $labels.instance }} follow a policy: {{ $labels.serving }}"
+          description: when_empty or when_stale decides, not health. `evpulse status` names the pools.
+
       - alert: EvpulseResultsStale
         expr: evpulse_backends{reason="stale"} > 0
         for: 2m

@@ -11,6 +11,9 @@ tests:
       - { series: 'evpulse_pools{instance="bad", status="error"}', values: 1x20 }
       - { series: 'evpulse_pools{instance="good", status="degraded"}', values: 0x20 }
       - { series: 'evpulse_pools{instance="bad", status="degraded"}', values: 1x20 }
+      - { series: 'evpulse_pools_serving{instance="good", serving="healthy"}', values: 1x20 }
+      - { series: 'evpulse_pools_serving{instance="good", serving="all"}', values: 0x20 }
+      - { series: 'evpulse_pools_serving{instance="bad", serving="all"}', values: 1x20 }
       - { series: 'evpulse_backends{instance="good", reason="stale"}', values: 0x20 }
       - { series: 'evpulse_backends{instance="bad", reason="stale"}', values: 1x20 }
       - { series: 'evpulse_tenants{instance="good", source="conflict"}', values: 0x20 }
@@ -35,4 +38,4 @@ tests:
       - expr: count by (instance) (count by (instance, alertname) (ALERTS{alertstate="firing"}))
         eval_time: 20m
         exp_samples:
-          - { labels: '{instance="bad"}', value: 11 }
+          - { labels: '{instance="bad"}', value: 12 }

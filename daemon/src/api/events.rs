@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::broadcast::error::RecvError;
 use tokio::time::{Instant, sleep_until};
 
+use super::bulk::{Queue, rows};
 use super::request::{Failure, Request, Subscription};
 use super::routes::Daemon;
 use crate::status::{BackendStatus, PoolReport, Serving, Status, TenantStatus};
@@ -80,22 +81,31 @@ impl Event {
 /// One reader's place in the events. It moves only as fast as that reader takes them.
 pub(super) struct Reader {
     daemon: Daemon,
+    queue: Queue,
     changes: tokio::sync::broadcast::Receiver<std::sync::Arc<[Event]>>,
     sequence: u64,
     heartbeat: Instant,
 }
 
 impl Reader {
-    /// A reader, and the snapshot that it goes on from.
-    pub async fn start(daemon: Daemon) -> Result<(Self, Event), Failure> {
+    /// A reader, and the line of the snapshot that it goes on from.
+    pub async fn start(daemon: Daemon, queue: Queue) -> Result<(Self, Vec<u8>), Failure> {
+        let turn = queue.turn().await?;
         let Subscription { snapshot, changes } = daemon.ask(Request::Subscribe).await?;
+        let sequence = snapshot.sequence;
+        let rows = match &snapshot.news {
+            News::Snapshot { status } => rows(status),
+            _ => 0,
+        };
+        let line = turn.write(rows, || lines(&[snapshot])).await?;
         let reader = Self {
             daemon,
+            queue,
             changes,
-            sequence: snapshot.sequence,
+            sequence,
             heartbeat: Instant::now() + HEARTBEAT,
         };
-        Ok((reader, snapshot))
+        Ok((reader, line))
     }
 
     /// The next lines; `None` when the daemon stops.
@@ -116,11 +126,13 @@ impl Reader {
                 Some(lines(&events))
             }
             Err(RecvError::Lagged(_)) => {
-                let (reader, snapshot) = Self::start(self.daemon.clone()).await.ok()?;
-                let missed = snapshot.sequence - self.sequence;
+                let start = Self::start(self.daemon.clone(), self.queue.clone());
+                let (reader, mut snapshot) = start.await.ok()?;
+                let missed = reader.sequence - self.sequence;
                 let notice = Event::now(self.sequence, News::Lagged { missed });
                 *self = reader;
-                Some(lines(&[notice, snapshot]))
+                snapshot.splice(..0, lines(&[notice]));
+                Some(snapshot)
             }
             Err(RecvError::Closed) => None,
         }

@@ -3,6 +3,8 @@
 //! the editor.
 
 mod bodies;
+mod bulk;
+pub mod connections;
 mod events;
 mod request;
 mod routes;
@@ -21,6 +23,7 @@ use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use tokio::sync::oneshot;
 
 pub use self::bodies::*;
+use self::connections::LIMITS;
 pub use self::events::{Event, News};
 pub use self::request::*;
 pub use self::routes::Daemon;
@@ -58,8 +61,9 @@ pub fn serve(run_dir: &Path, daemon: Daemon) -> anyhow::Result<(Server, Listener
     };
     let listener = listen(&server.path)
         .with_context(|| format!("cannot listen on {}", server.path.display()))?;
-    let router = routes::router(daemon);
-    let read_only = routes::read_only(router.clone());
+    let queue = bulk::Queue::default();
+    let read_only = routes::read_only(routes::router(daemon.clone(), queue.clone()));
+    let router = routes::router(daemon, queue);
     let (stop, stopped) = oneshot::channel();
     let (ready, started) = std::sync::mpsc::channel();
     // The runtime is made on its thread, since one cannot be dropped inside the caller's.
@@ -67,16 +71,20 @@ pub fn serve(run_dir: &Path, daemon: Daemon) -> anyhow::Result<(Server, Listener
         let start = || {
             let runtime = tokio::runtime::Builder::new_current_thread()
                 .enable_all()
+                // Its only other threads are those that write large answers.
+                .thread_name("answers")
+                .on_thread_start(crate::priority::lower)
                 .build()?;
             let listener =
                 runtime.block_on(async { tokio::net::UnixListener::from_std(listener) })?;
-            runtime.spawn(async { axum::serve(listener, router).await });
+            runtime.spawn(connections::serve(listener, router, LIMITS));
             std::io::Result::Ok(runtime)
         };
         match start() {
             Ok(runtime) => {
                 let _ = ready.send(Ok(runtime.handle().clone()));
                 let _ = runtime.block_on(stopped);
+                runtime.shutdown_background();
             }
             Err(error) => drop(ready.send(Err(error))),
         }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use axum::http::StatusCode;
 use evpulse_engine::{State, Vni};
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::sync::{broadcast, mpsc, oneshot};
 
@@ -73,6 +74,7 @@ pub struct Subscription {
 pub struct StatusQuery {
     pub pool: Option<String>,
     pub tenant: Option<String>,
+    #[serde(default, deserialize_with = "any_case")]
     pub state: Option<State>,
     pub backend: Option<BackendPattern>,
     pub limit: Option<std::num::NonZeroUsize>,
@@ -88,6 +90,16 @@ pub struct ProbeQuery {
     pub count: Option<std::num::NonZeroU32>,
     pub interval_ms: Option<u64>,
     pub timeout_ms: Option<u64>,
+}
+
+/// Reads a keyword however it is capitalised.
+pub(super) fn any_case<'de, D, T>(input: D) -> Result<T, D::Error>
+where
+    D: serde::Deserializer<'de>,
+    T: DeserializeOwned,
+{
+    let word = String::deserialize(input)?.trim().to_lowercase();
+    serde_json::from_value(word.into()).map_err(serde::de::Error::custom)
 }
 
 fn endpoint<'de, D: serde::Deserializer<'de>>(input: D) -> Result<SocketAddr, D::Error> {

@@ -1,11 +1,12 @@
 //! The API's routes and errors.
 
 use std::convert::Infallible;
+use std::sync::Arc;
 use std::time::Duration;
 
 use axum::body::{Body, Bytes};
 use axum::extract::rejection::{BytesRejection, PathRejection, QueryRejection};
-use axum::extract::{self, DefaultBodyLimit, FromRequestParts, State};
+use axum::extract::{self, DefaultBodyLimit, FromRequest, FromRequestParts, State};
 use axum::http::request::Parts;
 use axum::http::{HeaderMap, Method, StatusCode, Uri, header};
 use axum::middleware::{self, Next};
@@ -14,25 +15,27 @@ use axum::routing::{get, post};
 use axum::{Extension, Json, Router};
 use futures_util::{Stream, StreamExt, stream};
 use serde::Deserialize;
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{Semaphore, mpsc, oneshot};
 
 use super::bodies::{Explanations, Object, Outcome};
+use super::bulk::{Queue, rows};
+use super::connections::LIMITS;
 use super::events::{Reader, lines};
 use super::request::{
-    Edit, Failure, Job, Named, ProbeQuery, Reply, Request, Selector, StatusQuery,
+    Edit, Failure, Job, Named, ProbeQuery, Reply, Request, Selector, StatusQuery, any_case,
 };
 use super::{EDIT_PATIENCE, MAX_BODY_BYTES};
 use crate::config::Kind;
 use crate::metrics::{self, Detail, Format};
-use crate::status::Status;
 
 /// How long control may take over a request.
-const PATIENCE: Duration = Duration::from_secs(10);
+pub(super) const PATIENCE: Duration = Duration::from_secs(10);
+/// Of events, on each listener. One that stalls holds on to a whole snapshot.
+const MOST_READERS: usize = 8;
 
 // Handlers unwrap these themselves, so that every refusal is in JSON.
 type Query<T> = Result<extract::Query<T>, QueryRejection>;
 type Name = Result<extract::Path<String>, PathRejection>;
-type Upload = Result<Bytes, BytesRejection>;
 type Answer<T> = Result<Json<T>, Failure>;
 
 /// The ways to control and to the editor.
@@ -78,7 +81,7 @@ async fn exchange<M, T>(
     }
 }
 
-pub(super) fn router(daemon: Daemon) -> Router {
+pub(super) fn router(daemon: Daemon, queue: Queue) -> Router {
     let object = |kind: Kind| get(show).put(put).delete(delete).layer(Extension(kind));
     let objects = |kind: Kind| get(list).layer(Extension(kind));
     Router::new()
@@ -105,6 +108,8 @@ pub(super) fn router(daemon: Daemon) -> Router {
             Failure::new(StatusCode::METHOD_NOT_ALLOWED, message)
         })
         .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
+        .layer(Extension(queue))
+        .layer(Extension(Arc::new(Semaphore::new(MOST_READERS))))
         .with_state(daemon)
 }
 
@@ -148,6 +153,19 @@ impl From<BytesRejection> for Failure {
     }
 }
 
+struct Upload(Vec<u8>);
+
+impl FromRequest<Daemon> for Upload {
+    type Rejection = Failure;
+
+    async fn from_request(request: extract::Request, _: &Daemon) -> Result<Self, Failure> {
+        let body = tokio::time::timeout(LIMITS.stall, Bytes::from_request(request, &())).await;
+        let late = format!("the body did not come within {:?}", LIMITS.stall);
+        let body = body.map_err(|_| Failure::new(StatusCode::BAD_REQUEST, late))?;
+        Ok(Self(body?.into()))
+    }
+}
+
 async fn health(daemon: State<Daemon>, _: NoQuery) -> Result<Response, Failure> {
     let health = daemon.ask(Request::Health).await?;
     if health.healthy {
@@ -161,26 +179,42 @@ async fn health(daemon: State<Daemon>, _: NoQuery) -> Result<Response, Failure> 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Scrape {
-    #[serde(default)]
+    #[serde(default, deserialize_with = "any_case")]
     detail: Detail,
 }
 
 async fn scrape(
     daemon: State<Daemon>,
+    queue: Extension<Queue>,
     headers: HeaderMap,
     query: Query<Scrape>,
 ) -> Result<Response, Failure> {
     let detail = query?.detail;
     let accept = headers.get(header::ACCEPT).and_then(|it| it.to_str().ok());
     let format = Format::accepted(accept.unwrap_or_default());
-    let readings = daemon.ask(|it| Request::Metrics(detail, it)).await?;
-    let text = metrics::render(&readings, detail, format);
+    let read = daemon.ask(|it| Request::Metrics(detail, it));
+    let text = if detail == Detail::Host {
+        metrics::render(&read.await?, detail, format)
+    } else {
+        let turn = queue.turn().await?;
+        let readings = read.await?;
+        let rows = rows(&readings.status);
+        let render = move || metrics::render(&readings, detail, format);
+        turn.write(rows, render).await?
+    };
     Ok(([(header::CONTENT_TYPE, format.media_type())], text).into_response())
 }
 
-async fn status(daemon: State<Daemon>, query: Query<StatusQuery>) -> Answer<Status> {
+async fn status(
+    daemon: State<Daemon>,
+    queue: Extension<Queue>,
+    query: Query<StatusQuery>,
+) -> Result<Response, Failure> {
     let query = query?.0;
-    daemon.ask(|it| Request::Status(query, it)).await.map(Json)
+    let turn = queue.turn().await?;
+    let status = daemon.ask(|it| Request::Status(query, it)).await?;
+    let rows = rows(&status);
+    turn.write(rows, || Json(status).into_response()).await
 }
 
 async fn explain(daemon: State<Daemon>, query: Query<Selector>) -> Answer<Explanations> {
@@ -201,12 +235,21 @@ impl FromRequestParts<Daemon> for NoQuery {
     }
 }
 
-async fn events(State(daemon): State<Daemon>, _: NoQuery) -> Result<Response, Failure> {
-    let (reader, snapshot) = Reader::start(daemon).await?;
-    let rest = stream::unfold(reader, |mut reader| async {
-        Some((reader.next().await?, reader))
+async fn events(
+    State(daemon): State<Daemon>,
+    Extension(queue): Extension<Queue>,
+    Extension(seats): Extension<Arc<Semaphore>>,
+    _: NoQuery,
+) -> Result<Response, Failure> {
+    let seat = seats.try_acquire_owned().map_err(|_| {
+        let message = format!("{MOST_READERS} clients are reading events, which is the limit");
+        Failure::new(StatusCode::TOO_MANY_REQUESTS, message)
+    })?;
+    let (reader, snapshot) = Reader::start(daemon, queue).await?;
+    let rest = stream::unfold((reader, seat), |(mut reader, seat)| async {
+        Some((reader.next().await?, (reader, seat)))
     });
-    Ok(streamed(stream::iter([lines(&[snapshot])]).chain(rest)))
+    Ok(streamed(stream::iter([snapshot]).chain(rest)))
 }
 
 async fn probe(daemon: State<Daemon>, query: Query<ProbeQuery>) -> Result<Response, Failure> {
@@ -261,7 +304,7 @@ async fn put(
     query: Query<Expected>,
     body: Upload,
 ) -> Answer<Outcome> {
-    let edit = Edit::Put(named(*kind, name, query)?, body?.into());
+    let edit = Edit::Put(named(*kind, name, query)?, body.0);
     daemon.edit(edit).await
 }
 
@@ -282,7 +325,7 @@ struct Source {
 
 async fn apply(daemon: State<Daemon>, query: Query<Source>, body: Upload) -> Answer<Outcome> {
     let file = query?.0.file.unwrap_or_else(|| "request".to_owned());
-    daemon.edit(Edit::Apply(file, body?.into())).await
+    daemon.edit(Edit::Apply(file, body.0)).await
 }
 
 async fn drain<const ON: bool>(daemon: State<Daemon>, query: Query<Selector>) -> Answer<Outcome> {

@@ -8,6 +8,8 @@ use tokio::net::TcpListener;
 use tokio::runtime::Handle;
 use tokio::task::JoinHandle;
 
+use super::connections::{self, LIMITS};
+
 #[derive(Debug)]
 pub struct Listener {
     runtime: Handle,
@@ -24,7 +26,8 @@ impl Listener {
         }
     }
 
-    /// Listens at `wanted` and nowhere else. On failure it listens where it did. It blocks.
+    /// Listens at `wanted` and nowhere else, and closes the old address's connections. On failure it
+    /// listens where it did. It blocks.
     pub fn move_to(&mut self, wanted: Option<SocketAddr>) -> anyhow::Result<()> {
         let old = self.serving.as_ref().map(|(address, _)| *address);
         if old == wanted {
@@ -48,10 +51,8 @@ impl Listener {
         };
         let listener = self.runtime.block_on(TcpListener::bind(address));
         let listener = listener.with_context(|| format!("http: cannot listen on {address}"))?;
-        let router = self.router.clone();
-        let task = self.runtime.spawn(async {
-            let _ = axum::serve(listener, router).await;
-        });
+        let serve = connections::serve(listener, self.router.clone(), LIMITS);
+        let task = self.runtime.spawn(serve);
         self.serving = Some((address, task));
         Ok(())
     }

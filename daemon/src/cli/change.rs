@@ -9,7 +9,7 @@ use serde_json::json;
 
 use super::client::{self, Client};
 use super::{Dirs, print, print_json};
-use crate::api::{self, Failure, MAX_BODY_BYTES, Outcome, Selector};
+use crate::api::{self, MAX_BODY_BYTES, Outcome, Selector};
 use crate::config::Kind;
 
 #[derive(Debug, clap::Args)]
@@ -21,15 +21,10 @@ struct Report {
 
 impl Report {
     fn of(&self, outcome: anyhow::Result<Outcome>) -> anyhow::Result<()> {
-        if self.json {
-            match &outcome {
-                Ok(outcome) => return print_json(outcome),
-                Err(error) => error
-                    .downcast_ref::<Failure>()
-                    .map_or(Ok(()), |it| print_json(&it.body))?,
-            }
-        }
         let outcome = outcome?;
+        if self.json {
+            return print_json(&outcome);
+        }
         print(|out| {
             for it in &outcome.changes {
                 let backend = it.backend.map(|backend| format!("{backend} in "));
@@ -113,6 +108,7 @@ Examples:
 pub struct Delete {
     #[arg(ignore_case = true)]
     kind: Kind,
+    #[arg(value_parser = parse_name)]
     name: String,
     /// Only if it still has this generation
     #[arg(long, value_name = "N")]
@@ -121,9 +117,14 @@ pub struct Delete {
     report: Report,
 }
 
+fn parse_name(text: &str) -> anyhow::Result<String> {
+    ensure!(!text.trim().is_empty(), "a name cannot be empty");
+    Ok(text.trim().to_owned())
+}
+
 impl Delete {
     pub fn execute(self, dirs: &Dirs) -> anyhow::Result<()> {
-        let path = format!("/v1/{}s/{}", self.kind, client::segment(self.name.trim()));
+        let path = format!("/v1/{}s/{}", self.kind, client::segment(&self.name));
         let query = json!({ "generation": self.generation });
         let client = Client::new(&dirs.run_dir);
         let outcome = client.call("DELETE", &path, &query, &[]);

@@ -22,11 +22,12 @@ use axum::http::StatusCode;
 use clap::{Parser, Subcommand};
 use serde::Serialize;
 
-use crate::api::Failure;
+use crate::api::{ErrorBody, Failure};
 use crate::config::ConfigErrors;
+use crate::store::Unusable;
 use columns::{BAD, printable};
 
-/// The exit status for a bad config. clap uses the same for bad usage.
+/// The exit status for a bad config or state file. clap uses the same for bad usage.
 const BAD_CONFIG: u8 = 2;
 
 /// Health checks for load balancer backends across a BGP EVPN/VXLAN fabric
@@ -41,7 +42,7 @@ Examples:
   evpulse status web
   evpulse explain 198.18.0.11:80
 
-Exit status: 0 success, 1 failure, 2 bad usage or config."
+Exit status: 0 success, 1 failure, 2 bad usage, config or state file."
 )]
 struct Cli {
     #[command(flatten)]
@@ -86,11 +87,28 @@ enum Command {
     Manual(manual::Manual),
 }
 
+/// A failure that the command's output has shown, so that `--json` has nothing to add.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct Reported(String);
+
 pub fn main() -> ExitCode {
-    let Cli { dirs, command } = Cli::parse();
+    // Bad usage is to be told in JSON too, so this cannot wait for the parser.
+    let mut options = std::env::args_os().take_while(|it| it != "--");
+    let json = options.any(|it| it == "--json");
+    let Cli { dirs, command } = Cli::try_parse().unwrap_or_else(|usage| {
+        if json && usage.use_stderr() {
+            let text = usage.to_string();
+            let cause = text.split("\n\n").next().unwrap_or_default();
+            let error = cause.trim_start_matches("error: ");
+            let _ = print_json(&serde_json::json!({ "error": error }));
+        }
+        usage.exit()
+    });
+    let streams = matches!(command, Command::Events(_) | Command::Probe(_));
     let outcome = match command {
         Command::Run(args) => args.execute(&dirs),
-        Command::Validate(args) => args.execute(),
+        Command::Validate(args) => args.execute(&dirs),
         Command::Status(args) => args.execute(&dirs),
         Command::Top(args) => args.execute(&dirs),
         Command::Events(args) => args.execute(&dirs),
@@ -112,12 +130,27 @@ pub fn main() -> ExitCode {
     let summary = format!("{BAD}error{BAD:#}: {}", printable(format!("{error:#}")));
     let refusal = error.downcast_ref::<Failure>();
     let details = refusal.and_then(|refusal| refusal.body.details.as_ref());
-    let (message, code) = match (error.downcast_ref::<ConfigErrors>(), details) {
+    let problems = error.downcast_ref::<ConfigErrors>();
+    if json && !error.is::<Reported>() {
+        let body = ErrorBody {
+            error: match problems {
+                Some(_) => "the config is not valid".to_owned(),
+                None => format!("{error:#}"),
+            },
+            details: problems.or(details).cloned(),
+        };
+        let _ = match streams {
+            true => print_more(true, &body, |_| Ok(())).map(drop),
+            false => print_json(&body),
+        };
+    }
+    let (message, code) = match (problems, details) {
         (Some(errors), _) => (errors.styled(), BAD_CONFIG.into()),
         (_, Some(errors)) => (errors.styled() + "\n\n" + &summary, BAD_CONFIG.into()),
         _ if refusal.is_some_and(|it| it.status == StatusCode::BAD_REQUEST) => {
             (summary, BAD_CONFIG.into())
         }
+        _ if error.is::<Unusable>() => (summary, BAD_CONFIG.into()),
         _ => (summary, ExitCode::FAILURE),
     };
     // With standard error gone, the exit status is all that can be said.

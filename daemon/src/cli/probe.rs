@@ -13,7 +13,7 @@ use tokio::sync::{mpsc, oneshot};
 
 use super::client::Client;
 use super::status::{round_trip, state_style};
-use super::{Dirs, counted, print, print_more};
+use super::{Dirs, Reported, counted, print, print_more};
 use crate::api::{ProbeLine, ProbeQuery, Request};
 use crate::config::{Document, Draft, parse_duration, parse_endpoint};
 use crate::control;
@@ -107,14 +107,20 @@ impl Args {
         })
     }
 
-    fn report(&self, lines: impl Iterator<Item = anyhow::Result<ProbeLine>>) -> anyhow::Result<()> {
+    fn report(
+        &self,
+        mut lines: impl Iterator<Item = anyhow::Result<ProbeLine>>,
+    ) -> anyhow::Result<()> {
         let (mut results, mut accepted) = (0, 0);
-        for line in lines {
-            let line = line?;
+        while results < self.count.get() as usize {
+            let line = lines.next().transpose()?.unwrap_or_else(|| {
+                let cause = format!("cut short after {results} of {} probes", self.count);
+                ProbeLine::Failed { cause }
+            });
             let wanted = print_more(self.json, &line, |out| self.write(out, &line))?;
             match line {
                 ProbeLine::Result { reason, .. } => accepted += usize::from(reason == Reason::Ok),
-                ProbeLine::Failed { cause } if accepted == 0 => bail!(cause),
+                ProbeLine::Failed { cause } if accepted == 0 => bail!(Reported(cause)),
                 ProbeLine::Failed { cause } => {
                     let _ = writeln!(io::stderr(), "stopped early: {cause}");
                     break;
@@ -126,7 +132,8 @@ impl Args {
             }
         }
         let probes = counted(results, "probe");
-        ensure!(accepted > 0, "{} accepted none of {probes}", self.backend);
+        let none = format!("{} accepted none of {probes}", self.backend);
+        ensure!(accepted > 0, Reported(none));
         match self.json {
             true => Ok(()),
             false => print(|out| writeln!(out, "{} accepted {accepted} of {probes}", self.backend)),

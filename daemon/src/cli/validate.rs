@@ -2,34 +2,39 @@
 
 use std::path::PathBuf;
 
-use super::{counted, print, print_json};
-use crate::config::Draft;
+use super::{Dirs, counted, print, print_json};
+use crate::config::{Draft, Outline};
+use crate::store;
 
 /// Check a config, without privileges and without touching the host
 #[derive(Debug, clap::Args)]
 #[command(after_help = "\
 Examples:
   evpulse validate --config /etc/evpulse/evpulse.toml
+  sudo -u evpulse evpulse validate --config /etc/evpulse/evpulse.toml --stored
   evpulse validate --config /etc/evpulse/evpulse.toml --json | jq '.pool[].check'")]
 pub struct Args {
     /// The config file
     #[arg(short, long, value_name = "FILE")]
     config: PathBuf,
+    /// Also check it against what the API stored in --state-dir, as a start does
+    #[arg(long)]
+    stored: bool,
     /// Print the config with its defaults filled in, or its problems, as JSON
     #[arg(long)]
     json: bool,
 }
 
 impl Args {
-    pub fn execute(self) -> anyhow::Result<()> {
-        let loaded = Draft::load(&self.config);
-        if self.json {
-            match &loaded {
-                Ok((draft, _)) => return print_json(draft),
-                Err(errors) => print_json(errors)?,
-            }
+    pub fn execute(self, dirs: &Dirs) -> anyhow::Result<()> {
+        let (draft, mut config) = Draft::load(&self.config)?;
+        if self.stored {
+            let loaded = (Outline::of(&draft), config);
+            config = store::preview(&dirs.state_dir, &self.config, loaded)?;
         }
-        let (_, config) = loaded?;
+        if self.json {
+            return print_json(&draft);
+        }
         let backends = config.pools.iter().map(|pool| pool.backends.len()).sum();
         let elsewhere = config.tenants.iter().filter(|it| it.source.is_none());
         print(|out| {

@@ -39,9 +39,6 @@ pub use outline::{Kind, Outline, Spec};
 pub use pool::PoolSpec;
 pub use tenant::TenantSpec;
 
-/// Parsing a large file takes a second of CPU, which probes have the better claim to.
-const NICENESS: i32 = 15;
-
 /// Reads and checks the file at `path` and those it includes.
 pub fn load(path: &Path) -> Result<Config, ConfigErrors> {
     load_outlined(path).map(|(_, config)| config)
@@ -49,27 +46,26 @@ pub fn load(path: &Path) -> Result<Config, ConfigErrors> {
 
 /// As [`load`], with what it takes to change the config later.
 pub fn load_outlined(path: &Path) -> Result<(Outline, Config), ConfigErrors> {
-    load_apart(path, None)
+    load_apart(path, false)
 }
 
 /// As [`load_outlined`], at a low priority.
 pub fn load_gently(path: &Path) -> Result<(Outline, Config), ConfigErrors> {
-    load_apart(path, Some(NICENESS))
+    load_apart(path, true)
 }
 
 /// Parsing takes many times the memory of the result, and the allocator cannot give back a heap
 /// while anything above the freed part lives. So a thread with a heap of its own does the work, and
 /// frees all of it once the caller has taken a copy.
-fn load_apart(path: &Path, niceness: Option<i32>) -> Result<(Outline, Config), ConfigErrors> {
+fn load_apart(path: &Path, gently: bool) -> Result<(Outline, Config), ConfigErrors> {
     let read = || Draft::load(path).map(|(draft, config)| (Outline::of(&draft), config));
     let (lend, borrow) = mpsc::sync_channel(1);
     let (give_back, returned) = mpsc::sync_channel(1);
     thread::scope(|scope| {
         let worker = thread::Builder::new().name("config".into());
         let worker = worker.spawn_scoped(scope, move || {
-            if let Some(niceness) = niceness {
-                let _ =
-                    rustix::process::setpriority_process(Some(rustix::thread::gettid()), niceness);
+            if gently {
+                crate::priority::lower();
             }
             let _ = lend.send(read());
             drop(returned.recv());

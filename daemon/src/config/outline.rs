@@ -1,16 +1,18 @@
 //! Changing a running config object by object, without keeping the text that it came from.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use super::assemble::assemble;
 use super::document::Document;
 use super::draft::Draft;
 use super::error::{ConfigErrors, Problems};
 use super::model::Config;
 use super::pool::PoolSpec;
 use super::settings::{Settings, read_version};
-use super::table::read_document;
+use super::table::{Table, read_document};
 use super::tenant::TenantSpec;
 
 #[derive(
@@ -49,16 +51,18 @@ impl Spec {
         }
     }
 
-    /// Reads a document that holds what an included file may.
-    pub fn parse_all(document: &Arc<Document>) -> Result<Vec<Self>, ConfigErrors> {
-        let problems = Problems::default();
-        let specs = read_document(document, &problems, |top| {
-            read_version(top);
-            let (tenants, pools) = Draft::read_objects(top);
-            let tenants = tenants.into_iter().map(Self::Tenant);
-            Some(tenants.chain(pools.into_iter().map(Self::Pool)).collect())
-        });
-        problems.finish(specs)
+    /// The keys of one object of `kind`, or else what an included file may hold.
+    fn read(kind: Option<Kind>, top: &mut Table<'_>) -> Option<Vec<Self>> {
+        match kind {
+            Some(Kind::Tenant) => Some(vec![Self::Tenant(TenantSpec::read(top)?)]),
+            Some(Kind::Pool) => Some(vec![Self::Pool(PoolSpec::read(top)?)]),
+            None => {
+                read_version(top);
+                let (tenants, pools) = Draft::read_objects(top);
+                let tenants = tenants.into_iter().map(Self::Tenant);
+                Some(tenants.chain(pools.into_iter().map(Self::Pool)).collect())
+            }
+        }
     }
 
     /// Reads back what a spec serialized to. Messages will place it in `origin`.
@@ -99,7 +103,7 @@ pub struct Outline {
 }
 
 impl Outline {
-    pub(super) fn of(draft: &Draft) -> Self {
+    pub fn of(draft: &Draft) -> Self {
         Self {
             settings: draft.settings.clone(),
             tenants: draft.tenants.iter().map(json).collect(),
@@ -127,8 +131,33 @@ impl Outline {
         Ok(specs)
     }
 
+    /// Reads one object of `kind`, or else several. If a value is wrong, it also reports how the
+    /// rest would clash with the `running` objects, as is done for a file.
+    pub fn read(
+        &self,
+        kind: Option<Kind>,
+        document: &Arc<Document>,
+        running: impl FnOnce() -> Result<Vec<Spec>, ConfigErrors>,
+    ) -> Result<Vec<Spec>, ConfigErrors> {
+        let problems = Problems::default();
+        let incoming = read_document(document, &problems, |top| Spec::read(kind, top));
+        if let Some(incoming) = incoming.as_ref().filter(|_| problems.count() > 0) {
+            let replaced: HashSet<_> = incoming.iter().map(Spec::key).collect();
+            let mut specs = running()?;
+            specs.retain(|spec| !replaced.contains(&spec.key()));
+            specs.extend_from_slice(incoming);
+            assemble(&self.draft(specs), &problems);
+        }
+        problems.finish(incoming)
+    }
+
     /// The config that these settings make with `specs` for its objects.
     pub fn assemble(&self, specs: Vec<Spec>) -> Result<(Self, Config), ConfigErrors> {
+        let draft = self.draft(specs);
+        Ok((Self::of(&draft), draft.assemble()?))
+    }
+
+    fn draft(&self, specs: Vec<Spec>) -> Draft {
         let mut draft = Draft {
             settings: self.settings.clone(),
             tenants: Vec::new(),
@@ -140,6 +169,6 @@ impl Outline {
                 Spec::Pool(pool) => draft.pools.push(pool),
             }
         }
-        Ok((Self::of(&draft), draft.assemble()?))
+        draft
     }
 }

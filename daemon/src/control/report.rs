@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use axum::http::StatusCode;
-use evpulse_engine::board::BackendView;
+use evpulse_engine::board::{BackendView, PoolView};
 use evpulse_engine::message::{self, Reject};
 use evpulse_engine::{Policy, Time, selection};
 
@@ -27,6 +27,8 @@ impl Control {
         let now = clock::now();
         // A client that has gone needs no answer.
         match request {
+            Request::Status(_, reply) if reply.is_closed() => {}
+            Request::Subscribe(reply) if reply.is_closed() => {}
             Request::Status(query, reply) => drop(reply.send(self.status(&query, now))),
             Request::Subscribe(reply) => drop(reply.send(self.subscribe(now))),
             Request::Explain(selector, reply) => drop(reply.send(self.explain(&selector, now))),
@@ -100,12 +102,15 @@ impl Control {
     fn readings(&mut self, detail: Detail, now: Time) -> Readings {
         let mut status = self.overview(now);
         let mut pools = Vec::new();
-        for mut pool in (0..self.config.pools.len()).filter_map(|place| self.pool(place, now)) {
-            pools.push(Census::of(&pool.backends));
+        for place in 0..self.config.pools.len() {
+            let Some(mut view) = self.board.pool(place, now) else {
+                continue;
+            };
+            pools.push(Census::of(&view.backends));
             if detail != Detail::Backend {
-                pool.backends = Vec::new();
+                view.backends = Vec::new();
             }
-            status.pools.push(pool);
+            status.pools.push(self.pool_report(place, view, now));
         }
         let outputs = self.publisher.conditions();
         Readings {
@@ -196,15 +201,18 @@ impl Control {
     }
 
     pub(super) fn pool(&self, place: usize, now: Time) -> Option<PoolReport> {
-        let (pool, view) = (&self.config.pools[place], self.board.pool(place, now)?);
-        let backends = view.backends.into_iter();
-        Some(PoolReport {
+        Some(self.pool_report(place, self.board.pool(place, now)?, now))
+    }
+
+    fn pool_report(&self, place: usize, view: PoolView, now: Time) -> PoolReport {
+        let (pool, backends) = (&self.config.pools[place], view.backends.into_iter());
+        PoolReport {
             name: pool.name.clone(),
             tenant: self.config.tenants[pool.tenant].name.clone(),
             status: view.status,
             serving: serving(view.serving),
             backends: backends.map(|view| backend_status(view, now)).collect(),
-        })
+        }
     }
 }
 

@@ -1,10 +1,8 @@
 //! The counts that are kept for the metrics alone.
 
-use evpulse_engine::board::Transition;
+use evpulse_engine::board::{BackendView, Transition};
 use evpulse_engine::message::Report;
 use evpulse_engine::{Reason, State};
-
-use crate::status::BackendStatus;
 
 pub(super) const REASONS: [Reason; 9] = [
     Reason::Ok,
@@ -67,7 +65,7 @@ pub struct Census {
 }
 
 impl Census {
-    pub fn of(backends: &[BackendStatus]) -> Self {
+    pub fn of(backends: &[BackendView]) -> Self {
         let mut census = Self::default();
         for backend in backends {
             census.reasons[backend.reason as usize] += 1;

@@ -14,7 +14,8 @@ use anyhow::{Context, anyhow, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
-use crate::config::{Document, Kind, Spec};
+use crate::api::Failure;
+use crate::config::{Config, Document, Kind, Outline, Spec};
 
 const VERSION: u32 = 1;
 
@@ -102,6 +103,14 @@ fn stamp(path: &Path) -> Option<Stamp> {
     Some((file.ino(), file.size(), file.mtime(), file.mtime_nsec()))
 }
 
+/// A state file that stays unusable however often the daemon is started.
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "the state file {0} is unusable and was left as it is; restore it, or move it away to start \
+     without what the API stored"
+)]
+pub struct Unusable(String);
+
 pub struct Store {
     dir: PathBuf,
     path: PathBuf,
@@ -124,16 +133,37 @@ impl Store {
         };
         let path = store.path.display();
         let (ledger, specs) = match fs::read(&store.path) {
-            Ok(text) => Ledger::decode(&text, &store.origin).with_context(|| {
-                format!(
-                    "the state file {path} is unusable and was left as it is; restore it, or move \
-                     it away to start without what the API stored"
-                )
-            })?,
+            Ok(text) => Ledger::decode(&text, &store.origin).context(Unusable(path.to_string()))?,
+            Err(error) if error.kind() == ErrorKind::PermissionDenied => {
+                return Err(error).context(Unusable(path.to_string()));
+            }
             Err(error) if error.kind() == ErrorKind::NotFound => Default::default(),
             Err(error) => return Err(error).context(format!("cannot read the state file {path}")),
         };
         Ok((store, ledger, specs))
+    }
+
+    /// Adds the `stored` objects to those that were loaded from `file`.
+    pub fn merge(
+        &self,
+        (outline, config): (Outline, Config),
+        file: &Arc<Document>,
+        stored: Vec<Spec>,
+    ) -> Result<(Outline, Config), Failure> {
+        if stored.is_empty() {
+            return Ok((outline, config));
+        }
+        let mut specs = outline.specs(&config, |_, _| Some(file))?;
+        specs.extend(stored);
+        outline.assemble(specs).map_err(|errors| {
+            let cause = format!(
+                "the config file clashes with what was put through the API; change the file, or \
+                 remove those objects: by `evpulse delete` while a daemon runs, or with no daemon \
+                 all of them, by moving {} away",
+                self.path.display()
+            );
+            Failure::invalid(&cause, errors)
+        })
     }
 
     /// Replaces the file with `text`, and returns when that would survive a power cut.
@@ -173,6 +203,13 @@ impl Store {
         file.sync_all()?;
         fs::rename(draft, &self.path)
     }
+}
+
+/// The config that a start would run, given what was `loaded` from `file`. It writes nothing.
+pub fn preview(state_dir: &Path, file: &Path, loaded: (Outline, Config)) -> anyhow::Result<Config> {
+    let (store, _, stored) = Store::open(state_dir)?;
+    let file = Document::label(file.display().to_string());
+    Ok(store.merge(loaded, &file, stored)?.1)
 }
 
 fn sync(dir: &Path) -> io::Result<()> {

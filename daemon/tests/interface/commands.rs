@@ -168,3 +168,24 @@ fn a_closed_pipe_is_no_failure_but_a_full_disk_is() {
     let (code, _, error) = outcome(validate.stdout(full));
     assert!(code == 1 && error.contains("No space left"), "{error}");
 }
+
+#[test]
+fn with_json_every_failure_is_json() {
+    let dir = TempDir::new().unwrap();
+    for (args, expected, cause) in [
+        (&["status"][..], 1, "no daemon"),
+        (&["events"], 1, "no daemon"),
+        (&["reload"], 1, "no daemon"),
+        (&["explain", "198.18.0.11"], 1, "no daemon"),
+        (&["probe", "--vni", "7", "198.18.0.11:80"], 1, "no daemon"),
+        (&["apply", "absent.toml"], 1, "cannot read absent.toml"),
+        (&["doctor", "--config", "absent.toml"], 2, "not valid"),
+        (&["delete", "pool", " "], 2, "a name cannot be empty"),
+        (&["status", "--stat"], 2, "--stat"),
+    ] {
+        let (code, out, _) = outcome(evpulse(dir.path(), args).arg("--json"));
+        let json: Value = serde_json::from_str(&out).expect(&out);
+        assert_eq!(code, expected, "{args:?}");
+        assert!(json["error"].as_str().unwrap().contains(cause), "{json}");
+    }
+}

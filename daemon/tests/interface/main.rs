@@ -3,6 +3,7 @@
 mod api;
 mod commands;
 mod config;
+mod connections;
 mod limits;
 mod manual;
 mod problems;

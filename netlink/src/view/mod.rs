@@ -17,7 +17,7 @@ use rows::Rows;
 pub(crate) use rows::{Binding, Key, Origin};
 pub(crate) use update::Reading;
 
-use crate::owner::{Owner, monitored_vni};
+use crate::owner::{Owner, monitored_vni, owner_name};
 use crate::topology::Topology;
 use crate::wire::Address;
 use crate::{Link, Nic, Result, Segment, SegmentError};
@@ -130,6 +130,13 @@ impl View {
     pub fn ports(&self) -> Vec<Vni> {
         let ours = self.topology.all().filter(|device| self.owner.owns(device));
         ours.filter_map(monitored_vni).collect()
+    }
+
+    /// The VNIs that have another daemon's monitor port, each with that owner's name.
+    pub fn foreign_ports(&self) -> Vec<(Vni, &str)> {
+        let others = self.topology.all().filter(|it| !self.owner.owns(it));
+        let ports = others.filter_map(|it| monitored_vni(it).zip(owner_name(it)));
+        ports.collect()
     }
 
     /// Whether somebody else's device has this name.

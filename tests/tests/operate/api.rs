@@ -42,6 +42,13 @@ pub fn open(daemon: &Daemon, request: &str, body: &str) -> Result<Answer> {
     send(stream, request, body)
 }
 
+/// Sends a request with no body, and does not wait for its answer.
+pub fn begin(daemon: &Daemon, request: &str) -> Result<UnixStream> {
+    let mut stream = UnixStream::connect(daemon.run_dir().join("api.sock"))?;
+    stream.write_all(format!("{request} HTTP/1.0\r\n\r\n").as_bytes())?;
+    Ok(stream)
+}
+
 /// The body of an answer that must have `code`.
 pub fn call(daemon: &Daemon, request: &str, body: &str, code: u16) -> Result<Value> {
     open(daemon, request, body)?.expect(code)

@@ -188,6 +188,8 @@ fn probe_with_a_source_needs_no_daemon_and_leaves_nothing() -> Result<()> {
         endless.end(signal)?;
         if signal == Signal::KILL {
             expect(daemon, &["cleanup"], 0, &["withdrew 1 source"])?;
+        } else {
+            assert!(endless.log().contains("cut short"), "{}", endless.log());
         }
         assert!(is_clean()?, "{label}: {}", tables()?);
     }

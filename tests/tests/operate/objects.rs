@@ -236,9 +236,12 @@ fn a_damaged_state_file_is_named_and_never_overwritten() -> Result<()> {
         (good.replace("198.18.0.11", "198.18.0.1!"), "not an IP"),
     ] {
         fs::write(&path, &damaged)?;
-        expect(daemon, &run, 1, &[path.to_str().unwrap(), cause])?;
+        let said = [path.to_str().unwrap(), cause];
+        expect(daemon, &run, 2, &said)?;
+        expect(daemon, &["validate", "--stored", "-c", run[2]], 2, &said)?;
         assert_eq!(fs::read_to_string(&path)?, damaged);
     }
+    expect(daemon, &["doctor"], 1, &["a start would fail"])?;
     fs::write(&path, good)?;
     daemon.start(&[])?;
     assert_eq!(pool_names(daemon)?, ["web", "db"]);
@@ -291,4 +294,40 @@ fn pages_of_the_status_add_up_to_the_whole() -> Result<()> {
     )?;
     refused(daemon, "GET /v1/status?cursor=x", "", 400, "a cursor is")?;
     refused(daemon, "GET /v1/status?tenant=red", "", 404, "no tenant")
+}
+
+#[test]
+fn a_clash_with_stored_objects_is_found_with_no_daemon() -> Result<()> {
+    let lab = Lab::new()?;
+    let daemon = &mut lab.host(1).start_daemon(&file_with_web())?;
+    call(daemon, "PUT /v1/pools/db", &pool("db", [1]), 200)?;
+    daemon.stop()?;
+    let file = daemon.config_path();
+    let file = file.to_str().unwrap();
+    let check = ["validate", "--config", file, "--stored"];
+    expect(daemon, &check, 0, &["2 pools"])?;
+
+    daemon.write_config(&(file_with_web() + &pool_config("db", "blue", &[])))?;
+    let stored = daemon.state_dir().join("objects.json");
+    let said = ["pool \"db\"", &format!("moving {} away", stored.display())];
+    expect(daemon, &check[..3], 0, &["is valid"])?;
+    expect(daemon, &check, 2, &said)?;
+    expect(daemon, &["doctor", "--config", file], 1, &said)?;
+    expect(daemon, &["run", "--config", file], 2, &said)?;
+    fs::rename(&stored, stored.with_extension("old"))?;
+    daemon.start(&[])
+}
+
+#[test]
+fn a_write_reports_wrong_values_and_clashes_at_once() -> Result<()> {
+    let lab = Lab::new()?;
+    let daemon = &lab.host(1).start_daemon(&file_with_web())?;
+    let bad = json!({"name": "db", "tenant": "red", "backends": [], "when_empty": "perhaps"});
+    let several = json!({ "pool": [bad] });
+    for (request, body) in [("PUT /v1/pools/db", bad), ("POST /v1/apply", several)] {
+        for cause in ["when_empty", "there is no tenant"] {
+            refused(daemon, request, &body.to_string(), 422, cause)?;
+        }
+    }
+    Ok(())
 }

@@ -99,8 +99,10 @@ fn the_tcp_listener_is_read_only_and_follows_the_config() -> Result<()> {
     daemon.write_config(&listening("0.0.0.0:9750"))?;
     daemon.cli(&["reload"])?;
     assert_eq!(ask("127.0.0.2:9750", "GET /metrics")?.code, 200);
+    let mut events = ask("127.0.0.1:9750", "GET /v1/events")?;
     daemon.write_config(&pools)?;
     daemon.cli(&["reload"])?;
+    wait_until("the events to end", PATIENCE, || Ok(events.line().is_err()))?;
     assert!(ask("127.0.0.1:9750", "GET /metrics").is_err());
     Ok(())
 }
@@ -124,6 +126,10 @@ fn cleanup_removes_what_a_daemon_left_but_not_while_it_runs() -> Result<()> {
     daemon.start(&[])?;
     wait_until("all to be in place", PATIENCE, || Ok(traces()? == 5))?;
     expect(daemon, &["cleanup"], 1, &["is running"])?;
+    let stranger = &Daemon::new(netns, "version = 1")?;
+    let listed = format!("{} has evp10100", daemon.run_dir().display());
+    expect(stranger, &["cleanup"], 0, &[&listed, "touched no nftables"])?;
+    assert!(!stranger.run_dir().exists());
     daemon.kill()?;
     assert_eq!(traces()?, 5);
     expect(daemon, &["cleanup", "--json"], 0, &["10100"])?;
@@ -131,5 +137,13 @@ fn cleanup_removes_what_a_daemon_left_but_not_while_it_runs() -> Result<()> {
     wait_until("the route to go", PATIENCE, || {
         Ok(!lab.host(2).has_route(SOURCE_MAC, None)?)
     })?;
-    expect(daemon, &["cleanup"], 0, &["withdrew 0 sources"]).map(drop)
+    expect(daemon, &["cleanup"], 0, &["withdrew 0 sources"])?;
+
+    daemon.start(&[])?;
+    wait_until("all to be back", PATIENCE, || Ok(traces()? == 5))?;
+    daemon.kill()?;
+    std::fs::remove_dir_all(daemon.run_dir())?;
+    expect(daemon, &["cleanup"], 0, &["withdrew 1 source"])?;
+    assert_eq!(traces()?, 0);
+    Ok(())
 }

@@ -113,6 +113,17 @@ fn the_package_serves_from_installation_to_removal() -> Result<()> {
     replace_under_traffic(&site, &machine, "systemctl restart evpulse")?;
     replace_under_traffic(&site, &machine, "dpkg --install /run/evpulse.deb")?;
 
+    let (running, state) = (machine.daemon()?, "/var/lib/evpulse/objects.json");
+    for (harm, repair) in [
+        (format!("chmod 600 {CONFIG}"), format!("chmod 644 {CONFIG}")),
+        (format!("echo damage >{state}"), format!("rm {state}")),
+    ] {
+        machine.run(&format!(
+            "{harm}; dpkg --install /run/evpulse.deb; {repair}"
+        ))?;
+        ensure!(machine.daemon()? == running, "`{harm}` ended the daemon");
+    }
+
     let frozen = machine.daemon()?;
     machine.run(&format!("kill -STOP {frozen}"))?;
     wait_until("the watchdog to replace a frozen daemon", PATIENCE, || {

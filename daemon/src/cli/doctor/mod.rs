@@ -14,10 +14,11 @@ use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 
 use self::report::{Check, Level, Report};
 use super::client::Client;
-use super::{Dirs, counted, print, print_json};
-use crate::api::socket_path;
+use super::{Dirs, Reported, counted, print, print_json};
+use crate::api::{Failure, socket_path};
 use crate::config::{self, Config, XdpMode};
 use crate::status::Status;
+use crate::store::{self, Store};
 
 const PACKAGED_CONFIG: &str = "/etc/evpulse/evpulse.toml";
 const SEE_LOG: &str = "see the daemon's log: `journalctl -u evpulse`";
@@ -74,7 +75,7 @@ impl Args {
         let packaged = packaged.filter(|path| status.is_none() && path.exists());
         let config = self.config.as_deref().or(packaged);
         let patient = Patient {
-            config: config.map(config::load).transpose()?,
+            config: load(config, &dirs.state_dir, &mut report)?,
             running,
             status,
         };
@@ -92,9 +93,47 @@ impl Args {
             false => print(|out| report.write(out))?,
         }
         let broken = report.count(Level::Broken);
-        ensure!(broken == 0, "{} must be mended", counted(broken, "fault"));
+        let faults = counted(broken, "fault");
+        ensure!(broken == 0, Reported(format!("{faults} must be mended")));
         Ok(())
     }
+}
+
+/// The config in `file`, with what the API stored if a start could use that.
+fn load(
+    file: Option<&Path>,
+    state_dir: &Path,
+    report: &mut Report,
+) -> anyhow::Result<Option<Config>> {
+    let (alone, merged) = match file {
+        Some(file) => {
+            let loaded = config::load_outlined(file)?;
+            let alone = Some(loaded.1.clone());
+            (alone, store::preview(state_dir, file, loaded).map(Some))
+        }
+        None => (None, Store::open(state_dir).map(|_| None)),
+    };
+    merged.or_else(|error| {
+        let denied = |error: &std::io::Error| error.kind() == ErrorKind::PermissionDenied;
+        let refusal = error.downcast_ref::<Failure>();
+        if let Some(clashes) = refusal.and_then(|it| it.body.details.as_ref()) {
+            for clash in clashes.lines() {
+                report.add(Check::State, Level::Broken, clash, &error.to_string());
+            }
+        } else if error.downcast_ref().is_some_and(denied) {
+            let message = format!("cannot read {}", state_dir.display());
+            report.add(
+                Check::State,
+                Level::Skipped,
+                message,
+                "run doctor with sudo",
+            );
+        } else {
+            let message = format!("a start would fail: {}", error.root_cause());
+            report.add(Check::State, Level::Broken, message, &error.to_string());
+        }
+        Ok(alone)
+    })
 }
 
 /// Whether a daemon listens, and its status.

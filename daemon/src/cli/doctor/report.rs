@@ -14,6 +14,7 @@ const SHOWN: usize = 8;
 #[serde(rename_all = "kebab-case")]
 pub enum Check {
     Daemon,
+    State,
     Kernel,
     Privileges,
     Devices,

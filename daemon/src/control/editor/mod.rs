@@ -41,7 +41,7 @@ impl Editor {
     ) -> anyhow::Result<Self> {
         let (store, ledger, stored) = Store::open(state_dir)?;
         let file = Document::label(path.display().to_string());
-        let (outline, config) = reload::merge(loaded, &file, stored)?;
+        let (outline, config) = store.merge(loaded, &file, stored)?;
         listener.move_to(config.http.listen)?;
         let mut editor = Self {
             path: path.to_owned(),
@@ -76,6 +76,11 @@ impl Editor {
         match job {
             Job::List(kind, reply) => drop(reply.send(Ok(self.list(kind)))),
             Job::Get(kind, name, reply) => drop(reply.send(self.get(kind, &name))),
+            // Its client has given up, and may since have asked for the opposite. A reload says
+            // nothing of its own, and may be a signal's.
+            Job::Edit(edit, reply) if reply.is_closed() && !matches!(edit, Edit::Reload) => {
+                tracing::warn!("a write was skipped, since its client had gone");
+            }
             Job::Edit(edit, reply) => {
                 let outcome = self.edit(edit).map(|changes| Outcome {
                     generation: self.generation,
@@ -91,7 +96,7 @@ impl Editor {
             Edit::Reload => return self.reload(),
             Edit::Put(named, body) => self.put(&named, body),
             Edit::Delete(named) => self.delete(&named),
-            Edit::Apply(file, body) => self.apply(Spec::parse_all(&Document::new(file, body)?)?),
+            Edit::Apply(file, body) => self.apply(self.read(None, &Document::new(file, body)?)?),
             Edit::Drain(selector, drained) => self.drain(&selector, drained),
         }?;
         writes::log(&changes, self.generation);
@@ -142,6 +147,11 @@ impl Editor {
                 None => &self.file,
             })
         })
+    }
+
+    /// The objects of a request: one of `kind`, or else several.
+    fn read(&self, kind: Option<Kind>, text: &Arc<Document>) -> Result<Vec<Spec>, ConfigErrors> {
+        self.outline.read(kind, text, || self.specs(|_, _| true))
     }
 
     fn stored(&self) -> Result<Vec<Spec>, ConfigErrors> {

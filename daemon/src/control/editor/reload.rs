@@ -6,26 +6,8 @@ use std::sync::Arc;
 use super::Editor;
 use super::writes::{change, drains_in};
 use crate::api::{Action, Change, Failure, Request};
-use crate::config::{self, Config, Document, Kind, Outline, Spec};
+use crate::config::{self, Config, Kind};
 use crate::notify;
-
-/// Adds the `stored` objects to those that were loaded from `file`.
-pub fn merge(
-    (outline, config): (Outline, Config),
-    file: &Arc<Document>,
-    stored: Vec<Spec>,
-) -> Result<(Outline, Config), Failure> {
-    if stored.is_empty() {
-        return Ok((outline, config));
-    }
-    let mut specs = outline.specs(&config, |_, _| Some(file))?;
-    specs.extend(stored);
-    outline.assemble(specs).map_err(|errors| {
-        let cause = "the config file clashes with what was put through the API; change the file, \
-                     or first remove those objects with `evpulse delete`";
-        Failure::invalid(cause, errors)
-    })
-}
 
 impl Editor {
     pub(super) fn reload(&mut self) -> Result<Vec<Change>, Failure> {
@@ -56,7 +38,7 @@ impl Editor {
     fn load(&mut self) -> Result<Vec<Change>, Failure> {
         let loaded = config::load_gently(&self.path)
             .map_err(|errors| Failure::invalid("the config file is not valid", errors))?;
-        let (outline, config) = merge(loaded, &self.file, self.stored()?)?;
+        let (outline, config) = self.store.merge(loaded, &self.file, self.stored()?)?;
         let moved = self.listener.move_to(config.http.listen);
         moved.map_err(|error| Failure::conflict(format!("{error:#}")))?;
         let changes = differences(&self.config, &config);

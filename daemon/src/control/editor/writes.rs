@@ -48,14 +48,14 @@ pub fn drains_in(config: &Config, drains: &Drains) -> Drains {
 
 impl Editor {
     pub(super) fn put(&mut self, named: &Named, body: Vec<u8>) -> Result<Vec<Change>, Failure> {
-        let spec = Spec::parse(named.kind, &Document::new("request", body)?)?;
-        let (_, name) = spec.key();
-        if name != named.name {
+        let specs = self.read(Some(named.kind), &Document::new("request", body)?)?;
+        let mut names = specs.iter().map(|spec| spec.key().1);
+        if let Some(name) = names.find(|name| *name != named.name) {
             let message = format!("the path names {:?}, and the body {name:?}", named.name);
             return Err(Failure::new(StatusCode::BAD_REQUEST, message));
         }
         self.compare(named)?;
-        self.apply(vec![spec])
+        self.apply(specs)
     }
 
     /// The "compare" of compare-and-set.

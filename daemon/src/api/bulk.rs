@@ -1,0 +1,53 @@
+//! Answers that grow with the number of backends. They are made one at a time, so that control has
+//! at most one ahead of a health check, and the large ones are written out at a low priority.
+
+use std::sync::Arc;
+
+use axum::http::StatusCode;
+use tokio::sync::{Mutex, OwnedMutexGuard};
+
+use super::request::Failure;
+use super::routes::PATIENCE;
+use crate::status::Status;
+
+/// Up to this many rows take less time than a thread of low priority may wait for a core.
+const SMALL: usize = 2000;
+
+#[derive(Clone, Default)]
+pub(super) struct Queue(Arc<Mutex<()>>);
+
+impl Queue {
+    pub async fn turn(&self) -> Result<Turn, Failure> {
+        let turn = tokio::time::timeout(PATIENCE, self.0.clone().lock_owned()).await;
+        turn.map(Turn).map_err(|_| {
+            let message = "the daemon is busy with other large answers; try again";
+            Failure::new(StatusCode::SERVICE_UNAVAILABLE, message)
+        })
+    }
+}
+
+/// It ends before the answer is sent, so a slow client holds up no other.
+pub(super) struct Turn(OwnedMutexGuard<()>);
+
+impl Turn {
+    pub async fn write<T: Send + 'static>(
+        self,
+        rows: usize,
+        write: impl FnOnce() -> T + Send + 'static,
+    ) -> Result<T, Failure> {
+        if rows <= SMALL {
+            return Ok(write());
+        }
+        // The work goes on if the client leaves, and so must the turn.
+        let written = tokio::task::spawn_blocking(move || {
+            let _turn = self.0;
+            write()
+        });
+        written.await.map_err(|_| Failure::stopping())
+    }
+}
+
+pub(super) fn rows(status: &Status) -> usize {
+    let pools = status.pools.iter().map(|pool| 1 + pool.backends.len());
+    status.tenants.len() + pools.sum::<usize>()
+}
