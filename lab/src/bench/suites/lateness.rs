@@ -32,7 +32,10 @@ fn scrape(evpulse: &Evpulse) -> Result<()> {
     let mut api = UnixStream::connect(evpulse.daemon.run_dir().join("api.sock"))?;
     api.write_all(b"GET /metrics HTTP/1.0\r\n\r\n")?;
     let answer = read_to_string(api)?;
-    ensure!(answer.ends_with("# EOF\n"), "a scrape gave: {answer}");
+    ensure!(
+        answer.contains("evpulse_probes_total"),
+        "a scrape gave: {answer}"
+    );
     Ok(())
 }
 

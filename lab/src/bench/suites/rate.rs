@@ -16,8 +16,10 @@ const INTERVAL: Duration = Duration::from_millis(500);
 const MOST_TRIALS: usize = 7;
 /// The search ends when its bounds are within this factor.
 const PRECISION: f64 = 1.15;
-/// A checker that completes less than this share of its checks has reached its limit.
+/// A checker that completes less than this share of its checks has reached its limit, if its core
+/// is also this busy. HAProxy's interval runs from the end of a check, so it is always a little short.
 const KEEPING_UP: f64 = 0.95;
+const SATURATED: f64 = 0.9;
 
 pub fn highest(bench: &Bench, sheet: &mut Sheet) -> Result<()> {
     bench.each(&[Contender::Direct, Contender::Haproxy], |contender| {
@@ -54,8 +56,10 @@ fn search(bench: &Bench, contender: Contender, mut asked: f64) -> Result<(Trial,
             ..Job::new(bench.farm.targets(monitors, OPEN_PORT))
         };
         let mut trial = Trial::run(bench, contender, &job)?;
-        // A reply that the checker lost on its own host completed no check.
-        trial.rate = trial.rate.min(trial.own_rate);
+        // A reply that evpulse lost on its own host completed no check, and was no false result.
+        if contender != Contender::Haproxy {
+            trial.rate = trial.rate.min(trial.own_rate);
+        }
         bench.note(&format!(
             "{}: asked for {:.0}/s, made {:.0}/s on {:.0}% of the core, {} false",
             contender.name(),
@@ -64,14 +68,14 @@ fn search(bench: &Bench, contender: Contender, mut asked: f64) -> Result<(Trial,
             100.0 * trial.window.busy,
             trial.mistakes,
         ));
-        let behind = trial.rate < KEEPING_UP * job.rate();
+        let behind = trial.rate < KEEPING_UP * job.rate() && trial.window.busy > SATURATED;
         limited |= behind || trial.mistakes > 0;
         if trial.mistakes > 0 {
             bad = asked;
             asked = f64::midpoint(good, bad);
         } else {
             good = asked;
-            asked *= trial.window.busy.recip().clamp(2.0, 8.0);
+            asked *= trial.window.busy.recip().clamp(1.25, 8.0);
             if asked >= bad {
                 asked = f64::midpoint(good, bad);
             }
