@@ -11,6 +11,7 @@ use crate::{CheckKind, Reason, Time, Vni};
 
 /// A deadline noticed later than this was slept through, and the reply may have been too.
 const STALL: Duration = Duration::from_millis(50);
+const CHECKS_PER_HOP: u32 = 8;
 const AUDIT_EVERY: Duration = Duration::from_secs(1);
 /// The backends behind one VTEP are brought forward at most this often, and this far apart.
 const HURRY_EVERY: Duration = Duration::from_secs(1);
@@ -156,6 +157,13 @@ impl Prober {
             _ => u32::try_from(at.since(lane.sent_at).as_micros().max(1)).unwrap_or(u32::MAX),
         };
         let health = outcome.health;
+
+        // Otherwise lanes would never return to an uplink that once failed them. The other uplink may
+        // still be broken, so only a backend that can afford a failure tries it.
+        let settled = health.reason() == Reason::Ok && result == Reason::Ok && check.fall > 1;
+        if settled && lane.outcome.sequence.is_multiple_of(CHECKS_PER_HOP) {
+            lane.hop = lane.hop.wrapping_add(1);
+        }
 
         let due = if health.in_doubt() {
             schedule::batched(at + check.retry, check.retry)

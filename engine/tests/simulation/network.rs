@@ -1,6 +1,6 @@
 //! The fabric: backends, the kernel's tables, and frames on their way back.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::Duration;
 
@@ -89,6 +89,7 @@ pub struct Network {
     pub black_hole: Option<u8>,
     /// An uplink that drops every frame.
     pub broken_nic: Option<u32>,
+    pub nics_used: BTreeSet<u32>,
     /// By time of arrival, then in the order made.
     pub arrivals: BTreeMap<(Time, u64), Arrival>,
     /// Every segment that the prober sent, with the place of its backend.
@@ -105,6 +106,7 @@ impl Network {
             backends,
             black_hole: None,
             broken_nic: None,
+            nics_used: BTreeSet::new(),
             arrivals: BTreeMap::new(),
             sent: Vec::new(),
             questions: 0,
@@ -212,7 +214,8 @@ impl Wire for Network {
             Egress::Port(_) => (None, frame),
             Egress::Tunnel { to, .. } => (Some(to.ip()), &frame[8..]),
             Egress::Nic(nic) if Some(nic) == self.broken_nic => return true,
-            Egress::Nic(_) => {
+            Egress::Nic(nic) => {
+                self.nics_used.insert(nic);
                 let envelope = Envelope::parse(frame).expect("a VXLAN frame");
                 (Some(envelope.to), envelope.inner)
             }

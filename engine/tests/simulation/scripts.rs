@@ -432,7 +432,7 @@ fn a_restart_leaves_when_empty_in_force_until_a_verdict_or_the_old_lease_ends() 
 }
 
 #[test]
-fn a_silently_broken_uplink_neither_fails_a_backend_nor_keeps_one_down() {
+fn a_silently_broken_uplink_neither_fails_a_backend_nor_keeps_one_down_and_is_used_once_mended() {
     let mut world = world(8, |backends, spec| {
         backends[4..]
             .iter_mut()
@@ -453,4 +453,9 @@ fn a_silently_broken_uplink_neither_fails_a_backend_nor_keeps_one_down() {
             .iter()
             .all(|view| view.transitions == 1)
     );
+
+    world.network.broken_nic = None;
+    world.network.nics_used.clear();
+    world.run(ms(10_000));
+    assert_eq!(world.network.nics_used.len(), 2);
 }
