@@ -16,6 +16,8 @@ use crate::bench::results::{Sheet, figure};
 use crate::bench::trial::warm_up;
 use crate::{PATIENCE, wait_until};
 
+/// More monitors get a longer interval: on a core that is overloaded, every probe is late anyway.
+const MOST_CHECKS_A_SECOND: u32 = 65_536;
 const TOO_LATE_MS: u64 = 20;
 /// Long enough for the probe loop to have reported what it did.
 const REPORTING: Duration = Duration::from_millis(500);
@@ -40,8 +42,9 @@ fn scrape(evpulse: &Evpulse) -> Result<()> {
 }
 
 fn disturb(bench: &Bench, sheet: &mut Sheet, contender: Contender, monitors: u32) -> Result<()> {
-    let size = format!("{} monitors", figure(monitors.into()));
     let mut job = Job::new(bench.farm.targets(monitors, OPEN_PORT));
+    job.interval *= monitors.div_ceil(MOST_CHECKS_A_SECOND);
+    let size = format!("{} monitors at {:?}", figure(monitors.into()), job.interval);
     let mut evpulse = Evpulse::start(bench, &Evpulse::config(contender, &job))?;
     warm_up(&evpulse, &job)?;
     job.targets.pop();
