@@ -5,6 +5,7 @@ pub mod cli;
 pub mod clock;
 pub mod config;
 mod control;
+pub mod imports;
 pub mod logging;
 pub mod metrics;
 mod notify;

@@ -94,6 +94,10 @@ impl RunDir {
         self.path.join("handover.json")
     }
 
+    pub fn imports_path(&self) -> PathBuf {
+        self.path.join("imports.json")
+    }
+
     /// What the last daemon of this boot left, or else a fresh start.
     pub fn take_over(&self) -> Handover {
         let (path, fresh) = (self.handover_path(), Handover::new());
@@ -113,11 +117,13 @@ impl RunDir {
 
     /// Has the next daemon start afresh.
     pub fn forget(&self) -> anyhow::Result<()> {
-        let path = self.handover_path();
-        match fs::remove_file(&path) {
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
-            removed => removed.with_context(|| format!("cannot remove {}", path.display())),
+        for path in [self.handover_path(), self.imports_path()] {
+            match fs::remove_file(&path) {
+                Err(error) if error.kind() == ErrorKind::NotFound => {}
+                removed => removed.with_context(|| format!("cannot remove {}", path.display()))?,
+            }
         }
+        Ok(())
     }
 
     pub fn leave(&self, handover: &Handover) -> anyhow::Result<()> {

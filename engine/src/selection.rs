@@ -26,11 +26,50 @@ pub struct Choice {
     pub fallback: Arc<[Target]>,
 }
 
+impl Choice {
+    pub fn has_lapsed(&self, now: Time) -> bool {
+        self.lease.is_some_and(|lease| lease <= now)
+    }
+
+    /// What to serve, for a load balancer that cannot keep the lease by itself.
+    pub fn at(&self, now: Time) -> &Arc<[Target]> {
+        match self.has_lapsed(now) {
+            true => &self.fallback,
+            false => &self.serving,
+        }
+    }
+}
+
+/// How one backend stands, for a load balancer that is told of each.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Standing {
+    pub reason: Reason,
+    /// It is in service on its own merits, and not through `when_empty` or `when_stale`.
+    pub selected: bool,
+    pub drained: bool,
+}
+
+impl Standing {
+    /// What is left of it when its results have expired.
+    pub(crate) fn expired(self) -> Self {
+        match self.reason {
+            Reason::Unmonitored => self,
+            _ => Self {
+                reason: Reason::Stale,
+                selected: false,
+                ..self
+            },
+        }
+    }
+}
+
 /// A pool's selection. A frontend uses the backends of its own family, so each is chosen apart.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Selection {
     pub v4: Choice,
     pub v6: Choice,
+    /// One for each of the pool's backends, in its order. Read them with [`Self::standing`].
+    pub members: Arc<[Standing]>,
 }
 
 impl Selection {
@@ -39,6 +78,56 @@ impl Selection {
             Family::V4 => &self.v4,
             Family::V6 => &self.v6,
         }
+    }
+
+    /// The backend at `place`, whose address is `address`: stale once its lease has passed.
+    pub fn standing(&self, place: usize, address: SocketAddr, now: Time) -> Standing {
+        match self.of(Family::of(address.ip())).has_lapsed(now) {
+            true => self.members[place].expired(),
+            false => self.members[place],
+        }
+    }
+
+    /// When the first lease passes that is still running at `now`.
+    pub fn next_lapse(&self, now: Time) -> Option<Time> {
+        let leases = [self.v4.lease, self.v6.lease].into_iter().flatten();
+        leases.filter(|&lease| lease > now).min()
+    }
+}
+
+/// Selects for one pool, time after time. It remembers what the policy `last` serves.
+pub struct Selector {
+    /// One for each of [`Family::BOTH`].
+    pub(crate) choosers: [Chooser; 2],
+    pub(crate) standings: Arc<[Standing]>,
+}
+
+impl Selector {
+    /// `last` is in the pool's order, and has no drained backend.
+    pub fn new(last: &[Target]) -> Self {
+        Self {
+            choosers: Family::BOTH.map(|family| Chooser::new(family, last, None)),
+            standings: Arc::default(),
+        }
+    }
+
+    /// True if the selection changed. `configured` has the targets of `members`.
+    pub fn select(&mut self, members: &[Member], configured: &Arc<[Target]>, rules: Rules) -> bool {
+        let standings = || members.iter().map(Member::standing);
+        let mut changed = !standings().eq(self.standings.iter().copied());
+        if changed {
+            self.standings = standings().collect();
+        }
+        for chooser in &mut self.choosers {
+            changed |= chooser.choose(members, configured, rules);
+        }
+        changed
+    }
+
+    pub fn selection(&self) -> Selection {
+        let [v4, v6] = self.choosers.each_ref().map(Chooser::choice);
+        let members = self.standings.clone();
+        Selection { v4, v6, members }
     }
 }
 
@@ -51,7 +140,7 @@ pub enum Serving {
 
 /// A pool's backend, as selection sees it.
 #[derive(Clone, Copy)]
-pub(crate) struct Member {
+pub struct Member {
     pub target: Target,
     pub reason: Reason,
     pub drained: bool,
@@ -60,6 +149,14 @@ pub(crate) struct Member {
 }
 
 impl Member {
+    fn standing(&self) -> Standing {
+        Standing {
+            reason: self.reason,
+            selected: self.selected,
+            drained: self.drained,
+        }
+    }
+
     /// Whether evpulse, rather than the backend, is why it has no result.
     fn unobserved(&self) -> bool {
         matches!(self.reason, Reason::Stale | Reason::SourceNotReady)
@@ -67,7 +164,7 @@ impl Member {
 }
 
 #[derive(Clone, Copy)]
-pub(crate) struct Rules {
+pub struct Rules {
     pub when_empty: Policy,
     pub when_stale: Policy,
     /// No lease lasts beyond this; `None` for a pool with no check, which needs no lease.

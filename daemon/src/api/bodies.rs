@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 use crate::config::{ConfigErrors, Kind};
+use crate::imports::Provider;
 
 /// The body of every answer that is not a success.
 #[derive(Debug, Serialize, Deserialize)]
@@ -40,6 +41,8 @@ pub struct Object {
 pub enum Origin {
     File,
     Api,
+    #[serde(untagged)]
+    Imported(Provider),
 }
 
 /// What a write did. It is on disk and in force.

@@ -40,6 +40,8 @@ pub enum Job {
     Edit(Edit, Reply<Outcome>),
     List(Kind, Reply<Vec<Object>>),
     Get(Kind, String, Reply<Object>),
+    /// A provider has offered other pools.
+    Import,
 }
 
 #[derive(Debug)]

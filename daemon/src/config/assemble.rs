@@ -54,6 +54,8 @@ pub(super) fn assemble(draft: &Draft, problems: &Problems) -> Option<Config> {
         tenants: tenants.collect::<Option<_>>()?,
         pools: pools.collect(),
         outputs: settings.output.clone(),
+        ovn: settings.ovn.clone(),
+        fleet: settings.fleet.clone(),
     })
 }
 

@@ -1,6 +1,7 @@
 //! What is wrong with a config: collecting all of it, and showing it.
 
 use std::cell::{Cell, RefCell};
+use std::collections::HashSet;
 use std::fmt;
 use std::ops::Range;
 
@@ -165,6 +166,8 @@ impl std::error::Error for ConfigErrors {}
 pub(super) struct Problems {
     kept: RefCell<Vec<Problem>>,
     count: Cell<usize>,
+    /// The pools that something was reported of, by name.
+    pub blamed: RefCell<HashSet<String>>,
 }
 
 impl Problems {

@@ -7,6 +7,8 @@ use std::time::Duration;
 use evpulse_engine::{Check, Mac, Policy, SendMode, Source, Vni};
 use serde::Serialize;
 
+use super::{Fleet, Outputs, Ovn};
+
 pub type Labels = BTreeMap<String, String>;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -19,6 +21,8 @@ pub struct Config {
     pub tenants: Vec<Tenant>,
     pub pools: Vec<Pool>,
     pub outputs: Outputs,
+    pub ovn: Vec<Ovn>,
+    pub fleet: Option<Fleet>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -106,15 +110,4 @@ pub struct Http {
     /// Where the API is served read-only.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub listen: Option<SocketAddr>,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize)]
-pub struct Outputs {
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub nftables: Option<Nftables>,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize)]
-pub struct Nftables {
-    pub masquerade: bool,
 }

@@ -157,6 +157,36 @@ impl Outline {
         Ok((Self::of(&draft), draft.assemble()?))
     }
 
+    /// The config that `own` makes with as many of `guests` as fit, and why the others do not.
+    pub fn admit(&self, own: Vec<Spec>, guests: Vec<PoolSpec>) -> (Option<Config>, Vec<String>) {
+        /// A limit blames one pool at a time, so later rounds take a share of the rest with it.
+        const EXACT_ROUNDS: usize = 8;
+        let mut draft = self.draft(own);
+        let first = draft.pools.len();
+        draft.pools.extend(guests);
+        let mut causes = Vec::new();
+        for round in 0.. {
+            let problems = Problems::default();
+            let config = assemble(&draft, &problems);
+            let blamed = problems.blamed.take();
+            match problems.finish(config) {
+                Ok(config) => return (Some(config), causes),
+                Err(errors) => causes.extend(errors.lines()),
+            }
+            let mut guests = draft.pools.split_off(first);
+            let count = guests.len();
+            if count == 0 {
+                break;
+            }
+            guests.retain(|pool| !blamed.contains(pool.name()));
+            if round >= EXACT_ROUNDS || guests.len() == count {
+                guests.truncate(count / 2);
+            }
+            draft.pools.extend(guests);
+        }
+        (None, causes)
+    }
+
     fn draft(&self, specs: Vec<Spec>) -> Draft {
         let mut draft = Draft {
             settings: self.settings.clone(),

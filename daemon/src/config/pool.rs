@@ -77,6 +77,9 @@ impl PoolSpec {
     pub(super) fn report(&self, problems: &Problems, span: Span, fault: impl FnOnce() -> Fault) {
         let fault = || fault().of(&subject("pool", self.name()));
         problems.at_with(&self.document, span, fault);
+        if !problems.blamed.borrow().contains(self.name()) {
+            problems.blamed.borrow_mut().insert(self.name().to_owned());
+        }
     }
 
     /// The spec that gave `pool`. Messages will place it in `origin`.

@@ -7,9 +7,9 @@ use serde::Serialize;
 
 use super::error::{Fault, quoted};
 use super::limits::{DEFAULT_MAX_RATE, MAX_RESTART_GRACE};
-use super::model::{Dataplane, Http, Nftables, Outputs, XdpMode};
+use super::model::{Dataplane, Http, XdpMode};
 use super::table::Table;
-use super::{duration, value};
+use super::{Fleet, Outputs, Ovn, duration, fleet, outputs, ovn, value};
 
 const VERSION: u32 = 1;
 const DEFAULT_RESTART_GRACE: Duration = Duration::from_secs(30);
@@ -29,6 +29,10 @@ pub(super) struct Settings {
     pub dataplane: Dataplane,
     pub http: Http,
     pub output: Outputs,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub ovn: Vec<Ovn>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub fleet: Option<Fleet>,
 }
 
 impl Settings {
@@ -43,7 +47,9 @@ impl Settings {
                 .unwrap_or(DEFAULT_RESTART_GRACE),
             dataplane: top.table("dataplane", read_dataplane).unwrap_or_default(),
             http: top.table("http", read_http).unwrap_or_default(),
-            output: top.table("output", read_outputs).unwrap_or_default(),
+            output: top.table("output", outputs::read).unwrap_or_default(),
+            ovn: ovn::read(top),
+            fleet: top.table("fleet", fleet::read),
         }
     }
 }
@@ -102,16 +108,4 @@ fn read_http(table: &mut Table<'_>) -> Option<Http> {
         address.ok_or_else(|| Fault::new(format!("{} is not {EXAMPLE}", quoted(&text))))
     });
     Some(Http { listen })
-}
-
-fn read_outputs(table: &mut Table<'_>) -> Option<Outputs> {
-    Some(Outputs {
-        nftables: table.table("nftables", read_nftables),
-    })
-}
-
-fn read_nftables(table: &mut Table<'_>) -> Option<Nftables> {
-    Some(Nftables {
-        masquerade: table.get("masquerade", value::flag).unwrap_or(true),
-    })
 }

@@ -14,7 +14,7 @@ use tokio::runtime::{Builder, Runtime};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::mpsc;
 
-use super::editor::Editor;
+use super::editor::{Editor, Guests};
 use super::journal::Journal;
 use super::sources::Sources;
 use super::uplinks::Uplinks;
@@ -22,6 +22,7 @@ use super::{Control, RunOptions};
 use crate::api::{self, Daemon, Edit, Request};
 use crate::clock;
 use crate::config::{Config, Outline, XdpMode};
+use crate::imports::Importer;
 use crate::notify::{self, Watchdog};
 use crate::output::Publisher;
 use crate::probe::{Command, Probe};
@@ -55,13 +56,15 @@ pub fn run(options: &RunOptions, loaded: (Outline, Config)) -> anyhow::Result<()
         (Signals::catch()?, signal(SignalKind::hangup())?)
     };
     let ((control, inbox), (editor, jobs)) = (mpsc::channel(16), mpsc::channel(16));
+    let importer = Importer::new(editor.clone());
+    let guests = Guests::open(importer.clone(), run_dir.imports_path());
     let daemon = Daemon { control, editor };
     let (api, listener) = api::serve(run_dir.path(), daemon.clone())?;
     let paths = (&*options.config_path, &*options.state_dir);
-    let editor = Editor::open(paths, loaded, listener, daemon.control.clone())?;
+    let editor = Editor::open(paths, loaded, guests, listener, daemon.control.clone())?;
     let (config, drains) = editor.start(jobs)?;
     runtime.block_on(async {
-        let mut control = Control::start(config, drains, run_dir).await?;
+        let mut control = Control::start(config, drains, run_dir, importer).await?;
         notify::ready();
         tokio::spawn(async move {
             while hangup.recv().await.is_some() {
@@ -87,7 +90,13 @@ pub fn run_alone(
     let run_dir = RunDir::lock(path)?;
     runtime()?.block_on(async {
         let (signals, mut hangup) = (Signals::catch()?, signal(SignalKind::hangup())?);
-        let mut control = Control::start(Arc::new(config), Drains::new(), run_dir).await?;
+        let mut control = Control::start(
+            Arc::new(config),
+            Drains::new(),
+            run_dir,
+            Importer::default(),
+        )
+        .await?;
         let view = control.fabric.view();
         let mut vnis = control.config.tenants.iter().map(|tenant| tenant.vni);
         let taken =
@@ -149,7 +158,12 @@ fn random<const N: usize>() -> anyhow::Result<[u8; N]> {
 }
 
 impl Control {
-    async fn start(config: Arc<Config>, drains: Drains, run_dir: RunDir) -> anyhow::Result<Self> {
+    async fn start(
+        config: Arc<Config>,
+        drains: Drains,
+        run_dir: RunDir,
+        importer: Importer,
+    ) -> anyhow::Result<Self> {
         let mut handover = run_dir.take_over();
         let inherited = std::mem::take(&mut handover.outputs);
         let instance = Instance(u64::from_ne_bytes(random()?));
@@ -170,7 +184,8 @@ impl Control {
             sources: Sources::default(),
             uplinks: Uplinks::new(&config.dataplane, evpulse_ebpf::pin_dir(&run_dir.owner())),
             probe: Probe::start(setup)?,
-            publisher: Publisher::default(),
+            publisher: Publisher::new(importer.clone()),
+            importer,
             journal: Journal::default(),
             feed: None,
             pings: Default::default(),

@@ -48,9 +48,10 @@ use self::uplinks::Uplinks;
 use crate::api::Request;
 use crate::clock;
 use crate::config::Config;
+use crate::imports::Importer;
 use crate::metrics::Meter;
 use crate::notify::Watchdog;
-use crate::output::{Publisher, Snapshot};
+use crate::output::{Mandate, Publisher, Snapshot};
 use crate::probe::Probe;
 use crate::run_dir::{Handover, RunDir};
 use crate::store::Drains;
@@ -86,6 +87,7 @@ struct Control {
     uplinks: Uplinks,
     probe: Probe,
     publisher: Publisher,
+    importer: Importer,
     journal: Journal,
     /// Only while someone reads events.
     feed: Option<Feed>,
@@ -304,6 +306,7 @@ impl Control {
         self.publisher.publish(Snapshot {
             config: self.config.clone(),
             pools,
+            mandate: Mandate::Alone,
         });
     }
 

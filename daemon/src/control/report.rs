@@ -176,6 +176,7 @@ impl Control {
         let own = [stalled, self.refusal.clone(), self.handover_error.clone()];
         own.into_iter()
             .flatten()
+            .chain(self.importer.refusals())
             .chain(self.uplinks.warnings())
             .collect()
     }

@@ -1,28 +1,78 @@
 //! Outputs: each applies the selection to one kind of load balancer.
 
+pub mod haproxy;
 pub mod nftables;
+pub mod octavia;
+pub mod ovn;
 mod publisher;
 mod runner;
 
 use std::sync::Arc;
 
+use evpulse_engine::Time;
 use evpulse_engine::selection::Selection;
 
 pub(crate) use self::publisher::Publisher;
 use crate::config::Config;
+use crate::imports::Importer;
 
 /// One kind of load balancer.
 struct Kind {
     name: &'static str,
+    /// It serves more than this host, keeps a status for ever, and takes one writer at a time.
+    shared: bool,
     configured: fn(&Config) -> bool,
-    make: fn() -> Box<dyn Output>,
+    make: fn(&Importer) -> Box<dyn Output>,
 }
 
-const KINDS: &[Kind] = &[Kind {
+const NFTABLES: Kind = Kind {
     name: "nftables",
+    shared: false,
     configured: |config| config.outputs.nftables.is_some(),
-    make: || Box::new(nftables::Nftables::new()),
-}];
+    make: |_| Box::new(nftables::Nftables::new()),
+};
+
+const KINDS: &[Kind] = &[NFTABLES, haproxy::KIND, octavia::KIND, ovn::KIND];
+
+impl Kind {
+    /// The warning that nobody would take over this output.
+    fn unattended(&self, config: &Config) -> Option<String> {
+        (self.shared && (self.configured)(config) && config.fleet.is_none()).then(|| {
+            format!(
+                "{} never expires a status, so this host's last results stand if it dies; \
+                 add [fleet], so that another host takes over",
+                self.name
+            )
+        })
+    }
+}
+
+/// A warning for each shared output that only this host writes.
+pub fn unattended(config: &Config) -> impl Iterator<Item = String> {
+    KINDS.iter().filter_map(|kind| kind.unattended(config))
+}
+
+/// Whether this host may write a shared output.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mandate {
+    /// There is no fleet.
+    Alone,
+    /// Another host writes, or none may.
+    Standby,
+    /// Each election has a higher `term`. After `until`, another host may have won one.
+    Writer { term: u64, until: Time },
+}
+
+impl Mandate {
+    /// The term in which this host may write at `now`, which is 0 without a fleet.
+    pub fn term(self, now: Time) -> Option<u64> {
+        match self {
+            Self::Alone => Some(0),
+            Self::Standby => None,
+            Self::Writer { term, until } => (now < until).then_some(term),
+        }
+    }
+}
 
 /// What every output should be doing now.
 #[derive(Clone, Debug)]
@@ -30,6 +80,7 @@ pub struct Snapshot {
     pub config: Arc<Config>,
     /// One for each of `config.pools`, in the same order.
     pub pools: Vec<Selection>,
+    pub mandate: Mandate,
 }
 
 /// A load balancer that follows the selection. Each runs on a thread of its own, so it may block.

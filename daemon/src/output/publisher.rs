@@ -7,18 +7,27 @@ use std::time::Duration;
 use super::runner::{Condition, Runner};
 use super::{KINDS, Snapshot};
 use crate::config::Config;
+use crate::imports::Importer;
 
 /// How long a stopping daemon waits for its outputs to take their last snapshot.
 const PATIENCE: Duration = Duration::from_secs(10);
 
-#[derive(Default)]
 pub struct Publisher {
+    importer: Importer,
     configured: BTreeMap<&'static str, Runner>,
     /// These keep their thread, so that one configured again cannot race with its own removal.
     retired: BTreeMap<&'static str, Runner>,
 }
 
 impl Publisher {
+    pub fn new(importer: Importer) -> Self {
+        Self {
+            importer,
+            configured: BTreeMap::new(),
+            retired: BTreeMap::new(),
+        }
+    }
+
     /// Starts and removes outputs to match `config`. `inherited` names those that an earlier run
     /// wrote, which are removed too if they are no longer configured.
     pub fn configure(&mut self, config: &Config, inherited: &[String]) -> anyhow::Result<()> {
@@ -26,9 +35,12 @@ impl Publisher {
             let (name, wanted) = (kind.name, (kind.configured)(config));
             let left_over = inherited.iter().any(|left| left == name);
             if (wanted || left_over) && !self.configured.contains_key(name) {
-                let start = || Runner::start(name, (kind.make)());
+                let start = || Runner::start(name, (kind.make)(&self.importer));
                 let runner = self.retired.remove(name).map_or_else(start, Ok)?;
                 self.configured.insert(name, runner);
+                if let Some(warning) = kind.unattended(config) {
+                    tracing::warn!("{warning}");
+                }
             }
             if !wanted && let Some(runner) = self.configured.remove(name) {
                 runner.remove();

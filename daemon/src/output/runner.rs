@@ -110,9 +110,10 @@ impl Runner {
 
 fn run(name: &str, mut output: Box<dyn Output>, shared: &Shared) {
     let mut condition = Condition::default();
+    let mut rest = RECONCILE_EVERY;
     loop {
         let quiet = |mailbox: &mut Mailbox| !mailbox.unread;
-        let waited = (shared.posted).wait_timeout_while(shared.mailbox(), RECONCILE_EVERY, quiet);
+        let waited = (shared.posted).wait_timeout_while(shared.mailbox(), rest, quiet);
         let (mut mailbox, _) = waited.unwrap_or_else(PoisonError::into_inner);
         let current = mailbox.snapshot.clone();
         mailbox.unread = false;
@@ -122,11 +123,18 @@ fn run(name: &str, mut output: Box<dyn Output>, shared: &Shared) {
         let (removing, stopping) = (mailbox.removing, mailbox.stopping);
         drop(mailbox);
 
+        let began = clock::now();
         let outcome = match &current {
             Some(snapshot) => output.reconcile(snapshot),
             None if removing => output.remove(),
             None => Ok(()),
         };
+        // If control has stalled, no snapshot will come to say that a lease has passed.
+        let pools = current.iter().flat_map(|snapshot| &snapshot.pools);
+        let lapses = pools.filter_map(|pool| pool.next_lapse(began));
+        rest = lapses.min().map_or(RECONCILE_EVERY, |at| {
+            at.since(clock::now()).min(RECONCILE_EVERY)
+        });
         let next = Condition {
             error: outcome.err().map(|error| format!("{error:#}")),
             warnings: output.warnings(),

@@ -9,7 +9,7 @@ use anyhow::{Result, bail, ensure};
 use evpulse::clock;
 use evpulse::config::{self, Config};
 use evpulse::output::nftables::Nftables;
-use evpulse::output::{Output, Snapshot};
+use evpulse::output::{Mandate, Output, Snapshot};
 use evpulse_engine::selection::{Choice, Selection, Target};
 use evpulse_lab::{Backend, Client, Family, Lab, Netns, VNI, plan};
 
@@ -166,7 +166,15 @@ pub fn snapshot(
     });
     Snapshot {
         config: Arc::new(config.clone()),
-        pools: vec![Selection { v4, v6 }; config.pools.len()],
+        pools: vec![
+            Selection {
+                v4,
+                v6,
+                ..Selection::default()
+            };
+            config.pools.len()
+        ],
+        mandate: Mandate::Alone,
     }
 }
 

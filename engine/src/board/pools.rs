@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::monitors::Definition;
 use super::{Board, EXPIRY_MARGIN, Fabric, MonitorId, PoolId};
-use crate::selection::{Chooser, Member, Rules, Selection, Target};
+use crate::selection::{Chooser, Member, Rules, Selection, Selector, Target};
 use crate::{Check, Family, Mac, Map, Policy, Reason, SendMode, Time, Vni};
 
 /// A large pool rests this long for each member between reviews, which keeps them a small part of
@@ -51,8 +51,7 @@ pub struct Pool {
     /// The targets that are selected on their predecessor's word.
     held: BTreeSet<usize>,
     held_until: Time,
-    /// One for each of [`Family::BOTH`].
-    pub choosers: [Chooser; 2],
+    pub selector: Selector,
     rests_until: Time,
     /// How often it has been reviewed. It wraps.
     pub reviewed: u32,
@@ -77,23 +76,31 @@ impl Pool {
 
     fn memory(&self, until: Option<Time>) -> Memory {
         let addresses = |list: fn(&Chooser) -> &[Target]| -> Vec<_> {
-            let targets = self.choosers.iter().flat_map(list);
+            let targets = self.selector.choosers.iter().flat_map(list);
             targets.map(|target| target.address).collect()
         };
-        let differs = self.choosers.iter().any(|c| c.last() != c.selected());
+        let differs = self
+            .selector
+            .choosers
+            .iter()
+            .any(|c| c.last() != c.selected());
         Memory {
             pool: self.spec.name.clone(),
             vni: self.spec.vni,
             selected: addresses(Chooser::selected),
             until,
-            empty: self.choosers.each_ref().map(Chooser::is_empty),
+            empty: self.selector.choosers.each_ref().map(Chooser::is_empty),
             last: differs.then(|| addresses(Chooser::last)),
         }
     }
 
     /// When what it serves on its predecessor's word runs out.
     fn hold(&self) -> Option<Time> {
-        let empty = self.choosers.iter().any(|c| c.empty_until().is_some());
+        let empty = self
+            .selector
+            .choosers
+            .iter()
+            .any(|c| c.empty_until().is_some());
         (empty || !self.held.is_empty()).then_some(self.held_until)
     }
 }
@@ -215,10 +222,13 @@ impl Board {
             monitors,
             held: held.collect(),
             held_until,
-            choosers: Family::BOTH.map(|family| {
-                let empty = memory.is_some_and(|memory| memory.empty[family as usize]);
-                Chooser::new(family, &last, empty.then_some(held_until))
-            }),
+            selector: Selector {
+                choosers: Family::BOTH.map(|family| {
+                    let empty = memory.is_some_and(|memory| memory.empty[family as usize]);
+                    Chooser::new(family, &last, empty.then_some(held_until))
+                }),
+                standings: Arc::default(),
+            },
             rests_until: now,
             reviewed: 0,
             spec,
@@ -268,10 +278,7 @@ impl Board {
             horizon: pool.spec.check.map(|check| now + check.max_age),
             cut_off: now + EXPIRY_MARGIN,
         };
-        let mut changed = false;
-        for chooser in &mut pool.choosers {
-            changed |= chooser.choose(&members, &pool.spec.targets, rules);
-        }
+        let changed = pool.selector.select(&members, &pool.spec.targets, rules);
 
         pool.reviewed = pool.reviewed.wrapping_add(1);
         pool.rests_until = now + REST_PER_MEMBER * count as u32;
@@ -286,12 +293,7 @@ impl Board {
     /// Each pool's selection, in the order of the config.
     pub fn selections(&self) -> Vec<Selection> {
         let pools = self.listed.iter().map(|&id| &self.pools[id as usize]);
-        pools
-            .map(|pool| {
-                let [v4, v6] = pool.choosers.each_ref().map(Chooser::choice);
-                Selection { v4, v6 }
-            })
-            .collect()
+        pools.map(|pool| pool.selector.selection()).collect()
     }
 
     /// What the next run of the daemon needs in order to leave outputs as they are.
@@ -299,7 +301,11 @@ impl Board {
         let pools = self.listed.iter().map(|&id| &self.pools[id as usize]);
         pools
             .map(|pool| {
-                let leases = pool.choosers.iter().filter_map(|c| c.choice().lease);
+                let leases = pool
+                    .selector
+                    .choosers
+                    .iter()
+                    .filter_map(|c| c.choice().lease);
                 pool.memory(leases.min())
             })
             .collect()
@@ -313,11 +319,15 @@ impl Board {
             let pool = &mut self.pools[id as usize];
             // A selection that is itself on loan from the last run has had its extension.
             let limit = pool.hold();
-            for chooser in &mut pool.choosers {
+            for chooser in &mut pool.selector.choosers {
                 match grace {
                     Some(grace) => chooser.extend(grace, limit),
                     None => chooser.lapse(),
                 }
+            }
+            if grace.is_none() {
+                let standings = pool.selector.standings.iter();
+                pool.selector.standings = standings.map(|it| it.expired()).collect();
             }
         }
     }

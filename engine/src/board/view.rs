@@ -59,7 +59,11 @@ impl Board {
             (up, _) if up == backends.len() => PoolStatus::Online,
             _ => PoolStatus::Degraded,
         };
-        let serving = pool.choosers.iter().filter_map(|chooser| chooser.serving());
+        let serving = pool
+            .selector
+            .choosers
+            .iter()
+            .filter_map(|chooser| chooser.serving());
         let serving = serving.max_by_key(|&serving| serving != Serving::Healthy);
         Some(PoolView {
             status,

@@ -10,6 +10,7 @@ use rustix::net::{AddressFamily, SocketType, socket};
 use super::Patient;
 use super::report::{Check, Level, Report};
 use crate::config::{Config, XdpMode};
+use crate::output;
 use crate::output::nftables::{nft, routing};
 
 /// The share of the conntrack table, in percent, from which it is a warning and a fault.
@@ -33,6 +34,10 @@ pub fn examine(patient: &Patient, report: &mut Report) {
         && config.outputs.nftables.is_some()
     {
         nftables(config, report);
+    }
+    for warning in patient.config.iter().flat_map(output::unattended) {
+        let (message, remedy) = warning.rsplit_once("; ").unwrap_or((&warning, ""));
+        report.add(Check::Outputs, Level::Warning, message, remedy);
     }
 }
 

@@ -1,6 +1,7 @@
 //! The editor: the thread that decides what control runs. It reads the config file, takes the API's
 //! writes, and waits for the disk, one job at a time, so that control does none of these.
 
+mod guests;
 mod reload;
 mod writes;
 
@@ -13,6 +14,7 @@ use axum::http::StatusCode;
 use serde_json::value::RawValue;
 use tokio::sync::{mpsc, oneshot};
 
+pub use self::guests::Guests;
 use crate::api::{self, Change, Edit, Failure, Job, Object, Origin, Outcome, Request};
 use crate::config::{Config, ConfigErrors, Document, Kind, Outline, Spec};
 use crate::store::{Drains, Ledger, Store};
@@ -24,8 +26,12 @@ pub struct Editor {
     store: Store,
     ledger: Ledger,
     outline: Outline,
+    /// The host's own objects.
     config: Arc<Config>,
-    /// The generation that control gave `config`.
+    guests: Guests,
+    /// `config`, and after its pools those of `guests`.
+    running: Arc<Config>,
+    /// The generation that control gave `running`.
     generation: u64,
     listener: api::Listener,
     control: mpsc::Sender<Request>,
@@ -36,6 +42,7 @@ impl Editor {
     pub fn open(
         (path, state_dir): (&Path, &Path),
         loaded: (Outline, Config),
+        guests: Guests,
         mut listener: api::Listener,
         control: mpsc::Sender<Request>,
     ) -> anyhow::Result<Self> {
@@ -43,27 +50,35 @@ impl Editor {
         let file = Document::label(path.display().to_string());
         let (outline, config) = store.merge(loaded, &file, stored)?;
         listener.move_to(config.http.listen)?;
+        let config = Arc::new(config);
         let mut editor = Self {
             path: path.to_owned(),
             file,
             store,
             ledger,
             outline,
-            config: Arc::new(config),
+            running: config.clone(),
+            config,
+            guests,
             generation: 1,
             listener,
             control,
         };
         editor.forget_old_drains();
+        editor.join_guests();
         Ok(editor)
     }
 
     /// Starts the thread, and gives what control starts with.
     pub fn start(mut self, mut jobs: mpsc::Receiver<Job>) -> anyhow::Result<(Arc<Config>, Drains)> {
-        let first = (self.config.clone(), self.ledger.drained.clone());
+        let first = (self.running.clone(), self.ledger.drained.clone());
         let work = move || {
             while let Some(job) = jobs.blocking_recv() {
                 self.carry_out(job);
+                if self.guests.fetch() {
+                    // It fails only when the daemon is stopping.
+                    let _ = self.hand_over();
+                }
             }
         };
         let thread = thread::Builder::new().name("editor".into()).spawn(work);
@@ -74,6 +89,7 @@ impl Editor {
     fn carry_out(&mut self, job: Job) {
         // A client that has gone needs no answer.
         match job {
+            Job::Import => {}
             Job::List(kind, reply) => drop(reply.send(Ok(self.list(kind)))),
             Job::Get(kind, name, reply) => drop(reply.send(self.get(kind, &name))),
             // Its client has given up, and may since have asked for the opposite. A reload says
@@ -106,7 +122,7 @@ impl Editor {
     fn names(&self, kind: Kind) -> Vec<&str> {
         match kind {
             Kind::Tenant => self.config.tenants.iter().map(|it| &*it.name).collect(),
-            Kind::Pool => self.config.pools.iter().map(|it| &*it.name).collect(),
+            Kind::Pool => self.running.pools.iter().map(|it| &*it.name).collect(),
         }
     }
 
@@ -119,7 +135,10 @@ impl Editor {
         let generation = self.generation_of(kind, name);
         Object {
             name: name.to_owned(),
-            origin: generation.map_or(Origin::File, |_| Origin::Api),
+            origin: match self.guests.provider_of(kind, name) {
+                Some(provider) => Origin::Imported(provider),
+                None => generation.map_or(Origin::File, |_| Origin::Api),
+            },
             generation,
             spec: None,
         }
@@ -131,7 +150,8 @@ impl Editor {
     }
 
     fn get(&self, kind: Kind, name: &str) -> Result<Object, Failure> {
-        let found = self.specs(|other, its| (other, its) == (kind, name))?.pop();
+        let wanted = |other, its: &str| ((other, its) == (kind, name)).then_some(&self.file);
+        let found = self.outline.specs(&self.running, wanted)?.pop();
         let found = found.ok_or_else(|| Failure::missing(kind, name))?;
         Ok(Object {
             spec: RawValue::from_string(found.json()).ok(),
@@ -139,7 +159,7 @@ impl Editor {
         })
     }
 
-    /// The running objects that are `wanted`.
+    /// The host's own objects that are `wanted`.
     fn specs(&self, wanted: impl Fn(Kind, &str) -> bool) -> Result<Vec<Spec>, ConfigErrors> {
         self.outline.specs(&self.config, |kind, name| {
             wanted(kind, name).then(|| match self.generation_of(kind, name) {
@@ -165,10 +185,16 @@ impl Editor {
         })
     }
 
+    fn join_guests(&mut self) {
+        let specs = || self.outline.specs(&self.config, |_, _| Some(&self.file));
+        self.running = self.guests.join((&self.outline, &self.config), specs);
+    }
+
     /// Has control run what the editor now holds, and waits until it does.
     fn hand_over(&mut self) -> Result<(), Failure> {
+        self.join_guests();
         let (reply, replied) = oneshot::channel();
-        let request = Request::Configure(self.config.clone(), self.ledger.drained.clone(), reply);
+        let request = Request::Configure(self.running.clone(), self.ledger.drained.clone(), reply);
         let _ = self.control.blocking_send(request);
         self.generation = replied.blocking_recv().map_err(|_| Failure::stopping())??;
         Ok(())

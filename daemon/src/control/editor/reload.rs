@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
-use super::Editor;
-use super::writes::{change, drains_in};
+use super::writes::change;
+use super::{Editor, Guests};
 use crate::api::{Action, Change, Failure, Request};
 use crate::config::{self, Config, Kind};
 use crate::notify;
@@ -50,7 +50,7 @@ impl Editor {
     /// A backend that has left the config file must not be drained when it returns. A full disk is
     /// no reason to refuse the file, and the next write stores this too.
     pub(super) fn forget_old_drains(&mut self) {
-        let drained = drains_in(&self.config, &self.ledger.drained);
+        let drained = Guests::drains(&self.config, &self.ledger.drained);
         if drained != self.ledger.drained {
             self.ledger.drained = drained;
             if let Ok(stored) = self.stored() {

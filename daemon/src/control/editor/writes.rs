@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use axum::http::StatusCode;
 
-use super::Editor;
+use super::{Editor, Guests};
 use crate::api::{Action, Change, Failure, Named, Selector};
 use crate::config::{Config, Document, Kind, Spec};
 use crate::store::{Drains, Ledger};
@@ -80,7 +80,12 @@ impl Editor {
 
     fn read_only(&self, kind: Kind, name: &str) -> Failure {
         let path = self.path.display();
-        let message = format!("{kind} {name:?} is from the config file; edit {path} and reload");
+        let message = match self.guests.provider_of(kind, name) {
+            Some(provider) => {
+                format!("{kind} {name:?} is imported from {provider}; change it there")
+            }
+            None => format!("{kind} {name:?} is from the config file; edit {path} and reload"),
+        };
         Failure::new(StatusCode::FORBIDDEN, message)
     }
 
@@ -100,6 +105,9 @@ impl Editor {
             let key = spec.key();
             // A name that comes twice is added the second time, and assembling reports it.
             let action = match places.remove(&key) {
+                None if self.guests.provider_of(key.0, &key.1).is_some() => {
+                    return Err(self.read_only(key.0, &key.1));
+                }
                 None => {
                     specs.push(spec);
                     Action::Created
@@ -133,7 +141,7 @@ impl Editor {
             return Err(Failure::missing(kind, name));
         }
         self.compare(named)?;
-        let Config { tenants, pools, .. } = &*self.config;
+        let Config { tenants, pools, .. } = &*self.running;
         let mut users = pools.iter().filter(|it| tenants[it.tenant].name == name);
         if let Some(pool) = users.next().filter(|_| kind == Kind::Tenant) {
             return Err(Failure::conflict(format!(
@@ -144,6 +152,9 @@ impl Editor {
         }
         let mut ledger = self.ledger.clone();
         ledger.objects.remove(&(kind, name.to_owned()));
+        if kind == Kind::Pool {
+            ledger.drained.remove(name);
+        }
         let specs = self.specs(|other, its| (other, its) != (kind, name))?;
         self.commit(specs, ledger)?;
         Ok(vec![change(kind, name, Action::Deleted)])
@@ -155,7 +166,7 @@ impl Editor {
         let stored = stored.filter(|spec| ledger.objects.contains_key(&spec.key()));
         let stored: Vec<_> = stored.cloned().collect();
         let (outline, config) = self.outline.assemble(specs)?;
-        ledger.drained = drains_in(&config, &ledger.drained);
+        ledger.drained = Guests::drains(&config, &ledger.drained);
         self.save(&ledger.encode(&stored))?;
         drop(stored);
         (self.outline, self.config, self.ledger) = (outline, Arc::new(config), ledger);
@@ -163,7 +174,7 @@ impl Editor {
     }
 
     pub(super) fn drain(&mut self, selector: &Selector, on: bool) -> Result<Vec<Change>, Failure> {
-        let config = self.config.clone();
+        let config = self.running.clone();
         let found = selector.find(&config)?;
         let tenants = found.iter().map(|&(pool, _)| config.pools[pool].tenant);
         let mut tenants = tenants.collect::<BTreeSet<_>>().into_iter();

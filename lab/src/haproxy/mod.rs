@@ -1,0 +1,1 @@
+//! HAProxy in the lab.

@@ -1,0 +1,1 @@
+//! Octavia in the lab.

@@ -1,0 +1,1 @@
+//! OVN in the lab.
