@@ -201,13 +201,13 @@ fn check_frontends(pools: &[&PoolSpec], problems: &Problems) {
     let mut served = HashMap::new();
     for pool in pools {
         for frontend in &pool.frontends {
-            if let Some(other) = served.insert(frontend.value, pool.name()) {
+            if let Some(other) = served.insert((pool.protocol, frontend.value), pool.name()) {
                 pool.report(problems, frontend.span, || {
                     let frontend = frontend.value;
                     Fault::new(format!(
                         "frontend {frontend} already belongs to pool {other:?}"
                     ))
-                    .help("in a tenant, a frontend leads to one pool")
+                    .help("in a tenant, a frontend leads to one pool of each protocol")
                 });
             }
         }

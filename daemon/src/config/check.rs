@@ -12,12 +12,19 @@ use super::limits::MAX_MAX_AGE;
 use super::table::Table;
 use super::value;
 
-const TYPES: &[(&str, Option<CheckKind>)] = &[("tcp", Some(CheckKind::Tcp)), ("none", None)];
+const TYPES: &[(&str, Option<CheckKind>)] = &[
+    ("tcp", Some(CheckKind::Tcp)),
+    ("udp", Some(CheckKind::Udp)),
+    ("icmp", Some(CheckKind::Icmp)),
+    ("none", None),
+];
 const SHORTEST_WAIT: Duration = Duration::from_millis(1);
 
-/// `None` for `type = "none"`.
-pub(super) fn read(table: &mut Table<'_>) -> Option<Check> {
-    let kind = table.get("type", value::keyword(TYPES));
+/// `None` for `type = "none"`. Without a type, it is of the kind `usual`.
+pub(super) fn read(table: &mut Table<'_>, usual: CheckKind) -> Option<Check> {
+    let kind = table
+        .get("type", value::keyword(TYPES))
+        .unwrap_or(Some(usual));
     let problems = table.reader.problems;
     let before = problems.count();
     let intervals = Check::MIN_INTERVAL..=Check::MAX_INTERVAL;
@@ -55,9 +62,17 @@ pub(super) fn read(table: &mut Table<'_>) -> Option<Check> {
     let port = table.get("port", value::port);
     let rise = table.get("rise", value::integer(1..=u8::MAX));
     let fall = table.get("fall", value::integer(1..=u8::MAX));
+    let echo = table.get("echo", |value| match kind {
+        Some(CheckKind::Tcp | CheckKind::Icmp) => {
+            Err(Fault::new("only a UDP check has this key")
+                .help("remove it, or set type = \"udp\""))
+        }
+        Some(CheckKind::Udp) | None => value::flag(value),
+    });
     Some(Check {
-        kind: kind.unwrap_or(Some(default.kind))?,
+        kind: kind?,
         port,
+        echo: echo.unwrap_or(default.echo),
         interval,
         timeout,
         retry,
@@ -75,6 +90,9 @@ pub(super) fn serialize<S: Serializer>(check: &Option<Check>, out: S) -> Result<
     if let Some(check) = check {
         if let Some(port) = check.port {
             map.serialize_entry("port", &port)?;
+        }
+        if check.kind == CheckKind::Udp {
+            map.serialize_entry("echo", &check.echo)?;
         }
         map.serialize_entry("interval", &spell(check.interval))?;
         map.serialize_entry("timeout", &spell(check.timeout))?;

@@ -70,11 +70,29 @@ pub struct Tenant {
     pub mark: Option<u32>,
 }
 
+/// What a pool's frontends and backends speak.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Protocol {
+    Tcp,
+    Udp,
+}
+
+impl Protocol {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Tcp => "tcp",
+            Self::Udp => "udp",
+        }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Pool {
     pub name: String,
     /// Its tenant's place in [`Config::tenants`].
     pub tenant: usize,
+    pub protocol: Protocol,
     pub backends: Vec<Backend>,
     pub frontends: Vec<SocketAddr>,
     pub when_empty: Policy,
@@ -101,8 +119,15 @@ pub struct Backend {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub mac: Option<Mac>,
     pub weight: u16,
+    /// One that is not is neither probed nor selected.
+    #[serde(skip_serializing_if = "is_true")]
+    pub enabled: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub labels: Option<Box<Labels>>,
+}
+
+fn is_true(flag: &bool) -> bool {
+    *flag
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]

@@ -20,7 +20,8 @@ pub(super) fn check(tenants: &[TenantSpec], pools: &[(&PoolSpec, usize)], proble
             ))
         };
         for frontend in &pool.frontends {
-            if let Some(other) = frontends.claim(frontend.value, &tenant.ingress, place) {
+            let address = (pool.protocol, frontend.value);
+            if let Some(other) = frontends.claim(address, &tenant.ingress, place) {
                 pool.report(problems, frontend.span, || {
                     overlap(format!("frontend {}", frontend.value), other).help(
                         "give each an ingress list, with no interface in both: \

@@ -3,13 +3,13 @@
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use evpulse_engine::{Check, Policy};
+use evpulse_engine::{Check, CheckKind, Policy};
 use serde::Serialize;
 
 use super::document::{Document, Node, Span};
 use super::error::{ConfigErrors, Fault, Problems};
 use super::limits::MAX_WEIGHT;
-use super::model::{Backend, Labels, Pool};
+use super::model::{Backend, Labels, Pool, Protocol};
 use super::table::{Located, Reader, Table, read_document, subject};
 use super::{check, value};
 
@@ -18,6 +18,7 @@ const POLICIES: &[(&str, Policy)] = &[
     ("all", Policy::All),
     ("last", Policy::Last),
 ];
+const PROTOCOLS: &[(&str, Protocol)] = &[("tcp", Protocol::Tcp), ("udp", Protocol::Udp)];
 const DEFAULT_WEIGHT: u16 = 1;
 
 /// A pool that is right in itself. It serializes to JSON that [`Self::parse`] reads back.
@@ -27,6 +28,7 @@ pub struct PoolSpec {
     pub(super) document: Arc<Document>,
     pub(super) name: Located<String>,
     pub(super) tenant: Located<String>,
+    pub(super) protocol: Protocol,
     pub(super) backends: Vec<Located<Backend>>,
     pub(super) frontends: Vec<Located<SocketAddr>>,
     when_empty: Policy,
@@ -59,17 +61,32 @@ impl PoolSpec {
         let frontends = table.set("frontends", value::endpoint);
         let when_empty = table.get("when_empty", value::keyword(POLICIES));
         let when_stale = table.get("when_stale", value::keyword(POLICIES));
-        let check = table.table("check", |table| Some(check::read(table)));
+        // Each of the protocol and the check's type is the default of the other.
+        let protocol = table.get("protocol", value::keyword(PROTOCOLS));
+        let kind = match protocol {
+            Some(Protocol::Udp) => CheckKind::Udp,
+            Some(Protocol::Tcp) | None => CheckKind::Tcp,
+        };
+        let check = table.table("check", |table| Some(check::read(table, kind)));
+        let check = check.unwrap_or(Some(Check {
+            kind,
+            ..Check::default()
+        }));
+        let protocol = protocol.unwrap_or(match check.map(|check| check.kind) {
+            Some(CheckKind::Udp) => Protocol::Udp,
+            _ => Protocol::Tcp,
+        });
         let labels = read_labels(table);
         Some(Self {
             document: Arc::clone(reader.document),
             name: name?,
             tenant: tenant?,
+            protocol,
             backends,
             frontends,
             when_empty: when_empty.unwrap_or_default(),
             when_stale: when_stale.or(when_empty).unwrap_or_default(),
-            check: check.unwrap_or(Some(Check::default())),
+            check,
             labels,
         })
     }
@@ -88,6 +105,7 @@ impl PoolSpec {
             document: Arc::clone(origin),
             name: Located::nowhere(pool.name.clone()),
             tenant: Located::nowhere(tenant.to_owned()),
+            protocol: pool.protocol,
             backends: pool
                 .backends
                 .iter()
@@ -112,6 +130,7 @@ impl PoolSpec {
         Pool {
             name: self.name().to_owned(),
             tenant,
+            protocol: self.protocol,
             backends: self.backends.iter().map(|it| it.value.clone()).collect(),
             frontends: self.frontends.iter().map(|it| it.value).collect(),
             when_empty: self.when_empty,
@@ -129,11 +148,13 @@ fn read_backend<'a>(reader: &'a Reader<'a>, node: Node<'a>) -> Option<Located<Ba
             let address = table.get("address", value::endpoint);
             let mac = table.get("mac", value::mac);
             let weight = table.get("weight", value::integer(1..=MAX_WEIGHT));
+            let enabled = table.get("enabled", value::flag);
             let labels = read_labels(table);
             Some(Backend {
                 address: address?,
                 mac,
                 weight: weight.unwrap_or(DEFAULT_WEIGHT),
+                enabled: enabled.unwrap_or(true),
                 labels: (!labels.is_empty()).then(|| Box::new(labels)),
             })
         })?
@@ -142,6 +163,7 @@ fn read_backend<'a>(reader: &'a Reader<'a>, node: Node<'a>) -> Option<Located<Ba
             address: reader.parse("backends", node, value::endpoint)?.value,
             mac: None,
             weight: DEFAULT_WEIGHT,
+            enabled: true,
             labels: None,
         }
     };

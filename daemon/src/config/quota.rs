@@ -95,7 +95,11 @@ fn count_monitors<'a>(
             })
             .or_default();
         let before = probed.len();
-        let addresses = pool.backends.iter().map(|backend| backend.value.address);
+        let addresses = pool
+            .backends
+            .iter()
+            .filter(|backend| backend.value.enabled)
+            .map(|backend| backend.value.address);
         probed.extend(addresses.map(|it| (it.ip(), check.port.unwrap_or(it.port()))));
         count(pool, check, probed.len() - before);
         total += probed.len() - before;

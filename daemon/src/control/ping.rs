@@ -12,7 +12,7 @@ use tokio::sync::mpsc;
 use super::Control;
 use super::explain::Subject;
 use crate::api::{Failure, ProbeLine, ProbeQuery, Verdict};
-use crate::config::{Backend, Config, Labels, Pool};
+use crate::config::{Backend, Config, Labels, Pool, Protocol};
 
 const MOST: usize = 16;
 const DEFAULT_COUNT: u64 = 3;
@@ -122,10 +122,12 @@ impl Control {
             // No name in a config has a control character.
             name: format!("\n{}", self.pings.started),
             tenant: tenant_for(&self.config, query.vni, query.backend)?,
+            protocol: Protocol::Tcp,
             backends: vec![Backend {
                 address: query.backend,
                 mac: None,
                 weight: 1,
+                enabled: true,
                 labels: None,
             }],
             frontends: Vec::new(),

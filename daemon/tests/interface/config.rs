@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use evpulse::config::{
-    self, Backend, Dataplane, Document, Draft, Labels, Nftables, Pool, PoolSpec, Tenant,
+    self, Backend, Dataplane, Document, Draft, Labels, Nftables, Pool, PoolSpec, Protocol, Tenant,
     TenantSpec, XdpMode,
 };
 use evpulse_engine::{Check, CheckKind, Policy, SendMode, Source, Vni};
@@ -15,6 +15,7 @@ fn backend(address: &str) -> Backend {
         address: address.parse().unwrap(),
         mac: None,
         weight: 1,
+        enabled: true,
         labels: None,
     }
 }
@@ -73,6 +74,46 @@ fn defaults_follow_the_keys_they_depend_on() {
 }
 
 #[test]
+fn the_protocol_and_the_type_of_check_are_each_others_default() {
+    use CheckKind::{Icmp, Tcp, Udp};
+    for (keys, protocol, kind, echo) in [
+        ("", Protocol::Tcp, Tcp, true),
+        ("protocol = 'udp'", Protocol::Udp, Udp, true),
+        (
+            "protocol = 'udp'\ncheck.echo = false",
+            Protocol::Udp,
+            Udp,
+            false,
+        ),
+        ("check.type = 'udp'", Protocol::Udp, Udp, true),
+        ("check.type = 'icmp'", Protocol::Tcp, Icmp, true),
+        (
+            "protocol = 'tcp'\ncheck.type = 'udp'",
+            Protocol::Tcp,
+            Udp,
+            true,
+        ),
+    ] {
+        let text = format!("{BLUE}{WEB}backends = []\n{keys}");
+        let (draft, config) = Draft::load(&Folder::new().write("a.toml", text)).unwrap();
+        let (pool, check) = (&config.pools[0], config.pools[0].check.unwrap());
+        assert_eq!(
+            (pool.protocol, check.kind, check.echo),
+            (protocol, kind, echo),
+            "{keys}"
+        );
+        assert_eq!(valid(serde_json::to_string(&draft).unwrap()), config);
+    }
+}
+
+#[test]
+fn a_frontend_may_have_a_pool_for_each_protocol() {
+    let web = format!("{WEB}backends = []\nfrontends = ['203.0.113.1:53']\n");
+    let dns = web.replace("web", "dns") + "protocol = 'udp'";
+    assert_eq!(valid(format!("{BLUE}{web}{dns}")).pools.len(), 2);
+}
+
+#[test]
 fn every_key_reaches_the_config() {
     let config = valid(FULL);
     assert_eq!(config.name, "hv1");
@@ -106,12 +147,14 @@ fn every_key_reaches_the_config() {
     let web = Pool {
         name: "web".into(),
         tenant: 0,
+        protocol: Protocol::Udp,
         backends: vec![
             backend("198.18.0.11:80"),
             backend("[2001:db8:100::1a]:80"),
             Backend {
                 mac: "02:00:00:00:00:13".parse().ok(),
                 weight: 2,
+                enabled: false,
                 labels: Some(Box::new(Labels::from([("rack".into(), "4".into())]))),
                 ..backend("198.18.0.13:80")
             },
@@ -122,6 +165,7 @@ fn every_key_reaches_the_config() {
         check: Some(Check {
             kind: CheckKind::Tcp,
             port: Some(8080),
+            echo: true,
             interval: Duration::from_millis(1500),
             timeout: Duration::from_millis(300),
             retry: Duration::from_micros(2500),

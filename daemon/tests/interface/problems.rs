@@ -172,6 +172,8 @@ fn a_bad_pool_is_refused() {
         ("check.rise = 0", "from 1 to 255"),
         ("check.fall = 256", "from 1 to 255"),
         ("check.type = 'smtp'", "not one of tcp"),
+        ("check.echo = false", "only a UDP check"),
+        ("protocol = 'sctp'", "not one of tcp, udp"),
         ("check.intervall = '1s'", "did you mean \"interval\"?"),
         ("when_empty = 'drop'", "not one of reject, all, last"),
         ("frontends = ['198.18.0.250:80']", "belongs to the source"),

@@ -5,10 +5,15 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 /// How a backend is probed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
 pub enum CheckKind {
     /// A SYN: SYN-ACK is success, RST or silence is failure.
     Tcp,
+    /// A datagram: "destination unreachable" is failure, and silence is success.
+    Udp,
+    /// An echo request: its reply is success, and silence is failure.
+    Icmp,
 }
 
 /// A pool's health check, with every default filled in.
@@ -17,6 +22,8 @@ pub struct Check {
     pub kind: CheckKind,
     /// Probe this port instead of the backend's own.
     pub port: Option<u16>,
+    /// Whether a UDP check's silence is success only if the host answers an echo request.
+    pub echo: bool,
     pub interval: Duration,
     pub timeout: Duration,
     /// The wait after a failure that has not yet made the backend `down`.
@@ -39,6 +46,7 @@ impl Check {
         Self {
             kind: CheckKind::Tcp,
             port: None,
+            echo: true,
             interval,
             timeout,
             retry: interval.min(Duration::from_millis(200)),

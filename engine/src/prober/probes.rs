@@ -68,6 +68,7 @@ impl Prober {
         let (plan, routes) = (&tenant.plan, &self.routes);
         let sent = match lane.check.kind {
             CheckKind::Tcp => Sender { plan, routes, wire }.syn(lane),
+            CheckKind::Udp | CheckKind::Icmp => false,
         };
         lane.activity = if sent {
             Activity::InFlight
