@@ -13,6 +13,7 @@ pub mod packet;
 pub mod prober;
 mod rate;
 pub mod selection;
+mod tables;
 mod timetable;
 
 pub use model::*;

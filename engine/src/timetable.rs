@@ -2,7 +2,10 @@
 
 use std::collections::VecDeque;
 
+use slab::Slab;
+
 use crate::Time;
+use crate::tables::Sparse;
 
 const NONE: u32 = u32::MAX;
 
@@ -11,106 +14,109 @@ const NONE: u32 = u32::MAX;
 /// is allocated once it has grown to its working size.
 #[derive(Debug, Default)]
 pub struct Timetable {
-    links: Vec<Link>,
-    /// Sorted by time, and none is empty.
-    instants: VecDeque<Instant>,
+    links: Sparse<Link>,
+    /// None is empty.
+    lists: Slab<List>,
+    /// Each list's time and key, sorted.
+    instants: VecDeque<(Time, u32)>,
 }
 
 #[derive(Clone, Copy, Debug)]
 struct Link {
-    /// Zero when no timer is set.
-    at: Time,
+    list: u32,
     before: u32,
     after: u32,
 }
 
 #[derive(Clone, Copy, Debug)]
-struct Instant {
+struct List {
     at: Time,
     first: u32,
     last: u32,
 }
 
-const UNSET: Link = Link {
-    at: Time::ZERO,
-    before: NONE,
-    after: NONE,
-};
-
 impl Timetable {
     pub fn earliest(&self) -> Option<Time> {
-        self.instants.front().map(|instant| instant.at)
+        self.instants.front().map(|&(at, _)| at)
     }
 
     pub fn get(&self, id: u32) -> Option<Time> {
-        let at = self.links.get(id as usize)?.at;
-        (at != Time::ZERO).then_some(at)
+        Some(self.lists[self.links.get(id)?.list as usize].at)
     }
 
     /// Every id that has a timer.
     pub fn ids(&self) -> impl Iterator<Item = u32> {
-        let after = |&id: &u32| Some(self.links[id as usize].after).filter(|&id| id != NONE);
-        (self.instants.iter())
-            .flat_map(move |instant| std::iter::successors(Some(instant.first), after))
+        let after = |&id: &u32| Some(self.links[id].after).filter(|&id| id != NONE);
+        self.instants.iter().flat_map(move |&(_, list)| {
+            std::iter::successors(Some(self.lists[list as usize].first), after)
+        })
     }
 
     pub fn set(&mut self, id: u32, at: Time) {
         self.cancel(id);
-        let at = at.max(Time::from_nanos(1));
-        if self.links.len() <= id as usize {
-            self.links.resize(id as usize + 1, UNSET);
-        }
-        let before = match self.find(at) {
+        let (list, before) = match self.find(at) {
             Ok(place) => {
-                let before = std::mem::replace(&mut self.instants[place].last, id);
-                self.links[before as usize].after = id;
-                before
+                let list = self.instants[place].1;
+                let before = std::mem::replace(&mut self.lists[list as usize].last, id);
+                self.links[before].after = id;
+                (list, before)
             }
             Err(place) => {
                 let (first, last) = (id, id);
-                self.instants.insert(place, Instant { at, first, last });
-                NONE
+                let list = self.lists.insert(List { at, first, last }) as u32;
+                self.instants.insert(place, (at, list));
+                (list, NONE)
             }
         };
         let after = NONE;
-        self.links[id as usize] = Link { at, before, after };
+        self.links.insert(
+            id,
+            Link {
+                list,
+                before,
+                after,
+            },
+        );
     }
 
     pub fn cancel(&mut self, id: u32) {
-        if self.get(id).is_none() {
+        let Some(Link {
+            list,
+            before,
+            after,
+        }) = self.links.remove(id)
+        else {
             return;
+        };
+        let list = list as usize;
+        match before {
+            NONE => self.lists[list].first = after,
+            _ => self.links[before].after = after,
         }
-        let Link { at, before, after } = std::mem::replace(&mut self.links[id as usize], UNSET);
-        if before != NONE {
-            self.links[before as usize].after = after;
+        match after {
+            NONE => self.lists[list].last = before,
+            _ => self.links[after].before = before,
         }
-        if after != NONE {
-            self.links[after as usize].before = before;
-        }
-        if before != NONE && after != NONE {
-            return;
-        }
-        let Ok(place) = self.find(at) else { return };
-        match (before, after) {
-            (NONE, NONE) => drop(self.instants.remove(place)),
-            (NONE, _) => self.instants[place].first = after,
-            _ => self.instants[place].last = before,
+        if (before, after) == (NONE, NONE) {
+            let at = self.lists.remove(list).at;
+            if let Ok(place) = self.find(at) {
+                self.instants.remove(place);
+            }
         }
     }
 
     /// Takes the earliest timer that is due by `now`; those of one instant come in the order set.
     pub fn pop(&mut self, now: Time) -> Option<(u32, Time)> {
-        let &Instant { at, first, .. } = self.instants.front().filter(|next| next.at <= now)?;
+        let &(at, list) = self.instants.front().filter(|next| next.0 <= now)?;
+        let first = self.lists[list as usize].first;
         self.cancel(first);
         Some((first, at))
     }
 
     fn find(&self, at: Time) -> Result<usize, usize> {
-        match self.instants.front() {
-            Some(front) if front.at == at => Ok(0),
-            _ => self
-                .instants
-                .binary_search_by_key(&at, |instant| instant.at),
+        match self.earliest() {
+            Some(earliest) if earliest == at => Ok(0),
+            _ => self.instants.binary_search_by_key(&at, |&(at, _)| at),
         }
     }
 }

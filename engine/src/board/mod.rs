@@ -23,6 +23,7 @@ pub use self::pools::{Memory, PoolSpec};
 pub use self::view::{BackendView, PoolView};
 use crate::message::{Instance, Plan};
 use crate::rate::Rate;
+use crate::tables::Owners;
 use crate::timetable::Timetable;
 use crate::{Check, Generation, Location, Mac, Map, Reason, Time, Vni, first_round};
 
@@ -78,7 +79,7 @@ pub struct Board {
 
     monitors: Slab<Monitor>,
     /// The monitor of each lane.
-    lanes: Slab<MonitorId>,
+    lanes: Owners,
 
     pools: Slab<Pool>,
     /// The pools in the order of the config.
@@ -107,7 +108,7 @@ impl Board {
             // Each one is a broadcast to the whole tenant.
             question_limit: Rate::new(1000, 256),
             monitors: Slab::new(),
-            lanes: Slab::new(),
+            lanes: Owners::default(),
             pools: Slab::new(),
             listed: Vec::new(),
             reviews: Timetable::default(),

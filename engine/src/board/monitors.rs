@@ -8,6 +8,7 @@ use smallvec::SmallVec;
 
 use super::{Board, EXPIRY_MARGIN, HostId, MonitorId, Order, PoolId, Transition};
 use crate::message::{Bulletin, Health, Identity, LaneId, LanePlan, Outcome, Plan, Report, Seed};
+use crate::tables::Few;
 use crate::{Check, Generation, Location, Mac, Path, Reason, SendMode, State, Time, Vni, Vteps};
 
 /// What makes two monitors of one backend the same.
@@ -32,7 +33,7 @@ pub struct Monitor {
     pub reason: Reason,
     pub checks: u64,
     pub transitions: u32,
-    pub pools: SmallVec<[PoolId; 4]>,
+    pub pools: Few,
 }
 
 #[derive(Clone, Copy)]
@@ -74,7 +75,7 @@ impl Board {
     }
 
     fn accept(&mut self, report: &Report, now: Time) {
-        let Some(&id) = self.lanes.get(report.lane as usize) else {
+        let Some(id) = self.lanes.get(report.lane) else {
             return;
         };
         let monitor = &mut self.monitors[id as usize];
@@ -154,7 +155,7 @@ impl Board {
             from,
             to,
         });
-        for pool in monitor.pools.clone() {
+        for &pool in monitor.pools.clone().iter() {
             self.review_soon(pool, now);
         }
     }
@@ -190,7 +191,7 @@ impl Board {
             reason: Reason::Pending,
             checks: 0,
             transitions: 0,
-            pools: SmallVec::new(),
+            pools: Few::from_iter([]),
         };
         let model = model.map(|id| &self.monitors[id as usize]);
         let (best, lanes) = match model {
@@ -237,8 +238,9 @@ impl Board {
         let Some(monitor) = self.monitors.get_mut(id as usize) else {
             return;
         };
-        monitor.pools.retain(|other| *other != pool);
-        if !monitor.pools.is_empty() {
+        let others = || monitor.pools.iter().copied().filter(|&other| other != pool);
+        if others().next().is_some() {
+            monitor.pools = others().collect();
             return;
         }
         let monitor = self.monitors.remove(id as usize);
@@ -303,7 +305,7 @@ impl Board {
 
     fn new_lane(&mut self, monitor: MonitorId, outcome: Outcome) -> Lane {
         Lane {
-            id: self.lanes.insert(monitor) as LaneId,
+            id: self.lanes.insert(monitor),
             path: self.next_generation(),
             outcome,
         }
@@ -336,7 +338,7 @@ impl Board {
 
     fn retire(&mut self, lanes: &[Lane]) {
         for lane in lanes {
-            self.lanes.remove(lane.id as usize);
+            self.lanes.remove(lane.id);
             self.orders.push(Order::Plan(Plan::Retire(lane.id)));
         }
     }

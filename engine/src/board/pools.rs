@@ -197,7 +197,7 @@ impl Board {
                 let monitor = self.monitor((host, port), &definition, predecessor, now);
                 let pools = &mut self.monitors[monitor as usize].pools;
                 if pools.last() != Some(&id) {
-                    pools.push(id);
+                    *pools = pools.iter().copied().chain([id]).collect();
                 }
                 monitors.push(monitor);
             }
