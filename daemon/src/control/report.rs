@@ -12,6 +12,7 @@ use crate::api::{Failure, Health, Request, StatusQuery, pools_named};
 use crate::clock;
 use crate::config::Tenant;
 use crate::metrics::{Census, Detail, Readings};
+use crate::priority::Courtesy;
 use crate::status::{
     BackendStatus, Lag, OutputStatus, PathStatus, PoolReport, Replies, Serving, SourceState,
     Status, TenantStatus,
@@ -63,10 +64,12 @@ impl Control {
         };
         let filtered = query.state.is_some() || query.backend.is_some();
         let mut room = query.limit.map_or(usize::MAX, usize::from);
+        let mut courtesy = Courtesy::default();
         for place in places.into_iter().filter(|&place| place >= first) {
             let Some(mut pool) = self.pool(place, now) else {
                 continue;
             };
+            courtesy.after(pool.backends.len());
             let all = std::mem::take(&mut pool.backends).into_iter().enumerate();
             let mut wanted = all.filter(|(index, it)| {
                 (place, *index) >= (first, skipped)
@@ -102,10 +105,12 @@ impl Control {
     fn readings(&mut self, detail: Detail, now: Time) -> Readings {
         let mut status = self.overview(now);
         let mut pools = Vec::new();
+        let mut courtesy = Courtesy::default();
         for place in 0..self.config.pools.len() {
             let Some(mut view) = self.board.pool(place, now) else {
                 continue;
             };
+            courtesy.after(view.backends.len());
             pools.push(Census::of(&view.backends));
             if detail != Detail::Backend {
                 view.backends = Vec::new();
