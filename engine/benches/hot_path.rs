@@ -219,6 +219,7 @@ fn pools(monitors: u32) -> Vec<PoolSpec> {
         when_empty: Policy::Reject,
         when_stale: Policy::Reject,
         drained: BTreeSet::new(),
+        disabled: BTreeSet::new(),
     };
     targets.chunks(POOL_SIZE).enumerate().map(pool).collect()
 }

@@ -53,7 +53,7 @@ impl Standing {
     /// What is left of it when its results have expired.
     pub(crate) fn expired(self) -> Self {
         match self.reason {
-            Reason::Unmonitored => self,
+            Reason::Unmonitored | Reason::Disabled => self,
             _ => Self {
                 reason: Reason::Stale,
                 selected: false,
@@ -233,7 +233,8 @@ impl Chooser {
             let members = members.iter();
             members.filter(move |member| Family::of(member.target.address.ip()) == family)
         };
-        let eligible = || of_family().filter(|member| !member.drained);
+        let eligible =
+            || of_family().filter(|member| !member.drained && member.reason != Reason::Disabled);
         let known = [
             &self.choice.serving,
             &self.choice.fallback,

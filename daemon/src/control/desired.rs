@@ -70,6 +70,10 @@ pub fn pools(config: &Config, drains: &Drains) -> Vec<PoolSpec> {
             when_empty: pool.when_empty,
             when_stale: pool.when_stale,
             drained: drains.get(&pool.name).cloned().unwrap_or_default(),
+            disabled: backends()
+                .filter(|it| !it.enabled)
+                .map(|it| it.address)
+                .collect(),
         }
     });
     specs.collect()

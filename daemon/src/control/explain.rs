@@ -93,6 +93,10 @@ impl Control {
 
     /// The links from the source to the result of the probes.
     pub(super) fn checking(&self, it: &Subject<'_>) -> Vec<Link> {
+        if it.view.reason == Reason::Disabled {
+            let disabled = "the backend is disabled, so nothing is sent".to_owned();
+            return vec![link("probes", (Verdict::Unused, disabled))];
+        }
         let Some(check) = it.pool.check else {
             let unchecked = "the pool has no check, so nothing is sent".to_owned();
             return vec![link("probes", (Verdict::Unused, unchecked))];
@@ -280,6 +284,7 @@ fn selection(view: &BackendView, serving: Serving) -> Finding {
                 format!("selected, with weight {}", view.weight),
             );
         }
+        _ if view.reason == Reason::Disabled => "disabled; `enabled = true` puts it back",
         (_, true, _) => "drained; `evpulse undrain` puts it back",
         (.., Serving::Healthy) => "not selected; other backends serve the pool",
         (.., Serving::Reject) => "not selected; the pool rejects new connections",

@@ -4,7 +4,7 @@ use evpulse_engine::board::{BackendView, Transition};
 use evpulse_engine::message::Report;
 use evpulse_engine::{Reason, State};
 
-pub(super) const REASONS: [Reason; 9] = [
+pub(super) const REASONS: [Reason; 10] = [
     Reason::Ok,
     Reason::Refused,
     Reason::Timeout,
@@ -14,6 +14,7 @@ pub(super) const REASONS: [Reason; 9] = [
     Reason::Stale,
     Reason::SourceNotReady,
     Reason::Unmonitored,
+    Reason::Disabled,
 ];
 pub(super) const STATES: [State; 3] = [State::Up, State::Down, State::Unknown];
 pub(super) const RTT_BOUNDS_US: [u32; 12] = [

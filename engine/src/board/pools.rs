@@ -15,6 +15,8 @@ use crate::{Check, Family, Mac, Map, Policy, Reason, SendMode, Time, Vni};
 /// A large pool rests this long for each member between reviews, which keeps them a small part of
 /// the time when thousands of backends change at once.
 const REST_PER_MEMBER: Duration = Duration::from_nanos(500);
+/// Stands in for the monitor of a disabled target. No monitor has this id.
+const NO_MONITOR: MonitorId = MonitorId::MAX;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PoolSpec {
@@ -28,6 +30,8 @@ pub struct PoolSpec {
     pub when_empty: Policy,
     pub when_stale: Policy,
     pub drained: BTreeSet<SocketAddr>,
+    /// These are neither probed nor served.
+    pub disabled: BTreeSet<SocketAddr>,
 }
 
 /// What a pool leaves to its successor, across a reload or a restart.
@@ -47,7 +51,7 @@ pub struct Memory {
 pub struct Pool {
     pub spec: PoolSpec,
     /// The monitor of each target; empty if there is no check.
-    pub monitors: Vec<MonitorId>,
+    monitors: Vec<MonitorId>,
     /// The targets that are selected on their predecessor's word.
     held: BTreeSet<usize>,
     held_until: Time,
@@ -58,6 +62,21 @@ pub struct Pool {
 }
 
 impl Pool {
+    /// The monitor of the target at `place`, or why it has none.
+    pub fn monitor(&self, place: usize) -> Result<MonitorId, Reason> {
+        match self.monitors.get(place) {
+            Some(&id) if id != NO_MONITOR => Ok(id),
+            _ if self
+                .spec
+                .disabled
+                .contains(&self.spec.targets[place].address) =>
+            {
+                Err(Reason::Disabled)
+            }
+            _ => Err(Reason::Unmonitored),
+        }
+    }
+
     /// The target at `place`, whose monitor says `reason` on a result that lasts until `expires`.
     pub fn member(&self, place: usize, reason: Reason, expires: Option<Time>, now: Time) -> Member {
         let target = self.spec.targets[place];
@@ -191,6 +210,10 @@ impl Board {
             };
             monitors.reserve_exact(spec.targets.len());
             for target in spec.targets.iter() {
+                if spec.disabled.contains(&target.address) {
+                    monitors.push(NO_MONITOR);
+                    continue;
+                }
                 let address = (spec.vni, target.address.ip());
                 let host = self.host(address, macs.get(&address).copied(), fabric, now);
                 let port = check.port.unwrap_or(target.address.port());
@@ -254,8 +277,8 @@ impl Board {
         let count = self.pools[id as usize].spec.targets.len();
         let mut members = Vec::with_capacity(count);
         for place in 0..count {
-            let (reason, expires) = match self.pools[id as usize].monitors.get(place) {
-                Some(&monitor) => {
+            let (reason, expires) = match self.pools[id as usize].monitor(place) {
+                Ok(monitor) => {
                     self.judge(monitor, now);
                     let monitor = &self.monitors[monitor as usize];
                     let expiry = monitor.best(now).and_then(|lane| lane.outcome.expiry());
@@ -264,7 +287,7 @@ impl Board {
                         expiry.filter(|&at| at > now + EXPIRY_MARGIN),
                     )
                 }
-                None => (Reason::Unmonitored, None),
+                Err(reason) => (reason, None),
             };
             members.push(self.pools[id as usize].member(place, reason, expires, now));
         }

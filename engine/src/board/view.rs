@@ -53,10 +53,11 @@ impl Board {
                 .filter(|b| b.reason.state() == state)
                 .count()
         };
+        let enabled = backends.len() - pool.spec.disabled.len();
         let status = match (count(State::Up), count(State::Down)) {
-            (0, down) if down > 0 && down == backends.len() => PoolStatus::Error,
+            (0, down) if down > 0 && down == enabled => PoolStatus::Error,
             (0, _) => PoolStatus::Unknown,
-            (up, _) if up == backends.len() => PoolStatus::Online,
+            (up, _) if up == enabled => PoolStatus::Online,
             _ => PoolStatus::Degraded,
         };
         let serving = pool
@@ -73,10 +74,10 @@ impl Board {
     }
 
     fn backend(&self, pool: &Pool, place: usize, now: Time) -> BackendView {
-        let monitor = pool.monitors.get(place);
-        let monitor = monitor.map(|&id| &self.monitors[id as usize]);
+        let monitor = pool.monitor(place).map(|id| &self.monitors[id as usize]);
+        let reason = monitor.map_or_else(|reason| reason, |monitor| self.verdict(monitor, now));
+        let monitor = monitor.ok();
         let host = monitor.map(|monitor| &self.hosts[monitor.host as usize]);
-        let reason = monitor.map_or(Reason::Unmonitored, |monitor| self.verdict(monitor, now));
         let member = pool.member(place, reason, None, now);
         let best = monitor.and_then(|monitor| monitor.best(now));
         let outcome = best

@@ -58,6 +58,8 @@ keywords! {
         SourceNotReady = "source-not-ready",
         /// The pool has no check.
         Unmonitored = "unmonitored",
+        /// The config has switched the backend off.
+        Disabled = "disabled",
     }
 }
 
@@ -85,7 +87,8 @@ impl Reason {
             | Self::PathChanged
             | Self::Stale
             | Self::SourceNotReady
-            | Self::Unmonitored => State::Unknown,
+            | Self::Unmonitored
+            | Self::Disabled => State::Unknown,
         }
     }
 }

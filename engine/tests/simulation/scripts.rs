@@ -459,3 +459,34 @@ fn a_silently_broken_uplink_neither_fails_a_backend_nor_keeps_one_down_and_is_us
     world.run(ms(10_000));
     assert_eq!(world.network.nics_used.len(), 2);
 }
+
+#[test]
+fn a_disabled_backend_is_not_probed_and_no_policy_serves_it() {
+    let mut world = world(3, |backends, spec| {
+        spec.when_empty = Policy::All;
+        spec.disabled.insert(backends[0].address);
+    });
+    world.run(ms(3000));
+    assert_eq!(
+        (world.reasons(), served(&world)),
+        (vec![Reason::Disabled, Ok, Ok], vec![2])
+    );
+    let status = world.board.pool(0, world.now()).map(|pool| pool.status);
+    assert_eq!(status, Some(evpulse_engine::PoolStatus::Online));
+
+    world.network.backends[2].listener = Listener::Closed;
+    world.run(ms(3000));
+    assert_eq!((world.reasons()[2], served(&world)), (Refused, vec![2]));
+    assert!(world.network.sent.iter().all(|sent| sent.1 != 0));
+
+    world.pools[0].disabled.clear();
+    world.reload();
+    world.run(ms(1000));
+    assert_eq!(served(&world), [0]);
+    world.pools[0].check = None;
+    world.pools[0]
+        .disabled
+        .insert(world.network.backends[0].address);
+    world.reload();
+    assert_eq!((world.board.monitor_count(), served(&world)), (0, vec![2]));
+}

@@ -54,6 +54,7 @@ pub fn pool(backends: &[Backend], check: Check, send: SendMode) -> PoolSpec {
         when_empty: Policy::Reject,
         when_stale: Policy::Reject,
         drained: BTreeSet::new(),
+        disabled: BTreeSet::new(),
     }
 }
 

@@ -64,7 +64,10 @@ struct Tally {
 
 impl Tally {
     fn add(&mut self, backend: &BackendStatus, state: State) {
-        self.all += usize::from(backend.reason != Reason::Unmonitored);
+        self.all += usize::from(!matches!(
+            backend.reason,
+            Reason::Unmonitored | Reason::Disabled
+        ));
         if state == State::Up {
             self.up += 1;
             self.round_trips.extend(backend.rtt_us);
@@ -147,7 +150,7 @@ pub fn backends(status: &Status) -> Vec<Row> {
         .collect();
     backends.sort_by_key(|(_, it)| match it.state {
         State::Down => 0,
-        State::Unknown if it.reason != Reason::Unmonitored => 1,
+        State::Unknown if !matches!(it.reason, Reason::Unmonitored | Reason::Disabled) => 1,
         _ if it.paths.iter().any(|path| path.state != State::Up) => 2,
         _ if !it.selected => 3,
         _ => 4,
