@@ -6,6 +6,7 @@ pub mod octavia;
 pub mod ovn;
 mod publisher;
 mod runner;
+pub mod unix;
 
 use std::sync::Arc;
 
@@ -90,6 +91,9 @@ pub trait Output: Send {
     /// It is called for each new snapshot and at least once a second, so that an output which was
     /// flushed, restarted or unreachable is repaired. When nothing differs it should cost little.
     fn reconcile(&mut self, snapshot: &Snapshot) -> anyhow::Result<()>;
+
+    /// Says, before the first snapshot, that an earlier run wrote it and handed its selection on.
+    fn inherit(&mut self) {}
 
     /// Undoes what it wrote, because it is no longer configured.
     fn remove(&mut self) -> anyhow::Result<()>;

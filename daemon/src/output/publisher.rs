@@ -35,7 +35,13 @@ impl Publisher {
             let (name, wanted) = (kind.name, (kind.configured)(config));
             let left_over = inherited.iter().any(|left| left == name);
             if (wanted || left_over) && !self.configured.contains_key(name) {
-                let start = || Runner::start(name, (kind.make)(&self.importer));
+                let start = || {
+                    let mut output = (kind.make)(&self.importer);
+                    if left_over {
+                        output.inherit();
+                    }
+                    Runner::start(name, output)
+                };
                 let runner = self.retired.remove(name).map_or_else(start, Ok)?;
                 self.configured.insert(name, runner);
                 if let Some(warning) = kind.unattended(config) {
