@@ -1,6 +1,7 @@
 //! Outputs: each applies the selection to one kind of load balancer.
 
 pub mod haproxy;
+pub mod inputs;
 pub mod nftables;
 pub mod octavia;
 pub mod ovn;
