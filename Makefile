@@ -11,9 +11,9 @@ AS_ROOT := --config 'target."cfg(unix)".runner = ["$(CURDIR)/scripts/as-root"]'
 LAB := $(AS_ROOT) --quiet --locked --bin evpulse-lab
 # Whatever starts with a shell's shebang, or names its shell for shellcheck.
 SCRIPTS = $(shell grep -rlE --exclude='*.rs' --exclude='*.md' '^.(!.*[/ ]| shellcheck shell=)(ba)?sh$$' \
-	.ci $(filter-out target,$(wildcard *)))
+	.ci $(filter-out target fuzz,$(wildcard *)))
 
-.PHONY: help deps demo test matrix lint bench deb test-install
+.PHONY: help deps demo test matrix lint fuzz bench deb test-install
 .NOTPARALLEL:
 
 help: ## List these targets
@@ -35,8 +35,12 @@ matrix: deps ## Test with FRR 10, and on Linux 6.1 under QEMU; ARGS=part runs on
 
 lint: deps ## Run rustfmt, clippy and shellcheck, and clang with -Wall -Werror
 	cargo fmt --all --check
+	rustfmt --edition 2024 --check fuzz/main.rs
 	cargo clippy --locked --workspace --all-targets -- -D warnings
 	shellcheck -x $(SCRIPTS)
+
+fuzz: deps ## Fuzz each parser for ten minutes, with cargo-fuzz; ARGS=config fuzzes one
+	scripts/fuzz $(ARGS)
 
 bench: deps ## Measure a release build beside HAProxy; ARGS=--help lists the options
 	cargo build --locked --workspace --bins --release

@@ -10,7 +10,7 @@
 
 mod backoff;
 mod cleanup;
-mod desired;
+pub mod desired;
 mod editor;
 mod explain;
 mod feed;

@@ -68,7 +68,7 @@ impl Ledger {
         serde_json::to_vec(&contents).expect("every key is text")
     }
 
-    fn decode(text: &[u8], origin: &Arc<Document>) -> anyhow::Result<(Self, Vec<Spec>)> {
+    pub fn decode(text: &[u8], origin: &Arc<Document>) -> anyhow::Result<(Self, Vec<Spec>)> {
         #[derive(Deserialize)]
         struct Header {
             version: u32,
