@@ -1,11 +1,21 @@
 //! The `[output]` sections.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use serde::Serialize;
 
+use super::error::{Fault, quoted};
 use super::table::Table;
-use super::value;
+use super::{duration, value};
+
+const HAPROXY_SOCKET: &str = "/run/haproxy/admin.sock";
+const OCTAVIA_SOCKET: &str = "/var/run/octavia/status.sock";
+/// `sun_path`, less the terminator.
+const MAX_SOCKET_BYTES: usize = 107;
+const DEFAULT_RESEND: Duration = Duration::from_secs(60);
+const MIN_RESEND: Duration = Duration::from_secs(1);
+const MAX_RESEND: Duration = Duration::from_secs(24 * 3600);
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct Outputs {
@@ -30,17 +40,16 @@ pub struct Haproxy {
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Octavia {
     pub socket: PathBuf,
+    /// How often a status that has not changed is sent again.
+    #[serde(with = "duration")]
+    pub resend: Duration,
 }
 
 pub(super) fn read(table: &mut Table<'_>) -> Option<Outputs> {
     Some(Outputs {
         nftables: table.table("nftables", read_nftables),
-        haproxy: table
-            .table("haproxy", read_socket)
-            .map(|socket| Haproxy { socket }),
-        octavia: table
-            .table("octavia", read_socket)
-            .map(|socket| Octavia { socket }),
+        haproxy: table.table("haproxy", read_haproxy),
+        octavia: table.table("octavia", read_octavia),
     })
 }
 
@@ -50,7 +59,33 @@ fn read_nftables(table: &mut Table<'_>) -> Option<Nftables> {
     })
 }
 
-fn read_socket(table: &mut Table<'_>) -> Option<PathBuf> {
-    table.require(&["socket"]);
-    table.get("socket", value::label).map(PathBuf::from)
+fn read_haproxy(table: &mut Table<'_>) -> Option<Haproxy> {
+    let socket = read_socket(table, HAPROXY_SOCKET);
+    Some(Haproxy { socket })
+}
+
+fn read_octavia(table: &mut Table<'_>) -> Option<Octavia> {
+    let socket = read_socket(table, OCTAVIA_SOCKET);
+    let resend = table.get("resend", duration::within(MIN_RESEND..=MAX_RESEND));
+    let resend = resend.unwrap_or(DEFAULT_RESEND);
+    Some(Octavia { socket, resend })
+}
+
+fn read_socket(table: &mut Table<'_>, default: &str) -> PathBuf {
+    let socket = table.get("socket", |value| {
+        let text = value::label(value)?;
+        // HAProxy and OVN spell a Unix socket in these ways.
+        let bare = text.strip_prefix("unix@").or(text.strip_prefix("unix:"));
+        let path = bare.unwrap_or(&text);
+        let cause = if !path.starts_with('/') {
+            "is not the absolute path of a Unix socket".to_owned()
+        } else if path.len() > MAX_SOCKET_BYTES {
+            format!("is longer than the {MAX_SOCKET_BYTES} bytes that a socket's path may have")
+        } else {
+            return Ok(PathBuf::from(path));
+        };
+        Err(Fault::new(format!("{} {cause}", quoted(&text)))
+            .help(format!("write it like \"{default}\"")))
+    });
+    socket.unwrap_or_else(|| default.into())
 }
