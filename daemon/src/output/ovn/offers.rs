@@ -1,0 +1,55 @@
+//! The pools of all zones, which the importer takes in one piece.
+
+use std::collections::BTreeMap;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use serde_json::Value;
+
+use super::pools;
+use crate::config::Config;
+use crate::imports::{Importer, Provider};
+
+pub struct Offers {
+    importer: Importer,
+    /// By the name of their section.
+    pools: Mutex<BTreeMap<String, Vec<Value>>>,
+}
+
+impl Offers {
+    pub fn new(importer: Importer) -> Self {
+        let pools = Mutex::default();
+        Self { importer, pools }
+    }
+
+    fn pools(&self) -> MutexGuard<'_, BTreeMap<String, Vec<Value>>> {
+        self.pools.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Drops the pools of sections that have gone. A new section starts with those that are running
+    /// under its name, so that they last until its own database answers, whichever answers first.
+    pub fn follow_config(&self, config: &Config) {
+        let mut all = self.pools();
+        let mut old = std::mem::take(&mut *all);
+        for section in &config.ovn {
+            let known = old.remove(&section.name);
+            let pools = known.unwrap_or_else(|| pools::running(config, section));
+            all.insert(section.name.clone(), pools);
+        }
+        self.import(&all);
+    }
+
+    pub fn set(&self, zones: Vec<(String, Vec<Value>)>) {
+        let mut all = self.pools();
+        all.extend(zones);
+        self.import(&all);
+    }
+
+    pub fn clear(&self) {
+        self.pools().clear();
+    }
+
+    fn import(&self, all: &BTreeMap<String, Vec<Value>>) {
+        let pools = all.values().flatten().cloned().collect();
+        self.importer.set(Provider::Ovn, pools);
+    }
+}

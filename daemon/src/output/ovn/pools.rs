@@ -1,0 +1,202 @@
+//! A zone's rows as pools: one for each VIP, so that `when_empty` means what it does elsewhere.
+//! Names follow from the database alone, and so are the same on every host.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
+
+use evpulse_engine::Check;
+use serde_json::{Value, json};
+
+use super::replica::{Map, Protocol, Replica, Uuid};
+use crate::config::{self, Config, Ovn};
+
+/// Rows that no load balancer lists go into this many pools, for each family and protocol.
+const SPARE_POOLS: u8 = 32;
+const SECTION_LABEL: &str = "ovn";
+const PROTOCOL_LABEL: &str = "ovn_protocol";
+
+/// A row's options, within the limits of a check. Times are in seconds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Options {
+    interval: u64,
+    timeout: u64,
+    rise: u64,
+    fall: u64,
+}
+
+impl Options {
+    /// As in OVN, what is absent or is no number has its default.
+    pub fn of(options: &Map) -> Self {
+        let number = |key: &str, default: i64, most: u64| {
+            let given = options.get(key).and_then(|it| it.trim().parse().ok());
+            given.unwrap_or(default).max(1).unsigned_abs().min(most)
+        };
+        let interval = number("interval", 5, Check::MAX_INTERVAL.as_secs());
+        Self {
+            interval,
+            timeout: number("timeout", 3, interval.min(Check::MAX_TIMEOUT.as_secs())),
+            rise: number("success_count", 1, u8::MAX.into()),
+            fall: number("failure_count", 1, u8::MAX.into()),
+        }
+    }
+
+    pub fn max_age(self) -> Duration {
+        let [interval, timeout] = [self.interval, self.timeout].map(Duration::from_secs);
+        Check::default_max_age(interval, timeout)
+    }
+}
+
+#[derive(Debug, PartialEq)]
+pub struct Pool {
+    pub name: String,
+    protocol: Protocol,
+    options: Options,
+    /// In order. Rows that differ only in their logical port share an address.
+    pub rows: Vec<(SocketAddr, Uuid)>,
+}
+
+impl Pool {
+    pub fn to_json(&self, section: &Ovn) -> Value {
+        let mut backends: Vec<_> = self.rows.iter().map(|row| row.0).collect();
+        backends.dedup();
+        write(section, &self.name, self.protocol, self.options, &backends)
+    }
+}
+
+/// Why a row is in a pool.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum Home {
+    Vip(SocketAddr),
+    Spare { ipv6: bool, number: u8 },
+}
+
+impl Home {
+    fn spare(ip: IpAddr) -> Self {
+        let last = match ip {
+            IpAddr::V4(ip) => ip.octets()[3],
+            IpAddr::V6(ip) => ip.octets()[15],
+        };
+        let (ipv6, number) = (ip.is_ipv6(), last % SPARE_POOLS);
+        Self::Spare { ipv6, number }
+    }
+
+    fn name(&self) -> String {
+        match self {
+            Self::Vip(vip) => vip.to_string(),
+            Self::Spare { ipv6, number } => format!("v{}.{number}", if *ipv6 { 6 } else { 4 }),
+        }
+    }
+}
+
+/// The zone's pools, and a warning if some rows can be in none.
+pub fn group(replica: &Replica, section: &Ovn) -> (Vec<Pool>, Option<String>) {
+    let mut homes: BTreeMap<_, BTreeMap<_, BTreeSet<_>>> = BTreeMap::new();
+    let mut unfit = Vec::new();
+    for (uuid, row) in replica.rows.iter().filter(|it| it.1.is_in(&section.zone)) {
+        let service @ (protocol, address) = match row.service() {
+            Ok(service) => service,
+            Err(cause) => {
+                unfit.push((uuid, cause));
+                continue;
+            }
+        };
+        let (vips, options) = (replica.vips(&service), Options::of(&row.options));
+        let spare = vips.is_empty().then(|| Home::spare(address.ip()));
+        for home in vips.iter().copied().map(Home::Vip).chain(spare) {
+            let rows = homes.entry((protocol, home)).or_default().entry(options);
+            rows.or_default().insert((address, uuid.clone()));
+        }
+    }
+
+    let mut pools = Vec::new();
+    for ((protocol, home), checks) in homes {
+        // A row that two VIPs share has the options of one, so the other's rows can differ. Most
+        // of them keep the plain name, and with it their history, when the options change.
+        let mut checks = Vec::from_iter(checks);
+        checks.sort_by_key(|(_, rows)| Reverse(rows.len()));
+        for (number, (options, rows)) in (1..).zip(checks) {
+            let mut name = format!("ovn-{}-{}-{}", section.name, protocol.word(), home.name());
+            if number > 1 {
+                name += &format!("-{number}");
+            }
+            pools.push(Pool {
+                name,
+                protocol,
+                options,
+                rows: Vec::from_iter(rows),
+            });
+        }
+    }
+    let warning = unfit.iter().min().map(|(uuid, cause)| {
+        let (zone, count, uuid) = (&section.zone, unfit.len(), uuid.escape_debug());
+        format!("zone {zone:?}: {count} of its rows cannot be checked, such as {uuid}: {cause}")
+    });
+    (pools, warning)
+}
+
+/// The pools in `config` that an earlier import made for `section`.
+pub fn running(config: &Config, section: &Ovn) -> Vec<Value> {
+    let restore = |pool: &config::Pool| {
+        (pool.labels.get(SECTION_LABEL)).filter(|name| **name == section.name)?;
+        let (protocol, check) = (
+            Protocol::parse(pool.labels.get(PROTOCOL_LABEL)?),
+            pool.check?,
+        );
+        let options = Options {
+            interval: check.interval.as_secs(),
+            timeout: check.timeout.as_secs(),
+            rise: check.rise.into(),
+            fall: check.fall.into(),
+        };
+        let backends: Vec<_> = pool.backends.iter().map(|it| it.address).collect();
+        Some(write(section, &pool.name, protocol, options, &backends))
+    };
+    config.pools.iter().filter_map(restore).collect()
+}
+
+fn write(
+    section: &Ovn,
+    name: &str,
+    protocol: Protocol,
+    options: Options,
+    backends: &[SocketAddr],
+) -> Value {
+    let retry = section.retry.min(Duration::from_secs(options.interval));
+    json!({
+        "name": name,
+        "tenant": section.tenant,
+        "backends": backends,
+        "when_empty": section.when_empty,
+        "when_stale": section.when_stale,
+        "check": {
+            "type": protocol.word(),
+            "interval": format!("{}s", options.interval),
+            "timeout": format!("{}s", options.timeout),
+            "retry": format!("{}ms", retry.as_millis()),
+            "rise": options.rise,
+            "fall": options.fall,
+        },
+        "labels": {SECTION_LABEL: section.name, PROTOCOL_LABEL: protocol.word()},
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn options_are_brought_within_the_limits_of_a_check() {
+        for (given, expected) in [
+            (["", "", "", ""], [5, 3, 1, 1]),
+            (["1", "20", "3", "4"], [1, 1, 3, 4]),
+            (["0", "-1", "0", "soon"], [1, 1, 1, 1]),
+            (["99999", "99999", "256", "1000"], [3600, 60, 255, 255]),
+        ] {
+            let keys = ["interval", "timeout", "success_count", "failure_count"].map(String::from);
+            let it = Options::of(&keys.into_iter().zip(given.map(String::from)).collect());
+            assert_eq!([it.interval, it.timeout, it.rise, it.fall], expected);
+        }
+    }
+}
