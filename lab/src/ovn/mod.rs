@@ -1,1 +1,99 @@
-//! OVN in the lab.
+//! OVN in the lab: Debian sid's, which `scripts/sid` unpacks.
+
+mod central;
+mod chassis;
+
+use std::fs;
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Result, ensure};
+
+pub use self::central::{Central, Monitor};
+pub use self::chassis::Chassis;
+use crate::netns::Netns;
+use crate::process::{self, Process};
+use crate::wait::{PATIENCE, wait_for};
+
+const PACKAGES: [&str; 3] = ["openvswitch-switch", "ovn-central", "ovn-host"];
+const FOLDER_VARIABLES: [&str; 8] = [
+    "OVS_RUNDIR",
+    "OVS_LOGDIR",
+    "OVS_DBDIR",
+    "OVS_SYSCONFDIR",
+    "OVN_RUNDIR",
+    "OVN_LOGDIR",
+    "OVN_DBDIR",
+    "OVN_SYSCONFDIR",
+];
+
+/// OVN's and Open vSwitch's programs in a namespace, with one folder for all their files, so that
+/// none can reach an installation on the machine.
+#[derive(Clone)]
+struct Shell {
+    netns: Netns,
+    dir: PathBuf,
+    /// The packages' `/usr`.
+    usr: PathBuf,
+    /// What `ovn-sbctl` connects to.
+    southbound: String,
+}
+
+impl Shell {
+    fn new(netns: &Netns) -> Result<Self> {
+        let script = concat!(env!("CARGO_MANIFEST_DIR"), "/../scripts/sid");
+        let sid = process::run(Command::new(script).args(PACKAGES), "")?;
+        let (sid, dir) = (Path::new(sid.trim()), netns.path("ovn"));
+        fs::create_dir_all(dir.join("bin"))?;
+        // The rest of sid's programs, such as its `ip`, must not hide the machine's.
+        for program in fs::read_dir(sid.join("bin"))? {
+            let program = program?;
+            if program.file_name().as_encoded_bytes().starts_with(b"ov") {
+                symlink(program.path(), dir.join("bin").join(program.file_name()))?;
+            }
+        }
+        Ok(Self {
+            netns: netns.clone(),
+            southbound: format!("unix:{}/sb0.sock", dir.display()),
+            usr: sid.join("root/usr"),
+            dir,
+        })
+    }
+
+    /// A script that runs in the folder, with `$USR` set.
+    fn command(&self, script: &str) -> Command {
+        let (dir, path) = (
+            self.dir.display(),
+            std::env::var("PATH").unwrap_or_default(),
+        );
+        let mut command = self.netns.command("bash");
+        command.args(["-euc", script]).current_dir(&self.dir);
+        command.envs(FOLDER_VARIABLES.map(|name| (name, &self.dir)));
+        command.env("PATH", format!("{dir}/bin:{path}"));
+        command.env("USR", &self.usr);
+        command.env("OVN_NB_DB", format!("unix:{dir}/nb.sock"));
+        command.env("OVN_SB_DB", &self.southbound);
+        command.env("OVS_CTL_TIMEOUT", PATIENCE.as_secs().to_string());
+        command
+    }
+
+    fn run(&self, script: &str) -> Result<String> {
+        process::run(&mut self.command(script), "")
+    }
+
+    /// Starts a daemon, which `ovs-appctl -t $PWD/NAME.ctl` then reaches.
+    fn daemon(&self, name: &str, command_line: &str) -> Result<Process> {
+        let script = format!("exec {command_line} --unixctl=$PWD/{name}.ctl");
+        let mut daemon = self.netns.spawn(name, &mut self.command(&script))?;
+        let ask = format!("ovs-appctl -t $PWD/{name}.ctl version");
+        let exit = wait_for(&format!("{name} to start"), PATIENCE, || {
+            match daemon.exit_status()? {
+                None => self.run(&ask).map(|_| None),
+                exit => Ok(exit),
+            }
+        })?;
+        ensure!(exit.is_none(), "{name} ended: {}", daemon.log());
+        Ok(daemon)
+    }
+}

@@ -1,0 +1,90 @@
+//! Several hosts with one zone.
+
+use anyhow::Result;
+
+use evpulse_lab::ovn::Central;
+use evpulse_lab::{Family, Lab, PATIENCE, wait_until};
+
+use crate::delay::Delay;
+use crate::{
+    OFFLINE, ONLINE, balancer, config, history, mapping, nbctl, wait_error, wait_more_checks,
+    wait_no_error,
+};
+
+/// The config of host `number`, with a source of its own.
+fn config_of(number: u8, ovn: &Central) -> String {
+    let own = config(ovn.unix()).replace("250", &format!("24{number}"));
+    own.replace(":00:01\"", &format!(":00:0{number}\""))
+}
+
+#[test]
+#[ignore = "needs Debian sid's OVN; `make matrix` runs it"]
+fn a_writer_that_was_replaced_while_frozen_writes_nothing_until_the_other_has_gone() -> Result<()> {
+    let lab = Lab::new()?;
+    let ovn = Central::start(lab.host(1).netns())?;
+    let backend = lab.add_backend(3, 13)?;
+    let address = backend.address(Family::V4, 80);
+    nbctl(&ovn, &balancer("web", "tcp", "203.0.113.10:80", &[address]))?;
+    let first = lab.host(1).start_daemon(&config_of(1, &ovn))?;
+    first.wait_backend(address, "up", "ok")?;
+    ovn.wait_status(address, ONLINE)?;
+
+    // The two disagree for as long as only the second is shut out.
+    first.freeze()?;
+    let shut_out = "table inet shut { chain in { \
+                    type filter hook input priority 0; ip saddr 198.18.0.242 drop; }; }";
+    backend.netns().nft(shut_out)?;
+    let mut second = lab.host(2).start_daemon(&config_of(2, &ovn))?;
+    ovn.wait_status(address, OFFLINE)?;
+    first.resume()?;
+    wait_error(&first, "another evpulse writes it")?;
+    wait_more_checks(&first, address)?;
+    assert_eq!(history(&ovn, address)?, [ONLINE, OFFLINE]);
+
+    second.kill()?;
+    ovn.wait_status(address, ONLINE)?;
+    wait_no_error(&first)
+}
+
+#[test]
+#[ignore = "needs Debian sid's OVN; `make matrix` runs it"]
+fn a_late_transaction_touches_no_row_that_has_changed_and_none_once_the_lock_is_lost() -> Result<()>
+{
+    let lab = Lab::new()?;
+    let netns = lab.host(1).netns();
+    let ovn = Central::start(netns)?;
+    let backend = lab.add_backend(3, 13)?;
+    let [kept, moved] = Family::BOTH.map(|family| backend.address(family, 80));
+    let four = balancer("four", "tcp", "203.0.113.10:80", &[kept]);
+    nbctl(
+        &ovn,
+        &(four + &balancer("six", "tcp", "[2001:db8:f::10]:80", &[moved])),
+    )?;
+    let socket = ovn.path("delay.sock");
+    let delay = Delay::new(&socket, ovn.path("sb0.sock"))?;
+    let config = config(&format!("unix:{}", socket.display())) + "timeout = '5m'";
+    let daemon = lab.host(1).start_daemon(&config)?;
+
+    let move_away = format!("set Load_Balancer six {}", mapping(moved, "east"));
+    delay.hold(|| nbctl(&ovn, &move_away))?;
+    ovn.wait_status(kept, ONLINE)?;
+    assert!(ovn.has_status(moved, "")?);
+
+    wait_more_checks(&daemon, kept)?;
+    assert!(delay.is_quiet(), "only changes are written");
+    backend.stop(kept)?;
+    let thief = delay.hold(|| {
+        let steal = "exec ovsdb-client steal $OVN_SB_DB evpulse_evpn";
+        let thief = netns.spawn("thief", &mut ovn.command(steal))?;
+        wait_until("the lock to be stolen", PATIENCE, || {
+            Ok(thief.log().contains("true"))
+        })?;
+        Ok(thief)
+    })?;
+    wait_error(&daemon, "another evpulse writes it")?;
+    assert_eq!(history(&ovn, kept)?, [ONLINE]);
+
+    drop(thief);
+    delay.hold(|| Ok(()))?;
+    ovn.wait_status(kept, OFFLINE)
+}
