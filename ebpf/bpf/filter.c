@@ -1,4 +1,5 @@
 /* Takes valid replies to probes off the underlay NIC, and leaves everyone else's frames alone. */
+#include "discovery.h"
 #include "maps.h"
 #include "reply.h"
 
@@ -36,15 +37,14 @@ static __always_inline enum finding check_backend(const struct backend_key *key,
 }
 
 /* Takes no lock: CPUs that race let a few replies too many through, and never too few. */
-static __always_inline bool take_token(const struct source *source, struct source_state *state,
-				       __u64 now)
+static __always_inline bool take_token(const struct source *source, __u64 *bucket, __u64 now)
 {
-	__u64 full_at = state->full_at;
+	__u64 full_at = *bucket;
 
 	if (full_at <= now)
-		state->full_at = now + source->cost;
+		*bucket = now + source->cost;
 	else if (full_at - now + source->cost <= source->burst)
-		__sync_fetch_and_add(&state->full_at, source->cost);
+		__sync_fetch_and_add(bucket, source->cost);
 	else
 		return false;
 	return true;
@@ -79,17 +79,21 @@ int evpulse(struct xdp_md *ctx)
 	struct source_state *state = bpf_map_lookup_elem(&states, &index);
 	struct packet packet = { .from.source = index, .start = inner_offset };
 
-	if (!nic || !state || !read_packet(ctx, tunnel->inner.h_proto, &packet))
+	if (!nic || !state)
 		return XDP_PASS;
 
-	__u64 finding = check_reply(ctx, &packet, source, nic);
+	bool to_group = tunnel->inner.h_dest[0] & 1;
+	__be16 type = tunnel->inner.h_proto;
+	__u32 socket = nic->first_socket + queue;
+	__u64 finding = NOT_OURS;
 
+	if (!to_group && read_packet(ctx, type, &packet))
+		finding = check_reply(ctx, &packet, source, nic);
 	if (finding == VALID)
 		finding = check_backend(&packet.from, tunnel->inner.h_source);
-	if (finding == NOT_OURS)
+	if (finding == NOT_OURS &&
+	    !(source->discovery && is_discovery(ctx, type, inner_offset, to_group, source)))
 		return XDP_PASS;
-
-	__u32 socket = nic->first_socket + queue;
 
 	/* Without a socket nothing is dropped, so a filter that outlives its daemon is harmless. */
 	if (queue >= MAX_QUEUES || !bpf_map_lookup_elem(&sockets, &socket)) {
@@ -100,8 +104,18 @@ int evpulse(struct xdp_md *ctx)
 
 	__u64 now = bpf_ktime_get_boot_ns();
 
-	if (finding == VALID && !take_token(source, state, now))
+	/* Any station can ask for the source, so questions must not use up what replies are allowed. */
+	if (finding == NOT_OURS) {
+		if (!take_token(source, &state->discovery_full_at, now))
+			return XDP_PASS;
+		finding = VALID;
+	} else if (finding == VALID && !take_token(source, &state->full_at, now)) {
 		finding = RATE_LIMIT;
+	}
+	/* It always is within bounds, which the verifier must see. */
+	asm volatile("" : "+r"(finding));
+	if (finding > VALID)
+		return XDP_PASS;
 	__sync_fetch_and_add(&state->counts[finding], 1);
 	if (finding != VALID) {
 		state->rejected = packet.from;

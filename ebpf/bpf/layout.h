@@ -5,6 +5,8 @@
 #include <linux/types.h>
 
 #define MAX_SOURCES 4096
+/* Its own, the broadcast address, and that of its solicited-node group. */
+#define MACS_PER_SOURCE 3
 #define MAX_NICS 32
 #define MAX_QUEUES 1024
 /* Sockets space their receive buffers this far apart, so nothing longer may be redirected. */
@@ -21,6 +23,7 @@ enum finding {
 	BAD_SOURCE_PORT,
 	BAD_TCP_FLAGS,
 	BAD_TCP_CHECKSUM,
+	BAD_ICMP_CHECKSUM,
 	UNKNOWN_BACKEND,
 	BAD_BACKEND_MAC,
 	RATE_LIMIT,
@@ -42,6 +45,8 @@ struct source {
 	__be32 ipv6[4];
 	__be32 ipv4;
 	__u32 index;
+	/* Whether its ARP and ND are taken too. It is then also listed under the MACs that they go to. */
+	__u64 discovery;
 };
 
 struct backend_key {
@@ -66,8 +71,9 @@ struct nic {
 struct source_state {
 	/* By finding; VALID counts redirected replies. */
 	__u64 counts[VALID + 1];
-	/* When the token bucket will be full again. */
+	/* When the token buckets, for replies and for ARP and ND, will be full again. */
 	__u64 full_at;
+	__u64 discovery_full_at;
 	__u64 rejected_at;
 	__u64 rejected_for;
 	struct backend_key rejected;

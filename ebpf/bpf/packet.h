@@ -110,13 +110,18 @@ static __always_inline enum finding check_packet(struct xdp_md *ctx, const struc
 	return is_addressed_to(packet, source) ? VALID : BAD_SOURCE_ADDRESS;
 }
 
+static __always_inline __u64 pseudo_header(const struct packet *packet)
+{
+	return sum_four(packet->from.address) + sum_four(packet->to) + bpf_htons(packet->protocol) +
+	       bpf_htons(packet->end - packet->transport);
+}
+
 /* A software link never finishes an offloaded checksum: the field keeps the pseudo-header's sum. */
 static __always_inline bool transport_checksum_holds(struct xdp_md *ctx, const struct packet *packet,
 						     __u16 field, const struct nic *nic)
 {
 	__u32 len = packet->end - packet->transport;
-	__u64 pseudo = sum_four(packet->from.address) + sum_four(packet->to) +
-		       bpf_htons(packet->protocol) + bpf_htons(len);
+	__u64 pseudo = pseudo_header(packet);
 
 	if (nic->software && field == fold(pseudo))
 		return true;

@@ -112,6 +112,9 @@ pub struct TenantPlan {
     pub flood: Vteps,
     /// VTEPs that may reply for any remote backend.
     pub trusted: Vteps,
+    /// If the kernel's VXLAN device may carry no traffic: the VTEPs with which the prober exchanges
+    /// ARP and neighbour discovery by itself.
+    pub peers: Option<Vteps>,
     /// Whether the filter covers every NIC, so that no reply from the fabric should reach the port.
     pub filtered: bool,
     /// Whether this host's own view or uplink is at fault, so that silence from afar means nothing.
@@ -182,13 +185,13 @@ pub enum Notice {
 /// Why the engine did not count a reply.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Reject {
-    /// Not a SYN-ACK or RST-ACK to a source.
+    /// Not a SYN-ACK, an RST-ACK, an echo reply or a refused datagram, to a source.
     Malformed,
     Checksum,
     UnknownBackend,
     BackendMac,
     Vtep,
-    /// It acknowledges nothing that was sent.
+    /// It acknowledges, echoes or quotes nothing that was sent.
     Acknowledgement,
     /// Genuine, but its probe is over: late, or a copy.
     Late,

@@ -3,7 +3,9 @@
 use std::net::IpAddr;
 
 use etherparse::{Icmpv6Type, NetSlice, SlicedPacket, TransportSlice};
-use evpulse_engine::packet::{Checksum, Discovery, Ends, Envelope, Flags, Frame, Outer, Segment};
+use evpulse_engine::packet::{
+    Checksum, Discovery, Ends, Envelope, Flags, Form, Frame, Message, Outer, Segment,
+};
 use evpulse_engine::{Hop, Mac, Vni};
 
 const OURS: Mac = Mac([2, 0x65, 0x76, 0, 0, 1]);
@@ -30,6 +32,25 @@ fn segment(ends: Ends, flags: Flags) -> Segment {
         sequence: 0xfedc_ba98,
         acknowledgement: 7,
         flags,
+    }
+}
+
+const FORMS: [Form; 4] = [
+    Form::Datagram,
+    Form::EchoRequest,
+    Form::EchoReply,
+    Form::Unreachable,
+];
+
+fn message(ends: Ends, form: Form, token: u32) -> Message {
+    Message {
+        from_mac: OURS,
+        to_mac: THEIRS,
+        ends,
+        from_port: 40_000,
+        to_port: 53,
+        token,
+        form,
     }
 }
 
@@ -69,6 +90,64 @@ fn segments_carry_the_checksums_that_a_general_parser_computes() {
                 Ends::V6(from, to) => tcp.calc_checksum_ipv6(from.octets(), to.octets()),
             };
             assert_eq!(Ok(tcp.checksum()), expected);
+        }
+    }
+}
+
+#[test]
+fn messages_read_back_and_carry_the_checksums_that_a_general_parser_computes() {
+    for (ends, form) in both_families()
+        .into_iter()
+        .flat_map(|it| FORMS.map(|form| (it, form)))
+    {
+        let message = message(ends, form, 0xfedc_ba98);
+        let frame = message.frame();
+        assert_eq!(Message::parse(&frame), Some((message, Checksum::Right)));
+        let transport = SlicedPacket::from_ethernet(&frame).unwrap().transport;
+        let right = match (transport.unwrap(), ends) {
+            (TransportSlice::Udp(udp), Ends::V4(from, to)) => {
+                (udp.to_header()).calc_checksum_ipv4_raw(from.octets(), to.octets(), udp.payload())
+                    == Ok(udp.checksum())
+            }
+            (TransportSlice::Udp(udp), Ends::V6(from, to)) => {
+                (udp.to_header()).calc_checksum_ipv6_raw(from.octets(), to.octets(), udp.payload())
+                    == Ok(udp.checksum())
+            }
+            (TransportSlice::Icmpv4(icmp), _) => {
+                icmp.icmp_type().calc_checksum(icmp.payload()) == icmp.checksum()
+            }
+            (TransportSlice::Icmpv6(icmp), Ends::V6(from, to)) => {
+                icmp.is_checksum_valid(from.octets(), to.octets())
+            }
+            other => panic!("{other:?}"),
+        };
+        assert!(right, "{message:?}");
+        let mut damaged = frame.to_vec();
+        damaged[frame.len() - 1] ^= 1;
+        assert_eq!(Message::parse(&damaged).unwrap().1, Checksum::Wrong);
+    }
+}
+
+#[test]
+fn an_error_that_quotes_only_the_udp_header_still_shows_the_whole_token() {
+    let (ends, mut random) = (both_families()[0], fastrand::Rng::with_seed(1));
+    let edges = [0, 0xfffe, 0xffff_0000, u32::MAX];
+    for token in edges.into_iter().chain((0..20_000).map(|_| random.u32(..))) {
+        let message = message(ends, Form::Unreachable, token & Message::TOKEN_BITS);
+        let mut frame = message.frame().to_vec();
+        frame.truncate(frame.len() - 4);
+        frame[17] -= 4;
+        assert_eq!(Message::parse(&frame).unwrap().0, message);
+    }
+}
+
+#[test]
+fn an_error_about_a_datagram_between_others_is_no_message() {
+    for (ends, addresses) in both_families().into_iter().zip([54..62, 70..102]) {
+        for at in addresses {
+            let mut frame = message(ends, Form::Unreachable, 2).frame().to_vec();
+            frame[at] ^= 1;
+            assert_eq!(Message::parse(&frame), None, "byte {at}");
         }
     }
 }
@@ -169,15 +248,20 @@ fn no_truncated_frame_parses_and_no_damaged_one_panics() {
             Segment::parse(bytes).is_some(),
             Discovery::parse(bytes).is_some(),
             Envelope::parse(bytes).is_some(),
+            Message::parse(bytes).is_some(),
         ]
     };
     for ends in both_families() {
         let reply = segment(ends, Flags::SynAck).frame();
         let question = Discovery::Question { mac: OURS, ends }.frame();
-        for frame in [encapsulated(reply.clone(), ends, Some(30)), reply, question] {
+        let frames = [encapsulated(reply.clone(), ends, Some(30)), reply, question];
+        for frame in frames
+            .into_iter()
+            .chain(FORMS.map(|form| message(ends, form, 2).frame()))
+        {
             assert!(parses(&frame).contains(&true));
             for length in 0..frame.len() {
-                assert_eq!(parses(&frame[..length]), [false; 3], "{length} bytes");
+                assert_eq!(parses(&frame[..length]), [false; 4], "{length} bytes");
             }
             for _ in 0..5000 {
                 let mut damaged = frame.to_vec();

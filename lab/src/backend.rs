@@ -200,6 +200,16 @@ impl Backend {
         self.0.service.stop(address)
     }
 
+    /// Answers each datagram to `address` with its name.
+    pub fn listen_udp(&self, address: SocketAddr) -> Result<()> {
+        self.0.service.listen_udp(self.netns(), address)
+    }
+
+    /// Closes a UDP port, so that datagrams to it are refused.
+    pub fn stop_udp(&self, address: SocketAddr) -> Result<()> {
+        self.0.service.stop_udp(address)
+    }
+
     /// How many connections its listeners have accepted.
     pub fn accepted(&self) -> usize {
         self.0.service.accepted()

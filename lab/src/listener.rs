@@ -1,12 +1,14 @@
-//! A backend's service: real TCP listeners that answer each line with the backend's name.
+//! A backend's service: real sockets that answer each line or datagram with the backend's name.
 
 use std::collections::HashMap;
 use std::io::{BufRead, BufReader, Write};
-use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
+use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream, UdpSocket};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, Weak};
+use std::thread::JoinHandle;
 
 use anyhow::{Context, Result};
+use rustix::net::{RecvFlags, SendFlags};
 
 use crate::lock;
 use crate::netns::Netns;
@@ -14,8 +16,23 @@ use crate::netns::Netns;
 pub(crate) struct Service {
     name: String,
     listeners: Mutex<HashMap<SocketAddr, Arc<TcpListener>>>,
+    udp: Mutex<HashMap<SocketAddr, UdpPort>>,
     connections: Mutex<Vec<Weak<TcpStream>>>,
     accepted: AtomicUsize,
+}
+
+/// Dropping it closes the port.
+struct UdpPort {
+    socket: Arc<UdpSocket>,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Drop for UdpPort {
+    fn drop(&mut self) {
+        // It reports that the socket is not connected, and wakes the thread all the same.
+        let _ = rustix::net::shutdown(&*self.socket, rustix::net::Shutdown::Read);
+        drop(self.thread.take().map(JoinHandle::join));
+    }
 }
 
 impl Service {
@@ -23,6 +40,7 @@ impl Service {
         Arc::new(Self {
             name: name.to_owned(),
             listeners: Mutex::default(),
+            udp: Mutex::default(),
             connections: Mutex::default(),
             accepted: AtomicUsize::new(0),
         })
@@ -48,8 +66,30 @@ impl Service {
         close(&*listener.with_context(|| format!("{} is not listening on {address}", self.name))?)
     }
 
+    pub fn listen_udp(&self, netns: &Netns, address: SocketAddr) -> Result<()> {
+        let socket = netns
+            .enter(|| Ok(Arc::new(UdpSocket::bind(address)?)))
+            .with_context(|| format!("{} cannot bind UDP {address}", self.name))?;
+        let (served, name) = (Arc::clone(&socket), self.name.clone());
+        let thread = Some(std::thread::spawn(move || {
+            // Once it is shut down, what is read has no sender.
+            let receive = || rustix::net::recvfrom(&*served, &mut [0; 64], RecvFlags::empty());
+            while let Ok((_, _, Some(from))) = rustix::io::retry_on_intr(receive) {
+                let _ = rustix::net::sendto(&*served, name.as_bytes(), SendFlags::empty(), &from);
+            }
+        }));
+        lock(&self.udp).insert(address, UdpPort { socket, thread });
+        Ok(())
+    }
+
+    pub fn stop_udp(&self, address: SocketAddr) -> Result<()> {
+        let port = lock(&self.udp).remove(&address).map(drop);
+        port.with_context(|| format!("{} has not bound UDP {address}", self.name))
+    }
+
     /// Stops every listener and ends every connection.
     pub fn hang_up(&self) {
+        lock(&self.udp).clear();
         for (_, listener) in lock(&self.listeners).drain() {
             let _ = close(&listener);
         }

@@ -49,8 +49,7 @@ fn by_engine(rejection: &Rejection) -> String {
         (Reject::BackendMac, _) => format!("it came from another MAC, {}", rejection.mac),
         (Reject::Checksum, _) => "its checksum was wrong".into(),
         (Reject::Acknowledgement, _) => {
-            "it acknowledged nothing that was sent; does a middlebox rewrite sequence numbers?"
-                .into()
+            "it matched nothing that was sent; does a middlebox rewrite sequence numbers?".into()
         }
         (Reject::Late, _) => "it came after the timeout, or twice".into(),
         (Reject::Bypassed, _) => {
@@ -65,7 +64,7 @@ fn by_engine(rejection: &Rejection) -> String {
 fn by_filter(reason: DropReason) -> &'static str {
     match reason {
         DropReason::BackendMac => "it came from another MAC than the backend's",
-        DropReason::IpChecksum | DropReason::TcpChecksum => {
+        DropReason::IpChecksum | DropReason::TcpChecksum | DropReason::IcmpChecksum => {
             "its checksum was wrong; look at checksum offload on the backend's host"
         }
         DropReason::RateLimit => "the tenant is sending the source more than its probes call for",

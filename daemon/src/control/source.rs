@@ -9,7 +9,7 @@ use std::time::Duration;
 use evpulse_ebpf::Tap;
 use evpulse_engine::board::Board;
 use evpulse_engine::message::{self, Plan, TenantPlan};
-use evpulse_engine::{self as engine, Time, Vni, Vteps};
+use evpulse_engine::{self as engine, SendMode, Time, Vni, Vteps};
 use evpulse_netlink::{self as netlink, Fabric, Segment, SegmentError, port_name};
 
 use super::backoff::Backoff;
@@ -17,7 +17,7 @@ use super::desired::Wanted;
 use super::uplinks::{Readiness, Uplinks};
 use crate::clock;
 use crate::probe::{Command, Probe};
-use crate::status::SourceState;
+use crate::status::{Receive, SourceState};
 
 /// The wait after each question for another holder of the source.
 const CHALLENGES: [Duration; 2] = [Duration::from_millis(100), Duration::from_millis(150)];
@@ -27,6 +27,26 @@ const SPREADING: Duration = Duration::from_secs(6);
 const CONFLICT_WAIT_MS: std::ops::Range<u64> = 1000..5000;
 
 const LONGEST_RETRY: Duration = Duration::from_secs(5);
+
+impl Wanted {
+    /// Whether it leaves the kernel's VXLAN device nothing to carry, as it must where Open vSwitch
+    /// has the fabric's port. Its ARP and neighbour discovery then go the way of its probes.
+    pub fn is_own_vtep(&self) -> bool {
+        self.send == SendMode::Direct && self.udp_port.is_some()
+    }
+
+    /// Why nothing from the fabric can reach it, if that is so.
+    fn deafness(&self, segment: &Segment, uplinks: &Uplinks) -> Option<String> {
+        let port = self.udp_port.filter(|&port| port != segment.udp_port)?;
+        (self.is_own_vtep() && uplinks.summary().receive == Receive::Port).then(|| {
+            format!(
+                "{} does not listen on UDP port {port}, so replies need the XDP filter, which is not \
+                 on every uplink; see dataplane.interfaces and dataplane.xdp_mode",
+                segment.vxlan.name
+            )
+        })
+    }
+}
 
 /// What a source acts on.
 pub struct Parts<'a> {
@@ -219,6 +239,10 @@ impl Source {
         let in_place = parts.fabric.view().is_advertised(vni, &wanted.source);
         let (asked, until) = match self.stage {
             Stage::Advertised { .. } if in_place => {
+                match wanted.deafness(&segment, parts.uplinks) {
+                    Some(cause) => self.report(Problem::Waiting(cause)),
+                    None => self.problem = None,
+                }
                 self.enter_filter(wanted, &segment, parts)?;
                 self.tell_stage(wanted, &segment, parts);
                 return Ok(());
@@ -238,6 +262,10 @@ impl Source {
         if now < until {
             self.wake = Some(until);
         } else if let Some(&wait) = CHALLENGES.get(asked) {
+            // Without the kernel's device, only the filter can bring the answers.
+            if wanted.is_own_vtep() && !self.listen(wanted, &segment, parts).await? {
+                return Ok(());
+            }
             let (asked, until) = (asked + 1, now + wait);
             (self.stage, self.wake) = (Stage::Asking { asked, until }, Some(until));
             self.tell_stage(wanted, &segment, parts);
@@ -288,6 +316,27 @@ impl Source {
         Ok(index)
     }
 
+    /// Enters the source in the filter, and says whether the uplinks were ready for that.
+    async fn listen(
+        &mut self,
+        wanted: &Wanted,
+        segment: &Segment,
+        parts: &mut Parts<'_>,
+    ) -> anyhow::Result<bool> {
+        let obstacle = match parts.uplinks.readiness(self.vni, parts.fabric.view()) {
+            Readiness::Ready => wanted.deafness(segment, parts.uplinks),
+            // Whatever ends that touches the source.
+            Readiness::Settling => return Ok(false),
+            Readiness::Failed(cause) => Some(cause),
+        };
+        if let Some(cause) = obstacle {
+            self.give_way(Problem::Waiting(cause), parts).await?;
+            return Ok(false);
+        }
+        self.enter_filter(wanted, segment, parts)?;
+        Ok(true)
+    }
+
     async fn advertise(
         &mut self,
         wanted: &Wanted,
@@ -296,13 +345,9 @@ impl Source {
         adopted: bool,
         parts: &mut Parts<'_>,
     ) -> anyhow::Result<()> {
-        match parts.uplinks.readiness(self.vni, parts.fabric.view()) {
-            Readiness::Ready => {}
-            // Whatever ends that touches the source.
-            Readiness::Settling => return Ok(()),
-            Readiness::Failed(cause) => return self.give_way(Problem::Waiting(cause), parts).await,
+        if !self.listen(wanted, segment, parts).await? {
+            return Ok(());
         }
-        self.enter_filter(wanted, segment, parts)?;
         match parts
             .fabric
             .kernel()
@@ -355,8 +400,9 @@ impl Source {
                 true => view.known_vteps(self.vni),
                 false => Vteps::default(),
             },
+            peers: wanted.is_own_vtep().then(|| view.known_vteps(self.vni)),
             filtered: uplinks.filtered,
-            impaired: uplinks.cut_off,
+            impaired: uplinks.cut_off || wanted.deafness(segment, parts.uplinks).is_some(),
         };
         self.tell(plan, parts);
     }

@@ -6,7 +6,7 @@ use std::ops::Add;
 
 use evpulse_engine::Time;
 
-/// Why TCP to a source's MAC was dropped. A frame counts under one reason only.
+/// Why a would-be reply to a source's MAC was dropped. A frame counts under one reason only.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum DropReason {
     Fragment,
@@ -21,6 +21,7 @@ pub enum DropReason {
     /// Neither a SYN-ACK nor an RST.
     TcpFlags,
     TcpChecksum,
+    IcmpChecksum,
     /// From an address and port that this source does not probe.
     UnknownBackend,
     /// From another MAC than the backend's.
@@ -29,7 +30,7 @@ pub enum DropReason {
 }
 
 impl DropReason {
-    pub const ALL: [Self; 11] = [
+    pub const ALL: [Self; 12] = [
         Self::Fragment,
         Self::Oversized,
         Self::Malformed,
@@ -38,6 +39,7 @@ impl DropReason {
         Self::SourcePort,
         Self::TcpFlags,
         Self::TcpChecksum,
+        Self::IcmpChecksum,
         Self::UnknownBackend,
         Self::BackendMac,
         Self::RateLimit,
@@ -53,6 +55,7 @@ impl DropReason {
             Self::SourcePort => "source-port",
             Self::TcpFlags => "tcp-flags",
             Self::TcpChecksum => "tcp-checksum",
+            Self::IcmpChecksum => "icmp-checksum",
             Self::UnknownBackend => "unknown-backend",
             Self::BackendMac => "backend-mac",
             Self::RateLimit => "rate-limit",

@@ -29,6 +29,7 @@ pub struct SourceEntry {
     pub ipv6: [u8; 16],
     pub ipv4: [u8; 4],
     pub index: u32,
+    pub discovery: u64,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -90,6 +91,7 @@ pub struct SourceState {
     pub dropped: [AtomicU64; DropReason::ALL.len()],
     pub redirected: AtomicU64,
     pub full_at: AtomicU64,
+    pub discovery_full_at: AtomicU64,
     pub rejected_at: AtomicU64,
     pub rejected_for: AtomicU64,
     pub rejected: [AtomicU64; 3],

@@ -14,11 +14,33 @@ const NANOS_PER_SECOND: u64 = 1_000_000_000;
 const MIN_BURST: u64 = 1024;
 
 /// A source that has an index.
+#[derive(Clone, Copy)]
 pub struct Installed {
     key: SourceKey,
-    index: u32,
-    cost: u64,
+    entry: SourceEntry,
     backends: usize,
+}
+
+impl Installed {
+    /// Its own key, then those of the groups in which it is asked for (RFC 2464 7, RFC 4291 2.7.1).
+    fn keys(&self) -> impl Iterator<Item = SourceKey> + use<> {
+        let (
+            key,
+            SourceEntry {
+                ipv4,
+                ipv6,
+                discovery,
+                ..
+            },
+        ) = (self.key, self.entry);
+        let [.., a, b, c] = ipv6;
+        let groups = [
+            (ipv4 != [0; 4]).then_some(Mac::BROADCAST.0),
+            (ipv6 != [0; 16]).then_some([0x33, 0x33, 0xff, a, b, c]),
+        ];
+        let groups = groups.into_iter().flatten().filter(move |_| discovery != 0);
+        std::iter::once(key).chain(groups.map(move |mac| SourceKey { mac, ..key }))
+    }
 }
 
 impl SourceKey {
@@ -47,7 +69,7 @@ impl Filter {
         let old = self.installed.get(&vni);
         let (what, limit) = ("sources", MAX_SOURCES);
         let index = old
-            .map(|old| old.index)
+            .map(|old| old.entry.index)
             .or_else(|| self.shared.claim(vni))
             .ok_or(Error::TooMany { what, limit })?;
         let rate = u64::from(replies_per_second).clamp(1, NANOS_PER_SECOND);
@@ -58,33 +80,52 @@ impl Filter {
             ipv6: source.ipv6.map_or([0; 16], |ip| ip.octets()),
             ipv4: source.ipv4.map_or([0; 4], |ip| ip.octets()),
             index,
+            discovery: old.map_or(0, |old| old.entry.discovery),
         };
-        let written = table::write(&mut self.sources, key, entry, || {
-            format!("the source of VNI {vni}")
-        });
-        if written.is_err() && old.is_none() {
+        let is_new = old.is_none();
+        let written = self.install(vni, key, entry);
+        if written.is_err() && is_new && !self.has_source(vni) {
             self.shared.vacate(index);
         }
-        written?;
+        written
+    }
 
-        // What is owed at one rate means nothing at another.
-        if old.is_none_or(|old| old.cost != cost) {
-            self.shared.state(index).full_at.store(0, Relaxed);
+    /// Says whether ARP and neighbour discovery for the source of `vni` go to the sockets too.
+    pub fn set_discovery(&mut self, vni: Vni, wanted: bool) -> Result<()> {
+        let &Installed { key, entry, .. } = self.installed.get(&vni).ok_or(Error::NoSource(vni))?;
+        let discovery = wanted.into();
+        match discovery == entry.discovery {
+            true => Ok(()),
+            false => self.install(vni, key, SourceEntry { discovery, ..entry }),
         }
-        let backends = old.map_or(0, |old| old.backends);
-        let old = self.installed.insert(
-            vni,
-            Installed {
-                key,
-                index,
-                cost,
-                backends,
-            },
-        );
+    }
+
+    fn install(&mut self, vni: Vni, key: SourceKey, entry: SourceEntry) -> Result<()> {
+        let name = || format!("the source of VNI {vni}");
+        table::write(&mut self.sources, key, entry, name)?;
+        let backends = self.installed.get(&vni).map_or(0, |old| old.backends);
+        let new = Installed {
+            key,
+            entry,
+            backends,
+        };
+        let old = self.installed.insert(vni, new);
+        // What is owed at one rate means nothing at another.
+        if old.is_none_or(|old| old.entry.cost != entry.cost) {
+            let state = self.shared.state(entry.index);
+            state.full_at.store(0, Relaxed);
+            state.discovery_full_at.store(0, Relaxed);
+        }
         self.mark_ending(key.mac_ending(), true);
-        if let Some(old) = old.filter(|old| old.key != key) {
-            table::remove(&mut self.sources, &old.key)?;
-            self.review_ending(old.key.mac_ending());
+        for left in old.iter().flat_map(Installed::keys) {
+            if !new.keys().any(|kept| kept == left) {
+                table::remove(&mut self.sources, &left)?;
+                self.review_ending(left.mac_ending());
+            }
+        }
+        for group in new.keys().skip(1) {
+            table::write(&mut self.sources, group, entry, name)?;
+            self.mark_ending(group.mac_ending(), true);
         }
         Ok(())
     }
@@ -95,32 +136,27 @@ impl Filter {
 
     /// Removes the source of `vni`, if there is one, with its backends.
     pub fn remove_source(&mut self, vni: Vni) -> Result<()> {
-        let Some(&Installed {
-            key,
-            index,
-            backends,
-            ..
-        }) = self.installed.get(&vni)
-        else {
+        let Some(&source) = self.installed.get(&vni) else {
             return Ok(());
         };
-        table::remove(&mut self.sources, &key)?;
-        if backends > 0 {
-            self.backends.remove_all_of(index)?;
+        for key in source.keys() {
+            table::remove(&mut self.sources, &key)?;
+        }
+        if source.backends > 0 {
+            self.backends.remove_all_of(source.entry.index)?;
         }
         self.installed.remove(&vni);
-        self.retired = self.retired + self.shared.vacate(index);
-        self.review_ending(key.mac_ending());
+        self.retired = self.retired + self.shared.vacate(source.entry.index);
+        for key in source.keys() {
+            self.review_ending(key.mac_ending());
+        }
         Ok(())
     }
 
     /// Clears a bit of the pre-check unless another source needs it.
     fn review_ending(&self, ending: usize) {
-        let mut sources = self.installed.values();
-        self.mark_ending(
-            ending,
-            sources.any(|source| source.key.mac_ending() == ending),
-        );
+        let mut keys = self.installed.values().flat_map(Installed::keys);
+        self.mark_ending(ending, keys.any(|key| key.mac_ending() == ending));
     }
 
     fn mark_ending(&self, ending: usize, used: bool) {
@@ -144,7 +180,7 @@ impl Filter {
         let source = self.installed.get_mut(&vni).ok_or(Error::NoSource(vni))?;
         let is_new = self
             .backends
-            .set(BackendKey::new(source.index, backend), mac.0)?;
+            .set(BackendKey::new(source.entry.index, backend), mac.0)?;
         source.backends += usize::from(is_new);
         Ok(())
     }
@@ -154,7 +190,7 @@ impl Filter {
         if let Some(source) = self.installed.get_mut(&vni) {
             let removed = self
                 .backends
-                .remove(&BackendKey::new(source.index, backend))?;
+                .remove(&BackendKey::new(source.entry.index, backend))?;
             source.backends = source.backends.saturating_sub(removed.into());
         }
         Ok(())
@@ -164,21 +200,21 @@ impl Filter {
     pub fn counters(&self) -> Counters {
         self.installed
             .values()
-            .map(|source| self.shared.state(source.index).counters())
+            .map(|source| self.shared.state(source.entry.index).counters())
             .fold(self.retired, |total, counters| total + counters)
     }
 
     pub fn source_counters(&self, vni: Vni) -> Option<Counters> {
         Some(
             self.shared
-                .state(self.installed.get(&vni)?.index)
+                .state(self.installed.get(&vni)?.entry.index)
                 .counters(),
         )
     }
 
     pub fn last_rejected(&self, vni: Vni) -> Option<Rejected> {
         self.shared
-            .state(self.installed.get(&vni)?.index)
+            .state(self.installed.get(&vni)?.entry.index)
             .last_rejected()
     }
 

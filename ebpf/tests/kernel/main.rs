@@ -1,6 +1,7 @@
 //! The crate against the running kernel. Each test has its own network namespace, so needs root.
 
 mod attach;
+mod icmp;
 mod maps;
 mod sockets;
 mod support;

@@ -54,8 +54,11 @@ impl Ends {
         }
     }
 
-    /// The sum of the pseudo-header (RFC 9293 3.1, RFC 8200 8.1).
+    /// The sum of the pseudo-header (RFC 9293 3.1, RFC 8200 8.1). ICMP over IPv4 has none.
     pub(super) fn pseudo_header(self, protocol: IpNumber, length: u16) -> Sum16BitWords {
+        if protocol == IpNumber::ICMP {
+            return Sum16BitWords::new();
+        }
         let mut sum = Sum16BitWords::new()
             .add_2bytes([0, protocol.0])
             .add_2bytes(length.to_be_bytes());
@@ -66,7 +69,7 @@ impl Ends {
     }
 }
 
-/// The largest frame built is a neighbour advertisement inside VXLAN over tagged IPv6: 160 bytes.
+/// The largest frame built is an ICMPv6 error inside VXLAN over tagged IPv6: 188 bytes.
 const CAPACITY: usize = 192;
 
 #[derive(Clone)]
@@ -105,10 +108,22 @@ impl Frame {
     }
 
     pub(super) fn prepend_ip(&mut self, ends: Ends, protocol: IpNumber, hop_limit: u8) {
+        self.prepend_numbered_ip(ends, protocol, hop_limit, 0);
+    }
+
+    /// Only IPv4 has a place for the `identification`.
+    pub(super) fn prepend_numbered_ip(
+        &mut self,
+        ends: Ends,
+        protocol: IpNumber,
+        hop_limit: u8,
+        identification: u16,
+    ) {
         match ends {
             Ends::V4(from, to) => {
                 let mut header = Ipv4Header {
                     total_len: Ipv4Header::MIN_LEN_U16 + self.length(),
+                    identification,
                     dont_fragment: true,
                     time_to_live: hop_limit,
                     protocol,
@@ -151,9 +166,10 @@ impl Deref for Frame {
     }
 }
 
-/// A whole IP packet of the protocol asked for.
+/// A whole IP packet.
 pub(super) struct Packet<'a> {
     pub ends: Ends,
+    pub protocol: IpNumber,
     pub hop_limit: u8,
     /// Whether the IPv4 header's checksum is right; always so for IPv6.
     pub intact: bool,
@@ -162,6 +178,11 @@ pub(super) struct Packet<'a> {
 
 impl<'a> Packet<'a> {
     pub fn parse(ether_type: EtherType, bytes: &'a [u8], protocol: IpNumber) -> Option<Self> {
+        Self::parse_any(ether_type, bytes).filter(|packet| packet.protocol == protocol)
+    }
+
+    #[inline]
+    pub fn parse_any(ether_type: EtherType, bytes: &'a [u8]) -> Option<Self> {
         let ip = IpSlice::from_slice(bytes).ok()?;
         let ends = Ends::new(ip.source_addr(), ip.destination_addr())?;
         let (hop_limit, intact) = match &ip {
@@ -172,13 +193,13 @@ impl<'a> Packet<'a> {
             IpSlice::Ipv6(ip) => (ip.header().hop_limit(), true),
         };
         let payload = ip.payload();
-        (ends.ether_type() == ether_type && payload.ip_number == protocol && !payload.fragmented)
-            .then_some(Self {
-                ends,
-                hop_limit,
-                intact,
-                payload: payload.payload,
-            })
+        (ends.ether_type() == ether_type && !payload.fragmented).then_some(Self {
+            ends,
+            protocol: payload.ip_number,
+            hop_limit,
+            intact,
+            payload: payload.payload,
+        })
     }
 
     /// Whether the transport checksum is right.

@@ -10,12 +10,14 @@
 //! 5. Pass on the [`Prober::bulletin`], and sleep until [`Prober::next_wake`] or the next frame.
 
 mod lanes;
+mod messages;
 mod outbox;
 mod plans;
 mod probes;
 mod replies;
 mod responder;
 mod schedule;
+mod silence;
 mod tenant;
 mod tuples;
 mod wire;
@@ -25,6 +27,7 @@ use std::time::Duration;
 
 use self::lanes::Lanes;
 use self::outbox::Outbox;
+use self::silence::Silence;
 use self::tenant::Tenant;
 use self::tuples::{RUN_AHEAD, Slot, Tuples};
 pub use self::wire::{Egress, Wire};
@@ -55,6 +58,7 @@ pub struct Prober {
     tenants: Map<Vni, Tenant>,
     routes: Map<IpAddr, Route>,
     lanes: Lanes,
+    silence: Silence,
     parked: Map<Vni, Vec<LaneId>>,
     due: Timetable,
     deadlines: Timetable,
@@ -78,6 +82,7 @@ impl Prober {
             tenants: Map::default(),
             routes: Map::default(),
             lanes: Lanes::default(),
+            silence: Silence::new(now),
             parked: Map::default(),
             due: Timetable::default(),
             deadlines: Timetable::default(),

@@ -8,7 +8,7 @@ use super::wire::{Sender, Wire};
 use super::{Prober, schedule};
 use crate::message::{Health, LaneId, LanePlan, Outcome, Plan, Seed, TenantPlan};
 use crate::rate::Rate;
-use crate::{Time, Vni, first_round};
+use crate::{CheckKind, Time, Vni, first_round};
 
 /// The limit on probes, with a burst that covers the longest wait between batches.
 pub fn limit(per_second: u32) -> Rate {
@@ -139,6 +139,9 @@ impl Prober {
             // The model's last report may have been on its way, and is void now.
             self.outbox.report(id, &mut lane, true);
         }
+        if lane.check.kind == CheckKind::Udp {
+            self.silence.insert(id, &lane);
+        }
         self.lanes.insert(id, lane);
         self.due.set(id, due);
     }
@@ -160,6 +163,7 @@ impl Prober {
         self.due.cancel(id);
         if let Some(lane) = self.lanes.remove(id) {
             self.spent_slot = self.spent_slot.max(lane.slot);
+            self.silence.remove(id, &lane);
         }
     }
 
@@ -173,7 +177,7 @@ impl Prober {
         self.deadlines.cancel(id);
         if let Some(Tenant { plan, .. }) = self.tenants.get(&lane.vni) {
             let routes = &self.routes;
-            Sender { plan, routes, wire }.reset(lane, lane.slot, lane.sequence);
+            Sender { plan, routes, wire }.give_up(lane);
         }
     }
 }

@@ -2,11 +2,12 @@
 
 use std::time::Duration;
 
-use super::lanes::Activity;
+use super::lanes::{Activity, Lane};
 use super::tuples::RUN_AHEAD;
 use super::wire::{Sender, Wire};
-use super::{Prober, schedule};
+use super::{Prober, messages, schedule};
 use crate::message::LaneId;
+use crate::packet::Form;
 use crate::{CheckKind, Reason, Time, Vni};
 
 /// A deadline noticed later than this was slept through, and the reply may have been too.
@@ -16,6 +17,11 @@ const AUDIT_EVERY: Duration = Duration::from_secs(1);
 /// The backends behind one VTEP are brought forward at most this often, and this far apart.
 const HURRY_EVERY: Duration = Duration::from_secs(1);
 const HURRY_SPACING: Duration = Duration::from_micros(50);
+
+/// In microseconds, and never zero, for a reply to the lane's latest probe that came `at` this time.
+pub fn round_trip(lane: &Lane, at: Time) -> u32 {
+    u32::try_from(at.since(lane.sent_at).as_micros().max(1)).unwrap_or(u32::MAX)
+}
 
 impl Prober {
     /// Sends up to `most` of the probes that are due, and says how many.
@@ -66,9 +72,11 @@ impl Prober {
         lane.sent_at = now;
         lane.hurried = lane.activity == Activity::Hurried;
         let (plan, routes) = (&tenant.plan, &self.routes);
+        let mut sender = Sender { plan, routes, wire };
         let sent = match lane.check.kind {
-            CheckKind::Tcp => Sender { plan, routes, wire }.syn(lane),
-            CheckKind::Udp | CheckKind::Icmp => false,
+            CheckKind::Tcp => sender.syn(lane),
+            CheckKind::Udp => messages::send_udp(sender, &mut self.silence, id, lane),
+            CheckKind::Icmp => sender.message(lane, Form::EchoRequest),
         };
         lane.activity = if sent {
             Activity::InFlight
@@ -114,31 +122,62 @@ impl Prober {
                 let (plan, routes) = (&tenant.plan, &self.routes);
                 let mut sender = Sender { plan, routes, wire };
                 if sender.uses_port(lane) {
-                    sender.reset(lane, lane.slot, lane.sequence);
+                    sender.give_up(lane);
                 }
             }
-            self.lanes[id].hop = self.lanes[id].hop.wrapping_add(1);
-            if excused {
-                self.repeat(id, now);
-            } else {
-                self.complete(id, Reason::Timeout, deadline, now);
+            let lane = &mut self.lanes[id];
+            let is_udp = lane.check.kind == CheckKind::Udp;
+            // An echo shows that this uplink works.
+            if !is_udp || self.silence.echo(id).is_none() {
+                lane.hop = lane.hop.wrapping_add(1);
+            }
+            match (excused, is_udp) {
+                (true, _) => self.repeat(id, now),
+                (false, true) => self.complete_silent(id, deadline, now),
+                (false, false) => self.complete(id, Reason::Timeout, deadline, now),
             }
         }
     }
 
     /// Drops the lane's probe uncounted, and sends another soon.
     fn repeat(&mut self, id: LaneId, now: Time) {
-        let lane = &mut self.lanes[id];
-        lane.activity = Activity::Idle;
-        self.in_flight -= 1;
+        let lane = &self.lanes[id];
+        let left = lane.activity == Activity::InFlight;
+        self.silence.excused(id, lane, left, now);
         self.tally.excused += 1;
+        let lane = self.land(id);
         let (interval, retry) = (lane.check.interval, lane.check.retry);
         self.due
             .set(id, schedule::turn_within(id, interval, retry, now));
     }
 
+    /// Notes that the lane's probe is no longer in flight.
+    pub(super) fn land(&mut self, id: LaneId) -> &Lane {
+        let lane = &mut self.lanes[id];
+        lane.activity = Activity::Idle;
+        self.in_flight -= 1;
+        lane
+    }
+
     /// Counts the lane's probe, which had `result` at the time `at`.
     pub(super) fn complete(&mut self, id: LaneId, result: Reason, at: Time, now: Time) {
+        let rtt_us = match result {
+            Reason::Timeout => 0,
+            _ => round_trip(&self.lanes[id], at),
+        };
+        self.conclude(id, Some(result), rtt_us, at, now);
+    }
+
+    /// With no `result`, the check renews the lane's verdict and moves it neither way.
+    #[inline]
+    pub(super) fn conclude(
+        &mut self,
+        id: LaneId,
+        result: Option<Reason>,
+        rtt_us: u32,
+        at: Time,
+        now: Time,
+    ) {
         let lane = &mut self.lanes[id];
         lane.activity = Activity::Idle;
         self.in_flight -= 1;
@@ -149,19 +188,18 @@ impl Prober {
         if before != outcome.health.reason() {
             outcome.health = outcome.health.voided(Reason::Stale);
         }
-        outcome.health.record(result, &check);
+        if let Some(result) = result {
+            outcome.health.record(result, &check);
+        }
         outcome.sequence = outcome.sequence.wrapping_add(1);
         outcome.checked_at = at;
         outcome.expires = at + check.max_age;
-        outcome.rtt_us = match result {
-            Reason::Timeout => 0,
-            _ => u32::try_from(at.since(lane.sent_at).as_micros().max(1)).unwrap_or(u32::MAX),
-        };
+        outcome.rtt_us = rtt_us;
         let health = outcome.health;
 
         // Otherwise lanes would never return to an uplink that once failed them. The other uplink may
         // still be broken, so only a backend that can afford a failure tries it.
-        let settled = health.reason() == Reason::Ok && result == Reason::Ok && check.fall > 1;
+        let settled = health.reason() == Reason::Ok && result == Some(Reason::Ok) && check.fall > 1;
         if settled && lane.outcome.sequence.is_multiple_of(CHECKS_PER_HOP) {
             lane.hop = lane.hop.wrapping_add(1);
         }
@@ -174,7 +212,7 @@ impl Prober {
         };
         self.due.set(id, due);
         self.outbox.report(id, lane, health.reason() != before);
-        if result == Reason::Timeout && before == Reason::Ok && health.failures() == 1 {
+        if result == Some(Reason::Timeout) && before == Reason::Ok && health.failures() == 1 {
             self.hurry_neighbours(id, now);
         }
     }

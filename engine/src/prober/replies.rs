@@ -3,19 +3,41 @@
 use std::net::{IpAddr, SocketAddr};
 
 use super::Prober;
-use super::lanes::Activity;
+use super::lanes::{Activity, Lane};
+use super::outbox::Outbox;
+use super::tenant::Tenant;
 use super::tuples::Tuples;
 use super::wire::{Sender, Wire};
 use crate::message::{Notice, Reject, Rejection};
-use crate::packet::{Checksum, Discovery, Envelope, Flags, Segment};
-use crate::{Reason, Time, Vni};
+use crate::packet::{Checksum, Discovery, Envelope, Flags, Message, Segment};
+use crate::{CheckKind, Mac, Reason, Time, Vni};
 
 /// Where a frame was taken.
 #[derive(Clone, Copy)]
-enum Arrival {
+pub enum Arrival {
     /// From this VTEP, at the time that the filter stamped on it.
     Nic(IpAddr, Time),
     Port,
+}
+
+/// Whether a reply from `mac` came from where the lane's backend is.
+#[inline]
+pub fn check_origin(
+    tenant: &Tenant,
+    lane: &Lane,
+    mac: Mac,
+    arrival: Arrival,
+) -> Result<(), Reject> {
+    if mac != lane.mac {
+        return Err(Reject::BackendMac);
+    }
+    if let Arrival::Nic(vtep, _) = arrival {
+        let trusted = || !lane.vteps.is_empty() && tenant.plan.trusted.binary_search(&vtep).is_ok();
+        if !(lane.vteps.contains(&vtep) || trusted()) {
+            return Err(Reject::Vtep);
+        }
+    }
+    Ok(())
 }
 
 impl Prober {
@@ -28,14 +50,17 @@ impl Prober {
         let (vni, frame, vtep) = (envelope.vni, envelope.inner, envelope.from);
         match self.reply(vni, frame, Arrival::Nic(vtep, stamp), now, wire) {
             Ok(()) => self.tally.nic_replies += 1,
-            Err(reason) => self.reject(reason, vni, frame, Some(vtep), now),
+            Err(reason) => match Discovery::parse(frame) {
+                Some(message) => self.overhear(vni, message, Some(vtep), now, wire),
+                None => self.reject(reason, vni, frame, Some(vtep), now),
+            },
         }
     }
 
     /// Takes an Ethernet frame that has just been read from a tenant's monitor port.
     pub fn receive_from_port(&mut self, vni: Vni, frame: &[u8], now: Time, wire: &mut impl Wire) {
         if let Some(message) = Discovery::parse(frame) {
-            return self.overhear(vni, message, now, wire);
+            return self.overhear(vni, message, None, now, wire);
         }
         match self.reply(vni, frame, Arrival::Port, now, wire) {
             Ok(()) => self.tally.port_replies += 1,
@@ -46,14 +71,17 @@ impl Prober {
     /// Parses the frame again, so that a good reply pays nothing for the record of a bad one.
     #[cold]
     fn reject(&mut self, reason: Reject, vni: Vni, frame: &[u8], vtep: Option<IpAddr>, at: Time) {
+        let sender = match (Segment::parse(frame), Message::parse(frame)) {
+            (_, Some((it, _))) if self.is_service_answer(vni, &it) => return,
+            (_, Some((it, _))) => Some((it.from_mac, it.ends.from(), it.from_port)),
+            (segment, None) => segment.map(|(it, _)| (it.from_mac, it.ends.from(), it.from_port)),
+        };
         self.tally.rejected[reason as usize] += 1;
-        let Some((segment, _)) = Segment::parse(frame).filter(|_| reason != Reject::Malformed)
-        else {
+        let Some((mac, ip, port)) = sender.filter(|_| reason != Reject::Malformed) else {
             return;
         };
-        let backend = SocketAddr::new(segment.ends.from(), segment.from_port);
+        let backend = SocketAddr::new(ip, port);
         if self.lanes.to(vni, backend).next().is_some() {
-            let mac = segment.from_mac;
             self.outbox.rejection(Rejection {
                 vni,
                 backend,
@@ -73,7 +101,9 @@ impl Prober {
         now: Time,
         wire: &mut impl Wire,
     ) -> Result<(), Reject> {
-        let (segment, checksum) = Segment::parse(frame).ok_or(Reject::Malformed)?;
+        let Some((segment, checksum)) = Segment::parse(frame) else {
+            return self.message(vni, frame, arrival, now);
+        };
         let tenant = self.tenants.get_mut(&vni).ok_or(Reject::Malformed)?;
         let source = &tenant.plan.source;
         let result = match segment.flags {
@@ -94,19 +124,11 @@ impl Prober {
             lane.in_flight()
                 && lane.sequence == acknowledged
                 && Tuples::port(lane.slot) == segment.to_port
+                && lane.check.kind == CheckKind::Tcp
         });
         let any = || self.lanes.to(vni, backend).next();
         let (id, lane) = awaiting.or_else(any).ok_or(Reject::UnknownBackend)?;
-        if segment.from_mac != lane.mac {
-            return Err(Reject::BackendMac);
-        }
-        let remote = !lane.vteps.is_empty();
-        if let Arrival::Nic(vtep, _) = arrival {
-            let trusted = || tenant.plan.trusted.binary_search(&vtep).is_ok();
-            if !(lane.vteps.contains(&vtep) || (remote && trusted())) {
-                return Err(Reject::Vtep);
-            }
-        }
+        check_origin(tenant, lane, segment.from_mac, arrival)?;
         let slot = match awaiting {
             Some(_) => lane.slot,
             None => (self.tuples.slot_of(segment.to_port, now))
@@ -123,22 +145,43 @@ impl Prober {
             sender.reset(lane, slot, acknowledged);
         }
         let deadline = self.deadlines.get(id).filter(|_| in_flight);
-        let deadline = deadline.ok_or(Reject::Late)?;
-        let at = match arrival {
-            Arrival::Nic(_, stamp) if stamp > deadline => return Err(Reject::Late),
-            Arrival::Nic(_, stamp) => stamp,
-            Arrival::Port if remote && tenant.plan.filtered => {
-                self.lanes[id].activity = Activity::Excused;
-                self.outbox.notice(Notice::Bypassed);
-                return Err(Reject::Bypassed);
-            }
-            // It may have waited unread for long, and must not look fresher than it can be.
-            Arrival::Port => now.min(deadline),
-        };
-        if tenant.is_spreading(now) {
-            tenant.reached.extend(lane.vteps.iter());
-        }
+        let at = arrived(
+            tenant,
+            &mut self.lanes[id],
+            &mut self.outbox,
+            deadline,
+            arrival,
+            now,
+        )?;
         self.complete(id, result, at, now);
         Ok(())
     }
+}
+
+/// When a genuine reply came, if it counts. There is a `deadline` only while its probe is in flight.
+#[inline]
+pub fn arrived(
+    tenant: &mut Tenant,
+    lane: &mut Lane,
+    outbox: &mut Outbox,
+    deadline: Option<Time>,
+    arrival: Arrival,
+    now: Time,
+) -> Result<Time, Reject> {
+    let deadline = deadline.ok_or(Reject::Late)?;
+    let at = match arrival {
+        Arrival::Nic(_, stamp) if stamp > deadline => return Err(Reject::Late),
+        Arrival::Nic(_, stamp) => stamp,
+        Arrival::Port if !lane.vteps.is_empty() && tenant.plan.filtered => {
+            lane.activity = Activity::Excused;
+            outbox.notice(Notice::Bypassed);
+            return Err(Reject::Bypassed);
+        }
+        // It may have waited unread for long, and must not look fresher than it can be.
+        Arrival::Port => now.min(deadline),
+    };
+    if tenant.is_spreading(now) {
+        tenant.reached.extend(lane.vteps.iter());
+    }
+    Ok(at)
 }

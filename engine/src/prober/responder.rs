@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use super::Prober;
 use super::wire::{Egress, Wire, tunnel};
-use crate::message::{Notice, TenantPlan};
+use crate::message::{Notice, Reject, TenantPlan};
 use crate::packet::{Discovery, Ends};
 use crate::{Family, Mac, Time, Vni};
 
@@ -16,11 +16,14 @@ impl Prober {
         let source = tenant.plan.source;
         let from = source.ip(Family::of(ip));
         if let Some(ends) = from.and_then(|from| Ends::new(from, ip)) {
-            let mac = source.mac;
-            wire.send(
-                Egress::Port(vni),
-                &Discovery::Question { mac, ends }.frame(),
-            );
+            let question = Discovery::Question {
+                mac: source.mac,
+                ends,
+            };
+            match tenant.plan.peers {
+                Some(_) => broadcast(vni, &tenant.plan, question, wire),
+                None => drop(wire.send(Egress::Port(vni), &question.frame())),
+            }
         }
     }
 
@@ -33,16 +36,24 @@ impl Prober {
         }
     }
 
+    /// Takes a message from the monitor port, or one that the filter took from this `vtep`.
     pub(super) fn overhear(
         &mut self,
         vni: Vni,
         message: Discovery,
+        vtep: Option<IpAddr>,
         now: Time,
         wire: &mut impl Wire,
     ) {
         let Some(tenant) = self.tenants.get_mut(&vni) else {
             return;
         };
+        let peers = tenant.plan.peers.as_deref().unwrap_or_default();
+        // An answer goes back to it, so it must not be just anybody.
+        if vtep.is_some_and(|vtep| peers.binary_search(&vtep).is_err()) {
+            self.tally.rejected[Reject::Vtep as usize] += 1;
+            return;
+        }
         let source = tenant.plan.source;
         let (speaker, address) = message.speaker();
         let twin = speaker == source.mac;
@@ -73,10 +84,12 @@ impl Prober {
             broadcast(vni, &tenant.plan, Discovery::Answer { mac, ends, to }, wire);
         } else if !to_everyone && tenant.answers.take(now) {
             let to = speaker;
-            wire.send(
-                Egress::Port(vni),
-                &Discovery::Answer { mac, ends, to }.frame(),
-            );
+            let mut frame = Discovery::Answer { mac, ends, to }.frame();
+            let egress = vtep.map_or(Egress::Port(vni), |vtep| {
+                frame.prepend_vxlan(vni);
+                tunnel(&tenant.plan, vtep)
+            });
+            wire.send(egress, &frame);
         }
     }
 }

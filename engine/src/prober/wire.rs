@@ -1,12 +1,12 @@
-//! Where frames go, and how a lane's segments are addressed.
+//! Where frames go, and how a lane's packets are addressed.
 
 use std::net::{IpAddr, SocketAddr};
 
 use super::lanes::Lane;
 use super::tuples::{Slot, Tuples};
 use crate::message::{Route, TenantPlan};
-use crate::packet::{Ends, Flags, Frame, Outer, Segment};
-use crate::{Family, Map, SendMode, Vni};
+use crate::packet::{Ends, Flags, Form, Frame, Message, Outer, Segment};
+use crate::{CheckKind, Family, Map, SendMode, Vni};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Egress {
@@ -35,7 +35,7 @@ pub fn tunnel(plan: &TenantPlan, vtep: IpAddr) -> Egress {
     }
 }
 
-/// Sends TCP segments along lanes.
+/// Sends packets along lanes.
 pub struct Sender<'a, W> {
     pub plan: &'a TenantPlan,
     pub routes: &'a Map<IpAddr, Route>,
@@ -53,14 +53,41 @@ impl<W: Wire> Sender<'_, W> {
         self.segment(lane, slot, sequence.wrapping_add(1), Flags::Rst);
     }
 
-    /// Whether the lane's segments cross this host's bridge, where conntrack may see them.
+    /// Ends the lane's latest attempt, if it is of a kind that leaves something to end.
+    pub fn give_up(&mut self, lane: &Lane) {
+        if lane.check.kind == CheckKind::Tcp {
+            self.reset(lane, lane.slot, lane.sequence);
+        }
+    }
+
+    /// Sends part of the lane's latest UDP or ICMP probe.
+    pub fn message(&mut self, lane: &Lane, form: Form) -> bool {
+        let Some(ends) = self.ends(lane) else {
+            return false;
+        };
+        let message = Message {
+            from_mac: self.plan.source.mac,
+            to_mac: lane.mac,
+            ends,
+            from_port: Tuples::port(lane.slot),
+            to_port: lane.port,
+            token: lane.sequence & Message::TOKEN_BITS,
+            form,
+        };
+        self.send(lane, &mut message.frame())
+    }
+
+    /// Whether the lane's packets cross this host's bridge, where conntrack may see them.
     pub fn uses_port(&self, lane: &Lane) -> bool {
         self.plan.send == SendMode::Port || lane.vteps.is_empty()
     }
 
+    fn ends(&self, lane: &Lane) -> Option<Ends> {
+        Ends::new(self.plan.source.ip(Family::of(lane.ip))?, lane.ip)
+    }
+
     fn segment(&mut self, lane: &Lane, slot: Slot, sequence: u32, flags: Flags) -> bool {
-        let source = self.plan.source.ip(Family::of(lane.ip));
-        let Some(ends) = source.and_then(|source| Ends::new(source, lane.ip)) else {
+        let Some(ends) = self.ends(lane) else {
             return false;
         };
         let segment = Segment {
@@ -73,12 +100,15 @@ impl<W: Wire> Sender<'_, W> {
             acknowledgement: 0,
             flags,
         };
-        let mut frame = segment.frame();
+        self.send(lane, &mut segment.frame())
+    }
+
+    fn send(&mut self, lane: &Lane, frame: &mut Frame) -> bool {
         let egress = match lane.vtep() {
-            Some(vtep) if !self.uses_port(lane) => self.encapsulate(&mut frame, lane, vtep),
+            Some(vtep) if !self.uses_port(lane) => self.encapsulate(frame, lane, vtep),
             _ => Egress::Port(lane.vni),
         };
-        self.wire.send(egress, &frame)
+        self.wire.send(egress, frame)
     }
 
     fn encapsulate(&self, frame: &mut Frame, lane: &Lane, vtep: IpAddr) -> Egress {

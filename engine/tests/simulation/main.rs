@@ -1,6 +1,7 @@
 //! The whole engine in virtual time, against a simulated fabric.
 
 mod chaos;
+mod kinds;
 mod network;
 mod referee;
 mod scripts;

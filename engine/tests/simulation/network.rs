@@ -5,7 +5,9 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::Duration;
 
 use evpulse_engine::board::Fabric;
-use evpulse_engine::packet::{Discovery, Ends, Envelope, Flags, Frame, Outer, Segment};
+use evpulse_engine::packet::{
+    Discovery, Ends, Envelope, Flags, Form, Frame, Message, Outer, Segment,
+};
 use evpulse_engine::prober::{Egress, Wire};
 use evpulse_engine::{Hop, Location, Mac, Source, Time, Vni};
 
@@ -49,6 +51,13 @@ pub struct Backend {
     pub duplication: f32,
     /// Replies take up to this long, so they overtake each other.
     pub delay: Duration,
+    /// UDP ports that are closed although its listener is open.
+    pub closed_ports: BTreeSet<u16>,
+    /// It sends ICMP errors this far apart, with bursts of six, as Linux does.
+    pub error_spacing: Duration,
+    pub errors_paid_until: Time,
+    /// The share of errors that its global limit holds back.
+    pub errors_lost: f32,
 }
 
 impl Backend {
@@ -69,6 +78,10 @@ impl Backend {
             loss: 0.0,
             duplication: 0.0,
             delay: Duration::from_micros(200),
+            closed_ports: BTreeSet::new(),
+            error_spacing: Duration::from_secs(1),
+            errors_paid_until: Time::ZERO,
+            errors_lost: 0.0,
         }
     }
 }
@@ -95,6 +108,8 @@ pub struct Network {
     /// Every segment that the prober sent, with the place of its backend.
     pub sent: Vec<(Time, usize, Segment)>,
     pub questions: usize,
+    pub last_message: Option<Message>,
+    pub refusals: usize,
     made: u64,
 }
 
@@ -110,6 +125,8 @@ impl Network {
             arrivals: BTreeMap::new(),
             sent: Vec::new(),
             questions: 0,
+            last_message: None,
+            refusals: 0,
             made: 0,
         }
     }
@@ -148,6 +165,32 @@ impl Network {
             };
             self.schedule(self.now + Duration::from_micros(300), arrival);
         }
+    }
+
+    fn message(&mut self, probe: Message) {
+        self.last_message = Some(probe);
+        let place = self.place_of(probe.ends.to()).expect("a known backend");
+        let backend = &mut self.backends[place];
+        let closed =
+            backend.listener == Listener::Closed || backend.closed_ports.contains(&probe.to_port);
+        let form = match probe.form {
+            _ if backend.listener == Listener::Silent => return,
+            Form::EchoRequest => Form::EchoReply,
+            Form::Datagram if !closed || self.random.f32() < backend.errors_lost => return,
+            Form::Datagram if backend.errors_paid_until > self.now + backend.error_spacing * 5 => {
+                return;
+            }
+            Form::Datagram => {
+                backend.errors_paid_until =
+                    backend.errors_paid_until.max(self.now) + backend.error_spacing;
+                self.refusals += 1;
+                Form::Unreachable
+            }
+            other => panic!("the prober sent {other:?}"),
+        };
+        let arrival = carried(answer(probe, form).frame(), backend.hosts[0]);
+        let delay = Duration::from_micros(20) + backend.delay.mul_f32(self.random.f32());
+        self.schedule(self.now + delay, arrival);
     }
 
     /// `via` is the VTEP that direct mode chose; otherwise the bridge follows the route.
@@ -189,9 +232,28 @@ impl Network {
     }
 }
 
+pub fn answer(probe: Message, form: Form) -> Message {
+    Message {
+        from_mac: probe.to_mac,
+        to_mac: probe.from_mac,
+        ends: probe.ends.reversed(),
+        from_port: probe.to_port,
+        to_port: probe.from_port,
+        token: probe.token,
+        form,
+    }
+}
+
 /// A reply as it comes from `host`.
 pub fn arrival(place: usize, reply: Segment, host: u8) -> Arrival {
-    let (mut frame, at_nic) = (reply.frame(), host != 1);
+    Arrival {
+        answers: Some((place, reply)),
+        ..carried(reply.frame(), host)
+    }
+}
+
+pub fn carried(mut frame: Frame, host: u8) -> Arrival {
+    let at_nic = host != 1;
     if at_nic {
         frame.prepend_vxlan(VNI);
         frame.prepend_outer(&Outer {
@@ -204,7 +266,7 @@ pub fn arrival(place: usize, reply: Segment, host: u8) -> Arrival {
     Arrival {
         frame,
         at_nic,
-        answers: Some((place, reply)),
+        answers: None,
     }
 }
 
@@ -223,7 +285,10 @@ impl Wire for Network {
         match Discovery::parse(frame) {
             Some(Discovery::Question { mac, ends }) => self.question(mac, ends),
             Some(Discovery::Answer { .. }) => {}
-            None => self.segment(Segment::parse(frame).expect("a TCP segment").0, via),
+            None => match Segment::parse(frame) {
+                Some((segment, _)) => self.segment(segment, via),
+                None => self.message(Message::parse(frame).expect("a probe").0),
+            },
         }
         true
     }

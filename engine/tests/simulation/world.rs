@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, VecDeque};
 use std::time::Duration;
 
 use evpulse_engine::board::{BackendView, Board, Order, PoolSpec};
-use evpulse_engine::message::{Bulletin, Instance, Notice, Plan, Route, Stage, TenantPlan};
+use evpulse_engine::message::{Bulletin, Instance, Notice, Plan, Route, Stage, Tally, TenantPlan};
 use evpulse_engine::packet::Segment;
 use evpulse_engine::prober::{Prober, Setup};
 use evpulse_engine::selection::{Selection, Target};
@@ -32,6 +32,8 @@ pub struct World {
     pub board_frozen_until: Time,
     /// The rings drop every reply until then.
     pub overflowing_until: Time,
+    /// As of the last bulletin.
+    pub tally: Tally,
     losses: u64,
     plans: VecDeque<(Time, Plan)>,
     bulletins: VecDeque<(Time, Bulletin)>,
@@ -82,6 +84,7 @@ impl World {
             prober_frozen_until: Time::ZERO,
             board_frozen_until: Time::ZERO,
             overflowing_until: Time::ZERO,
+            tally: Tally::default(),
             losses: 0,
             plans: VecDeque::new(),
             bulletins: VecDeque::new(),
@@ -125,6 +128,7 @@ impl World {
             local: Some(vtep(1)),
             flood: Vteps::default(),
             trusted: Vteps::default(),
+            peers: None,
             filtered: true,
             impaired: false,
         };
@@ -237,6 +241,7 @@ impl World {
     fn control(&mut self, now: Time) {
         while let Some((_, bulletin)) = self.bulletins.pop_front_if(|bulletin| bulletin.0 <= now) {
             self.board.read(&bulletin, now);
+            self.tally = bulletin.tally;
             for notice in bulletin.notices {
                 if let Notice::Heard(vni, ip, mac) = notice {
                     self.board.heard(vni, ip, mac, &self.network, now);

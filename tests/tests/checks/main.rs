@@ -3,7 +3,9 @@
 mod advertisement;
 mod fabric;
 mod forgery;
+mod kinds;
 mod lifecycle;
+mod own_vtep;
 mod ownership;
 mod source;
 mod verdicts;

@@ -34,6 +34,7 @@ impl Uplinks {
             for (address, mac) in (!known).then(backends).into_iter().flatten() {
                 mac.map_or(Ok(()), |mac| filter.set_backend(vni, address, mac))?;
             }
+            filter.set_discovery(vni, wanted.is_own_vtep())?;
         }
         Ok(())
     }

@@ -173,10 +173,14 @@ impl Reply {
     }
 
     pub fn bytes(&self) -> Vec<u8> {
-        let inner = self.inner_frame();
+        self.around(&self.inner_frame())
+    }
+
+    /// Any Ethernet frame, in this reply's tunnel.
+    pub fn around(&self, inner: &[u8]) -> Vec<u8> {
         let udp = [50000, self.udp_port, inner.len() as u16 + 16, 0].map(u16::to_be_bytes);
         let vxlan = [[self.vxlan_flags, 0, 0, 0], (self.vni << 8).to_be_bytes()];
-        let datagram = [udp.as_flattened(), vxlan.as_flattened(), &inner].concat();
+        let datagram = [udp.as_flattened(), vxlan.as_flattened(), inner].concat();
         let mut frame = vec![2, 0, 0, 0, 0, 1, 2, 0, 0, 0, 0, 2];
         if let Some(vlan) = self.vlan {
             frame.extend([0x8100, vlan].map(u16::to_be_bytes).as_flattened());

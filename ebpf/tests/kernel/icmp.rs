@@ -1,0 +1,217 @@
+//! What the filter does with the replies to UDP and ICMP checks, and with ARP and ND.
+
+use std::net::IpAddr;
+
+use evpulse_ebpf::DropReason;
+use evpulse_engine::packet::{Discovery, Ends, Form, Message};
+use evpulse_engine::{Family, Mac, PROBE_PORTS, Source};
+
+use crate::support::frame::{BACKEND_MAC, Reply, SOURCE, UDP_PORT, VNI, backend};
+use crate::support::rig::Rig;
+use crate::support::rig::Verdict::{self, Drop, Pass, Redirect};
+
+/// Runs `test` in all four pairings, with the way from the backend to the source and a judge of
+/// inner frames.
+fn in_every_pairing(rig: &Rig, test: impl Fn(Ends, &dyn Fn(&[u8]) -> Verdict)) {
+    for (outer, inner) in Family::BOTH
+        .into_iter()
+        .flat_map(|it| Family::BOTH.map(|other| (it, other)))
+    {
+        let tunnel = Reply::new(outer, inner).with(|reply| reply.vlan = Some(100));
+        let ends = Ends::new(tunnel.inner.from, tunnel.inner.to).unwrap();
+        test(ends, &|frame| rig.judge_bytes(&tunnel.around(frame)));
+    }
+}
+
+fn message(ends: Ends, form: Form) -> Message {
+    Message {
+        from_mac: BACKEND_MAC,
+        to_mac: SOURCE.mac,
+        ends,
+        from_port: backend(Family::of(ends.from())).port(),
+        to_port: *PROBE_PORTS.start(),
+        token: 0x1234_5678,
+        form,
+    }
+}
+
+fn next_to(ip: IpAddr) -> IpAddr {
+    match ip {
+        IpAddr::V4(ip) => IpAddr::V4((ip.to_bits() ^ 1).into()),
+        // It is in the same solicited-node group.
+        IpAddr::V6(ip) => IpAddr::V6((ip.to_bits() ^ 1 << 40).into()),
+    }
+}
+
+/// Where the ICMP header starts.
+fn icmp_offset(ends: Ends) -> usize {
+    if ends.to().is_ipv4() { 34 } else { 54 }
+}
+
+#[test]
+fn echo_replies_and_refusals_get_the_checks_that_tcp_gets() {
+    in_every_pairing(&Rig::new(), |ends, judge| {
+        for good in [Form::EchoReply, Form::Unreachable].map(|form| message(ends, form)) {
+            assert_eq!(judge(&good.frame()), Redirect);
+            let between = |from, to| Message {
+                ends: Ends::new(from, to).unwrap(),
+                ..good
+            };
+            for (wrong, reason) in [
+                (
+                    Message {
+                        from_mac: Mac([2; 6]),
+                        ..good
+                    },
+                    DropReason::BackendMac,
+                ),
+                (
+                    Message {
+                        from_port: 1,
+                        ..good
+                    },
+                    DropReason::UnknownBackend,
+                ),
+                (
+                    Message {
+                        to_port: good.to_port - 1,
+                        ..good
+                    },
+                    DropReason::SourcePort,
+                ),
+                (
+                    between(next_to(ends.from()), ends.to()),
+                    DropReason::UnknownBackend,
+                ),
+                (
+                    between(ends.from(), next_to(ends.to())),
+                    DropReason::SourceAddress,
+                ),
+            ] {
+                assert_eq!(judge(&wrong.frame()), Drop(reason), "{wrong:?}");
+            }
+            let frame = good.frame();
+            for at in icmp_offset(ends) + 1..frame.len() {
+                let mut damaged = frame.to_vec();
+                damaged[at] ^= 0x80;
+                // Damage to the quote's version or protocol makes it about something else.
+                let in_quote = at.wrapping_sub(icmp_offset(ends) + 8);
+                let telling = if ends.to().is_ipv4() {
+                    &[0, 9][..]
+                } else {
+                    &[6]
+                };
+                let expected = match good.form == Form::Unreachable && telling.contains(&in_quote) {
+                    true => Pass,
+                    false => Drop(DropReason::IcmpChecksum),
+                };
+                assert_eq!(judge(&damaged), expected, "byte {at} of {good:?}");
+            }
+            for length in 14..frame.len() {
+                assert_ne!(judge(&frame[..length]), Redirect, "{length} bytes");
+            }
+            assert_eq!(
+                judge(&[&frame[..], &[0; 200]].concat()),
+                Drop(DropReason::Oversized)
+            );
+        }
+    });
+}
+
+#[test]
+fn other_icmp_and_datagrams_for_the_source_pass() {
+    in_every_pairing(&Rig::new(), |ends, judge| {
+        assert_eq!(judge(&message(ends, Form::Datagram).frame()), Pass);
+        let ours = if ends.to().is_ipv4() {
+            [0, 3]
+        } else {
+            [129, 1]
+        };
+        let mut frame = message(ends, Form::Unreachable).frame().to_vec();
+        for kind in (0..=u8::MAX).filter(|kind| !ours.contains(kind)) {
+            frame[icmp_offset(ends)] = kind;
+            assert_eq!(judge(&frame), Pass, "type {kind}");
+        }
+    });
+}
+
+#[test]
+fn arp_and_nd_are_taken_only_on_request_and_only_for_the_source() {
+    let mut rig = Rig::new();
+    let expect = |rig: &Rig, verdict: Verdict| {
+        in_every_pairing(rig, |ends, judge| {
+            let mac = BACKEND_MAC;
+            let answer = |to| Discovery::Answer { mac, ends, to }.frame();
+            assert_eq!(judge(&Discovery::Question { mac, ends }.frame()), verdict);
+            assert_eq!(judge(&answer(SOURCE.mac)), verdict);
+            assert_eq!(judge(&answer(Mac([2; 6]))), Pass);
+            let other = Ends::new(ends.from(), next_to(ends.to())).unwrap();
+            assert_eq!(
+                judge(&Discovery::Question { mac, ends: other }.frame()),
+                Pass
+            );
+            // A group's MAC admits nothing else, and the source's own admits what it did.
+            let reply = message(ends, Form::EchoReply);
+            assert_eq!(
+                judge(
+                    &Message {
+                        to_mac: Mac::BROADCAST,
+                        ..reply
+                    }
+                    .frame()
+                ),
+                Pass
+            );
+            assert_eq!(judge(&reply.frame()), Redirect);
+        });
+    };
+    expect(&rig, Pass);
+    rig.filter.set_discovery(VNI, true).unwrap();
+    expect(&rig, Redirect);
+    rig.filter.set_discovery(VNI, false).unwrap();
+    expect(&rig, Pass);
+
+    rig.filter.set_discovery(VNI, true).unwrap();
+    let questions_pass = |rig: &Rig| {
+        in_every_pairing(rig, |ends, judge| {
+            let mac = BACKEND_MAC;
+            assert_eq!(judge(&Discovery::Question { mac, ends }.frame()), Pass);
+        });
+    };
+    let moved = Source {
+        ipv4: None,
+        ipv6: "fd00:1::1:251".parse().ok(),
+        ..SOURCE
+    };
+    rig.filter
+        .set_source(VNI, UDP_PORT, &moved, u32::MAX)
+        .unwrap();
+    questions_pass(&rig);
+    rig.filter
+        .set_source(VNI, UDP_PORT, &SOURCE, u32::MAX)
+        .unwrap();
+    expect(&rig, Redirect);
+    rig.filter.remove_source(VNI).unwrap();
+    questions_pass(&rig);
+}
+
+#[test]
+fn many_questions_leave_the_allowance_for_replies_alone() {
+    let mut rig = Rig::new();
+    rig.filter.set_source(VNI, UDP_PORT, &SOURCE, 1).unwrap();
+    rig.filter.set_discovery(VNI, true).unwrap();
+    let reply = Reply::new(Family::V4, Family::V4);
+    let ends = Ends::new(reply.inner.from, reply.inner.to).unwrap();
+    let question = reply.around(
+        &Discovery::Question {
+            mac: BACKEND_MAC,
+            ends,
+        }
+        .frame(),
+    );
+    let taken = (0..2000)
+        .filter(|_| rig.judge_bytes(&question) == Redirect)
+        .count();
+    assert!((1024..1200).contains(&taken), "{taken}");
+    rig.expect(&reply, Redirect);
+}

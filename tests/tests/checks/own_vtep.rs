@@ -1,0 +1,105 @@
+//! A host whose kernel VXLAN device only holds the routes, as where Open vSwitch carries the traffic.
+
+use std::net::{Ipv6Addr, UdpSocket};
+
+use anyhow::{Result, ensure};
+use evpulse_lab::{Daemon, Lab, PATIENCE, Routing, SOURCE_IPS, SOURCE_MAC, VNI, wait_for};
+use evpulse_tests::{DaemonExt, QUICK, addresses, config_with};
+
+use crate::with_xdp_mode;
+
+/// A lab whose hv1 has its VXLAN device on a port that no other host uses.
+fn lab_with_false_port() -> Result<Lab> {
+    let lab = Lab::builder()
+        .routing(Routing::from_env()?.or_frr())
+        .build()?;
+    let host = lab.host(1);
+    let (vxlan, bridge, vtep) = (host.vxlan(VNI), host.bridge(VNI), host.vtep());
+    host.netns().ip(&format!(
+        "link delete {vxlan}
+         link add {vxlan} master {bridge} type vxlan id {VNI} local {vtep} dstport 60100 nolearning
+         link set {vxlan} type bridge_slave learning off neigh_suppress on
+         link set {vxlan} up"
+    ))?;
+    lab.wait_converged(VNI)?;
+    Ok(lab)
+}
+
+#[test]
+fn direct_mode_needs_no_traffic_from_the_kernels_vxlan_device() -> Result<()> {
+    let lab = lab_with_false_port()?;
+    // Otherwise the other hosts would answer in evpulse's place.
+    for host in &lab.hosts()[1..] {
+        let flood = format!("link set dev {} neigh_suppress off", host.vxlan(VNI));
+        host.netns().bridge(&flood)?;
+    }
+    let routed = lab.add_backend(2, 12)?;
+    let silent = lab.backend(3, 13).silent().start()?;
+    let web = addresses(&[&routed, &silent], 80);
+    let config = config_with("send = \"direct\"\nudp_port = 4789", &web, QUICK);
+
+    let mut daemon = Daemon::new(lab.host(1).netns(), &with_xdp_mode("off", &config))?;
+    daemon.start(&[])?;
+    daemon.wait_source("waiting", "replies need the XDP filter")?;
+    daemon.stop()?;
+
+    // A holder that no route names is found by asking, in each family.
+    let holder = lab.backend(4, 14).silent().start()?;
+    let interface = holder.interface();
+    daemon.write_config(&config)?;
+    for (ip, rest) in SOURCE_IPS.into_iter().zip(["16", "64 nodad"]) {
+        holder
+            .netns()
+            .ip(&format!("address add {ip}/{rest} dev {interface}"))?;
+        daemon.start(&[])?;
+        daemon.wait_source("conflict", &format!("{ip} belongs to {}", holder.mac()))?;
+        daemon.stop()?;
+        holder
+            .netns()
+            .ip(&format!("address flush to {ip} dev {interface}"))?;
+    }
+    holder.remove()?;
+
+    // Neither backend can reply before it has resolved the source, and one must be resolved too.
+    daemon.start(&[])?;
+    daemon.wait_backends(&web, "up", "ok")?;
+    daemon.wait_main_path()?;
+
+    let (station, interface) = (routed.netns(), routed.interface());
+    for ip in SOURCE_IPS {
+        // From nothing it asks everyone, and to confirm an entry it asks the source alone.
+        let confirm = format!("replace {ip} lladdr {SOURCE_MAC} dev {interface} nud probe");
+        for start in [format!("flush to {ip}"), confirm] {
+            station.ip(&format!("neighbour {start}"))?;
+            station.enter(|| {
+                Ok(UdpSocket::bind((Ipv6Addr::UNSPECIFIED, 0))?.send_to(b"", (ip, 9))?)
+            })?;
+            wait_for(&format!("{ip} to be resolved"), PATIENCE, || {
+                let row = station.ip(&format!("neighbour show to {ip}"))?;
+                ensure!(
+                    row.contains(&format!("{SOURCE_MAC} REACHABLE")),
+                    "it has {row}"
+                );
+                Ok(())
+            })?;
+        }
+    }
+
+    routed.stop(web[0])?;
+    daemon.wait_backend(web[0], "down", "refused")?;
+    daemon.ensure_always_up(&web[1..])?;
+
+    let ip = SOURCE_IPS[1];
+    station.sysctl(&[(&format!("ipv6/conf/{interface}/dad_transmits"), "30")])?;
+    station.ip(&format!("address add {ip}/64 dev {interface}"))?;
+    wait_for("DAD to fail", PATIENCE, || {
+        let row = station.ip(&format!("address show to {ip}"))?;
+        ensure!(row.contains("dadfailed"), "it has {row}");
+        Ok(())
+    })?;
+
+    let vxlan = lab.host(1).vxlan(VNI);
+    let counter = format!("cat /sys/class/net/{vxlan}/statistics/rx_packets");
+    assert_eq!(lab.host(1).netns().run(&counter)?.trim(), "0");
+    Ok(())
+}
