@@ -30,7 +30,7 @@ test: deps ## Run all tests; ARGS=word runs those with the word in their name
 	cargo build --locked --workspace --bins --tests
 	cargo test $(AS_ROOT) --locked --workspace --no-fail-fast -- --test-threads $(JOBS) $(ARGS)
 
-matrix: deps ## Test with FRR 10, and on Linux 6.1 under QEMU; ARGS=part runs one part
+matrix: deps ## Test with FRR 10 and OVN, and on Linux 6.1 under QEMU; ARGS=part runs one part
 	scripts/matrix $(ARGS)
 
 lint: deps ## Run rustfmt, clippy and shellcheck, and clang with -Wall -Werror
