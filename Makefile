@@ -13,7 +13,7 @@ LAB := $(AS_ROOT) --quiet --locked --bin evpulse-lab
 SCRIPTS = $(shell grep -rlE --exclude='*.rs' --exclude='*.md' '^.(!.*[/ ]| shellcheck shell=)(ba)?sh$$' \
 	.ci $(filter-out target fuzz,$(wildcard *)))
 
-.PHONY: help deps demo test matrix lint fuzz bench deb test-install
+.PHONY: help deps demo test matrix lint fuzz bench soak deb test-install
 .NOTPARALLEL:
 
 help: ## List these targets
@@ -45,6 +45,10 @@ fuzz: deps ## Fuzz each parser for ten minutes, with cargo-fuzz; ARGS=config fuz
 bench: deps ## Measure a release build beside HAProxy; ARGS=--help lists the options
 	cargo build --locked --workspace --bins --release
 	@cargo run $(LAB) --release -- bench $(ARGS)
+
+soak: deps ## Judge a release build for 30 minutes under faults; ARGS=--help lists the options
+	cargo build --locked --workspace --bins --release
+	@cargo run $(LAB) --release -- soak $(ARGS)
 
 deb: deps ## Build a Debian package in target/debian
 	cargo build --locked --release --bin evpulse

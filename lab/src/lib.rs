@@ -34,6 +34,7 @@ mod pair;
 pub mod plan;
 mod process;
 mod routing;
+pub mod soak;
 mod status;
 mod underlay;
 mod wait;

@@ -20,9 +20,9 @@ const HEADER: usize = 16;
 
 // From linux/rtnetlink.h and linux/neighbour.h.
 const NEIGHBOUR_GROUP: u32 = 3;
-const DELETE_NEIGHBOUR: u16 = 29;
-const NEIGHBOUR_HEADER: usize = 12;
-const LINK_ADDRESS: u16 = 2;
+pub const DELETE_NEIGHBOUR: u16 = 29;
+pub const NEIGHBOUR_HEADER: usize = 12;
+pub const LINK_ADDRESS: u16 = 2;
 
 // From linux/netfilter/nfnetlink.h and nf_tables.h.
 const NFTABLES_GROUP: u32 = 7;
@@ -35,10 +35,10 @@ const SET_NAME: &[u16] = &[2];
 const ELEMENT_KEY: &[u16] = &[3, 1, 1, 1];
 const ELEMENT_DATA: &[u16] = &[3, 1, 2, 1];
 
-struct Event {
-    at: Instant,
-    kind: u16,
-    body: Vec<u8>,
+pub struct Event {
+    pub at: Instant,
+    pub kind: u16,
+    pub body: Vec<u8>,
 }
 
 /// A subscription. A thread that waits for no other reads it, so the times are good.
@@ -69,6 +69,12 @@ impl Events {
     /// When the next nftables transaction took effect.
     pub fn commit(&self) -> Result<Instant> {
         self.first(|event| event.kind == COMMIT)
+    }
+
+    /// Takes the events that have come so far.
+    pub fn pending(&self) -> Result<Vec<Event>> {
+        let events: Result<_, _> = self.queue.try_iter().collect();
+        events.context("netlink events were lost")
     }
 
     fn first(&self, wanted: impl Fn(&Event) -> bool) -> Result<Instant> {
@@ -138,8 +144,8 @@ impl Selection {
 
     /// Takes in all that has happened so far.
     pub fn catch_up(&mut self) -> Result<()> {
-        while let Ok(event) = self.events.queue.try_recv() {
-            self.apply(&event?);
+        for event in self.events.pending()? {
+            self.apply(&event);
         }
         Ok(())
     }
@@ -197,7 +203,7 @@ fn split(mut bytes: &[u8], at: Instant) -> impl Iterator<Item = Event> {
 }
 
 /// The value at the end of a path through nested attributes.
-fn find<'a>(mut attributes: &'a [u8], path: &[u16]) -> Option<&'a [u8]> {
+pub fn find<'a>(mut attributes: &'a [u8], path: &[u16]) -> Option<&'a [u8]> {
     const FLAGS: u16 = 0xc000;
     let Some((&wanted, rest)) = path.split_first() else {
         return Some(attributes);

@@ -27,11 +27,11 @@ pub const MOST_BACKENDS: u32 = 1 << 14;
 const NETWORK: Ipv4Addr = Ipv4Addr::new(198, 18, 64, 0);
 const STACK_MAC: Mac = Mac([2, 0xfa, 0, 0, 0, 0]);
 /// The port of a host's bridge that its backends are behind.
-const PORT: &str = "farm";
+pub const PORT: &str = "farm";
 
 /// A backend, by its number.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub struct Member(u32);
+pub struct Member(pub u32);
 
 impl Member {
     pub fn ip(self) -> Ipv4Addr {
@@ -73,6 +73,8 @@ pub struct Counts {
 
 pub struct Farm {
     size: u32,
+    /// The namespace with the TCP stack of each of [`HOMES`].
+    pub stacks: Vec<Netns>,
     programs: Ebpf,
     responder: Option<XdpLinkId>,
     /// The thread that serves them ends when they are gone.
@@ -89,7 +91,7 @@ impl Farm {
             bpf::program::<Xdp>(&mut programs, name)?.load()?;
         }
 
-        let mut listeners = Vec::new();
+        let (mut listeners, mut stacks) = (Vec::new(), Vec::new());
         for home in HOMES {
             let (host, stack) = (lab.host(home), add_stack(lab, home)?);
             attach(&mut programs, "arrive", &stack, "eth0")?;
@@ -107,9 +109,11 @@ impl Farm {
                 format!("neighbour add {ip} lladdr {mac} dev {bridge} nud permanent\n")
             };
             (host.netns()).ip(&members().map(neighbour).collect::<String>())?;
+            stacks.push(stack);
         }
         let farm = Self {
             size,
+            stacks,
             programs,
             responder: None,
             _listeners: serve(listeners)?,

@@ -5,9 +5,9 @@
 mod bpf;
 mod checker;
 mod cores;
-mod events;
+pub(crate) mod events;
 mod evpulse;
-mod farm;
+pub(crate) mod farm;
 mod haproxy;
 mod meter;
 mod plot;
@@ -34,7 +34,7 @@ use self::suites::Suite;
 use crate::{Lab, Routing, VNI, evpulse_binary, process};
 
 /// The host that checks.
-const CHECKER: u8 = 1;
+pub(crate) const CHECKER: u8 = 1;
 
 #[derive(Args)]
 pub struct Options {

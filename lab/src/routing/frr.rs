@@ -6,11 +6,15 @@ use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::Mutex;
 
 use anyhow::{Context, Result, ensure};
+use rustix::process::Signal;
 use serde_json::Value;
 
 use super::{AS_NUMBER, MacRoute, Node, Router, Routing};
+use crate::lock;
+use crate::netns::Netns;
 use crate::plan::{self, Family, HOSTS};
 use crate::process::{self, Process};
 use crate::underlay::{MOST_UPLINKS, Uplink};
@@ -33,7 +37,14 @@ pub(super) struct Frr {
     dir: PathBuf,
     programs: PathBuf,
     share: PathBuf,
-    daemons: Vec<Process>,
+    netns: Netns,
+    daemons: Mutex<Vec<Running>>,
+}
+
+struct Running {
+    name: &'static str,
+    command: Command,
+    process: Process,
 }
 
 impl Frr {
@@ -47,11 +58,12 @@ impl Frr {
         )
         .context("is FRR installed? scripts/install-deps installs it")?;
         let (programs, share) = folders(node.options.routing)?;
-        let mut frr = Self {
+        let frr = Self {
             dir,
             programs,
             share,
-            daemons: Vec::new(),
+            netns: node.netns.clone(),
+            daemons: Mutex::default(),
         };
         let mut zebra_config = "";
         if frr.programs.join("mgmtd").exists() {
@@ -70,11 +82,10 @@ impl Frr {
         Ok(frr)
     }
 
-    /// Starts a daemon and waits until it answers, since the next one connects to it.
     fn start_daemon(
-        &mut self,
+        &self,
         node: &Node<'_>,
-        name: &str,
+        name: &'static str,
         args: &[&str],
         config: &str,
     ) -> Result<()> {
@@ -98,9 +109,13 @@ impl Frr {
             .arg(self.dir.join(format!("{name}.pid")));
         command.arg("--socket").arg(self.dir.join("zserv.api"));
         command.arg("--vty_socket").arg(&self.dir).args(args);
-        let mut daemon = node.netns.spawn(name, &mut command)?;
+        self.launch(name, command)
+    }
 
-        let role = node.netns.role();
+    /// Starts a daemon and waits until it answers, since the next one connects to it.
+    fn launch(&self, name: &'static str, mut command: Command) -> Result<()> {
+        let mut daemon = self.netns.spawn(name, &mut command)?;
+        let role = self.netns.role();
         let exit = wait_for(
             &format!("{name} to start on {role}"),
             PATIENCE,
@@ -110,7 +125,11 @@ impl Frr {
             },
         )?;
         ensure!(exit.is_none(), "{name} ended on {role}: {}", daemon.log());
-        self.daemons.push(daemon);
+        lock(&self.daemons).push(Running {
+            name,
+            command,
+            process: daemon,
+        });
         Ok(())
     }
 
@@ -153,7 +172,15 @@ impl Router for Frr {
     }
 
     fn pause(&self, on: bool) -> Result<()> {
-        self.daemons.iter().try_for_each(|daemon| daemon.pause(on))
+        (lock(&self.daemons).iter()).try_for_each(|daemon| daemon.process.pause(on))
+    }
+
+    fn restart(&self) -> Result<()> {
+        let mut daemons = std::mem::take(&mut *lock(&self.daemons));
+        for daemon in daemons.iter_mut().rev() {
+            daemon.process.end(Signal::TERM)?;
+        }
+        (daemons.into_iter()).try_for_each(|daemon| self.launch(daemon.name, daemon.command))
     }
 
     fn command(&self, lines: &str) -> Result<String> {

@@ -41,6 +41,11 @@ pub trait Router: Send + Sync {
     /// Freezes it, or lets it go on.
     fn pause(&self, on: bool) -> Result<()>;
 
+    /// Stops it with SIGTERM and starts it again. BGP catches up in its own time.
+    fn restart(&self) -> Result<()> {
+        bail!("the lab can restart only FRR")
+    }
+
     /// Makes the VXLAN device `name` on `bridge`, if it must be the one to do so; says if it did.
     fn make_vxlan(&self, _name: &str, _bridge: &str, _vni: u32) -> Result<bool> {
         Ok(false)

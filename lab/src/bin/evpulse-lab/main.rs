@@ -9,7 +9,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{Args, Parser, Subcommand};
-use evpulse_lab::bench;
+use evpulse_lab::{bench, soak};
 
 /// A four-host BGP EVPN fabric in network namespaces, to try evpulse on. Needs root.
 #[derive(Parser)]
@@ -39,6 +39,8 @@ enum Command {
     Down(Which),
     /// Measure evpulse beside HAProxy
     Bench(bench::Options),
+    /// Judge evpulse against the truth, under seeded faults
+    Soak(soak::Options),
 }
 
 #[derive(Args)]
@@ -68,6 +70,7 @@ fn run(command: Command) -> Result<()> {
         Command::Exec { lab, host, command } => explore::exec(&lab.name, &host, &command),
         Command::Down(lab) => explore::down(&lab.name),
         Command::Bench(options) => bench::run(options),
+        Command::Soak(options) => soak::run(&options),
     }
 }
 

@@ -1,0 +1,166 @@
+//! What evpulse holds when all is at rest, and whether that grows.
+
+use std::fmt;
+use std::fs;
+
+use anyhow::{Context, Result};
+
+use crate::{Daemon, Host};
+
+/// A process needs this many censuses for a trend, since it warms up during its first.
+const FEWEST: usize = 4;
+const MEMORY_NOISE_KIB: u64 = 1024;
+/// A probe's entry outlives its RST by 10 s, and is collected some time after that.
+const CONNTRACK_SECONDS: u64 = 75;
+
+#[derive(Clone, Copy)]
+struct Measure {
+    name: &'static str,
+    value: u64,
+    /// What it may rise by, and not have grown.
+    noise: u64,
+    /// It starts afresh with each process.
+    of_process: bool,
+}
+
+pub struct Census {
+    pid: u32,
+    measures: Vec<Measure>,
+}
+
+impl Census {
+    pub fn take(host: &Host, daemon: &Daemon) -> Result<Self> {
+        let (pid, netns) = (daemon.pid()?, host.netns());
+        let status = fs::read_to_string(format!("/proc/{pid}/status"))?;
+        let field = |name: &str| -> Result<u64> {
+            let line = status.lines().find_map(|line| line.strip_prefix(name));
+            let number = line.and_then(|line| line.split_whitespace().next());
+            Ok(number.with_context(|| format!("no {name}"))?.parse()?)
+        };
+        let descriptors = fs::read_dir(format!("/proc/{pid}/fd"))?;
+        let descriptors = descriptors.filter_map(|entry| fs::read_link(entry.ok()?.path()).ok());
+        let descriptors: Vec<_> = descriptors.collect();
+        let bpf = (descriptors.iter()).filter(|it| it.to_string_lossy().contains(":bpf"));
+        // The routing daemon's rows are its own business.
+        let rows = |script: &str| -> Result<u64> {
+            let text = netns.run(script)?;
+            Ok(text
+                .lines()
+                .filter(|it| !it.contains("extern_learn"))
+                .count() as u64)
+        };
+        let conntrack = netns.run("cat /proc/sys/net/netfilter/nf_conntrack_count")?;
+        let monitors = daemon.status()?.backends().count() as u64;
+        let neighbours = format!(
+            "ip neighbour show dev {} nud permanent",
+            host.bridge(crate::VNI)
+        );
+
+        let of_process = [
+            ("Memory, KiB", field("RssAnon:")?, MEMORY_NOISE_KIB),
+            ("Threads", field("Threads:")?, 0),
+            ("Descriptors", descriptors.len() as u64, 0),
+            ("BPF objects", bpf.count() as u64, 0),
+        ];
+        let of_host = [
+            ("Links", rows("ip -oneline link")?, 0),
+            ("FDB rows", rows("bridge fdb")?, 0),
+            ("Neighbours", rows(&neighbours)?, 0),
+            ("Lines of nftables", rows("nft list ruleset")?, 0),
+            (
+                "Conntrack entries",
+                conntrack.trim().parse()?,
+                CONNTRACK_SECONDS * monitors,
+            ),
+            (
+                "Run files",
+                fs::read_dir(daemon.run_dir())?.count() as u64,
+                1,
+            ),
+        ];
+        let kinds =
+            (of_process.map(|it| (it, true)).into_iter()).chain(of_host.map(|it| (it, false)));
+        let measures = kinds.map(|((name, value, noise), of_process)| Measure {
+            name,
+            value,
+            noise,
+            of_process,
+        });
+        let measures = measures.collect();
+        Ok(Self { pid, measures })
+    }
+}
+
+impl fmt::Display for Census {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let values: Vec<_> = self.measures.iter().map(|it| it.value).collect();
+        write!(f, "process {} holds {values:?}", self.pid)
+    }
+}
+
+pub struct Trend {
+    pub name: &'static str,
+    pub first: u64,
+    pub most: u64,
+    pub last: u64,
+    /// `None` if the run was too short to tell.
+    pub grew: Option<bool>,
+}
+
+/// A measure has grown if all its last quarter is above all its first half.
+pub fn trends(censuses: &[Census]) -> Vec<Trend> {
+    let Some(newest) = censuses.last() else {
+        return Vec::new();
+    };
+    let trend = |(index, measure): (usize, &Measure)| {
+        let counts = |census: &&Census| !measure.of_process || census.pid == newest.pid;
+        let counted = censuses.iter().filter(counts);
+        let values: Vec<_> = counted.map(|it| it.measures[index].value).collect();
+        let count = values.len();
+        let early = values[..count / 2].iter().max();
+        let late = values[count - count.div_ceil(4)..].iter().min();
+        let enough = !measure.of_process || count >= FEWEST;
+        Trend {
+            name: measure.name,
+            first: values[0],
+            most: values.iter().copied().fold(0, u64::max),
+            last: measure.value,
+            grew: (early.zip(late).filter(|_| enough)).map(|(a, b)| *b > a + measure.noise),
+        }
+    };
+    newest.measures.iter().enumerate().map(trend).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn grew(of_process: bool, series: &[(u32, u64)]) -> Option<bool> {
+        let census = |&(pid, value)| Census {
+            pid,
+            measures: vec![Measure {
+                name: "",
+                value,
+                noise: 2,
+                of_process,
+            }],
+        };
+        trends(&series.iter().map(census).collect::<Vec<_>>())[0].grew
+    }
+
+    #[test]
+    fn a_leak_is_growth_and_warming_up_or_a_spike_is_not() {
+        let one = |values: [u64; 8]| grew(true, &values.map(|value| (1, value)));
+        assert_eq!(one([10, 11, 12, 13, 14, 15, 16, 17]), Some(true));
+        assert_eq!(one([10, 20, 30, 30, 31, 30, 32, 32]), Some(false));
+        assert_eq!(one([10, 10, 10, 10, 10, 10, 10, 90]), Some(false));
+    }
+
+    #[test]
+    fn a_restart_hides_no_leak_in_the_kernel_or_in_the_last_process() {
+        assert_eq!(grew(false, &[(1, 10), (2, 13)]), Some(true));
+        assert_eq!(grew(true, &[(1, 10), (2, 13)]), None);
+        let series = [(1, 90), (2, 10), (2, 12), (2, 14), (2, 16)];
+        assert_eq!(grew(true, &series), Some(true));
+    }
+}

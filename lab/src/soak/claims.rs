@@ -1,0 +1,162 @@
+//! What evpulse says, from its stream of events, at the times that it gives.
+
+use std::collections::HashMap;
+use std::io::{BufRead, BufReader, Write};
+use std::os::unix::net::UnixStream;
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::time::{Duration, Instant, SystemTime};
+
+use anyhow::{Context, Result, ensure};
+use serde::Deserialize;
+
+use super::herd;
+use super::referee::{Claim, Entry};
+use super::truth::Fact;
+use crate::{BackendStatus, Daemon, PATIENCE, PoolStatus, Status, TenantStatus};
+
+#[derive(Deserialize)]
+struct Event {
+    time_ms: u64,
+    #[serde(flatten)]
+    news: News,
+}
+
+#[derive(Deserialize)]
+#[serde(tag = "type", rename_all = "kebab-case")]
+enum News {
+    Snapshot {
+        status: Status,
+    },
+    Lagged,
+    Tenant {
+        tenant: TenantStatus,
+    },
+    PoolDefined {
+        pool: PoolStatus,
+    },
+    Backend {
+        backend: BackendStatus,
+    },
+    #[serde(other)]
+    Other,
+}
+
+/// The events of one run of the daemon, each with the entries that it makes.
+pub struct Claims {
+    events: Receiver<Result<(Instant, Vec<Entry>)>>,
+    /// The time of the last event that was taken.
+    pub heard: Instant,
+}
+
+impl Claims {
+    pub fn follow(daemon: &Daemon) -> Result<Self> {
+        let mut socket = UnixStream::connect(daemon.run_dir().join("api.sock"))?;
+        socket.set_read_timeout(Some(PATIENCE))?;
+        // HTTP/1.0 has no chunks.
+        socket.write_all(b"GET /v1/events HTTP/1.0\r\n\r\n")?;
+        let (sender, events) = mpsc::channel();
+        std::thread::spawn(move || {
+            let end = Reader::default().read(socket, &sender);
+            end.map_err(|error| drop(sender.send(Err(error))))
+        });
+        let heard = Instant::now();
+        Ok(Self { events, heard })
+    }
+
+    /// Adds to `log` what has come so far. That the stream has ended is an error.
+    pub fn take(&mut self, log: &mut Vec<(Instant, Entry)>) -> Result<()> {
+        for event in self.events.try_iter() {
+            let (at, entries) = event.context("evpulse's events broke off")?;
+            self.heard = at;
+            log.extend(entries.into_iter().map(|entry| (at, entry)));
+        }
+        Ok(())
+    }
+}
+
+#[derive(Default)]
+struct Reader {
+    pools: HashMap<String, Vec<usize>>,
+    entries: Vec<Entry>,
+}
+
+impl Reader {
+    fn read(
+        mut self,
+        socket: UnixStream,
+        sender: &Sender<Result<(Instant, Vec<Entry>)>>,
+    ) -> Result<()> {
+        let mut lines = BufReader::new(socket).lines();
+        let mut next = || anyhow::Ok(lines.next().context("it hung up")??);
+        let head = next()?;
+        ensure!(head.contains(" 200 "), "it answered {head}");
+        let mut last = Instant::now();
+        while !next()?.is_empty() {}
+        loop {
+            let Event { time_ms, news } = serde_json::from_str(&next()?)?;
+            // What was missed began right after the last event.
+            if !matches!(news, News::Lagged) {
+                last = last.max(instant(time_ms));
+            }
+            self.note(news)?;
+            sender.send(Ok((last, std::mem::take(&mut self.entries))))?;
+        }
+    }
+
+    fn note(&mut self, news: News) -> Result<()> {
+        match news {
+            News::Snapshot { status } => {
+                status.tenants.iter().for_each(|it| self.tenant(it));
+                status.pools.iter().try_for_each(|it| self.pool(it))?;
+            }
+            News::Lagged => {
+                let all = self.pools.values().flatten();
+                (self.entries).extend(all.map(|&id| Entry::Claim(id, Claim::Nothing)));
+            }
+            News::Tenant { tenant } => self.tenant(&tenant),
+            News::PoolDefined { pool } => self.pool(&pool)?,
+            News::Backend { backend } => drop(self.backend(&backend)?),
+            News::Other => {}
+        }
+        Ok(())
+    }
+
+    /// A source that is lost later excuses nothing.
+    fn tenant(&mut self, tenant: &TenantStatus) {
+        if tenant.source == "advertised" {
+            self.entries.push(Entry::Fact(Fact::Started(true)));
+        }
+    }
+
+    fn pool(&mut self, pool: &PoolStatus) -> Result<()> {
+        let ids = pool.backends.iter().map(|backend| self.backend(backend));
+        let ids = ids.collect::<Result<Vec<_>>>()?;
+        let old = self.pools.insert(pool.name.clone(), ids.clone());
+        let gone = old.into_iter().flatten().filter(|id| !ids.contains(id));
+        (self.entries).extend(gone.map(|id| Entry::Claim(id, Claim::Nothing)));
+        Ok(())
+    }
+
+    fn backend(&mut self, backend: &BackendStatus) -> Result<usize> {
+        let id = herd::id_at(backend.address.ip()).context("it named a stranger")?;
+        let claim = if backend.state == "up" || backend.selected {
+            Claim::In
+        } else {
+            Claim::Out(backend.reason.clone())
+        };
+        self.entries.push(Entry::Claim(id, claim));
+        Ok(id)
+    }
+}
+
+/// The end of a millisecond since 1970.
+fn instant(time_ms: u64) -> Instant {
+    // Being preempted between the two clocks would shift the result.
+    let (now, wall) = loop {
+        let (now, wall) = (Instant::now(), SystemTime::UNIX_EPOCH.elapsed());
+        if now.elapsed() < Duration::from_micros(100) {
+            break (now, wall.unwrap_or_default());
+        }
+    };
+    now + Duration::from_millis(1) - wall.saturating_sub(Duration::from_millis(time_ms))
+}

@@ -1,0 +1,172 @@
+//! What is really so: the facts of the lab, and each backend's condition that follows from them.
+
+use std::ops::Range;
+
+use crate::bench::CHECKER;
+use crate::plan::HOSTS;
+
+/// What a backend does with a SYN.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Service {
+    Open,
+    Closed,
+    Silent,
+    /// Its host has withdrawn it, though a flooded frame still finds it.
+    Leaving,
+    /// The lab is in the middle of a change.
+    Changing,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Link {
+    Up,
+    Cut,
+    Changing,
+}
+
+/// The two rows that a MAC's route becomes in a host's FDB.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Row {
+    /// Whether the bridge sends it to the VXLAN device.
+    Bridge(bool),
+    /// The host to which the VXLAN device sends it.
+    Tunnel(Option<u8>),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fact {
+    /// A backend, its host, and what it does there.
+    Service(usize, u8, Service),
+    /// A row for a backend, on the checking host.
+    Route(usize, Row),
+    /// Whether the checking host knows a backend's MAC.
+    Neighbour(usize, bool),
+    /// A row for evpulse's source, on a host with backends.
+    Return(u8, Row),
+    Link(u8, Link),
+    /// Whether evpulse runs, and has advertised its source since it started.
+    Started(bool),
+    /// Whether the machine is keeping evpulse from running at all.
+    Starved(bool),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Condition {
+    Withdrawn,
+    Closed,
+    Silent,
+    /// Its route leads to the host that it has left.
+    Moved,
+    HostCut,
+    CheckerCut,
+    Healthy,
+    /// Any result may be right.
+    Unsettled,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Route {
+    bridged: bool,
+    host: Option<u8>,
+}
+
+impl Route {
+    fn set(&mut self, row: Row) {
+        match row {
+            Row::Bridge(bridged) => self.bridged = bridged,
+            Row::Tunnel(host) => self.host = host,
+        }
+    }
+
+    fn leads_to(self, host: u8) -> bool {
+        self.bridged && self.host == Some(host)
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Backend {
+    home: u8,
+    service: Service,
+    route: Route,
+    neighbour: bool,
+}
+
+pub struct Truth {
+    backends: Vec<Backend>,
+    /// By host number, as `links` is.
+    returns: [Route; HOSTS as usize + 1],
+    links: [Link; HOSTS as usize + 1],
+    started: bool,
+    starved: bool,
+}
+
+impl Truth {
+    pub fn new(backends: usize) -> Self {
+        let backend = Backend {
+            home: 0,
+            service: Service::Changing,
+            route: Route::default(),
+            neighbour: false,
+        };
+        Self {
+            backends: vec![backend; backends],
+            returns: Default::default(),
+            links: [Link::Up; _],
+            started: false,
+            starved: false,
+        }
+    }
+
+    /// Takes a fact in, and says which backends it may bear on.
+    pub fn learn(&mut self, fact: Fact) -> Range<usize> {
+        match fact {
+            Fact::Service(id, home, service) => {
+                (self.backends[id].home, self.backends[id].service) = (home, service);
+            }
+            Fact::Route(id, row) => self.backends[id].route.set(row),
+            Fact::Neighbour(id, known) => self.backends[id].neighbour = known,
+            Fact::Return(host, row) => self.returns[usize::from(host)].set(row),
+            Fact::Link(host, link) => self.links[usize::from(host)] = link,
+            Fact::Started(started) => self.started = started,
+            Fact::Starved(starved) => self.starved = starved,
+        }
+        match fact {
+            Fact::Service(id, ..) | Fact::Route(id, _) | Fact::Neighbour(id, _) => id..id + 1,
+            _ => 0..self.backends.len(),
+        }
+    }
+
+    pub fn condition(&self, id: usize) -> Condition {
+        let backend = self.backends[id];
+        let links = [CHECKER, backend.home].map(|host| self.links[usize::from(host)]);
+        match (backend.route.host, links, backend.service) {
+            _ if self.starved => Condition::Unsettled,
+            (None, ..) => Condition::Withdrawn,
+            (_, [Link::Cut, _], _) => Condition::CheckerCut,
+            (_, [Link::Changing, _], _) | (.., Service::Changing) => Condition::Unsettled,
+            (Some(host), ..) if host != backend.home => Condition::Moved,
+            (_, [_, Link::Cut], _) => Condition::HostCut,
+            (.., Service::Silent) => Condition::Silent,
+            // Without a route, replies are flooded, or lost if the flood list has gone too.
+            (_, [_, Link::Changing], _) => Condition::Unsettled,
+            _ if !self.returns[usize::from(backend.home)].leads_to(CHECKER) => Condition::Unsettled,
+            (.., Service::Closed) => Condition::Closed,
+            (.., Service::Open) if self.started && self.is_routed(id) => Condition::Healthy,
+            _ => Condition::Unsettled,
+        }
+    }
+
+    /// Whether the checking host's rows for a backend are as its host means them to be.
+    pub fn has_converged(&self, id: usize) -> bool {
+        let backend = self.backends[id];
+        match backend.service {
+            Service::Leaving => backend.route.host.is_none(),
+            _ => self.is_routed(id),
+        }
+    }
+
+    fn is_routed(&self, id: usize) -> bool {
+        let backend = self.backends[id];
+        backend.neighbour && backend.route.leads_to(backend.home)
+    }
+}
