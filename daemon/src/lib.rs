@@ -5,6 +5,7 @@ pub mod cli;
 pub mod clock;
 pub mod config;
 pub mod control;
+pub mod fleet;
 pub mod imports;
 pub mod logging;
 pub mod metrics;

@@ -32,6 +32,11 @@ pub struct Handover {
 impl Handover {
     const VERSION: u32 = 1;
 
+    /// The same for two daemons only if one has the other's lock, so that the other is dead.
+    pub fn installation(&self, run_dir: &RunDir) -> String {
+        format!("{}:{}", self.boot.trim(), run_dir.owner())
+    }
+
     fn new() -> Self {
         let wall = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         Self {

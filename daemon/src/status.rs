@@ -111,6 +111,76 @@ pub struct BackendStatus {
     pub transitions: u64,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub paths: Vec<PathStatus>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fleet: Option<FleetBackend>,
+}
+
+/// What the fleet says of a backend.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct FleetBackend {
+    pub state: State,
+    pub reason: FleetReason,
+    /// In shared outputs.
+    pub selected: bool,
+    /// By current observer.
+    pub votes: BTreeMap<String, State>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum FleetReason {
+    NoQuorum,
+    #[serde(untagged)]
+    Agreed(Reason),
+}
+
+/// The body of `GET /v1/fleet`. Unless this host is a `member`, it is what was last seen.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct FleetReport {
+    pub host: String,
+    pub member: bool,
+    pub hosts: Vec<FleetHost>,
+    /// The host that writes each shared output.
+    pub writers: BTreeMap<String, String>,
+    pub pools: usize,
+    pub backends: FleetTotals,
+    /// Keys that this host has sent to etcd.
+    pub writes: u64,
+    pub warnings: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct FleetHost {
+    pub name: String,
+    pub version: String,
+    pub tenants: BTreeMap<String, Part>,
+    /// The shared outputs that it could write.
+    pub outputs: Vec<String>,
+    /// Those that it observes, and their backends.
+    pub pools: usize,
+    pub backends: usize,
+}
+
+/// What a host does for the fleet in one tenant, from best to worst.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Part {
+    Observing,
+    /// Its source is not advertised.
+    Waiting,
+    /// It has lost most of the VTEPs, and abstains.
+    Isolated,
+}
+
+/// The backends of all the fleet's pools, by verdict.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct FleetTotals {
+    pub up: usize,
+    pub down: usize,
+    pub no_quorum: usize,
+    pub unchecked: usize,
+    /// Of all those, the ones that one observer calls up and another down.
+    pub disputed: usize,
 }
 
 /// A backend's health by way of one of its VTEPs.
@@ -165,7 +235,7 @@ macro_rules! display_as_serialized {
 
 pub(crate) use display_as_serialized;
 
-display_as_serialized!(SourceState, Receive, Serving);
+display_as_serialized!(SourceState, Receive, Serving, FleetReason, Part);
 
 mod vteps {
     use serde::{Deserialize, Deserializer, Serializer};

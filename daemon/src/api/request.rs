@@ -1,5 +1,6 @@
 //! What the API asks of control and of the editor, and how either refuses.
 
+use std::collections::HashSet;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
@@ -11,9 +12,11 @@ use tokio::sync::{broadcast, mpsc, oneshot};
 
 use super::bodies::{ErrorBody, Explanations, Health, Object, Outcome, ProbeLine};
 use super::events::Event;
+use crate::config::fleet::Definition;
 use crate::config::{BackendPattern, Config, ConfigErrors, Kind};
+use crate::fleet::Order;
 use crate::metrics::{Detail, Readings};
-use crate::status::Status;
+use crate::status::{FleetReport, Status};
 use crate::store::Drains;
 
 pub type Reply<T> = oneshot::Sender<Result<T, Failure>>;
@@ -28,10 +31,35 @@ pub enum Request {
     Probe(ProbeQuery, Reply<mpsc::Receiver<ProbeLine>>),
     Metrics(Detail, Reply<Readings>),
     Health(Reply<Health>),
+    Fleet(Reply<FleetReport>),
+    /// For the fleet's thread, which answers when etcd has.
+    Order(Order, Reply<Outcome>),
     /// From the editor: run this, and answer with its generation.
-    Configure(Arc<Config>, Drains, Reply<u64>),
+    Configure(Given, Reply<u64>),
     /// From the editor: why the config file is not the running one, or `None` if it is.
     Refusal(Option<String>),
+}
+
+/// What the editor gives control to run.
+#[derive(Debug)]
+pub struct Given {
+    pub config: Arc<Config>,
+    pub drains: Drains,
+    /// The pools of `config` that it has from the fleet.
+    pub borrowed: HashSet<String>,
+    /// Imported pools of tenants that this host lacks, for the fleet to check.
+    pub foreign: Vec<Definition>,
+}
+
+impl Given {
+    pub fn of(config: Arc<Config>) -> Self {
+        Self {
+            config,
+            drains: Drains::new(),
+            borrowed: HashSet::new(),
+            foreign: Vec::new(),
+        }
+    }
 }
 
 /// For the editor, which takes one at a time and may wait for the disk.

@@ -11,7 +11,7 @@ use axum::http::request::Parts;
 use axum::http::{HeaderMap, Method, StatusCode, Uri, header};
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
-use axum::routing::{get, post};
+use axum::routing::{self, get, post};
 use axum::{Extension, Json, Router};
 use futures_util::{Stream, StreamExt, stream};
 use serde::Deserialize;
@@ -25,8 +25,11 @@ use super::request::{
     Edit, Failure, Job, Named, ProbeQuery, Reply, Request, Selector, StatusQuery, any_case,
 };
 use super::{EDIT_PATIENCE, MAX_BODY_BYTES};
-use crate::config::Kind;
+use crate::config::fleet::Definition;
+use crate::config::{Document, Kind};
+use crate::fleet::Order;
 use crate::metrics::{self, Detail, Format};
+use crate::status::FleetReport;
 
 /// How long control may take over a request.
 pub(super) const PATIENCE: Duration = Duration::from_secs(10);
@@ -99,6 +102,9 @@ pub(super) fn router(daemon: Daemon, queue: Queue) -> Router {
         .route("/v1/drain", post(drain::<true>))
         .route("/v1/undrain", post(drain::<false>))
         .route("/v1/reload", post(reload))
+        .route("/v1/fleet", get(fleet))
+        .route("/v1/fleet/apply", post(apply_to_fleet))
+        .route("/v1/fleet/pools/{name}", routing::delete(delete_from_fleet))
         .fallback(async |uri: Uri| {
             let message = format!("there is nothing at {}", uri.path());
             Failure::new(StatusCode::NOT_FOUND, message)
@@ -326,6 +332,37 @@ struct Source {
 async fn apply(daemon: State<Daemon>, query: Query<Source>, body: Upload) -> Answer<Outcome> {
     let file = query?.0.file.unwrap_or_else(|| "request".to_owned());
     daemon.edit(Edit::Apply(file, body.0)).await
+}
+
+async fn fleet(daemon: State<Daemon>, _: NoQuery) -> Answer<FleetReport> {
+    daemon.ask(Request::Fleet).await.map(Json)
+}
+
+async fn apply_to_fleet(
+    daemon: State<Daemon>,
+    query: Query<Source>,
+    body: Upload,
+) -> Answer<Outcome> {
+    let file = query?.0.file.unwrap_or_else(|| "request".to_owned());
+    let read = tokio::task::spawn_blocking(|| Definition::read_all(&Document::new(file, body.0)?));
+    let pools = read.await.map_err(|_| Failure::stopping())??;
+    if pools.is_empty() {
+        return Err(Failure::new(
+            StatusCode::BAD_REQUEST,
+            "there is no pool to apply",
+        ));
+    }
+    let order = Order::Apply(pools);
+    daemon.ask(|it| Request::Order(order, it)).await.map(Json)
+}
+
+async fn delete_from_fleet(
+    daemon: State<Daemon>,
+    name: Name,
+    query: Query<Expected>,
+) -> Answer<Outcome> {
+    let order = Order::Delete(named(Kind::Pool, name, query)?);
+    daemon.ask(|it| Request::Order(order, it)).await.map(Json)
 }
 
 async fn drain<const ON: bool>(daemon: State<Daemon>, query: Query<Selector>) -> Answer<Outcome> {

@@ -5,11 +5,12 @@ use std::io::{self, Read};
 use std::path::PathBuf;
 
 use anyhow::{Context, ensure};
+use axum::http::StatusCode;
 use serde_json::json;
 
 use super::client::{self, Client};
 use super::{Dirs, print, print_json};
-use crate::api::{self, MAX_BODY_BYTES, Outcome, Selector};
+use crate::api::{self, Failure, MAX_BODY_BYTES, Outcome, Selector};
 use crate::config::Kind;
 
 #[derive(Debug, clap::Args)]
@@ -21,6 +22,10 @@ struct Report {
 
 impl Report {
     fn of(&self, outcome: anyhow::Result<Outcome>) -> anyhow::Result<()> {
+        self.of_either(outcome, false)
+    }
+
+    fn of_either(&self, outcome: anyhow::Result<Outcome>, fleet: bool) -> anyhow::Result<()> {
         let outcome = outcome?;
         if self.json {
             return print_json(&outcome);
@@ -33,7 +38,10 @@ impl Report {
                 let (kind, name, action) = (it.kind, &it.name, it.action);
                 writeln!(out, "{backend}{kind} {name}: {action}{generation}")?;
             }
-            writeln!(out, "the daemon runs config {}", outcome.generation)
+            match fleet {
+                true => writeln!(out, "etcd is at revision {}", outcome.generation),
+                false => writeln!(out, "the daemon runs config {}", outcome.generation),
+            }
         })
     }
 }
@@ -65,10 +73,14 @@ impl Reload {
 #[command(after_help = "\
 Examples:
   evpulse apply pools.toml
+  evpulse apply --fleet pools.toml
   echo '{\"pool\": {\"name\": \"db\", \"tenant\": \"blue\", \"backends\": [\"198.18.0.21:5432\"]}}' | evpulse apply -")]
 pub struct Apply {
     /// TOML or JSON with [[tenant]] and [[pool]] as in a config; - for standard input
     file: PathBuf,
+    /// Store the pools in etcd, for the whole fleet
+    #[arg(long)]
+    fleet: bool,
     #[command(flatten)]
     report: Report,
 }
@@ -94,8 +106,9 @@ impl Apply {
         let body = read().with_context(|| format!("cannot read {name}"))?;
         ensure!(body.len() <= MAX_BODY_BYTES, api::too_large());
         let client = Client::new(&dirs.run_dir);
-        let outcome = client.call("POST", "/v1/apply", &json!({ "file": name }), &body);
-        self.report.of(outcome)
+        let path = format!("{}/apply", root(self.fleet));
+        let outcome = client.call("POST", &path, &json!({ "file": name }), &body);
+        self.report.of_either(outcome, self.fleet)
     }
 }
 
@@ -104,6 +117,7 @@ impl Apply {
 #[command(after_help = "\
 Examples:
   evpulse delete pool db
+  evpulse delete pool db --fleet
   evpulse delete tenant green --generation 7")]
 pub struct Delete {
     #[arg(ignore_case = true)]
@@ -113,8 +127,15 @@ pub struct Delete {
     /// Only if it still has this generation
     #[arg(long, value_name = "N")]
     generation: Option<u64>,
+    /// Remove a pool from the whole fleet
+    #[arg(long)]
+    fleet: bool,
     #[command(flatten)]
     report: Report,
+}
+
+fn root(fleet: bool) -> &'static str {
+    if fleet { "/v1/fleet" } else { "/v1" }
 }
 
 fn parse_name(text: &str) -> anyhow::Result<String> {
@@ -124,11 +145,16 @@ fn parse_name(text: &str) -> anyhow::Result<String> {
 
 impl Delete {
     pub fn execute(self, dirs: &Dirs) -> anyhow::Result<()> {
-        let path = format!("/v1/{}s/{}", self.kind, client::segment(&self.name));
+        if self.fleet && self.kind == Kind::Tenant {
+            let message = "a tenant belongs to a host, not to the fleet; leave out --fleet";
+            return Err(Failure::new(StatusCode::BAD_REQUEST, message).into());
+        }
+        let (root, name) = (root(self.fleet), client::segment(&self.name));
+        let path = format!("{root}/{}s/{name}", self.kind);
         let query = json!({ "generation": self.generation });
         let client = Client::new(&dirs.run_dir);
         let outcome = client.call("DELETE", &path, &query, &[]);
-        self.report.of(outcome)
+        self.report.of_either(outcome, self.fleet)
     }
 }
 

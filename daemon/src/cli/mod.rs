@@ -7,6 +7,7 @@ mod columns;
 mod doctor;
 mod events;
 mod explain;
+mod fleet;
 mod manual;
 mod probe;
 mod run;
@@ -73,6 +74,7 @@ enum Command {
     Top(top::Args),
     Events(events::Args),
     Explain(explain::Args),
+    Fleet(fleet::Args),
     Probe(probe::Args),
     Reload(change::Reload),
     Apply(change::Apply),
@@ -113,6 +115,7 @@ pub fn main() -> ExitCode {
         Command::Top(args) => args.execute(&dirs),
         Command::Events(args) => args.execute(&dirs),
         Command::Explain(args) => args.execute(&dirs),
+        Command::Fleet(args) => args.execute(&dirs),
         Command::Probe(args) => args.execute(&dirs),
         Command::Reload(args) => args.execute(&dirs),
         Command::Apply(args) => args.execute(&dirs),

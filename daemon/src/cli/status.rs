@@ -68,10 +68,14 @@ fn write_status(out: &mut dyn Write, status: &Status, whole: bool) -> io::Result
         Columns::fit(titles, rows.clone()).write(out, "", rows)?;
     }
 
-    let titles = [
-        "BACKEND", "STATE", "REASON", "SELECTED", "MAC", "VTEP", "RTT", "AGE",
-    ];
     let backends = status.pools.iter().flat_map(|pool| &pool.backends);
+    let [fleet, votes] = match backends.clone().any(|it| it.fleet.is_some()) {
+        true => ["FLEET", "VOTES"],
+        false => ["", ""],
+    };
+    let titles = [
+        "BACKEND", "STATE", "REASON", "SELECTED", "MAC", "VTEP", "RTT", "AGE", fleet, votes,
+    ];
     let columns = Columns::fit(titles, backends.map(backend_row));
     for pool in &status.pools {
         write_heading(out, pool, whole)?;
@@ -144,7 +148,9 @@ fn write_heading(out: &mut dyn Write, pool: &PoolReport, whole: bool) -> io::Res
     )
 }
 
-fn backend_row(backend: &BackendStatus) -> [Cell; 8] {
+fn backend_row(backend: &BackendStatus) -> [Cell; 10] {
+    let votes = backend.fleet.iter().flat_map(|fleet| &fleet.votes);
+    let votes: Vec<_> = votes.map(|(host, vote)| format!("{host}={vote}")).collect();
     let optional = |text: Option<String>| text.map_or(cell("-", FAINT), |text| cell(text, PLAIN));
     [
         cell(backend.address, PLAIN),
@@ -158,6 +164,12 @@ fn backend_row(backend: &BackendStatus) -> [Cell; 8] {
         optional(location(backend)),
         optional(backend.rtt_us.map(round_trip)),
         optional(backend.age_ms.map(age)),
+        match &backend.fleet {
+            Some(it) if it.state == State::Unknown => cell(it.reason, DOUBTFUL),
+            Some(it) => cell(it.state, state_style(it.state)),
+            None => cell("", PLAIN),
+        },
+        cell(votes.join(","), PLAIN),
     ]
 }
 

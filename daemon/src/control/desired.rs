@@ -25,9 +25,13 @@ pub struct Wanted {
     pub replies_per_second: u32,
 }
 
-/// The sources that this host owns and that a check uses.
+/// The sources that this host owns and that a check uses. In a fleet, any may be given a check at
+/// any moment, so all are kept ready.
 pub fn sources(config: &Config) -> BTreeMap<Vni, Wanted> {
     let mut rates = BTreeMap::new();
+    if config.fleet.is_some() {
+        rates.extend((0..config.tenants.len()).map(|tenant| (tenant, 0.0)));
+    }
     for pool in config.pools.iter().filter(|pool| !pool.backends.is_empty()) {
         if let Some(check) = pool.check {
             // However long the interval, the first round goes within a second.

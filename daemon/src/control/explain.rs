@@ -63,16 +63,22 @@ impl Control {
         for of_pool in found.chunk_by(|one, next| one.0 == next.0) {
             let pool = &self.config.pools[of_pool[0].0];
             let tenant = &self.config.tenants[pool.tenant];
-            let Some(whole) = self.board.pool(of_pool[0].0, now) else {
+            let Some(whole) = self.pool_view(of_pool[0].0, now) else {
                 continue;
             };
-            for view in of_pool.iter().map(|&(_, place)| &whole.backends[place]) {
+            for &found in of_pool {
+                let view = &whole.backends[found.1];
                 let mut chain = self.checking(&Subject {
                     tenant,
                     pool,
                     view,
                     now,
                 });
+                if self.is_delegated(found.0) {
+                    let detail = "other hosts of the fleet check it".to_owned();
+                    chain = vec![link("probes", (Verdict::Unused, detail))];
+                }
+                chain.extend(self.fleet_link(found, now).map(|it| link("fleet", it)));
                 chain.push(link("selection", selection(view, serving(whole.serving))));
                 chain.push(link("outputs", self.outputs_link()));
                 let broken = chain.iter().find(|it| it.verdict == Verdict::Broken);
@@ -113,6 +119,9 @@ impl Control {
     }
 
     fn source_link(&self, it: &Subject<'_>) -> Finding {
+        if let Some((state, cause)) = self.withheld(it.tenant) {
+            return (Verdict::Broken, format!("{state}: {cause}"));
+        }
         let vni = it.tenant.vni;
         let detail = match (it.tenant.source, self.sources.state(vni)) {
             (None, _) => "the tenant's owner or sources leave it to other hosts".to_owned(),

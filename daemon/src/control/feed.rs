@@ -122,7 +122,8 @@ impl Control {
             feed.tenants_rest_until = now + REST_PER_TENANT * feed.tenants.len() as u32;
             feed.tenants_doubted = false;
         }
-        if reconfigured {
+        // A fleet changes the pools within one generation.
+        if reconfigured || !Arc::ptr_eq(&feed.config, &self.config) {
             self.relist(feed, &mut news, now);
         }
         for (place, told) in feed.pools.iter_mut().enumerate() {

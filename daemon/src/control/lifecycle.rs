@@ -19,7 +19,7 @@ use super::journal::Journal;
 use super::sources::Sources;
 use super::uplinks::Uplinks;
 use super::{Control, RunOptions};
-use crate::api::{self, Daemon, Edit, Request};
+use crate::api::{self, Daemon, Edit, Given, Request};
 use crate::clock;
 use crate::config::{Config, Outline, XdpMode};
 use crate::imports::Importer;
@@ -27,7 +27,6 @@ use crate::notify::{self, Watchdog};
 use crate::output::Publisher;
 use crate::probe::{Command, Probe};
 use crate::run_dir::RunDir;
-use crate::store::Drains;
 
 pub struct Signals {
     pub terminate: Signal,
@@ -46,7 +45,9 @@ impl Signals {
 /// Runs the daemon until SIGTERM or SIGINT.
 pub fn run(options: &RunOptions, loaded: (Outline, Config)) -> anyhow::Result<()> {
     let mode = loaded.1.dataplane.xdp_mode;
-    require_capabilities(matches!(mode, XdpMode::Native | XdpMode::Generic))?;
+    if !loaded.1.only_writes() {
+        require_capabilities(matches!(mode, XdpMode::Native | XdpMode::Generic))?;
+    }
     abort_on_panic();
     raise_descriptor_limit();
     let run_dir = RunDir::lock(&options.run_dir)?;
@@ -62,9 +63,9 @@ pub fn run(options: &RunOptions, loaded: (Outline, Config)) -> anyhow::Result<()
     let (api, listener) = api::serve(run_dir.path(), daemon.clone())?;
     let paths = (&*options.config_path, &*options.state_dir);
     let editor = Editor::open(paths, loaded, guests, listener, daemon.control.clone())?;
-    let (config, drains) = editor.start(jobs)?;
+    let given = editor.start(jobs)?;
     runtime.block_on(async {
-        let mut control = Control::start(config, drains, run_dir, importer).await?;
+        let mut control = Control::start(given, run_dir, importer).await?;
         notify::ready();
         tokio::spawn(async move {
             while hangup.recv().await.is_some() {
@@ -90,13 +91,8 @@ pub fn run_alone(
     let run_dir = RunDir::lock(path)?;
     runtime()?.block_on(async {
         let (signals, mut hangup) = (Signals::catch()?, signal(SignalKind::hangup())?);
-        let mut control = Control::start(
-            Arc::new(config),
-            Drains::new(),
-            run_dir,
-            Importer::default(),
-        )
-        .await?;
+        let mut control =
+            Control::start(Given::of(Arc::new(config)), run_dir, Importer::default()).await?;
         let view = control.fabric.view();
         let mut vnis = control.config.tenants.iter().map(|tenant| tenant.vni);
         let taken =
@@ -158,12 +154,8 @@ fn random<const N: usize>() -> anyhow::Result<[u8; N]> {
 }
 
 impl Control {
-    async fn start(
-        config: Arc<Config>,
-        drains: Drains,
-        run_dir: RunDir,
-        importer: Importer,
-    ) -> anyhow::Result<Self> {
+    async fn start(given: Given, run_dir: RunDir, importer: Importer) -> anyhow::Result<Self> {
+        let config = given.config.clone();
         let mut handover = run_dir.take_over();
         let inherited = std::mem::take(&mut handover.outputs);
         let instance = Instance(u64::from_ne_bytes(random()?));
@@ -175,7 +167,8 @@ impl Control {
         let mut control = Self {
             instance,
             generation: 1,
-            drains,
+            given,
+            member: None,
             refusal: None,
             handover,
             handover_error: None,
@@ -198,6 +191,7 @@ impl Control {
             config,
             run_dir,
         };
+        control.enrol();
         control.configure(&inherited, clock::now());
         tracing::info!(
             version = env!("CARGO_PKG_VERSION"),
@@ -213,12 +207,16 @@ impl Control {
         tracing::info!(retain, "stopping");
         self.read_bulletins();
         let grace = retain.then_some(self.config.restart_grace);
+        self.stand_down(retain);
         self.board.hand_over(grace, clock::now());
         self.publish();
         if self.publisher.is_empty() {
             self.leave_handover();
         }
         self.publisher.stop().await;
+        if let Some(member) = self.member {
+            member.leave().await;
+        }
         self.probe.ask(Command::Stop).await;
         if retain {
             self.uplinks.retain();

@@ -14,6 +14,7 @@ pub mod desired;
 mod editor;
 mod explain;
 mod feed;
+mod fleet;
 mod journal;
 mod lifecycle;
 mod ping;
@@ -37,6 +38,7 @@ use tokio::sync::mpsc;
 
 pub use self::cleanup::{cleanup, probe_dir};
 use self::feed::Feed;
+use self::fleet::Member;
 use self::journal::Journal;
 use self::lifecycle::Signals;
 pub use self::lifecycle::{run, run_alone};
@@ -45,7 +47,7 @@ use self::rejections::Rejections;
 use self::source::Parts;
 use self::sources::Sources;
 use self::uplinks::Uplinks;
-use crate::api::Request;
+use crate::api::{Given, Request};
 use crate::clock;
 use crate::config::Config;
 use crate::imports::Importer;
@@ -54,7 +56,6 @@ use crate::notify::Watchdog;
 use crate::output::{Mandate, Publisher, Snapshot};
 use crate::probe::Probe;
 use crate::run_dir::{Handover, RunDir};
-use crate::store::Drains;
 
 /// By then the probe thread has taken the plans of a change, and reported their first results.
 const TIDY_AFTER: Duration = Duration::from_secs(2);
@@ -71,10 +72,11 @@ pub struct RunOptions {
 
 struct Control {
     instance: Instance,
+    given: Given,
+    /// What runs. In a fleet, that is `given` with the fleet's share of the work.
     config: Arc<Config>,
     /// Counts the configs applied.
     generation: u64,
-    drains: Drains,
     /// Why the config file is not the running one.
     refusal: Option<String>,
     run_dir: RunDir,
@@ -88,6 +90,7 @@ struct Control {
     probe: Probe,
     publisher: Publisher,
     importer: Importer,
+    member: Option<Member>,
     journal: Journal,
     /// Only while someone reads events.
     feed: Option<Feed>,
@@ -129,6 +132,7 @@ impl Control {
             if self.tidy_at.take_if(|at| *at <= now).is_some() {
                 evpulse_ebpf::release_free_memory();
             }
+            self.tend_fleet(now);
             self.tend_pings(now);
             self.announce(stepped, now);
             let wake = self.next_wake();
@@ -141,6 +145,7 @@ impl Control {
                     None => return,
                 },
                 () = self.probe.news() => {}
+                () = fleet::news(&mut self.member) => {}
                 () = sleep_until(wake) => {}
             }
             self.read_bulletins();
@@ -153,16 +158,19 @@ impl Control {
             self.sources.next_wake(),
             self.uplinks.next_wake(),
             self.journal.next_wake(),
+            self.member.as_ref().and_then(Member::next_wake),
             self.feed.as_ref().and_then(Feed::next_wake),
         ];
         wakes.into_iter().flatten().min()
     }
 
-    /// Makes `config` the running one.
-    fn apply(&mut self, config: Arc<Config>, drains: Drains) {
-        let new_filter = self.config.dataplane.differs_in_filter(&config.dataplane);
-        (self.config, self.drains) = (config, drains);
+    /// Runs what the editor has given.
+    fn apply(&mut self, given: Given) {
+        let dataplane = &given.config.dataplane;
+        let new_filter = self.config.dataplane.differs_in_filter(dataplane);
+        self.given = given;
         self.generation += 1;
+        self.enrol();
         self.configure(&[], clock::now());
         if new_filter {
             let (sources, mut parts) = self.parts();
@@ -183,7 +191,7 @@ impl Control {
         let memories = std::mem::take(&mut self.handover.pools);
         let tables = Tables(self.fabric.view());
         self.board.configure(
-            desired::pools(&config, &self.drains),
+            desired::pools(&config, &self.given.drains),
             &memories,
             &tables,
             now,
@@ -196,6 +204,7 @@ impl Control {
             self.leave_handover();
         }
         self.settle();
+        self.publish_shared(false);
         self.tidy_at = Some(clock::now() + TIDY_AFTER);
     }
 
@@ -303,11 +312,12 @@ impl Control {
         self.handover.pools = Vec::new();
         let mut pools = self.board.selections();
         pools.truncate(configured);
-        self.publisher.publish(Snapshot {
+        let snapshot = self.local_snapshot(&pools).unwrap_or_else(|| Snapshot {
             config: self.config.clone(),
             pools,
             mandate: Mandate::Alone,
         });
+        self.publisher.publish(snapshot);
     }
 
     fn leave_handover(&mut self) {

@@ -36,8 +36,10 @@ impl Control {
             Request::Probe(query, reply) => drop(reply.send(self.start_ping(query, now))),
             Request::Metrics(detail, reply) => drop(reply.send(Ok(self.readings(detail, now)))),
             Request::Health(reply) => drop(reply.send(Ok(self.health(now)))),
-            Request::Configure(config, drains, reply) => {
-                self.apply(config, drains);
+            Request::Fleet(reply) => drop(reply.send(self.fleet_report(now))),
+            Request::Order(order, reply) => self.order(order, reply),
+            Request::Configure(given, reply) => {
+                self.apply(given);
                 let _ = reply.send(Ok(self.generation));
             }
             Request::Refusal(refusal) => self.refusal = refusal,
@@ -107,7 +109,7 @@ impl Control {
         let mut pools = Vec::new();
         let mut courtesy = Courtesy::default();
         for place in 0..self.config.pools.len() {
-            let Some(mut view) = self.board.pool(place, now) else {
+            let Some(mut view) = self.pool_view(place, now) else {
                 continue;
             };
             courtesy.after(view.backends.len());
@@ -127,6 +129,7 @@ impl Control {
             output_lags: outputs.map(|(_, condition)| condition.lag).collect(),
             tally: self.tally,
             meter: self.meter.read(),
+            fleet: self.fleet_report(now).ok(),
         }
     }
 
@@ -183,18 +186,21 @@ impl Control {
             .flatten()
             .chain(self.importer.refusals())
             .chain(self.uplinks.warnings())
+            .chain(self.fleet_warnings(now))
             .collect()
     }
 
     pub(super) fn tenants(&self) -> impl Iterator<Item = TenantStatus> {
-        self.config.tenants.iter().map(|tenant| self.tenant(tenant))
+        let tenants = self.given.config.tenants.iter();
+        tenants.map(|tenant| self.tenant(tenant))
     }
 
     fn tenant(&self, tenant: &Tenant) -> TenantStatus {
-        let (source, problem) = match self.sources.state(tenant.vni) {
+        let (source, problem) = match (self.withheld(tenant), self.sources.state(tenant.vni)) {
             _ if tenant.source.is_none() => (SourceState::NotOwner, None),
-            None => (SourceState::Idle, None),
-            Some(state) => state,
+            (Some((state, cause)), _) => (state, Some(cause)),
+            (None, None) => (SourceState::Idle, None),
+            (None, Some(state)) => state,
         };
         TenantStatus {
             name: tenant.name.clone(),
@@ -207,17 +213,21 @@ impl Control {
     }
 
     pub(super) fn pool(&self, place: usize, now: Time) -> Option<PoolReport> {
-        Some(self.pool_report(place, self.board.pool(place, now)?, now))
+        Some(self.pool_report(place, self.pool_view(place, now)?, now))
     }
 
     fn pool_report(&self, place: usize, view: PoolView, now: Time) -> PoolReport {
         let (pool, backends) = (&self.config.pools[place], view.backends.into_iter());
+        let backends = backends.enumerate().map(|(index, view)| BackendStatus {
+            fleet: self.fleet_backend(place, index),
+            ..backend_status(view, now)
+        });
         PoolReport {
             name: pool.name.clone(),
             tenant: self.config.tenants[pool.tenant].name.clone(),
             status: view.status,
             serving: serving(view.serving),
-            backends: backends.map(|view| backend_status(view, now)).collect(),
+            backends: backends.collect(),
         }
     }
 }
@@ -251,5 +261,6 @@ pub(super) fn backend_status(view: BackendView, now: Time) -> BackendStatus {
         checks: view.checks,
         transitions: view.transitions.into(),
         paths: paths.collect(),
+        fleet: None,
     }
 }

@@ -1,6 +1,7 @@
 //! `GET /metrics`. Unless more [`Detail`] is asked for, the number of series does not depend on
 //! the number of tenants, pools or backends.
 
+mod fleet;
 mod meter;
 mod text;
 
@@ -16,7 +17,7 @@ use self::meter::{REASONS, RTT_BOUNDS_US, STATES};
 pub use self::text::Format;
 use self::text::Text;
 use crate::api::Health;
-use crate::status::{BackendStatus, Receive, Serving, SourceState, Status};
+use crate::status::{BackendStatus, FleetReport, Receive, Serving, SourceState, Status};
 
 /// The smallest thing that gets series of its own.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
@@ -42,6 +43,7 @@ pub struct Readings {
     pub output_lags: Vec<Duration>,
     pub tally: Tally,
     pub meter: Meter,
+    pub fleet: Option<FleetReport>,
 }
 
 pub fn render(readings: &Readings, detail: Detail, format: Format) -> String {
@@ -49,11 +51,13 @@ pub fn render(readings: &Readings, detail: Detail, format: Format) -> String {
     daemon(&mut out, readings);
     states(&mut out, readings);
     probes(&mut out, readings);
+    fleet::host(&mut out, readings.fleet.as_ref());
     if detail >= Detail::Pool {
         pools(&mut out, readings);
     }
     if detail >= Detail::Backend {
         backends(&mut out, &readings.status);
+        fleet::votes(&mut out, &readings.status);
     }
     out.finish()
 }

@@ -14,15 +14,23 @@ const PATIENCE: Duration = Duration::from_secs(10);
 
 pub struct Publisher {
     importer: Importer,
+    in_fleet: bool,
     configured: BTreeMap<&'static str, Runner>,
     /// These keep their thread, so that one configured again cannot race with its own removal.
     retired: BTreeMap<&'static str, Runner>,
+}
+
+impl Config {
+    pub(crate) fn has_shared_output(&self) -> bool {
+        KINDS.iter().any(|it| it.shared && (it.configured)(self))
+    }
 }
 
 impl Publisher {
     pub fn new(importer: Importer) -> Self {
         Self {
             importer,
+            in_fleet: false,
             configured: BTreeMap::new(),
             retired: BTreeMap::new(),
         }
@@ -31,6 +39,7 @@ impl Publisher {
     /// Starts and removes outputs to match `config`. `inherited` names those that an earlier run
     /// wrote, which are removed too if they are no longer configured.
     pub fn configure(&mut self, config: &Config, inherited: &[String]) -> anyhow::Result<()> {
+        self.in_fleet = config.fleet.is_some();
         for kind in KINDS {
             let (name, wanted) = (kind.name, (kind.configured)(config));
             let left_over = inherited.iter().any(|left| left == name);
@@ -70,14 +79,34 @@ impl Publisher {
         self.present().map(|(name, _)| name.to_owned()).collect()
     }
 
+    /// The outputs that the fleet drives, or else those that follow this host's selection.
+    fn driven(&self, by_fleet: bool) -> impl Iterator<Item = (&'static str, &Runner)> {
+        let kinds = KINDS.iter();
+        let kinds = kinds.filter(move |kind| (kind.shared && self.in_fleet) == by_fleet);
+        kinds.filter_map(|kind| Some((kind.name, self.configured.get(kind.name)?)))
+    }
+
+    /// Whether no output follows this host's selection.
     pub fn is_empty(&self) -> bool {
-        self.configured.is_empty()
+        self.driven(false).next().is_none()
     }
 
     pub fn publish(&self, snapshot: Snapshot) {
         let snapshot = Arc::new(snapshot);
-        for runner in self.configured.values() {
+        for (_, runner) in self.driven(false) {
             runner.publish(snapshot.clone());
+        }
+    }
+
+    /// The outputs that the fleet drives, and whether each works.
+    pub fn shared(&self) -> impl Iterator<Item = (&'static str, bool)> {
+        let shared = self.driven(true);
+        shared.map(|(name, runner)| (name, runner.condition().error.is_none()))
+    }
+
+    pub fn publish_shared(&self, snapshot: impl Fn(&str) -> Snapshot) {
+        for (name, runner) in self.driven(true) {
+            runner.publish(Arc::new(snapshot(name)));
         }
     }
 

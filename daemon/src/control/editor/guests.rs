@@ -1,13 +1,14 @@
 //! Imported pools. They run beside the host's own, and one that does not fit is left out, so that
 //! no provider can make the config invalid.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fs;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use super::writes::drains_in;
-use crate::config::{Config, ConfigErrors, Document, Kind, Outline, Spec};
+use crate::config::fleet::Definition;
+use crate::config::{Config, ConfigErrors, Document, Kind, Outline, PoolSpec, Spec};
 use crate::imports::{Importer, Provider};
 use crate::store::Drains;
 
@@ -20,6 +21,8 @@ pub struct Guests {
     offers: BTreeMap<Provider, Vec<String>>,
     /// The provider of each that runs, by name.
     admitted: HashMap<String, Provider>,
+    /// Those whose tenant only other hosts of the fleet have.
+    pub foreign: Vec<Definition>,
     /// A copy of `offers`, so that a restart goes on checking before the providers answer.
     cache: PathBuf,
 }
@@ -33,6 +36,7 @@ impl Guests {
             importer,
             offers: cached.unwrap_or_default(),
             admitted: HashMap::new(),
+            foreign: Vec::new(),
             cache,
         }
     }
@@ -64,6 +68,12 @@ impl Guests {
         }
     }
 
+    /// The names of the running pools that `provider` gave.
+    pub fn of(&self, provider: Provider) -> impl Iterator<Item = String> {
+        let admitted = self.admitted.iter().filter(move |it| *it.1 == provider);
+        admitted.map(|(name, _)| name.clone())
+    }
+
     pub fn provider_of(&self, kind: Kind, name: &str) -> Option<Provider> {
         self.admitted
             .get(name)
@@ -85,10 +95,17 @@ impl Guests {
         }
         let (mut guests, mut causes) = (Vec::new(), Vec::new());
         self.admitted.clear();
+        self.foreign.clear();
+        let tenants: HashSet<_> = own.tenants.iter().map(|it| it.name.as_str()).collect();
+        let is_foreign = |pool: &PoolSpec| own.fleet.is_some() && !tenants.contains(pool.tenant());
         for (&provider, pools) in &self.offers {
             let origin = Document::label(provider.to_string());
             for json in pools {
                 match Spec::restore(Kind::Pool, json, &origin) {
+                    Ok(Spec::Pool(pool)) if is_foreign(&pool) => {
+                        let imported = provider != Provider::Fleet;
+                        self.foreign.extend(imported.then(|| Definition::of(&pool)));
+                    }
                     // Two providers may tell of one pool.
                     Ok(Spec::Pool(pool)) if !self.admitted.contains_key(pool.name()) => {
                         self.admitted.insert(pool.name().to_owned(), provider);

@@ -15,9 +15,10 @@ use serde_json::value::RawValue;
 use tokio::sync::{mpsc, oneshot};
 
 pub use self::guests::Guests;
-use crate::api::{self, Change, Edit, Failure, Job, Object, Origin, Outcome, Request};
+use crate::api::{self, Change, Edit, Failure, Given, Job, Object, Origin, Outcome, Request};
 use crate::config::{Config, ConfigErrors, Document, Kind, Outline, Spec};
-use crate::store::{Drains, Ledger, Store};
+use crate::imports::Provider;
+use crate::store::{Ledger, Store};
 
 pub struct Editor {
     path: PathBuf,
@@ -70,8 +71,8 @@ impl Editor {
     }
 
     /// Starts the thread, and gives what control starts with.
-    pub fn start(mut self, mut jobs: mpsc::Receiver<Job>) -> anyhow::Result<(Arc<Config>, Drains)> {
-        let first = (self.running.clone(), self.ledger.drained.clone());
+    pub fn start(mut self, mut jobs: mpsc::Receiver<Job>) -> anyhow::Result<Given> {
+        let first = self.given();
         let work = move || {
             while let Some(job) = jobs.blocking_recv() {
                 self.carry_out(job);
@@ -190,11 +191,20 @@ impl Editor {
         self.running = self.guests.join((&self.outline, &self.config), specs);
     }
 
+    fn given(&self) -> Given {
+        Given {
+            config: self.running.clone(),
+            drains: self.ledger.drained.clone(),
+            borrowed: self.guests.of(Provider::Fleet).collect(),
+            foreign: self.guests.foreign.clone(),
+        }
+    }
+
     /// Has control run what the editor now holds, and waits until it does.
     fn hand_over(&mut self) -> Result<(), Failure> {
         self.join_guests();
         let (reply, replied) = oneshot::channel();
-        let request = Request::Configure(self.running.clone(), self.ledger.drained.clone(), reply);
+        let request = Request::Configure(self.given(), reply);
         let _ = self.control.blocking_send(request);
         self.generation = replied.blocking_recv().map_err(|_| Failure::stopping())??;
         Ok(())

@@ -1,0 +1,70 @@
+//! `evpulse fleet`.
+
+use std::io::{self, Write};
+
+use super::client::Client;
+use super::columns::{BAD, Cell, Columns, DOUBTFUL, FAINT, GOOD, PLAIN, STRONG, cell, printable};
+use super::{Dirs, counted, print, print_json};
+use crate::status::{FleetHost, FleetReport, Part};
+
+/// List the fleet's hosts, their load, and the writer of each shared output
+#[derive(Debug, clap::Args)]
+#[command(after_help = "\
+Examples:
+  evpulse fleet
+  evpulse fleet --json | jq -r .writers.ovn")]
+pub struct Args {
+    /// Print JSON instead of a table
+    #[arg(long)]
+    json: bool,
+}
+
+impl Args {
+    pub fn execute(self, dirs: &Dirs) -> anyhow::Result<()> {
+        let fleet: FleetReport = Client::new(&dirs.run_dir).get("/v1/fleet", &())?;
+        match self.json {
+            true => print_json(&fleet),
+            false => print(|out| write_fleet(out, &fleet)),
+        }
+    }
+}
+
+fn write_fleet(out: &mut dyn Write, fleet: &FleetReport) -> io::Result<()> {
+    let titles = [
+        "HOST", "STATE", "TENANTS", "POOLS", "BACKENDS", "WRITES", "VERSION",
+    ];
+    let rows = fleet.hosts.iter().map(|host| row(host, fleet));
+    Columns::fit(titles, rows.clone()).write(out, "", rows)?;
+    let (pools, it) = (counted(fleet.pools, "pool"), &fleet.backends);
+    writeln!(
+        out,
+        "\n{pools}; backends: {} up, {} down, {} without quorum, {} disputed",
+        it.up, it.down, it.no_quorum, it.disputed
+    )?;
+    for warning in fleet.warnings.iter().cloned().map(printable) {
+        writeln!(out, "{DOUBTFUL}warning{DOUBTFUL:#}: {warning}")?;
+    }
+    Ok(())
+}
+
+fn row(host: &FleetHost, fleet: &FleetReport) -> [Cell; 7] {
+    let writers = fleet.writers.iter().filter(|it| *it.1 == host.name);
+    let outputs: Vec<_> = writers.map(|(output, _)| output.as_str()).collect();
+    [
+        cell(&host.name, STRONG),
+        match host.tenants.values().max() {
+            Some(part @ Part::Observing) => cell(part, GOOD),
+            Some(part @ Part::Waiting) => cell(part, DOUBTFUL),
+            Some(part @ Part::Isolated) => cell(part, BAD),
+            None => cell("-", FAINT),
+        },
+        cell(host.tenants.len(), PLAIN),
+        cell(host.pools, PLAIN),
+        cell(host.backends, PLAIN),
+        match outputs.is_empty() {
+            true => cell("-", FAINT),
+            false => cell(outputs.join(","), PLAIN),
+        },
+        cell(&host.version, PLAIN),
+    ]
+}

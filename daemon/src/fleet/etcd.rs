@@ -1,0 +1,253 @@
+//! A connection to one member of etcd. Every call has a deadline.
+
+use std::error::Error as _;
+use std::path::Path;
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Context, Result, anyhow, bail};
+use etcd_client::{
+    Certificate, Client, Compare, CompareOp, ConnectOptions, Error, GetOptions, Identity, KeyValue,
+    PutOptions, TlsOptions, Txn, TxnOp, TxnOpResponse, WatchOptions, WatchResponse, WatchStream,
+};
+
+use super::clerk::{Group, Write};
+use super::mirror::Meta;
+use super::record::{Epoch, Key, decode, encode};
+use crate::config::Fleet;
+
+/// After this, another member is tried. It leaves time for that within the shortest lease.
+const PATIENCE: Duration = Duration::from_secs(2);
+const READ_PATIENCE: Duration = Duration::from_secs(10);
+const PAGE: i64 = 500;
+const MOST_ANSWER_BYTES: usize = 512 << 20;
+const MOST_FILE_BYTES: u64 = 4 << 20;
+const SYSTEM_AUTHORITIES: &str = "/etc/ssl/certs/ca-certificates.crt";
+
+pub struct Etcd {
+    client: Client,
+    prefix: String,
+}
+
+/// A reading of all the fleet's keys at one revision, page by page.
+#[derive(Default)]
+pub struct Cursor {
+    pub revision: i64,
+    after: Vec<u8>,
+    done: bool,
+}
+
+async fn within<T>(patience: Duration, call: impl Future<Output = Result<T, Error>>) -> Result<T> {
+    match tokio::time::timeout(patience, call).await {
+        Ok(answer) => answer.map_err(describe),
+        Err(_) => bail!("it did not answer in {patience:?}"),
+    }
+}
+
+/// The client's errors hide their cause among their fields.
+fn describe(error: Error) -> anyhow::Error {
+    let (message, mut source) = match &error {
+        Error::GRpcStatus(status) => (status.message().to_owned(), status.source()),
+        Error::TransportError(error) => (error.to_string(), error.source()),
+        other => (other.to_string(), None),
+    };
+    while let Some(deeper) = source.and_then(|it| it.source()) {
+        source = Some(deeper);
+    }
+    match source.map(ToString::to_string) {
+        Some(cause) if !message.contains(&cause) => anyhow!("{message}: {cause}"),
+        _ => anyhow!(message),
+    }
+}
+
+fn read(key: &str, path: &Path) -> Result<String> {
+    let read = || {
+        let file = path.metadata()?;
+        if !file.is_file() || file.len() > MOST_FILE_BYTES {
+            bail!("it is not a file of at most {} MiB", MOST_FILE_BYTES >> 20);
+        }
+        Ok(std::fs::read_to_string(path)?)
+    };
+    read().with_context(|| format!("cannot read the {key} {}", path.display()))
+}
+
+pub fn meta(pair: &KeyValue) -> Meta {
+    Meta {
+        revision: pair.mod_revision(),
+        lease: pair.lease(),
+    }
+}
+
+impl Etcd {
+    pub async fn connect(endpoint: &str, settings: &Fleet) -> Result<Self> {
+        let files = &settings.credentials;
+        // A member that is cut off from the others then refuses, rather than shows old data.
+        let mut options = ConnectOptions::new().with_require_leader(true);
+        if endpoint.starts_with("https://") {
+            let authorities = files.ca_file.as_deref();
+            let authorities = read(
+                "ca_file",
+                authorities.unwrap_or(SYSTEM_AUTHORITIES.as_ref()),
+            )?;
+            let mut tls = TlsOptions::new().ca_certificate(Certificate::from_pem(authorities));
+            let host = endpoint.split_once('[').and_then(|it| it.1.split_once(']'));
+            if let Some((ipv6, _)) = host {
+                tls = tls.domain_name(ipv6);
+            }
+            if let (Some(cert), Some(key)) = (&files.cert_file, &files.key_file) {
+                let (cert, key) = (read("cert_file", cert)?, read("key_file", key)?);
+                tls = tls.identity(Identity::from_pem(cert, key));
+            }
+            options = options.with_tls(tls);
+        }
+        if let (Some(user), Some(path)) = (&files.user, &files.password_file) {
+            let password = read("password_file", path)?;
+            options = options.with_user(user, password.trim_end_matches(['\r', '\n']));
+        }
+        Ok(Self {
+            client: within(PATIENCE, Client::connect([endpoint], Some(options))).await?,
+            prefix: settings.prefix.clone(),
+        })
+    }
+
+    fn path(&self, key: &Key) -> String {
+        format!("{}{key}", self.prefix)
+    }
+
+    /// `None` for a key that is not the fleet's.
+    pub fn key(&self, pair: &KeyValue) -> Option<Key> {
+        Key::parse(pair.key().strip_prefix(self.prefix.as_bytes())?)
+    }
+
+    /// When the fleet's data began. The first host to ask sets it.
+    pub async fn epoch(&mut self) -> Result<u64> {
+        loop {
+            if let Some(pair) = self.get(&[Key::Epoch]).await?.pop().flatten() {
+                let epoch = decode::<Epoch>(pair.value());
+                let unreadable = || format!("cannot read {}", self.path(&Key::Epoch));
+                return Ok(epoch.with_context(unreadable)?.microseconds);
+            }
+            let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+            let microseconds = now.as_micros() as u64;
+            let write = Write {
+                key: Key::Epoch,
+                over: 0,
+                value: Some(encode(&Epoch { microseconds })),
+                lease: 0,
+            };
+            self.commit(vec![write]).await?;
+        }
+    }
+
+    pub async fn get(&mut self, keys: &[Key]) -> Result<Vec<Option<KeyValue>>> {
+        let gets: Vec<_> = keys
+            .iter()
+            .map(|it| TxnOp::get(self.path(it), None))
+            .collect();
+        let mut client = (self.client.kv_client()).max_decoding_message_size(MOST_ANSWER_BYTES);
+        let answers = within(PATIENCE, client.txn(Txn::new().and_then(gets))).await?;
+        let pairs = answers.op_responses().into_iter().map(|it| match it {
+            TxnOpResponse::Get(mut found) => found.take_kvs().pop(),
+            _ => None,
+        });
+        Ok(pairs.collect())
+    }
+
+    /// `None` after the last page.
+    pub async fn page(&mut self, cursor: &mut Cursor) -> Result<Option<Vec<KeyValue>>> {
+        if cursor.done {
+            return Ok(None);
+        }
+        let start = match cursor.after.is_empty() {
+            true => self.prefix.clone().into_bytes(),
+            false => [&cursor.after[..], b"\0"].concat(),
+        };
+        // '0' follows the slash that the prefix ends in.
+        let end = format!("{}0", &self.prefix[..self.prefix.len() - 1]);
+        let options = GetOptions::new().with_range(end).with_limit(PAGE);
+        let options = Some(options.with_revision(cursor.revision));
+        let mut client = (self.client.kv_client()).max_decoding_message_size(MOST_ANSWER_BYTES);
+        let mut page = within(READ_PATIENCE, client.get(start, options)).await?;
+        if cursor.revision == 0 {
+            cursor.revision = page.header().context("it gave no revision")?.revision();
+        }
+        let pairs = page.take_kvs();
+        cursor.done = !page.more() || pairs.is_empty();
+        cursor.after = pairs.last().map_or(Vec::new(), |it| it.key().to_vec());
+        Ok(Some(pairs))
+    }
+
+    /// Every change after `revision`.
+    pub async fn watch(&mut self, revision: i64) -> Result<WatchStream> {
+        let options = WatchOptions::new().with_prefix().with_fragment();
+        let options = Some(options.with_start_revision(revision + 1));
+        let mut client = (self.client.watch_client()).max_decoding_message_size(MOST_ANSWER_BYTES);
+        within(PATIENCE, client.watch(&*self.prefix, options)).await
+    }
+
+    /// Waits for as long as nothing changes. It is safe to cancel.
+    pub async fn changes(watch: &mut WatchStream) -> Result<WatchResponse> {
+        match watch.message().await.map_err(describe)? {
+            Some(it) if it.compact_revision() > 0 => bail!("the watch fell behind a compaction"),
+            Some(it) if it.canceled() => bail!("it ended the watch: {}", it.cancel_reason()),
+            Some(changes) => Ok(changes),
+            None => bail!("it closed the watch"),
+        }
+    }
+
+    fn transaction(&self, group: Group) -> Txn {
+        let unchanged =
+            |it: &Write| Compare::mod_revision(self.path(&it.key), CompareOp::Equal, it.over);
+        let conditions: Vec<_> = group.iter().map(unchanged).collect();
+        let operations = group.into_iter().map(|it| match it.value {
+            Some(value) => {
+                let options = PutOptions::new().with_lease(it.lease);
+                TxnOp::put(self.path(&it.key), value, Some(options))
+            }
+            None => TxnOp::delete(self.path(&it.key), None),
+        });
+        let operations: Vec<_> = operations.collect();
+        Txn::new().when(conditions).and_then(operations)
+    }
+
+    /// Gives the revision of the writes, or `None` if one of their conditions did not hold.
+    pub async fn commit(&mut self, group: Group) -> Result<Option<i64>> {
+        let transaction = self.transaction(group);
+        let answer = within(PATIENCE, self.client.txn(transaction)).await?;
+        let revision = answer.header().map(|header| header.revision());
+        Ok(revision.filter(|_| answer.succeeded()))
+    }
+
+    /// Makes one request of groups that succeed or fail each by itself. The watch tells which.
+    pub async fn commit_each(&mut self, groups: Vec<Group>) -> Result<()> {
+        let each = groups
+            .into_iter()
+            .map(|it| TxnOp::txn(self.transaction(it)));
+        let transaction = Txn::new().and_then(each.collect::<Vec<_>>());
+        within(PATIENCE, self.client.txn(transaction))
+            .await
+            .map(drop)
+    }
+
+    pub async fn grant(&mut self, life: Duration) -> Result<i64> {
+        let grant = self.client.lease_grant(life.as_secs() as i64, None);
+        Ok(within(PATIENCE, grant).await?.id())
+    }
+
+    /// False if the lease has ended.
+    pub async fn renew(&mut self, lease: i64) -> Result<bool> {
+        let renewal = async {
+            match self.client.lease_keep_alive(lease).await {
+                Err(Error::LeaseKeepAliveError(_)) => Ok(false),
+                outcome => outcome.map(|_| true),
+            }
+        };
+        within(PATIENCE, renewal).await
+    }
+
+    pub async fn revoke(&mut self, lease: i64) -> Result<()> {
+        match within(PATIENCE, self.client.lease_revoke(lease)).await {
+            Err(error) if !error.to_string().contains("lease not found") => Err(error),
+            _ => Ok(()),
+        }
+    }
+}
