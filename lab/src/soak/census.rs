@@ -11,7 +11,7 @@ use crate::{Daemon, Host};
 const FEWEST: usize = 4;
 const MEMORY_NOISE_KIB: u64 = 1024;
 /// A probe's entry outlives its RST by 10 s, and is collected some time after that.
-const CONNTRACK_SECONDS: u64 = 75;
+const CONNTRACK_SECONDS: u64 = 20;
 
 #[derive(Clone, Copy)]
 struct Measure {
@@ -93,8 +93,8 @@ impl Census {
 
 impl fmt::Display for Census {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let values: Vec<_> = self.measures.iter().map(|it| it.value).collect();
-        write!(f, "process {} holds {values:?}", self.pid)
+        let kib = self.measures.first().map_or(0, |memory| memory.value);
+        write!(f, "process {} has {kib} KiB", self.pid)
     }
 }
 

@@ -40,8 +40,6 @@ pub fn markdown(score: &Score, trends: &[Trend]) -> String {
         let grew = grew.map_or("too short to tell", |grew| if grew { "yes" } else { "no" });
         lines.push(format!("| {name} | {first} | {most} | {last} | {grew} |"));
     }
-    lines.push(String::new());
-    lines.extend(score.examples.iter().cloned());
     lines.join("\n") + "\n"
 }
 

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::ops::Range;
+use std::process::Command;
 use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
@@ -14,7 +15,7 @@ use super::referee::{Claim, Entry, Excuses, MARGIN, MAX_AGE};
 use super::truth::Fact;
 use super::{Options, herd, stalls};
 use crate::plan::{self, Family, VNI};
-use crate::{Daemon, Netns, PATIENCE, pool_config, tenant_config, wait_for};
+use crate::{Daemon, Netns, PATIENCE, pool_config, process, tenant_config, wait_for};
 
 const POOL_SIZE: usize = 64;
 /// A wait for a core this long can expire results by itself.
@@ -89,6 +90,9 @@ impl Subject {
     fn launch(&mut self) -> Result<()> {
         self.daemon.write_config(&self.settings.config())?;
         self.daemon.start(&[])?;
+        // Results rightly expire if other work leaves it too little of a core to send its probes.
+        let pid = self.daemon.pid()?.to_string();
+        process::run(Command::new("chrt").args(["-a", "-r", "-p", "1", &pid]), "")?;
         self.life = Life::Running(Run {
             claims: Claims::follow(&self.daemon)?,
             waits: stalls::watch(self.daemon.pid()?),

@@ -1,0 +1,37 @@
+//! Runs one round of the soak at its smallest, to keep it working and able to fail.
+
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+
+/// Whether it passed, and all that it printed.
+fn soak(check: &str) -> Result<(bool, String)> {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_evpulse-lab"));
+    command.args("soak --backends 32 --seconds 1 --pace 200 --check".split(' '));
+    let output = command.arg(check).output()?;
+    let text = [output.stdout, output.stderr].concat();
+    Ok((output.status.success(), String::from_utf8(text)?))
+}
+
+/// The first figure in a row of the report.
+fn figure(report: &str, row: &str) -> Result<u64> {
+    let cells = report.split_once(&format!("| {row} | "));
+    let cell = cells.and_then(|(_, cells)| cells.split(' ').next()?.parse().ok());
+    cell.with_context(|| format!("there is no {row:?} in:\n{report}"))
+}
+
+#[test]
+fn evpulse_passes() -> Result<()> {
+    let (passed, report) = soak("")?;
+    ensure!(passed, report);
+    ensure!(figure(&report, "It heals, or is new")? >= 3, report);
+    ensure!(figure(&report, "BPF objects")? > 0, report);
+    Ok(())
+}
+
+#[test]
+fn an_evpulse_that_is_slow_to_rise_fails() -> Result<()> {
+    let (passed, report) = soak("rise = 255")?;
+    ensure!(!passed && figure(&report, "False downs")? > 0, report);
+    Ok(())
+}
