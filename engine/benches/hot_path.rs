@@ -136,6 +136,7 @@ impl Rig {
             local: Some(LOCAL.into()),
             flood: fabric.0,
             trusted: Vteps::default(),
+            peers: None,
             filtered: true,
             impaired: false,
         };

@@ -117,6 +117,9 @@ pub struct ProbeQuery {
     pub vni: Vni,
     #[serde(deserialize_with = "endpoint")]
     pub backend: SocketAddr,
+    /// By default TCP.
+    #[serde(rename = "type")]
+    pub kind: Option<evpulse_engine::CheckKind>,
     pub count: Option<std::num::NonZeroU32>,
     pub interval_ms: Option<u64>,
     pub timeout_ms: Option<u64>,

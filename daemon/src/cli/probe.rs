@@ -7,7 +7,7 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{anyhow, bail, ensure};
-use evpulse_engine::{Mac, Reason, Vni};
+use evpulse_engine::{CheckKind, Mac, Reason, Vni};
 use serde_json::json;
 use tokio::sync::{mpsc, oneshot};
 
@@ -18,7 +18,10 @@ use crate::api::{ProbeLine, ProbeQuery, Request};
 use crate::config::{Document, Draft, parse_duration, parse_endpoint};
 use crate::control;
 
-/// Ping a TCP port from inside a tenant's network
+/// An ICMP check uses its backend's port only to identify its echoes.
+const ECHO_PORT: u16 = 7;
+
+/// Ping a port or a host from inside a tenant's network
 ///
 /// The running daemon sends the probes from the tenant's source. Given a source, it needs no daemon
 /// and no config: it advertises that source from a monitor port, and removes both afterwards.
@@ -27,12 +30,21 @@ use crate::control;
 Examples:
   evpulse probe --vni 10100 198.18.0.11:80
   evpulse probe --vni 10100 --count 1 '[2001:db8:100::12]:443' && echo open
+  evpulse probe --vni 10100 --udp 198.18.0.11:53
+  evpulse probe --vni 10100 --icmp 198.18.0.11
   evpulse probe --vni 10100 --source-mac 02:65:76:00:00:09 --source-ip 198.18.0.249 198.18.0.11:80
 
-Exit status: 0 if the port accepted any probe, 1 if not, 2 for bad usage.")]
+Exit status: 0 if any probe was accepted, 1 if not, 2 for bad usage.")]
 pub struct Args {
     #[arg(value_name = "ADDRESS:PORT", value_parser = parse_endpoint)]
-    backend: SocketAddr,
+    #[arg(required_unless_present = "icmp")]
+    backend: Option<SocketAddr>,
+    /// Send datagrams: a port accepts those that it does not refuse, if its host answers an echo
+    #[arg(long)]
+    udp: bool,
+    /// Send echo requests to this address
+    #[arg(long, value_name = "ADDRESS", conflicts_with_all = ["backend", "udp"])]
+    icmp: Option<IpAddr>,
     /// The tenant's VNI
     #[arg(long, value_name = "N", value_parser = parse_vni)]
     vni: Vni,
@@ -64,9 +76,20 @@ fn parse_vni(text: &str) -> anyhow::Result<Vni> {
 impl Args {
     pub fn execute(self, dirs: &Dirs) -> anyhow::Result<()> {
         let millis = |time: Duration| u64::try_from(time.as_millis()).unwrap_or(u64::MAX);
+        let (kind, backend) = match (self.icmp, self.backend) {
+            (Some(ip), _) => {
+                let backend = parse_endpoint(&SocketAddr::new(ip, ECHO_PORT).to_string());
+                (CheckKind::Icmp, backend.map_err(anyhow::Error::msg)?)
+            }
+            (None, Some(backend)) if self.udp => (CheckKind::Udp, backend),
+            (None, Some(backend)) => (CheckKind::Tcp, backend),
+            (None, None) => bail!("give ADDRESS:PORT, or --icmp ADDRESS"),
+        };
         let query = ProbeQuery {
             vni: self.vni,
-            backend: self.backend,
+            backend,
+            // A daemon that knows only TCP refuses the parameter.
+            kind: Some(kind).filter(|&kind| kind != CheckKind::Tcp),
             count: Some(self.count),
             interval_ms: Some(millis(self.interval)),
             timeout_ms: self.timeout.map(millis),
@@ -132,11 +155,13 @@ impl Args {
             }
         }
         let probes = counted(results, "probe");
-        let none = format!("{} accepted none of {probes}", self.backend);
+        let target = (self.backend.map(|it| it.to_string())).or(self.icmp.map(|it| it.to_string()));
+        let target = target.unwrap_or_default();
+        let none = format!("{target} accepted none of {probes}");
         ensure!(accepted > 0, Reported(none));
         match self.json {
             true => Ok(()),
-            false => print(|out| writeln!(out, "{} accepted {accepted} of {probes}", self.backend)),
+            false => print(|out| writeln!(out, "{target} accepted {accepted} of {probes}")),
         }
     }
 

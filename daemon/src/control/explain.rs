@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use evpulse_engine::board::BackendView;
-use evpulse_engine::{Check, Reason, State, Time};
+use evpulse_engine::{Check, CheckKind, Reason, State, Time};
 use evpulse_netlink::port_name;
 
 use super::Control;
@@ -257,11 +257,23 @@ fn probes(it: &Subject<'_>, check: Check) -> Finding {
         };
     };
     let (port, failures) = (probed(it, check).port(), view.failures);
-    let last = match (failures, view.rtt_us) {
-        (0, Some(rtt)) => format!("port {port} answered in {rtt} us"),
-        (0, None) => format!("port {port} passed"),
-        (_, Some(_)) => format!("port {port} refused, so nothing listens there"),
-        (_, None) => format!("port {port} did not answer in {:?}", check.timeout),
+    let timeout = check.timeout;
+    let last = match (check.kind, failures, view.rtt_us) {
+        (CheckKind::Tcp, 0, Some(rtt)) => format!("port {port} answered in {rtt} us"),
+        (CheckKind::Tcp, 0, None) => format!("port {port} passed"),
+        (CheckKind::Tcp, _, Some(_)) => format!("port {port} refused, so nothing listens there"),
+        (CheckKind::Tcp, _, None) => format!("port {port} did not answer in {timeout:?}"),
+        (CheckKind::Udp, 0, Some(rtt)) => {
+            format!("UDP port {port} did not refuse, and its host answered an echo in {rtt} us")
+        }
+        (CheckKind::Udp, 0, None) => format!("UDP port {port} did not refuse"),
+        (CheckKind::Udp, _, Some(_)) => {
+            format!("UDP port {port} was unreachable, so nothing listens there")
+        }
+        (CheckKind::Icmp, _, Some(rtt)) => format!("it answered an echo in {rtt} us"),
+        (CheckKind::Udp | CheckKind::Icmp, _, None) => {
+            format!("it answered no echo in {timeout:?}")
+        }
     };
     let streak = match (view.reason, failures) {
         (Reason::Stale, _) => "; that has expired, by a fault of this host".to_owned(),
@@ -272,6 +284,9 @@ fn probes(it: &Subject<'_>, check: Check) -> Finding {
         _ => format!("; {failures} failed in a row, of {} to go down", check.fall),
     };
     let remedy = match view.reason {
+        Reason::Timeout if failures > 0 && check.kind == CheckKind::Udp => {
+            "; if its firewall drops echo requests, let them in or set echo = false in the check"
+        }
         Reason::Timeout if failures > 0 => {
             "; look at its firewall, and at its host's route to the source"
         }

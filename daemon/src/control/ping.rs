@@ -96,6 +96,7 @@ fn check_for(query: ProbeQuery, number: u32) -> Result<Check, Failure> {
     }
     let usual = Check::tcp(Duration::from_millis(interval));
     Ok(Check {
+        kind: query.kind.unwrap_or(usual.kind),
         timeout: Duration::from_millis(timeout),
         // Each result is then the verdict.
         rise: 1,

@@ -54,11 +54,31 @@ fn verdicts_follow_the_backends(xdp_mode: &str, tenant_keys: &str) -> Result<()>
         daemon.wait_main_path()?;
     }
 
+    let probe = |kind: &str, target: String| {
+        daemon.cli(&["probe", "--vni", "10100", "-c", "1", kind, &target])
+    };
+    let explanation = |address: SocketAddr| -> Result<String> {
+        let output = daemon
+            .command(&["explain", &address.to_string()])
+            .output()?;
+        Ok(String::from_utf8(output.stdout)?)
+    };
+    assert!(probe("--udp", service[2].to_string())?.contains("accepted 1 of 1"));
+    assert!(probe("--icmp", pinged[3].ip().to_string())?.contains("1: ok in"));
+    assert!(explanation(service[2])?.contains("UDP port 53 did not refuse"));
+    assert!(explanation(pinged[2])?.contains("it answered an echo"));
+
     for (backend, &address) in both.iter().flat_map(|it| [it, it]).zip(&service) {
         backend.stop_udp(address)?;
     }
     daemon.wait_backends(&service, "down", "refused")?;
     daemon.ensure_always_up(&pinged)?;
+    assert!(explanation(service[2])?.contains("UDP port 53 was unreachable"));
+    let refusal = probe("--udp", service[3].to_string()).unwrap_err();
+    assert!(
+        format!("{refusal:#}").contains("accepted none"),
+        "{refusal:#}"
+    );
     listen(&both, SERVICE)?;
     daemon.wait_backends(&service, "up", "ok")?;
 
@@ -67,6 +87,7 @@ fn verdicts_follow_the_backends(xdp_mode: &str, tenant_keys: &str) -> Result<()>
         backend.netns().nft(IGNORE_ECHOES)?;
     }
     daemon.wait_backends(&[&service[..], &pinged].concat(), "down", "timeout")?;
+    assert!(explanation(service[2])?.contains("echo = false"));
     for backend in both {
         backend.netns().nft("delete table inet deaf")?;
     }
