@@ -45,6 +45,19 @@ impl FrozenThread {
         }
         bail!("evpulse has no thread named {name}")
     }
+
+    /// Lets it go on, as if its `epoll_wait` had failed with `errno`. False if it was not in one.
+    #[cfg(target_arch = "x86_64")]
+    pub fn fail_epoll_wait(self, errno: i32) -> Result<bool> {
+        use nix::libc::{SYS_epoll_pwait, SYS_epoll_wait};
+        let mut registers = ptrace::getregs(self.0)?;
+        let waits = [SYS_epoll_wait, SYS_epoll_pwait].contains(&registers.orig_rax.cast_signed());
+        if waits {
+            registers.rax = i64::from(-errno).cast_unsigned();
+            ptrace::setregs(self.0, registers)?;
+        }
+        Ok(waits)
+    }
 }
 
 impl Drop for FrozenThread {

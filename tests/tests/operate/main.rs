@@ -7,6 +7,8 @@ mod events;
 mod metrics;
 mod objects;
 mod openapi;
+#[cfg(target_arch = "x86_64")]
+mod panic;
 mod service;
 
 use std::net::SocketAddr;
