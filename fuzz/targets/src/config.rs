@@ -7,9 +7,11 @@ use std::time::Duration;
 
 use evpulse::config::{self, Config, ConfigErrors, Document, Draft, Outline};
 use evpulse::control::desired;
+use evpulse::output::{Mandate, Snapshot};
 use evpulse::store::Drains;
 use evpulse_engine::board::{Board, Fabric, Memory};
 use evpulse_engine::message::Instance;
+use evpulse_engine::selection::Selection;
 use evpulse_engine::{Location, Mac, Time, Vni};
 
 /// What requests and state files are added to.
@@ -30,8 +32,17 @@ pub fn show(errors: ConfigErrors) {
     assert!(!errors.to_string().is_empty());
 }
 
+/// What outputs get of `config` when no backend has answered.
+pub fn snapshot(config: Config) -> Snapshot {
+    Snapshot {
+        pools: run(&config, &Drains::new(), &[]),
+        config: config.into(),
+        mandate: Mandate::Alone,
+    }
+}
+
 /// Starts a board on `config`, lets its first results expire, and stops it.
-pub fn run(config: &Config, drains: &Drains, memories: &[Memory]) {
+pub fn run(config: &Config, drains: &Drains, memories: &[Memory]) -> Vec<Selection> {
     let mut now = Time::ZERO + Duration::from_secs(1000);
     let mut board = Board::new(Instance(1));
     board.configure(desired::pools(config, drains), memories, &AllLocal, now);
@@ -51,6 +62,7 @@ pub fn run(config: &Config, drains: &Drains, memories: &[Memory]) {
             assert!(listed, "{} serves {}", pool.name, target.address);
         }
     }
+    board.selections()
 }
 
 struct AllLocal;

@@ -6,6 +6,7 @@
 
 mod api;
 mod config;
+mod ovsdb;
 mod state;
 
 /// True if the parser accepted the input.
@@ -14,6 +15,7 @@ pub type Target = fn(&[u8]) -> bool;
 pub const TARGETS: &[(&str, Target)] = &[
     ("api", api::request),
     ("config", config::file),
+    ("ovsdb", ovsdb::replies),
     ("state", state::file),
 ];
 

@@ -6,12 +6,12 @@
 //! differ behind a `fence`.
 
 mod fence;
-mod link;
-mod offers;
+pub mod link;
+pub mod offers;
 mod pools;
 mod replica;
 mod rpc;
-mod session;
+pub mod session;
 mod transport;
 mod verdict;
 
