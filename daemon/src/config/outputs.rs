@@ -89,3 +89,38 @@ fn read_socket(table: &mut Table<'_>, default: &str) -> PathBuf {
     });
     socket.unwrap_or_else(|| default.into())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::config::{Document, Draft};
+
+    fn outputs(text: &str) -> Result<Outputs, String> {
+        let document = Document::new("test", text.into()).unwrap();
+        let config = Draft::config_of(&document).map_err(|errors| errors.to_string())?;
+        Ok(config.outputs)
+    }
+
+    #[test]
+    fn a_socket_has_a_default_and_may_be_spelled_as_its_owner_does() {
+        let read = outputs("[output.octavia]\n[output.haproxy]\nsocket = 'unix@/a'").unwrap();
+        assert_eq!(read.haproxy.unwrap().socket, PathBuf::from("/a"));
+        let (socket, resend) = (OCTAVIA_SOCKET.into(), DEFAULT_RESEND);
+        assert_eq!(read.octavia, Some(Octavia { socket, resend }));
+    }
+
+    #[test]
+    fn a_socket_that_cannot_be_opened_and_a_flood_of_repeats_are_refused() {
+        let long = format!("haproxy.socket = '/{}'", "a".repeat(MAX_SOCKET_BYTES));
+        for (key, cause) in [
+            ("haproxy.socket = '127.0.0.1:9999'", "not the absolute path"),
+            ("octavia.socket = 'status.sock'", "not the absolute path"),
+            ("octavia.socket = ''", "not the absolute path"),
+            (&long, "longer than the 107 bytes"),
+            ("octavia.resend = '10ms'", "not from 1s"),
+        ] {
+            let error = outputs(&format!("output.{key}")).unwrap_err();
+            assert!(error.contains(cause), "{key} gave {error}");
+        }
+    }
+}
