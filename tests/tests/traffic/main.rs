@@ -2,6 +2,7 @@
 
 mod acceptance;
 mod crowd;
+mod datagrams;
 mod incident;
 mod policies;
 mod reloads;

@@ -10,33 +10,8 @@ use evpulse_engine::{Family, Vni};
 
 use super::netlink::octets;
 use super::slots;
-use crate::config::{Pool, Tenant};
+use crate::config::{Pool, Protocol, Tenant};
 use crate::output::Snapshot;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub enum Protocol {
-    Tcp,
-}
-
-impl Protocol {
-    /// What a pool's frontends speak.
-    fn of(_pool: &Pool) -> Self {
-        Self::Tcp
-    }
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Tcp => "tcp",
-        }
-    }
-
-    /// The statement that turns a client away.
-    pub fn refusal(self) -> &'static str {
-        match self {
-            Self::Tcp => "reject with tcp reset",
-        }
-    }
-}
 
 /// Frontends whose keys have one shape, and which so share sets and chains. The protocol is here
 /// rather than in each key because nft 1.0 lists keys of more than four fields wrongly.
@@ -96,7 +71,7 @@ impl fmt::Display for Endpoint {
 /// The frontends of one pool in one family.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Service {
-    pool: usize,
+    pub pool: usize,
     pub group: Group,
     pub frontends: Vec<Endpoint>,
     pub ingress: Vec<String>,
@@ -176,7 +151,7 @@ fn service(
 ) -> Result<Option<Service>> {
     let group = Group {
         scoped: !tenant.ingress.is_empty(),
-        protocol: Protocol::of(pool),
+        protocol: pool.protocol,
         family,
     };
     let frontends: Vec<_> = (pool.frontends.iter())

@@ -3,6 +3,8 @@
 //! `nft` loads what follows from the config (`layout`, `script`). What follows from the
 //! selection (`slots`, `lease`) is only set elements, and changes over netlink (`table`).
 
+mod conntrack;
+mod flows;
 mod kernel;
 mod layout;
 mod lease;
@@ -19,6 +21,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use evpulse_engine::Time;
 
+use self::flows::Flows;
 use self::kernel::Kernel;
 use self::layout::Layout;
 use self::table::{Outcome, Table};
@@ -40,6 +43,8 @@ pub struct Nftables {
     table: Option<Table>,
     /// Why the last load failed, and when to try again.
     failure: Option<(String, Time)>,
+    /// Those of the table's layout.
+    flows: Flows,
     warnings: Vec<String>,
     next_routing_check: Time,
 }
@@ -79,7 +84,7 @@ impl Nftables {
         }
         match Table::load(snapshot) {
             Ok(table) => {
-                self.table = Some(table);
+                (self.table, self.flows) = (Some(table), Flows::default());
                 Ok(())
             }
             Err(error) => {
@@ -103,7 +108,8 @@ impl Output for Nftables {
                 .unwrap_or_else(|error| vec![format!("cannot read the host's routes: {error}")]);
             self.next_routing_check = clock::now() + ROUTING_CHECK_INTERVAL;
         }
-        applied.with_context(|| format!("table inet {TABLE}"))
+        applied.with_context(|| format!("table inet {TABLE}"))?;
+        (self.table.as_ref()).map_or(Ok(()), |table| self.flows.follow(table.layout(), snapshot))
     }
 
     fn remove(&mut self) -> Result<()> {

@@ -49,6 +49,11 @@ impl Request {
         self.attribute(kind, |request| request.0.extend_from_slice(value));
     }
 
+    /// Adds attributes as the kernel gave them.
+    pub fn copy(&mut self, attributes: &[u8]) {
+        self.0.extend_from_slice(attributes);
+    }
+
     pub fn text(&mut self, kind: u16, value: &str) {
         self.attribute(kind, |request| request.0.extend(value.bytes().chain([0])));
     }

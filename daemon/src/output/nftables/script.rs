@@ -7,6 +7,7 @@ use evpulse_engine::Family;
 use super::TABLE;
 use super::kernel::Parts;
 use super::layout::{Endpoint, Group, Layout, Service};
+use crate::config::Protocol;
 
 pub const LEASES: &str = "leases";
 pub const SERVING: &str = "serving";
@@ -170,7 +171,10 @@ impl Script {
         } else {
             self.rule("guard", format!("ct state invalid {key} @{frontends} drop"));
         }
-        let refusal = group.protocol.refusal();
+        let refusal = match group.protocol {
+            Protocol::Tcp => "reject with tcp reset",
+            Protocol::Udp => "reject",
+        };
         self.rule(
             "guard",
             format!("meta l4proto {protocol} {key} @{frontends} {refusal}"),

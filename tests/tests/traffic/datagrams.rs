@@ -1,0 +1,174 @@
+//! UDP through the balancer: new flows follow the selection, and old ones leave a dead backend.
+
+use std::collections::BTreeSet;
+use std::io::ErrorKind;
+use std::net::{Ipv6Addr, SocketAddr, UdpSocket};
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use evpulse_lab::{Backend, Family, PATIENCE, holds_for, wait_for};
+
+use crate::support::*;
+
+/// Enough in each family that two backends both get some.
+const FLOWS: usize = 24;
+
+struct Flow(UdpSocket);
+
+impl Flow {
+    fn open(rig: &Rig, to: SocketAddr) -> Result<Self> {
+        rig.client.netns().enter(|| {
+            let socket = UdpSocket::bind((Ipv6Addr::UNSPECIFIED, 0))?;
+            socket.connect(to)?;
+            Ok(Self(socket))
+        })
+    }
+
+    fn ask(&self, patience: Duration) -> std::io::Result<String> {
+        let mut answer = [0; 64];
+        self.0.set_nonblocking(true)?;
+        while self.0.recv(&mut answer).is_ok() {}
+        self.0.set_nonblocking(false)?;
+        self.0.set_read_timeout(Some(patience))?;
+        self.0.send(b"who")?;
+        let length = self.0.recv(&mut answer)?;
+        Ok(String::from_utf8_lossy(&answer[..length]).into())
+    }
+
+    /// Keeps sending, which keeps its conntrack entry alive, until a backend answers.
+    fn backend(&self) -> Result<String> {
+        wait_for("an answer", PATIENCE, || {
+            Ok(self.ask(Duration::from_millis(300))?)
+        })
+    }
+}
+
+fn flows(rig: &Rig) -> Result<Vec<Flow>> {
+    let frontends = Family::BOTH.map(|family| frontend(family, 1)).repeat(FLOWS);
+    frontends
+        .into_iter()
+        .map(|to| Flow::open(rig, to))
+        .collect()
+}
+
+fn backends_of(flows: &[Flow]) -> Result<Vec<String>> {
+    flows.iter().map(Flow::backend).collect()
+}
+
+fn wait_served(rig: &Rig, names: &[&str]) -> Result<Vec<Flow>> {
+    wait_for(&format!("new flows to reach {names:?}"), PATIENCE, || {
+        let flows = flows(rig)?;
+        let answers = backends_of(&flows)?;
+        for first in [0, 1] {
+            let of_family: BTreeSet<_> = answers.iter().skip(first).step_by(2).collect();
+            ensure!(
+                of_family
+                    .iter()
+                    .map(|it| it.as_str())
+                    .eq(names.iter().copied()),
+                "{answers:?}"
+            );
+        }
+        Ok(flows)
+    })
+}
+
+fn flows_leave_only_a_dead_backend(scoped: bool) -> Result<()> {
+    let (rig, [a, b]) = Rig::new([(2, 11), (3, 12)])?;
+    let each = |backend: &Backend, act: fn(&Backend, SocketAddr) -> Result<()>| {
+        (addresses(&[backend], SERVICE).into_iter()).try_for_each(|address| act(backend, address))
+    };
+    each(&a, Backend::listen_udp)?;
+    each(&b, Backend::listen_udp)?;
+
+    // These begin before the frontend does, and are routed on untranslated.
+    let sink = rig.lab.add_client(1)?;
+    for family in Family::BOTH {
+        let (vip, [_, via]) = (frontend(family, 1).ip(), sink.link_ips(family));
+        rig.host()
+            .netns()
+            .ip(&format!("route add {vip} via {via}"))?;
+    }
+    rig.host().netns().nft(
+        "table inet other {
+            chain tracked { type nat hook prerouting priority 0; ct state new udp dport 9 redirect; }
+        }",
+    )?;
+    let early = flows(&rig)?;
+    early
+        .iter()
+        .try_for_each(|flow| flow.0.send(b"who").map(drop))?;
+
+    let keys = match scoped {
+        true => format!("ingress = [\"{}\"]\n", rig.client.host_port()),
+        false => String::new(),
+    };
+    // The same frontend has another pool for TCP.
+    let third = a.address(Family::V4, HEALTH);
+    let backends = [addresses(&[&a, &b], SERVICE), vec![third]].concat();
+    let udp = checked("dns", &backends, &format!("type = \"udp\", {QUICK}")) + &frontends(1);
+    let daemon = rig.start(&(keys + &udp + &pool("web", 1, &[&a], QUICK)))?;
+    wait_health(&daemon, &[&a, &b], "up/ok")?;
+    let old = wait_served(&rig, &["b11", "b12"])?;
+    let homes = backends_of(&old)?;
+    backends_of(&early)?;
+    let mut connection = wait_for("a TCP connection", PATIENCE, || {
+        rig.client.open(frontend(Family::V4, 1))
+    })?;
+    assert_eq!(connection.request()?, "b11");
+
+    let to_drain = addresses(&[&a], SERVICE);
+    let on_both = |command| {
+        to_drain
+            .iter()
+            .try_for_each(|it| daemon.cli(&[command, &it.to_string()]).map(drop))
+    };
+    on_both("drain")?;
+    wait_served(&rig, &["b12"])?;
+    let stay = Duration::from_secs(2);
+    holds_for("a drained backend's flows to stay", stay, || {
+        Ok(backends_of(&old)? == homes)
+    })?;
+    on_both("undrain")?;
+    wait_served(&rig, &["b11", "b12"])?;
+
+    each(&a, Backend::stop_udp)?;
+    wait_health(&daemon, &[&a], "down/refused")?;
+    assert!(backends_of(&old)?.iter().all(|name| name == "b12"));
+    assert_eq!(connection.request()?, "b11");
+    each(&a, Backend::listen_udp)?;
+    wait_served(&rig, &["b11", "b12"])?;
+
+    // When a third backend leaves, the flows of the others are not dealt again.
+    a.listen_udp(third)?;
+    daemon.wait_backend(third, "up", "ok")?;
+    a.stop_udp(third)?;
+    daemon.wait_backend(third, "down", "refused")?;
+    holds_for("the other flows to stay", stay, || {
+        Ok(backends_of(&old)?.iter().all(|name| name == "b12"))
+    })?;
+
+    for backend in [&a, &b] {
+        backend
+            .netns()
+            .ip(&format!("link set {} down", backend.interface()))?;
+    }
+    for flow in &old[..2] {
+        wait_for("a refusal", PATIENCE, || {
+            let answer = flow.ask(Duration::from_millis(300)).map_err(|it| it.kind());
+            ensure!(answer == Err(ErrorKind::ConnectionRefused), "{answer:?}");
+            Ok(())
+        })?;
+    }
+    Ok(())
+}
+
+#[test]
+fn udp_flows_leave_only_a_dead_backend() -> Result<()> {
+    flows_leave_only_a_dead_backend(false)
+}
+
+#[test]
+fn udp_flows_leave_only_a_dead_backend_in_a_tenants_own_zone() -> Result<()> {
+    flows_leave_only_a_dead_backend(true)
+}
