@@ -3,7 +3,7 @@
 //! HAProxy is asked what it has before anything is changed, so a reload, a restart and a server
 //! that leaves maintenance need no handling of their own.
 
-mod runtime;
+pub mod runtime;
 mod steering;
 #[cfg(test)]
 mod tests;

@@ -150,8 +150,8 @@ pub fn apply(socket: &Path, changes: &[Change]) -> Result<Vec<String>> {
     Ok(refusals)
 }
 
-/// A command that works says nothing.
-fn refused(changes: &[Change], answer: &str) -> Result<Vec<String>> {
+/// Reads the answer to `changes`. A command that works says nothing.
+pub fn refused(changes: &[Change], answer: &str) -> Result<Vec<String>> {
     let (mut lines, mut refusals) = (answer.lines(), Vec::new());
     for Change { server, .. } in changes {
         let first = lines.next().context("HAProxy's answer was cut short")?;

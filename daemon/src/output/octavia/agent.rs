@@ -28,7 +28,7 @@ pub enum Outcome {
 }
 
 #[derive(Deserialize)]
-struct Answer {
+pub struct Answer {
     status_code: u16,
     fault_string: Option<String>,
     status_object: Option<String>,
@@ -66,7 +66,7 @@ fn encode(updates: &[(Object, Status)]) -> String {
     format!("{}\n{body}", body.len())
 }
 
-fn read(source: impl Read) -> Result<Answer> {
+pub fn read(source: impl Read) -> Result<Answer> {
     let mut source = BufReader::new(source);
     let mut line = Vec::new();
     (source.by_ref().take(MAX_LENGTH_BYTES)).read_until(b'\n', &mut line)?;

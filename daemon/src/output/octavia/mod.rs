@@ -3,7 +3,7 @@
 //! `status` decides what each labelled object should show, `ledger` knows what is left to send,
 //! and `agent` sends it.
 
-mod agent;
+pub mod agent;
 mod ledger;
 mod status;
 #[cfg(test)]
