@@ -115,7 +115,12 @@ impl Prober {
         }
         while let Some((id, deadline)) = self.deadlines.pop(now) {
             let lane = &self.lanes[id];
-            let mut excused = lane.activity == Activity::Excused || now.since(deadline) > STALL;
+            let is_udp = lane.check.kind == CheckKind::Udp;
+            let echoed = is_udp && self.silence.echo(id).is_some();
+            // Every UDP success waits for its deadline, so stalls would expire a healthy backend.
+            let stays_up = echoed && lane.outcome.reason(deadline) == Reason::Ok;
+            let stalled = now.since(deadline) > STALL && !stays_up;
+            let mut excused = lane.activity == Activity::Excused || stalled;
             if let Some(tenant) = self.tenants.get_mut(&lane.vni) {
                 tenant.count_losses(losses(wire, lane.vni), now);
                 excused |= tenant.excuses(lane);
@@ -125,11 +130,9 @@ impl Prober {
                     sender.give_up(lane);
                 }
             }
-            let lane = &mut self.lanes[id];
-            let is_udp = lane.check.kind == CheckKind::Udp;
             // An echo shows that this uplink works.
-            if !is_udp || self.silence.echo(id).is_none() {
-                lane.hop = lane.hop.wrapping_add(1);
+            if !echoed {
+                self.lanes[id].hop = self.lanes[id].hop.wrapping_add(1);
             }
             match (excused, is_udp) {
                 (true, _) => self.repeat(id, now),

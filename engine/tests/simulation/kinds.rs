@@ -278,3 +278,14 @@ fn a_reply_that_is_wrong_in_one_field_is_rejected_for_that_reason() {
         }
     }
 }
+
+#[test]
+fn a_starved_prober_keeps_an_open_port_up() {
+    let mut world = one_host(0, 1, ms(1000), |_| {});
+    world.run(ms(5000));
+    for _ in 0..100 {
+        world.prober_frozen_until = world.now() + ms(330);
+        world.run(ms(331));
+        assert_eq!(world.reasons(), [Ok]);
+    }
+}
