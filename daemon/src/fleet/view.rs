@@ -14,6 +14,8 @@ use crate::output::Mandate;
 pub struct View {
     /// When this host's place in the fleet ends, unless it is renewed.
     pub until: Option<Time>,
+    /// It has been there for long enough that every other live host is too.
+    pub settled: bool,
     /// Why this host is not in the fleet, or was last turned away by etcd.
     pub problem: Option<String>,
     pub warnings: Vec<String>,
@@ -37,6 +39,11 @@ impl View {
     }
 
     pub fn mandate(&self, host: &str, output: &str) -> Mandate {
+        // An output would not wait as long for the first verdicts as this host may have to.
+        let mut members = self.rulings.values().flat_map(|it| &*it.selection.members);
+        if !self.settled && members.any(|member| member.reason == Reason::Pending) {
+            return Mandate::Standby;
+        }
         match (self.writers.get(output), self.until) {
             (Some(&(ref writer, term)), Some(until)) if writer == host => {
                 Mandate::Writer { term, until }

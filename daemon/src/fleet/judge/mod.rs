@@ -8,7 +8,7 @@ use evpulse_engine::selection::{Member, Rules, Selector, Target};
 use evpulse_engine::{Reason, Time};
 
 use super::mirror::Mirror;
-use super::record::{Entry, Presence};
+use super::record::Entry;
 use super::view::{Ruling, Seat};
 use super::{assign, quorum};
 use crate::status::Part;
@@ -19,10 +19,12 @@ pub const HOLD: Duration = Duration::from_secs(4);
 /// A pool that one host takes from the fleet stays this long, in case another still has it.
 const LINGER: Duration = Duration::from_secs(2);
 
+#[derive(PartialEq)]
 struct Candidate {
     name: Arc<str>,
     hash: u64,
-    presence: Presence,
+    ipv4: bool,
+    ipv6: bool,
 }
 
 /// What the selection takes for a backend's reason, and since when it has had no quorum.
@@ -73,8 +75,9 @@ impl Judge {
         self.cases.keys().cloned()
     }
 
-    pub fn take_hosts(&mut self, mirror: &Mirror) {
-        self.candidates.clear();
+    /// True if any tenant has other observers to choose from.
+    pub fn take_hosts(&mut self, mirror: &Mirror) -> bool {
+        let earlier = std::mem::take(&mut self.candidates);
         for (name, host) in mirror.live_hosts() {
             let (name, hash) = (Arc::<str>::from(&**name), assign::hash(name));
             for (tenant, &presence) in &host.tenants {
@@ -84,11 +87,13 @@ impl Judge {
                     candidates.push(Candidate {
                         name,
                         hash,
-                        presence,
+                        ipv4: presence.ipv4,
+                        ipv6: presence.ipv6,
                     });
                 }
             }
         }
+        earlier != self.candidates
     }
 
     /// The pools that the passing of time may have changed.
@@ -203,7 +208,7 @@ impl Judge {
             return (Vec::new(), false);
         };
         let able = candidates.iter();
-        let able = able.filter(|it| (it.presence.ipv4 || !ipv4) && (it.presence.ipv6 || !ipv6));
+        let able = able.filter(|it| (it.ipv4 || !ipv4) && (it.ipv6 || !ipv6));
         let able = able.map(|it| (it.hash, &it.name));
         let ballots = mirror.ballots.get(&pool.name).into_iter().flatten();
         let ballots = ballots.filter_map(|(host, it)| Some((&**host, it.value.as_ref()?)));

@@ -3,7 +3,7 @@ use evpulse_engine::Reason::{Ok, Pending, Stale, Timeout};
 use super::*;
 use crate::fleet::mirror::Meta;
 use crate::fleet::record::tests::entry;
-use crate::fleet::record::{Ballot, Host, Key, encode};
+use crate::fleet::record::{Ballot, Host, Key, Presence, encode};
 
 const LEASE: Duration = Duration::from_secs(5);
 

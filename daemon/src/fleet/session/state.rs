@@ -104,7 +104,8 @@ impl State {
         }
         self.mirror = mirror;
         self.in_flight.clear();
-        self.hosts_changed = true;
+        self.take_hosts();
+        self.doubt_all();
     }
 
     pub fn take(&mut self, key: Key, change: Change<'_>) {
@@ -163,8 +164,9 @@ impl State {
         (self.member, self.view.problem) = (member, problem);
         let settled = member && self.judge.is_settled(now);
         let turned = std::mem::replace(&mut self.settled, settled) != settled;
-        if std::mem::take(&mut self.hosts_changed) || joined || turned {
-            self.take_hosts();
+        let regrouped = std::mem::take(&mut self.hosts_changed) && self.take_hosts();
+        if regrouped || joined || turned {
+            self.doubt_all();
         }
         if !member {
             return;
@@ -177,15 +179,19 @@ impl State {
         }
     }
 
-    /// Who is alive bears on every pool.
-    fn take_hosts(&mut self) {
-        self.judge.take_hosts(&self.mirror);
+    fn doubt_all(&mut self) {
         let mut pools = self.mirror.pool_names();
         let declared = &self.clerk.declared;
         pools.extend(declared.pools.keys().chain(declared.drains.keys()).cloned());
         pools.extend(self.judge.names().chain(self.clerk.lost.keys().cloned()));
         self.unjudged.extend(pools.iter().cloned());
         self.unwritten.extend(pools);
+        (self.chores_due, self.fresh) = (true, true);
+    }
+
+    /// True if the change bears on the pools, as a count of VTEPs does not.
+    fn take_hosts(&mut self) -> bool {
+        let moved = !self.mirror.hosts.keys().eq(self.view.hosts.keys());
         let hosts = self.mirror.live_hosts();
         self.view.hosts = Arc::new(hosts.map(|(name, it)| (name.clone(), it.clone())).collect());
         let mut counts = BTreeMap::<_, Vec<_>>::new();
@@ -198,6 +204,7 @@ impl State {
         });
         self.view.usual_vteps = Arc::new(medians.collect());
         (self.chores_due, self.fresh) = (true, true);
+        self.judge.take_hosts(&self.mirror) || moved
     }
 
     /// A writer that cannot reach its output lets another host try.
@@ -258,6 +265,7 @@ impl State {
             return None;
         }
         let view = &mut self.view;
+        view.settled = self.settled;
         view.until = self.lease.filter(|_| self.member).map(|lease| lease.until);
         if *view.claims != self.clerk.claims {
             view.claims = Arc::new(self.clerk.claims.clone());

@@ -1,0 +1,116 @@
+//! Losing etcd, in part or whole.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use evpulse_lab::etcd::CLIENT_PORT;
+use evpulse_lab::{Lab, holds_for, pool_config};
+use serde_json::json;
+
+use crate::rig::{Rig, apply, assert_refused, fleet, wait_fleet, wait_said, wait_verdict};
+
+/// Longer than a host waits for the others to return, and then holds a verdict.
+const SETTLING: Duration = Duration::from_secs(11);
+
+#[test]
+fn a_lost_member_a_lost_quorum_and_an_empty_restart_flip_nothing() -> Result<()> {
+    let mut rig = Rig::new(Lab::new()?)?;
+    let mut daemons = rig.observers(&rig.octavia.output_config())?;
+    wait_fleet(&daemons[0], "/hosts/0/tenants/blue", json!("observing"))?;
+    // No config has this pool, so only the hosts' memory can bring it back.
+    apply(&daemons[0], &rig.pool())?;
+    rig.wait_whole(&daemons)?;
+
+    let leader = rig.etcd.leader()?;
+    rig.etcd.kill(leader)?;
+    rig.backend.stop(rig.fickle)?;
+    rig.octavia.wait(&[("fickle", "ERROR")])?;
+    rig.backend.listen(rig.fickle)?;
+    rig.wait_whole(&daemons)?;
+
+    rig.etcd.pause((leader + 1) % 3, true)?;
+    for daemon in &daemons {
+        wait_said(
+            daemon,
+            &["status"],
+            "this host is not in the fleet: etcd at",
+        )?;
+    }
+    assert_refused(apply(&daemons[0], &rig.pool()), "cannot be changed now");
+    // Local checks go on, even across a restart, while Octavia is left as it is.
+    daemons[1].kill()?;
+    daemons[1].start(&[])?;
+    rig.backend.stop(rig.fickle)?;
+    for daemon in &daemons {
+        daemon.wait_backend(rig.steady, "up", "ok")?;
+        daemon.wait_backend(rig.fickle, "down", "refused")?;
+    }
+    assert_eq!(rig.history("fickle")?, ["ONLINE", "ERROR", "ONLINE"]);
+    rig.etcd.pause((leader + 1) % 3, false)?;
+    rig.octavia.wait(&[("fickle", "ERROR")])?;
+    rig.backend.listen(rig.fickle)?;
+    rig.wait_whole(&daemons)?;
+
+    rig.etcd.wipe()?;
+    rig.etcd.start_all()?;
+    for daemon in &daemons {
+        daemon.wait_log("etcd has lost the fleet's records")?;
+    }
+    holds_for("the backend stays in", SETTLING, || {
+        Ok(rig.history("steady")? == ["ONLINE"])
+    })?;
+    rig.wait_whole(&daemons)?;
+    assert!(
+        rig.etcd
+            .ctl(&["get", "/evpulse/pools/web"])?
+            .contains("fickle")
+    );
+    assert_eq!(rig.history("fickle")?.len(), 5);
+    rig.backend.stop(rig.fickle)?;
+    rig.octavia
+        .wait(&[("steady", "ONLINE"), ("fickle", "ERROR")])
+}
+
+#[test]
+fn a_host_catches_up_with_changes_whose_history_was_compacted() -> Result<()> {
+    let rig = Rig::new(Lab::new()?)?;
+    let daemons = rig.observers("")?;
+    let compact = || {
+        rig.etcd
+            .ctl(&["compact", "--physical", &rig.etcd.revision()?.to_string()])
+    };
+    let pool = |name, address| pool_config(name, "blue", &[address]);
+    let all_up = json!({"hv1": "up", "hv2": "up", "hv3": "up"});
+    wait_fleet(&daemons[0], "/hosts/2/tenants/blue", json!("observing"))?;
+    compact()?;
+    apply(&daemons[0], &pool("old", rig.steady))?;
+    wait_verdict(&daemons[2], rig.steady, "/votes", all_up.clone())?;
+
+    let hv3 = rig.lab.host(3).netns();
+    let ports = format!("{CLIENT_PORT}-{}", CLIENT_PORT + 2);
+    hv3.nft(&format!(
+        "table inet deaf {{ chain out {{
+           type filter hook output priority 0; tcp dport {ports} reject with tcp reset; }}; }}"
+    ))?;
+    wait_fleet(&daemons[2], "/member", json!(false))?;
+    daemons[0].cli(&["delete", "pool", "old", "--fleet"])?;
+    apply(&daemons[0], &pool("new", rig.fickle))?;
+    wait_verdict(&daemons[0], rig.fickle, "/state", json!("up"))?;
+    compact()?;
+    hv3.nft("delete table inet deaf")?;
+    wait_verdict(&daemons[2], rig.fickle, "/votes", all_up)?;
+    wait_fleet(&daemons[2], "/pools", json!(1))?;
+
+    // What a later release or a slip of the hand leaves there is named, and harms nothing.
+    rig.etcd
+        .ctl(&["put", "/evpulse/hosts/hv9", r#"{"version": 2}"#])?;
+    rig.etcd.ctl(&["put", "/evpulse/pools/junk", "{"])?;
+    wait_said(
+        &daemons[2],
+        &["fleet"],
+        "hosts/hv9 is ignored: it has version 2",
+    )?;
+    wait_said(&daemons[2], &["status"], "pools/junk is ignored")?;
+    assert_eq!(fleet(&daemons[2])?["hosts"].as_array().unwrap().len(), 3);
+    Ok(())
+}

@@ -1,0 +1,8 @@
+//! A fleet on a three-member etcd, with Octavia for its shared output.
+
+mod access;
+mod etcd;
+mod failover;
+mod rig;
+mod sharing;
+mod votes;

@@ -1,0 +1,127 @@
+//! Observers that disagree, and what each output makes of that.
+
+use std::io::{Read, Write};
+use std::os::unix::net::UnixStream;
+use std::time::Duration;
+
+use anyhow::Result;
+use evpulse_lab::etcd::observer_config;
+use evpulse_lab::{Daemon, Family, Lab, PATIENCE, Routing, VNI, holds_for, plan, wait_until};
+use serde_json::json;
+
+use crate::rig::{Rig, backend, wait_fleet, wait_said, wait_verdict};
+
+fn scrape(daemon: &Daemon) -> Result<String> {
+    let mut socket = UnixStream::connect(daemon.run_dir().join("api.sock"))?;
+    socket.set_read_timeout(Some(PATIENCE))?;
+    socket.write_all(b"GET /metrics?detail=backend HTTP/1.0\r\n\r\n")?;
+    let mut answer = String::new();
+    socket.read_to_string(&mut answer)?;
+    Ok(answer)
+}
+
+#[test]
+fn a_backend_that_one_observer_cannot_reach_stays_selected() -> Result<()> {
+    let rig = Rig::new(Lab::new()?)?;
+    let pool = rig.pool() + "frontends = ['203.0.113.10:80']\n[output.nftables]\n";
+    let rest = rig.octavia.output_config() + &pool;
+    let hv1 = rig.lab.host(1);
+    hv1.add_svi(VNI)?;
+    let daemons = rig.observers(&rest)?;
+    rig.wait_whole(&daemons)?;
+    let (source, port) = (plan::backend_ip(Family::V4, 241), rig.fickle.port());
+    rig.backend.netns().nft(&format!(
+        "table inet shun {{ chain in {{
+           type filter hook input priority 0; ip saddr {source} tcp dport {port} drop; }}; }}"
+    ))?;
+
+    let votes = json!({"hv1": "down", "hv2": "up", "hv3": "up"});
+    let verdict = json!({"state": "up", "reason": "ok", "selected": true, "votes": votes});
+    for daemon in &daemons {
+        wait_verdict(daemon, rig.fickle, "", verdict.clone())?;
+    }
+    wait_said(&daemons[1], &["status"], "hv1=down,hv2=up,hv3=up")?;
+    wait_said(
+        &daemons[1],
+        &["fleet"],
+        "2 up, 0 down, 0 without quorum, 1 disputed",
+    )?;
+    let fickle = rig.fickle.to_string();
+    let said = "up/ok: hv1 says down/timeout, hv2 says up/ok, hv3 says up/ok";
+    wait_said(&daemons[1], &["explain", &fickle], said)?;
+    let metrics = scrape(&daemons[1])?;
+    for series in [
+        "evpulse_fleet_disputed 1\n".to_owned(),
+        format!("backend=\"{fickle}\",observer=\"hv1\"}} 0\n"),
+        format!("backend=\"{fickle}\",observer=\"hv2\"}} 1\n"),
+    ] {
+        assert!(metrics.contains(&series), "no {series} in {metrics}");
+    }
+
+    // A steady fleet writes nothing, however it disagrees.
+    let revision = rig.etcd.revision()?;
+    holds_for("nothing is written", Duration::from_secs(6), || {
+        Ok(rig.etcd.revision()? == revision)
+    })?;
+    assert_eq!(rig.history("fickle")?, ["ONLINE"]);
+
+    // hv1's own traffic keeps off the backend, until it is told to follow the fleet.
+    let client = rig.lab.add_client(1)?;
+    let vip = "203.0.113.10:80".parse()?;
+    rig.backend.netns().nft(&format!(
+        "table inet count {{ chain in {{
+           type filter hook input priority 1; ip saddr != 198.18.0.240/29 tcp dport {port} counter; }}; }}"
+    ))?;
+    let reaches_fickle = || {
+        (0..20).try_for_each(|_| client.request(vip).map(drop))?;
+        let counter = rig.backend.netns().nft("list table inet count")?;
+        anyhow::Ok(!counter.contains("packets 0 "))
+    };
+    assert!(!reaches_fickle()?);
+    assert_eq!(backend(&daemons[0], rig.fickle)?["selected"], false);
+    let follow = "local_outputs = 'fleet'\n";
+    daemons[0].reload(&(observer_config(1) + &rig.etcd.config() + follow + &rest))?;
+    wait_until("traffic to follow the fleet", PATIENCE, reaches_fickle)?;
+    assert_eq!(backend(&daemons[0], rig.fickle)?["selected"], true);
+
+    // A drain on any host reaches the writer.
+    daemons[2].cli(&["drain", &fickle])?;
+    for daemon in &daemons {
+        wait_verdict(daemon, rig.fickle, "/selected", json!(false))?;
+    }
+    daemons[2].cli(&["undrain", &fickle])?;
+    wait_verdict(&daemons[0], rig.fickle, "/selected", json!(true))
+}
+
+#[test]
+fn an_observer_that_loses_the_fabric_abstains() -> Result<()> {
+    let rig = Rig::new(
+        Lab::builder()
+            .routing(Routing::from_env()?.or_frr())
+            .build()?,
+    )?;
+    let daemons = rig.observers(&(rig.octavia.output_config() + &rig.pool()))?;
+    rig.wait_whole(&daemons)?;
+    // Two of the three would be a majority for `down`.
+    for host in [2, 3].map(|number| rig.lab.host(number)) {
+        host.netns().nft(
+            "table inet mute { chain in {
+               type filter hook input priority 0; tcp sport 179 tcp flags & syn == syn drop;
+               tcp dport 179 tcp flags & syn == syn drop; }; }",
+        )?;
+        host.router().command("clear bgp *")?;
+        wait_verdict(&daemons[0], rig.steady, "/state", json!("up"))?;
+        let place = format!("/hosts/{}/tenants/blue", host.number() - 1);
+        wait_fleet(&daemons[0], &place, json!("isolated"))?;
+    }
+    wait_verdict(&daemons[0], rig.steady, "/votes", json!({"hv1": "up"}))?;
+    daemons[2].wait_backend(rig.steady, "down", "no-route")?;
+    wait_said(&daemons[2], &["status"], "this host is isolated")?;
+
+    for host in [2, 3] {
+        rig.lab.host(host).netns().nft("delete table inet mute")?;
+    }
+    rig.wait_whole(&daemons)?;
+    assert_eq!(rig.history("steady")?, ["ONLINE"]);
+    Ok(())
+}
