@@ -115,6 +115,17 @@ fn many_monitors_and_tenants_are_measured() -> Result<()> {
 }
 
 #[test]
+fn a_fleet_writes_each_observers_vote_on_what_fails() -> Result<()> {
+    let results = measure(&empty_folder("bench-fleet")?, "fleet")?;
+    figures(&results, "fleet", "A tenth fail, to every verdict", 1)?;
+    // The monitors that fail are as many as the backends, and each is in a pool of its own.
+    let keys = figures(&results, "fleet", "Keys written for that", 1)?;
+    // A stall of the machine may add some.
+    assert!((3.0..6.0).contains(&(keys[0] / BACKENDS)), "{keys:?}");
+    Ok(())
+}
+
+#[test]
 fn a_checker_that_gets_results_wrong_or_does_without_xdp_fails_the_benchmark() -> Result<()> {
     let out = empty_folder("bench-wrong")?;
     let wrapper = out.join("evpulse");

@@ -41,6 +41,14 @@ struct {
 	__type(value, __u64);
 } counts SEC(".maps");
 
+// While its one entry is set, `respond` is silent on every tenth port.
+struct {
+	__uint(type, BPF_MAP_TYPE_ARRAY);
+	__uint(max_entries, 1);
+	__type(key, __u32);
+	__type(value, __u32);
+} failing SEC(".maps");
+
 #define SWAP(a, b)                                \
 	do {                                      \
 		__u8 kept[sizeof(a)];             \
@@ -128,6 +136,9 @@ int respond(struct xdp_md *frame)
 	if (!inner->tcp.syn)
 		return XDP_DROP;
 	count(SYNS);
+	__u32 first = 0, *fail = bpf_map_lookup_elem(&failing, &first);
+	if (fail && *fail && bpf_ntohs(inner->tcp.dest) % 10u == 0)
+		return XDP_DROP;
 	int options = bpf_ntohs(inner->ip.tot_len) - sizeof(inner->ip) - sizeof(inner->tcp);
 
 	SWAP(inner->ethernet.h_source, inner->ethernet.h_dest);

@@ -196,7 +196,12 @@ fn add_stack(lab: &Lab, home: u8) -> Result<Netns> {
 }
 
 /// Generic XDP runs after RPS has moved the frame to the backends' core.
-fn attach(programs: &mut Ebpf, name: &str, netns: &Netns, interface: &str) -> Result<XdpLinkId> {
+pub fn attach(
+    programs: &mut Ebpf,
+    name: &str,
+    netns: &Netns,
+    interface: &str,
+) -> Result<XdpLinkId> {
     let program = bpf::program::<Xdp>(programs, name)?;
     netns.enter(|| Ok(program.attach(interface, XdpMode::Skb)?))
 }

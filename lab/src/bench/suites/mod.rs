@@ -1,6 +1,7 @@
 //! The suites: what each measures in one round.
 
 mod cost;
+mod fleet;
 mod lateness;
 mod rate;
 mod reaction;
@@ -52,6 +53,8 @@ pub enum Suite {
     Scale,
     /// How late probes are during a reload and during status requests
     Lateness,
+    /// Three observers with 10 monitors for each backend, of which a tenth go silent at once
+    Fleet,
     /// Memory for many tenants
     Tenants,
 }
@@ -88,6 +91,7 @@ impl Suite {
             Self::Rate => rate::highest(bench, sheet),
             Self::Scale => cost::at_scale(bench, sheet),
             Self::Lateness => lateness::under_disturbance(bench, sheet),
+            Self::Fleet => fleet::mass_failure(bench, sheet),
             Self::Tenants => cost::of_tenants(bench, sheet),
         }
     }
