@@ -120,7 +120,19 @@ fn statuses_follow_the_zones_rows_and_no_others() -> Result<()> {
     daemon.wait_status("the pool and the source to go", |status| {
         Ok(status.pools.is_empty() && status.tenant("blue")?.source == "idle")
     })?;
-    Ok(())
+
+    daemon.reload(&config(ovn.unix()))?;
+    // The schema allows a remote row for ICMP, though northd makes none and would delete it.
+    ovn.run(
+        "ovs-appctl -t $PWD/northd.ctl pause
+         ovn-sbctl create Service_Monitor ip=198.18.0.13 protocol=icmp remote=true \
+             options:az-name=evpn options:interval=1",
+    )?;
+    let pinged = SocketAddr::new(new.ip(), 0);
+    ovn.wait_status(pinged, ONLINE)?;
+    daemon.status()?.pool("ovn-evpn-icmp-v4.13")?;
+    (second.netns()).sysctl(&[("ipv4/icmp_echo_ignore_all", "1")])?;
+    ovn.wait_status(pinged, OFFLINE)
 }
 
 #[test]

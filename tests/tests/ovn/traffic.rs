@@ -1,12 +1,14 @@
 //! The guide, followed on a host where Open vSwitch carries VXLAN.
 
 use std::collections::BTreeSet;
-use std::net::SocketAddr;
+use std::net::{SocketAddr, UdpSocket};
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use evpulse_lab::ovn::{Central, Chassis};
 use evpulse_lab::{
-    Connection, Family, Lab, PATIENCE, SOURCE_IPS, SOURCE_MAC, evpulse_binary, plan, wait_for,
+    Connection, Family, Lab, Netns, PATIENCE, SOURCE_IPS, SOURCE_MAC, evpulse_binary, plan,
+    wait_for,
 };
 
 use crate::{OFFLINE, ONLINE, balancer, history, nbctl};
@@ -14,10 +16,30 @@ use crate::{OFFLINE, ONLINE, balancer, history, nbctl};
 const GUIDE: &str = include_str!("../../../docs/ovn.md");
 /// One of three backends is missed by all of them once in ten million times.
 const REQUESTS: usize = 40;
+const UDP_VIP: &str = "203.0.113.10:53";
 
 fn blocks(language: &str) -> Vec<&'static str> {
     let fenced = GUIDE.split("```").skip(1).step_by(2);
     (fenced.filter_map(|block| block.strip_prefix(language))).collect()
+}
+
+/// Waits until every datagram to the VIP is answered, by these backends and no others.
+fn wait_datagrams(client: &Netns, expected: &str) -> Result<()> {
+    let ask = |_| {
+        let socket = UdpSocket::bind("0.0.0.0:0")?;
+        socket.set_read_timeout(Some(Duration::from_secs(2)))?;
+        socket.connect(UDP_VIP)?;
+        socket.send(b"who\n")?;
+        let mut answer = [0; 64];
+        let length = socket.recv(&mut answer)?;
+        Ok(String::from_utf8_lossy(&answer[..length]).trim().to_owned())
+    };
+    wait_for(&format!("{expected} to answer datagrams"), PATIENCE, || {
+        let names = client.enter(|| (0..REQUESTS).map(ask).collect::<Result<BTreeSet<_>>>())?;
+        let names = Vec::from_iter(names).join(" ");
+        ensure!(names == expected, "{names} did");
+        Ok(())
+    })
 }
 
 #[test]
@@ -106,6 +128,16 @@ fn connections_through_a_vip_avoid_a_failed_backend_across_the_fabric_and_return
         wait_answers(family, "b12 b13 b14")?;
     }
     assert_eq!(ovn.run(listed)?, before);
+
+    let datagrams = addresses(Family::V4).map(|it| SocketAddr::new(it.ip(), 53));
+    backends[0].listen_udp(datagrams[0])?;
+    backends[2].listen_udp(datagrams[2])?;
+    nbctl(&ovn, &balancer("dns", "udp", UDP_VIP, &datagrams))?;
+    daemon.wait_backend(datagrams[1], "down", "refused")?;
+    wait_datagrams(chassis.client(), "b12 b14")?;
+    backends[1].listen_udp(datagrams[1])?;
+    backends[0].stop_udp(datagrams[0])?;
+    wait_datagrams(chassis.client(), "b13 b14")?;
 
     // With no suppression on its own host, a backend's question must be answered by evpulse.
     let asker = &backends[2];

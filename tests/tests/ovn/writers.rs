@@ -1,20 +1,22 @@
 //! Several hosts with one zone.
 
-use anyhow::Result;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use evpulse_lab::etcd::{Etcd, observer_config};
 
 use evpulse_lab::ovn::Central;
-use evpulse_lab::{Family, Lab, PATIENCE, wait_until};
+use evpulse_lab::{Daemon, Family, Lab, PATIENCE, holds_for, wait_for, wait_until};
 
 use crate::delay::Delay;
 use crate::{
-    OFFLINE, ONLINE, balancer, config, history, mapping, nbctl, wait_error, wait_more_checks,
-    wait_no_error,
+    OFFLINE, ONLINE, balancer, config, history, mapping, nbctl, section, wait_error,
+    wait_more_checks, wait_no_error,
 };
 
 /// The config of host `number`, with a source of its own.
 fn config_of(number: u8, ovn: &Central) -> String {
-    let own = config(ovn.unix()).replace("250", &format!("24{number}"));
-    own.replace(":00:01\"", &format!(":00:0{number}\""))
+    observer_config(number) + &section(ovn.unix())
 }
 
 #[test]
@@ -87,4 +89,60 @@ fn a_late_transaction_touches_no_row_that_has_changed_and_none_once_the_lock_is_
     drop(thief);
     delay.hold(|| Ok(()))?;
     ovn.wait_status(kept, OFFLINE)
+}
+
+#[test]
+#[ignore = "needs Debian sid's OVN; `make matrix` runs it"]
+fn a_fleet_outlives_its_writer_and_expires_what_dead_observers_said() -> Result<()> {
+    let lab = Lab::new()?;
+    let (ovn, mut etcd) = (Central::start(lab.spine())?, Etcd::start(&lab)?);
+    let backend = lab.backend(4, 14).ports(&[80, 81]).start()?;
+    let [steady, fickle] = [80, 81].map(|port| backend.address(Family::V4, port));
+    let web = balancer("web", "tcp", "203.0.113.10:80", &[steady, fickle]);
+    nbctl(&ovn, &web.replace("interval=1", "interval=2"))?;
+    (0..3).try_for_each(|member| etcd.kill(member))?;
+    let start = |host| (lab.host(host)).start_daemon(&(config_of(host, &ovn) + &etcd.config()));
+    let mut observers = [start(1)?, start(2)?, start(3)?];
+    let wait_votes = |daemon: &Daemon| {
+        wait_for("three votes for each backend", PATIENCE, || {
+            let backends = &daemon.status_json()?["pools"][0]["backends"];
+            let all = serde_json::json!({"hv1": "up", "hv2": "up", "hv3": "up"});
+            ensure!(
+                (0..2).all(|it| backends[it]["fleet"]["votes"] == all),
+                "{backends:#}"
+            );
+            Ok(())
+        })
+    };
+    // The wait for a first verdict, of 8 s, must not run out while no host may write.
+    holds_for("nobody writes without etcd", Duration::from_secs(9), || {
+        ovn.has_status(steady, "")
+    })?;
+    etcd.start_all()?;
+    observers.iter().try_for_each(wait_votes)?;
+    ovn.wait_status(steady, ONLINE)?;
+    ovn.wait_status(fickle, ONLINE)?;
+
+    let fleet: serde_json::Value = serde_json::from_str(&observers[0].cli(&["fleet", "--json"])?)?;
+    let writer = (1..=3).position(|host| fleet["writers"]["ovn"] == format!("hv{host}"));
+    let writer = &observers[writer.with_context(|| format!("no writer in {fleet:#}"))?];
+    writer.freeze()?;
+    backend.stop(fickle)?;
+    ovn.wait_status(fickle, OFFLINE)?;
+    writer.resume()?;
+    backend.listen(fickle)?;
+    ovn.wait_status(fickle, ONLINE)?;
+    observers.iter().try_for_each(wait_votes)?;
+
+    let only_writes = "name = 'hv4'".to_owned() + &section(ovn.unix()) + &etcd.config();
+    let last = lab.host(4).start_daemon(&only_writes)?;
+    wait_votes(&last)?;
+    assert_eq!(
+        history(&ovn, steady)?,
+        [ONLINE],
+        "a healthy backend was taken out"
+    );
+    observers.iter_mut().try_for_each(Daemon::kill)?;
+    ovn.wait_status(steady, OFFLINE)?;
+    ovn.wait_status(fickle, OFFLINE)
 }

@@ -34,6 +34,8 @@ struct Zone<'a> {
     pools: Option<Vec<Pool>>,
     warning: Option<String>,
     fence: Fence,
+    /// Whether we could write when we last looked.
+    writing: bool,
     /// Why the last transaction failed, and when to try again.
     refusal: Option<(String, Time)>,
     /// Every status is right for these, until the replica changes.
@@ -76,6 +78,7 @@ impl<'a> Session<'a> {
             pools: None,
             warning: None,
             fence: Fence::new(&section.zone),
+            writing: false,
             refusal: None,
             settled: None,
         });
@@ -169,6 +172,14 @@ impl<'a> Session<'a> {
         let zone = &mut self.zones[place];
         zone.fence.follow(&mut self.rpc, snapshot.mandate).await?;
         let now = clock::now();
+        let writing = zone.fence.is_held() && snapshot.mandate.term(now).is_some();
+        if std::mem::replace(&mut zone.writing, writing) != writing {
+            (zone.settled, zone.refusal) = (None, None);
+            verdict::restart_holds(&mut self.replica, zone.section);
+        }
+        if !writing {
+            return Ok(false);
+        }
         let inputs = Some(Inputs::of(snapshot, now)?);
         if zone.settled == inputs {
             return Ok(false);
@@ -181,7 +192,7 @@ impl<'a> Session<'a> {
             .values()
             .any(|row| row.hold.is_running(now));
         zone.settled = inputs.filter(|_| changes.is_empty() && !holding);
-        if changes.is_empty() || !zone.fence.is_held() || snapshot.mandate.term(now).is_none() {
+        if changes.is_empty() {
             zone.refusal = None;
             return Ok(false);
         }

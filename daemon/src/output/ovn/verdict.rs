@@ -52,6 +52,17 @@ impl Hold {
     }
 }
 
+/// A new writer waits for verdicts afresh, however long it has stood by.
+pub fn restart_holds(replica: &mut Replica, section: &Ovn) {
+    for row in replica
+        .rows
+        .values_mut()
+        .filter(|row| row.is_in(&section.zone))
+    {
+        row.hold = Hold::default();
+    }
+}
+
 /// The rows of a zone whose status is wrong, each with the right one. Those that enter service
 /// come first, so that a VIP is not emptied between two transactions.
 pub fn changes(
