@@ -27,6 +27,7 @@ enum News {
     Snapshot {
         status: Status,
     },
+    Heartbeat,
     Lagged,
     Tenant {
         tenant: TenantStatus,
@@ -44,22 +45,22 @@ enum News {
 /// The events of one run of the daemon, each with the entries that it makes.
 pub struct Claims {
     events: Receiver<Result<(Instant, Vec<Entry>)>>,
-    /// The time of the last event that was taken.
+    /// Every event up to this time has been taken.
     pub heard: Instant,
 }
 
 impl Claims {
     pub fn follow(daemon: &Daemon) -> Result<Self> {
+        let heard = Instant::now();
         let mut socket = UnixStream::connect(daemon.run_dir().join("api.sock"))?;
         socket.set_read_timeout(Some(PATIENCE))?;
         // HTTP/1.0 has no chunks.
         socket.write_all(b"GET /v1/events HTTP/1.0\r\n\r\n")?;
         let (sender, events) = mpsc::channel();
         std::thread::spawn(move || {
-            let end = Reader::default().read(socket, &sender);
+            let end = Reader::default().read(socket, heard, &sender);
             end.map_err(|error| drop(sender.send(Err(error))))
         });
-        let heard = Instant::now();
         Ok(Self { events, heard })
     }
 
@@ -84,19 +85,24 @@ impl Reader {
     fn read(
         mut self,
         socket: UnixStream,
+        since: Instant,
         sender: &Sender<Result<(Instant, Vec<Entry>)>>,
     ) -> Result<()> {
         let mut lines = BufReader::new(socket).lines();
         let mut next = || anyhow::Ok(lines.next().context("it hung up")??);
         let head = next()?;
         ensure!(head.contains(" 200 "), "it answered {head}");
-        let mut last = Instant::now();
+        let (mut last, mut beat) = (since, None);
         while !next()?.is_empty() {}
         loop {
             let Event { time_ms, news } = serde_json::from_str(&next()?)?;
-            // What was missed began right after the last event.
-            if !matches!(news, News::Lagged) {
-                last = last.max(instant(time_ms));
+            let (at, last_beat) = (instant(time_ms), beat.take());
+            match news {
+                // One overtakes the changes that wait. Only a second shows that there were none.
+                News::Heartbeat => (last, beat) = (last.max(last_beat.unwrap_or(last)), Some(at)),
+                // What was missed began right after the last event.
+                News::Lagged => {}
+                _ => last = last.max(at),
             }
             self.note(news)?;
             sender.send(Ok((last, std::mem::take(&mut self.entries))))?;
@@ -116,7 +122,7 @@ impl Reader {
             News::Tenant { tenant } => self.tenant(&tenant),
             News::PoolDefined { pool } => self.pool(&pool)?,
             News::Backend { backend } => drop(self.backend(&backend)?),
-            News::Other => {}
+            News::Heartbeat | News::Other => {}
         }
         Ok(())
     }

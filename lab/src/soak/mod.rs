@@ -82,7 +82,6 @@ fn play(stage: &mut Stage<'_>, options: &Options, censuses: &mut Vec<Census>) ->
     let (started, length) = (Instant::now(), Duration::from_secs(options.seconds));
     let mut random = fastrand::Rng::with_seed(options.seed);
     censuses.push(stage.rest()?);
-    let mut shown = 0;
     for round in 1.. {
         // Only a process that lives long can show a leak.
         let kills = round == 1 || started.elapsed() < length / 3;
@@ -96,8 +95,9 @@ fn play(stage: &mut Stage<'_>, options: &Options, censuses: &mut Vec<Census>) ->
             score.false_ups,
             score.false_downs
         );
-        (score.examples[shown..].iter()).for_each(|example| eprintln!("  {example}"));
-        shown = score.examples.len();
+        for example in stage.referee.examples.drain(..) {
+            eprintln!("  {example}");
+        }
         censuses.push(census);
         if started.elapsed() >= length {
             break;

@@ -11,7 +11,7 @@ pub const MAX_AGE: Duration = Duration::from_secs(5);
 const FALL: u32 = 3;
 /// Six waits may each run 20 ms late. The rest is for round trips, and the error in our own times.
 pub const MARGIN: Duration = Duration::from_millis(250);
-const EXAMPLES: usize = 20;
+const EXAMPLES: usize = 10;
 
 /// How soon evpulse must agree with a condition.
 pub fn bound(condition: Condition) -> Option<Duration> {
@@ -80,8 +80,6 @@ pub struct Score {
     pub false_downs: u64,
     /// Results that were beyond their bound, and within what [`Excuses`] add to it.
     pub excused: u64,
-    /// The first false results.
-    pub examples: Vec<String>,
     /// How long evpulse took to agree with each condition.
     pub delays: BTreeMap<Condition, Vec<Duration>>,
     /// Summed over all backends: the time in which only one answer was right, and all time.
@@ -109,6 +107,8 @@ impl Case {
 }
 
 pub struct Referee {
+    /// The first false results since these were last taken.
+    pub examples: Vec<String>,
     truth: Truth,
     cases: Vec<Case>,
     origin: Instant,
@@ -125,6 +125,7 @@ impl Referee {
             agreed: true,
         };
         Self {
+            examples: Vec::new(),
             truth: Truth::new(backends),
             cases: vec![case; backends],
             origin,
@@ -204,9 +205,9 @@ impl Referee {
             Claim::In => score.false_ups += 1,
             _ => score.false_downs += 1,
         }
-        if score.examples.len() < EXAMPLES {
+        if self.examples.len() < EXAMPLES {
             let [since, began, at] = [case.since, began, at].map(|time| time - self.origin);
-            score.examples.push(format!(
+            self.examples.push(format!(
                 "backend {id} was {:?} since {since:.3?}, and {:?} from {began:.3?} to {at:.3?}",
                 case.condition, case.claim
             ));
