@@ -241,6 +241,48 @@ fn only_duplicate_address_detection_gets_an_unsolicited_advertisement_to_all_nod
 }
 
 #[test]
+fn no_header_is_read_past_that_the_filter_would_stop_at() {
+    const OPTIONS: u8 = 60;
+    const FRAGMENT: u8 = 44;
+    const AUTHENTICATION: u8 = 51;
+    let [v4, v6] = both_families();
+    let behind = |frame: &[u8], kinds: &[u8]| {
+        let is_ipv4 = frame[12] == 0x08;
+        let (next, length, start) = if is_ipv4 { (23, 17, 34) } else { (20, 19, 54) };
+        let mut frame = frame.to_vec();
+        for &kind in kinds {
+            let mut header = vec![0; if kind == AUTHENTICATION { 16 } else { 8 }];
+            header[..2].copy_from_slice(&[frame[next], 2 * u8::from(kind == AUTHENTICATION)]);
+            (frame[next], frame[length]) = (kind, frame[length] + header.len() as u8);
+            frame.splice(start..start, header);
+        }
+        frame
+    };
+    let reply = segment(v6, Flags::SynAck).frame();
+    let question = Discovery::probe(Mac([2; 6]), v6.to()).frame();
+    for (kinds, taken) in [
+        (&[OPTIONS; 4][..], true),
+        (&[OPTIONS; 5], false),
+        (&[FRAGMENT], false),
+        (&[AUTHENTICATION], false),
+    ] {
+        assert_eq!(Segment::parse(&behind(&reply, kinds)).is_some(), taken);
+        assert_eq!(Discovery::parse(&behind(&question, kinds)).is_some(), taken);
+    }
+    let signed = behind(&segment(v4, Flags::SynAck).frame(), &[AUTHENTICATION]);
+    assert_eq!(Segment::parse(&signed), None);
+
+    let mut unmeasured = reply.to_vec();
+    unmeasured[19] = 0;
+    assert_eq!(Segment::parse(&unmeasured), None);
+
+    let mut optioned = message(v4, Form::Unreachable, 2).frame().to_vec();
+    (optioned[17], optioned[42]) = (optioned[17] + 4, 0x46);
+    optioned.splice(62..62, [1; 4]);
+    assert_eq!(Message::parse(&optioned), None);
+}
+
+#[test]
 fn no_truncated_frame_parses_and_no_damaged_one_panics() {
     let mut random = fastrand::Rng::with_seed(1);
     let parses = |bytes: &[u8]| {

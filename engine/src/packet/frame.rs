@@ -4,7 +4,10 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::ops::Deref;
 
 use etherparse::checksum::Sum16BitWords;
-use etherparse::{EtherType, Ethernet2Header, IpNumber, IpSlice, Ipv4Header, Ipv6Header};
+use etherparse::{
+    EtherType, Ethernet2Header, IpNumber, IpSlice, Ipv4Header, Ipv6ExtensionSlice, Ipv6Header,
+    Ipv6Slice,
+};
 
 use crate::Mac;
 
@@ -166,6 +169,23 @@ impl Deref for Frame {
     }
 }
 
+/// As many as the filter looks past.
+const MAX_EXTENSION_HEADERS: usize = 4;
+
+/// Whether the filter would read the packet as we do. etherparse also takes a length of zero, an
+/// authentication header, and the fragment header that RFC 6980 bars from neighbour discovery.
+#[inline]
+fn is_plain(ip: &Ipv6Slice<'_>) -> bool {
+    use Ipv6ExtensionSlice::{DestinationOptions, HopByHop, Routing};
+    let plain = |(place, header)| {
+        place < MAX_EXTENSION_HEADERS
+            && matches!(header, HopByHop(_) | Routing(_) | DestinationOptions(_))
+    };
+    let headers = ip.extensions();
+    ip.header().payload_length() != 0
+        && (headers.is_empty() || headers.clone().into_iter().enumerate().all(plain))
+}
+
 /// A whole IP packet.
 pub(super) struct Packet<'a> {
     pub ends: Ends,
@@ -186,11 +206,12 @@ impl<'a> Packet<'a> {
         let ip = IpSlice::from_slice(bytes).ok()?;
         let ends = Ends::new(ip.source_addr(), ip.destination_addr())?;
         let (hop_limit, intact) = match &ip {
-            IpSlice::Ipv4(ip) => {
+            IpSlice::Ipv4(ip) if ip.extensions().is_empty() => {
                 let sum = Sum16BitWords::new().add_slice(ip.header().slice());
                 (ip.header().ttl(), sum.ones_complement() == 0)
             }
-            IpSlice::Ipv6(ip) => (ip.header().hop_limit(), true),
+            IpSlice::Ipv6(ip) if is_plain(ip) => (ip.header().hop_limit(), true),
+            _ => return None,
         };
         let payload = ip.payload();
         (ends.ether_type() == ether_type && !payload.fragmented).then_some(Self {

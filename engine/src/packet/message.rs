@@ -156,7 +156,9 @@ fn words(header: &[u8; 8]) -> [u16; 4] {
 fn quoted(quote: &[u8], ends: Ends) -> Option<(u16, u16, u32)> {
     let (stated, protocol, length, number) = match ends {
         Ends::V4(..) => {
-            let ip = Ipv4HeaderSlice::from_slice(quote).ok()?;
+            // No probe has options.
+            let ip = Ipv4HeaderSlice::from_slice(quote).ok();
+            let ip = ip.filter(|ip| ip.options().is_empty())?;
             let stated = Ends::V4(ip.source_addr(), ip.destination_addr());
             (
                 stated,
