@@ -1,5 +1,6 @@
 //! The crate against the running kernel. Each test has its own network namespace, so needs root.
 
+mod agreement;
 mod attach;
 mod icmp;
 mod maps;

@@ -51,7 +51,7 @@ impl Ip {
     }
 
     /// The EtherType, the headers and the payload.
-    fn around(&self, payload: &[u8]) -> Vec<u8> {
+    pub fn around(&self, payload: &[u8]) -> Vec<u8> {
         match (self.from, self.to) {
             (IpAddr::V4(from), IpAddr::V4(to)) => {
                 let protocol = self.protocol.into();
