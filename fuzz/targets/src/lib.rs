@@ -5,8 +5,14 @@
 //! folder in `fuzz/seeds`.
 
 mod api;
+mod checksums;
 mod config;
+mod discovery;
+mod edit;
+mod frames;
+mod haproxy;
 mod ovsdb;
+mod prober;
 mod state;
 
 /// True if the parser accepted the input.
@@ -15,6 +21,9 @@ pub type Target = fn(&[u8]) -> bool;
 pub const TARGETS: &[(&str, Target)] = &[
     ("api", api::request),
     ("config", config::file),
+    ("discovery", discovery::messages),
+    ("frames", frames::replies),
+    ("haproxy", haproxy::replies),
     ("ovsdb", ovsdb::replies),
     ("state", state::file),
 ];

@@ -1,9 +1,11 @@
-//! The files that one run of the daemon leaves for the next. An input is the file's name, a
-//! newline, and its contents.
+//! What a daemon leaves in files for its next run, and in etcd for its fleet. An input is the file's
+//! name or the key, a newline, and the contents.
 
 use std::collections::BTreeMap;
 
 use evpulse::config::{Document, Kind, Spec};
+use evpulse::fleet::mirror::{Meta, Mirror};
+use evpulse::fleet::record::{Entry, Key};
 use evpulse::imports::Provider;
 use evpulse::run_dir::Handover;
 use evpulse::store::{Drains, Ledger};
@@ -18,9 +20,32 @@ pub fn file(input: &[u8]) -> bool {
         (b"objects.json", text) => objects(text),
         (b"handover.json", text) => handover(text),
         (b"imports.json", text) => imports(text),
-        _ => None,
+        (key, value) => record(key, value),
     };
     read.is_some()
+}
+
+fn record(key: &[u8], value: &[u8]) -> Option<()> {
+    let (key, mut mirror) = (Key::parse(key)?, Mirror::default());
+    mirror.apply(key.clone(), Some((Meta::default(), value)));
+    let readable = mirror.unreadable.is_empty();
+    let pool = br#"{"version":1,"observers":3,"stamp":"s",
+        "spec":{"name":"p","tenant":"t","backends":["10.0.0.1:80","10.0.0.2:80"]}}"#;
+    for row in mirror.ballots.values().flat_map(BTreeMap::values) {
+        let entry = Entry::decode("p", pool).unwrap();
+        let votes = row.value.as_ref().and_then(|ballot| ballot.votes(&entry));
+        assert!(votes.is_none_or(|votes| votes.len() == 2));
+    }
+    for (name, row) in &mirror.pools {
+        let again = row
+            .value
+            .as_ref()
+            .map(|it| Entry::decode(name, &it.encode()).unwrap());
+        assert_eq!(again.as_ref(), row.value.as_deref());
+    }
+    mirror.apply(key, None);
+    assert!(mirror.unreadable.is_empty() && mirror.pool_names().is_empty());
+    readable.then_some(())
 }
 
 fn objects(text: &[u8]) -> Option<()> {

@@ -4,7 +4,7 @@
 //! that leaves maintenance need no handling of their own.
 
 pub mod runtime;
-mod steering;
+pub mod steering;
 #[cfg(test)]
 mod tests;
 

@@ -1,0 +1,37 @@
+//! What HAProxy's runtime API answers. An input is the answer to a survey, a NUL, and the answer to
+//! the commands that follow from it. Octavia's answers are too simple for a target of their own, so
+//! an input may be one of those instead.
+
+use std::sync::LazyLock;
+use std::time::Duration;
+
+use evpulse::output::Snapshot;
+use evpulse::output::haproxy::runtime::{refused, servers};
+use evpulse::output::haproxy::steering::Steering;
+use evpulse::output::octavia::agent;
+use evpulse_engine::Time;
+
+use crate::config::{RUNNING, snapshot};
+
+static SNAPSHOT: LazyLock<Snapshot> = LazyLock::new(|| snapshot(RUNNING.1.clone()));
+
+pub fn replies(input: &[u8]) -> bool {
+    let text = String::from_utf8_lossy(input);
+    let (survey, answer) = text.split_once('\0').unwrap_or((&text, ""));
+    let Ok(servers) = servers(survey) else {
+        return agent::read(input).is_ok();
+    };
+    let mut steering = Steering::default();
+    steering.follow(&SNAPSHOT, Time::ZERO);
+    let later = Time::ZERO + Duration::from_secs(3600);
+    let mut changes = steering.plan(&servers, later).changes;
+    steering.leave();
+    changes.extend(steering.plan(&servers, later).changes);
+    // Names go back to an administrator's socket, where they must not start another command.
+    for change in &changes {
+        let name = change.server.strip_prefix("web/").expect("of the pool");
+        let harmless = |c: char| c.is_ascii_graphic() && !";\\/<".contains(c);
+        assert!(name.chars().all(harmless), "{name:?}");
+    }
+    !changes.is_empty() && refused(&changes, answer).is_ok()
+}
