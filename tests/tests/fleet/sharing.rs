@@ -1,8 +1,11 @@
 //! How pools get into a fleet, and are shared among its hosts.
 
+use std::net::SocketAddr;
+use std::time::Duration;
+
 use anyhow::{Result, ensure};
 use evpulse_lab::etcd::{Etcd, observer_config};
-use evpulse_lab::{Daemon, Family, Lab, PATIENCE, pool_config, wait_for};
+use evpulse_lab::{Daemon, Family, Lab, PATIENCE, VNI, holds_for, plan, pool_config, wait_for};
 use serde_json::json;
 
 use crate::rig::{apply, assert_refused, backend, fleet, wait_fleet, wait_said, wait_verdict};
@@ -119,4 +122,35 @@ fn pools_are_applied_deleted_and_redefined() -> Result<()> {
     wait_fleet(&two, "/hosts/0/name", json!("hv2"))?;
     assert_refused(one.cli(&["fleet"]), "in no fleet");
     Ok(())
+}
+
+#[test]
+fn a_host_balances_what_was_applied_and_not_another_hosts_pools() -> Result<()> {
+    let lab = Lab::new()?;
+    let mut etcd = Etcd::start(&lab)?;
+    let server = lab.backend(4, 14).ports(&[80, 81]).start()?;
+    let [private, public] = [80, 81].map(|port| server.address(Family::V4, port));
+    let vip = |to: SocketAddr| SocketAddr::new(plan::vip(Family::V4, 10), to.port());
+    let pool = |name, to| pool_config(name, "blue", &[to]) + &format!("frontends = '{}'", vip(to));
+    lab.host(1).add_svi(VNI)?;
+    let client = lab.add_client(1)?;
+    let config = |host, rest: &str| observer_config(host) + &etcd.config() + rest;
+    let mut balancer = lab.host(1).start_daemon(&config(1, "[output.nftables]"))?;
+    let other = lab
+        .host(2)
+        .start_daemon(&config(2, &pool("private", private)))?;
+    wait_verdict(&other, private, "/votes", json!({"hv1": "up", "hv2": "up"}))?;
+    apply(&other, &pool("public", public))?;
+    wait_for("the VIP to answer", PATIENCE, || {
+        client.request(vip(public))
+    })?;
+    assert!(client.request(vip(private)).is_err());
+
+    // It needs no etcd to go on, even after a crash.
+    etcd.wipe()?;
+    balancer.kill()?;
+    balancer.start(&[])?;
+    holds_for("the VIP answers", Duration::from_secs(6), || {
+        Ok(client.request(vip(public))? == server.name())
+    })
 }

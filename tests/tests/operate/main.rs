@@ -4,6 +4,7 @@ mod api;
 mod clients;
 mod diagnosis;
 mod events;
+mod fleet;
 mod metrics;
 mod objects;
 mod openapi;
