@@ -197,7 +197,7 @@ impl Control {
             now,
         );
         self.uplinks.reserve(self.board.monitor_count());
-        if let Err(error) = self.publisher.configure(&config, inherited) {
+        if let Err(error) = self.publisher.configure(&config, inherited, &memories) {
             tracing::error!("{error:#}");
         }
         if self.publisher.is_empty() {

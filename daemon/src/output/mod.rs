@@ -12,6 +12,7 @@ pub mod unix;
 use std::sync::Arc;
 
 use evpulse_engine::Time;
+use evpulse_engine::board::Memory;
 use evpulse_engine::selection::Selection;
 
 pub(crate) use self::publisher::Publisher;
@@ -93,8 +94,8 @@ pub trait Output: Send {
     /// flushed, restarted or unreachable is repaired. When nothing differs it should cost little.
     fn reconcile(&mut self, snapshot: &Snapshot) -> anyhow::Result<()>;
 
-    /// Says, before the first snapshot, that an earlier run wrote it and handed its selection on.
-    fn inherit(&mut self) {}
+    /// Says, before the first snapshot, that an earlier run wrote it and handed these pools on.
+    fn inherit(&mut self, _pools: &[Memory]) {}
 
     /// Undoes what it wrote, because it is no longer configured.
     fn remove(&mut self) -> anyhow::Result<()>;

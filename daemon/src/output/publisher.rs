@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use evpulse_engine::board::Memory;
+
 use super::runner::{Condition, Runner};
 use super::{KINDS, Snapshot};
 use crate::config::Config;
@@ -38,7 +40,12 @@ impl Publisher {
 
     /// Starts and removes outputs to match `config`. `inherited` names those that an earlier run
     /// wrote, which are removed too if they are no longer configured.
-    pub fn configure(&mut self, config: &Config, inherited: &[String]) -> anyhow::Result<()> {
+    pub fn configure(
+        &mut self,
+        config: &Config,
+        inherited: &[String],
+        memories: &[Memory],
+    ) -> anyhow::Result<()> {
         self.in_fleet = config.fleet.is_some();
         for kind in KINDS {
             let (name, wanted) = (kind.name, (kind.configured)(config));
@@ -47,7 +54,7 @@ impl Publisher {
                 let start = || {
                     let mut output = (kind.make)(&self.importer);
                     if left_over {
-                        output.inherit();
+                        output.inherit(memories);
                     }
                     Runner::start(name, output)
                 };

@@ -50,7 +50,7 @@ impl Rig {
         output.unwrap_or_default() + &tenant_config("blue", VNI) + &pool + CHECK
     }
 
-    /// How often HAProxy has taken a server of `web` down.
+    /// How often HAProxy has taken a server down.
     fn downs(&self) -> Result<usize> {
         let log = fs::read_to_string(self.lab.host(1).netns().path("haproxy.log"))?;
         Ok(log.matches(" is DOWN").count())
@@ -60,16 +60,18 @@ impl Rig {
 #[test]
 fn requests_follow_health_through_haproxys_reloads_and_its_operators_work() -> Result<()> {
     let mut rig = Rig::new()?;
-    rig.start_haproxy("")?;
+    rig.start_haproxy("backend api\nserver b11 198.18.0.11:80\n")?;
     let all = ["b11", "b12", "b13"];
 
-    // Neither taking over a live HAProxy nor restarting takes a server down, even for a moment.
+    // No server goes down for a moment when evpulse first starts, or restarts with one more pool.
     let mut daemon = Daemon::new(rig.lab.host(1).netns(), &rig.config(Some("admin.sock")))?;
     for end in [Daemon::stop, Daemon::kill] {
         daemon.start(&["--retain"])?;
         daemon.wait_all_up()?;
         end(&mut daemon)?;
     }
+    let api = pool_config("api", "blue", &[rig.backends[0].address(Family::V4, 80)]);
+    daemon.write_config(&(rig.config(Some("admin.sock")) + &api))?;
     daemon.start(&[])?;
     daemon.wait_all_up()?;
     rig.serves(&all)?;
@@ -156,7 +158,7 @@ fn what_haproxy_will_not_take_is_named_and_the_rest_is_steered() -> Result<()> {
     let many = Vec::from_iter((1..=MANY).map(|port| at(2, port)));
     let pools = odd + &pool_config("many", "blue", &many) + CHECK;
 
-    let daemon = (rig.lab.host(1)).start_daemon(&rig.config(Some("operator.sock")))?;
+    let mut daemon = (rig.lab.host(1)).start_daemon(&rig.config(Some("operator.sock")))?;
     wait_says(&daemon, "outputs", "`level admin`", true)?;
     let config = rig.config(Some("admin.sock"));
     daemon.reload(&config.replace("\"web\"", "\"wbe\""))?;
@@ -180,8 +182,14 @@ fn what_haproxy_will_not_take_is_named_and_the_rest_is_steered() -> Result<()> {
     let untouched = [("odd/own", "UP"), ("odd/stranger", UP), ("other/same", UP)];
     rig.haproxy.expect(&untouched)?;
 
-    // Pools that are deleted are handed back.
+    // Pools that are deleted are handed back, by a reload and across a restart.
     daemon.reload(&config)?;
+    rig.haproxy.wait(&all(UP))?;
+    daemon.reload(&(config.clone() + &pools))?;
+    rig.haproxy.wait(&all(DOWN))?;
+    daemon.stop()?;
+    daemon.write_config(&config)?;
+    daemon.start(&[])?;
     rig.haproxy.wait(&all(UP))?;
     wait_says(&daemon, "warnings", "HAProxy", false)?;
     rig.haproxy.expect(&[("web/b13", DOWN)])

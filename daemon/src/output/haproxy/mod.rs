@@ -13,6 +13,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use evpulse_engine::Time;
+use evpulse_engine::board::Memory;
 
 use self::steering::Steering;
 use super::inputs::Inputs;
@@ -79,8 +80,8 @@ impl Output for Haproxy {
         }
     }
 
-    fn inherit(&mut self) {
-        self.steering.inherited = true;
+    fn inherit(&mut self, pools: &[Memory]) {
+        (self.steering).inherit(pools.iter().map(|memory| memory.pool.clone()));
     }
 
     fn remove(&mut self) -> Result<()> {

@@ -19,15 +19,21 @@ enum Health {
     Awaited(Time),
 }
 
+#[derive(Default)]
 struct Pool {
     backends: BTreeMap<SocketAddr, Health>,
     /// It is no longer configured, and what it had down is to be let up again.
     leaving: bool,
+    /// It is an earlier run's, and only its name is known: any of its servers may have been put down.
+    inherited: bool,
 }
 
 impl Pool {
     /// A server with no port matches if only one backend has its IP address.
     fn health(&self, server: &Server<'_>) -> Option<Health> {
+        if self.inherited {
+            return Some(Health::Down);
+        }
         let at = |port| Some(SocketAddr::new(server.ip?, port));
         let last = if server.port == 0 {
             u16::MAX
@@ -43,8 +49,6 @@ impl Pool {
 #[derive(Default)]
 pub struct Steering {
     pools: BTreeMap<String, Pool>,
-    /// The next snapshot continues an earlier run's, so none of its pools is new to HAProxy.
-    pub inherited: bool,
 }
 
 pub struct Plan {
@@ -54,8 +58,14 @@ pub struct Plan {
 }
 
 impl Steering {
+    /// Takes over the pools of an earlier run, which are therefore not new to HAProxy.
+    pub fn inherit(&mut self, names: impl Iterator<Item = String>) {
+        for name in names {
+            self.pools.entry(name).or_default().inherited = true;
+        }
+    }
+
     pub fn follow(&mut self, snapshot: &Snapshot, now: Time) {
-        let inherited = std::mem::take(&mut self.inherited);
         let mut earlier = std::mem::take(&mut self.pools);
         for (pool, selection) in snapshot.config.pools.iter().zip(&snapshot.pools) {
             let known = earlier.remove(&pool.name).filter(|known| !known.leaving);
@@ -66,7 +76,7 @@ impl Steering {
                 let address = backend.address;
                 let before = match &known {
                     Some(known) => known.backends.get(&address).copied(),
-                    None => (!inherited).then_some(Health::Awaited(now + max_age)),
+                    None => Some(Health::Awaited(now + max_age)),
                 };
                 let standing = selection.standing(place, address, now);
                 let unjudged = matches!(standing.reason, Reason::Pending | Reason::SourceNotReady);
@@ -77,8 +87,7 @@ impl Steering {
                 };
                 (address, health)
             });
-            let (backends, leaving) = (backends.collect(), false);
-            (self.pools).insert(pool.name.clone(), Pool { backends, leaving });
+            self.pools.entry(pool.name.clone()).or_default().backends = backends.collect();
         }
         earlier.values_mut().for_each(|pool| pool.leaving = true);
         self.pools.extend(earlier);

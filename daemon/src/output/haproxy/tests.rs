@@ -83,7 +83,7 @@ fn a_new_pool_leaves_its_servers_alone_until_their_verdicts_or_max_age() {
 #[test]
 fn neither_a_restart_nor_an_added_backend_gets_that_time() {
     let steering = &mut Steering::default();
-    steering.inherited = true;
+    steering.inherit(["web".into()].into_iter());
     assert_eq!(steer(steering, &[Pending], 0, &ALL_UP), "-a");
 
     let steering = &mut Steering::default();

@@ -83,10 +83,11 @@ impl Ledger {
         self.entries.values().filter(|it| it.is_owed()).count()
     }
 
-    /// The next of those: changes before first statuses.
+    /// The next of those: changes before first statuses, and load balancers before their parts, in
+    /// case a stop leaves no time for all.
     pub fn next_owed(&self) -> Batch {
         let owed = |known| {
-            let entries = self.entries.iter();
+            let entries = self.entries.iter().rev();
             entries.filter(move |(_, entry)| entry.is_owed() && entry.known == known)
         };
         batch(owed(true).chain(owed(false)))

@@ -33,7 +33,7 @@ pub(super) const KIND: Kind = Kind {
 
 /// After this long, sending yields to a newer snapshot. A stopping daemon waits a little longer.
 const TURN: Duration = Duration::from_secs(8);
-/// Each request costs the agent a process, so one that failed is not repeated for every snapshot.
+/// Each request costs the agent a process, so one that failed is not repeated for every lease.
 const RETRY: Duration = Duration::from_millis(900);
 /// An output is often removed because its Octavia has gone, so that is tried only this long.
 const FAREWELL: Duration = Duration::from_secs(60);
@@ -69,6 +69,8 @@ impl Writer {
         };
         if !self.judged.as_ref().is_some_and(stands) {
             self.ledger.want(self.judge.judge(snapshot, now));
+            // It may be the last snapshot, so it gets a try of its own.
+            self.failure = None;
             self.judged = Some((inputs, self.judge.next_change(now)));
         }
         Ok(())
@@ -120,6 +122,16 @@ impl Writer {
             rest = later;
         }
         Ok(rest.is_empty())
+    }
+}
+
+impl Drop for Writer {
+    fn drop(&mut self) {
+        // In a fleet, the next writer sends them.
+        let unsent = self.ledger.owed();
+        if unsent > 0 && self.mandate == Mandate::Alone {
+            tracing::warn!(unsent, "Octavia is left with statuses that are out of date");
+        }
     }
 }
 
@@ -183,7 +195,7 @@ impl Output for Octavia {
             });
             match outcome {
                 Err(error) if clock::now() < until => return Err(error),
-                Err(error) => tracing::warn!("Octavia keeps its last statuses: {error:#}"),
+                Err(error) => tracing::warn!("giving up on Octavia: {error:#}"),
                 Ok(()) => {}
             }
         }

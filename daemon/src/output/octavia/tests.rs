@@ -157,13 +157,24 @@ fn members(statuses: &[Status]) -> Wanted {
 fn a_change_goes_before_first_statuses() {
     let (mut ledger, mut statuses) = (Ledger::new(false), [Status::Online; 3 * ledger::BATCH]);
     ledger.want(&members(&statuses));
-    let last = members(&statuses).pop_last().unwrap().0;
-    ledger.acknowledged(&[(last.clone(), Status::Online)], true, at(0));
-    statuses[statuses.len() - 1] = Status::Error;
+    let first = members(&statuses).pop_first().unwrap().0;
+    ledger.acknowledged(&[(first.clone(), Status::Online)], true, at(0));
+    statuses[0] = Status::Error;
     ledger.want(&members(&statuses));
     let batch = ledger.next_owed();
     assert_eq!(batch.len(), ledger::BATCH);
-    assert!(batch.contains(&(last, Status::Error)));
+    assert!(batch.contains(&(first, Status::Error)));
+}
+
+#[test]
+fn parents_are_in_the_first_request_however_many_members_change() {
+    let pools = [(LINKED, &[Stale; 2 * ledger::BATCH][..])];
+    let snapshot = snapshot(Path::new("/unused"), "", &pools);
+    let mut ledger = Ledger::new(false);
+    ledger.want(Judge::default().judge(&snapshot, at(0)));
+    let batch = ledger.next_owed();
+    let parents = batch.iter().filter(|(it, _)| it.level != Level::Member);
+    assert_eq!(parents.count(), 3);
 }
 
 #[test]
@@ -234,4 +245,16 @@ fn only_a_current_mandate_writes_and_a_new_term_sends_all_again() {
     let outcome = agent::send(&socket, &updates, || false).unwrap();
     assert_eq!(outcome, Outcome::Withheld);
     assert_eq!(requests.try_iter().collect::<Vec<_>>(), [json!({})]);
+}
+
+#[test]
+fn a_change_is_tried_at_once_after_a_failure() {
+    let folder = tempfile::tempdir().unwrap();
+    let (socket, mut output) = (folder.path().join("status.sock"), Octavia::default());
+    let [healthy, last] = [Reason::Ok, Stale].map(|it| snapshot(&socket, "", &[("", &[it])]));
+    assert!(output.reconcile(&healthy).is_err());
+    let requests = record(&socket);
+    output.reconcile(&last).unwrap();
+    let sent = json!({ "members": [{ "id": "m1", "operating_status": "ERROR" }] });
+    assert_eq!(requests.try_iter().collect::<Vec<_>>(), [sent]);
 }
