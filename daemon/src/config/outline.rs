@@ -11,6 +11,7 @@ use super::draft::Draft;
 use super::error::{ConfigErrors, Problems};
 use super::model::Config;
 use super::pool::PoolSpec;
+use super::quota;
 use super::settings::{Settings, read_version};
 use super::table::{Table, read_document};
 use super::tenant::TenantSpec;
@@ -157,34 +158,43 @@ impl Outline {
         Ok((Self::of(&draft), draft.assemble()?))
     }
 
-    /// The config that `own` makes with as many of `guests` as fit, and why the others do not.
-    pub fn admit(&self, own: Vec<Spec>, guests: Vec<PoolSpec>) -> (Option<Config>, Vec<String>) {
-        /// A limit blames one pool at a time, so later rounds take a share of the rest with it.
-        const EXACT_ROUNDS: usize = 8;
+    /// The config that `own` makes with as many of `guests` as fit, and why the others do not. At a
+    /// limit, the `seated` ones keep their place.
+    pub fn admit(
+        &self,
+        own: Vec<Spec>,
+        mut guests: Vec<PoolSpec>,
+        seated: impl Fn(&str) -> bool,
+    ) -> (Option<Config>, Vec<String>) {
         let mut draft = self.draft(own);
         let first = draft.pools.len();
-        draft.pools.extend(guests);
         let mut causes = Vec::new();
-        for round in 0.. {
+        loop {
+            let mut queue: Vec<_> = guests.iter().collect();
+            queue.sort_by_key(|pool| !seated(pool.name()));
+            let excess = quota::excess(&draft, queue.into_iter());
+            let fitting = guests.iter().filter(|it| !excess.contains_key(it.name()));
+            draft.pools.extend(fitting.cloned());
             let problems = Problems::default();
             let config = assemble(&draft, &problems);
             let blamed = problems.blamed.take();
             match problems.finish(config) {
-                Ok(config) => return (Some(config), causes),
+                Ok(config) => {
+                    causes.extend(guests.iter().filter_map(|pool| {
+                        let (name, limit) = excess.get_key_value(pool.name())?;
+                        Some(format!("pool {name:?} would exceed {limit}"))
+                    }));
+                    return (Some(config), causes);
+                }
                 Err(errors) => causes.extend(errors.lines()),
             }
-            let mut guests = draft.pools.split_off(first);
+            draft.pools.truncate(first);
             let count = guests.len();
-            if count == 0 {
-                break;
-            }
             guests.retain(|pool| !blamed.contains(pool.name()));
-            if round >= EXACT_ROUNDS || guests.len() == count {
-                guests.truncate(count / 2);
+            if guests.len() == count {
+                return (None, causes);
             }
-            draft.pools.extend(guests);
         }
-        (None, causes)
     }
 
     fn draft(&self, specs: Vec<Spec>) -> Draft {

@@ -29,6 +29,70 @@ pub(super) fn check(draft: &Draft, members: &[Vec<&PoolSpec>], problems: &Proble
     load.check(max_rate, problems);
 }
 
+/// Those of `guests` that would cross a limit beside the draft's pools and the guests before them,
+/// each with the limit's name.
+pub(super) fn excess<'a>(
+    draft: &'a Draft,
+    guests: impl Iterator<Item = &'a PoolSpec>,
+) -> HashMap<String, &'static str> {
+    let settings = &draft.settings;
+    let tenants = draft.tenants.iter();
+    let mut tenants: HashMap<_, _> = tenants
+        .map(|it| (it.name(), (it, HashSet::new())))
+        .collect();
+    let (mut monitors, mut rate, mut excess) = (0, 0, HashMap::new());
+    let own = draft.pools.iter().map(|pool| (pool, false));
+    for (pool, is_guest) in own.chain(guests.map(|pool| (pool, true))) {
+        let (Some(check), Some((tenant, probed))) = (pool.check, tenants.get_mut(pool.tenant()))
+        else {
+            continue;
+        };
+        let streams = endpoints(pool, check).map(|endpoint| (portless(check), endpoint));
+        let new: HashSet<_> = streams.filter(|it| !probed.contains(it)).collect();
+        let here = tenant.source_on(&settings.name).map_or(0, |_| new.len());
+        let quota = tenant.max_monitors.map_or(usize::MAX, |it| it as usize);
+        let limit = if probed.len() + new.len() > quota {
+            Some("its tenant's max_monitors")
+        } else if monitors + here > MAX_MONITORS as usize {
+            Some("the most monitors that a host can have")
+        } else if rate + rate_of(check, here)
+            > u128::from(settings.dataplane.max_rate) * RATE_WINDOW
+        {
+            Some("max_rate")
+        } else {
+            None
+        };
+        match limit.filter(|_| is_guest) {
+            Some(limit) => drop(excess.insert(pool.name().to_owned(), limit)),
+            None => {
+                probed.extend(new);
+                monitors += here;
+                rate += rate_of(check, here);
+            }
+        }
+    }
+    excess
+}
+
+/// What tells one stream of probes to an endpoint from another.
+fn portless(check: Check) -> Check {
+    Check {
+        port: None,
+        ..check
+    }
+}
+
+fn endpoints(pool: &PoolSpec, check: Check) -> impl Iterator<Item = (IpAddr, u16)> {
+    let backends = pool.backends.iter().map(|backend| &backend.value);
+    let addresses = backends.filter(|it| it.enabled).map(|it| it.address);
+    addresses.map(move |it| (it.ip(), check.port.unwrap_or(it.port())))
+}
+
+/// Probes in [`RATE_WINDOW`].
+fn rate_of(check: Check, monitors: usize) -> u128 {
+    monitors as u128 * RATE_WINDOW * 1_000_000_000 / check.interval.as_nanos()
+}
+
 /// The probing that a config asks of this host, and the pools with which it first exceeds a limit.
 #[derive(Default)]
 struct Load<'a> {
@@ -42,7 +106,7 @@ struct Load<'a> {
 impl<'a> Load<'a> {
     fn add(&mut self, pool: &'a PoolSpec, check: Check, monitors: usize, max_rate: u32) {
         self.monitors += monitors;
-        self.rate += monitors as u128 * RATE_WINDOW * 1_000_000_000 / check.interval.as_nanos();
+        self.rate += rate_of(check, monitors);
         if self.monitors > MAX_MONITORS as usize {
             self.too_many.get_or_insert(pool);
         }
@@ -88,19 +152,9 @@ fn count_monitors<'a>(
     let mut excess = None;
     for pool in pools {
         let Some(check) = pool.check else { continue };
-        let probed = streams
-            .entry(Check {
-                port: None,
-                ..check
-            })
-            .or_default();
+        let probed = streams.entry(portless(check)).or_default();
         let before = probed.len();
-        let addresses = pool
-            .backends
-            .iter()
-            .filter(|backend| backend.value.enabled)
-            .map(|backend| backend.value.address);
-        probed.extend(addresses.map(|it| (it.ip(), check.port.unwrap_or(it.port()))));
+        probed.extend(endpoints(pool, check));
         count(pool, check, probed.len() - before);
         total += probed.len() - before;
         if total > quota {

@@ -44,7 +44,7 @@ pub fn replies(input: &[u8]) -> bool {
             return false;
         }
         let own = outline.specs(config, |_, _| Some(&origin)).unwrap();
-        let (joined, _) = outline.admit(own, offered.iter().map(read).collect());
+        let (joined, _) = outline.admit(own, offered.iter().map(read).collect(), |_| false);
         // With its pools running, a session has verdicts to write.
         server.session(input, joined.expect("the host's own pools are left"));
         true

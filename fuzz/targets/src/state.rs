@@ -85,7 +85,7 @@ fn imports(text: &[u8]) -> Option<()> {
         }
     });
     let own = outline.specs(config, |_, _| Some(&origin)).unwrap();
-    let (joined, causes) = outline.admit(own, guests.collect());
+    let (joined, causes) = outline.admit(own, guests.collect(), |_| false);
     let joined = joined.unwrap_or_else(|| panic!("no config is left: {causes:?}"));
     assert_eq!(joined.pools[..config.pools.len()], config.pools);
     run(&joined, &Drains::new(), &[]);

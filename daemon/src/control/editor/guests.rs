@@ -94,7 +94,7 @@ impl Guests {
             self.save();
         }
         let (mut guests, mut causes) = (Vec::new(), Vec::new());
-        self.admitted.clear();
+        let seated = std::mem::take(&mut self.admitted);
         self.foreign.clear();
         let tenants: HashSet<_> = own.tenants.iter().map(|it| it.name.as_str()).collect();
         let is_foreign = |pool: &PoolSpec| own.fleet.is_some() && !tenants.contains(pool.tenant());
@@ -118,7 +118,7 @@ impl Guests {
         }
         let specs = (!guests.is_empty()).then(specs).and_then(Result::ok);
         let (joined, more) = specs
-            .map(|it| outline.admit(it, guests))
+            .map(|it| outline.admit(it, guests, |name| seated.contains_key(name)))
             .unwrap_or_default();
         let running = joined.map_or_else(|| own.clone(), Arc::new);
         let names = running.pools[own.pools.len()..]
@@ -147,14 +147,91 @@ impl Guests {
         self.importer.refuse(refusals);
     }
 
-    /// The drains that still have a backend in `own`, or may have one in an imported pool. Those
-    /// pools come and go, such as after a reboot, and a drain must outlast that.
-    pub fn drains(own: &Config, drains: &Drains) -> Drains {
-        let mut kept = drains_in(own, drains);
-        if Provider::ALL.iter().any(|it| it.is_configured(own)) {
-            let foreign = |name: &String| own.pools.iter().all(|pool| pool.name != *name);
-            kept.extend(drains.clone().into_iter().filter(|(name, _)| foreign(name)));
+    /// The drains that outlast a change from `old` to `new`. One of a pool that neither runs is kept
+    /// while there are providers, which may yet bring that pool, such as after a reboot. So is one of
+    /// a pool that is `away`: the fleet has moved it to other hosts.
+    pub fn drains([old, new]: [&Config; 2], away: &HashSet<String>, drains: &Drains) -> Drains {
+        let mut kept = drains_in(new, drains);
+        if Provider::ALL.iter().any(|it| it.is_configured(new)) {
+            let [old, new] = [old, new].map(|config| -> HashSet<_> {
+                config.pools.iter().map(|pool| &pool.name).collect()
+            });
+            let awaited =
+                |name: &String| !new.contains(name) && (!old.contains(name) || away.contains(name));
+            kept.extend(drains.clone().into_iter().filter(|(name, _)| awaited(name)));
         }
         kept
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+    use crate::config;
+
+    const CONFIG: &str = r#"
+        ovn = [{ southbound = "unix:/none", zone = "z", tenant = "a" }]
+        tenant = [
+            { name = "a", vni = 1, source_mac = "02:00:00:00:00:01", source_ips = ["10.0.0.250"], max_monitors = 2 },
+            { name = "b", vni = 2, source_mac = "02:00:00:00:00:01", source_ips = ["10.0.0.250"] },
+        ]"#;
+
+    fn pool(tenant: &str, host: u8) -> Value {
+        json!({"name": format!("{tenant}{host}"), "tenant": tenant, "backends": [format!("10.0.0.{host}:80")]})
+    }
+
+    /// Runs each list of offers in turn, and gives the configs and the last warnings.
+    fn run<const N: usize>(offers: [Vec<Value>; N]) -> ([Arc<Config>; N], Vec<String>) {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("evpulse.toml");
+        fs::write(&path, CONFIG).unwrap();
+        let (outline, own) = config::load_outlined(&path).unwrap();
+        let (own, file) = (Arc::new(own), Document::label("file".into()));
+        let importer = Importer::default();
+        let mut guests = Guests::open(importer.clone(), folder.path().join("cache"));
+        let configs = offers.map(|pools| {
+            importer.set(Provider::Ovn, pools);
+            guests.fetch();
+            guests.join((&outline, &own), || outline.specs(&own, |_, _| Some(&file)))
+        });
+        (configs, importer.refusals())
+    }
+
+    #[test]
+    fn pools_that_do_not_fit_displace_no_running_pool_and_no_other_tenant() {
+        let mut crowd = vec![pool("a", 250), pool("nobody", 1)];
+        crowd.extend((1..=30).map(|host| pool("a", host)));
+        crowd.push(pool("b", 1));
+        let ([_, config], warnings) = run([vec![pool("a", 30)], crowd]);
+        let names: Vec<_> = config.pools.iter().map(|pool| &*pool.name).collect();
+        assert_eq!(names, ["a1", "a30", "b1"]);
+        for cause in [
+            "belongs to the source",
+            "no tenant \"nobody\"",
+            "\"a2\" would exceed its tenant's",
+        ] {
+            assert!(
+                warnings.iter().any(|it| it.contains(cause)),
+                "{cause}: {warnings:?}"
+            );
+        }
+    }
+
+    #[test]
+    fn a_drain_waits_for_its_pool_and_ends_with_its_backend() {
+        let mut changed = pool("b", 2);
+        changed["name"] = "b1".into();
+        let ([none, with, changed], _) = run([vec![], vec![pool("b", 1)], vec![changed]]);
+        let drains = Drains::from([("b1".into(), ["10.0.0.1:80".parse().unwrap()].into())]);
+        let stays = |old, new, away: &[&str]| {
+            let away = away.iter().map(ToString::to_string).collect();
+            Guests::drains([old, new], &away, &drains) == drains
+        };
+        assert!(
+            stays(&none, &none, &[]) && stays(&none, &with, &[]) && stays(&with, &none, &["b1"])
+        );
+        assert!(!stays(&with, &changed, &[]) && !stays(&with, &none, &[]));
     }
 }

@@ -65,7 +65,6 @@ impl Editor {
             listener,
             control,
         };
-        editor.forget_old_drains();
         editor.join_guests();
         Ok(editor)
     }
@@ -188,7 +187,14 @@ impl Editor {
 
     fn join_guests(&mut self) {
         let specs = || self.outline.specs(&self.config, |_, _| Some(&self.file));
-        self.running = self.guests.join((&self.outline, &self.config), specs);
+        let borrowed = self.guests.of(Provider::Fleet).collect();
+        let running = self.guests.join((&self.outline, &self.config), specs);
+        let old = std::mem::replace(&mut self.running, running);
+        self.keep_drains(Guests::drains(
+            [&old, &self.running],
+            &borrowed,
+            &self.ledger.drained,
+        ));
     }
 
     fn given(&self) -> Given {

@@ -3,11 +3,12 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
+use super::Editor;
 use super::writes::change;
-use super::{Editor, Guests};
 use crate::api::{Action, Change, Failure, Request};
 use crate::config::{self, Config, Kind};
 use crate::notify;
+use crate::store::Drains;
 
 impl Editor {
     pub(super) fn reload(&mut self) -> Result<Vec<Change>, Failure> {
@@ -43,14 +44,12 @@ impl Editor {
         moved.map_err(|error| Failure::conflict(format!("{error:#}")))?;
         let changes = differences(&self.config, &config);
         (self.outline, self.config) = (outline, Arc::new(config));
-        self.forget_old_drains();
         Ok(changes)
     }
 
-    /// A backend that has left the config file must not be drained when it returns. A full disk is
-    /// no reason to refuse the file, and the next write stores this too.
-    pub(super) fn forget_old_drains(&mut self) {
-        let drained = Guests::drains(&self.config, &self.ledger.drained);
+    /// A backend that has left its pool must not be drained when it returns. A full disk is no
+    /// reason to refuse the change, and the next write stores this too.
+    pub(super) fn keep_drains(&mut self, drained: Drains) {
         if drained != self.ledger.drained {
             self.ledger.drained = drained;
             if let Ok(stored) = self.stored() {

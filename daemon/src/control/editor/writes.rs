@@ -1,6 +1,6 @@
 //! The API's writes. Each is checked, then stored, then run, then acknowledged.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
 use axum::http::StatusCode;
@@ -152,9 +152,6 @@ impl Editor {
         }
         let mut ledger = self.ledger.clone();
         ledger.objects.remove(&(kind, name.to_owned()));
-        if kind == Kind::Pool {
-            ledger.drained.remove(name);
-        }
         let specs = self.specs(|other, its| (other, its) != (kind, name))?;
         self.commit(specs, ledger)?;
         Ok(vec![change(kind, name, Action::Deleted)])
@@ -166,7 +163,7 @@ impl Editor {
         let stored = stored.filter(|spec| ledger.objects.contains_key(&spec.key()));
         let stored: Vec<_> = stored.cloned().collect();
         let (outline, config) = self.outline.assemble(specs)?;
-        ledger.drained = Guests::drains(&config, &ledger.drained);
+        ledger.drained = Guests::drains([&self.config, &config], &HashSet::new(), &ledger.drained);
         self.save(&ledger.encode(&stored))?;
         drop(stored);
         (self.outline, self.config, self.ledger) = (outline, Arc::new(config), ledger);
