@@ -1,9 +1,9 @@
 //! Compact tables of small integer ids. Each monitor has an entry in several, so every byte counts.
 
-use std::ops::{Deref, Index, IndexMut};
+use std::collections::BTreeSet;
+use std::ops::{Index, IndexMut};
 
 use slab::Slab;
-use smallvec::SmallVec;
 
 const NONE: u32 = u32::MAX;
 const PAGE: usize = 8;
@@ -116,31 +116,58 @@ impl Owners {
     }
 }
 
-/// A list of ids that nearly always has one, in two words.
-#[derive(Clone, Debug)]
+/// A set of ids that nearly always has one, in two words.
+#[derive(Clone, Debug, Default)]
 pub enum Few {
+    #[default]
+    None,
     One(u32),
-    Other(Box<[u32]>),
+    #[expect(clippy::box_collection, reason = "a bare set takes three words")]
+    Many(Box<BTreeSet<u32>>),
 }
 
-impl FromIterator<u32> for Few {
-    fn from_iter<I: IntoIterator<Item = u32>>(ids: I) -> Self {
-        let ids: SmallVec<[u32; 4]> = ids.into_iter().collect();
-        match *ids {
-            [id] => Self::One(id),
-            _ => Self::Other(ids.into_boxed_slice()),
+impl Few {
+    pub fn insert(&mut self, id: u32) {
+        match self {
+            Self::None => *self = Self::One(id),
+            Self::One(only) if *only == id => {}
+            Self::One(only) => *self = Self::Many(Box::new([*only, id].into())),
+            Self::Many(ids) => drop(ids.insert(id)),
         }
     }
-}
 
-impl Deref for Few {
-    type Target = [u32];
-
-    fn deref(&self) -> &[u32] {
+    pub fn remove(&mut self, id: u32) {
         match self {
-            Self::One(id) => std::slice::from_ref(id),
-            Self::Other(ids) => ids,
+            Self::One(only) if *only == id => *self = Self::None,
+            Self::None | Self::One(_) => {}
+            Self::Many(ids) => {
+                ids.remove(&id);
+                if let (1, Some(&only)) = (ids.len(), ids.first()) {
+                    *self = Self::One(only);
+                }
+            }
         }
+    }
+
+    pub fn contains(&self, id: u32) -> bool {
+        match self {
+            Self::None => false,
+            Self::One(only) => *only == id,
+            Self::Many(ids) => ids.contains(&id),
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        matches!(self, Self::None)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = u32> {
+        let (one, many) = match self {
+            Self::None => (None, None),
+            Self::One(only) => (Some(*only), None),
+            Self::Many(ids) => (None, Some(ids.iter().copied())),
+        };
+        one.into_iter().chain(many.into_iter().flatten())
     }
 }
 
@@ -167,5 +194,26 @@ mod tests {
         owners.remove(first);
         assert_eq!([first, second].map(|id| owners.get(id)), [None, Some(8)]);
         assert_eq!([9, 10].map(|owner| owners.insert(owner)), [first, 2]);
+    }
+
+    #[test]
+    fn a_few_ids_are_a_set_however_many_they_are() {
+        let (mut few, mut model) = (Few::default(), BTreeSet::new());
+        for (id, add) in [3, 3, 1, 2, 1]
+            .map(|id| (id, true))
+            .into_iter()
+            .chain([9, 1, 3, 3, 2].map(|id| (id, false)))
+        {
+            if add {
+                few.insert(id);
+                model.insert(id);
+            } else {
+                few.remove(id);
+                model.remove(&id);
+            }
+            assert!(few.iter().eq(model.iter().copied()));
+            assert_eq!((few.contains(id), few.is_empty()), (add, model.is_empty()));
+        }
+        assert_eq!(size_of::<Few>(), 2 * size_of::<usize>());
     }
 }

@@ -155,7 +155,7 @@ impl Board {
             from,
             to,
         });
-        for &pool in monitor.pools.clone().iter() {
+        for pool in monitor.pools.clone().iter() {
             self.review_soon(pool, now);
         }
     }
@@ -175,7 +175,7 @@ impl Board {
             if (&other.check, other.send) == (&definition.check, definition.send) {
                 return id;
             }
-            let inherited = heir_to.is_some_and(|pool| other.pools.contains(&pool));
+            let inherited = heir_to.is_some_and(|pool| other.pools.contains(pool));
             if inherited && other.check.kind == definition.check.kind {
                 model = Some(id);
             }
@@ -191,7 +191,7 @@ impl Board {
             reason: Reason::Pending,
             checks: 0,
             transitions: 0,
-            pools: Few::from_iter([]),
+            pools: Few::None,
         };
         let model = model.map(|id| &self.monitors[id as usize]);
         let (best, lanes) = match model {
@@ -238,9 +238,8 @@ impl Board {
         let Some(monitor) = self.monitors.get_mut(id as usize) else {
             return;
         };
-        let others = || monitor.pools.iter().copied().filter(|&other| other != pool);
-        if others().next().is_some() {
-            monitor.pools = others().collect();
+        monitor.pools.remove(pool);
+        if !monitor.pools.is_empty() {
             return;
         }
         let monitor = self.monitors.remove(id as usize);

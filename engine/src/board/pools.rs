@@ -218,10 +218,7 @@ impl Board {
                 let host = self.host(address, macs.get(&address).copied(), fabric, now);
                 let port = check.port.unwrap_or(target.address.port());
                 let monitor = self.monitor((host, port), &definition, predecessor, now);
-                let pools = &mut self.monitors[monitor as usize].pools;
-                if pools.last() != Some(&id) {
-                    *pools = pools.iter().copied().chain([id]).collect();
-                }
+                self.monitors[monitor as usize].pools.insert(id);
                 monitors.push(monitor);
             }
         }
