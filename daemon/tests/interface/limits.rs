@@ -2,8 +2,9 @@
 
 use std::fs::File;
 use std::net::Ipv4Addr;
+use std::path::Path;
+use std::process::{Command, Output};
 
-use evpulse::config;
 use evpulse::config::limits::{MAX_CONFIG_BYTES, MAX_MONITORS, MAX_TENANTS};
 
 use crate::{BLUE, Folder, assert_refused, valid};
@@ -15,6 +16,33 @@ fn pool(name: &str, count: u32, check: &str) -> String {
     format!(
         "[[pool]]\nname = '{name}'\ntenant = 'blue'\nbackends = [{backends}]\ncheck = {{ {check} }}\n"
     )
+}
+
+/// Five lines.
+fn tenant(vni: usize) -> String {
+    BLUE.replace("10100", &vni.to_string())
+        .replace("blue", &format!("t{vni}"))
+}
+
+/// Runs `evpulse validate`, which aborts if it asks for more memory than this.
+fn validate_within(mebibytes: u64, config: &Path) -> Output {
+    let mut command = Command::new("prlimit");
+    command.arg(format!("--data={}", mebibytes << 20));
+    command.args([
+        "--core=0",
+        env!("CARGO_BIN_EXE_evpulse"),
+        "validate",
+        "--config",
+    ]);
+    command.arg(config).output().unwrap()
+}
+
+#[track_caller]
+fn assert_refused_within(mebibytes: u64, config: &Path, causes: &[&str]) {
+    let output = validate_within(mebibytes, config);
+    let error = String::from_utf8_lossy(&output.stderr);
+    assert_eq!(output.status.code(), Some(2), "{error}");
+    assert!(causes.iter().all(|cause| error.contains(cause)), "{error}");
 }
 
 #[test]
@@ -56,37 +84,61 @@ fn the_probe_rate_of_this_hosts_tenants_is_held_to_max_rate() {
 
 #[test]
 fn tenants_are_limited() {
-    let tenant = |vni: usize| {
-        BLUE.replace("10100", &vni.to_string())
-            .replace("blue", &format!("t{vni}"))
-    };
     let most: String = (1..=MAX_TENANTS).map(tenant).collect();
     assert_eq!(valid(&most).tenants.len(), 4096);
-    assert_refused(
-        most + &tenant(5000),
-        4096 * 5 + 2,
-        "4097 tenants, and the limit is 4096",
-    );
+    let folder = Folder::new();
+    let path = folder.write("a.toml", most + &tenant(5000));
+    let place = format!("a.toml:{}:", 4096 * 5 + 2);
+    assert_refused_within(64, &path, &["4097 tenants, and the limit is 4096", &place]);
 }
 
 #[test]
 fn monitors_are_limited() {
     let most = pool("a", MAX_MONITORS, "interval = '10s'");
+    let folder = Folder::new();
+    let path = folder.write("a.toml", format!("{BLUE}{most}{}", pool("b", 1, "")));
     // The blame falls on the second pool, so the first was within the limit.
-    let text = format!("{BLUE}{most}{}", pool("b", 1, ""));
-    assert_refused(text, 12, "1048577 monitors, and the limit is 1048576");
+    let causes = ["1048577 monitors, and the limit is 1048576", "a.toml:12:"];
+    assert_refused_within(512, &path, &causes);
 }
 
 #[test]
-fn the_size_limit_covers_included_files_too() {
+fn the_size_limit_covers_included_files_and_endless_ones() {
     let folder = Folder::new();
     let main = folder.write("main.toml", "include = 'big.toml'");
     let big = File::create(folder.write("big.toml", "")).unwrap();
     big.set_len(MAX_CONFIG_BYTES as u64).unwrap();
-    let errors = config::load(&main).unwrap_err();
-    assert!(errors.problems[0].file.ends_with("big.toml"), "{errors}");
-    assert!(
-        errors.problems[0].message.contains("larger than 128 MiB"),
-        "{errors}"
+    assert_refused_within(32, &main, &["larger than 128 MiB", "big.toml"]);
+    assert_refused_within(300, Path::new("/dev/zero"), &["larger than 128 MiB"]);
+}
+
+#[test]
+fn problems_beyond_the_limit_are_only_counted() {
+    let folder = Folder::new();
+    let keys: String = (0..50_000).map(|key| format!("k{key} = 1\n")).collect();
+    assert_refused_within(
+        64,
+        &folder.write("a.toml", keys),
+        &["50000 problems, 40 shown"],
     );
+}
+
+#[test]
+fn frontends_and_ingress_interfaces_do_not_multiply() {
+    // Tenants 1 and 2 share their frontends, and 1 and 3 their interfaces.
+    let one = |vni, interface: &str, port| {
+        let ingress: String = (0..2000).map(|n| format!("'{interface}{n}',")).collect();
+        let vip = |n: u32| format!("'{}:{port}',", Ipv4Addr::from(0x0a00_0001 + n));
+        let frontends: String = (0..2000).map(vip).collect();
+        format!(
+            "{}ingress = [{ingress}]\n[[pool]]\nname = 'p{vni}'\ntenant = 't{vni}'\n\
+             backends = []\nfrontends = [{frontends}]\n",
+            tenant(vni)
+        )
+    };
+    let tenants = [one(1, "a", 80), one(2, "b", 80), one(3, "a", 81)].concat();
+    let folder = Folder::new();
+    let path = folder.write("a.toml", format!("[output.nftables]\n{tenants}"));
+    let output = validate_within(32, &path);
+    assert!(output.status.success(), "{output:?}");
 }
