@@ -6,6 +6,7 @@ use std::time::Instant;
 
 use evpulse_ebpf::{Counters, DropReason, Error, MAX_BACKENDS, MAX_SOURCES};
 use evpulse_engine::{Family, Mac, Source, Vni};
+use libbpf_rs::{MapCore, MapFlags};
 
 use crate::support::frame::{BACKEND_MAC, Reply, SOURCE, UDP_PORT, VNI, backend};
 use crate::support::host::add_tenant;
@@ -202,4 +203,26 @@ fn the_limits_can_be_reached_and_are_named_when_passed() {
     let (last, reply) = twins.last().unwrap();
     let dropped = 2000 - flood(&rig, reply, 2000);
     assert_eq!(rig.filter.faults().rate_limited(*last), dropped);
+}
+
+#[test]
+fn counters_carry_beyond_32_bits() {
+    let mut rig = Rig::new();
+    let (vni, reply) = add_twin(&mut rig, 1, 1);
+    // A source's state starts with its drop counts, and then its count of valid replies.
+    let counts = [u64::from(u32::MAX).to_ne_bytes(); DropReason::ALL.len() + 1].concat();
+    let states = rig.object.maps().find(|map| map.name() == "states");
+    let states = states.unwrap();
+    for index in states.keys() {
+        let mut state = states.lookup(&index, MapFlags::ANY).unwrap().unwrap();
+        state[..counts.len()].copy_from_slice(&counts);
+        states.update(&index, &state, MapFlags::ANY).unwrap();
+    }
+
+    let redirected = flood(&rig, &reply, 5000);
+    let counters = rig.filter.source_counters(vni).unwrap();
+    assert_eq!(counters.redirected, u64::from(u32::MAX) + redirected);
+    let limited = rig.filter.faults().rate_limited(vni);
+    assert_eq!(limited, u64::from(u32::MAX) + 5000 - redirected);
+    assert!(counters.redirected > 1 << 32 && limited > 1 << 32);
 }

@@ -65,7 +65,7 @@ pub struct Transition {
 pub struct Board {
     instance: Instance,
     /// Every definition and every path gets the next one, so that a reused lane id misleads nobody.
-    generation: Generation,
+    pub(crate) generation: Generation,
     /// Tenants whose source is advertised.
     ready: BTreeSet<Vni>,
     /// Netlink events were lost, so a missing path may not be missing.

@@ -9,6 +9,11 @@ use serde::{Deserialize, Serialize};
 pub struct Generation(u32);
 
 impl Generation {
+    #[cfg(test)]
+    pub(crate) const fn before_the_last(count: u32) -> Self {
+        Self(u32::MAX - count)
+    }
+
     #[must_use]
     pub const fn next(self) -> Self {
         Self(self.0.wrapping_add(1))

@@ -21,6 +21,8 @@ mod silence;
 mod tenant;
 mod tuples;
 mod wire;
+#[cfg(test)]
+mod wrap;
 
 use std::net::IpAddr;
 use std::time::Duration;
