@@ -2,15 +2,23 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
+use std::pin::Pin;
+use std::time::Duration;
 
 use evpulse_engine::Vni;
 use evpulse_engine::message::{self, Plan};
 use evpulse_netlink::{Fabric, Nic, Route, View};
+use futures_util::FutureExt;
+use tokio::time::{Instant, timeout_at};
 
 use crate::probe::Probe;
 
 /// Lookups in one step of the control loop.
 const LOOKUPS: usize = 32;
+/// How long a step waits for them. The kernel's lock can hold one up for seconds.
+pub const PATIENCE: Duration = Duration::from_millis(10);
+
+type Lookup = Pin<Box<dyn Future<Output = evpulse_netlink::Result<Route>> + Send>>;
 
 struct Vtep {
     /// This host's own VTEP address in a tenant that has this one.
@@ -24,6 +32,8 @@ struct Vtep {
 pub struct Routes {
     vteps: BTreeMap<IpAddr, Vtep>,
     unread: BTreeSet<IpAddr>,
+    /// A lookup that an earlier step did not see the end of.
+    overdue: Option<(IpAddr, Lookup)>,
     /// Some VTEP has had a next hop, so this is an underlay whose next hops can be read.
     legible: bool,
 }
@@ -46,6 +56,7 @@ impl Routes {
             }
         }
         for address in old.into_keys() {
+            self.unread.remove(&address);
             probe.plan(Plan::Route(address, None));
         }
     }
@@ -59,20 +70,24 @@ impl Routes {
     }
 
     pub fn is_current(&self) -> bool {
-        self.unread.is_empty()
+        self.unread.is_empty() && !self.is_held_up()
+    }
+
+    pub fn is_held_up(&self) -> bool {
+        self.overdue.is_some()
     }
 
     /// Looks up some of the routes that are in doubt.
     pub async fn read(&mut self, fabric: &Fabric, probe: &mut Probe) {
         let mut lost_a_hop = false;
+        let deadline = Instant::now() + PATIENCE;
         for _ in 0..LOOKUPS {
-            let Some(address) = self.unread.pop_first() else {
+            let Some((address, route)) = self.look_up(fabric, deadline).await else {
                 break;
             };
             let Some(vtep) = self.vteps.get_mut(&address) else {
                 continue;
             };
-            let route = fabric.kernel().route(address, vtep.local).await;
             let route = route.inspect_err(|error| tracing::debug!("{error}")).ok();
             let hops = route.as_ref().map_or(&[][..], |route| &route.hops);
             let mut old_hops = vtep.route.iter().flat_map(|route| &route.hops);
@@ -83,6 +98,32 @@ impl Routes {
         if lost_a_hop {
             probe.plan(Plan::Excuse);
         }
+    }
+
+    /// The next route in doubt, unless there is none or the kernel is late with it.
+    async fn look_up(
+        &mut self,
+        fabric: &Fabric,
+        deadline: Instant,
+    ) -> Option<(IpAddr, evpulse_netlink::Result<Route>)> {
+        let (route, address, lookup) = match self.overdue.take() {
+            Some((address, mut lookup)) => ((&mut lookup).now_or_never(), address, lookup),
+            None => {
+                let (address, kernel) = (self.unread.pop_first()?, fabric.kernel());
+                let local = self.vteps.get(&address).and_then(|vtep| vtep.local);
+                let mut lookup: Lookup =
+                    Box::pin(async move { kernel.route(address, local).await });
+                (
+                    timeout_at(deadline, &mut lookup).await.ok(),
+                    address,
+                    lookup,
+                )
+            }
+        };
+        if route.is_none() {
+            self.overdue = Some((address, lookup));
+        }
+        Some((address, route?))
     }
 
     /// Gives the prober the next hops on NICs that it `can_send` on.

@@ -205,7 +205,14 @@ impl Source {
         {
             self.remove(parts).await?;
         }
-        if self.has_had_port {
+        // Reading devices can wait seconds for the kernel's lock, and all results with it. A source
+        // that is in place can do without: a change to its devices will touch it again.
+        let mut steady = matches!(self.stage, Stage::Advertised { .. });
+        if steady {
+            parts.fabric.sync_rows().await;
+            steady = parts.fabric.view().is_advertised(vni, &wanted.source);
+        }
+        if self.has_had_port && !steady {
             // Our own last writes must not look like somebody's interference.
             parts.fabric.sync().await;
         }
@@ -233,7 +240,9 @@ impl Source {
             self.touch();
             return Ok(());
         }
-        parts.fabric.sync().await;
+        if !(steady && matches!(self.stage, Stage::Advertised { .. })) {
+            parts.fabric.sync().await;
+        }
 
         let now = clock::now();
         let in_place = parts.fabric.view().is_advertised(vni, &wanted.source);

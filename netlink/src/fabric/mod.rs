@@ -126,13 +126,18 @@ impl Fabric {
     /// Waits until the view has every write that the kernel has acknowledged, unless events were
     /// lost. The changes stay queued for [`changed`](Self::changed). Cancel-safe.
     pub async fn sync(&mut self) {
-        self.backlog = true;
-        while self.backlog {
+        self.sync_rows().await;
+        let ticket = self.tracker.survey.ticket();
+        while !self.tracker.survey.covers(ticket) {
             self.be_fair().await;
             self.step().await;
         }
-        let ticket = self.tracker.survey.ticket();
-        while !self.tracker.survey.covers(ticket) {
+    }
+
+    /// As [`sync`](Self::sync), for rows and not devices. It never waits for the kernel's lock.
+    pub async fn sync_rows(&mut self) {
+        self.backlog = true;
+        while self.backlog {
             self.be_fair().await;
             self.step().await;
         }

@@ -19,7 +19,7 @@ use evpulse_netlink::{Change, Fabric, Nic, View};
 use self::nic::Uplink;
 use super::backoff::Backoff;
 use super::desired::Wanted;
-use super::routes::Routes;
+use super::routes::{self, Routes};
 use crate::clock;
 use crate::config::{Dataplane, XdpMode};
 use crate::probe::{Command, Probe};
@@ -73,6 +73,9 @@ pub struct Uplinks {
     regrouped: bool,
     due: bool,
     bypassed: bool,
+    /// A covered NIC may have more queues. Counting them takes the kernel's lock.
+    recount: bool,
+    stepped_at: Time,
     leaks_until: Option<Time>,
     extended_at: Time,
     /// As it stood after the last step.
@@ -98,6 +101,8 @@ impl Uplinks {
             regrouped: false,
             due: false,
             bypassed: false,
+            recount: false,
+            stepped_at: Time::ZERO,
             leaks_until: None,
             extended_at: Time::ZERO,
             announced: None,
@@ -128,22 +133,30 @@ impl Uplinks {
     pub fn notice(&mut self, change: &Change) {
         match change {
             Change::Segment(_) | Change::Vteps(_) => self.regrouped = true,
-            Change::Underlay => self.routes.doubt_all(),
+            Change::Underlay => self.doubt_underlay(),
             Change::Resynced => {
                 self.regrouped = true;
-                self.routes.doubt_all();
+                self.doubt_underlay();
             }
             Change::Neighbour(..) | Change::Mac(..) | Change::Lost => return,
         }
         self.due = true;
     }
 
+    fn doubt_underlay(&mut self) {
+        self.routes.doubt_all();
+        self.recount = true;
+    }
+
     /// A reply from the fabric reached a monitor port.
     pub fn bypassed(&mut self) {
-        (self.bypassed, self.due) = (true, true);
+        (self.bypassed, self.recount, self.due) = (true, true, true);
     }
 
     pub fn next_wake(&self) -> Option<Time> {
+        if self.routes.is_held_up() {
+            return Some(self.stepped_at + routes::PATIENCE);
+        }
         if self.due {
             return Some(Time::ZERO);
         }
@@ -168,7 +181,11 @@ impl Uplinks {
             self.refresh_at.get_or_insert(now + REFRESH);
         }
         self.routes.read(fabric, probe).await;
-        self.due = !self.routes.is_current();
+        (self.due, self.stepped_at) = (!self.routes.is_current(), clock::now());
+        if self.routes.is_held_up() {
+            // The rest would wait for the same lock, on this thread.
+            return false;
+        }
 
         if self.cover(fabric.view(), probe) {
             self.extended_at = clock::now();
@@ -225,7 +242,8 @@ impl Uplinks {
             return false;
         };
         let zero_copy = self.settings.zero_copy;
-        let uplinks = self.nics.values_mut();
+        let recount = std::mem::take(&mut self.recount);
+        let uplinks = (self.nics.values_mut()).filter(|uplink| recount || !uplink.is_covered());
         uplinks.fold(false, |more, uplink| {
             uplink.cover(filter, mode, zero_copy, probe) | more
         })
