@@ -115,7 +115,13 @@ impl Prober {
             },
         };
         self.retire(id, wire);
-        let due = schedule::turn_within(id, plan.check.interval, plan.within, now);
+        let mut due = schedule::turn_within(id, plan.check.interval, plan.within, now);
+        // An heir has a turn of its own, which must not put off the check that its model owed.
+        if let Seed::Lane(model) = plan.seed {
+            let in_flight = self.lanes.get(model).is_some_and(Lane::in_flight);
+            let owed = self.due.get(model).or(in_flight.then_some(now));
+            due = owed.map_or(due, |owed| owed.min(due));
+        }
         let mut lane = Lane {
             identity: plan.identity,
             vni: plan.vni,

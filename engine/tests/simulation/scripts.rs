@@ -339,6 +339,23 @@ fn a_much_shorter_interval_does_not_expire_the_old_result() {
 }
 
 #[test]
+fn a_reload_that_changes_a_monitor_does_not_put_its_verdict_off() {
+    for reload_after in [100, 500, 900, 1300] {
+        let mut world = world(4096, |_, _| {});
+        world.run(ms(2000));
+        for backend in &mut world.network.backends {
+            backend.listener = Listener::Closed;
+        }
+        world.run(ms(reload_after));
+        world.pools[0].send = SendMode::Direct;
+        world.reload();
+        world.run(ms(1500 - reload_after));
+        let late = world.reasons().into_iter().filter(|&it| it != Refused);
+        assert_eq!(late.count(), 0, "{reload_after}");
+    }
+}
+
+#[test]
 fn a_planned_stop_extends_the_selection_once_and_a_crash_not_at_all() {
     let mut world = world(1, |_, _| {});
     world.run(ms(2000));

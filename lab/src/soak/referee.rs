@@ -45,7 +45,7 @@ pub enum Entry {
 /// What may have made evpulse late, each in order of time.
 #[derive(Default)]
 pub struct Excuses {
-    /// In this period, it waited this long for a core.
+    /// In this period, it lost this long: waiting for a core, or to a reload.
     pub waits: Vec<(Range<Instant>, Duration)>,
     /// In this period, `local_faults` went up.
     pub local_faults: Vec<Range<Instant>>,

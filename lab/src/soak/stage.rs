@@ -161,10 +161,7 @@ impl<'a> Stage<'a> {
                 *unlisted = &*unlisted ^ &ids.iter().copied().collect();
                 self.subject.reload("")
             }
-            (Kind::SendDirect, _) => {
-                self.subject.settings.direct = on;
-                self.subject.reload("")
-            }
+            (Kind::SendDirect, _) => self.subject.switch_send_mode(on),
             (Kind::BadConfig, true) => self.subject.reload("no_such_key = 1\n"),
             (Kind::BadConfig, false) => self.subject.reload(""),
             (Kind::Cut(host), _) => self.cut(host, on),

@@ -18,6 +18,8 @@ use crate::plan::{self, Family, VNI};
 use crate::{Daemon, Netns, PATIENCE, pool_config, process, tenant_config, wait_for};
 
 const POOL_SIZE: usize = 64;
+/// The default check's.
+const TIMEOUT: Duration = Duration::from_millis(500);
 /// A wait for a core this long can expire results by itself.
 const STARVATION: Duration = Duration::from_secs(1);
 
@@ -26,7 +28,7 @@ pub struct Settings {
     backends: usize,
     check: String,
     pub unlisted: BTreeSet<usize>,
-    pub direct: bool,
+    direct: bool,
 }
 
 impl Settings {
@@ -129,6 +131,15 @@ impl Subject {
             Life::Dead(_) => Ok(()),
             Life::Running(_) => self.daemon.reload(&(self.settings.config() + extra)),
         }
+    }
+
+    /// A probe in flight is sent again in the new mode, and what it had waited is lost.
+    pub fn switch_send_mode(&mut self, direct: bool) -> Result<()> {
+        self.record()?;
+        let now = Instant::now();
+        self.excuses.waits.push((now..now, TIMEOUT));
+        self.settings.direct = direct;
+        self.reload("")
     }
 
     /// Brings the log and the excuses up to date, and says up to when the log is whole.
