@@ -40,6 +40,8 @@ pub struct Ovn {
     pub when_stale: Policy,
     #[serde(with = "duration")]
     pub retry: Duration,
+    /// For its UDP checks: whether silence counts only while the host answers an ICMP echo.
+    pub echo: bool,
 }
 
 /// A Southbound database, and how to reach it.
@@ -128,6 +130,7 @@ fn read_one(table: &mut Table<'_>) -> Option<Ovn> {
     let when_stale = table.get("when_stale", value::keyword(POLICIES));
     let waits = Duration::from_millis(1)..=Check::MAX_INTERVAL;
     let retry = table.get("retry", duration::within(waits));
+    let echo = table.get("echo", value::flag);
     Some(Ovn {
         name: name.or_else(|| zone.clone())?,
         database: database?,
@@ -136,6 +139,7 @@ fn read_one(table: &mut Table<'_>) -> Option<Ovn> {
         when_empty: when_empty.unwrap_or_default(),
         when_stale: when_stale.or(when_empty).unwrap_or_default(),
         retry: retry.unwrap_or(Check::default().retry),
+        echo: echo.unwrap_or(true),
     })
 }
 

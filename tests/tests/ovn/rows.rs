@@ -132,7 +132,20 @@ fn statuses_follow_the_zones_rows_and_no_others() -> Result<()> {
     ovn.wait_status(pinged, ONLINE)?;
     daemon.status()?.pool("ovn-evpn-icmp-v4.13")?;
     (second.netns()).sysctl(&[("ipv4/icmp_echo_ignore_all", "1")])?;
-    ovn.wait_status(pinged, OFFLINE)
+    ovn.wait_status(pinged, OFFLINE)?;
+
+    // A service that says nothing, on a host that now ignores echoes too.
+    let mute = SocketAddr::new(new.ip(), 53);
+    second.netns().nft(
+        "table inet mute { chain in { type filter hook input priority 0; udp dport 53 drop; }; }",
+    )?;
+    ovn.run(
+        "ovn-sbctl create Service_Monitor ip=198.18.0.13 port=53 protocol=udp remote=true \
+             options:az-name=evpn options:interval=1",
+    )?;
+    daemon.wait_backend(mute, "down", "timeout")?;
+    daemon.reload(&(config(ovn.unix()) + "echo = false"))?;
+    ovn.wait_status(mute, ONLINE)
 }
 
 #[test]
@@ -176,9 +189,17 @@ fn restarts_of_evpulse_and_of_the_database_take_no_healthy_backend_out() -> Resu
 
     near.kill_server(0);
     near.run("rm sb0.db; ovsdb-tool create sb0.db $USR/share/ovn/ovn-sb.ovsschema")?;
+    near.run("ovs-appctl -t $PWD/northd.ctl pause")?;
     near.start_server(0)?;
+    daemon.wait_status("the database to be found empty", |it| {
+        Ok(it.pools.len() == 1)
+    })?;
+    near.run("ovs-appctl -t $PWD/northd.ctl resume")?;
+    daemon.wait_backend(steady, "up", "ok")?;
     near.wait_status(steady, ONLINE)?;
     near.wait_status(failing, OFFLINE)?;
+    assert_eq!(history(&near, steady)?, [ONLINE]);
+    assert_eq!(history(&near, failing)?, [OFFLINE]);
 
     daemon.reload(&config(far.unix()))?;
     daemon.wait_status("only the far pool to be left", |status| {

@@ -1,5 +1,6 @@
 //! A thread that stays connected to one database, and what the output and it tell each other.
 
+use std::collections::HashSet;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
@@ -146,12 +147,15 @@ async fn stay_connected(
     // Why each has failed since the last session that lasted.
     let mut causes = vec![None; servers.len()];
     let mut pause = FIRST_PAUSE;
+    let mut online = HashSet::new();
     for (place, server) in servers.iter().enumerate().cycle() {
         let error = match Session::open(server, sections).await {
             Ok(mut session) => {
                 tracing::info!(%server, "connected to OVN's Southbound database");
                 let opened = Instant::now();
+                session.replica.inherit(online);
                 let Err(error) = session.run(offers, &mut orders, progress).await;
+                online = session.replica.into_online();
                 tracing::warn!(%server, "lost OVN's Southbound database: {error:#}");
                 if opened.elapsed() > LONGEST_PAUSE {
                     causes.fill(None);

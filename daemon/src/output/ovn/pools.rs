@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
-use evpulse_engine::Check;
+use evpulse_engine::{Check, Policy};
 use serde_json::{Value, json};
 
 use super::replica::{Map, Protocol, Replica, Uuid};
@@ -53,6 +53,8 @@ pub struct Pool {
     pub name: String,
     protocol: Protocol,
     options: Options,
+    /// It has all of a VIP's rows, so that the VIP is empty when it is.
+    whole: bool,
     /// In order. Rows that differ only in their logical port share an address.
     pub rows: Vec<(SocketAddr, Uuid)>,
 }
@@ -61,7 +63,11 @@ impl Pool {
     pub fn to_json(&self, section: &Ovn) -> Value {
         let mut backends: Vec<_> = self.rows.iter().map(|row| row.0).collect();
         backends.dedup();
-        write(section, &self.name, self.protocol, self.options, &backends)
+        let mut pool = write(section, &self.name, self.protocol, self.options, &backends);
+        if !self.whole {
+            pool["when_empty"] = json!(Policy::Reject);
+        }
+        pool
     }
 }
 
@@ -116,6 +122,7 @@ pub fn group(replica: &Replica, section: &Ovn) -> (Vec<Pool>, Option<String>) {
         // of them keep the plain name, and with it their history, when the options change.
         let mut checks = Vec::from_iter(checks);
         checks.sort_by_key(|(_, rows)| Reverse(rows.len()));
+        let whole = checks.len() == 1 && matches!(home, Home::Vip(_));
         for (number, (options, rows)) in (1..).zip(checks) {
             let mut name = format!("ovn-{}-{}-{}", section.name, protocol.word(), home.name());
             if number > 1 {
@@ -125,6 +132,7 @@ pub fn group(replica: &Replica, section: &Ovn) -> (Vec<Pool>, Option<String>) {
                 name,
                 protocol,
                 options,
+                whole,
                 rows: Vec::from_iter(rows),
             });
         }
@@ -175,6 +183,7 @@ fn write(
             "interval": format!("{}s", options.interval),
             "timeout": format!("{}s", options.timeout),
             "retry": format!("{}ms", retry.as_millis()),
+            "echo": (protocol == Protocol::Udp).then_some(section.echo),
             "rise": options.rise,
             "fall": options.fall,
         },
@@ -185,6 +194,61 @@ fn write(
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::config::ovn::Database;
+
+    #[test]
+    fn when_empty_is_for_a_whole_vip_and_never_for_a_part_of_one() {
+        let row = |host: u8, interval: &str| {
+            let options = json!(["map", [["az-name", "z"], ["interval", interval]]]);
+            let ip = format!("198.18.0.{host}");
+            json!({"initial": {"ip": ip, "port": 80, "remote": true, "options": options}})
+        };
+        let vips = json!([
+            "map",
+            [
+                ["203.0.113.1:80", "198.18.0.1:80"],
+                [
+                    "203.0.113.2:80",
+                    "198.18.0.1:80,198.18.0.2:80,198.18.0.3:80"
+                ],
+            ]
+        ]);
+        let mut replica = Replica::default();
+        replica.apply(&json!({
+            "Service_Monitor": {"a": row(1, "1"), "b": row(2, "2"), "c": row(3, "2"), "d": row(4, "2")},
+            "Load_Balancer": {"lb": {"initial": {"vips": vips}}},
+        }));
+        let section = Ovn {
+            name: "z".into(),
+            database: Database {
+                southbound: Vec::new(),
+                tls: None,
+                timeout: Duration::ZERO,
+            },
+            zone: "z".into(),
+            tenant: "blue".into(),
+            when_empty: Policy::All,
+            when_stale: Policy::All,
+            retry: Duration::from_secs(1),
+            echo: true,
+        };
+        let summary = |pool: &Pool| {
+            json!([
+                pool.name,
+                pool.rows.len(),
+                pool.to_json(&section)["when_empty"]
+            ])
+        };
+        assert_eq!(
+            Vec::from_iter(group(&replica, &section).0.iter().map(summary)),
+            [
+                json!(["ovn-z-tcp-203.0.113.1:80", 1, "all"]),
+                json!(["ovn-z-tcp-203.0.113.2:80", 2, "reject"]),
+                json!(["ovn-z-tcp-203.0.113.2:80-2", 1, "reject"]),
+                json!(["ovn-z-tcp-v4.4", 1, "reject"]),
+            ]
+        );
+    }
 
     #[test]
     fn options_are_brought_within_the_limits_of_a_check() {

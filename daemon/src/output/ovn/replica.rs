@@ -1,12 +1,12 @@
 //! Our copy of the Southbound rows that matter, kept from `update2` notifications (ovsdb-server(7)).
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::net::SocketAddr;
 use std::sync::Arc;
 
 use serde_json::{Value, json};
 
-use super::verdict::Hold;
+use super::verdict::{Hold, ONLINE};
 use crate::config::{Ovn, parse_endpoint};
 
 pub const MONITORS: &str = "Service_Monitor";
@@ -59,7 +59,7 @@ pub struct Row {
     pub status: String,
     remote: bool,
     ic_learned: bool,
-    /// Whether a load balancer had its backend before the row came.
+    /// Whether its backend was in service before the row came.
     pub predated: bool,
     pub hold: Hold,
 }
@@ -147,6 +147,8 @@ pub struct Replica {
     balancers: HashMap<String, Balancer>,
     /// The VIPs of each backend, once for every load balancer that has the pair.
     vips: HashMap<Service, Vec<SocketAddr>>,
+    /// What was online before the database came back empty, until northd has filled it again.
+    former: HashSet<Service>,
 }
 
 impl Replica {
@@ -166,17 +168,47 @@ impl Replica {
         self.vips.get(service).map_or(&[], Vec::as_slice)
     }
 
+    /// The backends that are online, for the next connection to [`inherit`](Self::inherit).
+    pub fn into_online(self) -> HashSet<Service> {
+        let online = self.rows.values().filter(|row| row.status == ONLINE);
+        online
+            .filter_map(|row| row.service().ok())
+            .chain(self.former)
+            .collect()
+    }
+
+    pub fn inherit(&mut self, online: HashSet<Service>) {
+        if self.rows.is_empty() && self.balancers.is_empty() {
+            self.former = online;
+        }
+    }
+
     /// Applies one update. True if more than statuses changed.
     pub fn apply(&mut self, tables: &Value) -> bool {
         let changes = |table: &str| tables[table].as_object().into_iter().flatten();
-        let mut redefined = false;
-        // Rows first, so that they meet the load balancers as those were before.
+        let (mut redefined, mut added) = (false, Vec::new());
         for (uuid, change) in changes(MONITORS) {
             redefined |= self.change_row(uuid, change);
+            let new = change.get("insert").and(self.rows.get(uuid.as_str()));
+            if let Some(Ok(service)) = new.map(Row::service) {
+                added.push((uuid.as_str(), service, self.vips(&service).to_vec()));
+            }
         }
         for (uuid, change) in changes(BALANCERS) {
             self.change_balancer(uuid, change);
             redefined = true;
+        }
+        // A row that comes with a further VIP is there for that VIP, which has not used it yet.
+        for (uuid, service, before) in &added {
+            let vips = self.vips(service);
+            let only_the_check_is_new =
+                !vips.is_empty() && vips.iter().all(|it| before.contains(it));
+            if let Some(row) = self.rows.get_mut(*uuid) {
+                row.predated = only_the_check_is_new || self.former.contains(service);
+            }
+        }
+        if !added.is_empty() {
+            self.former = HashSet::new();
         }
         redefined
     }
@@ -191,8 +223,7 @@ impl Replica {
         };
         let mut row = Row::default();
         row.change(columns);
-        let listed = |service| self.vips.contains_key(&service);
-        row.predated = initial.is_some() || row.service().is_ok_and(listed);
+        row.predated = initial.is_some();
         self.rows.insert(uuid.into(), row);
         true
     }
@@ -263,6 +294,18 @@ mod tests {
         assert_eq!(replica.vips.values().flatten().count(), 2);
         replica.apply(&json!({BALANCERS: {"lb": {"delete": null}}}));
         assert!(replica.vips.is_empty());
+    }
+
+    #[test]
+    fn serving_one_vip_does_not_put_a_backend_in_service_for_another() {
+        let mut replica = Replica::default();
+        let other = json!({"vips": ["map", [["203.0.113.11:80", "198.18.0.1:80"]]]});
+        replica.apply(&json!({BALANCERS: {"unchecked": {"insert": other}}}));
+        replica.apply(&json!({
+            BALANCERS: vips("insert", "198.18.0.1:80"),
+            MONITORS: {"a": row("198.18.0.1")},
+        }));
+        assert!(!replica.rows["a"].predated);
     }
 
     #[test]

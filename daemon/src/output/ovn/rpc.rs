@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 use serde_json::{Value, json};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::io::{AsyncReadExt, AsyncWriteExt, ReadHalf, WriteHalf};
 use tokio::time::{Instant, sleep_until, timeout};
 
 use super::transport::Stream;
@@ -76,7 +76,8 @@ impl Framer {
 }
 
 pub struct Rpc {
-    stream: Box<dyn Stream>,
+    reader: ReadHalf<Box<dyn Stream>>,
+    writer: WriteHalf<Box<dyn Stream>>,
     framer: Framer,
     /// What is still to be sent.
     outbox: VecDeque<u8>,
@@ -91,8 +92,10 @@ pub struct Rpc {
 
 impl Rpc {
     pub fn new(stream: Box<dyn Stream>, timeout: Duration) -> Self {
+        let (reader, writer) = tokio::io::split(stream);
         Self {
-            stream,
+            reader,
+            writer,
             framer: Framer::default(),
             outbox: VecDeque::new(),
             flushed: true,
@@ -172,25 +175,28 @@ impl Rpc {
         Ok((None, length))
     }
 
-    /// Sends what waits, then reads once. Silence is counted from our question, so that a pause of
-    /// our own is not held against the server.
+    /// Reads once, or finishes sending. It must do both at a time: a server that has something
+    /// for us reads nothing. Silence is counted from our question, so that a pause of our own is
+    /// not held against the server.
     async fn exchange(&mut self) -> Result<()> {
         let limit = self.timeout;
-        if !self.flushed {
-            let flush = async {
-                self.stream.write_all_buf(&mut self.outbox).await?;
-                self.stream.flush().await
-            };
-            (timeout(limit, flush).await)
-                .with_context(|| format!("it has taken nothing for {limit:?}"))?
-                .context("cannot send")?;
-            self.outbox.shrink_to(CHUNK);
-            self.flushed = true;
-        }
+        ensure!(
+            self.outbox.len() < MAX_BYTES,
+            "it asks, and takes no answers"
+        );
         self.framer.buffer.reserve(CHUNK);
+        let flush = async {
+            self.writer.write_all_buf(&mut self.outbox).await?;
+            self.writer.flush().await
+        };
         tokio::select! {
             biased;
-            count = self.stream.read_buf(&mut self.framer.buffer) => {
+            sent = flush, if !self.flushed => {
+                sent.context("cannot send")?;
+                self.outbox.shrink_to(CHUNK);
+                self.flushed = true;
+            }
+            count = self.reader.read_buf(&mut self.framer.buffer) => {
                 ensure!(count.context("cannot receive")? > 0, "it closed the connection");
                 (self.heard, self.asked) = (Instant::now(), None);
             }
@@ -232,6 +238,23 @@ mod tests {
             }
             assert_eq!(results, [json!({"a": "}\"{\\"}), json!([{}])]);
         }
+    }
+
+    #[tokio::test]
+    async fn a_large_call_gets_past_a_server_that_must_first_be_rid_of_a_large_update() {
+        let (ours, mut theirs) = tokio::io::duplex(CHUNK);
+        let bulk = "x".repeat(4 * CHUNK);
+        let update = json!({"method": "update2", "params": [bulk]}).to_string();
+        let server = async {
+            theirs.write_all(update.as_bytes()).await?;
+            theirs.read_exact(&mut vec![0; bulk.len()]).await?;
+            theirs.write_all(br#"{"id":1,"result":7}"#).await?;
+            Ok(())
+        };
+        let mut rpc = Rpc::new(Box::new(ours), Duration::from_secs(30));
+        let (result, ()) = tokio::try_join!(rpc.call("transact", json!([bulk])), server).unwrap();
+        assert_eq!(result, 7);
+        assert_eq!(rpc.take_notification().unwrap().params, [json!(bulk)]);
     }
 
     #[tokio::test]

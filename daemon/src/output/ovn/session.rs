@@ -45,7 +45,7 @@ struct Zone<'a> {
 pub struct Session<'a> {
     server: &'a Remote,
     rpc: Rpc,
-    replica: Replica,
+    pub(super) replica: Replica,
     /// The zones' pools may no longer match the replica.
     redefined: bool,
     zones: Vec<Zone<'a>>,

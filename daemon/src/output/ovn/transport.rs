@@ -16,6 +16,7 @@ use tokio::net::{TcpStream, UnixStream};
 use tokio_rustls::TlsConnector;
 
 use crate::config::ovn::{Remote, Tls};
+use crate::output::unix;
 
 pub trait Stream: AsyncRead + AsyncWrite + Unpin {}
 
@@ -26,7 +27,8 @@ pub async fn connect(remote: &Remote, files: Option<&Tls>) -> Result<Box<dyn Str
     let (tls, host, port) = match remote {
         Remote::Unix(path) => {
             let stream = UnixStream::connect(path).await;
-            return Ok(Box::new(stream.context("cannot connect")?));
+            let stream = stream.map_err(|error| unix::unreachable(&error, "ovsdb-server"))?;
+            return Ok(Box::new(stream));
         }
         Remote::Network { tls, host, port } => (*tls, host.as_str(), *port),
     };
