@@ -36,6 +36,8 @@ pub type Offers = BTreeMap<Provider, Vec<Value>>;
 #[derive(Debug, Default)]
 struct Shelf {
     offers: Offers,
+    /// What OVN offered the last run, until its output has taken it.
+    cached_ovn: Vec<String>,
     refusals: Vec<String>,
 }
 
@@ -65,6 +67,19 @@ impl Importer {
             // An editor whose queue is full looks at the shelf after its next job.
             let _ = editor.try_send(Job::Import);
         }
+    }
+
+    pub fn keep_cached_ovn(&self, pools: Vec<String>) {
+        self.shelf().cached_ovn = pools;
+    }
+
+    /// The pools that run until OVN's output offers others. It can be had once.
+    pub fn take_cached_ovn(&self) -> Vec<Value> {
+        let pools = std::mem::take(&mut self.shelf().cached_ovn);
+        pools
+            .iter()
+            .filter_map(|it| serde_json::from_str(it).ok())
+            .collect()
     }
 
     /// What has been offered since the last call.

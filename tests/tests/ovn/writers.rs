@@ -95,7 +95,7 @@ fn a_late_transaction_touches_no_row_that_has_changed_and_none_once_the_lock_is_
 #[ignore = "needs Debian sid's OVN; `make matrix` runs it"]
 fn a_fleet_outlives_its_writer_and_expires_what_dead_observers_said() -> Result<()> {
     let lab = Lab::new()?;
-    let (ovn, mut etcd) = (Central::start(lab.spine())?, Etcd::start(&lab)?);
+    let (mut ovn, mut etcd) = (Central::start(lab.spine())?, Etcd::start(&lab)?);
     let backend = lab.backend(4, 14).ports(&[80, 81]).start()?;
     let [steady, fickle] = [80, 81].map(|port| backend.address(Family::V4, port));
     let web = balancer("web", "tcp", "203.0.113.10:80", &[steady, fickle]);
@@ -144,5 +144,16 @@ fn a_fleet_outlives_its_writer_and_expires_what_dead_observers_said() -> Result<
     );
     observers.iter_mut().try_for_each(Daemon::kill)?;
     ovn.wait_status(steady, OFFLINE)?;
-    ovn.wait_status(fickle, OFFLINE)
+    ovn.wait_status(fickle, OFFLINE)?;
+
+    // With no database and no other host to learn them from, an observer still has its pools.
+    drop(last);
+    ovn.kill_server(0);
+    observers[0].start(&[])?;
+    wait_error(&observers[0], "cannot connect")?;
+    wait_more_checks(&observers[0], steady)?;
+    let cache = std::fs::read_to_string(observers[0].run_dir().join("imports.json"))?;
+    let cache: serde_json::Value = serde_json::from_str(&cache)?;
+    assert_eq!(cache["ovn"].as_array().map(Vec::len), Some(1));
+    Ok(())
 }

@@ -32,9 +32,11 @@ impl Guests {
         let cached = fs::read(&cache)
             .ok()
             .and_then(|it| serde_json::from_slice(&it).ok());
+        let offers: BTreeMap<_, Vec<String>> = cached.unwrap_or_default();
+        importer.keep_cached_ovn(offers.get(&Provider::Ovn).cloned().unwrap_or_default());
         Self {
             importer,
-            offers: cached.unwrap_or_default(),
+            offers,
             admitted: HashMap::new(),
             foreign: Vec::new(),
             cache,

@@ -5,7 +5,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use serde_json::Value;
 
-use super::pools;
+use super::pools::SECTION_LABEL;
 use crate::config::Config;
 use crate::imports::{Importer, Provider};
 
@@ -25,16 +25,16 @@ impl Offers {
         self.pools.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Drops the pools of sections that have gone. A new section starts with those that are running
-    /// under its name, so that they last until its own database answers, whichever answers first.
+    /// Drops the pools of sections that have gone. At a start each section has those of the last
+    /// run, so that they last until its own database answers, whichever answers first.
     pub fn follow_config(&self, config: &Config) {
         let mut all = self.pools();
-        let mut old = std::mem::take(&mut *all);
-        for section in &config.ovn {
-            let known = old.remove(&section.name);
-            let pools = known.unwrap_or_else(|| pools::running(config, section));
-            all.insert(section.name.clone(), pools);
+        for pool in self.importer.take_cached_ovn() {
+            if let Some(section) = pool["labels"][SECTION_LABEL].as_str() {
+                all.entry(section.to_owned()).or_default().push(pool);
+            }
         }
+        all.retain(|name, _| config.ovn.iter().any(|section| section.name == *name));
         self.import(&all);
     }
 

@@ -10,12 +10,11 @@ use evpulse_engine::{Check, Policy};
 use serde_json::{Value, json};
 
 use super::replica::{Map, Protocol, Replica, Uuid};
-use crate::config::{self, Config, Ovn};
+use crate::config::Ovn;
 
 /// Rows that no load balancer lists go into this many pools, for each family and protocol.
 const SPARE_POOLS: u8 = 32;
-const SECTION_LABEL: &str = "ovn";
-const PROTOCOL_LABEL: &str = "ovn_protocol";
+pub const SECTION_LABEL: &str = "ovn";
 
 /// A row's options, within the limits of a check. Times are in seconds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -63,11 +62,25 @@ impl Pool {
     pub fn to_json(&self, section: &Ovn) -> Value {
         let mut backends: Vec<_> = self.rows.iter().map(|row| row.0).collect();
         backends.dedup();
-        let mut pool = write(section, &self.name, self.protocol, self.options, &backends);
-        if !self.whole {
-            pool["when_empty"] = json!(Policy::Reject);
-        }
-        pool
+        let options = self.options;
+        let retry = section.retry.min(Duration::from_secs(options.interval));
+        json!({
+            "name": self.name,
+            "tenant": section.tenant,
+            "backends": backends,
+            "when_empty": if self.whole { section.when_empty } else { Policy::Reject },
+            "when_stale": section.when_stale,
+            "check": {
+                "type": self.protocol.word(),
+                "interval": format!("{}s", options.interval),
+                "timeout": format!("{}s", options.timeout),
+                "retry": format!("{}ms", retry.as_millis()),
+                "echo": (self.protocol == Protocol::Udp).then_some(section.echo),
+                "rise": options.rise,
+                "fall": options.fall,
+            },
+            "labels": {SECTION_LABEL: section.name},
+        })
     }
 }
 
@@ -142,53 +155,6 @@ pub fn group(replica: &Replica, section: &Ovn) -> (Vec<Pool>, Option<String>) {
         format!("zone {zone:?}: {count} of its rows cannot be checked, such as {uuid}: {cause}")
     });
     (pools, warning)
-}
-
-/// The pools in `config` that an earlier import made for `section`.
-pub fn running(config: &Config, section: &Ovn) -> Vec<Value> {
-    let restore = |pool: &config::Pool| {
-        (pool.labels.get(SECTION_LABEL)).filter(|name| **name == section.name)?;
-        let (protocol, check) = (
-            Protocol::parse(pool.labels.get(PROTOCOL_LABEL)?),
-            pool.check?,
-        );
-        let options = Options {
-            interval: check.interval.as_secs(),
-            timeout: check.timeout.as_secs(),
-            rise: check.rise.into(),
-            fall: check.fall.into(),
-        };
-        let backends: Vec<_> = pool.backends.iter().map(|it| it.address).collect();
-        Some(write(section, &pool.name, protocol, options, &backends))
-    };
-    config.pools.iter().filter_map(restore).collect()
-}
-
-fn write(
-    section: &Ovn,
-    name: &str,
-    protocol: Protocol,
-    options: Options,
-    backends: &[SocketAddr],
-) -> Value {
-    let retry = section.retry.min(Duration::from_secs(options.interval));
-    json!({
-        "name": name,
-        "tenant": section.tenant,
-        "backends": backends,
-        "when_empty": section.when_empty,
-        "when_stale": section.when_stale,
-        "check": {
-            "type": protocol.word(),
-            "interval": format!("{}s", options.interval),
-            "timeout": format!("{}s", options.timeout),
-            "retry": format!("{}ms", retry.as_millis()),
-            "echo": (protocol == Protocol::Udp).then_some(section.echo),
-            "rise": options.rise,
-            "fall": options.fall,
-        },
-        "labels": {SECTION_LABEL: section.name, PROTOCOL_LABEL: protocol.word()},
-    })
 }
 
 #[cfg(test)]
