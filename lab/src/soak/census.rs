@@ -7,9 +7,10 @@ use anyhow::{Context, Result};
 
 use crate::{Daemon, Host};
 
-/// A process needs this many censuses for a trend, since it warms up during its first.
+/// What warms up needs this many censuses for a trend.
 const FEWEST: usize = 4;
 const MEMORY_NOISE_KIB: u64 = 1024;
+const CONNTRACK: &str = "Conntrack entries";
 /// A probe's entry outlives its RST by 10 s, and is collected some time after that.
 const CONNTRACK_SECONDS: u64 = 20;
 
@@ -68,7 +69,7 @@ impl Census {
             ("Neighbours", rows(&neighbours)?, 0),
             ("Lines of nftables", rows("nft list ruleset")?, 0),
             (
-                "Conntrack entries",
+                CONNTRACK,
                 conntrack.trim().parse()?,
                 CONNTRACK_SECONDS * monitors,
             ),
@@ -119,7 +120,8 @@ pub fn trends(censuses: &[Census]) -> Vec<Trend> {
         let count = values.len();
         let early = values[..count / 2].iter().max();
         let late = values[count - count.div_ceil(4)..].iter().min();
-        let enough = !measure.of_process || count >= FEWEST;
+        let warms_up = measure.of_process || measure.name == CONNTRACK;
+        let enough = !warms_up || count >= FEWEST;
         Trend {
             name: measure.name,
             first: values[0],

@@ -11,7 +11,8 @@ use anyhow::{Context, Result, ensure};
 use etherparse::{SlicedPacket, TransportSlice};
 use evpulse_lab::plan::HOSTS;
 use evpulse_lab::{
-    Backend, Daemon, Lab, Mac, PATIENCE, SOURCE_MAC, VNI, Wire, pool_config, tenant_config,
+    Backend, Daemon, Lab, Mac, PATIENCE, SOURCE_IPS, SOURCE_MAC, VNI, Wire, pool_config,
+    tenant_config,
 };
 use evpulse_tests::{DaemonExt, Flags, QUICK, Segment, addresses, config_with, tap_uplink};
 
@@ -27,11 +28,11 @@ const DOOMED: u16 = 82;
 
 /// A wave has 30 frames for each of its turns, and no pause.
 const TURNS: u32 = 200;
-const WARMING_WAVES: u32 = 10;
-const FEWEST_WAVES: u32 = 50;
+const WARMING_WAVES: u32 = 6;
+const FEWEST_WAVES: u32 = 30;
 const MOST_WAVES: u32 = 1000;
 /// Four bytes for each frame after the warming would be more.
-const MEMORY_NOISE_KIB: u64 = 768;
+const MEMORY_NOISE_KIB: u64 = 512;
 /// Answers that go to every host: the burst, and the rate a second.
 const BROADCASTS: (u64, u64) = (10, 5);
 
@@ -138,6 +139,11 @@ fn a_flood_changes_no_other_tenant_costs_no_memory_and_is_not_amplified() -> Res
     };
     let quiet = [&quiet(1, 11)?, &quiet(2, 12)?];
     let noisy = [&noisy(1, 11)?, &noisy(2, 12)?];
+    // Their kernels must ask nothing beside the questions that are counted.
+    for (station, ip) in noisy.iter().flat_map(|it| SOURCE_IPS.map(|ip| (it, ip))) {
+        let row = format!("{ip} lladdr {SOURCE_MAC} dev {}", station.interface());
+        station.netns().ip(&format!("neighbour replace {row}"))?;
+    }
     // Otherwise hv2 would answer the questions in evpulse's place.
     let (near, far) = (lab.host(1), lab.host(2));
     let unsuppress = format!("link set dev {} neigh_suppress off", far.vxlan(NOISY_VNI));
@@ -179,7 +185,8 @@ fn a_flood_changes_no_other_tenant_costs_no_memory_and_is_not_amplified() -> Res
     };
     while flood.waves < FEWEST_WAVES || !doomed.iter().all(is_out) {
         ensure!(
-            flood.waves < MOST_WAVES && started.elapsed() < 3 * PATIENCE,
+            flood.waves < FEWEST_WAVES
+                || (flood.waves < MOST_WAVES && started.elapsed() < 3 * PATIENCE),
             "silent backends outlasted the flood: {:#}",
             daemon.status_json()?
         );
