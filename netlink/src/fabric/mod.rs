@@ -54,6 +54,8 @@ struct Tracker {
     last_resync: Option<Instant>,
     /// While the view is suspect: the survey that has to finish before it is not.
     lost: Option<u64>,
+    /// The kernel reports a loss once, and drops events in silence until the socket is empty.
+    congested: bool,
     audit: Audit,
 }
 
@@ -85,6 +87,7 @@ impl Fabric {
                 next_round: Instant::now(),
                 last_resync: None,
                 lost: None,
+                congested: false,
                 audit: Audit::default(),
             },
         };
@@ -254,6 +257,7 @@ impl Tracker {
     }
 
     fn lose(&mut self, cause: &io::Error) {
+        self.congested = true;
         self.survey.request();
         if self.lost.replace(self.survey.ticket()).is_none() {
             tracing::warn!(%cause, "netlink events were lost; reading the kernel's tables again");
@@ -295,6 +299,10 @@ impl Tracker {
 
     /// Moves the dumps along. No event may be waiting.
     fn advance(&mut self) {
+        if mem::take(&mut self.congested) {
+            self.survey.request();
+            self.lost = Some(self.survey.ticket());
+        }
         if let Some(round) = &mut self.round {
             if !round.advance(&mut self.view, &self.dumper, &mut self.changes) {
                 return;

@@ -97,6 +97,24 @@ async fn a_resync_ends_at_the_kernels_state_deletions_included() {
 }
 
 #[tokio::test]
+async fn a_link_that_changes_while_the_backlog_drains_is_seen() {
+    let mut host = Host::new(BRIDGE, &[BLUE]).await;
+    host.fabric.set_receive_buffer(4 << 20).unwrap();
+    host.told.clear();
+    sh(&install(0..6000, "192.0.2.2"));
+    // The kernel tells of a loss once, and then drops events in silence until the socket is empty.
+    // These pauses give a survey that began at the loss the time to end before that.
+    for _ in 0..4 {
+        host.told.extend(host.fabric.changed().await);
+        thread::sleep(std::time::Duration::from_millis(100));
+    }
+    assert!(host.told.contains(&Change::Lost) && !host.told.contains(&Change::Resynced));
+    sh("ip link set vx0 mtu 1400");
+    until_resynced(&mut host).await;
+    assert_eq!(host.segment(BLUE).mtu, 1400);
+}
+
+#[tokio::test]
 async fn a_second_resync_waits_a_second() {
     let mut host = Host::new(BRIDGE, &[BLUE]).await;
     let start = std::time::Instant::now();
