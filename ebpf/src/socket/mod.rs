@@ -40,6 +40,9 @@ pub struct Socket {
     /// The addresses of the transmit frames that the kernel does not have.
     free: Vec<u64>,
     zero_copy: bool,
+    rx_frames: u32,
+    /// How often a zero-copy driver had almost no frame left to receive into.
+    droughts: u64,
     fd: OwnedFd,
     umem: Umem,
 }
@@ -116,6 +119,8 @@ impl Socket {
             completion: Ring::map(fd.as_fd(), COMPLETION, layouts.cr, tx_size)?,
             free: Vec::new(),
             zero_copy: false,
+            rx_frames: rx_size,
+            droughts: 0,
             fd,
             umem,
         })
@@ -137,6 +142,11 @@ impl Socket {
     ///
     /// A frame starts at the outer Ethernet header, whose first eight bytes hold that time.
     pub fn receive(&mut self, max: usize, mut each: impl FnMut(&[u8], Time)) -> usize {
+        // Such a driver drops before XDP, where the kernel counts nothing for this socket. Its count
+        // of empty fill rings is no use, since a NIC with a larger ring than ours always wants more.
+        if self.zero_copy && self.rx.waiting() >= self.rx_frames - self.rx_frames / 8 {
+            self.droughts += 1;
+        }
         let count = self.rx.drain(max, |entry| {
             let buffer = entry.addr & xdp::XSK_UNALIGNED_BUF_ADDR_MASK;
             let start = buffer + (entry.addr >> xdp::XSK_UNALIGNED_BUF_OFFSET_SHIFT);
@@ -215,10 +225,11 @@ impl Socket {
             .drain(usize::MAX, |frame| self.free.push(frame));
     }
 
-    /// How many redirected frames were lost for want of room, since the socket was bound.
+    /// How many redirected frames were lost for want of room, since the socket was bound. In
+    /// zero-copy mode it also moves when some may have been.
     pub fn losses(&self) -> io::Result<u64> {
         let statistics = sockopt::xdp_statistics(&self.fd)?;
-        Ok(statistics.rx_dropped + statistics.rx_ring_full.unwrap_or(0))
+        Ok(statistics.rx_dropped + statistics.rx_ring_full.unwrap_or(0) + self.droughts)
     }
 }
 

@@ -70,10 +70,15 @@ impl<T: Entry> Ring<T> {
         self.position.wrapping_sub(taken)
     }
 
+    /// How many entries the kernel has produced that are not yet consumed.
+    pub fn waiting(&self) -> u32 {
+        let produced = self.shared(self.layout.producer).load(Acquire);
+        produced.wrapping_sub(self.position)
+    }
+
     /// Consumes up to `max` entries, and says how many.
     pub fn drain(&mut self, max: usize, mut each: impl FnMut(T)) -> usize {
-        let produced = self.shared(self.layout.producer).load(Acquire);
-        let count = max.min(produced.wrapping_sub(self.position) as usize);
+        let count = max.min(self.waiting() as usize);
         for _ in 0..count {
             // SAFETY: the slot is in the mapping, and ours until the position is stored below.
             each(unsafe { self.advance().read() });
