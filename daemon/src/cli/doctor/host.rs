@@ -21,6 +21,12 @@ pub fn examine(patient: &Patient, report: &mut Report) {
     let release = rustix::system::uname();
     let release = release.release().to_string_lossy();
     report.ok(Check::Kernel, format!("Linux {release}"));
+    if patient.config.as_ref().is_some_and(Config::only_writes) {
+        return report.ok(
+            Check::Privileges,
+            "a host that only writes for its fleet needs none",
+        );
+    }
     privileges(patient, report);
     if !patient.running {
         tun(report);
