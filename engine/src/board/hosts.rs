@@ -9,7 +9,8 @@ use super::{Board, Fabric, HostId, MonitorId, Order};
 use crate::message::Plan;
 use crate::{Location, Mac, Path, Time, Vni};
 
-/// The wait after the first question. It doubles with each one, `MAX_DOUBLINGS` times.
+/// The wait after the first question. It doubles with each one, `MAX_DOUBLINGS` times. It is below
+/// the second of RFC 4861 7.2.2 on purpose, so that one lost frame does not delay a first verdict.
 const FIRST_WAIT: Duration = Duration::from_millis(200);
 const MAX_DOUBLINGS: u8 = 5;
 /// Resolution has failed when this many questions have had their wait: 3 s.
