@@ -25,8 +25,8 @@ struct Entry {
     status: Status,
     /// What the agent last acknowledged and when, unless something else may have been sent since.
     told: Option<(Status, Time)>,
-    /// Octavia has had a status from us, so it shows an outdated one while this is owed.
-    known: bool,
+    /// Its status has changed since it was last sent or first wanted, so Octavia is surely wrong.
+    changed: bool,
     /// An older request may yet overwrite the next one, which is therefore sent twice.
     contested: bool,
     echo_at: Option<Time>,
@@ -36,6 +36,10 @@ struct Entry {
 }
 
 impl Entry {
+    fn want(&mut self, status: Status) {
+        self.changed |= std::mem::replace(&mut self.status, status) != status;
+    }
+
     fn is_owed(&self) -> bool {
         self.told.is_none_or(|(told, _)| told != self.status)
     }
@@ -55,20 +59,20 @@ impl Ledger {
                 // One that is labelled again owes no farewell.
                 return !entry.leaving;
             }
-            entry.status = entry.status.released(object.level);
+            entry.want(entry.status.released(object.level));
             entry.leaving = true;
             entry.is_owed() && !entry.not_found
         });
         for (object, status) in wanted {
             let Some(status) = *status else { continue };
             if let Some(entry) = self.entries.get_mut(object) {
-                entry.status = status;
+                entry.want(status);
                 continue;
             }
             let entry = Entry {
                 status,
                 told: None,
-                known: false,
+                changed: false,
                 contested: self.succeeds,
                 echo_at: None,
                 leaving: false,
@@ -83,14 +87,14 @@ impl Ledger {
         self.entries.values().filter(|it| it.is_owed()).count()
     }
 
-    /// The next of those: changes before first statuses, and load balancers before their parts, in
-    /// case a stop leaves no time for all.
+    /// The next of those: changes, then failures, then the rest. In each, load balancers go before
+    /// their parts, in case a stop leaves no time for all.
     pub fn next_owed(&self) -> Batch {
-        let owed = |known| {
-            let entries = self.entries.iter().rev();
-            entries.filter(move |(_, entry)| entry.is_owed() && entry.known == known)
-        };
-        batch(owed(true).chain(owed(false)))
+        let entries = self.entries.iter().rev();
+        let mut owed: Vec<_> = entries.filter(|(_, entry)| entry.is_owed()).collect();
+        let failing = |entry: &Entry| matches!(entry.status, Status::Error | Status::Degraded);
+        owed.sort_by_key(|(_, entry)| (!entry.changed, !failing(entry)));
+        batch(owed.into_iter())
     }
 
     /// The statuses that are to be sent again, the longest due first.
@@ -111,7 +115,7 @@ impl Ledger {
             let Some(entry) = self.entries.get_mut(object) else {
                 continue;
             };
-            (entry.told, entry.known) = (Some((*status, now)), true);
+            (entry.told, entry.changed) = (Some((*status, now)), false);
             entry.not_found = !found;
             entry.echo_at.take_if(|at| *at <= now);
             if std::mem::take(&mut entry.contested) {

@@ -154,16 +154,16 @@ fn members(statuses: &[Status]) -> Wanted {
 }
 
 #[test]
-fn a_change_goes_before_first_statuses() {
-    let (mut ledger, mut statuses) = (Ledger::new(false), [Status::Online; 3 * ledger::BATCH]);
+fn changes_go_first_and_then_failures() {
+    let (mut ledger, mut statuses) = (Ledger::new(true), [Status::Online; 3 * ledger::BATCH]);
+    statuses[..=ledger::BATCH].fill(Status::Error);
     ledger.want(&members(&statuses));
-    let first = members(&statuses).pop_first().unwrap().0;
-    ledger.acknowledged(&[(first.clone(), Status::Online)], true, at(0));
-    statuses[0] = Status::Error;
+    statuses[0] = Status::Draining;
     ledger.want(&members(&statuses));
     let batch = ledger.next_owed();
-    assert_eq!(batch.len(), ledger::BATCH);
-    assert!(batch.contains(&(first, Status::Error)));
+    let count = |status| batch.iter().filter(|update| update.1 == status).count();
+    let counts = [Status::Draining, Status::Error].map(count);
+    assert_eq!(counts, [1, ledger::BATCH - 1]);
 }
 
 #[test]
