@@ -214,11 +214,9 @@ impl Control {
             self.leave_handover();
         }
         self.publisher.stop().await;
-        if let Some(member) = self.member {
-            member.leave().await;
-        }
         self.probe.ask(Command::Stop).await;
         if retain {
+            super::fleet::leave(self.member).await;
             self.uplinks.retain();
             return Ok(());
         }
@@ -227,6 +225,8 @@ impl Control {
             // The cleanup below tries again, and reports.
             let _ = kernel.withdraw(vni).await;
         }
+        // Another host may take a source as soon as its claim has gone.
+        super::fleet::leave(self.member).await;
         let detached = self.uplinks.remove();
         kernel.cleanup().await?;
         detached

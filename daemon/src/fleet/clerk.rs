@@ -162,6 +162,13 @@ impl Clerk {
         groups
     }
 
+    /// Whether the output fails here, and works on another host.
+    pub fn is_outdone(&self, mirror: &Mirror, output: &str) -> bool {
+        let mut others = mirror.live_hosts().filter(|it| *it.0 != self.name);
+        self.host.failing.contains(output)
+            && others.any(|(_, it)| it.outputs.contains(output) && !it.failing.contains(output))
+    }
+
     fn campaign<'a>(
         &'a self,
         mirror: &'a Mirror,
@@ -172,6 +179,7 @@ impl Clerk {
         outputs.into_iter().filter_map(move |output| {
             let row = mirror.writers.get(output);
             let resigned = self.resigned.get(output).is_some_and(|&until| now < until);
+            let resigned = resigned || (row.is_none() && self.is_outdone(mirror, output));
             let wanted = (self.host.outputs.contains(output) && !resigned).then(|| self.holder());
             let key = || Key::Writer(output.clone());
             let open = row.is_none_or(|row| row.meta.lease == lease);
@@ -296,6 +304,20 @@ mod tests {
         two.declare(Declaration::default());
         work(&mut two, 2, mirror);
         assert!(mirror.pools.is_empty());
+    }
+
+    #[test]
+    fn a_host_whose_output_fails_leaves_it_to_one_where_it_works() {
+        let mirror = &mut Mirror::default();
+        let (mut sound, mut broken) = (clerk("hv1", ""), clerk("hv2", ""));
+        broken.host.failing.insert("ovn".into());
+        work(&mut sound, 1, mirror);
+        mirror.apply(Key::Writer("ovn".into()), None);
+        work(&mut broken, 2, mirror);
+        assert!(mirror.writers.is_empty());
+        mirror.apply(Key::Host("hv1".into()), None);
+        work(&mut broken, 2, mirror);
+        assert_eq!(mirror.writers["ovn"].meta.lease, 2);
     }
 
     #[test]

@@ -101,6 +101,8 @@ impl Etcd {
         }
         if let (Some(user), Some(path)) = (&files.user, &files.password_file) {
             let password = read("password_file", path)?;
+            // A token expires while a steady fleet has nothing to write.
+            options = options.with_auto_token_refresh(true);
             options = options.with_user(user, password.trim_end_matches(['\r', '\n']));
         }
         Ok(Self {

@@ -117,6 +117,9 @@ pub struct Host {
     pub tenants: BTreeMap<String, Presence>,
     /// The shared outputs that it could write.
     pub outputs: BTreeSet<String>,
+    /// Those of them that do not work now.
+    #[serde(default)]
+    pub failing: BTreeSet<String>,
 }
 
 /// A host in a tenant.

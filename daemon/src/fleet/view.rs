@@ -18,6 +18,8 @@ pub struct View {
     pub settled: bool,
     /// Why this host is not in the fleet, or was last turned away by etcd.
     pub problem: Option<String>,
+    /// Every member of etcd has failed it.
+    pub unreachable: bool,
     pub warnings: Vec<String>,
     pub hosts: Arc<BTreeMap<String, Arc<Host>>>,
     /// The median of how many VTEPs the hosts know, by tenant.

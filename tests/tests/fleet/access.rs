@@ -7,7 +7,7 @@ use evpulse_lab::etcd::{Etcd, PASSWORD, observer_config};
 use evpulse_lab::{Daemon, Family, Lab, VNI, config, pool_config};
 use serde_json::json;
 
-use crate::rig::{fleet, wait_fleet, wait_said, wait_verdict};
+use crate::rig::{apply, fleet, wait_fleet, wait_said, wait_verdict};
 
 #[test]
 fn tls_and_a_password_let_a_host_in_and_each_fault_is_named() -> Result<()> {
@@ -18,6 +18,11 @@ fn tls_and_a_password_let_a_host_in_and_each_fault_is_named() -> Result<()> {
     let good = observer_config(1) + &pool_config("web", "blue", &[address]) + &etcd.config();
     let daemon = lab.host(1).start_daemon(&good)?;
     wait_verdict(&daemon, address, "/votes", json!({"hv1": "up"}))?;
+
+    // This voids the host's token, as time would.
+    etcd.ctl(&["auth", "disable"])?;
+    etcd.ctl(&["auth", "enable"])?;
+    apply(&daemon, &pool_config("db", "blue", &[address]))?;
 
     for (config, cause) in [
         (

@@ -15,7 +15,9 @@ const SETTLING: Duration = Duration::from_secs(11);
 #[test]
 fn a_lost_member_a_lost_quorum_and_an_empty_restart_flip_nothing() -> Result<()> {
     let mut rig = Rig::new(Lab::new()?)?;
-    let mut daemons = rig.observers(&rig.octavia.output_config())?;
+    let mut daemons = rig.observers("")?;
+    let writer = format!("name = 'writer'\n{}", rig.etcd.config()) + &rig.octavia.output_config();
+    daemons.push(rig.lab.host(4).start_daemon(&writer)?);
     wait_fleet(&daemons[0], "/hosts/0/tenants/blue", json!("observing"))?;
     // No config has this pool, so only the hosts' memory can bring it back.
     apply(&daemons[0], &rig.pool())?;
@@ -41,7 +43,7 @@ fn a_lost_member_a_lost_quorum_and_an_empty_restart_flip_nothing() -> Result<()>
     daemons[1].kill()?;
     daemons[1].start(&[])?;
     rig.backend.stop(rig.fickle)?;
-    for daemon in &daemons {
+    for daemon in &daemons[..3] {
         daemon.wait_backend(rig.steady, "up", "ok")?;
         daemon.wait_backend(rig.fickle, "down", "refused")?;
     }

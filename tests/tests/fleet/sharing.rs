@@ -26,7 +26,7 @@ fn hosts_that_come_and_go_move_pools_without_a_gap() -> Result<()> {
     let pools = (0..POOLS).map(|it| pool_config(&format!("p{it}"), "blue", &[address]));
     let pools: String = pools.collect();
     let start = |host, pools: &str| {
-        let config = observer_config(host) + &etcd.config() + "observers = 1\n" + pools;
+        let config = observer_config(host) + &etcd.config() + "observers = 2\n" + pools;
         lab.host(host).start_daemon(&config)
     };
     let mut daemons = vec![start(1, &pools)?];
@@ -39,7 +39,10 @@ fn hosts_that_come_and_go_move_pools_without_a_gap() -> Result<()> {
         let fleet = fleet(&daemons[0])?;
         gaps += usize::from(fleet["backends"]["up"] != POOLS);
         let loads = daemons.iter().map(checked).collect::<Result<Vec<_>>>()?;
-        ensure!(loads.iter().sum::<usize>() == POOLS, "they check {loads:?}");
+        ensure!(
+            loads.iter().sum::<usize>() == 2 * POOLS,
+            "they check {loads:?}"
+        );
         for (place, load) in loads.into_iter().enumerate() {
             ensure!(
                 load > 0 && fleet["hosts"][place]["pools"] == load,

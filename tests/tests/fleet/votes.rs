@@ -89,6 +89,7 @@ fn a_backend_that_one_observer_cannot_reach_stays_selected() -> Result<()> {
     for daemon in &daemons {
         wait_verdict(daemon, rig.fickle, "/selected", json!(false))?;
     }
+    rig.octavia.wait(&[("fickle", "DRAINING")])?;
     daemons[2].cli(&["undrain", &fickle])?;
     wait_verdict(&daemons[0], rig.fickle, "/selected", json!(true))
 }

@@ -44,9 +44,11 @@ impl Member {
     pub fn next_wake(&self) -> Option<Time> {
         self.owed.then_some(self.rests_until)
     }
+}
 
-    pub async fn leave(self) {
-        self.link.leave().await;
+pub async fn leave(member: Option<Member>) {
+    if let Some(member) = member {
+        member.link.leave().await;
     }
 }
 
@@ -163,7 +165,7 @@ impl Control {
             let withheld = match view.claims.get(&tenant.vni).filter(|it| it.0 == source) {
                 Some((_, rival)) => rival.is_some(),
                 // Local checks do not wait for an etcd that is down, nor stop for a restart.
-                None => view.problem.is_none() && !in_use.contains(&tenant.vni),
+                None => !view.unreachable && !in_use.contains(&tenant.vni),
             };
             withheld.then_some(tenant.vni)
         });

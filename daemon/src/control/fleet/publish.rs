@@ -39,7 +39,7 @@ impl Control {
             && member.view.is_member(now)
             && (&ours.backends, ours.when_empty) == (&theirs.backends, theirs.when_empty)
             && ours.when_stale == theirs.when_stale
-            && members.any(|it| !matches!(it.reason, Reason::Pending | Reason::Disabled));
+            && members.all(|it| it.reason != Reason::Pending);
         followed.then_some(ruling)
     }
 

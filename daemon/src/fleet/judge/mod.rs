@@ -8,13 +8,13 @@ use evpulse_engine::selection::{Member, Rules, Selector, Target};
 use evpulse_engine::{Reason, Time};
 
 use super::mirror::Mirror;
-use super::record::Entry;
+use super::record::{Entry, Presence};
 use super::view::{Ruling, Seat};
 use super::{assign, quorum};
 use crate::status::Part;
 
 /// A backend that loses its quorum keeps its last verdict's place in the selection for this long,
-/// in which new observers, or those of a new definition, give their first votes.
+/// or for its check's `max_age` while an observer has yet to give its first vote.
 pub const HOLD: Duration = Duration::from_secs(4);
 /// A pool that one host takes from the fleet stays this long, in case another still has it.
 const LINGER: Duration = Duration::from_secs(2);
@@ -27,6 +27,22 @@ struct Candidate {
     ipv6: bool,
 }
 
+/// The hosts that may observe in a tenant.
+fn eligible(mut hosts: Vec<(&Presence, Candidate)>) -> Vec<Candidate> {
+    if hosts.iter().any(|it| it.0.part == Part::Observing) {
+        hosts.retain(|it| it.0.part == Part::Observing);
+    } else {
+        // If several have lost the same, and none less, it is the fabric that has shrunk.
+        hosts.retain(|it| it.0.part == Part::Isolated);
+        let most = hosts.iter().map(|it| it.0.vteps).max().unwrap_or(0);
+        hosts.retain(|it| it.0.vteps == most);
+        if hosts.len() < 2 || most < 2 {
+            hosts.clear();
+        }
+    }
+    hosts.into_iter().map(|it| it.1).collect()
+}
+
 /// What the selection takes for a backend's reason, and since when it has had no quorum.
 type Past = (Reason, Option<Time>);
 
@@ -35,6 +51,7 @@ struct Case {
     targets: Arc<[Target]>,
     selector: Selector,
     past: Vec<Past>,
+    opened_at: Time,
     gone_at: Option<Time>,
 }
 
@@ -65,6 +82,11 @@ impl Judge {
     pub fn joined(&mut self, settles_at: Time) {
         self.rejoined = self.settles_at > Time::ZERO;
         self.settles_at = settles_at;
+        // The fleet may have gone on without this host, so what it last knew is no verdict.
+        let pasts = self.cases.values_mut().flat_map(|case| &mut case.past);
+        for past in pasts.filter(|past| past.0 != Reason::Stale) {
+            *past = (Reason::Pending, None);
+        }
     }
 
     pub fn is_settled(&self, now: Time) -> bool {
@@ -77,22 +99,23 @@ impl Judge {
 
     /// True if any tenant has other observers to choose from.
     pub fn take_hosts(&mut self, mirror: &Mirror) -> bool {
-        let earlier = std::mem::take(&mut self.candidates);
+        let mut present = HashMap::<_, Vec<_>>::new();
         for (name, host) in mirror.live_hosts() {
             let (name, hash) = (Arc::<str>::from(&**name), assign::hash(name));
-            for (tenant, &presence) in &host.tenants {
-                if presence.part == Part::Observing {
-                    let name = name.clone();
-                    let candidates = self.candidates.entry(tenant.clone()).or_default();
-                    candidates.push(Candidate {
-                        name,
-                        hash,
-                        ipv4: presence.ipv4,
-                        ipv6: presence.ipv6,
-                    });
-                }
+            for (tenant, presence) in &host.tenants {
+                let candidate = Candidate {
+                    name: name.clone(),
+                    hash,
+                    ipv4: presence.ipv4,
+                    ipv6: presence.ipv6,
+                };
+                let hosts = present.entry(tenant).or_default();
+                hosts.push((presence, candidate));
             }
         }
+        let tenants = present.into_iter();
+        let candidates = tenants.map(|(tenant, hosts)| (tenant.clone(), eligible(hosts)));
+        let earlier = std::mem::replace(&mut self.candidates, candidates.collect());
         earlier != self.candidates
     }
 
@@ -123,23 +146,34 @@ impl Judge {
             self.reviews.insert((self.settles_at, name.to_owned()));
         }
         let pool = &case.entry.definition.pool;
+        let patience = pool.check.map_or(HOLD, |check| HOLD.max(check.max_age));
+        // The first to vote on a new definition must not decide alone. Later, a host that joins
+        // must not void a verdict, so it counts only once it has voted.
+        let called_until = self.settles_at.max(case.opened_at + patience);
         let drains = mirror.drains.get(name).into_iter().flatten();
         let drains: Vec<_> = drains.filter_map(|(_, row)| row.value.as_ref()).collect();
         let (mut verdicts, mut members, mut review) = (Vec::new(), Vec::new(), None);
         for (place, (&target, past)) in case.targets.iter().zip(&mut case.past).enumerate() {
             let votes = seats.iter().filter_map(|seat| seat.vote(place));
+            let cast = votes.clone().filter(|&it| it != Reason::Pending).count();
+            let size = if now < called_until { size } else { cast };
             let verdict = match pool.check {
                 _ if !pool.backends[place].enabled => Some(Reason::Disabled),
                 Some(_) => quorum::verdict(votes.clone(), size),
                 None => Some(Reason::Unmonitored),
             };
+            let mut look_at = |at: Time| review = Some(review.map_or(at, |it: Time| it.min(at)));
+            if verdict.is_none() && now < called_until {
+                look_at(called_until);
+            }
+            let hold = if cast < seats.len() { patience } else { HOLD };
             match (verdict, past.0) {
                 (Some(reason), _) => *past = (reason, None),
                 (None, Reason::Stale) => {}
                 (None, Reason::Pending) if votes.clone().any(|it| it == Reason::Pending) => {}
-                (None, _) => match self.settles_at.max(*past.1.get_or_insert(now)) + HOLD {
+                (None, _) => match self.settles_at.max(*past.1.get_or_insert(now)) + hold {
                     end if end <= now => past.0 = Reason::Stale,
-                    end => review = Some(review.map_or(end, |at: Time| at.min(end))),
+                    end => look_at(end),
                 },
             }
             let drained = drains
@@ -183,7 +217,7 @@ impl Judge {
         let entry = mirror.pools.get(name).and_then(|row| row.value.clone());
         let mut case = match (self.cases.remove(name), entry) {
             (Some(case), Some(entry)) if case.entry == entry => case,
-            (case, Some(entry)) => Case::new(entry, case),
+            (case, Some(entry)) => Case::new(entry, case, now),
             (case, None) => {
                 let mut case = case?;
                 let linger = case.entry.host.as_ref().map_or(Duration::ZERO, |_| LINGER);
@@ -233,7 +267,7 @@ impl Judge {
 }
 
 impl Case {
-    fn new(entry: Arc<Entry>, earlier: Option<Self>) -> Self {
+    fn new(entry: Arc<Entry>, earlier: Option<Self>, now: Time) -> Self {
         let backends = entry.definition.pool.backends.iter();
         let targets: Arc<[_]> = backends
             .map(|it| Target {
@@ -262,6 +296,7 @@ impl Case {
                 .map(|it| it.unwrap_or((Reason::Pending, None)))
                 .collect(),
             selector: Selector::new(&last.copied().collect::<Vec<_>>()),
+            opened_at: now,
             gone_at: None,
             targets,
             entry,

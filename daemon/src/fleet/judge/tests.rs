@@ -45,11 +45,15 @@ impl Court {
     }
 
     fn host(&mut self, name: &str, part: Part) {
+        self.host_knowing(name, part, 4);
+    }
+
+    fn host_knowing(&mut self, name: &str, part: Part, vteps: u32) {
         let presence = Presence {
             part,
             ipv4: true,
             ipv6: false,
-            vteps: 4,
+            vteps,
         };
         let host = Host {
             tenants: [("blue".into(), presence)].into(),
@@ -153,10 +157,46 @@ fn the_first_host_back_from_an_outage_does_not_decide_alone() {
     court.host("hv1", Part::Observing);
     court.vote("hv1", [Ok, Timeout]);
     court.wait(HOLD);
-    assert_eq!(court.selected(), [true, true]);
+    // Nor does it repeat what it knew before, which may be of any age.
+    let members = &court.ruling().selection.members;
+    assert!(members.iter().all(|it| it.reason == Pending));
     court.define("when_stale = 'all'");
     court.wait(LEASE - HOLD);
     assert_eq!(court.selected(), [true, false]);
+}
+
+#[test]
+fn a_slow_check_has_its_max_age_for_a_first_result() {
+    let mut court = Court::new(&["hv1"]);
+    court.define("check.max_age = '20s'");
+    court.wait(Duration::from_secs(19));
+    assert_eq!(court.selected(), [true, true]);
+    court.wait(Duration::from_secs(1));
+    assert_eq!(court.selected(), [false, false]);
+}
+
+#[test]
+fn a_host_that_joins_and_never_votes_voids_no_verdict() {
+    let mut court = Court::new(&["hv1"]);
+    court.host("hv2", Part::Observing);
+    for _ in 0..3 {
+        court.wait(HOLD);
+        assert_eq!(court.selected(), [true, true]);
+    }
+    court.host("hv3", Part::Observing);
+    court.vote("hv1", [Ok, Timeout]);
+    assert_eq!(court.ruling().verdicts, [Some(Ok), Some(Timeout)]);
+}
+
+#[test]
+fn hosts_that_have_all_lost_the_same_vteps_go_on_unless_none_is_left() {
+    let mut court = Court::new(&["hv1", "hv2", "hv3"]);
+    for (vteps, observers) in [([4, 4, 3], 2), ([4, 3, 3], 0), ([1, 1, 1], 0)] {
+        for (host, vteps) in ["hv1", "hv2", "hv3"].into_iter().zip(vteps) {
+            court.host_knowing(host, Part::Isolated, vteps);
+        }
+        assert_eq!(court.ruling().seats.len(), observers, "{vteps:?}");
+    }
 }
 
 #[test]

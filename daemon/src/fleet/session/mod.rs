@@ -82,7 +82,7 @@ impl Session {
             for (_, reply) in self.orders.drain(..) {
                 let _ = reply.send(Err(unavailable(&problem)));
             }
-            self.state.fail(endpoint, problem);
+            self.state.fail(endpoint, problem, endpoints.len());
             self.show();
             if self.leaving {
                 return;
@@ -167,8 +167,13 @@ impl Session {
         }
         let life = self.settings.lease;
         let held = self.state.lease.filter(|it| !self.behind || now < it.until);
+        if held.is_some() && (self.behind || now < self.renew_at) {
+            return Ok(());
+        }
+        // A member passes renewals on even if it has stopped applying changes, or is full. It
+        // then fails this, so a writer does not outlast the observers on old votes.
+        etcd.get(&[Key::Epoch]).await?;
         let id = match held {
-            Some(_) if self.behind || now < self.renew_at => return Ok(()),
             Some(lease) if etcd.renew(lease.id).await? => lease.id,
             _ => etcd.grant(life).await?,
         };

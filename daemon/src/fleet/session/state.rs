@@ -74,7 +74,7 @@ impl State {
         self.clerk.predecessor(&self.mirror, self.lease?.id)
     }
 
-    pub fn fail(&mut self, endpoint: &str, problem: String) {
+    pub fn fail(&mut self, endpoint: &str, problem: String, members: usize) {
         if self
             .failures
             .insert(endpoint.into(), problem.clone())
@@ -83,6 +83,7 @@ impl State {
         {
             tracing::warn!("{problem}");
         }
+        self.view.unreachable = self.failures.len() == members;
         let problems: Vec<_> = self.failures.values().map(String::as_str).collect();
         (self.view.problem, self.fresh) = (Some(problems.join("; ")), true);
     }
@@ -131,6 +132,7 @@ impl State {
         self.clerk.host.outputs = outputs.keys().map(|&it| it.to_owned()).collect();
         let since = |output| self.failing.get(output).copied().unwrap_or(now);
         let failing = outputs.iter().filter(|(_, works)| !**works);
+        self.clerk.host.failing = failing.clone().map(|it| it.0.to_string()).collect();
         self.failing = failing.map(|(&it, _)| (it, since(it))).collect();
         self.chores_due = true;
     }
@@ -172,6 +174,7 @@ impl State {
             return;
         }
         self.failures.clear();
+        self.view.unreachable = false;
         self.unjudged.extend(self.judge.due(now));
         for pool in std::mem::take(&mut self.unjudged) {
             self.judge.rule(&pool, &self.mirror, now);
@@ -210,8 +213,7 @@ impl State {
     /// A writer that cannot reach its output lets another host try.
     fn resign(&mut self, now: Time) {
         for (&output, since) in &mut self.failing {
-            let mut hosts = self.mirror.live_hosts();
-            let rival = hosts.any(|it| *it.0 != self.clerk.name && it.1.outputs.contains(output));
+            let rival = self.clerk.is_outdone(&self.mirror, output);
             let writer = self.mirror.writers.get(output).map(|row| row.meta.lease);
             if !rival || writer != self.lease.map(|it| it.id) {
                 *since = now;
