@@ -1,5 +1,6 @@
 //! Waiting for a condition, with a deadline and a message that says what was seen last.
 
+use std::collections::BTreeMap;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
@@ -61,4 +62,16 @@ pub fn holds_for(
         }
         sleep(LONGEST_PAUSE / 2);
     }
+}
+
+/// The condition that each name has its status. The error tells of the first that does not.
+pub(crate) fn expect_statuses(
+    statuses: &BTreeMap<String, String>,
+    wanted: &[(&str, &str)],
+) -> Result<()> {
+    wanted.iter().try_for_each(|&(name, status)| {
+        let found = statuses.get(name).map_or("absent", String::as_str);
+        ensure!(found == status, "{name} is {found}, not {status}");
+        Ok(())
+    })
 }

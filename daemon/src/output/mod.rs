@@ -1,5 +1,6 @@
 //! Outputs: each applies the selection to one kind of load balancer.
 
+mod farewell;
 pub mod haproxy;
 pub mod inputs;
 pub mod nftables;
@@ -18,6 +19,9 @@ use evpulse_engine::selection::Selection;
 pub(crate) use self::publisher::Publisher;
 use crate::config::Config;
 use crate::imports::Importer;
+
+/// An output lists at most this many warnings of one kind.
+const SHOWN_WARNINGS: usize = 10;
 
 /// One kind of load balancer.
 struct Kind {

@@ -11,7 +11,7 @@ use rustix::process::{Pid, Signal, kill_process_group};
 
 use crate::netns::Netns;
 use crate::process::Process;
-use crate::wait::{PATIENCE, wait_for, wait_until};
+use crate::wait::{PATIENCE, expect_statuses, wait_for, wait_until};
 
 /// An installation of HAProxy on a host. Dropping it kills its processes.
 pub struct Haproxy {
@@ -97,12 +97,7 @@ impl Haproxy {
 
     /// Fails unless each `BACKEND/SERVER` has its status.
     pub fn expect(&self, wanted: &[(&str, &str)]) -> Result<()> {
-        let statuses = self.statuses()?;
-        wanted.iter().try_for_each(|&(server, status)| {
-            let found = statuses.get(server).map_or("absent", String::as_str);
-            ensure!(found == status, "{server} is {found}, not {status}");
-            Ok(())
-        })
+        expect_statuses(&self.statuses()?, wanted)
     }
 
     /// Waits until each `BACKEND/SERVER` has its status, all at once.

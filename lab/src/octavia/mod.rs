@@ -12,7 +12,7 @@ use rustix::process::{Pid, Signal, kill_process_group};
 
 use crate::netns::Netns;
 use crate::process::{self, Process};
-use crate::wait::{PATIENCE, wait_for};
+use crate::wait::{PATIENCE, expect_statuses, wait_for};
 
 const TABLES: [&str; 4] = ["member", "pool", "listener", "load_balancer"];
 
@@ -140,12 +140,7 @@ impl Octavia {
 
     /// Fails unless each id has its status.
     pub fn expect(&self, wanted: &[(&str, &str)]) -> Result<()> {
-        let statuses = self.statuses()?;
-        wanted.iter().try_for_each(|&(id, status)| {
-            let found = statuses.get(id).map_or("absent", String::as_str);
-            ensure!(found == status, "{id} is {found}, not {status}");
-            Ok(())
-        })
+        expect_statuses(&self.statuses()?, wanted)
     }
 
     /// Waits until each id has its status, all at once.

@@ -16,8 +16,9 @@ use evpulse_engine::Time;
 use evpulse_engine::board::Memory;
 
 use self::steering::Steering;
+use super::farewell::Farewell;
 use super::inputs::Inputs;
-use super::{Kind, Output, Snapshot};
+use super::{Kind, Output, SHOWN_WARNINGS, Snapshot};
 use crate::clock;
 
 pub(super) const KIND: Kind = Kind {
@@ -29,9 +30,6 @@ pub(super) const KIND: Kind = Kind {
 
 /// While the selection stays the same, HAProxy is surveyed no more often than this.
 const REST: Duration = Duration::from_millis(500);
-/// An output is often removed because its HAProxy has gone, so that is tried only this long.
-const FAREWELL: Duration = Duration::from_secs(60);
-const SHOWN_REFUSALS: usize = 10;
 
 #[derive(Default)]
 struct Haproxy {
@@ -42,7 +40,7 @@ struct Haproxy {
     /// Why the last survey, or what followed from it, failed.
     failure: Option<String>,
     warnings: Vec<String>,
-    removing_until: Option<Time>,
+    farewell: Farewell,
 }
 
 impl Haproxy {
@@ -52,7 +50,7 @@ impl Haproxy {
         let refusals = runtime::apply(socket, &plan.changes)?;
         self.steering.settle();
         self.warnings = plan.warnings;
-        (self.warnings).extend(refusals.into_iter().take(SHOWN_REFUSALS));
+        (self.warnings).extend(refusals.into_iter().take(SHOWN_WARNINGS));
         Ok(())
     }
 }
@@ -68,7 +66,7 @@ impl Output for Haproxy {
         if self.inputs != inputs {
             self.steering.follow(snapshot, now);
             (self.inputs, self.next_survey) = (inputs, now);
-            (self.socket, self.removing_until) = (Some(socket.clone()), None);
+            (self.socket, self.farewell) = (Some(socket.clone()), Farewell::default());
         }
         if now >= self.next_survey {
             self.failure = self.steer(socket).err().map(|error| format!("{error:#}"));
@@ -85,13 +83,11 @@ impl Output for Haproxy {
     }
 
     fn remove(&mut self) -> Result<()> {
-        let until = *self.removing_until.get_or_insert(clock::now() + FAREWELL);
         self.inputs = None;
         self.steering.leave();
-        match self.socket.clone().map(|socket| self.steer(&socket)) {
-            Some(Err(error)) if clock::now() < until => return Err(error),
-            Some(Err(error)) => tracing::warn!("HAProxy's servers stay as they are: {error:#}"),
-            Some(Ok(())) | None => {}
+        if let Some(socket) = self.socket.clone() {
+            let outcome = self.steer(&socket);
+            self.farewell.tried(KIND.name, outcome, clock::now())?;
         }
         *self = Self::default();
         Ok(())

@@ -18,9 +18,8 @@ const SHOWN_CHARS: usize = 120;
 
 /// The values of `srv_op_state` in which a server takes new connections: warming up, and running.
 const IN_SERVICE: [u8; 2] = [1, 2];
-/// The bits of `srv_admin_state` for maintenance: forced, inherited, and for a name that has no
-/// address, by DNS or from the start.
-const MAINTENANCE: u32 = 0x01 | 0x02 | 0x20 | 0x40;
+/// The bits of `srv_admin_state` for maintenance: forced, inherited, and for a name with no address.
+const MAINTENANCE: u32 = 0x01 | 0x02 | 0x20;
 /// In `srv_check_state` and `srv_agent_state`.
 const CHECK_ENABLED: u32 = 0x04;
 
@@ -186,6 +185,18 @@ mod tests {
             let error = servers(&survey).unwrap_err().to_string();
             assert!(error.contains(cause), "{survey:?} gave {error}");
         }
+    }
+
+    #[test]
+    fn only_maintenance_that_is_in_force_counts() {
+        let in_maintenance = |admin: u32| {
+            let line = format!("web a 198.18.0.11 80 2 {admin} 0 0");
+            let server = server(&line, std::array::from_fn(|place| place));
+            server.unwrap().in_maintenance
+        };
+        assert_eq!([0x01, 0x02, 0x20].map(in_maintenance), [true; 3]);
+        // Once disabled in the config; drained, itself or by tracking; named through the socket.
+        assert_eq!([0x04, 0x08, 0x10, 0x40].map(in_maintenance), [false; 4]);
     }
 
     #[test]

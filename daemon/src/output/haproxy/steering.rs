@@ -6,9 +6,7 @@ use std::net::SocketAddr;
 use evpulse_engine::{Family, Reason, Time};
 
 use super::runtime::{Change, Server};
-use crate::output::Snapshot;
-
-const SHOWN_WARNINGS: usize = 10;
+use crate::output::{SHOWN_WARNINGS, Snapshot};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Health {

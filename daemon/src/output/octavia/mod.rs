@@ -18,9 +18,10 @@ use evpulse_engine::Time;
 use self::agent::Outcome;
 use self::ledger::{Batch, Ledger};
 use self::status::{Judge, Wanted};
+use super::farewell::Farewell;
 use super::inputs::Inputs;
 use super::unix;
-use super::{Kind, Mandate, Output, Snapshot};
+use super::{Kind, Mandate, Output, SHOWN_WARNINGS, Snapshot};
 use crate::clock;
 use crate::config::{self, Config};
 
@@ -35,9 +36,6 @@ pub(super) const KIND: Kind = Kind {
 const TURN: Duration = Duration::from_secs(8);
 /// Each request costs the agent a process, so one that failed is not repeated for every lease.
 const RETRY: Duration = Duration::from_millis(900);
-/// An output is often removed because its Octavia has gone, so that is tried only this long.
-const FAREWELL: Duration = Duration::from_secs(60);
-const SHOWN_WARNINGS: usize = 10;
 
 #[derive(Default)]
 struct Octavia {
@@ -45,7 +43,7 @@ struct Octavia {
     label_warnings: Vec<String>,
     /// `None` while another host writes.
     writer: Option<Writer>,
-    removing_until: Option<Time>,
+    farewell: Farewell,
 }
 
 /// All that holds for one socket in one term.
@@ -171,7 +169,7 @@ impl Output for Octavia {
         let config = &snapshot.config;
         let settings = config.outputs.octavia.as_ref();
         let settings = settings.context("the config has no [output.octavia]")?;
-        self.removing_until = None;
+        self.farewell = Farewell::default();
         if !(self.config.as_ref()).is_some_and(|known| Arc::ptr_eq(known, config)) {
             let unusable = config.pools.iter().flat_map(status::unusable_labels);
             self.label_warnings = unusable.take(SHOWN_WARNINGS).collect();
@@ -182,7 +180,6 @@ impl Output for Octavia {
     }
 
     fn remove(&mut self) -> Result<()> {
-        let until = *self.removing_until.get_or_insert(clock::now() + FAREWELL);
         // In a fleet, another host goes on where this one stops.
         if let Some(writer) = &mut self.writer
             && writer.mandate == Mandate::Alone
@@ -193,11 +190,7 @@ impl Output for Octavia {
                 ensure!(writer.ledger.owed() == 0, "some statuses are not yet reset");
                 Ok(())
             });
-            match outcome {
-                Err(error) if clock::now() < until => return Err(error),
-                Err(error) => tracing::warn!("giving up on Octavia: {error:#}"),
-                Ok(()) => {}
-            }
+            self.farewell.tried(KIND.name, outcome, clock::now())?;
         }
         *self = Self::default();
         Ok(())
