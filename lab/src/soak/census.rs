@@ -60,7 +60,8 @@ impl Census {
         let of_process = [
             ("Memory, KiB", field("RssAnon:")?, MEMORY_NOISE_KIB),
             ("Threads", field("Threads:")?, 0),
-            ("Descriptors", descriptors.len() as u64, 0),
+            // The socket for its own tunnel is opened on first use, which may come late.
+            ("Descriptors", descriptors.len() as u64, 1),
             ("BPF objects", bpf.count() as u64, 0),
         ];
         let of_host = [

@@ -145,10 +145,10 @@ impl Reader {
 
     fn backend(&mut self, backend: &BackendStatus) -> Result<usize> {
         let id = herd::id_at(backend.address.ip()).context("it named a stranger")?;
-        let claim = if backend.state == "up" || backend.selected {
-            Claim::In
-        } else {
-            Claim::Out(backend.reason.clone())
+        let claim = match (backend.state.as_str(), backend.selected) {
+            ("unknown", true) => Claim::Held,
+            ("up", _) | (_, true) => Claim::In,
+            _ => Claim::Out(backend.reason.clone()),
         };
         self.entries.push(Entry::Claim(id, claim));
         Ok(id)

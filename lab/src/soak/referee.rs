@@ -30,8 +30,9 @@ pub fn bound(condition: Condition) -> Option<Duration> {
 pub enum Claim {
     /// It is not running, or does not list the backend.
     Nothing,
-    /// Up, or selected.
     In,
+    /// Selected with no verdict yet, on the lease of the last process.
+    Held,
     /// With the reason.
     Out(String),
 }
@@ -102,7 +103,21 @@ struct Case {
 impl Case {
     fn is_wrong(&self) -> bool {
         let healthy = self.condition == Condition::Healthy;
-        self.claim != Claim::Nothing && (self.claim == Claim::In) != healthy
+        match self.claim {
+            Claim::Nothing => false,
+            Claim::In => !healthy,
+            Claim::Held => true,
+            Claim::Out(_) => healthy,
+        }
+    }
+
+    /// For how long the claim may be wrong.
+    fn bound(&self) -> Option<Duration> {
+        match self.claim {
+            Claim::Nothing => None,
+            Claim::Held => Some(MAX_AGE),
+            Claim::In | Claim::Out(_) => bound(self.condition),
+        }
     }
 }
 
@@ -162,7 +177,10 @@ impl Referee {
             // evpulse may have heard of the change before we did.
             self.close(id, at, MARGIN, excuses);
             let case = &mut self.cases[id];
-            (case.condition, case.since) = (condition, at);
+            case.condition = condition;
+            if case.claim != Claim::Held {
+                case.since = at;
+            }
             case.agreed = !case.is_wrong();
         }
     }
@@ -174,7 +192,8 @@ impl Referee {
         self.close(id, at, Duration::ZERO, excuses);
         let case = &mut self.cases[id];
         let was = std::mem::replace(&mut case.claim, claim);
-        if was == Claim::Nothing || case.claim == Claim::Nothing {
+        let is_no_verdict = |claim| matches!(claim, &Claim::Nothing | &Claim::Held);
+        if is_no_verdict(&was) || is_no_verdict(&case.claim) {
             case.since = at;
             case.agreed = !case.is_wrong();
         } else if !case.is_wrong() && !std::mem::replace(&mut case.agreed, true) {
@@ -188,7 +207,7 @@ impl Referee {
         let (case, score) = (&mut self.cases[id], &mut self.score);
         let began = std::mem::replace(&mut case.began, at);
         score.watched += at - began;
-        let Some(bound) = bound(case.condition).filter(|_| case.claim != Claim::Nothing) else {
+        let Some(bound) = case.bound() else {
             return;
         };
         let plain = case.since + bound + MARGIN;
@@ -202,7 +221,7 @@ impl Referee {
             return;
         }
         match case.claim {
-            Claim::In => score.false_ups += 1,
+            Claim::In | Claim::Held => score.false_ups += 1,
             _ => score.false_downs += 1,
         }
         if self.examples.len() < EXAMPLES {
@@ -289,6 +308,18 @@ mod tests {
         for late in [0, 1] {
             let recovery = [(10_000, serves(Service::Open)), (13_750 + late, says(true))];
             assert_eq!(mistakes(outage().into_iter().chain(recovery)), (0, late));
+        }
+    }
+
+    #[test]
+    fn a_selection_from_the_last_process_lasts_max_age_whatever_happens() {
+        for late in [0, 1] {
+            let story = [
+                (10_000, Entry::Claim(0, Claim::Held)),
+                (11_000, Entry::Fact(Fact::Route(0, Row::Tunnel(None)))),
+                (15_250 + late, says(false)),
+            ];
+            assert_eq!(mistakes(story), (late, 0));
         }
     }
 
