@@ -102,3 +102,27 @@ groups:
         annotations:
           summary: Probes on {{ $labels.instance }} go out {{ $value | humanizeDuration }} late
           description: Give evpulse more CPU, lengthen the intervals, or raise max_rate.
+
+      - alert: EvpulseOutOfFleet
+        expr: evpulse_fleet_member == 0
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.instance }} is out of its fleet"
+          description: If all hosts are, OVN and Octavia are not updated. `evpulse fleet` gives the cause.
+
+      - alert: EvpulseNoQuorum
+        expr: evpulse_fleet_backends{verdict="no-quorum"} > 0
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.instance }} sees {{ $value }} backends with no quorum"
+          description: They are out of shared outputs. `evpulse explain BACKEND` lists the votes.
+
+      - alert: EvpulseHostIsolated
+        expr: evpulse_fleet_isolated_hosts > 0
+        for: 2m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} sees {{ $value }} hosts that have lost most VTEPs"
+          description: "`evpulse fleet` names them. Look at their BGP sessions."

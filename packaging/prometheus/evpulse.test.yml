@@ -34,8 +34,14 @@ tests:
       - { series: 'evpulse_scheduler_lag_seconds_bucket{instance="bad", le="1.0"}', values: 0+100x20 }
       - { series: 'evpulse_scheduler_lag_seconds_bucket{instance="good", le="+Inf"}', values: 0+100x20 }
       - { series: 'evpulse_scheduler_lag_seconds_bucket{instance="bad", le="+Inf"}', values: 0+100x20 }
+      - { series: 'evpulse_fleet_member{instance="good"}', values: 1x20 }
+      - { series: 'evpulse_fleet_member{instance="bad"}', values: 0x20 }
+      - { series: 'evpulse_fleet_backends{instance="good", verdict="no-quorum"}', values: 0x20 }
+      - { series: 'evpulse_fleet_backends{instance="bad", verdict="no-quorum"}', values: 1x20 }
+      - { series: 'evpulse_fleet_isolated_hosts{instance="good"}', values: 0x20 }
+      - { series: 'evpulse_fleet_isolated_hosts{instance="bad"}', values: 1x20 }
     promql_expr_test:
       - expr: count by (instance) (count by (instance, alertname) (ALERTS{alertstate="firing"}))
         eval_time: 20m
         exp_samples:
-          - { labels: '{instance="bad"}', value: 12 }
+          - { labels: '{instance="bad"}', value: 15 }

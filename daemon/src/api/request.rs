@@ -12,8 +12,7 @@ use tokio::sync::{broadcast, mpsc, oneshot};
 
 use super::bodies::{ErrorBody, Explanations, Health, Object, Outcome, ProbeLine};
 use super::events::Event;
-use crate::config::fleet::Definition;
-use crate::config::{BackendPattern, Config, ConfigErrors, Kind};
+use crate::config::{BackendPattern, Config, ConfigErrors, Definition, Kind};
 use crate::fleet::Order;
 use crate::metrics::{Detail, Readings};
 use crate::status::{FleetReport, Status};
@@ -46,7 +45,7 @@ pub struct Given {
     pub config: Arc<Config>,
     pub drains: Drains,
     /// The pools of `config` that it has from the fleet.
-    pub borrowed: HashSet<String>,
+    pub from_fleet: HashSet<String>,
     /// Imported pools of tenants that this host lacks, for the fleet to check.
     pub foreign: Vec<Definition>,
 }
@@ -56,7 +55,7 @@ impl Given {
         Self {
             config,
             drains: Drains::new(),
-            borrowed: HashSet::new(),
+            from_fleet: HashSet::new(),
             foreign: Vec::new(),
         }
     }

@@ -25,8 +25,7 @@ use super::request::{
     Edit, Failure, Job, Named, ProbeQuery, Reply, Request, Selector, StatusQuery, any_case,
 };
 use super::{EDIT_PATIENCE, MAX_BODY_BYTES};
-use crate::config::fleet::Definition;
-use crate::config::{Document, Kind};
+use crate::config::{Definition, Document, Kind};
 use crate::fleet::Order;
 use crate::metrics::{self, Detail, Format};
 use crate::status::FleetReport;

@@ -1,23 +1,18 @@
-//! The `[fleet]` section, and pools as a fleet passes them around.
+//! The `[fleet]` section.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::time::Duration;
 
 use axum::http::Uri;
 use serde::Serialize;
 
-use super::document::{Document, Value};
-use super::error::{ConfigErrors, Fault, Problems, quoted};
-use super::model::{Config, Pool};
-use super::pool::PoolSpec;
-use super::settings::read_version;
-use super::table::{Table, read_document};
+use super::document::Value;
+use super::error::{Fault, quoted};
+use super::table::Table;
 use super::{duration, value};
 
 const DEFAULT_OBSERVERS: u8 = 3;
-const MOST_OBSERVERS: u8 = 15;
+const MAX_OBSERVERS: u8 = 15;
 const DEFAULT_PREFIX: &str = "/evpulse/";
 const DEFAULT_LEASE: Duration = Duration::from_secs(5);
 /// A shorter lease would not outlast the move to another member of etcd.
@@ -83,7 +78,7 @@ pub(super) fn read(table: &mut Table<'_>) -> Option<Fleet> {
             table.require(&[one, other]);
         }
     }
-    let observers = table.get("observers", value::integer(1..=MOST_OBSERVERS));
+    let observers = table.get("observers", value::integer(1..=MAX_OBSERVERS));
     let local_outputs = table.get("local_outputs", value::keyword(VIEWS));
     let prefix = table.get("prefix", value::name);
     let prefix = prefix.as_deref().unwrap_or(DEFAULT_PREFIX);
@@ -133,86 +128,10 @@ fn path(value: Value<'_>) -> Result<PathBuf, Fault> {
     }
 }
 
-impl Config {
-    /// Whether this host is in a fleet only to write outputs, which takes no privileges.
-    pub fn only_writes(&self) -> bool {
-        let probes = self.tenants.iter().any(|tenant| tenant.source.is_some());
-        self.fleet.is_some() && !probes && self.outputs.nftables.is_none()
-    }
-}
-
-impl PoolSpec {
-    pub fn tenant(&self) -> &str {
-        &self.tenant.value
-    }
-}
-
-/// A pool apart from any host's config.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Definition {
-    pub tenant: String,
-    /// Its `tenant` means nothing.
-    pub pool: Pool,
-    /// See [`shape`].
-    pub shape: u64,
-}
-
-/// The same for two pools exactly if each backend's result in one holds for the backend at that
-/// place in the other. It may differ between builds.
-pub fn shape(tenant: &str, pool: &Pool) -> u64 {
-    let mut hasher = DefaultHasher::new();
-    (tenant, &pool.check).hash(&mut hasher);
-    for backend in &pool.backends {
-        (backend.address, backend.mac, backend.enabled).hash(&mut hasher);
-    }
-    hasher.finish()
-}
-
-impl Definition {
-    pub fn new(tenant: &str, pool: &Pool) -> Self {
-        Self {
-            tenant: tenant.to_owned(),
-            shape: shape(tenant, pool),
-            pool: Pool {
-                tenant: 0,
-                ..pool.clone()
-            },
-        }
-    }
-
-    pub fn of(spec: &PoolSpec) -> Self {
-        Self::new(spec.tenant(), &spec.in_tenant(0))
-    }
-
-    pub fn spec(&self) -> PoolSpec {
-        PoolSpec::of(&self.pool, &self.tenant, &Document::label(String::new()))
-    }
-
-    /// The pools of a document that holds nothing else.
-    pub fn read_all(document: &Arc<Document>) -> Result<Vec<Self>, ConfigErrors> {
-        let problems = Problems::default();
-        let pools = read_document(document, &problems, |top| {
-            let reader = top.reader;
-            read_version(top);
-            if let Some(node) = top.node("tenant") {
-                let fault = Fault::new("a tenant belongs to a host, not to the fleet");
-                reader.report(node.span(), fault.help("apply it on each host"));
-            }
-            let nodes = top.items("pool").into_iter();
-            let specs = nodes.filter_map(|node| reader.table("pool", node, PoolSpec::read));
-            let specs: Vec<_> = specs.collect();
-            let mut names = specs.iter().map(|spec| spec.name.clone()).collect();
-            reader.drop_repeats("pool", &mut names, String::clone);
-            Some(specs.iter().map(Self::of).collect())
-        });
-        problems.finish(pools)
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::config::Draft;
+    use crate::config::{Document, Draft};
 
     fn fleet(keys: &str) -> Result<Fleet, String> {
         let document = Document::new("test", format!("[fleet]\n{keys}").into()).unwrap();

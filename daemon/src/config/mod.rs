@@ -10,6 +10,7 @@
 mod address;
 mod assemble;
 mod check;
+mod definition;
 mod document;
 mod draft;
 mod duration;
@@ -33,6 +34,7 @@ use std::sync::mpsc;
 use std::thread;
 
 pub use address::{BackendPattern, parse_endpoint};
+pub use definition::{Definition, shape};
 pub use document::Document;
 pub use draft::Draft;
 pub use duration::parse_duration;

@@ -25,6 +25,14 @@ pub struct Config {
     pub fleet: Option<Fleet>,
 }
 
+impl Config {
+    /// Whether this host is in a fleet only to write outputs, which takes no privileges.
+    pub fn only_writes(&self) -> bool {
+        let probes = self.tenants.iter().any(|tenant| tenant.source.is_some());
+        self.fleet.is_some() && !probes && self.outputs.nftables.is_none()
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Dataplane {
     /// The NICs that face the fabric; when empty they are found from the routes to the VTEPs.

@@ -50,6 +50,10 @@ impl PoolSpec {
         &self.name.value
     }
 
+    pub fn tenant(&self) -> &str {
+        &self.tenant.value
+    }
+
     pub(super) fn read(table: &mut Table<'_>) -> Option<Self> {
         let reader = table.reader;
         let name = table.name("pool");

@@ -8,8 +8,8 @@ use evpulse_engine::{Source, Time, Vni};
 use serde::Serialize;
 
 use super::mirror::{Mirror, Row};
-use super::record::{Ballot, Drain, Entry, Holder, Host, Key, MOST_BYTES, encode};
-use crate::config::fleet::Definition;
+use super::record::{Ballot, Drain, Entry, Holder, Host, Key, MAX_BYTES, encode};
+use crate::config::Definition;
 use crate::store::Drains;
 
 #[derive(Debug)]
@@ -233,7 +233,7 @@ impl Clerk {
             }
         };
         let mut value = entry.map(|entry| entry.encode());
-        if value.take_if(|it| it.len() > MOST_BYTES).is_some() {
+        if value.take_if(|it| it.len() > MAX_BYTES).is_some() {
             self.oversized.insert(pool.to_owned());
             return None;
         }

@@ -19,8 +19,8 @@ use crate::config::Fleet;
 const PATIENCE: Duration = Duration::from_secs(2);
 const READ_PATIENCE: Duration = Duration::from_secs(10);
 const PAGE: i64 = 500;
-const MOST_ANSWER_BYTES: usize = 512 << 20;
-const MOST_FILE_BYTES: u64 = 4 << 20;
+const MAX_ANSWER_BYTES: usize = 512 << 20;
+const MAX_FILE_BYTES: u64 = 4 << 20;
 const SYSTEM_AUTHORITIES: &str = "/etc/ssl/certs/ca-certificates.crt";
 
 pub struct Etcd {
@@ -62,8 +62,8 @@ fn describe(error: Error) -> anyhow::Error {
 fn read(key: &str, path: &Path) -> Result<String> {
     let read = || {
         let file = path.metadata()?;
-        if !file.is_file() || file.len() > MOST_FILE_BYTES {
-            bail!("it is not a file of at most {} MiB", MOST_FILE_BYTES >> 20);
+        if !file.is_file() || file.len() > MAX_FILE_BYTES {
+            bail!("it is not a file of at most {} MiB", MAX_FILE_BYTES >> 20);
         }
         Ok(std::fs::read_to_string(path)?)
     };
@@ -145,7 +145,7 @@ impl Etcd {
             .iter()
             .map(|it| TxnOp::get(self.path(it), None))
             .collect();
-        let mut client = (self.client.kv_client()).max_decoding_message_size(MOST_ANSWER_BYTES);
+        let mut client = (self.client.kv_client()).max_decoding_message_size(MAX_ANSWER_BYTES);
         let answers = within(PATIENCE, client.txn(Txn::new().and_then(gets))).await?;
         let pairs = answers.op_responses().into_iter().map(|it| match it {
             TxnOpResponse::Get(mut found) => found.take_kvs().pop(),
@@ -167,7 +167,7 @@ impl Etcd {
         let end = format!("{}0", &self.prefix[..self.prefix.len() - 1]);
         let options = GetOptions::new().with_range(end).with_limit(PAGE);
         let options = Some(options.with_revision(cursor.revision));
-        let mut client = (self.client.kv_client()).max_decoding_message_size(MOST_ANSWER_BYTES);
+        let mut client = (self.client.kv_client()).max_decoding_message_size(MAX_ANSWER_BYTES);
         let mut page = within(READ_PATIENCE, client.get(start, options)).await?;
         if cursor.revision == 0 {
             cursor.revision = page.header().context("it gave no revision")?.revision();
@@ -182,7 +182,7 @@ impl Etcd {
     pub async fn watch(&mut self, revision: i64) -> Result<WatchStream> {
         let options = WatchOptions::new().with_prefix().with_fragment();
         let options = Some(options.with_start_revision(revision + 1));
-        let mut client = (self.client.watch_client()).max_decoding_message_size(MOST_ANSWER_BYTES);
+        let mut client = (self.client.watch_client()).max_decoding_message_size(MAX_ANSWER_BYTES);
         within(PATIENCE, client.watch(&*self.prefix, options)).await
     }
 

@@ -45,7 +45,7 @@ const FAREWELL: Duration = Duration::from_secs(3);
 /// What control tells the session.
 pub(crate) enum News {
     Declare(Declaration),
-    Stand(Standing),
+    Stand(Abilities),
     /// By pool; `None` withdraws one.
     Vote(Vec<(String, Option<Ballot>)>),
     /// The probe loop's heartbeat.
@@ -55,7 +55,7 @@ pub(crate) enum News {
 
 /// What this host can do now.
 #[derive(Clone, Default, PartialEq)]
-pub(crate) struct Standing {
+pub(crate) struct Abilities {
     pub tenants: BTreeMap<String, Presence>,
     /// The shared outputs, and whether each works.
     pub outputs: BTreeMap<&'static str, bool>,

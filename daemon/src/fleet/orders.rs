@@ -7,10 +7,9 @@ use axum::http::StatusCode;
 use super::clerk::Write;
 use super::etcd::Etcd;
 use super::mirror::Mirror;
-use super::record::{Entry, Key, MOST_BYTES, MOST_OPERATIONS};
+use super::record::{Entry, Key, MAX_BYTES, MAX_OPERATIONS};
 use crate::api::{Action, Change, Failure, Named, Outcome};
-use crate::config::Kind;
-use crate::config::fleet::Definition;
+use crate::config::{Definition, Kind};
 
 #[derive(Debug)]
 pub enum Order {
@@ -26,8 +25,8 @@ pub fn unavailable(cause: impl std::fmt::Display) -> Failure {
 
 fn too_large() -> Failure {
     let message = format!(
-        "etcd takes at most {MOST_OPERATIONS} pools and {} MiB at once; apply them in parts",
-        MOST_BYTES >> 20
+        "etcd takes at most {MAX_OPERATIONS} pools and {} MiB at once; apply them in parts",
+        MAX_BYTES >> 20
     );
     Failure::new(StatusCode::PAYLOAD_TOO_LARGE, message)
 }
@@ -59,7 +58,7 @@ impl Order {
     ) -> Result<Outcome, Failure> {
         let (wanted, expected): (Vec<_>, _) = match self {
             Self::Delete(named) => (vec![(named.name, None)], named.expected),
-            Self::Apply(pools) if pools.len() > MOST_OPERATIONS => return Err(too_large()),
+            Self::Apply(pools) if pools.len() > MAX_OPERATIONS => return Err(too_large()),
             Self::Apply(pools) => {
                 pools
                     .iter()
@@ -115,7 +114,7 @@ impl Order {
             });
         }
         let values = writes.iter().filter_map(|write| write.value.as_ref());
-        if values.map(Vec::len).sum::<usize>() > MOST_BYTES {
+        if values.map(Vec::len).sum::<usize>() > MAX_BYTES {
             return Err(too_large());
         }
         let revision = etcd.commit(writes).await.map_err(|error| {

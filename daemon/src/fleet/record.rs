@@ -11,16 +11,15 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
-use crate::config::fleet::Definition;
-use crate::config::{Document, PoolSpec};
+use crate::config::{Definition, Document, PoolSpec};
 use crate::status::Part;
 
 /// A reader skips fields that it does not know, and records of another version.
 pub const VERSION: u32 = 1;
 /// Of one request, and so of one record. etcd takes 1.5 MiB unless it is told otherwise.
-pub const MOST_BYTES: usize = 1 << 20;
+pub const MAX_BYTES: usize = 1 << 20;
 /// Of one transaction. etcd takes 128, which includes those of a transaction inside it.
-pub const MOST_OPERATIONS: usize = 100;
+pub const MAX_OPERATIONS: usize = 100;
 
 /// A key, without the fleet's prefix.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]

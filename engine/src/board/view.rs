@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use super::pools::Pool;
 use super::{Board, EXPIRY_MARGIN};
 use crate::selection::Serving;
-use crate::{Location, Mac, PoolStatus, Reason, State, Time, Vteps};
+use crate::{Location, Mac, PoolStatus, Reason, Time, Vteps};
 
 #[derive(Clone, Debug)]
 pub struct PoolView {
@@ -47,19 +47,8 @@ impl Board {
         let backends: Vec<_> = (0..pool.spec.targets.len())
             .map(|place| self.backend(pool, place, now))
             .collect();
-        let count = |state| {
-            backends
-                .iter()
-                .filter(|b| b.reason.state() == state)
-                .count()
-        };
-        let enabled = backends.len() - pool.spec.disabled.len();
-        let status = match (count(State::Up), count(State::Down)) {
-            (0, down) if down > 0 && down == enabled => PoolStatus::Error,
-            (0, _) => PoolStatus::Unknown,
-            (up, _) if up == enabled => PoolStatus::Online,
-            _ => PoolStatus::Degraded,
-        };
+        let enabled = backends.iter().filter(|it| it.reason != Reason::Disabled);
+        let status = PoolStatus::of(enabled.map(|it| it.reason.state()));
         let serving = pool
             .selector
             .choosers

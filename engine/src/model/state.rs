@@ -78,6 +78,20 @@ keywords! {
     }
 }
 
+impl PoolStatus {
+    /// From the states of the pool's enabled backends.
+    pub fn of(states: impl Iterator<Item = State>) -> Self {
+        let mut seen = [false; 3];
+        states.for_each(|state| seen[state as usize] = true);
+        match [State::Up, State::Down, State::Unknown].map(|state| seen[state as usize]) {
+            [false, true, false] => Self::Error,
+            [false, ..] => Self::Unknown,
+            [true, false, false] => Self::Online,
+            [true, ..] => Self::Degraded,
+        }
+    }
+}
+
 impl Reason {
     /// Whether a monitor that is new may say this before its first verdict.
     pub(crate) const fn awaits_verdict(self) -> bool {

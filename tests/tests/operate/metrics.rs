@@ -6,6 +6,7 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
+use evpulse_lab::etcd::Etcd;
 use evpulse_lab::{Daemon, Lab, PATIENCE, config, wait_until};
 use serde_json::{Value, json};
 
@@ -108,13 +109,18 @@ fn a_scrape_is_true_well_formed_and_has_what_rules_dashboard_and_docs_name() -> 
     );
     check_openmetrics(&answer.text()?, &dir)?;
 
+    let etcd = Etcd::start(&lab)?;
+    let in_fleet = scrape(&lab.host(3).start_daemon(&etcd.config())?, "")?;
     let rules = fs::read_to_string(repository("packaging/prometheus/evpulse.rules.yml"))?;
     let queries = rules + &dashboard_queries()?.join("\n");
     assert!(selectors(&queries).count() > 20);
     for (name, matchers) in selectors(&queries) {
         let own = matchers.iter().filter(|it| !it.starts_with("instance="));
         let fits = |labels: &[&str]| own.clone().all(|it| labels.contains(it));
-        let samples = host.lines().filter(|line| !line.starts_with('#'));
+        let samples = host
+            .lines()
+            .chain(in_fleet.lines())
+            .filter(|line| !line.starts_with('#'));
         let mut series = samples.flat_map(selectors);
         assert!(
             series.any(|(other, labels)| other == name && fits(&labels)),

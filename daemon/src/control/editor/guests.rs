@@ -7,8 +7,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use super::writes::drains_in;
-use crate::config::fleet::Definition;
-use crate::config::{Config, ConfigErrors, Document, Kind, Outline, PoolSpec, Spec};
+use crate::config::{Config, ConfigErrors, Definition, Document, Kind, Outline, PoolSpec, Spec};
 use crate::imports::{Importer, Provider};
 use crate::store::Drains;
 

@@ -187,12 +187,12 @@ impl Editor {
 
     fn join_guests(&mut self) {
         let specs = || self.outline.specs(&self.config, |_, _| Some(&self.file));
-        let borrowed = self.guests.of(Provider::Fleet).collect();
+        let from_fleet = self.guests.of(Provider::Fleet).collect();
         let running = self.guests.join((&self.outline, &self.config), specs);
         let old = std::mem::replace(&mut self.running, running);
         self.keep_drains(Guests::drains(
             [&old, &self.running],
-            &borrowed,
+            &from_fleet,
             &self.ledger.drained,
         ));
     }
@@ -201,7 +201,7 @@ impl Editor {
         Given {
             config: self.running.clone(),
             drains: self.ledger.drained.clone(),
-            borrowed: self.guests.of(Provider::Fleet).collect(),
+            from_fleet: self.guests.of(Provider::Fleet).collect(),
             foreign: self.guests.foreign.clone(),
         }
     }

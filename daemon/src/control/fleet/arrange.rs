@@ -8,8 +8,7 @@ use serde_json::Value;
 
 use super::{Control, Member};
 use crate::api::Given;
-use crate::config::fleet::{Definition, shape};
-use crate::config::{Config, Pool, Tenant};
+use crate::config::{Config, Definition, Pool, Tenant, shape};
 use crate::fleet::Ruling;
 use crate::imports::Provider;
 
@@ -112,19 +111,19 @@ impl Member {
                 .take_if(|_| self.withheld.contains(&tenant.vni));
         }
         for (place, pool) in given.config.pools.iter().enumerate() {
-            let borrowed = given.borrowed.contains(&pool.name);
-            let twin = pool.name.strip_suffix(TWIN).filter(|_| borrowed);
+            let from_fleet = given.from_fleet.contains(&pool.name);
+            let twin = pool.name.strip_suffix(TWIN).filter(|_| from_fleet);
             let found = rulings.get_key_value(twin.unwrap_or(&pool.name));
             let shape = shape(&given.config.tenants[pool.tenant].name, pool);
             let alike = found.filter(|it| it.1.entry.definition.shape == shape);
-            if let Some((name, _)) = found.filter(|_| alike.is_none() && !borrowed) {
+            if let Some((name, _)) = found.filter(|_| alike.is_none() && !from_fleet) {
                 plan.differing.push(name.clone());
             }
             // Before the fleet has been read, only its frontends tell that it was applied.
             let applied = !pool.frontends.is_empty()
                 || found.is_some_and(|it| twin.is_none() && it.1.entry.host.is_none());
-            let balanced = (applied || !borrowed) && balances(&given.config, pool);
-            if applied || !borrowed {
+            let balanced = (applied || !from_fleet) && balances(&given.config, pool);
+            if applied || !from_fleet {
                 local.pools.push(pool.clone());
                 places.push(place);
             }
@@ -170,7 +169,7 @@ impl Member {
         self.view.roster?;
         let config = &given.config;
         let names = config.pools.iter().map(|pool| &*pool.name);
-        let own: HashSet<_> = names.filter(|it| !given.borrowed.contains(*it)).collect();
+        let own: HashSet<_> = names.filter(|it| !given.from_fleet.contains(*it)).collect();
         let differing: HashSet<_> = self.plan.differing.iter().collect();
         let tenants: HashSet<_> = config.tenants.iter().map(|it| &it.name).collect();
         let wanted = |(name, ruling): (&Arc<str>, &Arc<Ruling>)| {

@@ -14,8 +14,9 @@ use evpulse_engine::{Reason, Time, Vni};
 use self::arrange::Plan;
 use super::Control;
 use crate::api::{Failure, Outcome, Reply};
-use crate::config::fleet::{Definition, Fleet, Follow};
-use crate::fleet::{Ballot, Declaration, Link, News, Order, Peak, Presence, Standing, View};
+use crate::config::Definition;
+use crate::config::fleet::{Fleet, Follow};
+use crate::fleet::{Abilities, Ballot, Declaration, Link, News, Order, Peak, Presence, View};
 use crate::status::{Part, SourceState};
 
 /// Results and views that come within this time are handled together.
@@ -31,7 +32,7 @@ pub struct Member {
     plan: Plan,
     /// What the session was last told.
     ballots: HashMap<Arc<str>, Ballot>,
-    standing: Standing,
+    abilities: Abilities,
     progress: Time,
     peaks: HashMap<Vni, Peak>,
     rests_until: Time,
@@ -89,7 +90,7 @@ impl Control {
                 withheld: BTreeSet::new(),
                 plan: Plan::default(),
                 ballots: HashMap::new(),
-                standing: Standing::default(),
+                abilities: Abilities::default(),
                 progress: Time::ZERO,
                 peaks: HashMap::new(),
                 rests_until: Time::ZERO,
@@ -99,7 +100,7 @@ impl Control {
         }
         if let (Some(member), Some(fleet)) = (&self.member, &config.fleet) {
             let own = config.pools.iter();
-            let own = own.filter(|pool| !self.given.borrowed.contains(&pool.name));
+            let own = own.filter(|pool| !self.given.from_fleet.contains(&pool.name));
             let own = own.map(|pool| Definition::new(&config.tenants[pool.tenant].name, pool));
             let pools = own.chain(self.given.foreign.iter().cloned());
             let tenants = config.tenants.iter();
@@ -192,7 +193,7 @@ impl Control {
                 (Some((SourceState::Advertised, _)), true) => Part::Isolated,
                 _ => Part::Waiting,
             };
-            let was = member.standing.tenants.get(name).map(|it| it.part);
+            let was = member.abilities.tenants.get(name).map(|it| it.part);
             if part == Part::Isolated && was != Some(part) {
                 tracing::warn!("{}", isolated(name));
             }
@@ -205,10 +206,10 @@ impl Control {
             tenants.insert(name.clone(), presence);
         }
         let outputs = self.publisher.shared().collect();
-        let standing = Standing { tenants, outputs };
-        if standing != member.standing {
-            member.standing = standing.clone();
-            member.link.tell(News::Stand(standing));
+        let abilities = Abilities { tenants, outputs };
+        if abilities != member.abilities {
+            member.abilities = abilities.clone();
+            member.link.tell(News::Stand(abilities));
         }
     }
 

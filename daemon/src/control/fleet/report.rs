@@ -56,14 +56,7 @@ fn select(view: &mut PoolView, ruling: &Ruling) {
 fn pool_status(ruling: &Ruling) -> PoolStatus {
     let verdicts = ruling.verdicts.iter();
     let verdicts = verdicts.filter(|&&verdict| verdict != Some(Reason::Disabled));
-    let states = verdicts.map(|verdict| verdict.map_or(State::Unknown, Reason::state));
-    let count = |state| states.clone().filter(|&it| it == state).count();
-    match (count(State::Up), count(State::Down), count(State::Unknown)) {
-        (0, 1.., 0) => PoolStatus::Error,
-        (0, ..) => PoolStatus::Unknown,
-        (_, 0, 0) => PoolStatus::Online,
-        _ => PoolStatus::Degraded,
-    }
+    PoolStatus::of(verdicts.map(|verdict| verdict.map_or(State::Unknown, Reason::state)))
 }
 
 impl Member {
@@ -154,7 +147,7 @@ impl Control {
         let Some(member) = &self.member else {
             return Vec::new();
         };
-        let tenants = member.standing.tenants.iter();
+        let tenants = member.abilities.tenants.iter();
         let cut_off = tenants.filter(|it| it.1.part == Part::Isolated);
         let differing = member.plan.differing.iter().take(SHOWN).map(|pool| {
             let ruling = member.view.rulings.get(pool);

@@ -209,7 +209,7 @@ impl Session {
     fn hear(&mut self, news: Option<News>) {
         match news {
             Some(News::Declare(declaration)) => self.state.declare(declaration),
-            Some(News::Stand(standing)) => self.state.stand(standing, clock::now()),
+            Some(News::Stand(abilities)) => self.state.stand(abilities, clock::now()),
             Some(News::Vote(ballots)) => self.state.vote(ballots),
             Some(News::Progress(at)) => self.progress = at,
             Some(News::Order(order, reply)) => self.orders.push_back((order, reply)),

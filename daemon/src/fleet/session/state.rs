@@ -6,11 +6,11 @@ use std::time::Duration;
 
 use evpulse_engine::Time;
 
-use crate::fleet::Standing;
+use crate::fleet::Abilities;
 use crate::fleet::clerk::{Clerk, Declaration, Group};
 use crate::fleet::judge::Judge;
 use crate::fleet::mirror::{Change, Mirror};
-use crate::fleet::record::{Ballot, Key, MOST_BYTES, MOST_OPERATIONS};
+use crate::fleet::record::{Ballot, Key, MAX_BYTES, MAX_OPERATIONS};
 use crate::fleet::view::View;
 
 /// A write is not repeated until the watch has told of its key, or this has passed.
@@ -127,7 +127,7 @@ impl State {
         self.chores_due = true;
     }
 
-    pub fn stand(&mut self, Standing { tenants, outputs }: Standing, now: Time) {
+    pub fn stand(&mut self, Abilities { tenants, outputs }: Abilities, now: Time) {
         self.clerk.host.tenants = tenants;
         self.clerk.host.outputs = outputs.keys().map(|&it| it.to_owned()).collect();
         let since = |output| self.failing.get(output).copied().unwrap_or(now);
@@ -307,8 +307,8 @@ impl Batch {
         }
         let values = group.iter().filter_map(|write| write.value.as_ref());
         self.bytes += values.map(Vec::len).sum::<usize>();
-        self.full |= self.groups.len() == MOST_OPERATIONS;
-        self.full |= self.bytes > MOST_BYTES && !self.groups.is_empty();
+        self.full |= self.groups.len() == MAX_OPERATIONS;
+        self.full |= self.bytes > MAX_BYTES && !self.groups.is_empty();
         if !self.full {
             in_flight.extend(group.iter().map(|it| (it.key.clone(), now)));
             self.groups.push(group);
