@@ -93,11 +93,11 @@ pub(super) fn read(table: &mut Table<'_>) -> Option<Fleet> {
         prefix: format!("{}/", prefix.trim_end_matches('/')),
         lease: lease.unwrap_or(DEFAULT_LEASE),
         credentials: Credentials {
-            ca_file: table.get("ca_file", path),
-            cert_file: table.get("cert_file", path),
-            key_file: table.get("key_file", path),
+            ca_file: table.get("ca_file", value::path),
+            cert_file: table.get("cert_file", value::path),
+            key_file: table.get("key_file", value::path),
             user: table.get("user", value::name),
-            password_file: table.get("password_file", path),
+            password_file: table.get("password_file", value::path),
         },
     })
 }
@@ -118,14 +118,6 @@ fn endpoint(value: Value<'_>) -> Result<String, Fault> {
         Fault::new(format!("{} is not {EXAMPLE}", quoted(&text)))
             .help("give http:// or https://, a host and a port, and nothing else")
     })
-}
-
-fn path(value: Value<'_>) -> Result<PathBuf, Fault> {
-    let path = PathBuf::from(value::name(value)?);
-    match path.is_absolute() {
-        true => Ok(path),
-        false => Err(Fault::new(format!("{path:?} is not an absolute path"))),
-    }
 }
 
 #[cfg(test)]

@@ -8,6 +8,8 @@ pub const MAX_TENANTS: usize = 4096;
 /// The config file and all that it includes, together.
 pub const MAX_CONFIG_BYTES: usize = 128 << 20;
 pub const MAX_NAME_BYTES: usize = 255;
+/// `sun_path`, less the terminator.
+pub const MAX_SOCKET_BYTES: usize = 107;
 /// The highest weight that HAProxy and Octavia can express.
 pub const MAX_WEIGHT: u16 = 256;
 /// Probes a second.

@@ -6,13 +6,12 @@ use std::time::Duration;
 use serde::Serialize;
 
 use super::error::{Fault, quoted};
+use super::limits::MAX_SOCKET_BYTES;
 use super::table::Table;
 use super::{duration, value};
 
 const HAPROXY_SOCKET: &str = "/run/haproxy/admin.sock";
 const OCTAVIA_SOCKET: &str = "/var/run/octavia/status.sock";
-/// `sun_path`, less the terminator.
-const MAX_SOCKET_BYTES: usize = 107;
 const DEFAULT_RESEND: Duration = Duration::from_secs(60);
 const MIN_RESEND: Duration = Duration::from_secs(1);
 const MAX_RESEND: Duration = Duration::from_secs(24 * 3600);

@@ -11,21 +11,15 @@ use serde::{Serialize, Serializer};
 
 use super::document::Value;
 use super::error::{Fault, quoted};
+use super::limits::MAX_SOCKET_BYTES;
 use super::table::Table;
-use super::{duration, value};
+use super::{duration, pool, value};
 
-const POLICIES: &[(&str, Policy)] = &[
-    ("reject", Policy::Reject),
-    ("all", Policy::All),
-    ("last", Policy::Last),
-];
-const TLS_FILES: &[&str] = &["private_key", "certificate", "ca_cert"];
+const TLS_FILES: &[&str] = &["key_file", "cert_file", "ca_file"];
 const DEFAULT_PORT: u16 = 6642;
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
 /// Leaves room for the rest of a pool's name.
-const MAX_NAME_BYTES: usize = 128;
-/// `sun_path`, less the terminator.
-const MAX_SOCKET_BYTES: usize = 107;
+const MAX_ZONE_BYTES: usize = 128;
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Ovn {
@@ -58,9 +52,9 @@ pub struct Database {
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Tls {
-    pub private_key: PathBuf,
-    pub certificate: PathBuf,
-    pub ca_cert: PathBuf,
+    pub key_file: PathBuf,
+    pub cert_file: PathBuf,
+    pub ca_file: PathBuf,
     /// Without it, any certificate from the authority will do, as in OVN.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub server_name: Option<String>,
@@ -126,8 +120,7 @@ fn read_one(table: &mut Table<'_>) -> Option<Ovn> {
     let zone = table.get("zone", short_name);
     let tenant = table.get("tenant", value::name);
     let name = table.get("name", short_name);
-    let when_empty = table.get("when_empty", value::keyword(POLICIES));
-    let when_stale = table.get("when_stale", value::keyword(POLICIES));
+    let (when_empty, when_stale) = pool::read_policies(table);
     let waits = Duration::from_millis(1)..=Check::MAX_INTERVAL;
     let retry = table.get("retry", duration::within(waits));
     let echo = table.get("echo", value::flag);
@@ -136,8 +129,8 @@ fn read_one(table: &mut Table<'_>) -> Option<Ovn> {
         database: database?,
         zone: zone?,
         tenant: tenant?,
-        when_empty: when_empty.unwrap_or_default(),
-        when_stale: when_stale.or(when_empty).unwrap_or_default(),
+        when_empty,
+        when_stale,
         retry: retry.unwrap_or(Check::default().retry),
         echo: echo.unwrap_or(true),
     })
@@ -159,21 +152,21 @@ fn read_database(table: &mut Table<'_>) -> Option<Database> {
     if secure == Some(true) {
         table.require(TLS_FILES);
     }
-    let for_tls = |text| match secure {
+    let for_tls = || match secure {
         Some(false) => Err(Fault::new("it has no use without an ssl: server")
             .help("write the servers in southbound as ssl:HOST:PORT, or remove this key")),
-        _ => Ok(text),
+        _ => Ok(()),
     };
-    let mut file = |key| table.get(key, |it| for_tls(value::name(it)?).map(PathBuf::from));
-    let (key, certificate, ca_cert) = (file("private_key"), file("certificate"), file("ca_cert"));
-    let server_name = table.get("server_name", |it| for_tls(host(&value::name(it)?)?));
+    let mut file = |key| table.get(key, |it| for_tls().and(value::path(it)));
+    let (key, cert_file, ca_file) = (file("key_file"), file("cert_file"), file("ca_file"));
+    let server_name = table.get("server_name", |it| for_tls().and(host(&value::name(it)?)));
     let timeouts = Duration::from_secs(1)..=Duration::from_secs(600);
     let timeout = table.get("timeout", duration::within(timeouts));
     let tls = || {
         Some(Tls {
-            private_key: key?,
-            certificate: certificate?,
-            ca_cert: ca_cert?,
+            key_file: key?,
+            cert_file: cert_file?,
+            ca_file: ca_file?,
             server_name,
         })
     };
@@ -186,9 +179,9 @@ fn read_database(table: &mut Table<'_>) -> Option<Database> {
 
 fn short_name(value: Value<'_>) -> Result<String, Fault> {
     match value::name(value)? {
-        name if name.len() <= MAX_NAME_BYTES => Ok(name),
+        name if name.len() <= MAX_ZONE_BYTES => Ok(name),
         _ => Err(Fault::new(format!(
-            "it is longer than {MAX_NAME_BYTES} bytes"
+            "it is longer than {MAX_ZONE_BYTES} bytes"
         ))),
     }
 }
@@ -284,8 +277,9 @@ mod tests {
             (section("'tcp:sb1:0'", ""), "from 1 to 65535"),
             (section("'tcp::6642'", ""), "neither a host name"),
             (section("[]", ""), "lists no server"),
-            (section("'ssl:sb1'", ""), "\"ca_cert\" is missing"),
-            (section("'tcp:sb1'", "ca_cert = '/ca'"), "without an ssl:"),
+            (section("'ssl:sb1'", ""), "\"ca_file\" is missing"),
+            (section("'tcp:sb1'", "ca_file = '/ca'"), "without an ssl:"),
+            (section("'ssl:sb1'", "ca_file = 'ca'"), "not an absolute"),
             (plain.repeat(2), "given twice"),
             (
                 plain.clone() + &section("'tcp:sb2'", ""),

@@ -63,8 +63,7 @@ impl PoolSpec {
         let mut backends = backends.filter_map(|it| read_backend(reader, it)).collect();
         reader.drop_repeats("backends", &mut backends, |backend| backend.address);
         let frontends = table.set("frontends", value::endpoint);
-        let when_empty = table.get("when_empty", value::keyword(POLICIES));
-        let when_stale = table.get("when_stale", value::keyword(POLICIES));
+        let (when_empty, when_stale) = read_policies(table);
         // Each of the protocol and the check's type is the default of the other.
         let protocol = table.get("protocol", value::keyword(PROTOCOLS));
         let kind = match protocol {
@@ -88,8 +87,8 @@ impl PoolSpec {
             protocol,
             backends,
             frontends,
-            when_empty: when_empty.unwrap_or_default(),
-            when_stale: when_stale.or(when_empty).unwrap_or_default(),
+            when_empty,
+            when_stale,
             check,
             labels,
         })
@@ -143,6 +142,14 @@ impl PoolSpec {
             labels: self.labels.clone(),
         }
     }
+}
+
+/// `when_empty`, and `when_stale`, whose default it is.
+pub(super) fn read_policies(table: &mut Table<'_>) -> (Policy, Policy) {
+    let when_empty = table.get("when_empty", value::keyword(POLICIES));
+    let when_empty = when_empty.unwrap_or_default();
+    let when_stale = table.get("when_stale", value::keyword(POLICIES));
+    (when_empty, when_stale.unwrap_or(when_empty))
 }
 
 fn read_backend<'a>(reader: &'a Reader<'a>, node: Node<'a>) -> Option<Located<Backend>> {

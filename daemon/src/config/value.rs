@@ -4,6 +4,7 @@ use std::borrow::Cow;
 use std::fmt::Display;
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::ops::RangeInclusive;
+use std::path::PathBuf;
 
 use evpulse_engine::{Mac, Vni};
 
@@ -52,6 +53,14 @@ pub(super) fn name(value: Value<'_>) -> Result<String, Fault> {
     Some(label(value)?)
         .filter(|name| !name.is_empty())
         .ok_or_else(|| Fault::new("a name cannot be empty"))
+}
+
+pub(super) fn path(value: Value<'_>) -> Result<PathBuf, Fault> {
+    let path = PathBuf::from(name(value)?);
+    match path.is_absolute() {
+        true => Ok(path),
+        false => Err(Fault::new(format!("{path:?} is not an absolute path"))),
+    }
 }
 
 pub(super) fn interface(value: Value<'_>) -> Result<String, Fault> {

@@ -8,8 +8,8 @@ use evpulse::config::ovn::Remote;
 use evpulse::config::{Config, Document, Draft, Kind, Ovn, Spec};
 use evpulse::imports::Importer;
 use evpulse::output::ovn::link::Progress;
-use evpulse::output::ovn::offers::Offers;
 use evpulse::output::ovn::session::Session;
+use evpulse::output::ovn::zone_pools::ZonePools;
 use tokio::io::{self, AsyncWriteExt};
 use tokio::runtime::{Builder, Runtime};
 use tokio::sync::watch;
@@ -73,8 +73,8 @@ impl Server {
         let (_open, mut orders) = watch::channel((0, Arc::new(snapshot(config))));
         let client = async {
             let mut session = Session::open(&self.remote, &self.sections).await?;
-            let (offers, progress) = (Offers::new(importer.clone()), Progress::default());
-            session.run(&offers, &mut orders, &progress).await
+            let (zone_pools, progress) = (ZonePools::new(importer.clone()), Progress::default());
+            session.run(&zone_pools, &mut orders, &progress).await
         };
         let server = async {
             let (mut stream, _) = self.listener.accept().await?;

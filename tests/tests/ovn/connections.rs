@@ -37,9 +37,7 @@ fn tls_works_and_each_server_that_will_not_do_is_named_with_the_cause() -> Resul
         ];
         let [key, certificate, authority] = files.map(|file| ovn.path(file));
         config(&format!("ssl:127.0.0.1:{port}"))
-            + &format!(
-                "private_key = {key:?}\ncertificate = {certificate:?}\nca_cert = {authority:?}\n"
-            )
+            + &format!("key_file = {key:?}\ncert_file = {certificate:?}\nca_file = {authority:?}\n")
     };
 
     let daemon = lab.host(1).start_daemon(&unix("nothing"))?;
@@ -60,11 +58,11 @@ fn tls_works_and_each_server_that_will_not_do_is_named_with_the_cause() -> Resul
         (tls(7000) + "server_name = 'another'", "not valid for name"),
         (
             tls(7000).replace("client-privkey", "lost"),
-            "cannot use private_key /",
+            "cannot use key_file /",
         ),
         (
             tls(7000).replace("client-privkey", "server-privkey"),
-            "private_key with certificate",
+            "key_file with cert_file",
         ),
     ] {
         daemon.reload(&config)?;

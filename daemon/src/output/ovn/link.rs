@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use tokio::sync::{oneshot, watch};
 
-use super::offers::Offers;
 use super::session::Session;
+use super::zone_pools::ZonePools;
 use crate::config::Ovn;
 use crate::output::Snapshot;
 
@@ -19,7 +19,7 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(2);
 const LONGEST_LAG: Duration = Duration::from_secs(5);
 
 /// A snapshot, and its number.
-pub type Order = (u64, Arc<Snapshot>);
+pub type Posted = (u64, Arc<Snapshot>);
 
 #[derive(Default)]
 struct State {
@@ -63,13 +63,13 @@ impl Progress {
 pub struct Link {
     /// They have one database, and there is at least one.
     sections: Vec<Ovn>,
-    orders: watch::Sender<Order>,
+    orders: watch::Sender<Posted>,
     progress: Arc<Progress>,
     thread: Option<(oneshot::Sender<()>, JoinHandle<()>)>,
 }
 
 impl Link {
-    pub fn start(sections: Vec<Ovn>, offers: Arc<Offers>, first: &Snapshot) -> Result<Self> {
+    pub fn start(sections: Vec<Ovn>, zone_pools: Arc<ZonePools>, first: &Snapshot) -> Result<Self> {
         let (orders, receiver) = watch::channel((0, Arc::new(first.clone())));
         let (stop, stopped) = oneshot::channel();
         let progress = Arc::new(Progress::default());
@@ -81,7 +81,7 @@ impl Link {
             thread::Builder::new().name("ovsdb".into()).spawn(move || {
                 runtime.block_on(async {
                     tokio::select! {
-                        () = stay_connected(&theirs, &offers, receiver, &reports) => {}
+                        () = stay_connected(&theirs, &zone_pools, receiver, &reports) => {}
                         _ = stopped => {}
                     }
                 });
@@ -139,8 +139,8 @@ impl Drop for Link {
 /// Goes round the servers for ever, and stays with one for as long as it leads.
 async fn stay_connected(
     sections: &[Ovn],
-    offers: &Offers,
-    mut orders: watch::Receiver<Order>,
+    zone_pools: &ZonePools,
+    mut orders: watch::Receiver<Posted>,
     progress: &Progress,
 ) {
     let servers = &sections[0].database.southbound;
@@ -154,7 +154,7 @@ async fn stay_connected(
                 tracing::info!(%server, "connected to OVN's Southbound database");
                 let opened = Instant::now();
                 session.replica.inherit(online);
-                let Err(error) = session.run(offers, &mut orders, progress).await;
+                let Err(error) = session.run(zone_pools, &mut orders, progress).await;
                 online = session.replica.into_online();
                 tracing::warn!(%server, "lost OVN's Southbound database: {error:#}");
                 if opened.elapsed() > LONGEST_PAUSE {

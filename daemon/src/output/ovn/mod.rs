@@ -7,13 +7,13 @@
 
 mod fence;
 pub mod link;
-pub mod offers;
 mod pools;
 mod replica;
 mod rpc;
 pub mod session;
 mod transport;
 mod verdict;
+pub mod zone_pools;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -21,7 +21,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 
 use self::link::Link;
-use self::offers::Offers;
+use self::zone_pools::ZonePools;
 use super::{Kind, Output, Snapshot};
 use crate::config;
 
@@ -31,7 +31,7 @@ pub(super) const KIND: Kind = Kind {
     configured: |config| !config.ovn.is_empty(),
     make: |importer| {
         Box::new(Ovn {
-            offers: Arc::new(Offers::new(importer.clone())),
+            zone_pools: Arc::new(ZonePools::new(importer.clone())),
             sections: Vec::new(),
             links: Vec::new(),
         })
@@ -44,7 +44,7 @@ const WAIT: Duration = Duration::from_millis(500);
 const LAST_WAIT: Duration = Duration::from_secs(8);
 
 struct Ovn {
-    offers: Arc<Offers>,
+    zone_pools: Arc<ZonePools>,
     /// What `links` were made for.
     sections: Vec<config::Ovn>,
     links: Vec<Link>,
@@ -66,10 +66,10 @@ impl Ovn {
         }
         self.sections.clear();
         (self.links).retain(|link| groups.iter().any(|group| link.sections() == group));
-        self.offers.follow_config(&snapshot.config);
+        self.zone_pools.follow_config(&snapshot.config);
         for group in groups {
             if self.links.iter().all(|link| link.sections() != group) {
-                let link = Link::start(group, self.offers.clone(), snapshot)?;
+                let link = Link::start(group, self.zone_pools.clone(), snapshot)?;
                 self.links.push(link);
             }
         }
@@ -101,7 +101,7 @@ impl Output for Ovn {
     fn remove(&mut self) -> Result<()> {
         self.links.clear();
         self.sections.clear();
-        self.offers.clear();
+        self.zone_pools.clear();
         Ok(())
     }
 

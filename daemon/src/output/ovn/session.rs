@@ -10,11 +10,11 @@ use tokio::sync::watch;
 use tokio::time::{Instant, timeout, timeout_at};
 
 use super::fence::{Fence, READ_ONLY};
-use super::link::{Order, Progress};
-use super::offers::Offers;
+use super::link::{Posted, Progress};
 use super::pools::{self, Pool};
 use super::replica::{MONITORS, Replica, Uuid};
 use super::rpc::{Rpc, describe};
+use super::zone_pools::ZonePools;
 use super::{transport, verdict};
 use crate::clock;
 use crate::config::Ovn;
@@ -94,14 +94,14 @@ impl<'a> Session<'a> {
     /// Works until the connection is of no more use.
     pub async fn run(
         &mut self,
-        offers: &Offers,
-        orders: &mut watch::Receiver<Order>,
+        zone_pools: &ZonePools,
+        orders: &mut watch::Receiver<Posted>,
         progress: &Progress,
     ) -> Result<Infallible> {
         loop {
             self.take_news()?;
             if std::mem::take(&mut self.redefined) {
-                self.regroup(offers).await?;
+                self.regroup(zone_pools).await?;
             }
             let (number, snapshot) = orders.borrow_and_update().clone();
             let mut unfinished = false;
@@ -143,7 +143,7 @@ impl<'a> Session<'a> {
 
     /// Offers the pools that have changed. It then only listens for as long as that took, so that
     /// a stream of changes to a large zone is taken in batches.
-    async fn regroup(&mut self, offers: &Offers) -> Result<()> {
+    async fn regroup(&mut self, zone_pools: &ZonePools) -> Result<()> {
         let start = Instant::now();
         let mut changed = Vec::new();
         for zone in &mut self.zones {
@@ -155,7 +155,7 @@ impl<'a> Session<'a> {
             (zone.pools, zone.warning, zone.settled) = (Some(pools), warning, None);
         }
         if !changed.is_empty() {
-            offers.set(changed);
+            zone_pools.set(changed);
         }
         let rested = Instant::now() + start.elapsed();
         while Instant::now() < rested

@@ -38,7 +38,7 @@ pub async fn connect(remote: &Remote, files: Option<&Tls>) -> Result<Box<dyn Str
     if !tls {
         return Ok(Box::new(stream));
     }
-    let files = files.context("it needs private_key, certificate and ca_cert")?;
+    let files = files.context("it needs key_file, cert_file and ca_file")?;
     let name = ServerName::try_from(files.server_name.as_deref().unwrap_or(host).to_owned())?;
     let connector = TlsConnector::from(Arc::new(client_config(files)?));
     let stream = connector.connect(name, stream).await;
@@ -47,12 +47,12 @@ pub async fn connect(remote: &Remote, files: Option<&Tls>) -> Result<Box<dyn Str
 
 fn client_config(files: &Tls) -> Result<ClientConfig> {
     let mut roots = RootCertStore::empty();
-    for certificate in certificates("ca_cert", &files.ca_cert)? {
-        (roots.add(certificate)).with_context(|| unusable("ca_cert", &files.ca_cert))?;
+    for certificate in certificates("ca_file", &files.ca_file)? {
+        (roots.add(certificate)).with_context(|| unusable("ca_file", &files.ca_file))?;
     }
-    let own = certificates("certificate", &files.certificate)?;
-    let key = PrivateKeyDer::from_pem_file(&files.private_key)
-        .with_context(|| unusable("private_key", &files.private_key))?;
+    let own = certificates("cert_file", &files.cert_file)?;
+    let key = PrivateKeyDer::from_pem_file(&files.key_file)
+        .with_context(|| unusable("key_file", &files.key_file))?;
     #[expect(
         deprecated,
         reason = "the etcd client uses ring too, and one provider is enough"
@@ -68,7 +68,7 @@ fn client_config(files: &Tls) -> Result<ClientConfig> {
         .dangerous()
         .with_custom_certificate_verifier(Arc::new(verifier))
         .with_client_auth_cert(own, key)
-        .context("cannot use private_key with certificate")
+        .context("cannot use key_file with cert_file")
 }
 
 fn certificates(key: &str, path: &Path) -> Result<Vec<CertificateDer<'static>>> {

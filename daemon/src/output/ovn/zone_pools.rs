@@ -9,13 +9,13 @@ use super::pools::SECTION_LABEL;
 use crate::config::Config;
 use crate::imports::{Importer, Provider};
 
-pub struct Offers {
+pub struct ZonePools {
     importer: Importer,
     /// By the name of their section.
     pools: Mutex<BTreeMap<String, Vec<Value>>>,
 }
 
-impl Offers {
+impl ZonePools {
     pub fn new(importer: Importer) -> Self {
         let pools = Mutex::default();
         Self { importer, pools }
