@@ -132,15 +132,19 @@ impl RunDir {
     }
 
     pub fn leave(&self, handover: &Handover) -> anyhow::Result<()> {
-        let path = self.handover_path();
-        let draft = path.with_extension("new");
-        let write = || {
-            fs::write(&draft, serde_json::to_vec(handover)?)?;
-            fs::rename(&draft, &path)
-        };
-        // An old file could bring back a backend that has failed since.
-        write()
-            .inspect_err(|_| drop(fs::remove_file(&path)))
-            .with_context(|| format!("cannot write {}", path.display()))
+        replace(&self.handover_path(), handover)
     }
+}
+
+/// Writes a file of the run directory whole. If that fails it is removed, since an old one could
+/// bring back a backend that has failed or left since.
+pub fn replace(path: &Path, contents: &impl Serialize) -> anyhow::Result<()> {
+    let draft = path.with_extension("new");
+    let write = || {
+        fs::write(&draft, serde_json::to_vec(contents)?)?;
+        fs::rename(&draft, path)
+    };
+    write()
+        .inspect_err(|_| drop(fs::remove_file(path)))
+        .with_context(|| format!("cannot write {}", path.display()))
 }

@@ -81,16 +81,7 @@ fn parse(frame: &[u8]) -> Segment {
 }
 
 fn answer(syn: Segment) -> Frame {
-    let reply = Segment {
-        from_mac: syn.to_mac,
-        to_mac: syn.from_mac,
-        ends: syn.ends.reversed(),
-        from_port: syn.to_port,
-        to_port: syn.from_port,
-        sequence: 1,
-        acknowledgement: syn.sequence.wrapping_add(1),
-        flags: Flags::SynAck,
-    };
+    let reply = syn.reply(Flags::SynAck, 1);
     tunnelled(&reply, REMOTE, LOCAL)
 }
 

@@ -158,29 +158,29 @@ impl Outline {
         Ok((Self::of(&draft), draft.assemble()?))
     }
 
-    /// The config that `own` makes with as many of `guests` as fit, and why the others do not. At a
+    /// The config that `own` makes with as many of `imports` as fit, and why the others do not. At a
     /// limit, the `seated` ones keep their place.
     pub fn admit(
         &self,
         own: Vec<Spec>,
-        mut guests: Vec<PoolSpec>,
+        mut imports: Vec<PoolSpec>,
         seated: impl Fn(&str) -> bool,
     ) -> (Option<Config>, Vec<String>) {
         let mut draft = self.draft(own);
         let first = draft.pools.len();
         let mut causes = Vec::new();
         loop {
-            let mut queue: Vec<_> = guests.iter().collect();
+            let mut queue: Vec<_> = imports.iter().collect();
             queue.sort_by_key(|pool| !seated(pool.name()));
             let excess = quota::excess(&draft, queue.into_iter());
-            let fitting = guests.iter().filter(|it| !excess.contains_key(it.name()));
+            let fitting = imports.iter().filter(|it| !excess.contains_key(it.name()));
             draft.pools.extend(fitting.cloned());
             let problems = Problems::default();
             let config = assemble(&draft, &problems);
             let blamed = problems.blamed.take();
             match problems.finish(config) {
                 Ok(config) => {
-                    causes.extend(guests.iter().filter_map(|pool| {
+                    causes.extend(imports.iter().filter_map(|pool| {
                         let (name, limit) = excess.get_key_value(pool.name())?;
                         Some(format!("pool {name:?} would exceed {limit}"))
                     }));
@@ -189,9 +189,9 @@ impl Outline {
                 Err(errors) => causes.extend(errors.lines()),
             }
             draft.pools.truncate(first);
-            let count = guests.len();
-            guests.retain(|pool| !blamed.contains(pool.name()));
-            if guests.len() == count {
+            let count = imports.len();
+            imports.retain(|pool| !blamed.contains(pool.name()));
+            if imports.len() == count {
                 return (None, causes);
             }
         }

@@ -29,11 +29,11 @@ pub(super) fn check(draft: &Draft, members: &[Vec<&PoolSpec>], problems: &Proble
     load.check(max_rate, problems);
 }
 
-/// Those of `guests` that would cross a limit beside the draft's pools and the guests before them,
+/// Those of `imports` that would cross a limit beside the draft's pools and the imports before them,
 /// each with the limit's name.
 pub(super) fn excess<'a>(
     draft: &'a Draft,
-    guests: impl Iterator<Item = &'a PoolSpec>,
+    imports: impl Iterator<Item = &'a PoolSpec>,
 ) -> HashMap<String, &'static str> {
     let settings = &draft.settings;
     let tenants = draft.tenants.iter();
@@ -42,7 +42,7 @@ pub(super) fn excess<'a>(
         .collect();
     let (mut monitors, mut rate, mut excess) = (0, 0, HashMap::new());
     let own = draft.pools.iter().map(|pool| (pool, false));
-    for (pool, is_guest) in own.chain(guests.map(|pool| (pool, true))) {
+    for (pool, is_import) in own.chain(imports.map(|pool| (pool, true))) {
         let (Some(check), Some((tenant, probed))) = (pool.check, tenants.get_mut(pool.tenant()))
         else {
             continue;
@@ -62,7 +62,7 @@ pub(super) fn excess<'a>(
         } else {
             None
         };
-        match limit.filter(|_| is_guest) {
+        match limit.filter(|_| is_import) {
             Some(limit) => drop(excess.insert(pool.name().to_owned(), limit)),
             None => {
                 probed.extend(new);

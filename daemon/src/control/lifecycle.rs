@@ -14,7 +14,7 @@ use tokio::runtime::{Builder, Runtime};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::mpsc;
 
-use super::editor::{Editor, Guests};
+use super::editor::{Editor, Imports};
 use super::journal::Journal;
 use super::sources::Sources;
 use super::uplinks::Uplinks;
@@ -58,11 +58,11 @@ pub fn run(options: &RunOptions, loaded: (Outline, Config)) -> anyhow::Result<()
     };
     let ((control, inbox), (editor, jobs)) = (mpsc::channel(16), mpsc::channel(16));
     let importer = Importer::new(editor.clone());
-    let guests = Guests::open(importer.clone(), run_dir.imports_path());
+    let imports = Imports::open(importer.clone(), run_dir.imports_path());
     let daemon = Daemon { control, editor };
     let (api, listener) = api::serve(run_dir.path(), daemon.clone())?;
     let paths = (&*options.config_path, &*options.state_dir);
-    let editor = Editor::open(paths, loaded, guests, listener, daemon.control.clone())?;
+    let editor = Editor::open(paths, loaded, imports, listener, daemon.control.clone())?;
     let given = editor.start(jobs)?;
     runtime.block_on(async {
         let mut control = Control::start(given, run_dir, importer).await?;

@@ -32,14 +32,7 @@ struct Kind {
     make: fn(&Importer) -> Box<dyn Output>,
 }
 
-const NFTABLES: Kind = Kind {
-    name: "nftables",
-    shared: false,
-    configured: |config| config.outputs.nftables.is_some(),
-    make: |_| Box::new(nftables::Nftables::new()),
-};
-
-const KINDS: &[Kind] = &[NFTABLES, haproxy::KIND, octavia::KIND, ovn::KIND];
+const KINDS: &[Kind] = &[nftables::KIND, haproxy::KIND, octavia::KIND, ovn::KIND];
 
 impl Kind {
     /// The warning that nobody would take over this output.
@@ -51,6 +44,12 @@ impl Kind {
                 self.name
             )
         })
+    }
+}
+
+impl Config {
+    pub(crate) fn has_shared_output(&self) -> bool {
+        KINDS.iter().any(|it| it.shared && (it.configured)(self))
     }
 }
 

@@ -22,12 +22,6 @@ pub struct Publisher {
     retired: BTreeMap<&'static str, Runner>,
 }
 
-impl Config {
-    pub(crate) fn has_shared_output(&self) -> bool {
-        KINDS.iter().any(|it| it.shared && (it.configured)(self))
-    }
-}
-
 impl Publisher {
     pub fn new(importer: Importer) -> Self {
         Self {

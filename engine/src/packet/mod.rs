@@ -2,12 +2,12 @@
 
 mod discovery;
 mod frame;
-mod message;
 mod tcp;
+mod udp_icmp;
 mod vxlan;
 
 pub use discovery::Discovery;
 pub use frame::{Ends, Frame};
-pub use message::{Form, Message};
 pub use tcp::{Checksum, Flags, Segment};
+pub use udp_icmp::{Form, Message};
 pub use vxlan::{Envelope, Outer};

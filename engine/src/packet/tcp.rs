@@ -41,6 +41,21 @@ pub struct Segment {
 }
 
 impl Segment {
+    /// What a backend sends back to this SYN.
+    #[must_use]
+    pub fn reply(&self, flags: Flags, sequence: u32) -> Self {
+        Self {
+            from_mac: self.to_mac,
+            to_mac: self.from_mac,
+            ends: self.ends.reversed(),
+            from_port: self.to_port,
+            to_port: self.from_port,
+            sequence,
+            acknowledgement: self.sequence.wrapping_add(1),
+            flags,
+        }
+    }
+
     /// `None` unless `frame` holds a whole TCP segment with one of the [`Flags`].
     pub fn parse(frame: &[u8]) -> Option<(Self, Checksum)> {
         let (ethernet, rest) = Ethernet2Header::from_slice(frame).ok()?;

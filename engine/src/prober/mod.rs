@@ -10,7 +10,6 @@
 //! 5. Pass on the [`Prober::bulletin`], and sleep until [`Prober::next_wake`] or the next frame.
 
 mod lanes;
-mod messages;
 mod outbox;
 mod plans;
 mod probes;
@@ -20,6 +19,7 @@ mod schedule;
 mod silence;
 mod tenant;
 mod tuples;
+mod udp_icmp;
 mod wire;
 #[cfg(test)]
 mod wrap;

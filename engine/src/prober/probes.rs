@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::lanes::{Activity, Lane};
 use super::tuples::RUN_AHEAD;
 use super::wire::{Sender, Wire};
-use super::{Prober, messages, schedule};
+use super::{Prober, schedule, udp_icmp};
 use crate::message::LaneId;
 use crate::packet::Form;
 use crate::{CheckKind, Reason, Time, Vni};
@@ -75,7 +75,7 @@ impl Prober {
         let mut sender = Sender { plan, routes, wire };
         let sent = match lane.check.kind {
             CheckKind::Tcp => sender.syn(lane),
-            CheckKind::Udp => messages::send_udp(sender, &mut self.silence, id, lane),
+            CheckKind::Udp => udp_icmp::send_udp(sender, &mut self.silence, id, lane),
             CheckKind::Icmp => sender.message(lane, Form::EchoRequest),
         };
         lane.activity = if sent {

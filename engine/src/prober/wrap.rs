@@ -128,16 +128,7 @@ impl Rig {
 
     /// Answers a SYN, and gives the bulletin that follows.
     fn answer(&mut self, syn: &Segment, flags: Flags) -> Bulletin {
-        let reply = Segment {
-            from_mac: syn.to_mac,
-            to_mac: syn.from_mac,
-            ends: syn.ends.reversed(),
-            from_port: syn.to_port,
-            to_port: syn.from_port,
-            sequence: 0,
-            acknowledgement: syn.sequence.wrapping_add(1),
-            flags,
-        };
+        let reply = syn.reply(flags, 0);
         (self.prober).receive_from_port(self.vni, &reply.frame(), self.now, &mut self.network);
         // By then even a result that is no news is due.
         self.now = self.now + Duration::from_millis(250);

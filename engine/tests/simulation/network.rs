@@ -210,16 +210,7 @@ impl Network {
             Listener::Closed => Flags::RstAck,
             Listener::Silent => return,
         };
-        let reply = Segment {
-            from_mac: probe.to_mac,
-            to_mac: probe.from_mac,
-            ends: probe.ends.reversed(),
-            from_port: probe.to_port,
-            to_port: probe.from_port,
-            sequence: self.random.u32(..),
-            acknowledgement: probe.sequence.wrapping_add(1),
-            flags,
-        };
+        let reply = probe.reply(flags, self.random.u32(..));
         let arrival = arrival(place, reply, host);
         let (copies, delay) = (
             1 + u32::from(self.random.f32() < backend.duplication),

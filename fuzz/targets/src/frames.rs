@@ -45,16 +45,7 @@ pub fn replies(input: &[u8]) -> bool {
 
 fn replies_to(probe: &[u8]) -> Vec<Frame> {
     if let Some((syn, _)) = Segment::parse(probe).filter(|(it, _)| it.flags == Flags::Syn) {
-        let reply = |flags| Segment {
-            from_mac: syn.to_mac,
-            to_mac: syn.from_mac,
-            ends: syn.ends.reversed(),
-            from_port: syn.to_port,
-            to_port: syn.from_port,
-            sequence: 1,
-            acknowledgement: syn.sequence.wrapping_add(1),
-            flags,
-        };
+        let reply = |flags| syn.reply(flags, 1);
         return vec![reply(Flags::SynAck).frame(), reply(Flags::RstAck).frame()];
     }
     let reply = |(probe, _): (Message, _)| Message {

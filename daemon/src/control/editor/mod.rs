@@ -1,7 +1,7 @@
 //! The editor: the thread that decides what control runs. It reads the config file, takes the API's
 //! writes, and waits for the disk, one job at a time, so that control does none of these.
 
-mod guests;
+mod imports;
 mod reload;
 mod writes;
 
@@ -14,7 +14,7 @@ use axum::http::StatusCode;
 use serde_json::value::RawValue;
 use tokio::sync::{mpsc, oneshot};
 
-pub use self::guests::Guests;
+pub use self::imports::Imports;
 use crate::api::{self, Change, Edit, Failure, Given, Job, Object, Origin, Outcome, Request};
 use crate::config::{Config, ConfigErrors, Document, Kind, Outline, Spec};
 use crate::imports::Provider;
@@ -29,8 +29,8 @@ pub struct Editor {
     outline: Outline,
     /// The host's own objects.
     config: Arc<Config>,
-    guests: Guests,
-    /// `config`, and after its pools those of `guests`.
+    imports: Imports,
+    /// `config`, and after its pools those of `imports`.
     running: Arc<Config>,
     /// The generation that control gave `running`.
     generation: u64,
@@ -43,7 +43,7 @@ impl Editor {
     pub fn open(
         (path, state_dir): (&Path, &Path),
         loaded: (Outline, Config),
-        guests: Guests,
+        imports: Imports,
         mut listener: api::Listener,
         control: mpsc::Sender<Request>,
     ) -> anyhow::Result<Self> {
@@ -60,12 +60,12 @@ impl Editor {
             outline,
             running: config.clone(),
             config,
-            guests,
+            imports,
             generation: 1,
             listener,
             control,
         };
-        editor.join_guests();
+        editor.join_imports();
         Ok(editor)
     }
 
@@ -75,7 +75,7 @@ impl Editor {
         let work = move || {
             while let Some(job) = jobs.blocking_recv() {
                 self.carry_out(job);
-                if self.guests.fetch() {
+                if self.imports.fetch() {
                     // It fails only when the daemon is stopping.
                     let _ = self.hand_over();
                 }
@@ -135,7 +135,7 @@ impl Editor {
         let generation = self.generation_of(kind, name);
         Object {
             name: name.to_owned(),
-            origin: match self.guests.provider_of(kind, name) {
+            origin: match self.imports.provider_of(kind, name) {
                 Some(provider) => Origin::Imported(provider),
                 None => generation.map_or(Origin::File, |_| Origin::Api),
             },
@@ -185,12 +185,12 @@ impl Editor {
         })
     }
 
-    fn join_guests(&mut self) {
+    fn join_imports(&mut self) {
         let specs = || self.outline.specs(&self.config, |_, _| Some(&self.file));
-        let from_fleet = self.guests.of(Provider::Fleet).collect();
-        let running = self.guests.join((&self.outline, &self.config), specs);
+        let from_fleet = self.imports.of(Provider::Fleet).collect();
+        let running = self.imports.join((&self.outline, &self.config), specs);
         let old = std::mem::replace(&mut self.running, running);
-        self.keep_drains(Guests::drains(
+        self.keep_drains(Imports::drains(
             [&old, &self.running],
             &from_fleet,
             &self.ledger.drained,
@@ -201,14 +201,14 @@ impl Editor {
         Given {
             config: self.running.clone(),
             drains: self.ledger.drained.clone(),
-            from_fleet: self.guests.of(Provider::Fleet).collect(),
-            foreign: self.guests.foreign.clone(),
+            from_fleet: self.imports.of(Provider::Fleet).collect(),
+            foreign: self.imports.foreign.clone(),
         }
     }
 
     /// Has control run what the editor now holds, and waits until it does.
     fn hand_over(&mut self) -> Result<(), Failure> {
-        self.join_guests();
+        self.join_imports();
         let (reply, replied) = oneshot::channel();
         let request = Request::Configure(self.given(), reply);
         let _ = self.control.blocking_send(request);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use axum::http::StatusCode;
 
-use super::{Editor, Guests};
+use super::{Editor, Imports};
 use crate::api::{Action, Change, Failure, Named, Selector};
 use crate::config::{Config, Document, Kind, Spec};
 use crate::store::{Drains, Ledger};
@@ -80,7 +80,7 @@ impl Editor {
 
     fn read_only(&self, kind: Kind, name: &str) -> Failure {
         let path = self.path.display();
-        let message = match self.guests.provider_of(kind, name) {
+        let message = match self.imports.provider_of(kind, name) {
             Some(provider) => {
                 format!("{kind} {name:?} is imported from {provider}; change it there")
             }
@@ -105,7 +105,7 @@ impl Editor {
             let key = spec.key();
             // A name that comes twice is added the second time, and assembling reports it.
             let action = match places.remove(&key) {
-                None if self.guests.provider_of(key.0, &key.1).is_some() => {
+                None if self.imports.provider_of(key.0, &key.1).is_some() => {
                     return Err(self.read_only(key.0, &key.1));
                 }
                 None => {
@@ -163,7 +163,7 @@ impl Editor {
         let stored = stored.filter(|spec| ledger.objects.contains_key(&spec.key()));
         let stored: Vec<_> = stored.cloned().collect();
         let (outline, config) = self.outline.assemble(specs)?;
-        ledger.drained = Guests::drains([&self.config, &config], &HashSet::new(), &ledger.drained);
+        ledger.drained = Imports::drains([&self.config, &config], &HashSet::new(), &ledger.drained);
         self.save(&ledger.encode(&stored))?;
         drop(stored);
         (self.outline, self.config, self.ledger) = (outline, Arc::new(config), ledger);

@@ -25,9 +25,16 @@ use self::flows::Flows;
 use self::kernel::Kernel;
 use self::layout::Layout;
 use self::table::{Outcome, Table};
-use super::{Output, Snapshot};
+use super::{Kind, Output, Snapshot};
 use crate::clock;
 use crate::config::Config;
+
+pub(super) const KIND: Kind = Kind {
+    name: "nftables",
+    shared: false,
+    configured: |config| config.outputs.nftables.is_some(),
+    make: |_| Box::new(Nftables::new()),
+};
 
 const TABLE: &str = "evpulse";
 const ROUTING_CHECK_INTERVAL: Duration = Duration::from_secs(3);

@@ -9,12 +9,13 @@ use std::sync::Arc;
 use super::writes::drains_in;
 use crate::config::{Config, ConfigErrors, Definition, Document, Kind, Outline, PoolSpec, Spec};
 use crate::imports::{Importer, Provider};
+use crate::run_dir;
 use crate::store::Drains;
 
 /// Of the pools that are left out, this many get a warning each.
 const SHOWN: usize = 5;
 
-pub struct Guests {
+pub struct Imports {
     importer: Importer,
     /// Each provider's pools, in JSON.
     offers: BTreeMap<Provider, Vec<String>>,
@@ -26,7 +27,7 @@ pub struct Guests {
     cache: PathBuf,
 }
 
-impl Guests {
+impl Imports {
     pub fn open(importer: Importer, cache: PathBuf) -> Self {
         let cached = fs::read(&cache)
             .ok()
@@ -57,15 +58,8 @@ impl Guests {
     }
 
     fn save(&self) {
-        let draft = self.cache.with_extension("new");
-        let write = || {
-            fs::write(&draft, serde_json::to_vec(&self.offers)?)?;
-            fs::rename(&draft, &self.cache)
-        };
-        if let Err(error) = write() {
-            let _ = fs::remove_file(&self.cache);
-            let path = self.cache.display();
-            tracing::warn!("cannot write {path}: {error}; a restart will wait for imported pools");
+        if let Err(error) = run_dir::replace(&self.cache, &self.offers) {
+            tracing::warn!("{error:#}; a restart will wait for imported pools");
         }
     }
 
@@ -94,7 +88,7 @@ impl Guests {
         if self.offers.len() < count {
             self.save();
         }
-        let (mut guests, mut causes) = (Vec::new(), Vec::new());
+        let (mut imports, mut causes) = (Vec::new(), Vec::new());
         let seated = std::mem::take(&mut self.admitted);
         self.foreign.clear();
         let tenants: HashSet<_> = own.tenants.iter().map(|it| it.name.as_str()).collect();
@@ -110,16 +104,16 @@ impl Guests {
                     // Two providers may tell of one pool.
                     Ok(Spec::Pool(pool)) if !self.admitted.contains_key(pool.name()) => {
                         self.admitted.insert(pool.name().to_owned(), provider);
-                        guests.push(pool);
+                        imports.push(pool);
                     }
                     Ok(_) => {}
                     Err(errors) => causes.extend(errors.lines()),
                 }
             }
         }
-        let specs = (!guests.is_empty()).then(specs).and_then(Result::ok);
+        let specs = (!imports.is_empty()).then(specs).and_then(Result::ok);
         let (joined, more) = specs
-            .map(|it| outline.admit(it, guests, |name| seated.contains_key(name)))
+            .map(|it| outline.admit(it, imports, |name| seated.contains_key(name)))
             .unwrap_or_default();
         let running = joined.map_or_else(|| own.clone(), Arc::new);
         let names = running.pools[own.pools.len()..]
@@ -191,11 +185,11 @@ mod tests {
         let (outline, own) = config::load_outlined(&path).unwrap();
         let (own, file) = (Arc::new(own), Document::label("file".into()));
         let importer = Importer::default();
-        let mut guests = Guests::open(importer.clone(), folder.path().join("cache"));
+        let mut imports = Imports::open(importer.clone(), folder.path().join("cache"));
         let configs = offers.map(|pools| {
             importer.set(Provider::Ovn, pools);
-            guests.fetch();
-            guests.join((&outline, &own), || outline.specs(&own, |_, _| Some(&file)))
+            imports.fetch();
+            imports.join((&outline, &own), || outline.specs(&own, |_, _| Some(&file)))
         });
         (configs, importer.refusals())
     }
@@ -228,7 +222,7 @@ mod tests {
         let drains = Drains::from([("b1".into(), ["10.0.0.1:80".parse().unwrap()].into())]);
         let stays = |old, new, away: &[&str]| {
             let away = away.iter().map(ToString::to_string).collect();
-            Guests::drains([old, new], &away, &drains) == drains
+            Imports::drains([old, new], &away, &drains) == drains
         };
         assert!(
             stays(&none, &none, &[]) && stays(&none, &with, &[]) && stays(&with, &none, &["b1"])
