@@ -124,11 +124,19 @@ fn a_source_whose_route_is_taken_does_not_fight_and_blames_no_backend() -> Resul
     thief.router().pause(true)?;
     lab.spine_router().pause(false)?;
     daemon.wait_source("conflict", &thief.vtep().to_string())?;
-    wait_owner(&lab, SOURCE_MAC, 1)?;
+    // The BGP table, since FRR's FDB keeps a withdrawn MAC+IP route that it heard after the thief's.
+    let only_the_thiefs = || {
+        let routes = lab.host(2).router().mac_routes()?.into_iter();
+        let routes = routes.filter(|route| route.mac == SOURCE_MAC.to_string());
+        Ok(routes.map(|route| route.vtep).eq([thief.vtep()]))
+    };
+    wait_until("the source's routes to go", PATIENCE, only_the_thiefs)?;
     // That is longer than the longest wait before another try.
-    holds_for("the thief keeps the route", Duration::from_secs(6), || {
-        Ok(lab.host(2).vteps_of(VNI, SOURCE_MAC)? == [thief.vtep()])
-    })?;
+    holds_for(
+        "the thief keeps the route",
+        Duration::from_secs(6),
+        only_the_thiefs,
+    )?;
 
     thief.netns().bridge(&format!("fdb delete {row}"))?;
     thief.router().pause(false)?;
