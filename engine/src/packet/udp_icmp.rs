@@ -69,6 +69,20 @@ pub struct Message {
 }
 
 impl Message {
+    /// What a backend sends back to this probe.
+    #[must_use]
+    pub fn reply(&self, form: Form) -> Self {
+        Self {
+            from_mac: self.to_mac,
+            to_mac: self.from_mac,
+            ends: self.ends.reversed(),
+            from_port: self.to_port,
+            to_port: self.from_port,
+            token: self.token,
+            form,
+        }
+    }
+
     /// The bits that a token may have. A checksum, which may be all that is quoted of the lower
     /// half, cannot tell all ones from all zeros.
     pub const TOKEN_BITS: u32 = !1;

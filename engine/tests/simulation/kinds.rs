@@ -258,7 +258,7 @@ fn a_reply_that_is_wrong_in_one_field_is_rejected_for_that_reason() {
                 world.run(ms(1));
             }
             let (probe, mut host) = (world.network.last_message.unwrap(), 2);
-            let mut reply = crate::network::answer(probe, form);
+            let mut reply = probe.reply(form);
             flaw(&mut reply, &mut host);
             let mut expected = [0; Reject::ALL.len()];
             reject.inspect(|&reason| expected[reason as usize] = 2);

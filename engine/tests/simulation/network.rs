@@ -188,7 +188,7 @@ impl Network {
             }
             other => panic!("the prober sent {other:?}"),
         };
-        let arrival = carried(answer(probe, form).frame(), backend.hosts[0]);
+        let arrival = carried(probe.reply(form).frame(), backend.hosts[0]);
         let delay = Duration::from_micros(20) + backend.delay.mul_f32(self.random.f32());
         self.schedule(self.now + delay, arrival);
     }
@@ -220,18 +220,6 @@ impl Network {
             let delay = Duration::from_micros(20) + delay.mul_f32(self.random.f32());
             self.schedule(self.now + delay, arrival.clone());
         }
-    }
-}
-
-pub fn answer(probe: Message, form: Form) -> Message {
-    Message {
-        from_mac: probe.to_mac,
-        to_mac: probe.from_mac,
-        ends: probe.ends.reversed(),
-        from_port: probe.to_port,
-        to_port: probe.from_port,
-        token: probe.token,
-        form,
     }
 }
 

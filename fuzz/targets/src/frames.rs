@@ -48,17 +48,9 @@ fn replies_to(probe: &[u8]) -> Vec<Frame> {
         let reply = |flags| syn.reply(flags, 1);
         return vec![reply(Flags::SynAck).frame(), reply(Flags::RstAck).frame()];
     }
-    let reply = |(probe, _): (Message, _)| Message {
-        from_mac: probe.to_mac,
-        to_mac: probe.from_mac,
-        ends: probe.ends.reversed(),
-        from_port: probe.to_port,
-        to_port: probe.from_port,
-        token: probe.token,
-        form: match probe.form {
-            Form::Datagram => Form::Unreachable,
-            _ => Form::EchoReply,
-        },
+    let reply = |(probe, _): (Message, _)| match probe.form {
+        Form::Datagram => probe.reply(Form::Unreachable),
+        _ => probe.reply(Form::EchoReply),
     };
     Vec::from_iter(Message::parse(probe).map(|it| reply(it).frame()))
 }
