@@ -7,9 +7,9 @@ const ROWS_PER_TURN: usize = 1024;
 
 /// For a thread that must keep its priority through a long job, as control must.
 #[derive(Default)]
-pub struct Courtesy(usize);
+pub struct YieldEvery(usize);
 
-impl Courtesy {
+impl YieldEvery {
     /// Counts work, and now and then lets whatever waits for this core go first.
     pub fn after(&mut self, rows: usize) {
         self.0 += rows;

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, bail, ensure};
 use evpulse_engine::Time;
-use evpulse_engine::board::Memory;
+use evpulse_engine::health_table::SavedSelection;
 use serde::{Deserialize, Serialize};
 
 use crate::clock;
@@ -28,7 +28,7 @@ pub struct Handover {
     pub epoch: Duration,
     /// The outputs that the daemon wrote, and the selection that they have or are about to get.
     pub outputs: Vec<String>,
-    pub pools: Vec<Memory>,
+    pub pools: Vec<SavedSelection>,
 }
 
 impl Handover {

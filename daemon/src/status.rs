@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 
 use evpulse_engine::{Mac, PoolStatus, Reason, SendMode, State, Vni, Vteps};
+pub use evpulse_engine::{Receive, SourceState};
 use serde::{Deserialize, Serialize};
 
 /// This host's view, at one moment.
@@ -49,27 +50,6 @@ pub struct TenantStatus {
     pub send: SendMode,
     /// What it waits for, or who holds its source.
     pub problem: Option<String>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum SourceState {
-    Waiting,
-    Advertised,
-    Conflict,
-    /// `owner` or `sources` gives the tenant to other hosts.
-    NotOwner,
-    /// No pool uses it.
-    Idle,
-}
-
-/// Where replies from the fabric are taken.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum Receive {
-    XdpNative,
-    XdpGeneric,
-    Port,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -237,7 +217,7 @@ macro_rules! display_as_serialized {
 
 pub(crate) use display_as_serialized;
 
-display_as_serialized!(SourceState, Receive, Serving, FleetReason, Part);
+display_as_serialized!(Serving, FleetReason, Part);
 
 mod vteps {
     use serde::{Deserialize, Deserializer, Serializer};

@@ -6,8 +6,8 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::time::{Duration, Instant};
 
 use criterion::{BenchmarkId, Criterion, criterion_group, criterion_main};
-use evpulse_engine::board::{Board, Fabric, Order, PoolSpec};
-use evpulse_engine::message::{Instance, Plan, Route, Stage, TenantPlan};
+use evpulse_engine::health_table::{Fabric, HealthTable, Order, PoolSpec};
+use evpulse_engine::message::{Instance, ProberCommand, Route, Stage, TenantSettings};
 use evpulse_engine::packet::{Ends, Envelope, Flags, Frame, Outer, Segment};
 use evpulse_engine::prober::{Egress, Prober, Setup, Wire};
 use evpulse_engine::selection::Target;
@@ -90,12 +90,12 @@ fn answer(syn: Segment) -> Frame {
 struct Cost {
     checks: u64,
     prober: Duration,
-    board: Duration,
+    health_table: Duration,
 }
 
 /// Both halves of the engine, checking healthy backends in direct mode once a second.
 struct Rig {
-    board: Board,
+    health_table: HealthTable,
     prober: Prober,
     ring: Ring,
     now: Time,
@@ -110,12 +110,12 @@ impl Rig {
             key: [7; 16],
             epoch: Duration::ZERO,
         };
-        let (mut board, mut prober) = (Board::new(instance), Prober::new(setup, now));
+        let (mut health_table, mut prober) = (HealthTable::new(instance), Prober::new(setup, now));
         let fabric = OneRemoteHost(Vteps::from_iter([REMOTE.into()]));
-        board.set_ready(VNI, true, now);
-        board.configure(pools(monitors), &[], &fabric, now);
+        health_table.set_ready(VNI, true, now);
+        health_table.configure(pools(monitors), &[], &fabric, now);
 
-        let tenant = TenantPlan {
+        let tenant = TenantSettings {
             source: Source {
                 mac: SOURCE_MAC,
                 ipv4: Some(SOURCE_IP),
@@ -136,15 +136,19 @@ impl Rig {
             hops: vec![HOP],
         };
         let mut ring = Ring::default();
-        prober.apply(Plan::Tenant(VNI, Box::new(tenant)), now, &mut ring);
-        prober.apply(Plan::Route(REMOTE.into(), Some(route)), now, &mut ring);
-        for order in board.orders(now) {
-            if let Order::Plan(plan) = order {
+        prober.apply(ProberCommand::Tenant(VNI, Box::new(tenant)), now, &mut ring);
+        prober.apply(
+            ProberCommand::Route(REMOTE.into(), Some(route)),
+            now,
+            &mut ring,
+        );
+        for order in health_table.orders(now) {
+            if let Order::ProberCommand(plan) = order {
                 prober.apply(plan, now, &mut ring);
             }
         }
         let mut rig = Self {
-            board,
+            health_table,
             prober,
             ring,
             now,
@@ -157,7 +161,7 @@ impl Rig {
     /// Makes at least this many checks, and reads their reports.
     fn run(&mut self, checks: u64) -> Cost {
         let mut cost = Cost::default();
-        while cost.checks < checks || cost.board.is_zero() {
+        while cost.checks < checks || cost.health_table.is_zero() {
             self.now = self.now.max(self.prober.next_wake());
             self.turn(&mut cost);
         }
@@ -181,16 +185,16 @@ impl Rig {
         for reply in &replies {
             prober.receive_from_nic(reply, now, now, ring);
         }
-        let bulletin = prober.bulletin(now);
+        let report_batch = prober.report_batch(now);
         cost.prober += start.elapsed();
 
-        if let Some(bulletin) = bulletin {
-            assert_eq!(bulletin.tally.nic_replies, self.probes);
+        if let Some(report_batch) = report_batch {
+            assert_eq!(report_batch.tally.nic_replies, self.probes);
             let start = Instant::now();
-            self.board.read(&bulletin, now);
-            self.board.settle(now);
-            black_box(self.board.transitions());
-            cost.board += start.elapsed();
+            self.health_table.read(&report_batch, now);
+            self.health_table.settle(now);
+            black_box(self.health_table.transitions());
+            cost.health_table += start.elapsed();
         }
     }
 }
@@ -230,7 +234,7 @@ fn checks(criterion: &mut Criterion) {
             });
         };
         measure("probe, reply and reset", |cost| cost.prober);
-        measure("read a report", |cost| cost.board);
+        measure("read a report", |cost| cost.health_table);
     }
 }
 

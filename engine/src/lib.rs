@@ -1,12 +1,12 @@
 //! The decisions of evpulse, with no I/O and no clock: time and frames go in, frames and results
 //! come out.
 //!
-//! The engine has two halves, one for each thread. The [`board::Board`] knows the config and the
+//! The engine has two halves, one for each thread. The [`health_table::HealthTable`] knows the config and the
 //! fabric, and sends the [`prober::Prober`] plans. The prober sends probes and returns reports. The
-//! board decides whether a report still holds, so a prober that stalls cannot keep anything `up`.
+//! health table decides whether a report still holds, so a prober that stalls cannot keep anything `up`.
 
-pub mod board;
 mod health;
+pub mod health_table;
 pub mod message;
 mod model;
 pub mod packet;

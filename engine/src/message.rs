@@ -1,4 +1,4 @@
-//! What the board and the prober tell each other.
+//! What the health table and the prober tell each other.
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
@@ -7,9 +7,9 @@ use std::time::Duration;
 pub use crate::health::Health;
 use crate::{Check, Generation, Hop, Mac, Reason, SendMode, Source, Time, Vni, Vteps};
 
-/// A lane is one monitor's probes over one path. A monitor has one lane, except that in direct mode
+/// A session is one monitor's probes over one path. A monitor has one session, except that in direct mode
 /// it has one for each VTEP of its backend.
-pub type LaneId = u32;
+pub type SessionId = u32;
 
 /// Drawn at random when the daemon starts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,7 +22,7 @@ pub struct Identity {
     pub path: Generation,
 }
 
-/// All that a lane has found so far.
+/// All that a session has found so far.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Outcome {
     pub health: Health,
@@ -71,22 +71,22 @@ impl Outcome {
 }
 
 #[derive(Clone, Debug)]
-pub enum Plan {
+pub enum ProberCommand {
     /// Adds or updates a tenant.
-    Tenant(Vni, Box<TenantPlan>),
-    /// Stops all sending for a tenant. Its lanes wait for it to return.
+    Tenant(Vni, Box<TenantSettings>),
+    /// Stops all sending for a tenant. Its sessions wait for it to return.
     Suspend(Vni),
-    /// Starts a lane, or updates the VTEPs of the one that has this id and identity.
-    Lane(LaneId, LanePlan),
-    Retire(LaneId),
+    /// Starts a session, or updates the VTEPs of the one that has this id and identity.
+    Session(SessionId, SessionSpec),
+    Retire(SessionId),
     /// Sends one ARP request or neighbour solicitation.
     Resolve(Vni, IpAddr),
     /// Asks whether anyone holds the source's addresses.
-    Challenge(Vni),
+    AddressProbe(Vni),
     /// Says how direct mode reaches a VTEP; with `None`, by the kernel's UDP stack.
     Route(IpAddr, Option<Route>),
     /// A fault of this host may have lost probes that are now in flight.
-    Excuse,
+    LocalFault,
     /// The most probes a second.
     Limit(u32),
 }
@@ -101,7 +101,7 @@ pub enum Stage {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct TenantPlan {
+pub struct TenantSettings {
     pub source: Source,
     pub stage: Stage,
     pub send: SendMode,
@@ -122,7 +122,7 @@ pub struct TenantPlan {
 }
 
 #[derive(Clone, Debug)]
-pub struct LanePlan {
+pub struct SessionSpec {
     pub identity: Identity,
     pub vni: Vni,
     pub address: SocketAddr,
@@ -137,12 +137,12 @@ pub struct LanePlan {
     pub within: Duration,
 }
 
-/// What a new lane starts from.
+/// What a new session starts from.
 #[derive(Clone, Copy, Debug)]
 pub enum Seed {
     Fresh(Health),
-    /// The outcome of this lane, retimed.
-    Lane(LaneId),
+    /// The outcome of this session, retimed.
+    Session(SessionId),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -154,7 +154,7 @@ pub struct Route {
 
 /// A batch of news from the prober.
 #[derive(Clone, Debug)]
-pub struct Bulletin {
+pub struct ReportBatch {
     pub instance: Instance,
     /// When it was made, if no due check was overdue then: the heartbeat.
     pub progress: Option<Time>,
@@ -164,17 +164,17 @@ pub struct Bulletin {
     pub tally: Tally,
 }
 
-/// A lane's whole state, so that a later report makes up for one that could not be sent.
+/// A session's whole state, so that a later report makes up for one that could not be sent.
 #[derive(Clone, Copy, Debug)]
 pub struct Report {
-    pub lane: LaneId,
+    pub session: SessionId,
     pub identity: Identity,
     pub outcome: Outcome,
 }
 
 /// ARP or neighbour discovery says that this MAC has this address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Hearsay {
+pub struct NeighbourAdvert {
     pub vni: Vni,
     pub ip: IpAddr,
     pub mac: Mac,
@@ -184,9 +184,9 @@ pub struct Hearsay {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Notice {
-    Heard(Hearsay),
+    Heard(NeighbourAdvert),
     /// This MAC claims one of the source's addresses, or with `None` spoke from the source's MAC.
-    Rival(Vni, Option<IpAddr>, Mac),
+    AddressConflict(Vni, Option<IpAddr>, Mac),
     /// A reply from the fabric got round the filter: a NIC or a queue is not covered.
     Bypassed,
 }

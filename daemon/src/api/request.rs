@@ -119,7 +119,7 @@ pub struct ProbeQuery {
     pub backend: SocketAddr,
     /// By default TCP.
     #[serde(rename = "type")]
-    pub kind: Option<evpulse_engine::CheckKind>,
+    pub kind: Option<evpulse_engine::CheckType>,
     pub count: Option<std::num::NonZeroU32>,
     pub interval_ms: Option<u64>,
     pub timeout_ms: Option<u64>,

@@ -7,7 +7,7 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{anyhow, bail, ensure};
-use evpulse_engine::{CheckKind, Mac, Reason, Vni};
+use evpulse_engine::{CheckType, Mac, Reason, Vni};
 use serde_json::json;
 use tokio::sync::{mpsc, oneshot};
 
@@ -79,17 +79,17 @@ impl Args {
         let (kind, backend) = match (self.icmp, self.backend) {
             (Some(ip), _) => {
                 let backend = parse_endpoint(&SocketAddr::new(ip, ECHO_PORT).to_string());
-                (CheckKind::Icmp, backend.map_err(anyhow::Error::msg)?)
+                (CheckType::Icmp, backend.map_err(anyhow::Error::msg)?)
             }
-            (None, Some(backend)) if self.udp => (CheckKind::Udp, backend),
-            (None, Some(backend)) => (CheckKind::Tcp, backend),
+            (None, Some(backend)) if self.udp => (CheckType::Udp, backend),
+            (None, Some(backend)) => (CheckType::Tcp, backend),
             (None, None) => bail!("give ADDRESS:PORT, or --icmp ADDRESS"),
         };
         let query = ProbeQuery {
             vni: self.vni,
             backend,
             // A daemon that knows only TCP refuses the parameter.
-            kind: Some(kind).filter(|&kind| kind != CheckKind::Tcp),
+            kind: Some(kind).filter(|&kind| kind != CheckType::Tcp),
             count: Some(self.count),
             interval_ms: Some(millis(self.interval)),
             timeout_ms: self.timeout.map(millis),

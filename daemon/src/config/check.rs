@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use evpulse_engine::{Check, CheckKind};
+use evpulse_engine::{Check, CheckKind, CheckType};
 use serde::Serializer;
 use serde::ser::SerializeMap;
 
@@ -12,16 +12,16 @@ use super::limits::MAX_MAX_AGE;
 use super::table::Table;
 use super::value;
 
-const TYPES: &[(&str, Option<CheckKind>)] = &[
-    ("tcp", Some(CheckKind::Tcp)),
-    ("udp", Some(CheckKind::Udp)),
-    ("icmp", Some(CheckKind::Icmp)),
+const TYPES: &[(&str, Option<CheckType>)] = &[
+    ("tcp", Some(CheckType::Tcp)),
+    ("udp", Some(CheckType::Udp)),
+    ("icmp", Some(CheckType::Icmp)),
     ("none", None),
 ];
 const SHORTEST_WAIT: Duration = Duration::from_millis(1);
 
 /// `None` for `type = "none"`. Without a type, it is of the kind `usual`.
-pub(super) fn read(table: &mut Table<'_>, usual: CheckKind) -> Option<Check> {
+pub(super) fn read(table: &mut Table<'_>, usual: CheckType) -> Option<Check> {
     let kind = table
         .get("type", value::keyword(TYPES))
         .unwrap_or(Some(usual));
@@ -63,16 +63,19 @@ pub(super) fn read(table: &mut Table<'_>, usual: CheckKind) -> Option<Check> {
     let rise = table.get("rise", value::integer(1..=u8::MAX));
     let fall = table.get("fall", value::integer(1..=u8::MAX));
     let echo = table.get("echo", |value| match kind {
-        Some(CheckKind::Tcp | CheckKind::Icmp) => {
+        Some(CheckType::Tcp | CheckType::Icmp) => {
             Err(Fault::new("only a UDP check has this key")
                 .help("remove it, or set type = \"udp\""))
         }
-        Some(CheckKind::Udp) | None => value::flag(value),
+        Some(CheckType::Udp) | None => value::flag(value),
     });
+    let kind = match (kind?, echo) {
+        (CheckType::Udp, Some(echo)) => CheckKind::Udp { echo },
+        (check_type, _) => check_type.into(),
+    };
     Some(Check {
-        kind: kind?,
+        kind,
         port,
-        echo: echo.unwrap_or(default.echo),
         interval,
         timeout,
         retry,
@@ -83,7 +86,7 @@ pub(super) fn read(table: &mut Table<'_>, usual: CheckKind) -> Option<Check> {
 }
 
 pub(super) fn serialize<S: Serializer>(check: &Option<Check>, out: S) -> Result<S::Ok, S::Error> {
-    let kind = check.map(|check| check.kind);
+    let kind = check.map(|check| check.kind.check_type());
     let word = TYPES.iter().find(|it| it.1 == kind).map(|it| it.0);
     let mut map = out.serialize_map(None)?;
     map.serialize_entry("type", &word)?;
@@ -91,8 +94,9 @@ pub(super) fn serialize<S: Serializer>(check: &Option<Check>, out: S) -> Result<
         if let Some(port) = check.port {
             map.serialize_entry("port", &port)?;
         }
-        if check.kind == CheckKind::Udp {
-            map.serialize_entry("echo", &check.echo)?;
+        match check.kind {
+            CheckKind::Udp { echo } => map.serialize_entry("echo", &echo)?,
+            CheckKind::Tcp | CheckKind::Icmp => {}
         }
         map.serialize_entry("interval", &spell(check.interval))?;
         map.serialize_entry("timeout", &spell(check.timeout))?;

@@ -21,8 +21,6 @@ pub const MAX_NAME_BYTES: usize = 255;
 pub const MAX_SOCKET_BYTES: usize = 107;
 /// The highest weight that HAProxy and Octavia can express.
 pub const MAX_WEIGHT: u16 = 256;
-/// Probes a second.
-pub const DEFAULT_MAX_RATE: u32 = 500_000;
 pub const MAX_RESTART_GRACE: Duration = Duration::from_secs(3600);
 pub const MAX_MAX_AGE: Duration = Duration::from_secs(24 * 3600);
 /// Problems beyond these are only counted.

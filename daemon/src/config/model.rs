@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use evpulse_engine::{Check, Mac, Policy, SendMode, Source, Vni};
+pub use evpulse_engine::{DataplaneSettings, XdpMode};
 use serde::Serialize;
 
 use super::{Fleet, Outputs, Ovn};
@@ -16,7 +17,7 @@ pub struct Config {
     /// This host's name, which `owner` and `sources` refer to.
     pub name: String,
     pub restart_grace: Duration,
-    pub dataplane: Dataplane,
+    pub dataplane: DataplaneSettings,
     pub http: Http,
     pub tenants: Vec<Tenant>,
     pub pools: Vec<Pool>,
@@ -31,34 +32,6 @@ impl Config {
         let probes = self.tenants.iter().any(|tenant| tenant.source.is_some());
         self.fleet.is_some() && !probes && self.outputs.nftables.is_none()
     }
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize)]
-pub struct Dataplane {
-    /// The NICs that face the fabric; when empty they are found from the routes to the VTEPs.
-    pub interfaces: Vec<String>,
-    pub xdp_mode: XdpMode,
-    pub zero_copy: bool,
-    /// The most probes a second that this host sends.
-    pub max_rate: u32,
-}
-
-impl Dataplane {
-    /// Whether going from this to `other` takes a new filter.
-    pub fn differs_in_filter(&self, other: &Self) -> bool {
-        (&self.interfaces, self.xdp_mode, self.zero_copy)
-            != (&other.interfaces, other.xdp_mode, other.zero_copy)
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum XdpMode {
-    /// Native where the NIC can, and otherwise off.
-    Auto,
-    Native,
-    Generic,
-    Off,
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use evpulse_engine::{Check, CheckKind, Policy};
+use evpulse_engine::{Check, CheckType, Policy};
 use serde::Serialize;
 
 use super::document::{Document, Span};
@@ -68,16 +68,16 @@ impl PoolSpec {
         // Each of the protocol and the check's type is the default of the other.
         let protocol = table.get("protocol", value::keyword(PROTOCOLS));
         let kind = match protocol {
-            Some(Protocol::Udp) => CheckKind::Udp,
-            Some(Protocol::Tcp) | None => CheckKind::Tcp,
+            Some(Protocol::Udp) => CheckType::Udp,
+            Some(Protocol::Tcp) | None => CheckType::Tcp,
         };
         let check = table.table("check", |table| Some(check::read(table, kind)));
         let check = check.unwrap_or(Some(Check {
-            kind,
+            kind: kind.into(),
             ..Check::default()
         }));
-        let protocol = protocol.unwrap_or(match check.map(|check| check.kind) {
-            Some(CheckKind::Udp) => Protocol::Udp,
+        let protocol = protocol.unwrap_or(match check.map(|check| check.kind.check_type()) {
+            Some(CheckType::Udp) => Protocol::Udp,
             _ => Protocol::Tcp,
         });
         let labels = read_labels(table);

@@ -6,8 +6,8 @@ use std::time::Duration;
 use serde::Serialize;
 
 use super::error::{Fault, quoted};
-use super::limits::{DEFAULT_MAX_RATE, MAX_RESTART_GRACE};
-use super::model::{Dataplane, Http, XdpMode};
+use super::limits::MAX_RESTART_GRACE;
+use super::model::{DataplaneSettings, Http, XdpMode};
 use super::table::Table;
 use super::{Fleet, Outputs, Ovn, duration, fleet, outputs, ovn, value};
 
@@ -26,7 +26,7 @@ pub(super) struct Settings {
     pub name: String,
     #[serde(with = "duration")]
     pub restart_grace: Duration,
-    pub dataplane: Dataplane,
+    pub dataplane: DataplaneSettings,
     pub http: Http,
     pub output: Outputs,
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -70,19 +70,8 @@ fn hostname() -> String {
     system.nodename().to_string_lossy().into_owned()
 }
 
-impl Default for Dataplane {
-    fn default() -> Self {
-        Self {
-            interfaces: Vec::new(),
-            xdp_mode: XdpMode::Auto,
-            zero_copy: false,
-            max_rate: DEFAULT_MAX_RATE,
-        }
-    }
-}
-
-fn read_dataplane(table: &mut Table<'_>) -> Option<Dataplane> {
-    let default = Dataplane::default();
+fn read_dataplane(table: &mut Table<'_>) -> Option<DataplaneSettings> {
+    let default = DataplaneSettings::default();
     let interfaces = table.set("interfaces", value::interface);
     let xdp_mode = table.get("xdp_mode", value::keyword(XDP_MODES));
     let zero_copy = table.get("zero_copy", |value| match (value::flag(value)?, xdp_mode) {
@@ -92,7 +81,7 @@ fn read_dataplane(table: &mut Table<'_>) -> Option<Dataplane> {
         (flag, _) => Ok(flag),
     });
     let max_rate = table.get("max_rate", value::integer(1..=u32::MAX));
-    Some(Dataplane {
+    Some(DataplaneSettings {
         interfaces: interfaces.into_iter().map(|name| name.value).collect(),
         xdp_mode: xdp_mode.unwrap_or(default.xdp_mode),
         zero_copy: zero_copy.unwrap_or(default.zero_copy),

@@ -1,8 +1,8 @@
-//! What a config asks of the board and of the sources.
+//! What a config asks of the health table and of the sources.
 
 use std::collections::BTreeMap;
 
-use evpulse_engine::board::PoolSpec;
+use evpulse_engine::health_table::PoolSpec;
 use evpulse_engine::selection::Target;
 use evpulse_engine::{SendMode, Source, Vni};
 

@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use evpulse_engine::board::BackendView;
+use evpulse_engine::health_table::BackendView;
 use evpulse_engine::{Check, CheckKind, Reason, State, Time};
 use evpulse_netlink::port_name;
 
@@ -263,15 +263,15 @@ fn probes(it: &Subject<'_>, check: Check) -> Finding {
         (CheckKind::Tcp, 0, None) => format!("port {port} passed"),
         (CheckKind::Tcp, _, Some(_)) => format!("port {port} refused, so nothing listens there"),
         (CheckKind::Tcp, _, None) => format!("port {port} did not answer in {timeout:?}"),
-        (CheckKind::Udp, 0, Some(rtt)) => {
+        (CheckKind::Udp { .. }, 0, Some(rtt)) => {
             format!("UDP port {port} did not refuse, and its host answered an echo in {rtt} us")
         }
-        (CheckKind::Udp, 0, None) => format!("UDP port {port} did not refuse"),
-        (CheckKind::Udp, _, Some(_)) => {
+        (CheckKind::Udp { .. }, 0, None) => format!("UDP port {port} did not refuse"),
+        (CheckKind::Udp { .. }, _, Some(_)) => {
             format!("UDP port {port} was unreachable, so nothing listens there")
         }
         (CheckKind::Icmp, _, Some(rtt)) => format!("it answered an echo in {rtt} us"),
-        (CheckKind::Udp | CheckKind::Icmp, _, None) => {
+        (CheckKind::Udp { .. } | CheckKind::Icmp, _, None) => {
             format!("it answered no echo in {timeout:?}")
         }
     };
@@ -284,7 +284,7 @@ fn probes(it: &Subject<'_>, check: Check) -> Finding {
         _ => format!("; {failures} failed in a row, of {} to go down", check.fall),
     };
     let remedy = match view.reason {
-        Reason::Timeout if failures > 0 && check.kind == CheckKind::Udp => {
+        Reason::Timeout if failures > 0 && matches!(check.kind, CheckKind::Udp { .. }) => {
             "; if its firewall drops echo requests, let them in or set echo = false in the check"
         }
         Reason::Timeout if failures > 0 => {

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
-use evpulse_engine::board::BackendView;
+use evpulse_engine::health_table::BackendView;
 use evpulse_engine::{Mac, PoolStatus, Reason, Time, Vteps};
 use tokio::sync::broadcast;
 
@@ -42,7 +42,7 @@ impl Feed {
 }
 
 struct Told {
-    /// [`evpulse_engine::board::Board::reviewed`] at the last look; `None` calls for another.
+    /// [`evpulse_engine::health_table::HealthTable::reviewed`] at the last look; `None` calls for another.
     reviewed: Option<u32>,
     standing: (PoolStatus, Serving),
     backends: Vec<Standing>,
@@ -127,7 +127,7 @@ impl Control {
             self.relist(feed, &mut news, now);
         }
         for (place, told) in feed.pools.iter_mut().enumerate() {
-            let reviewed = self.board.reviewed(place);
+            let reviewed = self.health_table.reviewed(place);
             if std::mem::replace(&mut told.reviewed, reviewed) != reviewed {
                 self.compare_pool(place, told, &mut news, now);
             }
@@ -180,16 +180,16 @@ impl Control {
     }
 
     fn told(&self, place: usize, now: Time) -> Option<Told> {
-        let view = self.board.pool(place, now)?;
+        let view = self.health_table.pool(place, now)?;
         Some(Told {
-            reviewed: self.board.reviewed(place),
+            reviewed: self.health_table.reviewed(place),
             standing: (view.status, serving(view.serving)),
             backends: view.backends.iter().map(Standing::of).collect(),
         })
     }
 
     fn compare_pool(&self, place: usize, told: &mut Told, news: &mut Vec<News>, now: Time) {
-        let Some(view) = self.board.pool(place, now) else {
+        let Some(view) = self.health_table.pool(place, now) else {
             return;
         };
         let name = || self.config.pools[place].name.clone();

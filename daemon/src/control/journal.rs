@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use evpulse_engine::board::Transition;
+use evpulse_engine::health_table::Transition;
 use evpulse_engine::{State, Time};
 
 use crate::config::Config;

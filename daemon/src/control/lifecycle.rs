@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, bail, ensure};
-use evpulse_engine::board::Board;
+use evpulse_engine::health_table::HealthTable;
 use evpulse_engine::message::{Instance, Tally};
 use evpulse_engine::prober::Setup;
 use evpulse_netlink::{Fabric, port_name};
@@ -173,7 +173,7 @@ impl Control {
             handover,
             handover_error: None,
             fabric: Fabric::open(&run_dir.owner()).await?,
-            board: Board::new(instance),
+            health_table: HealthTable::new(instance),
             sources: Sources::default(),
             uplinks: Uplinks::new(&config.dataplane, evpulse_ebpf::pin_dir(&run_dir.owner())),
             probe: Probe::start(setup)?,
@@ -196,7 +196,7 @@ impl Control {
         tracing::info!(
             version = env!("CARGO_PKG_VERSION"),
             host = control.config.name,
-            monitors = control.board.monitor_count(),
+            monitors = control.health_table.monitor_count(),
             "started"
         );
         Ok(control)
@@ -205,10 +205,10 @@ impl Control {
     /// Undoes the start, backwards: outputs, probes, advertisements, filter, ports.
     async fn stop(mut self, retain: bool) -> anyhow::Result<()> {
         tracing::info!(retain, "stopping");
-        self.read_bulletins();
+        self.read_report_batches();
         let grace = retain.then_some(self.config.restart_grace);
         self.stand_down(retain);
-        self.board.hand_over(grace, clock::now());
+        self.health_table.hand_over(grace, clock::now());
         self.publish();
         if self.publisher.is_empty() {
             self.leave_handover();

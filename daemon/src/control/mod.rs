@@ -1,9 +1,9 @@
-//! The control thread: it owns the board, and connects it to the kernel, the probe thread, the
+//! The control thread: it owns the health table, and connects it to the kernel, the probe thread, the
 //! outputs and the API.
 //!
 //! ```text
 //! netlink events --+                      +--> filter entries, then plans --> probe thread
-//! bulletins -------+--> board --> orders -+
+//! report batches -------+--> health table --> orders -+
 //! editor, API -----+      \--> selection --> handover file, then outputs
 //!                  \--> uplinks, sources: one slow step in each turn of the loop
 //! ```
@@ -29,8 +29,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use evpulse_engine::board::{self, Board, Order};
-use evpulse_engine::message::{Instance, Notice, Plan, Tally};
+use evpulse_engine::health_table::{self, HealthTable, Order};
+use evpulse_engine::message::{Instance, Notice, ProberCommand, Tally};
 use evpulse_engine::{Location, Mac, Time, Vni};
 use evpulse_netlink::{Change, Fabric, View};
 use tokio::sync::mpsc;
@@ -83,7 +83,7 @@ struct Control {
     handover_error: Option<String>,
 
     fabric: Fabric,
-    board: Board,
+    health_table: HealthTable,
     sources: Sources,
     uplinks: Uplinks,
     probe: Probe,
@@ -105,10 +105,10 @@ struct Control {
     tally: Tally,
 }
 
-/// The kernel's tables, as the board asks for them.
+/// The kernel's tables, as the health table asks for them.
 struct Tables<'a>(&'a View);
 
-impl board::Fabric for Tables<'_> {
+impl health_table::Fabric for Tables<'_> {
     fn neighbour(&self, vni: Vni, ip: IpAddr) -> Option<Mac> {
         self.0.neighbour(vni, ip)
     }
@@ -147,13 +147,13 @@ impl Control {
                 () = fleet::news(&mut self.member) => {}
                 () = sleep_until(wake) => {}
             }
-            self.read_bulletins();
+            self.read_report_batches();
         }
     }
 
     fn next_wake(&self) -> Option<Time> {
         let wakes = [
-            self.board.next_wake(),
+            self.health_table.next_wake(),
             self.sources.next_wake(),
             self.uplinks.next_wake(),
             self.journal.next_wake(),
@@ -182,20 +182,21 @@ impl Control {
         let config = self.pings.added_to(&self.config);
         let wanted = desired::sources(&config);
         self.fabric.watch(wanted.keys().copied());
-        self.probe.plan(Plan::Limit(config.dataplane.max_rate));
+        self.probe
+            .command(ProberCommand::Limit(config.dataplane.max_rate));
         self.uplinks
             .configure(&config.dataplane, &wanted, &mut self.probe);
         self.sources.configure(wanted, self.fabric.view());
-        // Only a start has any: within one run, the board remembers for itself.
+        // Only a start has any: within one run, the health table remembers for itself.
         let memories = std::mem::take(&mut self.handover.pools);
         let tables = Tables(self.fabric.view());
-        self.board.configure(
+        self.health_table.configure(
             desired::pools(&config, &self.given.drains),
             &memories,
             &tables,
             now,
         );
-        self.uplinks.reserve(self.board.monitor_count());
+        self.uplinks.reserve(self.health_table.monitor_count());
         if let Err(error) = self.publisher.configure(&config, inherited, &memories) {
             tracing::error!("{error:#}");
         }
@@ -222,48 +223,50 @@ impl Control {
             self.uplinks.notice(&change);
             match change {
                 Change::Segment(vni) => {
-                    self.board.tenant_changed(vni, &tables, now);
+                    self.health_table.tenant_changed(vni, &tables, now);
                 }
-                Change::Neighbour(vni, ip) => self.board.neighbour_changed(vni, ip, &tables, now),
-                Change::Mac(vni, mac) => self.board.mac_changed(vni, mac, &tables, now),
-                Change::Lost => self.board.suspect(),
-                Change::Resynced => self.board.resynced(&tables, now),
+                Change::Neighbour(vni, ip) => {
+                    self.health_table.neighbour_changed(vni, ip, &tables, now)
+                }
+                Change::Mac(vni, mac) => self.health_table.mac_changed(vni, mac, &tables, now),
+                Change::Lost => self.health_table.suspect(),
+                Change::Resynced => self.health_table.resynced(&tables, now),
                 Change::Vteps(_) | Change::Underlay => {}
             }
         }
     }
 
-    fn read_bulletins(&mut self) {
-        while let Some(bulletin) = self.probe.bulletin() {
+    fn read_report_batches(&mut self) {
+        while let Some(report_batch) = self.probe.report_batch() {
             let now = clock::now();
-            self.board.read(&bulletin, now);
-            if let Some(progress) = bulletin.progress {
+            self.health_table.read(&report_batch, now);
+            if let Some(progress) = report_batch.progress {
                 self.progress = progress;
                 self.watchdog.feed(progress);
             }
-            self.meter.time(&bulletin.reports);
-            self.rejections.record(&bulletin.rejections);
-            self.tally = bulletin.tally;
-            for notice in bulletin.notices {
+            self.meter.time(&report_batch.reports);
+            self.rejections.record(&report_batch.rejections);
+            self.tally = report_batch.tally;
+            for notice in report_batch.notices {
                 match notice {
                     Notice::Heard(news) => {
                         let tables = Tables(self.fabric.view());
-                        self.board.heard(news, &tables, now);
+                        self.health_table.heard(news, &tables, now);
                     }
-                    Notice::Rival(vni, ip, mac) => self.sources.rival(vni, ip, mac),
+                    Notice::AddressConflict(vni, ip, mac) => self.sources.rival(vni, ip, mac),
                     Notice::Bypassed => self.uplinks.bypassed(),
                 }
             }
         }
     }
 
-    /// Lets the board act on what it has been told, and passes on the outcome.
+    /// Lets the health table act on what it has been told, and passes on the outcome.
     fn settle(&mut self) {
         let now = clock::now();
-        if self.board.settle(now) {
+        if self.health_table.settle(now) {
             self.publish();
         }
-        let orders = self.board.orders(now);
+        let orders = self.health_table.orders(now);
         if orders.len() > MANY_ORDERS {
             self.tidy_at = Some(now + TIDY_AFTER);
         }
@@ -271,7 +274,7 @@ impl Control {
             self.carry_out(order);
         }
         self.probe.flush();
-        let mut transitions = self.board.transitions();
+        let mut transitions = self.health_table.transitions();
         transitions.retain(|transition| !self.pings.own(&transition.check));
         self.meter.count(&transitions);
         self.journal.record(transitions, &self.config, now);
@@ -279,22 +282,24 @@ impl Control {
 
     fn carry_out(&mut self, order: Order) {
         let failure = match &order {
-            Order::Plan(Plan::Lane(_, lane)) => {
-                let admitted = self.uplinks.admit(lane.vni, lane.address, lane.mac);
-                admitted.err().map(|error| (lane.vni, error))
+            Order::ProberCommand(ProberCommand::Session(_, session)) => {
+                let admitted = self
+                    .uplinks
+                    .admit(session.vni, session.address, session.mac);
+                admitted.err().map(|error| (session.vni, error))
             }
             &Order::Forget(vni, address) => {
                 let forgotten = self.uplinks.forget(vni, address);
                 forgotten.err().map(|error| (vni, error))
             }
-            Order::Plan(_) => None,
+            Order::ProberCommand(_) => None,
         };
         if let Some((vni, error)) = failure {
             let (sources, mut parts) = self.parts();
             sources.fail(vni, &error, &mut parts);
         }
-        if let Order::Plan(plan) = order {
-            self.probe.plan(plan);
+        if let Order::ProberCommand(plan) = order {
+            self.probe.command(plan);
         }
     }
 
@@ -303,13 +308,13 @@ impl Control {
             return;
         }
         // The file comes first: after a crash, it must not select what an output has dropped.
-        self.handover.pools = self.board.memories();
+        self.handover.pools = self.health_table.memories();
         // The pools of pings come last.
         let configured = self.config.pools.len();
         self.handover.pools.truncate(configured);
         self.leave_handover();
         self.handover.pools = Vec::new();
-        let mut pools = self.board.selections();
+        let mut pools = self.health_table.selections();
         pools.truncate(configured);
         let snapshot = self.local_snapshot(&pools).unwrap_or_else(|| Snapshot {
             config: self.config.clone(),
@@ -349,7 +354,7 @@ impl Control {
     fn parts(&mut self) -> (&mut Sources, Parts<'_>) {
         let parts = Parts {
             fabric: &mut self.fabric,
-            board: &mut self.board,
+            health_table: &mut self.health_table,
             uplinks: &mut self.uplinks,
             probe: &mut self.probe,
         };

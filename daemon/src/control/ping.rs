@@ -1,4 +1,4 @@
-//! `evpulse probe`: a ping is a pool of one backend that the board checks like any other, and that
+//! `evpulse probe`: a ping is a pool of one backend that the health table checks like any other, and that
 //! no output, status or log is told of.
 
 use std::net::SocketAddr;
@@ -27,7 +27,7 @@ pub struct Ping {
     pool: Pool,
     check: Check,
     count: u64,
-    /// The board's count of checks at the last result.
+    /// The health table's count of checks at the last result.
     checks: u64,
     results: u64,
     overdue: Time,
@@ -96,7 +96,7 @@ fn check_for(query: ProbeQuery, number: u32) -> Result<Check, Failure> {
     }
     let usual = Check::tcp(Duration::from_millis(interval));
     Ok(Check {
-        kind: query.kind.unwrap_or(usual.kind),
+        kind: query.kind.map_or(usual.kind, Into::into),
         timeout: Duration::from_millis(timeout),
         // Each result is then the verdict.
         rise: 1,
@@ -165,7 +165,8 @@ impl Control {
 
     /// Whether the ping goes on.
     fn tend(&self, ping: &mut Ping, place: usize, now: Time) -> bool {
-        let Some(view) = (self.board.pool(place, now)).and_then(|mut it| it.backends.pop()) else {
+        let Some(view) = (self.health_table.pool(place, now)).and_then(|mut it| it.backends.pop())
+        else {
             return false;
         };
         let subject = Subject {

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use axum::http::StatusCode;
-use evpulse_engine::board::{BackendView, PoolView};
+use evpulse_engine::health_table::{BackendView, PoolView};
 use evpulse_engine::message::{self, Reject};
 use evpulse_engine::{Policy, Time, selection};
 
@@ -12,7 +12,7 @@ use crate::api::{Failure, Health, Request, StatusQuery, pools_named};
 use crate::clock;
 use crate::config::Tenant;
 use crate::metrics::{Census, Detail, Readings};
-use crate::priority::Courtesy;
+use crate::priority::YieldEvery;
 use crate::status::{
     BackendStatus, Lag, OutputStatus, PathStatus, PoolReport, Replies, Serving, SourceState,
     Status, TenantStatus,
@@ -23,7 +23,7 @@ const STALLED: Duration = Duration::from_secs(3);
 
 impl Control {
     pub(super) fn answer(&mut self, request: Request) {
-        self.read_bulletins();
+        self.read_report_batches();
         self.settle();
         let now = clock::now();
         // A client that has gone needs no answer.
@@ -66,12 +66,12 @@ impl Control {
         };
         let filtered = query.state.is_some() || query.backend.is_some();
         let mut room = query.limit.map_or(usize::MAX, usize::from);
-        let mut courtesy = Courtesy::default();
+        let mut yield_every = YieldEvery::default();
         for place in places.into_iter().filter(|&place| place >= first) {
             let Some(mut pool) = self.pool(place, now) else {
                 continue;
             };
-            courtesy.after(pool.backends.len());
+            yield_every.after(pool.backends.len());
             let all = std::mem::take(&mut pool.backends).into_iter().enumerate();
             let mut wanted = all.filter(|(index, it)| {
                 (place, *index) >= (first, skipped)
@@ -107,12 +107,12 @@ impl Control {
     fn readings(&mut self, detail: Detail, now: Time) -> Readings {
         let mut status = self.overview(now);
         let mut pools = Vec::new();
-        let mut courtesy = Courtesy::default();
+        let mut yield_every = YieldEvery::default();
         for place in 0..self.config.pools.len() {
             let Some(mut view) = self.pool_view(place, now) else {
                 continue;
             };
-            courtesy.after(view.backends.len());
+            yield_every.after(view.backends.len());
             pools.push(Census::of(&view.backends));
             if detail != Detail::Backend {
                 view.backends = Vec::new();
@@ -124,7 +124,7 @@ impl Control {
             status,
             pools,
             health: self.health(now),
-            monitors: self.board.monitor_count(),
+            monitors: self.health_table.monitor_count(),
             reload_refused: self.refusal.is_some(),
             output_lags: outputs.map(|(_, condition)| condition.lag).collect(),
             tally: self.tally,

@@ -7,8 +7,8 @@
 use std::time::Duration;
 
 use evpulse_ebpf::Tap;
-use evpulse_engine::board::Board;
-use evpulse_engine::message::{self, Plan, TenantPlan};
+use evpulse_engine::health_table::HealthTable;
+use evpulse_engine::message::{self, ProberCommand, TenantSettings};
 use evpulse_engine::{self as engine, SendMode, Time, Vni, Vteps};
 use evpulse_netlink::{self as netlink, Fabric, Segment, SegmentError, port_name};
 
@@ -51,7 +51,7 @@ impl Wanted {
 /// What a source acts on.
 pub struct Parts<'a> {
     pub fabric: &'a mut Fabric,
-    pub board: &'a mut Board,
+    pub health_table: &'a mut HealthTable,
     pub uplinks: &'a mut Uplinks,
     pub probe: &'a mut Probe,
 }
@@ -89,7 +89,7 @@ pub struct Source {
     port: Option<Port>,
     has_had_port: bool,
     /// What the prober was last told.
-    plan: Option<TenantPlan>,
+    plan: Option<TenantSettings>,
     rival: Option<String>,
     problem: Option<Problem>,
     wake: Option<Time>,
@@ -189,7 +189,7 @@ impl Source {
         if suspect {
             if let Some(plan) = self.plan.clone() {
                 self.tell(
-                    TenantPlan {
+                    TenantSettings {
                         impaired: true,
                         ..plan
                     },
@@ -278,7 +278,7 @@ impl Source {
             let (asked, until) = (asked + 1, now + wait);
             (self.stage, self.wake) = (Stage::Asking { asked, until }, Some(until));
             self.tell_stage(wanted, &segment, parts);
-            parts.probe.plan(Plan::Challenge(vni));
+            parts.probe.command(ProberCommand::AddressProbe(vni));
         } else {
             self.advertise(wanted, &segment, port, in_place, parts)
                 .await?;
@@ -376,7 +376,7 @@ impl Source {
         self.stage = Stage::Advertised { spread_by };
         (self.problem, self.backoff) = Default::default();
         self.tell_stage(wanted, segment, parts);
-        parts.board.set_ready(self.vni, true, now);
+        parts.health_table.set_ready(self.vni, true, now);
         let receive = parts.uplinks.summary().receive;
         tracing::info!(tenant = wanted.tenant, vni = %self.vni, adopted, %receive, "source advertised");
         Ok(())
@@ -389,13 +389,13 @@ impl Source {
         parts: &mut Parts<'_>,
     ) -> anyhow::Result<()> {
         let udp_port = wanted.udp_port.unwrap_or(segment.udp_port);
-        let backends = || parts.board.backends(self.vni).collect();
+        let backends = || parts.health_table.backends(self.vni).collect();
         parts.uplinks.enter(self.vni, udp_port, wanted, backends)
     }
 
     fn tell_stage(&mut self, wanted: &Wanted, segment: &Segment, parts: &mut Parts<'_>) {
         let (view, uplinks) = (parts.fabric.view(), parts.uplinks.summary());
-        let plan = TenantPlan {
+        let plan = TenantSettings {
             source: wanted.source,
             stage: match self.stage {
                 Stage::Advertised { spread_by } => message::Stage::Probing { spread_by },
@@ -416,21 +416,23 @@ impl Source {
         self.tell(plan, parts);
     }
 
-    fn tell(&mut self, plan: TenantPlan, parts: &mut Parts<'_>) {
+    fn tell(&mut self, plan: TenantSettings, parts: &mut Parts<'_>) {
         if self.plan.as_ref() != Some(&plan) {
             self.plan = Some(plan.clone());
-            parts.probe.plan(Plan::Tenant(self.vni, Box::new(plan)));
+            parts
+                .probe
+                .command(ProberCommand::Tenant(self.vni, Box::new(plan)));
         }
     }
 
     /// Stops probing and answering, and lets the source's traffic past the filter again.
     pub fn stand_down(&mut self, parts: &mut Parts<'_>) {
         self.stage = Stage::Down;
-        parts.board.set_ready(self.vni, false, clock::now());
+        parts.health_table.set_ready(self.vni, false, clock::now());
         if self.plan.take().is_some() {
-            parts.probe.plan(Plan::Suspend(self.vni));
+            parts.probe.command(ProberCommand::Suspend(self.vni));
         }
-        let backends = || parts.board.backends(self.vni).collect();
+        let backends = || parts.health_table.backends(self.vni).collect();
         if let Err(error) = parts.uplinks.remove_source(self.vni, backends) {
             tracing::error!(vni = %self.vni, "{error:#}");
         }
@@ -449,7 +451,7 @@ impl Source {
     async fn remove(&mut self, parts: &mut Parts<'_>) -> anyhow::Result<()> {
         if self.plan.take().is_some() {
             // The last RSTs need the port.
-            parts.probe.plan(Plan::Suspend(self.vni));
+            parts.probe.command(ProberCommand::Suspend(self.vni));
             parts.probe.ask(Command::Sync).await;
         }
         parts.fabric.kernel().withdraw(self.vni).await?;

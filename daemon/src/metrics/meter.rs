@@ -1,6 +1,6 @@
 //! The counts that are kept for the metrics alone.
 
-use evpulse_engine::board::{BackendView, Transition};
+use evpulse_engine::health_table::{BackendView, Transition};
 use evpulse_engine::message::Report;
 use evpulse_engine::{Reason, State};
 

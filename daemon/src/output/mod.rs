@@ -14,7 +14,7 @@ use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use evpulse_engine::board::Memory;
+use evpulse_engine::health_table::SavedSelection;
 use evpulse_engine::selection::Selection;
 use evpulse_engine::{Family, Time};
 
@@ -113,7 +113,7 @@ pub trait Output: Send {
     fn reconcile(&mut self, snapshot: &Snapshot) -> anyhow::Result<()>;
 
     /// Says, before the first snapshot, that an earlier run wrote it and handed these pools on.
-    fn inherit(&mut self, _pools: &[Memory]) {}
+    fn inherit(&mut self, _pools: &[SavedSelection]) {}
 
     /// Undoes what it wrote, because it is no longer configured.
     fn remove(&mut self) -> anyhow::Result<()>;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use evpulse_engine::board::Memory;
+use evpulse_engine::health_table::SavedSelection;
 
 use super::runner::{Condition, Runner};
 use super::{KINDS, Snapshot};
@@ -38,7 +38,7 @@ impl Publisher {
         &mut self,
         config: &Config,
         inherited: &[String],
-        memories: &[Memory],
+        memories: &[SavedSelection],
     ) -> anyhow::Result<()> {
         self.in_fleet = config.fleet.is_some();
         for kind in KINDS {

@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! control --- Command (bounded) + eventfd ---> probe thread <--> monitor ports, AF_XDP sockets
-//!         <-- Bulletin (bounded) + Notify ----
+//!         <-- ReportBatch (bounded) + Notify ----
 //! ```
 //!
 //! Neither side ever waits for the other: a stalled probe thread must not stop control from
@@ -21,7 +21,7 @@ use anyhow::Context;
 use crossbeam_channel::{Receiver, Sender, TrySendError, bounded};
 use evpulse_ebpf::{Intake, Socket, Tap};
 use evpulse_engine::Vni;
-use evpulse_engine::message::{Bulletin, Plan};
+use evpulse_engine::message::{ProberCommand, ReportBatch};
 use evpulse_engine::prober::Setup;
 use rustix::event::{EventfdFlags, eventfd};
 use tokio::sync::{Notify, oneshot};
@@ -31,12 +31,12 @@ use self::worker::Worker;
 /// Plans go in batches this small, so that taking one delays no probe by much.
 const PLANS_PER_COMMAND: usize = 512;
 const COMMANDS: usize = 64;
-const BULLETINS: usize = 16;
+const REPORT_BATCHES: usize = 16;
 /// How long to wait for the thread before going on without it.
 const PATIENCE: Duration = Duration::from_millis(500);
 
 pub enum Command {
-    Plans(Vec<Plan>),
+    Plans(Vec<ProberCommand>),
     OpenPort(Vni, Tap),
     ClosePort(Vni),
     /// Adds a socket of a NIC, with the size of its receive ring. A NIC's first socket also sends.
@@ -54,14 +54,14 @@ pub struct Probe {
     /// What the channel had no room for.
     backlog: VecDeque<Command>,
     doorbell: Arc<OwnedFd>,
-    bulletins: Receiver<Bulletin>,
+    report_batches: Receiver<ReportBatch>,
     news: Arc<Notify>,
 }
 
 impl Probe {
     pub fn start(setup: Setup) -> anyhow::Result<Self> {
         let (commands, inbox) = bounded(COMMANDS);
-        let (outbox, bulletins) = bounded(BULLETINS);
+        let (outbox, report_batches) = bounded(REPORT_BATCHES);
         let start = || {
             let doorbell = Arc::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?);
             let news = Arc::new(Notify::new());
@@ -76,7 +76,7 @@ impl Probe {
             commands,
             backlog: VecDeque::new(),
             doorbell,
-            bulletins,
+            report_batches,
             news,
         })
     }
@@ -86,9 +86,9 @@ impl Probe {
         self.backlog.push_back(command);
     }
 
-    pub fn plan(&mut self, plan: Plan) {
+    pub fn command(&mut self, plan: ProberCommand) {
         // Questions are asked again anyway, and must not pile up behind a stalled thread.
-        if matches!(plan, Plan::Resolve(..)) && self.commands.is_full() {
+        if matches!(plan, ProberCommand::Resolve(..)) && self.commands.is_full() {
             return;
         }
         match self.backlog.back_mut() {
@@ -112,13 +112,13 @@ impl Probe {
         let _ = rustix::io::write(&self.doorbell, &1_u64.to_ne_bytes());
     }
 
-    /// Waits until there may be a bulletin, or room for commands.
+    /// Waits until there may be a report batch, or room for commands.
     pub async fn news(&self) {
         self.news.notified().await;
     }
 
-    pub fn bulletin(&self) -> Option<Bulletin> {
-        self.bulletins.try_recv().ok()
+    pub fn report_batch(&self) -> Option<ReportBatch> {
+        self.report_batches.try_recv().ok()
     }
 
     /// Sends a [`Command::Sync`] or [`Command::Stop`], and waits a short while for the answer.
@@ -137,7 +137,7 @@ impl Probe {
         if tokio::time::timeout(PATIENCE, exchange).await.is_err() {
             tracing::warn!("the probe thread does not answer");
         }
-        // A signal taken above may have been for a bulletin.
+        // A signal taken above may have been for a report batch.
         self.news.notify_one();
     }
 }

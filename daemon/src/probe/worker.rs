@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use crossbeam_channel::{Receiver, Sender, TryRecvError};
 use evpulse_ebpf::{Intake, MAX_FRAME};
-use evpulse_engine::message::Bulletin;
+use evpulse_engine::message::ReportBatch;
 use evpulse_engine::prober::{Prober, Setup};
 use evpulse_engine::{Time, Vni};
 use rustix::event::{PollFd, PollFlags, Timespec, epoll, poll};
@@ -28,7 +28,7 @@ const BATCH: usize = 128;
 const LINGER: Duration = Duration::from_millis(21);
 /// Frames read from one monitor port in one turn.
 const PORT_BUDGET: usize = 256;
-/// How long to wait when control has no room for a bulletin.
+/// How long to wait when control has no room for a report batch.
 const BACK_OFF: Duration = Duration::from_millis(10);
 
 pub struct Worker {
@@ -37,7 +37,7 @@ pub struct Worker {
     intake: Option<Intake>,
     commands: Receiver<Command>,
     doorbell: Arc<OwnedFd>,
-    bulletins: Sender<Bulletin>,
+    report_batches: Sender<ReportBatch>,
     news: Arc<Notify>,
     /// Frames copied out of a ring, so that its socket is free to send their RSTs.
     replies: Vec<Reply>,
@@ -54,7 +54,7 @@ impl Worker {
         setup: Setup,
         commands: Receiver<Command>,
         doorbell: Arc<OwnedFd>,
-        bulletins: Sender<Bulletin>,
+        report_batches: Sender<ReportBatch>,
         news: Arc<Notify>,
     ) -> io::Result<Self> {
         let empty = || Reply {
@@ -68,7 +68,7 @@ impl Worker {
             intake: None,
             commands,
             doorbell,
-            bulletins,
+            report_batches,
             news,
             replies: std::iter::repeat_with(empty).take(BATCH).collect(),
         })
@@ -208,9 +208,9 @@ impl Worker {
     }
 
     fn report(&mut self, now: Time) {
-        if !self.bulletins.is_full()
-            && let Some(bulletin) = self.prober.bulletin(now)
-            && self.bulletins.try_send(bulletin).is_ok()
+        if !self.report_batches.is_full()
+            && let Some(report_batch) = self.prober.report_batch(now)
+            && self.report_batches.try_send(report_batch).is_ok()
         {
             self.news.notify_one();
         }
@@ -220,7 +220,7 @@ impl Worker {
     fn sleep(&mut self, now: Time) -> bool {
         let timer = self.prober.next_timer();
         let mut wake = self.prober.next_wake();
-        if self.bulletins.is_full() {
+        if self.report_batches.is_full() {
             wake = timer.unwrap_or(now + BACK_OFF).min(now + BACK_OFF);
         }
         if !self.commands.is_empty() {

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use evpulse::config::{
-    self, Backend, Dataplane, Document, Draft, Labels, Nftables, Pool, PoolSpec, Protocol, Tenant,
-    TenantSpec, XdpMode,
+    self, Backend, DataplaneSettings, Document, Draft, Labels, Nftables, Pool, PoolSpec, Protocol,
+    Tenant, TenantSpec, XdpMode,
 };
 use evpulse_engine::{Check, CheckKind, Policy, SendMode, Source, Vni};
 
@@ -26,7 +26,7 @@ fn the_smallest_config_gets_the_documented_defaults() {
     let hostname = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap();
     assert_eq!(config.name, hostname.trim());
     assert_eq!(config.restart_grace, Duration::from_secs(30));
-    let Dataplane {
+    let DataplaneSettings {
         xdp_mode,
         zero_copy,
         max_rate,
@@ -76,32 +76,26 @@ fn defaults_follow_the_keys_they_depend_on() {
 #[test]
 fn the_protocol_and_the_type_of_check_are_each_others_default() {
     use CheckKind::{Icmp, Tcp, Udp};
-    for (keys, protocol, kind, echo) in [
-        ("", Protocol::Tcp, Tcp, true),
-        ("protocol = 'udp'", Protocol::Udp, Udp, true),
+    for (keys, protocol, kind) in [
+        ("", Protocol::Tcp, Tcp),
+        ("protocol = 'udp'", Protocol::Udp, Udp { echo: true }),
         (
             "protocol = 'udp'\ncheck.echo = false",
             Protocol::Udp,
-            Udp,
-            false,
+            Udp { echo: false },
         ),
-        ("check.type = 'udp'", Protocol::Udp, Udp, true),
-        ("check.type = 'icmp'", Protocol::Tcp, Icmp, true),
+        ("check.type = 'udp'", Protocol::Udp, Udp { echo: true }),
+        ("check.type = 'icmp'", Protocol::Tcp, Icmp),
         (
             "protocol = 'tcp'\ncheck.type = 'udp'",
             Protocol::Tcp,
-            Udp,
-            true,
+            Udp { echo: true },
         ),
     ] {
         let text = format!("{BLUE}{WEB}backends = []\n{keys}");
         let (draft, config) = Draft::load(&Folder::new().write("a.toml", text)).unwrap();
         let (pool, check) = (&config.pools[0], config.pools[0].check.unwrap());
-        assert_eq!(
-            (pool.protocol, check.kind, check.echo),
-            (protocol, kind, echo),
-            "{keys}"
-        );
+        assert_eq!((pool.protocol, check.kind), (protocol, kind), "{keys}");
         assert_eq!(valid(serde_json::to_string(&draft).unwrap()), config);
     }
 }
@@ -118,7 +112,7 @@ fn every_key_reaches_the_config() {
     let config = valid(FULL);
     assert_eq!(config.name, "hv1");
     assert_eq!(config.restart_grace, Duration::from_secs(90));
-    let dataplane = Dataplane {
+    let dataplane = DataplaneSettings {
         interfaces: vec!["eth0".into(), "eth1".into()],
         xdp_mode: XdpMode::Native,
         zero_copy: true,
@@ -165,7 +159,6 @@ fn every_key_reaches_the_config() {
         check: Some(Check {
             kind: CheckKind::Tcp,
             port: Some(8080),
-            echo: true,
             interval: Duration::from_millis(1500),
             timeout: Duration::from_millis(300),
             retry: Duration::from_micros(2500),

@@ -4,16 +4,48 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-/// How a backend is probed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
+/// How a backend is probed, with the settings that only that kind of check has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum CheckKind {
     /// A SYN: SYN-ACK is success, RST or silence is failure.
     Tcp,
     /// A datagram: "destination unreachable" is failure, and silence is success.
-    Udp,
+    Udp {
+        /// Whether silence is success only if the host answers an echo request.
+        echo: bool,
+    },
     /// An echo request: its reply is success, and silence is failure.
     Icmp,
+}
+
+/// The word that names a [`CheckKind`] in a config or a request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum CheckType {
+    Tcp,
+    Udp,
+    Icmp,
+}
+
+impl CheckKind {
+    pub const fn check_type(self) -> CheckType {
+        match self {
+            Self::Tcp => CheckType::Tcp,
+            Self::Udp { .. } => CheckType::Udp,
+            Self::Icmp => CheckType::Icmp,
+        }
+    }
+}
+
+impl From<CheckType> for CheckKind {
+    /// That type of check, with its default settings.
+    fn from(check_type: CheckType) -> Self {
+        match check_type {
+            CheckType::Tcp => Self::Tcp,
+            CheckType::Udp => Self::Udp { echo: true },
+            CheckType::Icmp => Self::Icmp,
+        }
+    }
 }
 
 /// A pool's health check, with every default filled in.
@@ -22,8 +54,6 @@ pub struct Check {
     pub kind: CheckKind,
     /// Probe this port instead of the backend's own.
     pub port: Option<u16>,
-    /// Whether a UDP check's silence is success only if the host answers an echo request.
-    pub echo: bool,
     pub interval: Duration,
     pub timeout: Duration,
     /// The wait after a failure that has not yet made the backend `down`.
@@ -46,7 +76,6 @@ impl Check {
         Self {
             kind: CheckKind::Tcp,
             port: None,
-            echo: true,
             interval,
             timeout,
             retry: interval.min(Duration::from_millis(200)),

@@ -1,8 +1,6 @@
 //! The vocabulary of results.
 
-use std::fmt;
-
-use serde::{Deserialize, Serialize};
+use super::keywords::keywords;
 
 /// Counts the versions of a monitor's definition or path. Only equality has meaning, so it wraps.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -18,25 +16,6 @@ impl Generation {
     pub const fn next(self) -> Self {
         Self(self.0.wrapping_add(1))
     }
-}
-
-/// Defines an enum whose variants are spelled the same in JSON, tables and logs.
-macro_rules! keywords {
-    ($(#[$doc:meta])* $name:ident { $($(#[$variant_doc:meta])* $variant:ident = $word:literal,)+ }) => {
-        $(#[$doc])*
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-        pub enum $name {
-            $($(#[$variant_doc])* #[serde(rename = $word)] $variant,)+
-        }
-
-        impl fmt::Display for $name {
-            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                f.pad(match self {
-                    $(Self::$variant => $word,)+
-                })
-            }
-        }
-    };
 }
 
 keywords! {

@@ -1,4 +1,4 @@
-//! The probing half of the engine: plans, frames and time go in; frames and bulletins come out.
+//! The probing half of the engine: plans, frames and time go in; frames and report batches come out.
 //!
 //! Its owner repeats these steps, with `now` read before any frame is, so that a reply which has
 //! arrived is always seen before its deadline:
@@ -7,15 +7,15 @@
 //! 2. [`Prober::receive_from_nic`] and [`Prober::receive_from_port`] each frame.
 //! 3. [`Prober::expire`].
 //! 4. [`Prober::transmit`] a batch, put it on the wire, and call [`Prober::transmitted`].
-//! 5. Pass on the [`Prober::bulletin`], and sleep until [`Prober::next_wake`] or the next frame.
+//! 5. Pass on the [`Prober::report batch`], and sleep until [`Prober::next_wake`] or the next frame.
 
-mod lanes;
+mod commands;
 mod outbox;
-mod plans;
 mod probes;
 mod replies;
 mod responder;
 mod schedule;
+mod sessions;
 mod silence;
 mod tenant;
 mod tuples;
@@ -27,13 +27,13 @@ mod wrap;
 use std::net::IpAddr;
 use std::time::Duration;
 
-use self::lanes::Lanes;
 use self::outbox::Outbox;
+use self::sessions::Sessions;
 use self::silence::Silence;
 use self::tenant::Tenant;
 use self::tuples::{RUN_AHEAD, Slot, Tuples};
 pub use self::wire::{Egress, Wire};
-use crate::message::{Bulletin, Instance, LaneId, Route, Tally};
+use crate::message::{Instance, ReportBatch, Route, SessionId, Tally};
 use crate::rate::Rate;
 use crate::timetable::Timetable;
 use crate::{Map, Time, Vni};
@@ -55,17 +55,17 @@ pub struct Setup {
 pub struct Prober {
     instance: Instance,
     tuples: Tuples,
-    /// No probe may use this slot or an earlier one: a forgotten lane, or an earlier run, may have.
+    /// No probe may use this slot or an earlier one: a forgotten session, or an earlier run, may have.
     spent_slot: Slot,
     tenants: Map<Vni, Tenant>,
     routes: Map<IpAddr, Route>,
-    lanes: Lanes,
+    sessions: Sessions,
     silence: Silence,
-    parked: Map<Vni, Vec<LaneId>>,
+    parked: Map<Vni, Vec<SessionId>>,
     due: Timetable,
     deadlines: Timetable,
     /// Probes handed to the wire, whose deadlines start when it has taken them.
-    batch: Vec<LaneId>,
+    batch: Vec<SessionId>,
     in_flight: usize,
     /// When to look for lost frames even if no deadline has passed.
     audit_at: Time,
@@ -83,7 +83,7 @@ impl Prober {
             tuples,
             tenants: Map::default(),
             routes: Map::default(),
-            lanes: Lanes::default(),
+            sessions: Sessions::default(),
             silence: Silence::new(now),
             parked: Map::default(),
             due: Timetable::default(),
@@ -91,7 +91,7 @@ impl Prober {
             batch: Vec::new(),
             in_flight: 0,
             audit_at: now,
-            limit: plans::limit(u32::MAX),
+            limit: commands::limit(u32::MAX),
             outbox: Outbox::default(),
             tally: Tally::default(),
         }
@@ -108,18 +108,18 @@ impl Prober {
         probe.into_iter().chain(self.deadlines.earliest()).min()
     }
 
-    /// When a timer or a bulletin is next due.
+    /// When a timer or a report batch is next due.
     pub fn next_wake(&self) -> Time {
         self.outbox.wake(self.next_timer())
     }
 
-    /// The news, if any is due. Ask only when there is room to pass it on; until then each lane's
+    /// The news, if any is due. Ask only when there is room to pass it on; until then each session's
     /// newer results replace its older ones.
-    pub fn bulletin(&mut self, now: Time) -> Option<Bulletin> {
-        let (reports, notices) = self.outbox.take(&mut self.lanes, now)?;
+    pub fn report_batch(&mut self, now: Time) -> Option<ReportBatch> {
+        let (reports, notices) = self.outbox.take(&mut self.sessions, now)?;
         let oldest = self.due.earliest().into_iter();
         let oldest = oldest.chain(self.deadlines.earliest()).min();
-        Some(Bulletin {
+        Some(ReportBatch {
             instance: self.instance,
             progress: oldest
                 .is_none_or(|due| now.since(due) <= OVERDUE)

@@ -1,16 +1,16 @@
-//! News that waits for the next bulletin.
+//! News that waits for the next report batch.
 
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use super::lanes::{Lane, Lanes};
+use super::sessions::{ProbeSession, Sessions};
 use crate::Time;
-use crate::message::{LaneId, Notice, Rejection, Report};
+use crate::message::{Notice, Rejection, Report, SessionId};
 
 /// Results that change no verdict are collected for this long, to spare the reader wake-ups.
 const ROUTINE: Duration = Duration::from_millis(250);
 const HEARTBEAT: Duration = Duration::from_secs(1);
-/// How long a routine bulletin may wait for a wake-up that is coming anyway.
+/// How long a routine report batch may wait for a wake-up that is coming anyway.
 const SLACK: Duration = Duration::from_millis(100);
 const MAX_REPORTS: usize = 4096;
 const MAX_NOTICES: usize = 16_384;
@@ -18,7 +18,7 @@ const MAX_REJECTIONS: usize = 2048;
 
 #[derive(Default)]
 pub struct Outbox {
-    lanes: VecDeque<LaneId>,
+    sessions: VecDeque<SessionId>,
     notices: Vec<Notice>,
     rejections: Vec<Rejection>,
     urgent: bool,
@@ -26,11 +26,11 @@ pub struct Outbox {
 }
 
 impl Outbox {
-    pub fn report(&mut self, id: LaneId, lane: &mut Lane, urgent: bool) {
-        if !std::mem::replace(&mut lane.unreported, true) {
-            self.lanes.push_back(id);
+    pub fn report(&mut self, id: SessionId, session: &mut ProbeSession, urgent: bool) {
+        if !std::mem::replace(&mut session.unreported, true) {
+            self.sessions.push_back(id);
         }
-        self.urgent |= urgent || self.lanes.len() >= MAX_REPORTS;
+        self.urgent |= urgent || self.sessions.len() >= MAX_REPORTS;
     }
 
     /// A notice that finds no room is dropped; whatever caused it will be asked or heard again.
@@ -41,7 +41,7 @@ impl Outbox {
         self.urgent = true;
     }
 
-    /// They only explain, so they hurry no bulletin, and those that find no room are dropped.
+    /// They only explain, so they hurry no report batch, and those that find no room are dropped.
     pub fn rejection(&mut self, rejection: Rejection) {
         if self.rejections.len() < MAX_REJECTIONS {
             self.rejections.push(rejection);
@@ -53,7 +53,7 @@ impl Outbox {
     }
 
     fn due(&self) -> Time {
-        match (self.urgent, self.lanes.is_empty()) {
+        match (self.urgent, self.sessions.is_empty()) {
             (true, _) => self.last_sent,
             (false, false) => self.last_sent + ROUTINE,
             (false, true) => self.last_sent + HEARTBEAT,
@@ -67,23 +67,27 @@ impl Outbox {
         timer.filter(|&timer| timer <= latest).unwrap_or(due)
     }
 
-    pub fn take(&mut self, lanes: &mut Lanes, now: Time) -> Option<(Vec<Report>, Vec<Notice>)> {
+    pub fn take(
+        &mut self,
+        sessions: &mut Sessions,
+        now: Time,
+    ) -> Option<(Vec<Report>, Vec<Notice>)> {
         if now < self.due() {
             return None;
         }
-        let count = self.lanes.len().min(MAX_REPORTS);
+        let count = self.sessions.len().min(MAX_REPORTS);
         let mut reports = Vec::with_capacity(count);
-        for id in self.lanes.drain(..count) {
-            if let Some(lane) = lanes.get_mut(id).filter(|lane| lane.unreported) {
-                lane.unreported = false;
+        for id in self.sessions.drain(..count) {
+            if let Some(session) = sessions.get_mut(id).filter(|session| session.unreported) {
+                session.unreported = false;
                 reports.push(Report {
-                    lane: id,
-                    identity: lane.identity,
-                    outcome: lane.outcome,
+                    session: id,
+                    identity: session.identity,
+                    outcome: session.outcome,
                 });
             }
         }
-        self.urgent = !self.lanes.is_empty();
+        self.urgent = !self.sessions.is_empty();
         self.last_sent = now;
         Some((reports, std::mem::take(&mut self.notices)))
     }

@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use super::lanes::{Activity, Lane};
+use super::sessions::{Activity, ProbeSession};
 use super::tuples::RUN_AHEAD;
 use super::wire::{Sender, Wire};
 use super::{Prober, schedule, udp_icmp};
-use crate::message::LaneId;
+use crate::message::SessionId;
 use crate::packet::Form;
 use crate::{CheckKind, Reason, Time, Vni};
 
@@ -18,9 +18,9 @@ const AUDIT_EVERY: Duration = Duration::from_secs(1);
 const HURRY_EVERY: Duration = Duration::from_secs(1);
 const HURRY_SPACING: Duration = Duration::from_micros(50);
 
-/// In microseconds, and never zero, for a reply to the lane's latest probe that came `at` this time.
-pub fn round_trip(lane: &Lane, at: Time) -> u32 {
-    u32::try_from(at.since(lane.sent_at).as_micros().max(1)).unwrap_or(u32::MAX)
+/// In microseconds, and never zero, for a reply to the session's latest probe that came `at` this time.
+pub fn round_trip(session: &ProbeSession, at: Time) -> u32 {
+    u32::try_from(at.since(session.sent_at).as_micros().max(1)).unwrap_or(u32::MAX)
 }
 
 impl Prober {
@@ -39,26 +39,26 @@ impl Prober {
     /// that a pause in between costs no backend its time; `intact` says that it lost none.
     pub fn transmitted(&mut self, now: Time, intact: bool) {
         for id in self.batch.drain(..) {
-            let lane = &mut self.lanes[id];
+            let session = &mut self.sessions[id];
             if !intact {
-                lane.activity = Activity::Excused;
+                session.activity = Activity::Excused;
             }
-            let timeout = lane.check.timeout;
+            let timeout = session.check.timeout;
             self.deadlines
                 .set(id, schedule::batched(now + timeout, timeout));
         }
     }
 
-    fn launch(&mut self, id: LaneId, due: Time, now: Time, wire: &mut impl Wire) {
-        let lane = &self.lanes[id];
-        let Some(tenant) = self.tenants.get(&lane.vni).filter(|t| t.is_probing()) else {
+    fn launch(&mut self, id: SessionId, due: Time, now: Time, wire: &mut impl Wire) {
+        let session = &self.sessions[id];
+        let Some(tenant) = self.tenants.get(&session.vni).filter(|t| t.is_probing()) else {
             return self.park(id);
         };
         let clock = self.tuples.slot(now);
-        let mut spent = self.spent_slot.max(lane.slot);
-        if lane.shared {
-            let siblings = self.lanes.to(lane.vni, lane.address());
-            spent = siblings.fold(spent, |spent, (_, lane)| spent.max(lane.slot));
+        let mut spent = self.spent_slot.max(session.slot);
+        if session.shared {
+            let siblings = self.sessions.to(session.vni, session.address());
+            spent = siblings.fold(spent, |spent, (_, session)| spent.max(session.slot));
         }
         let slot = clock.max(spent + 1);
         if slot > clock + RUN_AHEAD {
@@ -66,19 +66,19 @@ impl Prober {
             return self.due.set(id, schedule::batched(now + pause, pause));
         }
 
-        let lane = &mut self.lanes[id];
-        lane.slot = slot;
-        lane.sequence = self.tuples.sequence(lane.vni, lane.address(), slot);
-        lane.sent_at = now;
-        lane.hurried = lane.activity == Activity::Hurried;
+        let session = &mut self.sessions[id];
+        session.slot = slot;
+        session.sequence = self.tuples.sequence(session.vni, session.address(), slot);
+        session.sent_at = now;
+        session.hurried = session.activity == Activity::Hurried;
         let (plan, routes) = (&tenant.plan, &self.routes);
         let mut sender = Sender { plan, routes, wire };
-        let sent = match lane.check.kind {
-            CheckKind::Tcp => sender.syn(lane),
-            CheckKind::Udp => udp_icmp::send_udp(sender, &mut self.silence, id, lane),
-            CheckKind::Icmp => sender.message(lane, Form::EchoRequest),
+        let sent = match session.check.kind {
+            CheckKind::Tcp => sender.syn(session),
+            CheckKind::Udp { .. } => udp_icmp::send_udp(sender, &mut self.silence, id, session),
+            CheckKind::Icmp => sender.message(session, Form::EchoRequest),
         };
-        lane.activity = if sent {
+        session.activity = if sent {
             Activity::InFlight
         } else {
             Activity::Excused
@@ -114,25 +114,25 @@ impl Prober {
             }
         }
         while let Some((id, deadline)) = self.deadlines.pop(now) {
-            let lane = &self.lanes[id];
-            let is_udp = lane.check.kind == CheckKind::Udp;
+            let session = &self.sessions[id];
+            let is_udp = matches!(session.check.kind, CheckKind::Udp { .. });
             let echoed = is_udp && self.silence.echo(id).is_some();
             // Every UDP success waits for its deadline, so stalls would expire a healthy backend.
-            let stays_up = echoed && lane.outcome.reason(deadline) == Reason::Ok;
+            let stays_up = echoed && session.outcome.reason(deadline) == Reason::Ok;
             let stalled = now.since(deadline) > STALL && !stays_up;
-            let mut excused = lane.activity == Activity::Excused || stalled;
-            if let Some(tenant) = self.tenants.get_mut(&lane.vni) {
-                tenant.count_losses(losses(wire, lane.vni), now);
-                excused |= tenant.excuses(lane);
+            let mut excused = session.activity == Activity::Excused || stalled;
+            if let Some(tenant) = self.tenants.get_mut(&session.vni) {
+                tenant.count_losses(losses(wire, session.vni), now);
+                excused |= tenant.excuses(session);
                 let (plan, routes) = (&tenant.plan, &self.routes);
                 let mut sender = Sender { plan, routes, wire };
-                if sender.uses_port(lane) {
-                    sender.give_up(lane);
+                if sender.uses_port(session) {
+                    sender.give_up(session);
                 }
             }
             // An echo shows that this uplink works.
             if !echoed {
-                self.lanes[id].hop = self.lanes[id].hop.wrapping_add(1);
+                self.sessions[id].hop = self.sessions[id].hop.wrapping_add(1);
             }
             match (excused, is_udp) {
                 (true, _) => self.repeat(id, now),
@@ -142,52 +142,52 @@ impl Prober {
         }
     }
 
-    /// Drops the lane's probe uncounted, and sends another soon.
-    fn repeat(&mut self, id: LaneId, now: Time) {
-        let lane = &self.lanes[id];
-        let left = lane.activity == Activity::InFlight;
-        self.silence.excused(id, lane, left, now);
+    /// Drops the session's probe uncounted, and sends another soon.
+    fn repeat(&mut self, id: SessionId, now: Time) {
+        let session = &self.sessions[id];
+        let left = session.activity == Activity::InFlight;
+        self.silence.excused(id, session, left, now);
         self.tally.excused += 1;
-        let lane = self.land(id);
-        let (interval, retry) = (lane.check.interval, lane.check.retry);
+        let session = self.land(id);
+        let (interval, retry) = (session.check.interval, session.check.retry);
         self.due
             .set(id, schedule::turn_within(id, interval, retry, now));
     }
 
-    /// Notes that the lane's probe is no longer in flight.
-    pub(super) fn land(&mut self, id: LaneId) -> &Lane {
-        let lane = &mut self.lanes[id];
-        lane.activity = Activity::Idle;
+    /// Notes that the session's probe is no longer in flight.
+    pub(super) fn land(&mut self, id: SessionId) -> &ProbeSession {
+        let session = &mut self.sessions[id];
+        session.activity = Activity::Idle;
         self.in_flight -= 1;
-        lane
+        session
     }
 
-    /// Counts the lane's probe, which had `result` at the time `at`.
-    pub(super) fn complete(&mut self, id: LaneId, result: Reason, at: Time, now: Time) {
+    /// Counts the session's probe, which had `result` at the time `at`.
+    pub(super) fn complete(&mut self, id: SessionId, result: Reason, at: Time, now: Time) {
         let rtt_us = match result {
             Reason::Timeout => 0,
-            _ => round_trip(&self.lanes[id], at),
+            _ => round_trip(&self.sessions[id], at),
         };
         self.conclude(id, Some(result), rtt_us, at, now);
     }
 
-    /// With no `result`, the check renews the lane's verdict and moves it neither way.
+    /// With no `result`, the check renews the session's verdict and moves it neither way.
     #[inline]
     pub(super) fn conclude(
         &mut self,
-        id: LaneId,
+        id: SessionId,
         result: Option<Reason>,
         rtt_us: u32,
         at: Time,
         now: Time,
     ) {
-        let lane = &mut self.lanes[id];
-        lane.activity = Activity::Idle;
+        let session = &mut self.sessions[id];
+        session.activity = Activity::Idle;
         self.in_flight -= 1;
         self.deadlines.cancel(id);
         self.tally.timeouts += u64::from(result == Some(Reason::Timeout));
 
-        let (check, outcome) = (*lane.check, &mut lane.outcome);
+        let (check, outcome) = (*session.check, &mut session.outcome);
         let before = outcome.reason(at);
         if before != outcome.health.reason() {
             outcome.health = outcome.health.voided(Reason::Stale);
@@ -201,51 +201,51 @@ impl Prober {
         outcome.rtt_us = rtt_us;
         let health = outcome.health;
 
-        // Otherwise lanes would never return to an uplink that once failed them. The other uplink may
+        // Otherwise sessions would never return to an uplink that once failed them. The other uplink may
         // still be broken, so only a backend that can afford a failure tries it.
         let settled = health.reason() == Reason::Ok && result == Some(Reason::Ok) && check.fall > 1;
-        if settled && lane.outcome.sequence.is_multiple_of(CHECKS_PER_HOP) {
-            lane.hop = lane.hop.wrapping_add(1);
+        if settled && session.outcome.sequence.is_multiple_of(CHECKS_PER_HOP) {
+            session.hop = session.hop.wrapping_add(1);
         }
 
         let due = if health.in_doubt() {
             schedule::batched(at + check.retry, check.retry)
         } else {
-            let turn = schedule::next_turn(id, check.interval, lane.sent_at);
+            let turn = schedule::next_turn(id, check.interval, session.sent_at);
             schedule::batched(turn.max(now), check.interval)
         };
         self.due.set(id, due);
-        self.outbox.report(id, lane, health.reason() != before);
+        self.outbox.report(id, session, health.reason() != before);
         if result == Some(Reason::Timeout) && before == Reason::Ok && health.failures() == 1 {
             self.hurry_neighbours(id, now);
         }
     }
 
     /// A healthy backend has fallen silent. If its host died, the others there should leave with it.
-    fn hurry_neighbours(&mut self, silent: LaneId, now: Time) {
-        for &vtep in self.lanes[silent].vteps.clone().iter() {
-            let behind = self.lanes.behind(vtep);
+    fn hurry_neighbours(&mut self, silent: SessionId, now: Time) {
+        for &vtep in self.sessions[silent].vteps.clone().iter() {
+            let behind = self.sessions.behind(vtep);
             let Some(behind) = behind.filter(|behind| behind.calm_until <= now) else {
                 continue;
             };
             behind.calm_until = now + HURRY_EVERY;
-            let neighbours = std::mem::take(&mut behind.lanes);
+            let neighbours = std::mem::take(&mut behind.sessions);
             let window = HURRY_SPACING * neighbours.len() as u32;
             for &id in &neighbours {
-                let lane = &mut self.lanes[id];
-                let health = lane.outcome.health;
+                let session = &mut self.sessions[id];
+                let health = session.outcome.health;
                 let settled = health.reason() == Reason::Ok && !health.in_doubt();
-                if !settled || lane.hurried || lane.activity != Activity::Idle {
+                if !settled || session.hurried || session.activity != Activity::Idle {
                     continue;
                 }
-                let sooner = schedule::turn_within(id, lane.check.interval, window, now);
+                let sooner = schedule::turn_within(id, session.check.interval, window, now);
                 if self.due.get(id).is_some_and(|due| sooner < due) {
-                    lane.activity = Activity::Hurried;
+                    session.activity = Activity::Hurried;
                     self.due.set(id, sooner);
                 }
             }
-            if let Some(behind) = self.lanes.behind(vtep) {
-                behind.lanes = neighbours;
+            if let Some(behind) = self.sessions.behind(vtep) {
+                behind.sessions = neighbours;
             }
         }
     }

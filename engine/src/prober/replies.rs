@@ -3,8 +3,8 @@
 use std::net::{IpAddr, SocketAddr};
 
 use super::Prober;
-use super::lanes::{Activity, Lane};
 use super::outbox::Outbox;
+use super::sessions::{Activity, ProbeSession};
 use super::tenant::Tenant;
 use super::tuples::Tuples;
 use super::wire::{Sender, Wire};
@@ -20,20 +20,21 @@ pub enum Arrival {
     Port,
 }
 
-/// Whether a reply from `mac` came from where the lane's backend is.
+/// Whether a reply from `mac` came from where the session's backend is.
 #[inline]
 pub fn check_origin(
     tenant: &Tenant,
-    lane: &Lane,
+    session: &ProbeSession,
     mac: Mac,
     arrival: Arrival,
 ) -> Result<(), Reject> {
-    if mac != lane.mac {
+    if mac != session.mac {
         return Err(Reject::BackendMac);
     }
     if let Arrival::Nic(vtep, _) = arrival {
-        let trusted = || !lane.vteps.is_empty() && tenant.plan.trusted.binary_search(&vtep).is_ok();
-        if !(lane.vteps.contains(&vtep) || trusted()) {
+        let trusted =
+            || !session.vteps.is_empty() && tenant.plan.trusted.binary_search(&vtep).is_ok();
+        if !(session.vteps.contains(&vtep) || trusted()) {
             return Err(Reject::Vtep);
         }
     }
@@ -81,7 +82,7 @@ impl Prober {
             return;
         };
         let backend = SocketAddr::new(ip, port);
-        if self.lanes.to(vni, backend).next().is_some() {
+        if self.sessions.to(vni, backend).next().is_some() {
             self.outbox.rejection(Rejection {
                 vni,
                 backend,
@@ -120,17 +121,17 @@ impl Prober {
 
         let backend = SocketAddr::new(segment.ends.from(), segment.from_port);
         let acknowledged = segment.acknowledgement.wrapping_sub(1);
-        let awaiting = self.lanes.to(vni, backend).find(|(_, lane)| {
-            lane.in_flight()
-                && lane.sequence == acknowledged
-                && Tuples::port(lane.slot) == segment.to_port
-                && lane.check.kind == CheckKind::Tcp
+        let awaiting = self.sessions.to(vni, backend).find(|(_, session)| {
+            session.in_flight()
+                && session.sequence == acknowledged
+                && Tuples::port(session.slot) == segment.to_port
+                && session.check.kind == CheckKind::Tcp
         });
-        let any = || self.lanes.to(vni, backend).next();
-        let (id, lane) = awaiting.or_else(any).ok_or(Reject::UnknownBackend)?;
-        check_origin(tenant, lane, segment.from_mac, arrival)?;
+        let any = || self.sessions.to(vni, backend).next();
+        let (id, session) = awaiting.or_else(any).ok_or(Reject::UnknownBackend)?;
+        check_origin(tenant, session, segment.from_mac, arrival)?;
         let slot = match awaiting {
-            Some(_) => lane.slot,
+            Some(_) => session.slot,
             None => (self.tuples.slot_of(segment.to_port, now))
                 .filter(|&slot| self.tuples.sequence(vni, backend, slot) == acknowledged)
                 .ok_or(Reject::Acknowledgement)?,
@@ -140,14 +141,14 @@ impl Prober {
         let mut sender = Sender { plan, routes, wire };
         let in_flight = awaiting.is_some();
         // A refusal taken at the NIC never reaches conntrack, which would keep the entry.
-        let tracked = in_flight && sender.uses_port(lane) && matches!(arrival, Arrival::Nic(..));
+        let tracked = in_flight && sender.uses_port(session) && matches!(arrival, Arrival::Nic(..));
         if result == Reason::Ok || tracked {
-            sender.reset(lane, slot, acknowledged);
+            sender.reset(session, slot, acknowledged);
         }
         let deadline = self.deadlines.get(id).filter(|_| in_flight);
         let at = arrived(
             tenant,
-            &mut self.lanes[id],
+            &mut self.sessions[id],
             &mut self.outbox,
             deadline,
             arrival,
@@ -162,7 +163,7 @@ impl Prober {
 #[inline]
 pub fn arrived(
     tenant: &mut Tenant,
-    lane: &mut Lane,
+    session: &mut ProbeSession,
     outbox: &mut Outbox,
     deadline: Option<Time>,
     arrival: Arrival,
@@ -172,8 +173,8 @@ pub fn arrived(
     let at = match arrival {
         Arrival::Nic(_, stamp) if stamp > deadline => return Err(Reject::Late),
         Arrival::Nic(_, stamp) => stamp,
-        Arrival::Port if !lane.vteps.is_empty() && tenant.plan.filtered => {
-            lane.activity = Activity::Excused;
+        Arrival::Port if !session.vteps.is_empty() && tenant.plan.filtered => {
+            session.activity = Activity::Excused;
             outbox.notice(Notice::Bypassed);
             return Err(Reject::Bypassed);
         }
@@ -181,7 +182,7 @@ pub fn arrived(
         Arrival::Port => now.min(deadline),
     };
     if tenant.is_spreading(now) {
-        tenant.reached.extend(lane.vteps.iter());
+        tenant.reached.extend(session.vteps.iter());
     }
     Ok(at)
 }

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use super::Prober;
 use super::wire::{Egress, Wire, tunnel};
-use crate::message::{Hearsay, Notice, Reject, TenantPlan};
+use crate::message::{NeighbourAdvert, Notice, Reject, TenantSettings};
 use crate::packet::{Discovery, Ends};
 use crate::{Family, Mac, Time, Vni};
 
@@ -58,10 +58,14 @@ impl Prober {
         let (speaker, address) = message.speaker();
         let twin = speaker == source.mac;
         let notice = match message {
-            _ if !twin && source.has(address) => Some(Notice::Rival(vni, Some(address), speaker)),
+            _ if !twin && source.has(address) => {
+                Some(Notice::AddressConflict(vni, Some(address), speaker))
+            }
             // The first to hold the MAC keeps it, and tells the newcomer below.
-            _ if twin => (!tenant.is_probing()).then_some(Notice::Rival(vni, None, speaker)),
-            Discovery::Answer { overrides, .. } => Some(Notice::Heard(Hearsay {
+            _ if twin => {
+                (!tenant.is_probing()).then_some(Notice::AddressConflict(vni, None, speaker))
+            }
+            Discovery::Answer { overrides, .. } => Some(Notice::Heard(NeighbourAdvert {
                 vni,
                 ip: address,
                 mac: speaker,
@@ -70,7 +74,7 @@ impl Prober {
             // It is about to take the address, and would ignore our own question (RFC 5227 2.1.1).
             Discovery::Question { ends, .. } if address.is_unspecified() => {
                 let contested = !tenant.is_probing() && source.has(ends.to());
-                contested.then_some(Notice::Rival(vni, Some(ends.to()), speaker))
+                contested.then_some(Notice::AddressConflict(vni, Some(ends.to()), speaker))
             }
             Discovery::Question { .. } => None,
         };
@@ -115,7 +119,7 @@ impl Prober {
 
 /// With `neigh_suppress`, the bridge keeps ARP probes and unsolicited advertisements off its VXLAN
 /// port. So these go to this host's stations by the port, and to each VTEP by a tunnel of our own.
-fn broadcast(vni: Vni, plan: &TenantPlan, message: Discovery, wire: &mut impl Wire) {
+fn broadcast(vni: Vni, plan: &TenantSettings, message: Discovery, wire: &mut impl Wire) {
     let mut frame = message.frame();
     wire.send(Egress::Port(vni), &frame);
     frame.prepend_vxlan(vni);

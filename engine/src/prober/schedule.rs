@@ -3,27 +3,27 @@
 use std::time::Duration;
 
 use crate::Time;
-use crate::message::LaneId;
+use crate::message::SessionId;
 
-/// This many lanes in a row share a turn. After a sleep the caches are cold, and a batch of
+/// This many sessions in a row share a turn. After a sleep the caches are cold, and a batch of
 /// neighbours in memory costs far fewer misses than a scattered one.
-const GROUP: LaneId = 8;
+const GROUP: SessionId = 8;
 
-/// The first time after `after` at which the lane has its regular turn.
+/// The first time after `after` at which the session has its regular turn.
 ///
-/// Turns are placed by the golden ratio, which spreads any run of lane ids evenly over the interval
-/// and needs no rebalancing as lanes come and go.
-pub fn next_turn(lane: LaneId, interval: Duration, after: Time) -> Time {
+/// Turns are placed by the golden ratio, which spreads any run of session ids evenly over the interval
+/// and needs no rebalancing as sessions come and go.
+pub fn next_turn(session: SessionId, interval: Duration, after: Time) -> Time {
     let interval = (interval.as_nanos() as u64).max(1);
-    let fraction = u128::from((lane / GROUP).wrapping_mul(0x9e37_79b9));
+    let fraction = u128::from((session / GROUP).wrapping_mul(0x9e37_79b9));
     let phase = ((fraction * u128::from(interval)) >> 32) as u64;
     let past = (after.nanos() + interval - phase) % interval;
     Time::from_nanos(after.nanos() + interval - past)
 }
 
-/// The lane's next turn, with the interval squeezed into `window`.
-pub fn turn_within(lane: LaneId, interval: Duration, window: Duration, now: Time) -> Time {
-    let wait = next_turn(lane, interval, now).since(now);
+/// The session's next turn, with the interval squeezed into `window`.
+pub fn turn_within(session: SessionId, interval: Duration, window: Duration, now: Time) -> Time {
+    let wait = next_turn(session, interval, now).since(now);
     let window = window.min(interval);
     let wait = wait.as_nanos() * window.as_nanos() / interval.as_nanos().max(1);
     batched(now + Duration::from_nanos(wait as u64), window)

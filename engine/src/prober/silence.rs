@@ -2,7 +2,7 @@
 //!
 //! A host rations its ICMP errors: Linux sends one address about one a second, whatever the port.
 //! So a probe that follows any refusal by its host too closely is *blurred*: its silence proves
-//! nothing, and its lane is *owed* a clear probe. While a lane is owed one, the host is *hushed*:
+//! nothing, and its session is *owed* a clear probe. While a session is owed one, the host is *hushed*:
 //! the ports that are known to be closed take turns, so that its ration is left to the others.
 //!
 //! A host may also have a ration for all addresses together, which others use up unseen. So a port
@@ -11,8 +11,8 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use super::lanes::Lane;
-use crate::message::LaneId;
+use super::sessions::ProbeSession;
+use crate::message::SessionId;
 use crate::{Check, Family, Mac, Map, Reason, State, Time, Vni};
 
 /// By this long after a refusal, the host can send another.
@@ -34,16 +34,16 @@ const RENEWAL: Duration = Duration::from_millis(500);
 /// The ration belongs to a kernel, which may have many addresses behind one MAC.
 type HostKey = (Vni, Mac, Family);
 
-fn key(lane: &Lane) -> HostKey {
-    (lane.vni, lane.mac, Family::of(lane.ip))
+fn key(session: &ProbeSession) -> HostKey {
+    (session.vni, session.mac, Family::of(session.ip))
 }
 
 #[derive(Default)]
 struct Host {
-    lanes: u32,
+    sessions: u32,
     /// When probes were blurred, from and until, in order.
     blurs: VecDeque<(Time, Time)>,
-    /// How many lanes are owed a clear probe, by [`Debt`].
+    /// How many sessions are owed a clear probe, by [`Debt`].
     owed: [u32; 2],
     /// Counts the times that it was hushed.
     hush: u32,
@@ -60,7 +60,7 @@ enum Debt {
     Closed,
 }
 
-/// What a UDP lane has beyond any other.
+/// What a UDP session has beyond any other.
 struct Port {
     /// It has refused, and has not passed a check since.
     refused: bool,
@@ -87,8 +87,8 @@ pub enum Meaning {
 
 pub struct Silence {
     hosts: Map<HostKey, Host>,
-    ports: Map<LaneId, Port>,
-    /// A forgotten lane, or an earlier run, may have blurred any host's probes until this.
+    ports: Map<SessionId, Port>,
+    /// A forgotten session, or an earlier run, may have blurred any host's probes until this.
     unsure_until: Time,
 }
 
@@ -132,16 +132,16 @@ impl Host {
 }
 
 impl Port {
-    fn seems_closed(&self, lane: &Lane, now: Time) -> bool {
-        let down = lane.outcome.reason(now).state() == State::Down;
+    fn seems_closed(&self, session: &ProbeSession, now: Time) -> bool {
+        let down = session.outcome.reason(now).state() == State::Down;
         down && self.refused && self.quiet_since.is_none()
     }
 
     /// Notes a clear silence, and says whether there has been enough of it.
-    fn proves_open(&mut self, lane: &Lane, state: State) -> bool {
-        let since = *self.quiet_since.get_or_insert(lane.sent_at);
+    fn proves_open(&mut self, session: &ProbeSession, state: State) -> bool {
+        let since = *self.quiet_since.get_or_insert(session.sent_at);
         let trusted = state == State::Up && self.proof == FIRST_PROOF;
-        self.refused &= !trusted && lane.sent_at.since(since) < self.proof;
+        self.refused &= !trusted && session.sent_at.since(since) < self.proof;
         !self.refused
     }
 }
@@ -155,13 +155,13 @@ impl Silence {
         }
     }
 
-    pub fn insert(&mut self, id: LaneId, lane: &Lane) {
-        let host = self.hosts.entry(key(lane)).or_insert_with(|| Host {
+    pub fn insert(&mut self, id: SessionId, session: &ProbeSession) {
+        let host = self.hosts.entry(key(session)).or_insert_with(|| Host {
             blurs: [(Time::ZERO, self.unsure_until)].into(),
             ..Host::default()
         });
-        host.lanes += 1;
-        let (health, answered) = (lane.outcome.health, lane.outcome.rtt_us > 0);
+        host.sessions += 1;
+        let (health, answered) = (session.outcome.health, session.outcome.rtt_us > 0);
         let port = Port {
             refused: health.reason() == Reason::Refused || (health.failures() > 0 && answered),
             quiet_since: None,
@@ -174,31 +174,37 @@ impl Silence {
         self.ports.insert(id, port);
     }
 
-    pub fn remove(&mut self, id: LaneId, lane: &Lane) {
-        let Some((host, port)) = self.of(id, lane) else {
+    pub fn remove(&mut self, id: SessionId, session: &ProbeSession) {
+        let Some((host, port)) = self.of(id, session) else {
             return;
         };
         host.owe(port, None);
-        host.lanes -= 1;
+        host.sessions -= 1;
         // Its last probe may yet draw a refusal that nobody hears of.
         if port.refused {
-            host.blur(lane.sent_at, lane.sent_at);
+            host.blur(session.sent_at, session.sent_at);
         }
         self.ports.remove(&id);
-        if let Some(host) = self.hosts.get(&key(lane)).filter(|host| host.lanes == 0) {
+        if let Some(host) = self
+            .hosts
+            .get(&key(session))
+            .filter(|host| host.sessions == 0)
+        {
             let ends = host.blurs.iter().map(|blur| blur.1);
             self.unsure_until = ends.fold(self.unsure_until, Time::max);
-            self.hosts.remove(&key(lane));
+            self.hosts.remove(&key(session));
         }
     }
 
-    fn of(&mut self, id: LaneId, lane: &Lane) -> Option<(&mut Host, &mut Port)> {
-        self.hosts.get_mut(&key(lane)).zip(self.ports.get_mut(&id))
+    fn of(&mut self, id: SessionId, session: &ProbeSession) -> Option<(&mut Host, &mut Port)> {
+        self.hosts
+            .get_mut(&key(session))
+            .zip(self.ports.get_mut(&id))
     }
 
     /// Starts a check, and says whether it may send its datagram.
-    pub fn start(&mut self, id: LaneId, lane: &Lane, now: Time) -> bool {
-        let Some((host, port)) = self.of(id, lane) else {
+    pub fn start(&mut self, id: SessionId, session: &ProbeSession, now: Time) -> bool {
+        let Some((host, port)) = self.of(id, session) else {
             return true;
         };
         // A closed port has one datagram in each hush, and more only until one is clear.
@@ -213,7 +219,7 @@ impl Silence {
             }
             Some(Debt::Closed) => host.take_turn(now),
         };
-        port.withheld = !has_turn && port.seems_closed(lane, now);
+        port.withheld = !has_turn && port.seems_closed(session, now);
         port.echoed = None;
         if !port.withheld {
             port.hush = host.hush;
@@ -222,31 +228,31 @@ impl Silence {
     }
 
     /// Notes the reply to the latest check's echo request; false if it had one already.
-    pub fn echoed(&mut self, id: LaneId, at: Time) -> bool {
+    pub fn echoed(&mut self, id: SessionId, at: Time) -> bool {
         let port = self.ports.get_mut(&id).filter(|port| port.echoed.is_none());
         port.map(|port| port.echoed = Some(at)).is_some()
     }
 
-    pub fn echo(&self, id: LaneId) -> Option<Time> {
+    pub fn echo(&self, id: SessionId) -> Option<Time> {
         self.ports.get(&id)?.echoed
     }
 
-    /// If the lane is owed a clear probe, when it can next have one.
-    pub fn clear_at(&mut self, id: LaneId, lane: &Lane, now: Time) -> Option<Time> {
-        let (host, port) = self.of(id, lane)?;
+    /// If the session is owed a clear probe, when it can next have one.
+    pub fn clear_at(&mut self, id: SessionId, session: &ProbeSession, now: Time) -> Option<Time> {
+        let (host, port) = self.of(id, session)?;
         let rested = host.blurs.back().map_or(now, |blur| blur.1.max(now));
         Some(rested + PRECEDENCE * port.debt? as u32)
     }
 
-    pub fn refused(&mut self, id: LaneId, lane: &Lane, now: Time) {
-        let Some((host, port)) = self.of(id, lane) else {
+    pub fn refused(&mut self, id: SessionId, session: &ProbeSession, now: Time) {
+        let Some((host, port)) = self.of(id, session) else {
             return;
         };
-        host.blur(lane.sent_at, now);
+        host.blur(session.sent_at, now);
         host.owe(port, None);
         host.opening = false;
         match port.quiet_since.take() {
-            Some(since) if now.since(since) < port.proof + RELAPSE + lane.check.interval => {
+            Some(since) if now.since(since) < port.proof + RELAPSE + session.check.interval => {
                 port.proof = (port.proof * 2).min(LONGEST_PROOF);
             }
             Some(_) => port.proof = FIRST_PROOF,
@@ -256,40 +262,40 @@ impl Silence {
     }
 
     /// Ends a check that a fault of this host spoilt. If it `left`, its refusal may be what was lost.
-    pub fn excused(&mut self, id: LaneId, lane: &Lane, left: bool, now: Time) {
-        if let Some((host, port)) = self.of(id, lane) {
+    pub fn excused(&mut self, id: SessionId, session: &ProbeSession, left: bool, now: Time) {
+        if let Some((host, port)) = self.of(id, session) {
             host.owe(port, None);
             if left && !port.withheld {
-                host.blur(lane.sent_at, now);
+                host.blur(session.sent_at, now);
             }
         }
     }
 
     /// Ends a check whose deadline has passed with no refusal.
-    pub fn weigh(&mut self, id: LaneId, lane: &Lane, deadline: Time) -> Meaning {
-        let Some((host, port)) = self.of(id, lane) else {
+    pub fn weigh(&mut self, id: SessionId, session: &ProbeSession, deadline: Time) -> Meaning {
+        let Some((host, port)) = self.of(id, session) else {
             return Meaning::Nothing;
         };
-        let (check, outcome) = (&lane.check, &lane.outcome);
-        if check.echo && port.echoed.is_none() {
+        let (check, outcome) = (&session.check, &session.outcome);
+        if check.kind == (crate::CheckKind::Udp { echo: true }) && port.echoed.is_none() {
             host.owe(port, None);
             return Meaning::Counts(Reason::Timeout);
         }
         let state = outcome.reason(deadline).state();
-        if !port.withheld && host.blurs(lane.sent_at) {
-            let debt = match port.seems_closed(lane, deadline) {
+        if !port.withheld && host.blurs(session.sent_at) {
+            let debt = match port.seems_closed(session, deadline) {
                 true => Debt::Closed,
                 false => Debt::Open,
             };
             host.owe(port, Some(debt));
         } else if !port.withheld {
             host.owe(port, None);
-            host.opening |= port.seems_closed(lane, deadline);
-            if !port.refused || port.proves_open(lane, state) {
+            host.opening |= port.seems_closed(session, deadline);
+            if !port.refused || port.proves_open(session, state) {
                 return Meaning::Counts(Reason::Ok);
             }
         }
-        let overdue = lane.sent_at.since(outcome.checked_at) > GRACE
+        let overdue = session.sent_at.since(outcome.checked_at) > GRACE
             || deadline + check.retry + check.timeout + RENEWAL > outcome.expires;
         match (state, port.refused) {
             (State::Down, _) => Meaning::StillDown,

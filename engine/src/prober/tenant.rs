@@ -3,13 +3,13 @@
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 
-use super::lanes::Lane;
+use super::sessions::ProbeSession;
 use crate::Time;
-use crate::message::{Stage, TenantPlan};
+use crate::message::{Stage, TenantSettings};
 use crate::rate::Rate;
 
 pub struct Tenant {
-    pub plan: TenantPlan,
+    pub plan: TenantSettings,
     /// The last count seen of frames that this host may have lost.
     losses: u64,
     /// Probes sent up to this time are not blamed for silence.
@@ -23,7 +23,7 @@ pub struct Tenant {
 }
 
 impl Tenant {
-    pub fn new(plan: TenantPlan) -> Self {
+    pub fn new(plan: TenantSettings) -> Self {
         Self {
             plan,
             losses: 0,
@@ -49,12 +49,13 @@ impl Tenant {
         matches!(self.plan.stage, Stage::Probing { spread_by } if at < spread_by)
     }
 
-    /// Whether this host may be the reason that the lane's probe had no reply.
-    pub fn excuses(&self, lane: &Lane) -> bool {
-        let unreached = || !lane.vteps.iter().any(|vtep| self.reached.contains(vtep));
-        let remote_doubt = self.plan.impaired || (self.is_spreading(lane.sent_at) && unreached());
-        lane.sent_at <= self.excused_until
+    /// Whether this host may be the reason that the session's probe had no reply.
+    pub fn excuses(&self, session: &ProbeSession) -> bool {
+        let unreached = || !session.vteps.iter().any(|vtep| self.reached.contains(vtep));
+        let remote_doubt =
+            self.plan.impaired || (self.is_spreading(session.sent_at) && unreached());
+        session.sent_at <= self.excused_until
             || !self.is_probing()
-            || (!lane.vteps.is_empty() && remote_doubt)
+            || (!session.vteps.is_empty() && remote_doubt)
     }
 }

@@ -3,14 +3,14 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use super::lanes::Lane;
 use super::probes::round_trip;
 use super::replies::{Arrival, arrived, check_origin};
+use super::sessions::ProbeSession;
 use super::silence::{Meaning, Silence};
 use super::tuples::Tuples;
 use super::wire::{Sender, Wire};
 use super::{Prober, schedule};
-use crate::message::{LaneId, Reject};
+use crate::message::{Reject, SessionId};
 use crate::packet::{Checksum, Form, Message};
 use crate::{CheckKind, Reason, Time, Vni};
 
@@ -18,18 +18,19 @@ use crate::{CheckKind, Reason, Time, Vni};
 pub fn send_udp<W: Wire>(
     mut sender: Sender<'_, W>,
     silence: &mut Silence,
-    id: LaneId,
-    lane: &Lane,
+    id: SessionId,
+    session: &ProbeSession,
 ) -> bool {
-    let datagram = silence.start(id, lane, lane.sent_at);
-    (!lane.check.echo || sender.message(lane, Form::EchoRequest))
-        && (!datagram || sender.message(lane, Form::Datagram))
+    let datagram = silence.start(id, session, session.sent_at);
+    (session.check.kind == CheckKind::Udp { echo: false }
+        || sender.message(session, Form::EchoRequest))
+        && (!datagram || sender.message(session, Form::Datagram))
 }
 
-fn expects(lane: &Lane, form: Form) -> bool {
-    match (lane.check.kind, form) {
-        (CheckKind::Icmp, Form::EchoReply) | (CheckKind::Udp, Form::Unreachable) => true,
-        (CheckKind::Udp, Form::EchoReply) => lane.check.echo,
+fn expects(session: &ProbeSession, form: Form) -> bool {
+    match (session.check.kind, form) {
+        (CheckKind::Icmp, Form::EchoReply) | (CheckKind::Udp { .. }, Form::Unreachable) => true,
+        (CheckKind::Udp { echo }, Form::EchoReply) => echo,
         _ => false,
     }
 }
@@ -56,15 +57,18 @@ impl Prober {
         }
 
         let backend = SocketAddr::new(message.ends.from(), message.from_port);
-        let lanes =
-            || (self.lanes.to(vni, backend)).filter(|(_, lane)| expects(lane, message.form));
-        let latest = lanes().find(|(_, lane)| {
-            (lane.sequence & Message::TOKEN_BITS, Tuples::port(lane.slot))
-                == (message.token, message.to_port)
-                && lane.sent_at != Time::ZERO
+        let sessions = || {
+            (self.sessions.to(vni, backend)).filter(|(_, session)| expects(session, message.form))
+        };
+        let latest = sessions().find(|(_, session)| {
+            (
+                session.sequence & Message::TOKEN_BITS,
+                Tuples::port(session.slot),
+            ) == (message.token, message.to_port)
+                && session.sent_at != Time::ZERO
         });
-        let (id, lane) = (latest.or_else(|| lanes().next())).ok_or(Reject::UnknownBackend)?;
-        check_origin(tenant, lane, message.from_mac, arrival)?;
+        let (id, session) = (latest.or_else(|| sessions().next())).ok_or(Reject::UnknownBackend)?;
+        check_origin(tenant, session, message.from_mac, arrival)?;
         if latest.is_none() {
             let token = |slot| self.tuples.sequence(vni, backend, slot) & Message::TOKEN_BITS;
             return Err(match self.tuples.slot_of(message.to_port, now).map(token) {
@@ -73,14 +77,18 @@ impl Prober {
             });
         }
 
-        let lane = &mut self.lanes[id];
-        let deadline = self.deadlines.get(id).filter(|_| lane.in_flight());
-        if (lane.check.kind, message.form) == (CheckKind::Udp, Form::EchoReply) {
+        let session = &mut self.sessions[id];
+        let deadline = self.deadlines.get(id).filter(|_| session.in_flight());
+        if matches!(
+            (session.check.kind, message.form),
+            (CheckKind::Udp { .. }, Form::EchoReply)
+        ) {
             // The refusal that ended its check may have overtaken it.
-            let overtaken = deadline.is_none() && now.since(lane.sent_at) <= lane.check.timeout;
+            let overtaken =
+                deadline.is_none() && now.since(session.sent_at) <= session.check.timeout;
             let at = match overtaken {
                 true => now,
-                false => arrived(tenant, lane, &mut self.outbox, deadline, arrival, now)?,
+                false => arrived(tenant, session, &mut self.outbox, deadline, arrival, now)?,
             };
             return self
                 .silence
@@ -88,10 +96,10 @@ impl Prober {
                 .then_some(())
                 .ok_or(Reject::Late);
         }
-        let at = arrived(tenant, lane, &mut self.outbox, deadline, arrival, now)?;
+        let at = arrived(tenant, session, &mut self.outbox, deadline, arrival, now)?;
         let result = match message.form {
             Form::Unreachable => {
-                self.silence.refused(id, lane, now);
+                self.silence.refused(id, session, now);
                 Reason::Refused
             }
             _ => Reason::Ok,
@@ -103,16 +111,20 @@ impl Prober {
     /// Whether it is a service's own answer to a UDP check. That has no token, so it does not count.
     pub(super) fn is_service_answer(&self, vni: Vni, message: &Message) -> bool {
         let backend = SocketAddr::new(message.ends.from(), message.from_port);
-        let mut lanes = self.lanes.to(vni, backend);
-        message.form == Form::Datagram && lanes.any(|(_, lane)| lane.check.kind == CheckKind::Udp)
+        let mut sessions = self.sessions.to(vni, backend);
+        message.form == Form::Datagram
+            && sessions.any(|(_, session)| matches!(session.check.kind, CheckKind::Udp { .. }))
     }
 
     /// Ends a UDP check that drew no refusal by its `deadline`.
-    pub(super) fn complete_silent(&mut self, id: LaneId, deadline: Time, now: Time) {
-        let lane = &self.lanes[id];
-        let echo = self.silence.echo(id).map_or(0, |at| round_trip(lane, at));
-        let (retry, last) = (lane.check.retry, lane.outcome.rtt_us);
-        match self.silence.weigh(id, lane, deadline) {
+    pub(super) fn complete_silent(&mut self, id: SessionId, deadline: Time, now: Time) {
+        let session = &self.sessions[id];
+        let echo = self
+            .silence
+            .echo(id)
+            .map_or(0, |at| round_trip(session, at));
+        let (retry, last) = (session.check.retry, session.outcome.rtt_us);
+        match self.silence.weigh(id, session, deadline) {
             Meaning::Counts(Reason::Refused) => {
                 self.conclude(id, Some(Reason::Refused), last.max(1), deadline, now);
             }
@@ -124,12 +136,12 @@ impl Prober {
             }
         }
         // Its host's other ports wait for it, so it must not be idle or in flight when its time comes.
-        let lane = &self.lanes[id];
-        if let Some(clear) = self.silence.clear_at(id, lane, now)
+        let session = &self.sessions[id];
+        if let Some(clear) = self.silence.clear_at(id, session, now)
             && self
                 .due
                 .get(id)
-                .is_some_and(|due| clear < due + lane.check.timeout)
+                .is_some_and(|due| clear < due + session.check.timeout)
         {
             self.due
                 .set(id, schedule::batched(clear, Duration::from_millis(100)));

@@ -1,10 +1,10 @@
-//! Where frames go, and how a lane's packets are addressed.
+//! Where frames go, and how a session's packets are addressed.
 
 use std::net::{IpAddr, SocketAddr};
 
-use super::lanes::Lane;
+use super::sessions::ProbeSession;
 use super::tuples::{Slot, Tuples};
-use crate::message::{Route, TenantPlan};
+use crate::message::{Route, TenantSettings};
 use crate::packet::{Ends, Flags, Form, Frame, Message, Outer, Segment};
 use crate::{CheckKind, Family, Map, SendMode, Vni};
 
@@ -27,7 +27,7 @@ pub trait Wire {
     fn send(&mut self, egress: Egress, frame: &[u8]) -> bool;
 }
 
-pub fn tunnel(plan: &TenantPlan, vtep: IpAddr) -> Egress {
+pub fn tunnel(plan: &TenantSettings, vtep: IpAddr) -> Egress {
     let same_family = |&local: &IpAddr| Family::of(local) == Family::of(vtep);
     Egress::Tunnel {
         from: plan.local.filter(same_family),
@@ -35,91 +35,91 @@ pub fn tunnel(plan: &TenantPlan, vtep: IpAddr) -> Egress {
     }
 }
 
-/// Sends packets along lanes.
+/// Sends packets along sessions.
 pub struct Sender<'a, W> {
-    pub plan: &'a TenantPlan,
+    pub plan: &'a TenantSettings,
     pub routes: &'a Map<IpAddr, Route>,
     pub wire: &'a mut W,
 }
 
 impl<W: Wire> Sender<'_, W> {
-    pub fn syn(&mut self, lane: &Lane) -> bool {
-        self.segment(lane, lane.slot, lane.sequence, Flags::Syn)
+    pub fn syn(&mut self, session: &ProbeSession) -> bool {
+        self.segment(session, session.slot, session.sequence, Flags::Syn)
     }
 
     /// Ends the attempt whose SYN had this slot and sequence number. The RST carries no ACK, or the
     /// backend would ignore it and send its SYN-ACK again.
-    pub fn reset(&mut self, lane: &Lane, slot: Slot, sequence: u32) {
-        self.segment(lane, slot, sequence.wrapping_add(1), Flags::Rst);
+    pub fn reset(&mut self, session: &ProbeSession, slot: Slot, sequence: u32) {
+        self.segment(session, slot, sequence.wrapping_add(1), Flags::Rst);
     }
 
-    /// Ends the lane's latest attempt, if it is of a kind that leaves something to end.
-    pub fn give_up(&mut self, lane: &Lane) {
-        if lane.check.kind == CheckKind::Tcp {
-            self.reset(lane, lane.slot, lane.sequence);
+    /// Ends the session's latest attempt, if it is of a kind that leaves something to end.
+    pub fn give_up(&mut self, session: &ProbeSession) {
+        if session.check.kind == CheckKind::Tcp {
+            self.reset(session, session.slot, session.sequence);
         }
     }
 
-    /// Sends part of the lane's latest UDP or ICMP probe.
-    pub fn message(&mut self, lane: &Lane, form: Form) -> bool {
-        let Some(ends) = self.ends(lane) else {
+    /// Sends part of the session's latest UDP or ICMP probe.
+    pub fn message(&mut self, session: &ProbeSession, form: Form) -> bool {
+        let Some(ends) = self.ends(session) else {
             return false;
         };
         let message = Message {
             from_mac: self.plan.source.mac,
-            to_mac: lane.mac,
+            to_mac: session.mac,
             ends,
-            from_port: Tuples::port(lane.slot),
-            to_port: lane.port,
-            token: lane.sequence & Message::TOKEN_BITS,
+            from_port: Tuples::port(session.slot),
+            to_port: session.port,
+            token: session.sequence & Message::TOKEN_BITS,
             form,
         };
-        self.send(lane, &mut message.frame())
+        self.send(session, &mut message.frame())
     }
 
-    /// Whether the lane's packets cross this host's bridge, where conntrack may see them.
-    pub fn uses_port(&self, lane: &Lane) -> bool {
-        self.plan.send == SendMode::Port || lane.vteps.is_empty()
+    /// Whether the session's packets cross this host's bridge, where conntrack may see them.
+    pub fn uses_port(&self, session: &ProbeSession) -> bool {
+        self.plan.send == SendMode::Port || session.vteps.is_empty()
     }
 
-    fn ends(&self, lane: &Lane) -> Option<Ends> {
-        Ends::new(self.plan.source.ip(Family::of(lane.ip))?, lane.ip)
+    fn ends(&self, session: &ProbeSession) -> Option<Ends> {
+        Ends::new(self.plan.source.ip(Family::of(session.ip))?, session.ip)
     }
 
-    fn segment(&mut self, lane: &Lane, slot: Slot, sequence: u32, flags: Flags) -> bool {
-        let Some(ends) = self.ends(lane) else {
+    fn segment(&mut self, session: &ProbeSession, slot: Slot, sequence: u32, flags: Flags) -> bool {
+        let Some(ends) = self.ends(session) else {
             return false;
         };
         let segment = Segment {
             from_mac: self.plan.source.mac,
-            to_mac: lane.mac,
+            to_mac: session.mac,
             ends,
             from_port: Tuples::port(slot),
-            to_port: lane.port,
+            to_port: session.port,
             sequence,
             acknowledgement: 0,
             flags,
         };
-        self.send(lane, &mut segment.frame())
+        self.send(session, &mut segment.frame())
     }
 
-    fn send(&mut self, lane: &Lane, frame: &mut Frame) -> bool {
-        let egress = match lane.vtep() {
-            Some(vtep) if !self.uses_port(lane) => self.encapsulate(frame, lane, vtep),
-            _ => Egress::Port(lane.vni),
+    fn send(&mut self, session: &ProbeSession, frame: &mut Frame) -> bool {
+        let egress = match session.vtep() {
+            Some(vtep) if !self.uses_port(session) => self.encapsulate(frame, session, vtep),
+            _ => Egress::Port(session.vni),
         };
         self.wire.send(egress, frame)
     }
 
-    fn encapsulate(&self, frame: &mut Frame, lane: &Lane, vtep: IpAddr) -> Egress {
-        frame.prepend_vxlan(lane.vni);
+    fn encapsulate(&self, frame: &mut Frame, session: &ProbeSession, vtep: IpAddr) -> Egress {
+        frame.prepend_vxlan(session.vni);
         let outer = self.routes.get(&vtep).and_then(|route| {
             let local = self.plan.local.and_then(|local| Ends::new(local, vtep));
             Some(Outer {
-                hop: route.hops[usize::from(lane.hop).checked_rem(route.hops.len())?],
+                hop: route.hops[usize::from(session.hop).checked_rem(route.hops.len())?],
                 ends: local.or_else(|| Ends::new(route.source, vtep))?,
                 udp_port: self.plan.udp_port,
-                entropy: lane.sequence as u16 ^ (lane.sequence >> 16) as u16,
+                entropy: session.sequence as u16 ^ (session.sequence >> 16) as u16,
             })
         });
         match outer {

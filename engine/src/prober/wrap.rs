@@ -4,10 +4,10 @@ use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
-use super::lanes::Lane;
+use super::sessions::ProbeSession;
 use super::{Egress, Prober, Setup, Wire};
-use crate::board::{BackendView, Board, Fabric, Order, PoolSpec};
-use crate::message::{Bulletin, Instance, Plan, Stage, TenantPlan};
+use crate::health_table::{BackendView, Fabric, HealthTable, Order, PoolSpec};
+use crate::message::{Instance, ProberCommand, ReportBatch, Stage, TenantSettings};
 use crate::packet::{Flags, Segment};
 use crate::selection::Target;
 use crate::{Check, Generation, Location, Mac, Policy, Reason, SendMode, Source, Time, Vni, Vteps};
@@ -40,7 +40,7 @@ impl Wire for Network {
 
 struct Rig {
     vni: Vni,
-    board: Board,
+    health_table: HealthTable,
     prober: Prober,
     network: Network,
     now: Time,
@@ -56,7 +56,7 @@ impl Rig {
         };
         let mut rig = Self {
             vni,
-            board: Board::new(instance),
+            health_table: HealthTable::new(instance),
             prober: Prober::new(setup, now),
             network: Network {
                 vtep: 2,
@@ -64,7 +64,7 @@ impl Rig {
             },
             now,
         };
-        rig.board.generation = generation;
+        rig.health_table.generation = generation;
         let address = SocketAddr::new(BACKEND, 80);
         let pool = PoolSpec {
             name: "web".into(),
@@ -78,9 +78,10 @@ impl Rig {
             drained: BTreeSet::new(),
             disabled: BTreeSet::new(),
         };
-        rig.board.configure(vec![pool], &[], &rig.network, now);
-        rig.board.set_ready(vni, true, now);
-        let tenant = TenantPlan {
+        rig.health_table
+            .configure(vec![pool], &[], &rig.network, now);
+        rig.health_table.set_ready(vni, true, now);
+        let tenant = TenantSettings {
             source: Source {
                 mac: Mac([2, 0, 0, 0, 0, 1]),
                 ipv4: Some(Ipv4Addr::new(198, 18, 0, 250)),
@@ -96,22 +97,30 @@ impl Rig {
             filtered: false,
             impaired: false,
         };
-        (rig.prober).apply(Plan::Tenant(vni, Box::new(tenant)), now, &mut rig.network);
+        (rig.prober).apply(
+            ProberCommand::Tenant(vni, Box::new(tenant)),
+            now,
+            &mut rig.network,
+        );
         rig
     }
 
-    fn lane(&mut self) -> &mut Lane {
-        &mut self.prober.lanes[0]
+    fn session(&mut self) -> &mut ProbeSession {
+        &mut self.prober.sessions[0]
     }
 
     fn view(&self) -> BackendView {
-        self.board.pool(0, self.now).unwrap().backends.remove(0)
+        self.health_table
+            .pool(0, self.now)
+            .unwrap()
+            .backends
+            .remove(0)
     }
 
     /// Runs until the next SYN has left.
     fn probe(&mut self) -> Segment {
-        for order in self.board.orders(self.now) {
-            if let Order::Plan(plan) = order {
+        for order in self.health_table.orders(self.now) {
+            if let Order::ProberCommand(plan) = order {
                 self.prober.apply(plan, self.now, &mut self.network);
             }
         }
@@ -126,20 +135,20 @@ impl Rig {
         }
     }
 
-    /// Answers a SYN, and gives the bulletin that follows.
-    fn answer(&mut self, syn: &Segment, flags: Flags) -> Bulletin {
+    /// Answers a SYN, and gives the report batch that follows.
+    fn answer(&mut self, syn: &Segment, flags: Flags) -> ReportBatch {
         let reply = syn.reply(flags, 0);
         (self.prober).receive_from_port(self.vni, &reply.frame(), self.now, &mut self.network);
         // By then even a result that is no news is due.
         self.now = self.now + Duration::from_millis(250);
-        self.prober.bulletin(self.now).unwrap()
+        self.prober.report_batch(self.now).unwrap()
     }
 
-    fn check(&mut self, flags: Flags) -> Bulletin {
+    fn check(&mut self, flags: Flags) -> ReportBatch {
         let syn = self.probe();
-        let bulletin = self.answer(&syn, flags);
-        self.board.read(&bulletin, self.now);
-        bulletin
+        let report_batch = self.answer(&syn, flags);
+        self.health_table.read(&report_batch, self.now);
+        report_batch
     }
 }
 
@@ -149,7 +158,7 @@ fn reports_keep_their_order_and_their_count_when_their_numbers_wrap() {
     rig.check(Flags::SynAck);
     let mut last_up = None;
     for skipped_to in [1 << 30, 2 << 30, 3 << 30, u32::MAX - 1] {
-        rig.lane().outcome.sequence = skipped_to;
+        rig.session().outcome.sequence = skipped_to;
         last_up = Some(rig.check(Flags::SynAck));
     }
     assert_eq!(rig.view().checks, u64::from(u32::MAX));
@@ -157,7 +166,7 @@ fn reports_keep_their_order_and_their_count_when_their_numbers_wrap() {
         rig.check(Flags::RstAck);
         assert_eq!(rig.view().reason, reason);
     }
-    rig.board.read(&last_up.unwrap(), rig.now);
+    rig.health_table.read(&last_up.unwrap(), rig.now);
     let view = rig.view();
     assert_eq!((view.reason, view.checks), (Reason::Refused, (1 << 32) + 2));
 }
@@ -172,11 +181,12 @@ fn a_report_from_the_last_generation_is_void_in_the_first() {
 
     rig.network.vtep = 3;
     let mac = rig.view().mac.unwrap();
-    rig.board.mac_changed(rig.vni, mac, &rig.network, rig.now);
-    rig.board.read(&old, rig.now);
+    rig.health_table
+        .mac_changed(rig.vni, mac, &rig.network, rig.now);
+    rig.health_table.read(&old, rig.now);
     assert_eq!(rig.view().reason, Reason::Pending);
     let new = rig.check(Flags::SynAck);
-    assert_eq!(new.reports[0].lane, old.reports[0].lane);
+    assert_eq!(new.reports[0].session, old.reports[0].session);
     assert_eq!(rig.view().reason, Reason::Ok);
 }
 
@@ -184,9 +194,9 @@ fn a_report_from_the_last_generation_is_void_in_the_first() {
 fn the_highest_tcp_sequence_number_is_acknowledged_and_reset_with_zero() {
     let mut rig = Rig::new(Generation::default());
     let mut syn = rig.probe();
-    (syn.sequence, rig.lane().sequence) = (u32::MAX, u32::MAX);
-    let bulletin = rig.answer(&syn, Flags::SynAck);
-    rig.board.read(&bulletin, rig.now);
+    (syn.sequence, rig.session().sequence) = (u32::MAX, u32::MAX);
+    let report_batch = rig.answer(&syn, Flags::SynAck);
+    rig.health_table.read(&report_batch, rig.now);
     assert_eq!(rig.view().reason, Reason::Ok);
     let reset = rig.network.sent.pop().unwrap();
     assert_eq!((reset.flags, reset.sequence), (Flags::Rst, 0));

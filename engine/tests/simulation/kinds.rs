@@ -26,7 +26,11 @@ fn one_host(closed: u16, open: u16, interval: Duration, edit: impl FnOnce(&mut B
     let mut backend = Backend::new(0, 2);
     backend.closed_ports = (1000..1000 + closed).collect();
     edit(&mut backend);
-    let mut spec = pool(&[], check(CheckKind::Udp, interval), SendMode::Port);
+    let mut spec = pool(
+        &[],
+        check(CheckKind::Udp { echo: true }, interval),
+        SendMode::Port,
+    );
     let target = |port| Target {
         address: SocketAddr::new(backend.address.ip(), port),
         weight: 1,
@@ -61,10 +65,10 @@ fn time_until(world: &mut World, done: impl Fn(&World) -> bool) -> Duration {
 #[test]
 fn each_kind_tells_an_open_port_from_a_closed_one_and_a_dead_host() {
     for send in [SendMode::Port, SendMode::Direct] {
-        for (kind, echo, verdicts) in [
-            (CheckKind::Udp, true, [Ok, Refused, Timeout]),
-            (CheckKind::Udp, false, [Ok, Refused, Ok]),
-            (CheckKind::Icmp, true, [Ok, Ok, Timeout]),
+        for (kind, verdicts) in [
+            (CheckKind::Udp { echo: true }, [Ok, Refused, Timeout]),
+            (CheckKind::Udp { echo: false }, [Ok, Refused, Ok]),
+            (CheckKind::Icmp, [Ok, Ok, Timeout]),
         ] {
             // Each listener in both families, on this host and on another.
             let backend = |number: u16| Backend {
@@ -73,14 +77,7 @@ fn each_kind_tells_an_open_port_from_a_closed_one_and_a_dead_host() {
                 ..Backend::new(number, 1 + (number / 2 % 2) as u8)
             };
             let backends: Vec<_> = (0..12).map(backend).collect();
-            let spec = pool(
-                &backends,
-                Check {
-                    echo,
-                    ..check(kind, ms(1000))
-                },
-                send,
-            );
+            let spec = pool(&backends, check(kind, ms(1000)), send);
             let mut world = World::new(1, backends, vec![spec]);
             world.run(ms(30_000));
             assert_eq!(
@@ -194,7 +191,7 @@ fn one_refusal_does_not_bring_a_port_down() {
 fn silence_is_no_success_while_this_host_drops_replies() {
     let mut world = one_host(1, 0, ms(1000), |_| {});
     world.pools[0].check = world.pools[0].check.map(|check| Check {
-        echo: false,
+        kind: CheckKind::Udp { echo: false },
         ..check
     });
     world.reload();
@@ -230,10 +227,18 @@ fn a_reply_that_is_wrong_in_one_field_is_rejected_for_that_reason() {
         (|_, host| *host = 3, Some(Reject::Vtep)),
     ];
     // With no true reply, each kind has the verdict that the false one would reverse.
-    for (kind, echo, form, verdicts) in [
-        (CheckKind::Icmp, true, Form::EchoReply, [Timeout, Ok]),
-        (CheckKind::Udp, true, Form::EchoReply, [Timeout, Ok]),
-        (CheckKind::Udp, false, Form::Unreachable, [Ok, Refused]),
+    for (kind, form, verdicts) in [
+        (CheckKind::Icmp, Form::EchoReply, [Timeout, Ok]),
+        (
+            CheckKind::Udp { echo: true },
+            Form::EchoReply,
+            [Timeout, Ok],
+        ),
+        (
+            CheckKind::Udp { echo: false },
+            Form::Unreachable,
+            [Ok, Refused],
+        ),
     ] {
         for (place, (flaw, reject)) in [0, 1]
             .into_iter()
@@ -245,7 +250,6 @@ fn a_reply_that_is_wrong_in_one_field_is_rejected_for_that_reason() {
             };
             let backends = vec![silent(0), silent(1)];
             let check = Check {
-                echo,
                 rise: 1,
                 fall: 1,
                 ..check(kind, ms(1000))

@@ -1,7 +1,7 @@
 //! The whole engine in virtual time, against a simulated fabric.
 
+mod adverts;
 mod chaos;
-mod hearsay;
 mod kinds;
 mod network;
 mod referee;

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use evpulse_engine::Reason::{self, NoRoute, Ok, PathChanged, Pending, Refused, Stale, Timeout};
-use evpulse_engine::board::PoolSpec;
+use evpulse_engine::health_table::PoolSpec;
 use evpulse_engine::packet::Flags;
 use evpulse_engine::{Check, Policy, SendMode};
 
@@ -261,10 +261,12 @@ fn silence_counts_only_where_the_source_route_has_spread() {
 fn a_route_is_not_taken_as_withdrawn_while_events_are_lost() {
     let mut world = world(1, |_, _| {});
     world.run(ms(100));
-    world.board.suspect();
+    world.health_table.suspect();
     world.change(0, |backend| backend.routed = false);
     assert_eq!(world.reasons(), [Ok]);
-    world.board.resynced(&world.network, world.network.now);
+    world
+        .health_table
+        .resynced(&world.network, world.network.now);
     assert_eq!(world.reasons(), [NoRoute]);
 }
 
@@ -375,7 +377,12 @@ fn a_planned_stop_extends_the_selection_once_and_a_crash_not_at_all() {
     let mut world = world(1, |_, _| {});
     world.run(ms(2000));
     world.prober_frozen_until = world.now() + ms(600_000);
-    let lease = |world: &World| world.board.selections()[0].v4.lease.expect("a lease");
+    let lease = |world: &World| {
+        world.health_table.selections()[0]
+            .v4
+            .lease
+            .expect("a lease")
+    };
     let before = lease(&world);
     world.restart();
     assert_eq!((lease(&world), served(&world)), (before, vec![0]));
@@ -385,7 +392,7 @@ fn a_planned_stop_extends_the_selection_once_and_a_crash_not_at_all() {
     world.prober_frozen_until = world.now() + ms(600_000);
     let stopped = world.now();
     for _ in 0..3 {
-        world.board.hand_over(Some(ms(30_000)), world.now());
+        world.health_table.hand_over(Some(ms(30_000)), world.now());
         world.restart();
         world.run(ms(9000));
         assert_eq!(served(&world), [0]);
@@ -399,7 +406,7 @@ fn results_outlive_the_source_only_until_they_expire() {
     let mut world = world(1, |_, _| {});
     world.run(ms(2000));
     world.prober_frozen_until = world.now() + ms(60_000);
-    world.board.set_ready(VNI, false, world.now());
+    world.health_table.set_ready(VNI, false, world.now());
     world.run(ms(1000));
     assert_eq!(served(&world), [0]);
     world.run(ms(4000));
@@ -415,7 +422,7 @@ fn a_report_of_an_earlier_run_is_void() {
     while world.delivered.is_empty() {
         world.step(world.now() + ms(10));
     }
-    // The success is on its way to the board, and the new run numbers its lanes the same way.
+    // The success is on its way to the health table, and the new run numbers its sessions the same way.
     world.restart();
     world.prober_frozen_until = world.now() + ms(1000);
     world.run(ms(100));
@@ -503,7 +510,10 @@ fn a_disabled_backend_is_not_probed_and_no_policy_serves_it() {
         (world.reasons(), served(&world)),
         (vec![Reason::Disabled, Ok, Ok], vec![2])
     );
-    let status = world.board.pool(0, world.now()).map(|pool| pool.status);
+    let status = world
+        .health_table
+        .pool(0, world.now())
+        .map(|pool| pool.status);
     assert_eq!(status, Some(evpulse_engine::PoolStatus::Online));
 
     world.network.backends[2].listener = Listener::Closed;
@@ -520,5 +530,8 @@ fn a_disabled_backend_is_not_probed_and_no_policy_serves_it() {
         .disabled
         .insert(world.network.backends[0].address);
     world.reload();
-    assert_eq!((world.board.monitor_count(), served(&world)), (0, vec![2]));
+    assert_eq!(
+        (world.health_table.monitor_count(), served(&world)),
+        (0, vec![2])
+    );
 }

@@ -1,10 +1,12 @@
-//! A board and a prober, driven as the daemon drives them.
+//! A health table and a prober, driven as the daemon drives them.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::time::Duration;
 
-use evpulse_engine::board::{BackendView, Board, Order, PoolSpec};
-use evpulse_engine::message::{Bulletin, Instance, Notice, Plan, Route, Stage, Tally, TenantPlan};
+use evpulse_engine::health_table::{BackendView, HealthTable, Order, PoolSpec};
+use evpulse_engine::message::{
+    Instance, Notice, ProberCommand, ReportBatch, Route, Stage, Tally, TenantSettings,
+};
 use evpulse_engine::packet::Segment;
 use evpulse_engine::prober::{Prober, Setup};
 use evpulse_engine::selection::{Selection, Target};
@@ -21,7 +23,7 @@ pub fn ms(millis: u64) -> Duration {
 
 pub struct World {
     pub network: Network,
-    pub board: Board,
+    pub health_table: HealthTable,
     prober: Prober,
     pub pools: Vec<PoolSpec>,
     /// What an output was last given.
@@ -32,11 +34,11 @@ pub struct World {
     pub board_frozen_until: Time,
     /// The rings drop every reply until then.
     pub overflowing_until: Time,
-    /// As of the last bulletin.
+    /// As of the last report batch.
     pub tally: Tally,
     losses: u64,
-    plans: VecDeque<(Time, Plan)>,
-    bulletins: VecDeque<(Time, Bulletin)>,
+    plans: VecDeque<(Time, ProberCommand)>,
+    report_batches: VecDeque<(Time, ReportBatch)>,
     runs: u8,
 }
 
@@ -60,23 +62,23 @@ pub fn pool(backends: &[Backend], check: Check, send: SendMode) -> PoolSpec {
     }
 }
 
-fn halves(run: u8, now: Time) -> (Board, Prober) {
+fn halves(run: u8, now: Time) -> (HealthTable, Prober) {
     let instance = Instance(run.into());
     let setup = Setup {
         instance,
         key: [run; 16],
         epoch: Duration::ZERO,
     };
-    (Board::new(instance), Prober::new(setup, now))
+    (HealthTable::new(instance), Prober::new(setup, now))
 }
 
 impl World {
     pub fn new(seed: u64, backends: Vec<Backend>, pools: Vec<PoolSpec>) -> Self {
         let network = Network::new(seed, backends);
-        let (board, prober) = halves(0, network.now);
+        let (health_table, prober) = halves(0, network.now);
         let mut world = Self {
             network,
-            board,
+            health_table,
             prober,
             pools,
             published: Vec::new(),
@@ -87,7 +89,7 @@ impl World {
             tally: Tally::default(),
             losses: 0,
             plans: VecDeque::new(),
-            bulletins: VecDeque::new(),
+            report_batches: VecDeque::new(),
             runs: 0,
         };
         world.restart();
@@ -98,13 +100,13 @@ impl World {
         self.network.now
     }
 
-    /// Kills the daemon and starts another. The old one's bulletins stay in the channel.
+    /// Kills the daemon and starts another. The old one's report batches stay in the channel.
     pub fn restart(&mut self) {
-        let (now, memories) = (self.now(), self.board.memories());
+        let (now, memories) = (self.now(), self.health_table.memories());
         self.runs += 1;
-        (self.board, self.prober) = halves(self.runs, now);
+        (self.health_table, self.prober) = halves(self.runs, now);
         self.plans.clear();
-        self.board
+        self.health_table
             .configure(self.pools.clone(), &memories, &self.network, now);
         let route = Route {
             source: vtep(1),
@@ -112,15 +114,15 @@ impl World {
         };
         for host in 2..=4 {
             self.plans
-                .push_back((now, Plan::Route(vtep(host), Some(route.clone()))));
+                .push_back((now, ProberCommand::Route(vtep(host), Some(route.clone()))));
         }
         self.advertise(now);
-        self.board.set_ready(VNI, true, now);
+        self.health_table.set_ready(VNI, true, now);
         self.settle();
     }
 
     pub fn advertise(&mut self, spread_by: Time) {
-        let plan = TenantPlan {
+        let plan = TenantSettings {
             source: SOURCE,
             stage: Stage::Probing { spread_by },
             send: self.pools[0].send,
@@ -133,28 +135,33 @@ impl World {
             impaired: false,
         };
         self.plans
-            .push_back((self.now(), Plan::Tenant(VNI, Box::new(plan))));
+            .push_back((self.now(), ProberCommand::Tenant(VNI, Box::new(plan))));
     }
 
     pub fn reload(&mut self) {
-        self.board
+        self.health_table
             .configure(self.pools.clone(), &[], &self.network, self.network.now);
         self.settle();
     }
 
-    /// Changes a backend, and tells the board as netlink would.
+    /// Changes a backend, and tells the health table as netlink would.
     pub fn change(&mut self, place: usize, change: impl FnOnce(&mut Backend)) {
         let (now, backend) = (self.now(), &mut self.network.backends[place]);
         let old_mac: Mac = backend.mac;
         change(backend);
         let ip = backend.address.ip();
-        self.board.neighbour_changed(VNI, ip, &self.network, now);
-        self.board.mac_changed(VNI, old_mac, &self.network, now);
+        self.health_table
+            .neighbour_changed(VNI, ip, &self.network, now);
+        self.health_table
+            .mac_changed(VNI, old_mac, &self.network, now);
         self.settle();
     }
 
     pub fn backends(&self) -> Vec<BackendView> {
-        self.board.pool(0, self.now()).expect("a pool").backends
+        self.health_table
+            .pool(0, self.now())
+            .expect("a pool")
+            .backends
     }
 
     pub fn reasons(&self) -> Vec<Reason> {
@@ -179,19 +186,24 @@ impl World {
             arrival,
             self.plans.front().map(|plan| plan.0),
         ];
-        let board = [
-            self.board.next_wake(),
-            self.bulletins.front().map(|bulletin| bulletin.0),
+        let health_table = [
+            self.health_table.next_wake(),
+            self.report_batches
+                .front()
+                .map(|report_batch| report_batch.0),
         ];
         let prober = prober
             .into_iter()
             .flatten()
             .map(|at| at.max(self.prober_frozen_until));
-        let board = board
+        let health_table = health_table
             .into_iter()
             .flatten()
             .map(|at| at.max(self.board_frozen_until));
-        let now = prober.chain(board).fold(end, Time::min).max(self.now());
+        let now = prober
+            .chain(health_table)
+            .fold(end, Time::min)
+            .max(self.now());
         self.network.now = now;
         if now >= self.prober_frozen_until {
             self.probe(now);
@@ -231,20 +243,23 @@ impl World {
             .expire(now, &mut self.network, |_, _| self.losses);
         self.prober.transmit(now, 128, &mut self.network);
         self.prober.transmitted(now, true);
-        self.bulletins.extend(
+        self.report_batches.extend(
             self.prober
-                .bulletin(now)
-                .map(|bulletin| (now + LATENCY, bulletin)),
+                .report_batch(now)
+                .map(|report_batch| (now + LATENCY, report_batch)),
         );
     }
 
     fn control(&mut self, now: Time) {
-        while let Some((_, bulletin)) = self.bulletins.pop_front_if(|bulletin| bulletin.0 <= now) {
-            self.board.read(&bulletin, now);
-            self.tally = bulletin.tally;
-            for notice in bulletin.notices {
+        while let Some((_, report_batch)) = self
+            .report_batches
+            .pop_front_if(|report_batch| report_batch.0 <= now)
+        {
+            self.health_table.read(&report_batch, now);
+            self.tally = report_batch.tally;
+            for notice in report_batch.notices {
                 if let Notice::Heard(news) = notice {
-                    self.board.heard(news, &self.network, now);
+                    self.health_table.heard(news, &self.network, now);
                 }
             }
         }
@@ -252,12 +267,12 @@ impl World {
     }
 
     pub fn settle(&mut self) {
-        if self.board.settle(self.now()) {
-            self.published = self.board.selections();
+        if self.health_table.settle(self.now()) {
+            self.published = self.health_table.selections();
         }
-        self.board.transitions();
-        for order in self.board.orders(self.network.now) {
-            if let Order::Plan(plan) = order {
+        self.health_table.transitions();
+        for order in self.health_table.orders(self.network.now) {
+            if let Order::ProberCommand(plan) = order {
                 self.plans.push_back((self.now() + LATENCY, plan));
             }
         }

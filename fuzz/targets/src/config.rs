@@ -9,7 +9,7 @@ use evpulse::config::{self, Config, ConfigErrors, Document, Draft, Outline};
 use evpulse::control::desired;
 use evpulse::output::{Mandate, Snapshot};
 use evpulse::store::Drains;
-use evpulse_engine::board::{Board, Fabric, Memory};
+use evpulse_engine::health_table::{Fabric, HealthTable, SavedSelection};
 use evpulse_engine::message::Instance;
 use evpulse_engine::selection::Selection;
 use evpulse_engine::{Location, Mac, Time, Vni};
@@ -41,28 +41,28 @@ pub fn snapshot(config: Config) -> Snapshot {
     }
 }
 
-/// Starts a board on `config`, lets its first results expire, and stops it.
-pub fn run(config: &Config, drains: &Drains, memories: &[Memory]) -> Vec<Selection> {
+/// Starts a health table on `config`, lets its first results expire, and stops it.
+pub fn run(config: &Config, drains: &Drains, memories: &[SavedSelection]) -> Vec<Selection> {
     let mut now = Time::ZERO + Duration::from_secs(1000);
-    let mut board = Board::new(Instance(1));
-    board.configure(desired::pools(config, drains), memories, &AllLocal, now);
+    let mut health_table = HealthTable::new(Instance(1));
+    health_table.configure(desired::pools(config, drains), memories, &AllLocal, now);
     for vni in desired::sources(config).into_keys() {
-        board.set_ready(vni, true, now);
+        health_table.set_ready(vni, true, now);
     }
     for _ in 0..2 {
-        board.settle(now);
-        board.orders(now);
+        health_table.settle(now);
+        health_table.orders(now);
         now = now + Duration::from_secs(10);
     }
-    board.hand_over(Some(config.restart_grace), now);
-    for (pool, selection) in config.pools.iter().zip(board.selections()) {
+    health_table.hand_over(Some(config.restart_grace), now);
+    for (pool, selection) in config.pools.iter().zip(health_table.selections()) {
         for target in selection.v4.serving.iter().chain(&*selection.v6.serving) {
             let mut backends = pool.backends.iter();
             let listed = backends.any(|it| it.address == target.address && it.enabled);
             assert!(listed, "{} serves {}", pool.name, target.address);
         }
     }
-    board.selections()
+    health_table.selections()
 }
 
 struct AllLocal;

@@ -16,7 +16,14 @@ pub fn replies(input: &[u8]) -> bool {
     let Some((&options, edits)) = input.split_first() else {
         return false;
     };
-    let mut rig = Rig::new(options, &[CheckKind::Tcp, CheckKind::Udp, CheckKind::Icmp]);
+    let mut rig = Rig::new(
+        options,
+        &[
+            CheckKind::Tcp,
+            CheckKind::Udp { echo: true },
+            CheckKind::Icmp,
+        ],
+    );
     let (mut genuine, mut delivered) = (Vec::new(), 0);
     for edit in Edit::list(edits) {
         for (vni, probe) in rig.probes.0.drain(..) {

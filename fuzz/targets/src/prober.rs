@@ -4,7 +4,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::Duration;
 
 use evpulse_engine::message::{
-    Health, Identity, Instance, LanePlan, Plan, Seed, Stage, Tally, TenantPlan,
+    Health, Identity, Instance, ProberCommand, Seed, SessionSpec, Stage, Tally, TenantSettings,
 };
 use evpulse_engine::packet::{Ends, Envelope, Frame, Outer};
 use evpulse_engine::prober::{Egress, Prober, Setup, Wire};
@@ -77,7 +77,7 @@ impl Rig {
         let vteps: Vteps = UNDERLAYS.iter().map(|ends| ends.from()).collect();
         let mut plans = Vec::new();
         for vni in [1, 2].map(|vni| Vni::new(vni).unwrap()) {
-            let tenant = TenantPlan {
+            let tenant = TenantSettings {
                 source: SOURCE,
                 stage: [Stage::Probing { spread_by: now }, Stage::Asking][usize::from(bit(0))],
                 send: [SendMode::Port, SendMode::Direct][usize::from(bit(1))],
@@ -89,10 +89,10 @@ impl Rig {
                 filtered: bit(3),
                 impaired: false,
             };
-            plans.push(Plan::Tenant(vni, tenant.into()));
+            plans.push(ProberCommand::Tenant(vni, tenant.into()));
             for (&kind, ip) in kinds.iter().flat_map(|kind| BACKENDS.map(|ip| (kind, ip))) {
                 let (definition, path) = (Generation::default(), Generation::default());
-                let lane = LanePlan {
+                let session = SessionSpec {
                     identity: Identity { definition, path },
                     vni,
                     address: SocketAddr::new(ip, 80),
@@ -107,7 +107,7 @@ impl Rig {
                     seed: Seed::Fresh(Health::PENDING),
                     within: Duration::ZERO,
                 };
-                plans.push(Plan::Lane(plans.len() as u32, lane));
+                plans.push(ProberCommand::Session(plans.len() as u32, session));
             }
         }
         for plan in plans {
@@ -123,8 +123,8 @@ impl Rig {
         self.prober.expire(self.now, &mut self.probes, |_, _| 0);
         self.prober.transmit(self.now, 128, &mut self.probes);
         self.prober.transmitted(self.now, true);
-        if let Some(bulletin) = self.prober.bulletin(self.now) {
-            self.tally = bulletin.tally;
+        if let Some(report_batch) = self.prober.report_batch(self.now) {
+            self.tally = report_batch.tally;
         }
     }
 

@@ -35,7 +35,7 @@ pub struct Plan {
 pub struct Duty {
     pub place: usize,
     pub stamp: String,
-    /// [`evpulse_engine::board::Board::reviewed`] at the last look.
+    /// [`evpulse_engine::health_table::HealthTable::reviewed`] at the last look.
     pub reviewed: Option<u32>,
 }
 

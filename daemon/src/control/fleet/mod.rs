@@ -224,11 +224,11 @@ impl Control {
             changes.extend(ended.map(|(pool, _)| (pool.to_string(), None)));
         }
         for (name, duty) in &mut member.plan.duties {
-            let reviewed = self.board.reviewed(duty.place);
+            let reviewed = self.health_table.reviewed(duty.place);
             if std::mem::replace(&mut duty.reviewed, reviewed) == reviewed {
                 continue;
             }
-            let pool = self.board.pool(duty.place, now);
+            let pool = self.health_table.pool(duty.place, now);
             let backends = pool.iter().flat_map(|pool| &pool.backends);
             let reasons: Vec<_> = backends.map(|backend| backend.reason).collect();
             let ballot = Ballot::new(&duty.stamp, &reasons);

@@ -43,7 +43,7 @@ impl Control {
         followed.then_some(ruling)
     }
 
-    /// For local outputs, from the board's selection for each running pool.
+    /// For local outputs, from the health table's selection for each running pool.
     pub(in crate::control) fn local_snapshot(&self, own: &[Selection]) -> Option<Snapshot> {
         let (config, places) = self.member.as_ref()?.plan.local.as_ref()?;
         let now = clock::now();

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use evpulse_engine::board::PoolView;
+use evpulse_engine::health_table::PoolView;
 use evpulse_engine::selection::Serving;
 use evpulse_engine::{PoolStatus, Reason, State, Time};
 
@@ -37,7 +37,7 @@ fn is_disputed(ruling: &Ruling, place: usize) -> bool {
     says(State::Up) && says(State::Down)
 }
 
-/// Gives `view` the fleet's selection in place of the board's.
+/// Gives `view` the fleet's selection in place of the health table's.
 fn select(view: &mut PoolView, ruling: &Ruling) {
     let (members, pool) = (&ruling.selection.members, &ruling.entry.definition.pool);
     for (backend, member) in view.backends.iter_mut().zip(&**members) {
@@ -79,9 +79,9 @@ impl Control {
         self.delegated(place).is_some()
     }
 
-    /// The board's view of a running pool, with the fleet's selection where that is in force.
+    /// The health table's view of a running pool, with the fleet's selection where that is in force.
     pub(in crate::control) fn pool_view(&self, place: usize, now: Time) -> Option<PoolView> {
-        let mut view = self.board.pool(place, now)?;
+        let mut view = self.health_table.pool(place, now)?;
         if let Some(ruling) = self.delegated(place) {
             view.status = pool_status(ruling);
         }

@@ -13,7 +13,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use evpulse_ebpf::{AttachMode, Filter};
-use evpulse_engine::message::Plan;
+use evpulse_engine::message::ProberCommand;
 use evpulse_engine::{SendMode, Time, Vni};
 use evpulse_netlink::{Change, Fabric, Nic, View};
 
@@ -22,7 +22,7 @@ use self::routes::Routes;
 use super::backoff::Backoff;
 use super::desired::Wanted;
 use crate::clock;
-use crate::config::{Dataplane, XdpMode};
+use crate::config::{DataplaneSettings, XdpMode};
 use crate::probe::{Command, Probe};
 use crate::status::Receive;
 
@@ -51,7 +51,7 @@ pub enum Readiness {
 pub struct Summary {
     readiness: Readiness,
     pub receive: Receive,
-    /// See [`evpulse_engine::message::TenantPlan::filtered`].
+    /// See [`evpulse_engine::message::TenantSettings::filtered`].
     pub filtered: bool,
     pub cut_off: bool,
     /// Whether there is a filter to enter sources in.
@@ -59,7 +59,7 @@ pub struct Summary {
 }
 
 pub struct Uplinks {
-    settings: Dataplane,
+    settings: DataplaneSettings,
     pin_dir: Option<PathBuf>,
     vnis: BTreeSet<Vni>,
     any_direct: bool,
@@ -86,7 +86,7 @@ pub struct Uplinks {
 }
 
 impl Uplinks {
-    pub fn new(settings: &Dataplane, pin_dir: Option<PathBuf>) -> Self {
+    pub fn new(settings: &DataplaneSettings, pin_dir: Option<PathBuf>) -> Self {
         Self {
             settings: settings.clone(),
             adopt_until: pin_dir.as_ref().map(|_| clock::now() + ADOPTION),
@@ -114,7 +114,7 @@ impl Uplinks {
     /// If the settings differ in the filter, sources must then stand down.
     pub fn configure(
         &mut self,
-        settings: &Dataplane,
+        settings: &DataplaneSettings,
         wanted: &BTreeMap<Vni, Wanted>,
         probe: &mut Probe,
     ) {
@@ -308,7 +308,7 @@ impl Uplinks {
     fn drop_nics(&mut self, gone: impl Fn(&Nic) -> bool, probe: &mut Probe) {
         for (index, uplink) in self.nics.extract_if(.., |_, uplink| gone(&uplink.nic)) {
             probe.send(Command::CloseNic(index));
-            probe.plan(Plan::Excuse);
+            probe.command(ProberCommand::LocalFault);
             if let Some(Err(error)) = self.filter.as_mut().map(|filter| filter.detach(index)) {
                 tracing::warn!(nic = uplink.nic.name, "{error}");
             }

@@ -6,7 +6,7 @@ use std::pin::Pin;
 use std::time::Duration;
 
 use evpulse_engine::Vni;
-use evpulse_engine::message::{self, Plan};
+use evpulse_engine::message::{self, ProberCommand};
 use evpulse_netlink::{Fabric, Nic, Route, View};
 use futures_util::FutureExt;
 use tokio::time::{Instant, timeout_at};
@@ -57,7 +57,7 @@ impl Routes {
         }
         for address in old.into_keys() {
             self.unread.remove(&address);
-            probe.plan(Plan::Route(address, None));
+            probe.command(ProberCommand::Route(address, None));
         }
     }
 
@@ -96,7 +96,7 @@ impl Routes {
             vtep.route = route;
         }
         if lost_a_hop {
-            probe.plan(Plan::Excuse);
+            probe.command(ProberCommand::LocalFault);
         }
     }
 
@@ -140,7 +140,7 @@ impl Routes {
             });
             if vtep.told != route {
                 vtep.told.clone_from(&route);
-                probe.plan(Plan::Route(address, route));
+                probe.command(ProberCommand::Route(address, route));
             }
         }
     }

@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use evpulse_engine::Time;
-use evpulse_engine::board::Memory;
+use evpulse_engine::health_table::SavedSelection;
 
 use self::steering::Steering;
 use super::farewell::Farewell;
@@ -79,7 +79,7 @@ impl Output for Haproxy {
         }
     }
 
-    fn inherit(&mut self, pools: &[Memory]) {
+    fn inherit(&mut self, pools: &[SavedSelection]) {
         (self.steering).inherit(pools.iter().map(|memory| memory.pool.clone()));
     }
 

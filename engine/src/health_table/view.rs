@@ -1,9 +1,9 @@
-//! What the board knows, for those who ask. Expiry is applied at the moment of asking.
+//! What the health table knows, for those who ask. Expiry is applied at the moment of asking.
 
 use std::net::{IpAddr, SocketAddr};
 
 use super::pools::Pool;
-use super::{Board, EXPIRY_MARGIN};
+use super::{EXPIRY_MARGIN, HealthTable};
 use crate::selection::Serving;
 use crate::{Location, Mac, PoolStatus, Reason, Time, Vteps};
 
@@ -34,7 +34,7 @@ pub struct BackendView {
     pub paths: Vec<(IpAddr, Reason)>,
 }
 
-impl Board {
+impl HealthTable {
     /// A count that moves whenever the selection of the pool at this place is looked at again,
     /// which follows each change of a verdict. It starts over when the pool's spec changes.
     pub fn reviewed(&self, place: usize) -> Option<u32> {
@@ -70,17 +70,17 @@ impl Board {
         let member = pool.member(place, reason, None, now);
         let best = monitor.and_then(|monitor| monitor.best(now));
         let outcome = best
-            .map(|lane| lane.outcome)
+            .map(|session| session.outcome)
             .filter(|o| o.expiry().is_some());
         let vteps = match host.and_then(|host| host.location.as_ref()) {
             Some(Location::Remote(vteps)) => vteps.clone(),
             _ => Vteps::default(),
         };
-        let lanes = monitor
-            .map(|monitor| &monitor.lanes)
-            .filter(|lanes| lanes.len() > 1);
-        let verdicts = lanes.into_iter().flatten();
-        let verdicts = verdicts.map(|lane| lane.outcome.reason(now + EXPIRY_MARGIN));
+        let sessions = monitor
+            .map(|monitor| &monitor.sessions)
+            .filter(|sessions| sessions.len() > 1);
+        let verdicts = sessions.into_iter().flatten();
+        let verdicts = verdicts.map(|session| session.outcome.reason(now + EXPIRY_MARGIN));
         BackendView {
             address: member.target.address,
             weight: member.target.weight,

@@ -1,4 +1,4 @@
-//! The prober's lanes, and the ways to find one.
+//! The prober's sessions, and the ways to find one.
 
 use std::collections::BTreeSet;
 use std::hash::BuildHasher;
@@ -9,10 +9,10 @@ use std::sync::Arc;
 use hashbrown::HashTable;
 
 use super::tuples::Slot;
-use crate::message::{Identity, LaneId, Outcome};
+use crate::message::{Identity, Outcome, SessionId};
 use crate::{Check, Hasher, Mac, Map, Time, Vni, Vteps};
 
-pub struct Lane {
+pub struct ProbeSession {
     pub identity: Identity,
     pub vni: Vni,
     // Not a `SocketAddr`, which is 13 bytes larger.
@@ -33,7 +33,7 @@ pub struct Lane {
     pub sent_at: Time,
     /// It was brought forward, and will not be again before it has had a regular turn.
     pub hurried: bool,
-    /// Another lane has, or had, the same backend and port.
+    /// Another session has, or had, the same backend and port.
     pub shared: bool,
     /// It is queued for a report.
     pub unreported: bool,
@@ -51,7 +51,7 @@ pub enum Activity {
     Excused,
 }
 
-impl Lane {
+impl ProbeSession {
     pub fn address(&self) -> SocketAddr {
         SocketAddr::new(self.ip, self.port)
     }
@@ -66,18 +66,18 @@ impl Lane {
     }
 }
 
-/// The lanes whose backends are behind one VTEP.
+/// The sessions whose backends are behind one VTEP.
 #[derive(Default)]
 pub struct Behind {
-    pub lanes: BTreeSet<LaneId>,
+    pub sessions: BTreeSet<SessionId>,
     /// They are not brought forward again before this.
     pub calm_until: Time,
 }
 
 #[derive(Default)]
-pub struct Lanes {
-    by_id: Vec<Option<Lane>>,
-    by_backend: HashTable<LaneId>,
+pub struct Sessions {
+    by_id: Vec<Option<ProbeSession>>,
+    by_backend: HashTable<SessionId>,
     by_vtep: Map<IpAddr, Behind>,
 }
 
@@ -89,80 +89,88 @@ fn hash(vni: Vni, ip: IpAddr, port: u16) -> u64 {
     Hasher::default().hash_one((vni, ip, port))
 }
 
-impl Lanes {
-    pub fn get(&self, id: LaneId) -> Option<&Lane> {
+impl Sessions {
+    pub fn get(&self, id: SessionId) -> Option<&ProbeSession> {
         self.by_id.get(id as usize)?.as_ref()
     }
 
-    pub fn get_mut(&mut self, id: LaneId) -> Option<&mut Lane> {
+    pub fn get_mut(&mut self, id: SessionId) -> Option<&mut ProbeSession> {
         self.by_id.get_mut(id as usize)?.as_mut()
     }
 
-    /// Every lane that probes this port of this backend.
-    pub fn to(&self, vni: Vni, backend: SocketAddr) -> impl Iterator<Item = (LaneId, &Lane)> {
+    /// Every session that probes this port of this backend.
+    pub fn to(
+        &self,
+        vni: Vni,
+        backend: SocketAddr,
+    ) -> impl Iterator<Item = (SessionId, &ProbeSession)> {
         let key = (vni, backend.ip(), backend.port());
         self.by_backend
             .iter_hash(hash(key.0, key.1, key.2))
             .map(|&id| (id, &self[id]))
-            .filter(move |(_, lane)| (lane.vni, lane.ip, lane.port) == key)
+            .filter(move |(_, session)| (session.vni, session.ip, session.port) == key)
     }
 
     pub fn behind(&mut self, vtep: IpAddr) -> Option<&mut Behind> {
         self.by_vtep.get_mut(&vtep)
     }
 
-    /// Adds a lane under an id that is free.
-    pub fn insert(&mut self, id: LaneId, mut lane: Lane) {
+    /// Adds a session under an id that is free.
+    pub fn insert(&mut self, id: SessionId, mut session: ProbeSession) {
         // If there are several others, they know already.
-        let other = self.to(lane.vni, lane.address()).map(|(id, _)| id).next();
+        let other = self
+            .to(session.vni, session.address())
+            .map(|(id, _)| id)
+            .next();
         if let Some(other) = other {
-            (self[other].shared, lane.shared) = (true, true);
+            (self[other].shared, session.shared) = (true, true);
         }
-        for &vtep in lane.vteps.iter() {
-            self.by_vtep.entry(vtep).or_default().lanes.insert(id);
+        for &vtep in session.vteps.iter() {
+            self.by_vtep.entry(vtep).or_default().sessions.insert(id);
         }
-        let key = hash(lane.vni, lane.ip, lane.port);
+        let key = hash(session.vni, session.ip, session.port);
         if self.by_id.len() <= id as usize {
             self.by_id.resize_with(id as usize + 1, || None);
         }
-        self.by_id[id as usize] = Some(lane);
+        self.by_id[id as usize] = Some(session);
         self.by_backend.insert_unique(key, id, |&id| {
-            let lane = self.by_id[id as usize].as_ref();
-            lane.map_or(0, |lane| hash(lane.vni, lane.ip, lane.port))
+            let session = self.by_id[id as usize].as_ref();
+            session.map_or(0, |session| hash(session.vni, session.ip, session.port))
         });
     }
 
-    pub fn remove(&mut self, id: LaneId) -> Option<Lane> {
-        let lane = self.by_id.get_mut(id as usize)?.take()?;
-        let key = hash(lane.vni, lane.ip, lane.port);
+    pub fn remove(&mut self, id: SessionId) -> Option<ProbeSession> {
+        let session = self.by_id.get_mut(id as usize)?.take()?;
+        let key = hash(session.vni, session.ip, session.port);
         if let Ok(entry) = self.by_backend.find_entry(key, |&other| other == id) {
             entry.remove();
         }
-        for vtep in lane.vteps.iter() {
+        for vtep in session.vteps.iter() {
             let emptied = self.by_vtep.get_mut(vtep).is_some_and(|behind| {
-                behind.lanes.remove(&id);
-                behind.lanes.is_empty()
+                behind.sessions.remove(&id);
+                behind.sessions.is_empty()
             });
             if emptied {
                 self.by_vtep.remove(vtep);
             }
         }
-        Some(lane)
+        Some(session)
     }
 }
 
-/// For ids from the prober's own tables and timers, which never outlive their lane.
-impl Index<LaneId> for Lanes {
-    type Output = Lane;
+/// For ids from the prober's own tables and timers, which never outlive their session.
+impl Index<SessionId> for Sessions {
+    type Output = ProbeSession;
 
-    fn index(&self, id: LaneId) -> &Lane {
-        self.get(id).expect("a lane is unlisted when it is removed")
+    fn index(&self, id: SessionId) -> &ProbeSession {
+        self.get(id)
+            .expect("a session is unlisted when it is removed")
     }
 }
 
-impl IndexMut<LaneId> for Lanes {
-    fn index_mut(&mut self, id: LaneId) -> &mut Lane {
+impl IndexMut<SessionId> for Sessions {
+    fn index_mut(&mut self, id: SessionId) -> &mut ProbeSession {
         self.get_mut(id)
-            .expect("a lane is unlisted when it is removed")
+            .expect("a session is unlisted when it is removed")
     }
 }

@@ -1,4 +1,4 @@
-//! Monitors: their lanes, the reports that count, and the verdict that follows.
+//! Monitors: their sessions, the reports that count, and the verdict that follows.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -6,8 +6,10 @@ use std::time::Duration;
 
 use smallvec::SmallVec;
 
-use super::{Board, EXPIRY_MARGIN, HostId, MonitorId, Order, PoolId, Transition};
-use crate::message::{Bulletin, Health, Identity, LaneId, LanePlan, Outcome, Plan, Report, Seed};
+use super::{EXPIRY_MARGIN, HealthTable, HostId, MonitorId, Order, PoolId, Transition};
+use crate::message::{
+    Health, Identity, Outcome, ProberCommand, Report, ReportBatch, Seed, SessionId, SessionSpec,
+};
 use crate::tables::Few;
 use crate::{Check, Generation, Location, Mac, Path, Reason, SendMode, State, Time, Vni, Vteps};
 
@@ -26,8 +28,8 @@ pub struct Monitor {
     send: SendMode,
     definition: Generation,
     /// None without a path. In direct mode, one for each of the path's VTEPs, in their order.
-    pub lanes: SmallVec<[Lane; 1]>,
-    /// What the next lanes start from, while there are none.
+    pub sessions: SmallVec<[ProbeSession; 1]>,
+    /// What the next sessions start from, while there are none.
     memory: Health,
     /// The verdict as last announced.
     pub reason: Reason,
@@ -37,26 +39,26 @@ pub struct Monitor {
 }
 
 #[derive(Clone, Copy)]
-pub struct Lane {
-    id: LaneId,
+pub struct ProbeSession {
+    id: SessionId,
     path: Generation,
     pub outcome: Outcome,
 }
 
 impl Monitor {
-    /// The lane that speaks for the monitor: one path that works is enough.
-    pub fn best(&self, now: Time) -> Option<&Lane> {
-        self.lanes.iter().max_by_key(|lane| {
-            let rank = match lane.outcome.reason(now + EXPIRY_MARGIN).state() {
+    /// The session that speaks for the monitor: one path that works is enough.
+    pub fn best(&self, now: Time) -> Option<&ProbeSession> {
+        self.sessions.iter().max_by_key(|session| {
+            let rank = match session.outcome.reason(now + EXPIRY_MARGIN).state() {
                 State::Up => 2,
                 State::Unknown => 1,
                 State::Down => 0,
             };
-            (rank, lane.outcome.expires)
+            (rank, session.outcome.expires)
         })
     }
 
-    fn lane_count(&self, location: &Location) -> u8 {
+    fn session_count(&self, location: &Location) -> u8 {
         match self.send {
             SendMode::Direct => u8::try_from(location.vteps().len().max(1)).unwrap_or(u8::MAX),
             SendMode::Port => 1,
@@ -64,40 +66,40 @@ impl Monitor {
     }
 }
 
-impl Board {
-    /// Takes in the bulletin's reports, except those that are void.
-    pub fn read(&mut self, bulletin: &Bulletin, now: Time) {
-        if bulletin.instance == self.instance {
-            for report in &bulletin.reports {
+impl HealthTable {
+    /// Takes in the report batch's reports, except those that are void.
+    pub fn read(&mut self, report_batch: &ReportBatch, now: Time) {
+        if report_batch.instance == self.instance {
+            for report in &report_batch.reports {
                 self.accept(report, now);
             }
         }
     }
 
     fn accept(&mut self, report: &Report, now: Time) {
-        let Some(id) = self.lanes.get(report.lane) else {
+        let Some(id) = self.sessions.get(report.session) else {
             return;
         };
         let monitor = &mut self.monitors[id as usize];
         let definition = monitor.definition;
-        let current = |lane: &&mut Lane| {
-            let path = lane.path;
-            lane.id == report.lane && report.identity == Identity { definition, path }
+        let current = |session: &&mut ProbeSession| {
+            let path = session.path;
+            session.id == report.session && report.identity == Identity { definition, path }
         };
-        let Some(lane) = monitor.lanes.iter_mut().find(current) else {
+        let Some(session) = monitor.sessions.iter_mut().find(current) else {
             return;
         };
         let mut outcome = report.outcome;
-        let advance = outcome.sequence.wrapping_sub(lane.outcome.sequence);
+        let advance = outcome.sequence.wrapping_sub(session.outcome.sequence);
         if advance.cast_signed() <= 0 {
             return;
         }
         // The prober can count a failure just before an expiry that has been announced here.
-        let let_go = lane.outcome.reason(now + EXPIRY_MARGIN) == Reason::Stale;
+        let let_go = session.outcome.reason(now + EXPIRY_MARGIN) == Reason::Stale;
         if let_go && outcome.health.in_doubt() {
             outcome.health = outcome.health.stale();
         }
-        lane.outcome = outcome;
+        session.outcome = outcome;
         monitor.checks += u64::from(advance);
         let host = monitor.host;
         if outcome.health.failures() > 0 && outcome.rtt_us == 0 {
@@ -125,7 +127,7 @@ impl Board {
     pub(super) fn verdict(&self, monitor: &Monitor, now: Time) -> Reason {
         let host = || &self.hosts[monitor.host as usize];
         let reason = match monitor.best(now) {
-            Some(lane) => lane.outcome.reason(now + EXPIRY_MARGIN),
+            Some(session) => session.outcome.reason(now + EXPIRY_MARGIN),
             None if host().lost => Reason::NoRoute,
             None => monitor.memory.reason(),
         };
@@ -176,7 +178,7 @@ impl Board {
                 return id;
             }
             let inherited = heir_to.is_some_and(|pool| other.pools.contains(pool));
-            if inherited && other.check.kind == definition.check.kind {
+            if inherited && other.check.kind.check_type() == definition.check.kind.check_type() {
                 model = Some(id);
             }
         }
@@ -186,7 +188,7 @@ impl Board {
             check: definition.check.clone(),
             send: definition.send,
             definition: self.next_generation(),
-            lanes: SmallVec::new(),
+            sessions: SmallVec::new(),
             memory: Health::PENDING,
             reason: Reason::Pending,
             checks: 0,
@@ -194,11 +196,11 @@ impl Board {
             pools: Few::None,
         };
         let model = model.map(|id| &self.monitors[id as usize]);
-        let (best, lanes) = match model {
+        let (best, sessions) = match model {
             Some(model) => {
                 (monitor.memory, monitor.reason) = (model.memory, model.reason);
                 (monitor.checks, monitor.transitions) = (model.checks, model.transitions);
-                let alike = (model.send == monitor.send).then(|| model.lanes.clone());
+                let alike = (model.send == monitor.send).then(|| model.sessions.clone());
                 (model.best(now).copied(), alike.unwrap_or_default())
             }
             None => {
@@ -214,19 +216,19 @@ impl Board {
         );
 
         if let Some(path) = self.hosts[host as usize].path() {
-            for via in 0..self.monitors[id as usize].lane_count(&path.location) {
-                let (seed, outcome) = match lanes.get(usize::from(via)).or(best.as_ref()) {
+            for via in 0..self.monitors[id as usize].session_count(&path.location) {
+                let (seed, outcome) = match sessions.get(usize::from(via)).or(best.as_ref()) {
                     Some(model) => {
                         let outcome = model.outcome.retimed(definition.check.max_age, now);
-                        (Seed::Lane(model.id), outcome)
+                        (Seed::Session(model.id), outcome)
                     }
                     None => (
                         Seed::Fresh(Health::PENDING),
                         Outcome::fresh(Health::PENDING),
                     ),
                 };
-                let lane = self.new_lane(id, outcome);
-                self.plan(id, lane, &path, via, seed);
+                let session = self.new_session(id, outcome);
+                self.plan(id, session, &path, via, seed);
             }
         }
         self.judge(id, now);
@@ -243,7 +245,7 @@ impl Board {
             return;
         }
         let monitor = self.monitors.remove(id as usize);
-        self.retire(&monitor.lanes);
+        self.retire(&monitor.sessions);
         let host = &mut self.hosts[monitor.host as usize];
         let first = host
             .monitors
@@ -263,26 +265,26 @@ impl Board {
         }
     }
 
-    /// Moves the monitor from the path `old` to the one that its host has now. A lane keeps its
+    /// Moves the monitor from the path `old` to the one that its host has now. A session keeps its
     /// results only if the MAC is the same and it still has a VTEP that it had.
     pub(super) fn follow(&mut self, id: MonitorId, old: Option<&Path>, now: Time) {
         let monitor = &mut self.monitors[id as usize];
         let new = self.hosts[monitor.host as usize].path();
         let health = monitor
             .best(now)
-            .map_or(monitor.memory, |lane| lane.outcome.health);
+            .map_or(monitor.memory, |session| session.outcome.health);
         monitor.memory = match health.reason() {
             Reason::Pending => health.voided(Reason::Pending),
             _ => health.voided(Reason::PathChanged),
         };
         let (memory, send) = (monitor.memory, monitor.send);
-        let mut leaving = std::mem::take(&mut monitor.lanes);
+        let mut leaving = std::mem::take(&mut monitor.sessions);
         let mut staying = SmallVec::<[_; 2]>::new();
         if let Some(new) = &new {
             let vteps = new.location.vteps();
             let old_vteps = old.filter(|old| old.mac == new.mac);
             let old_vteps = old_vteps.map_or(&[][..], |old| old.location.vteps());
-            for via in 0..monitor.lane_count(&new.location) {
+            for via in 0..monitor.session_count(&new.location) {
                 let place = match send {
                     SendMode::Port => old_vteps.iter().any(|old| vteps.contains(old)).then_some(0),
                     SendMode::Direct => (vteps.get(usize::from(via)))
@@ -291,33 +293,33 @@ impl Board {
                 staying.push(place.and_then(|place| leaving.get(place).copied()));
             }
         }
-        leaving.retain(|lane| !staying.iter().flatten().any(|kept| kept.id == lane.id));
+        leaving.retain(|session| !staying.iter().flatten().any(|kept| kept.id == session.id));
         self.retire(&leaving);
         for (via, kept) in (0..=u8::MAX).zip(staying) {
-            let lane = kept.unwrap_or_else(|| self.new_lane(id, Outcome::fresh(memory)));
+            let session = kept.unwrap_or_else(|| self.new_session(id, Outcome::fresh(memory)));
             if let Some(new) = &new {
-                self.plan(id, lane, new, via, Seed::Fresh(memory));
+                self.plan(id, session, new, via, Seed::Fresh(memory));
             }
         }
         self.judge(id, now);
     }
 
-    fn new_lane(&mut self, monitor: MonitorId, outcome: Outcome) -> Lane {
-        Lane {
-            id: self.lanes.insert(monitor),
+    fn new_session(&mut self, monitor: MonitorId, outcome: Outcome) -> ProbeSession {
+        ProbeSession {
+            id: self.sessions.insert(monitor),
             path: self.next_generation(),
             outcome,
         }
     }
 
-    fn plan(&mut self, id: MonitorId, lane: Lane, path: &Path, via: u8, seed: Seed) {
+    fn plan(&mut self, id: MonitorId, session: ProbeSession, path: &Path, via: u8, seed: Seed) {
         let monitor = &mut self.monitors[id as usize];
         let host = &self.hosts[monitor.host as usize];
-        monitor.lanes.push(lane);
-        let plan = LanePlan {
+        monitor.sessions.push(session);
+        let plan = SessionSpec {
             identity: Identity {
                 definition: monitor.definition,
-                path: lane.path,
+                path: session.path,
             },
             vni: host.vni,
             address: SocketAddr::new(host.ip, monitor.port),
@@ -332,13 +334,17 @@ impl Board {
             // Set when the orders are taken, and their number is known.
             within: Duration::ZERO,
         };
-        self.orders.push(Order::Plan(Plan::Lane(lane.id, plan)));
+        self.orders
+            .push(Order::ProberCommand(ProberCommand::Session(
+                session.id, plan,
+            )));
     }
 
-    fn retire(&mut self, lanes: &[Lane]) {
-        for lane in lanes {
-            self.lanes.remove(lane.id);
-            self.orders.push(Order::Plan(Plan::Retire(lane.id)));
+    fn retire(&mut self, sessions: &[ProbeSession]) {
+        for session in sessions {
+            self.sessions.remove(session.id);
+            self.orders
+                .push(Order::ProberCommand(ProberCommand::Retire(session.id)));
         }
     }
 }

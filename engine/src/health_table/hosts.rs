@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use smallvec::SmallVec;
 
-use super::{Board, Fabric, HostId, MonitorId, Order};
-use crate::message::{Hearsay, Plan};
+use super::{Fabric, HealthTable, HostId, MonitorId, Order};
+use crate::message::{NeighbourAdvert, ProberCommand};
 use crate::{Location, Mac, Path, Time, Vni};
 
 /// The wait after the first question. It doubles with each one, `MAX_DOUBLINGS` times. It is below
@@ -54,7 +54,7 @@ impl Host {
     }
 }
 
-impl Board {
+impl HealthTable {
     pub fn neighbour_changed(&mut self, vni: Vni, ip: IpAddr, fabric: &impl Fabric, now: Time) {
         if let Some(id) = self.find_host(vni, ip) {
             self.resolve(id, fabric, now);
@@ -77,7 +77,7 @@ impl Board {
         }
     }
 
-    /// Netlink events were lost. Until [`Board::resynced`], no path is taken to be withdrawn.
+    /// Netlink events were lost. Until [`HealthTable::resynced`], no path is taken to be withdrawn.
     pub fn suspect(&mut self) {
         self.suspect = true;
     }
@@ -90,7 +90,7 @@ impl Board {
     }
 
     /// Takes an answer of ARP or neighbour discovery. A route overrules it.
-    pub fn heard(&mut self, news: Hearsay, fabric: &impl Fabric, now: Time) {
+    pub fn heard(&mut self, news: NeighbourAdvert, fabric: &impl Fabric, now: Time) {
         let Some(id) = self.find_host(news.vni, news.ip) else {
             return;
         };
@@ -244,7 +244,9 @@ impl Board {
         }
         self.question_limit.take(now);
         self.orders
-            .push(Order::Plan(Plan::Resolve(host.vni, host.ip)));
+            .push(Order::ProberCommand(ProberCommand::Resolve(
+                host.vni, host.ip,
+            )));
         let wait = FIRST_WAIT * (1 << host.asked.min(MAX_DOUBLINGS));
         self.questions
             .set(id, (now + wait).rounded_up(Duration::from_millis(10)));

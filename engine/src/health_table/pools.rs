@@ -8,7 +8,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::monitors::Definition;
-use super::{Board, EXPIRY_MARGIN, Fabric, MonitorId, PoolId};
+use super::{EXPIRY_MARGIN, Fabric, HealthTable, MonitorId, PoolId};
 use crate::selection::{Chooser, Member, Rules, Selection, Selector, Target};
 use crate::{Check, Family, Mac, Map, Policy, Reason, SendMode, Time, Vni};
 
@@ -36,7 +36,7 @@ pub struct PoolSpec {
 
 /// What a pool leaves to its successor, across a reload or a restart.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Memory {
+pub struct SavedSelection {
     pub pool: String,
     pub vni: Vni,
     /// These stay selected until they have a verdict, but not beyond `until`.
@@ -93,7 +93,7 @@ impl Pool {
         }
     }
 
-    fn memory(&self, until: Option<Time>) -> Memory {
+    fn memory(&self, until: Option<Time>) -> SavedSelection {
         let addresses = |list: fn(&Chooser) -> &[Target]| -> Vec<_> {
             let targets = self.selector.choosers.iter().flat_map(list);
             targets.map(|target| target.address).collect()
@@ -103,7 +103,7 @@ impl Pool {
             .choosers
             .iter()
             .any(|c| c.last() != c.selected());
-        Memory {
+        SavedSelection {
             pool: self.spec.name.clone(),
             vni: self.spec.vni,
             selected: addresses(Chooser::selected),
@@ -124,12 +124,12 @@ impl Pool {
     }
 }
 
-impl Board {
+impl HealthTable {
     /// Replaces the pools. `memories` are those of an earlier run of the daemon, if this is a start.
     pub fn configure(
         &mut self,
         specs: Vec<PoolSpec>,
-        memories: &[Memory],
+        memories: &[SavedSelection],
         fabric: &impl Fabric,
         now: Time,
     ) {
@@ -193,7 +193,7 @@ impl Board {
         &mut self,
         spec: PoolSpec,
         predecessor: Option<PoolId>,
-        memory: Option<&Memory>,
+        memory: Option<&SavedSelection>,
         macs: &Map<(Vni, IpAddr), Mac>,
         fabric: &impl Fabric,
         now: Time,
@@ -223,7 +223,7 @@ impl Board {
             }
         }
 
-        let places = |list: fn(&Memory) -> &[SocketAddr]| {
+        let places = |list: fn(&SavedSelection) -> &[SocketAddr]| {
             let wanted: BTreeSet<_> = memory.map_or(&[][..], list).iter().collect();
             let targets = spec.targets.iter().enumerate();
             targets.filter(move |(_, target)| wanted.contains(&target.address))
@@ -278,7 +278,9 @@ impl Board {
                 Ok(monitor) => {
                     self.judge(monitor, now);
                     let monitor = &self.monitors[monitor as usize];
-                    let expiry = monitor.best(now).and_then(|lane| lane.outcome.expiry());
+                    let expiry = monitor
+                        .best(now)
+                        .and_then(|session| session.outcome.expiry());
                     (
                         monitor.reason,
                         expiry.filter(|&at| at > now + EXPIRY_MARGIN),
@@ -317,7 +319,7 @@ impl Board {
     }
 
     /// What the next run of the daemon needs in order to leave outputs as they are.
-    pub fn memories(&self) -> Vec<Memory> {
+    pub fn memories(&self) -> Vec<SavedSelection> {
         let pools = self.listed.iter().map(|&id| &self.pools[id as usize]);
         pools
             .map(|pool| {
@@ -331,7 +333,7 @@ impl Board {
             .collect()
     }
 
-    /// Ends the board's work, and sets what outputs are left with. With a `grace`, selections stand
+    /// Ends the health table's work, and sets what outputs are left with. With a `grace`, selections stand
     /// that much longer than their results would; without, each pool falls to `when_stale` now.
     pub fn hand_over(&mut self, grace: Option<Duration>, now: Time) {
         for id in self.listed.clone() {

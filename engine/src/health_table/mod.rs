@@ -2,8 +2,8 @@
 //! and selections come out.
 //!
 //! Pools list monitors, and monitors belong to hosts. A host is one address in one tenant, and is
-//! what gets resolved to a path. After any input, call [`Board::settle`] and carry out
-//! [`Board::orders`].
+//! what gets resolved to a path. After any input, call [`HealthTable::settle`] and carry out
+//! [`HealthTable::orders`].
 
 mod hosts;
 mod monitors;
@@ -19,9 +19,9 @@ use slab::Slab;
 use self::hosts::Host;
 use self::monitors::Monitor;
 use self::pools::Pool;
-pub use self::pools::{Memory, PoolSpec};
+pub use self::pools::{PoolSpec, SavedSelection};
 pub use self::view::{BackendView, PoolView};
-use crate::message::{Instance, Plan};
+use crate::message::{Instance, ProberCommand};
 use crate::rate::Rate;
 use crate::tables::Owners;
 use crate::timetable::Timetable;
@@ -36,7 +36,7 @@ const EXPIRY_MARGIN: Duration = Duration::from_millis(200);
 
 const CROWD: usize = 64;
 
-/// The kernel's tables, as far as the board needs them.
+/// The kernel's tables, as far as the health table needs them.
 pub trait Fabric {
     /// The MAC that a Type-2 route gives this address.
     fn neighbour(&self, vni: Vni, ip: IpAddr) -> Option<Mac>;
@@ -45,8 +45,8 @@ pub trait Fabric {
 
 #[derive(Clone, Debug)]
 pub enum Order {
-    /// For the prober. The filter must admit a [`Plan::Lane`]'s backend first.
-    Plan(Plan),
+    /// For the prober. The filter must admit a [`ProberCommand::Session`]'s backend first.
+    ProberCommand(ProberCommand),
     /// The filter should no longer admit this backend.
     Forget(Vni, SocketAddr),
 }
@@ -62,9 +62,9 @@ pub struct Transition {
     pub to: Reason,
 }
 
-pub struct Board {
+pub struct HealthTable {
     instance: Instance,
-    /// Every definition and every path gets the next one, so that a reused lane id misleads nobody.
+    /// Every definition and every path gets the next one, so that a reused session id misleads nobody.
     pub(crate) generation: Generation,
     /// Tenants whose source is advertised.
     ready: BTreeSet<Vni>,
@@ -78,23 +78,23 @@ pub struct Board {
     question_limit: Rate,
 
     monitors: Slab<Monitor>,
-    /// The monitor of each lane.
-    lanes: Owners,
+    /// The monitor of each session.
+    sessions: Owners,
 
     pools: Slab<Pool>,
     /// The pools in the order of the config.
     listed: Vec<PoolId>,
     reviews: Timetable,
-    /// The pools have been configured anew since the last [`Board::settle`].
+    /// The pools have been configured anew since the last [`HealthTable::settle`].
     relisted: bool,
 
-    /// When the first probes of the last crowd of new lanes will have gone.
+    /// When the first probes of the last crowd of new sessions will have gone.
     round_ends: Time,
     orders: Vec<Order>,
     transitions: Vec<Transition>,
 }
 
-impl Board {
+impl HealthTable {
     pub fn new(instance: Instance) -> Self {
         Self {
             instance,
@@ -108,7 +108,7 @@ impl Board {
             // Each one is a broadcast to the whole tenant.
             question_limit: Rate::new(1000, 256),
             monitors: Slab::new(),
-            lanes: Owners::default(),
+            sessions: Owners::default(),
             pools: Slab::new(),
             listed: Vec::new(),
             reviews: Timetable::default(),
@@ -134,7 +134,7 @@ impl Board {
         changed
     }
 
-    /// When [`Board::settle`] next has work.
+    /// When [`HealthTable::settle`] next has work.
     pub fn next_wake(&self) -> Option<Time> {
         let question = self.questions.earliest();
         let question = question.map(|due| self.question_limit.pace(due));
@@ -144,7 +144,8 @@ impl Board {
     /// What is to be done, in order.
     pub fn orders(&mut self, now: Time) -> Vec<Order> {
         let mut orders = std::mem::take(&mut self.orders);
-        let starts = |order: &&Order| matches!(order, Order::Plan(Plan::Lane(..)));
+        let starts =
+            |order: &&Order| matches!(order, Order::ProberCommand(ProberCommand::Session(..)));
         let count = orders.iter().filter(starts).count();
         let mut window = first_round(count);
         // Crowds that come one after another share a round. A few movers need not wait for it.
@@ -153,8 +154,8 @@ impl Board {
             self.round_ends = now + window;
         }
         for order in &mut orders {
-            if let Order::Plan(Plan::Lane(_, lane)) = order {
-                lane.within = window;
+            if let Order::ProberCommand(ProberCommand::Session(_, session)) = order {
+                session.within = window;
             }
         }
         orders
