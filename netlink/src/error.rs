@@ -1,8 +1,7 @@
 //! What can go wrong, in words that an operator can act on.
 
+use evpulse_engine::SourceHolder;
 use std::io;
-
-use crate::Holder;
 
 pub type Result<T> = std::result::Result<T, Error>;
 
@@ -10,7 +9,7 @@ pub type Result<T> = std::result::Result<T, Error>;
 pub enum Error {
     /// Somebody else has the source's MAC or one of its addresses.
     #[error("{0}")]
-    Conflict(Holder),
+    Conflict(SourceHolder),
     #[error("cannot {action}: {cause}{}", advice(.cause))]
     Kernel { action: String, cause: io::Error },
     #[error("{0} exists and is not this daemon's monitor port; remove or rename it")]

@@ -16,13 +16,10 @@ mod view;
 mod wire;
 mod worker;
 
-pub use change::Change;
 pub use error::{Error, Result};
 pub use fabric::Fabric;
-pub use kernel::{Kernel, Route};
+pub use kernel::Kernel;
 pub use owner::port_name;
-pub use segment::{Link, Segment, SegmentError};
-pub use uplink::Nic;
-pub use view::{Holder, View};
+pub use view::View;
 #[doc(hidden)]
 pub use wire::framing;

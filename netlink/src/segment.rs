@@ -3,71 +3,10 @@
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 
-use evpulse_engine::{Mac, Vni};
+use evpulse_engine::{DevicesError, Interface, Mac, Vni, VniDevices};
 
 use crate::topology::Topology;
 use crate::wire::{Device, Kind, Selector, Vxlan};
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Link {
-    pub index: u32,
-    pub name: String,
-}
-
-impl Link {
-    pub(crate) fn of(device: &Device) -> Self {
-        Self {
-            index: device.index,
-            name: device.name.clone(),
-        }
-    }
-}
-
-/// A VNI's place on this host.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Segment {
-    pub vni: Vni,
-    pub bridge: Link,
-    pub vxlan: Link,
-    /// Whether the VXLAN device is `external`: it takes each frame's VNI from the bridge.
-    pub external: bool,
-    /// The VNI's VLAN, on a VLAN-aware bridge.
-    pub vlan: Option<u16>,
-    /// The device that has the VNI's neighbours: the bridge, or its device for the VLAN. With none,
-    /// a source is advertised by its MAC alone.
-    pub svi: Option<Link>,
-    /// The bridge's MTU.
-    pub mtu: u32,
-    /// A bridge follows its smallest port, so ours must grow when the VXLAN device does.
-    pub port_mtu: u32,
-    pub udp_port: u16,
-    /// This host's VTEP address, if the VXLAN device names one.
-    pub local: Option<IpAddr>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum SegmentError {
-    #[error("no VXLAN device has VNI {vni} (found {})", list(.found))]
-    NoDevice { vni: Vni, found: Vec<Vni> },
-    #[error("VXLAN device {0} is not in a bridge")]
-    NoBridge(String),
-    #[error("VXLAN device {vxlan} has no PVID on the VLAN-aware bridge {bridge}")]
-    NoVlan { vxlan: String, bridge: String },
-    #[error("{0} is down")]
-    Down(String),
-    #[error("the kernel's tables for VNI {0} are not read yet")]
-    NotRead(Vni),
-}
-
-fn list(vnis: &[Vni]) -> String {
-    const SHOWN: usize = 8;
-    let shown: Vec<String> = vnis.iter().take(SHOWN).map(Vni::to_string).collect();
-    match vnis.len() {
-        0 => "none".into(),
-        1..=SHOWN => shown.join(", "),
-        count => format!("{} and {} more", shown.join(", "), count - SHOWN),
-    }
-}
 
 /// A VXLAN device that has some VNI.
 struct Carrier<'a> {
@@ -126,13 +65,13 @@ impl<'a> Segments<'a> {
     }
 
     /// The first of the VNI's devices that is usable, or what is wrong with the first.
-    pub fn find(&self, vni: Vni) -> Result<Segment, SegmentError> {
+    pub fn find(&self, vni: Vni) -> Result<VniDevices, DevicesError> {
         let usable = self
             .candidates(vni)
             .map(|segment| self.require_up(segment?));
         usable.min_by_key(Result::is_err).unwrap_or_else(|| {
             let found = self.carriers.keys().copied().collect();
-            Err(SegmentError::NoDevice { vni, found })
+            Err(DevicesError::NoDevice { vni, found })
         })
     }
 
@@ -142,44 +81,44 @@ impl<'a> Segments<'a> {
             .filter_map(|segment| Some(segment.ok()?.svi?.index))
     }
 
-    fn candidates(&self, vni: Vni) -> impl Iterator<Item = Result<Segment, SegmentError>> {
+    fn candidates(&self, vni: Vni) -> impl Iterator<Item = Result<VniDevices, DevicesError>> {
         let carriers = self.carriers.get(&vni).into_iter().flatten();
         carriers.map(move |carrier| self.segment(vni, carrier))
     }
 
-    fn require_up(&self, segment: Segment) -> Result<Segment, SegmentError> {
+    fn require_up(&self, segment: VniDevices) -> Result<VniDevices, DevicesError> {
         for link in [&segment.bridge, &segment.vxlan] {
             let device = self.topology.devices.get(&link.index);
             if !device.is_some_and(|device| device.up) {
-                return Err(SegmentError::Down(link.name.clone()));
+                return Err(DevicesError::Down(link.name.clone()));
             }
         }
         Ok(segment)
     }
 
-    fn segment(&self, vni: Vni, carrier: &Carrier) -> Result<Segment, SegmentError> {
+    fn segment(&self, vni: Vni, carrier: &Carrier) -> Result<VniDevices, DevicesError> {
         let device = carrier.device;
         let master = self.topology.master(device);
         let Some((bridge, Kind::Bridge { vlan_aware })) = master.map(|m| (m, m.kind)) else {
-            return Err(SegmentError::NoBridge(device.name.clone()));
+            return Err(DevicesError::NoBridge(device.name.clone()));
         };
         let (vlan, svi) = match carrier.vlan {
             _ if !vlan_aware => (None, Some(bridge)),
             Some(vlan) => (Some(vlan), self.svi(bridge, vlan)),
             None => {
-                return Err(SegmentError::NoVlan {
+                return Err(DevicesError::NoVlan {
                     vxlan: device.name.clone(),
                     bridge: bridge.name.clone(),
                 });
             }
         };
-        Ok(Segment {
+        Ok(VniDevices {
             vni,
-            bridge: Link::of(bridge),
-            vxlan: Link::of(device),
+            bridge: bridge.interface(),
+            vxlan: device.interface(),
             external: carrier.vxlan.vni.is_none(),
             vlan,
-            svi: svi.map(Link::of),
+            svi: svi.map(Device::interface),
             mtu: bridge.mtu,
             port_mtu: bridge.mtu.max(device.mtu),
             udp_port: carrier.vxlan.udp_port,
@@ -195,18 +134,34 @@ impl<'a> Segments<'a> {
     }
 }
 
-impl Segment {
-    pub(crate) fn bridged(&self, mac: Mac) -> Selector {
+impl Device {
+    pub(crate) fn interface(&self) -> Interface {
+        Interface {
+            index: self.index,
+            name: self.name.clone(),
+        }
+    }
+}
+
+/// Names the kernel's rows on a VNI's devices.
+pub(crate) trait RowSelectors {
+    fn bridged(&self, mac: Mac) -> Selector;
+    fn tunnelled(&self, mac: Mac) -> Selector;
+    fn neighbour(&self, ip: IpAddr) -> Option<Selector>;
+}
+
+impl RowSelectors for VniDevices {
+    fn bridged(&self, mac: Mac) -> Selector {
         let (port, vlan) = (self.vxlan.index, self.vlan);
         Selector::Bridged { port, vlan, mac }
     }
 
-    pub(crate) fn tunnelled(&self, mac: Mac) -> Selector {
+    fn tunnelled(&self, mac: Mac) -> Selector {
         let (vxlan, vni) = (self.vxlan.index, self.vni.get());
         Selector::Tunnelled { vxlan, vni, mac }
     }
 
-    pub(crate) fn neighbour(&self, ip: IpAddr) -> Option<Selector> {
+    fn neighbour(&self, ip: IpAddr) -> Option<Selector> {
         let device = self.svi.as_ref()?.index;
         Some(Selector::Neighbour { device, ip })
     }

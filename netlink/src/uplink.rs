@@ -1,18 +1,10 @@
 //! From a routed interface down to the NICs that carry its frames.
 
+use evpulse_engine::Nic;
+
 use crate::error::{Context, Error, Result};
 use crate::topology::{MAX_STACK, Topology};
 use crate::wire::{Device, Kind, Socket};
-
-/// A device to attach XDP to.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Nic {
-    pub index: u32,
-    pub name: String,
-    /// A veth or the like, on which checksums may arrive unfinished.
-    pub software: bool,
-    pub mtu: u32,
-}
 
 /// A NIC as seen from an interface above it.
 pub(crate) struct Leg {

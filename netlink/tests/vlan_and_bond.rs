@@ -120,7 +120,7 @@ async fn a_tagged_bond_sends_on_its_active_member_and_receives_on_all() {
         ))
         .await;
         host.until("the failover", |host| {
-            host.told.contains(&evpulse_netlink::Change::Underlay)
+            host.told.contains(&evpulse_engine::FabricChange::Underlay)
         })
         .await;
         let route = host.route("192.0.2.2", 1).await;

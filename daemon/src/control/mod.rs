@@ -31,8 +31,8 @@ use std::time::Duration;
 
 use evpulse_engine::health_table::{self, HealthTable, Order};
 use evpulse_engine::message::{Instance, Notice, ProberCommand, Tally};
-use evpulse_engine::{Location, Mac, Time, Vni};
-use evpulse_netlink::{Change, Fabric, View};
+use evpulse_engine::{FabricChange, Location, Mac, Time, Vni};
+use evpulse_netlink::{Fabric, View};
 use tokio::sync::mpsc;
 
 pub use self::cleanup::{cleanup, probe_dir};
@@ -208,11 +208,11 @@ impl Control {
         self.tidy_at = Some(clock::now() + TIDY_AFTER);
     }
 
-    fn follow(&mut self, changes: Vec<Change>) {
+    fn follow(&mut self, changes: Vec<FabricChange>) {
         let now = clock::now();
         for change in changes {
             // Without its devices, a tenant's paths are unknown rather than withdrawn.
-            if let Change::Segment(vni) = change
+            if let FabricChange::Devices(vni) = change
                 && self.fabric.view().segment(vni).is_err()
             {
                 let (sources, mut parts) = self.parts();
@@ -222,16 +222,18 @@ impl Control {
             self.sources.notice(&change);
             self.uplinks.notice(&change);
             match change {
-                Change::Segment(vni) => {
+                FabricChange::Devices(vni) => {
                     self.health_table.tenant_changed(vni, &tables, now);
                 }
-                Change::Neighbour(vni, ip) => {
+                FabricChange::Neighbour(vni, ip) => {
                     self.health_table.neighbour_changed(vni, ip, &tables, now)
                 }
-                Change::Mac(vni, mac) => self.health_table.mac_changed(vni, mac, &tables, now),
-                Change::Lost => self.health_table.suspect(),
-                Change::Resynced => self.health_table.resynced(&tables, now),
-                Change::Vteps(_) | Change::Underlay => {}
+                FabricChange::Mac(vni, mac) => {
+                    self.health_table.mac_changed(vni, mac, &tables, now)
+                }
+                FabricChange::Lost => self.health_table.suspect(),
+                FabricChange::Resynced => self.health_table.resynced(&tables, now),
+                FabricChange::Vteps(_) | FabricChange::Underlay => {}
             }
         }
     }

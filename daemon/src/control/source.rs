@@ -9,8 +9,8 @@ use std::time::Duration;
 use evpulse_ebpf::Tap;
 use evpulse_engine::health_table::HealthTable;
 use evpulse_engine::message::{self, ProberCommand, TenantSettings};
-use evpulse_engine::{self as engine, SendMode, Time, Vni, Vteps};
-use evpulse_netlink::{self as netlink, Fabric, Segment, SegmentError, port_name};
+use evpulse_engine::{self as engine, DevicesError, SendMode, Time, Vni, VniDevices, Vteps};
+use evpulse_netlink::{self as netlink, Fabric, port_name};
 
 use super::backoff::Backoff;
 use super::desired::Wanted;
@@ -36,7 +36,7 @@ impl Wanted {
     }
 
     /// Why nothing from the fabric can reach it, if that is so.
-    fn deafness(&self, segment: &Segment, uplinks: &Uplinks) -> Option<String> {
+    fn deafness(&self, segment: &VniDevices, uplinks: &Uplinks) -> Option<String> {
         let port = self.udp_port.filter(|&port| port != segment.udp_port)?;
         (self.is_own_vtep() && uplinks.summary().receive == Receive::Port).then(|| {
             format!(
@@ -79,7 +79,7 @@ enum Problem {
 struct Port {
     index: u32,
     source: engine::Source,
-    segment: Option<Segment>,
+    segment: Option<VniDevices>,
 }
 
 pub struct Source {
@@ -218,7 +218,7 @@ impl Source {
         }
         let segment = match parts.fabric.view().segment(vni) {
             Ok(segment) => segment.clone(),
-            Err(SegmentError::NotRead(_)) => {
+            Err(DevicesError::NotRead(_)) => {
                 self.stand_down(parts);
                 return Ok(());
             }
@@ -290,7 +290,7 @@ impl Source {
     async fn set_up_port(
         &mut self,
         wanted: &Wanted,
-        segment: &Segment,
+        segment: &VniDevices,
         parts: &mut Parts<'_>,
     ) -> anyhow::Result<u32> {
         let vni = self.vni;
@@ -329,7 +329,7 @@ impl Source {
     async fn listen(
         &mut self,
         wanted: &Wanted,
-        segment: &Segment,
+        segment: &VniDevices,
         parts: &mut Parts<'_>,
     ) -> anyhow::Result<bool> {
         let obstacle = match parts.uplinks.readiness(self.vni, parts.fabric.view()) {
@@ -349,7 +349,7 @@ impl Source {
     async fn advertise(
         &mut self,
         wanted: &Wanted,
-        segment: &Segment,
+        segment: &VniDevices,
         port: u32,
         adopted: bool,
         parts: &mut Parts<'_>,
@@ -385,7 +385,7 @@ impl Source {
     fn enter_filter(
         &self,
         wanted: &Wanted,
-        segment: &Segment,
+        segment: &VniDevices,
         parts: &mut Parts<'_>,
     ) -> anyhow::Result<()> {
         let udp_port = wanted.udp_port.unwrap_or(segment.udp_port);
@@ -393,7 +393,7 @@ impl Source {
         parts.uplinks.enter(self.vni, udp_port, wanted, backends)
     }
 
-    fn tell_stage(&mut self, wanted: &Wanted, segment: &Segment, parts: &mut Parts<'_>) {
+    fn tell_stage(&mut self, wanted: &Wanted, segment: &VniDevices, parts: &mut Parts<'_>) {
         let (view, uplinks) = (parts.fabric.view(), parts.uplinks.summary());
         let plan = TenantSettings {
             source: wanted.source,

@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
-use evpulse_engine::{Mac, Time, Vni};
-use evpulse_netlink::{Change, View};
+use evpulse_engine::{FabricChange, Mac, Time, Vni};
+use evpulse_netlink::View;
 
 use super::desired::Wanted;
 use super::source::{Parts, Source};
@@ -50,16 +50,16 @@ impl Sources {
         self.sources.get(&vni)?.state()
     }
 
-    pub fn notice(&mut self, change: &Change) {
+    pub fn notice(&mut self, change: &FabricChange) {
         let (vni, mac, ip) = match *change {
-            Change::Segment(vni) | Change::Vteps(vni) => (vni, None, None),
-            Change::Mac(vni, mac) => (vni, Some(mac), None),
-            Change::Neighbour(vni, ip) => (vni, None, Some(ip)),
-            Change::Lost | Change::Resynced => {
-                self.suspect = *change == Change::Lost;
+            FabricChange::Devices(vni) | FabricChange::Vteps(vni) => (vni, None, None),
+            FabricChange::Mac(vni, mac) => (vni, Some(mac), None),
+            FabricChange::Neighbour(vni, ip) => (vni, None, Some(ip)),
+            FabricChange::Lost | FabricChange::Resynced => {
+                self.suspect = *change == FabricChange::Lost;
                 return self.touch_all();
             }
-            Change::Underlay => return,
+            FabricChange::Underlay => return,
         };
         self.change(vni, |source| {
             let ours = source.wanted().is_some_and(|Wanted { source, .. }| {

@@ -8,13 +8,13 @@ use std::future::pending;
 use std::time::Duration;
 use std::{io, mem};
 
-use evpulse_engine::Vni;
+use evpulse_engine::{FabricChange, Vni};
 use tokio::time::{Instant, sleep_until};
 
 use self::round::{Piece, Round};
 use self::survey::Survey;
 use crate::Kernel;
-use crate::change::{Change, Changes};
+use crate::change::Changes;
 use crate::error::{Context, Result};
 use crate::owner::Owner;
 use crate::view::{Reading, View};
@@ -100,7 +100,7 @@ impl Fabric {
         (self.listener.set_buffer(bytes)).to(|| "size the netlink receive buffer".into())
     }
 
-    /// Sets the VNIs whose rows are kept. A [`Change::Segment`] follows for each new one.
+    /// Sets the VNIs whose rows are kept. A [`FabricChange::Devices`] follows for each new one.
     pub fn watch(&mut self, vnis: impl IntoIterator<Item = Vni>) {
         let Tracker { view, changes, .. } = &mut self.tracker;
         view.watch(&vnis.into_iter().collect(), changes);
@@ -115,7 +115,7 @@ impl Fabric {
     }
 
     /// Waits for changes, which the view already has. Cancel-safe.
-    pub async fn changed(&mut self) -> Vec<Change> {
+    pub async fn changed(&mut self) -> Vec<FabricChange> {
         loop {
             self.be_fair().await;
             if !self.tracker.changes.is_empty() {
@@ -221,7 +221,7 @@ impl Tracker {
             _ => false,
         };
         if underlay_changed {
-            self.changes.push(Change::Underlay);
+            self.changes.push(FabricChange::Underlay);
         }
     }
 
@@ -261,8 +261,8 @@ impl Tracker {
         self.survey.request();
         if self.lost.replace(self.survey.ticket()).is_none() {
             tracing::warn!(%cause, "netlink events were lost; reading the kernel's tables again");
-            self.changes.cancel(Change::Resynced);
-            self.changes.push(Change::Lost);
+            self.changes.cancel(FabricChange::Resynced);
+            self.changes.push(FabricChange::Lost);
         }
         self.round = None;
         self.audit = Audit::default();
@@ -325,8 +325,8 @@ impl Tracker {
             .is_some()
         {
             tracing::info!("the view of the kernel's tables is current again");
-            self.changes.push(Change::Underlay);
-            self.changes.push(Change::Resynced);
+            self.changes.push(FabricChange::Underlay);
+            self.changes.push(FabricChange::Resynced);
         }
     }
 }

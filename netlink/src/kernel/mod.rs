@@ -8,11 +8,9 @@ use std::collections::HashMap;
 use std::net::IpAddr;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use evpulse_engine::{Source, Vni};
+use evpulse_engine::{Source, UnderlayRoute, Vni, VniDevices};
 
 use self::underlay::Interest;
-pub use self::underlay::Route;
-use crate::Segment;
 use crate::error::Result;
 use crate::owner::Owner;
 use crate::wire::Socket;
@@ -30,7 +28,7 @@ struct Shared {
     owner: Owner,
     interest: Mutex<Interest>,
     /// What we last advertised, and where. The devices may no longer lead there.
-    advertised: Mutex<HashMap<Vni, (Segment, Source)>>,
+    advertised: Mutex<HashMap<Vni, (VniDevices, Source)>>,
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -73,7 +71,7 @@ impl Kernel {
 
     /// Marks a tap as our monitor port, puts it in the segment and brings it up. Repeating it
     /// disturbs nothing. The bridge keeps its MAC, MTU and neighbours.
-    pub async fn join(&self, port: u32, segment: &Segment) -> Result<()> {
+    pub async fn join(&self, port: u32, segment: &VniDevices) -> Result<()> {
         let segment = segment.clone();
         self.call(move |call| call.join(port, &segment)).await
     }
@@ -85,7 +83,7 @@ impl Kernel {
 
     /// Writes the rows from which a routing daemon makes the source's Type-2 routes. Ours that are
     /// already there stay untouched, and an older source's go. A failure leaves nothing new behind.
-    pub async fn advertise(&self, port: u32, segment: &Segment, source: &Source) -> Result<()> {
+    pub async fn advertise(&self, port: u32, segment: &VniDevices, source: &Source) -> Result<()> {
         let (segment, source) = (segment.clone(), *source);
         self.call(move |call| call.advertise(port, segment, source))
             .await
@@ -102,11 +100,11 @@ impl Kernel {
     }
 
     /// The ways to a VTEP from `local`, this host's own. From now on, a change to them gives a
-    /// [`Change::Underlay`](crate::Change::Underlay).
+    /// [`FabricChange::Underlay`](evpulse_engine::FabricChange::Underlay).
     ///
     /// Frames that bypass the kernel do not keep its neighbours fresh. Each call has it confirm
     /// the next hops that are stale or unresolved, so call again now and then.
-    pub async fn route(&self, vtep: IpAddr, local: Option<IpAddr>) -> Result<Route> {
+    pub async fn route(&self, vtep: IpAddr, local: Option<IpAddr>) -> Result<UnderlayRoute> {
         self.call(move |call| call.route(vtep, local)).await
     }
 }

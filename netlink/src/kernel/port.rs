@@ -1,6 +1,6 @@
 //! Puts the monitor port in its bridge, and takes it away.
 
-use evpulse_engine::{Mac, Vni};
+use evpulse_engine::{Mac, Vni, VniDevices};
 use netlink_packet_route::AddressFamily;
 use netlink_packet_route::RouteNetlinkMessage::{DelLink, NewLink, SetLink};
 use netlink_packet_route::link::{
@@ -11,8 +11,8 @@ use netlink_packet_route::link::{
 
 use super::Call;
 use crate::error::{Context, Error, Result};
+use crate::port_name;
 use crate::wire::{Device, errno, link_message};
-use crate::{Segment, port_name};
 
 /// A bridge with no MAC of its own takes the lowest of its ports', and no unicast MAC is higher.
 const PORT_MAC: Mac = Mac([0xfe, 0xff, 0xff, 0xff, 0xff, 0xff]);
@@ -43,7 +43,7 @@ impl Call<'_> {
             .to(|| format!("find {name}"))
     }
 
-    pub(super) fn join(&mut self, index: u32, segment: &Segment) -> Result<()> {
+    pub(super) fn join(&mut self, index: u32, segment: &VniDevices) -> Result<()> {
         let name = port_name(segment.vni);
         let port = self.named_port(segment.vni)?;
         let port = (port.filter(|port| port.index == index)).ok_or(Error::NoInterface(name))?;
@@ -66,7 +66,7 @@ impl Call<'_> {
     fn configure(
         &mut self,
         port: &Device,
-        segment: &Segment,
+        segment: &VniDevices,
         has_joined: bool,
     ) -> std::io::Result<()> {
         if port.up && !has_joined {

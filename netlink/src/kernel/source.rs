@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::io;
 use std::net::IpAddr;
 
-use evpulse_engine::{Mac, Source, Vni, Vteps};
+use evpulse_engine::{Mac, Source, SourceHolder, Vni, VniDevices, Vteps};
 use netlink_packet_core::{NLM_F_CREATE, NLM_F_EXCL, NLM_F_REPLACE};
 use netlink_packet_route::RouteNetlinkMessage::{DelNeighbour, NewNeighbour};
 use netlink_packet_route::neighbour::{NeighbourAttribute, NeighbourFlags, NeighbourState};
@@ -12,11 +12,10 @@ use netlink_packet_route::neighbour::{NeighbourAttribute, NeighbourFlags, Neighb
 use super::{Call, lock};
 use crate::error::{Context, Error, Result};
 use crate::owner::{PROTOCOL, monitored_vni};
-use crate::segment::Segments;
+use crate::segment::{RowSelectors, Segments};
 use crate::topology::Topology;
 use crate::view::{Binding, Origin};
 use crate::wire::{Entry, Kind, Selector};
-use crate::{Holder, Segment};
 
 const EXCLUSIVE: u16 = NLM_F_CREATE | NLM_F_EXCL;
 const REPLACE: u16 = NLM_F_CREATE | NLM_F_REPLACE;
@@ -66,7 +65,12 @@ impl Call<'_> {
         self.socket.change(NewNeighbour(message), flags)
     }
 
-    pub(super) fn advertise(&mut self, port: u32, segment: Segment, source: Source) -> Result<()> {
+    pub(super) fn advertise(
+        &mut self,
+        port: u32,
+        segment: VniDevices,
+        source: Source,
+    ) -> Result<()> {
         let svi = segment.svi.as_ref().map(|svi| svi.index);
         let previous = lock(&self.shared.advertised).insert(segment.vni, (segment.clone(), source));
         let old_svi = previous.and_then(|(old, _)| Some(old.svi?.index));
@@ -101,7 +105,7 @@ impl Call<'_> {
     fn add_rows(
         &mut self,
         port: u32,
-        segment: &Segment,
+        segment: &VniDevices,
         mac: Mac,
         has_mac: bool,
         neighbours: &[(IpAddr, Selector, u16)],
@@ -135,7 +139,7 @@ impl Call<'_> {
     }
 
     /// Whether our port has the MAC already. It is a conflict if another place has.
-    fn check_mac(&mut self, port: u32, segment: &Segment, mac: Mac) -> Result<bool> {
+    fn check_mac(&mut self, port: u32, segment: &VniDevices, mac: Mac) -> Result<bool> {
         let holder = match self.look_up(segment.bridged(mac))? {
             Some(row) if row.device == port && Binding::of(&row) == Binding::Pinned => {
                 return Ok(true);
@@ -147,17 +151,17 @@ impl Call<'_> {
             }
             Some(row) if Binding::of(&row) == Binding::Own => {
                 let device = self.device_name(row.device);
-                Holder::HostMac { mac, device }
+                SourceHolder::HostMac { mac, device }
             }
             Some(row) if row.device != segment.vxlan.index => {
                 let port = self.device_name(row.device);
-                Holder::Port { mac, port }
+                SourceHolder::Port { mac, port }
             }
             bridged => match self.look_up(segment.tunnelled(mac))? {
                 None if bridged.is_none() => return Ok(false),
                 tunnelled => {
                     let vteps = usable_vteps(tunnelled);
-                    Holder::Remote { mac, vteps }
+                    SourceHolder::Remote { mac, vteps }
                 }
             },
         };
@@ -172,7 +176,7 @@ impl Call<'_> {
     /// The neighbour to write and the flags to write it with, unless it is in place.
     fn check_address(
         &mut self,
-        segment: &Segment,
+        segment: &VniDevices,
         ip: IpAddr,
         ours: Mac,
     ) -> Result<Option<(IpAddr, Selector, u16)>> {
@@ -187,7 +191,7 @@ impl Call<'_> {
                 .any(|own| (own.device, own.ip) == (svi.index, ip))
         }) {
             let device = svi.name.clone();
-            return Err(Error::Conflict(Holder::HostAddress { ip, device }));
+            return Err(Error::Conflict(SourceHolder::HostAddress { ip, device }));
         }
         let Some(entry) = self.look_up(row)? else {
             return Ok(Some((ip, row, EXCLUSIVE)));
@@ -202,7 +206,7 @@ impl Call<'_> {
                     return Ok(Some((ip, row, REPLACE)));
                 }
                 let vteps = usable_vteps(tunnelled);
-                Err(Error::Conflict(Holder::Neighbour { ip, mac, vteps }))
+                Err(Error::Conflict(SourceHolder::Neighbour { ip, mac, vteps }))
             }
             // The kernel's failed attempt to resolve the address, or what it learnt from us.
             _ => Ok(Some((ip, row, REPLACE))),

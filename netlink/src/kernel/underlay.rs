@@ -3,26 +3,15 @@
 use std::collections::{BTreeSet, HashMap};
 use std::net::IpAddr;
 
-use evpulse_engine::{Family, Hop, Mac};
+use evpulse_engine::{Family, Hop, Mac, UnderlayRoute};
 use netlink_packet_core::NLM_F_CREATE;
 use netlink_packet_route::RouteNetlinkMessage::NewNeighbour;
 use netlink_packet_route::neighbour::NeighbourFlags;
 
 use super::{Call, lock};
-use crate::Nic;
 use crate::error::{Context, Result};
 use crate::topology::Topology;
 use crate::wire::{Entry, Gateway, Selector};
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Route {
-    /// The outer source address.
-    pub source: IpAddr,
-    /// The ways out that are live and resolved. There may be none.
-    pub hops: Vec<Hop>,
-    /// Where replies can arrive: the NICs of every next hop, standby or without carrier too.
-    pub nics: Vec<Nic>,
-}
 
 /// What routes have been asked for, so that other events need not disturb the asker.
 #[derive(Default)]
@@ -44,13 +33,13 @@ impl Interest {
 }
 
 impl Call<'_> {
-    pub(super) fn route(&mut self, vtep: IpAddr, local: Option<IpAddr>) -> Result<Route> {
+    pub(super) fn route(&mut self, vtep: IpAddr, local: Option<IpAddr>) -> Result<UnderlayRoute> {
         // Interest comes before each lookup, so that no change falls between the two.
         lock(&self.shared.interest).vteps.insert(vtep);
         let action = || format!("find a route to VTEP {vtep}");
         let local = local.filter(|&local| Family::of(local) == Family::of(vtep));
         let gateways = self.socket.gateways(vtep, local).to(action)?;
-        let mut route = Route {
+        let mut route = UnderlayRoute {
             source: local
                 .map_or_else(|| self.socket.source_towards(vtep), Ok)
                 .to(action)?,
@@ -65,7 +54,7 @@ impl Call<'_> {
         Ok(route)
     }
 
-    fn follow(&mut self, gateway: Gateway, vtep: IpAddr, route: &mut Route) -> Result<()> {
+    fn follow(&mut self, gateway: Gateway, vtep: IpAddr, route: &mut UnderlayRoute) -> Result<()> {
         let device = self.socket.device(gateway.device);
         let Some(device) = device.to(|| format!("find the interface towards VTEP {vtep}"))? else {
             return Ok(());

@@ -2,45 +2,14 @@
 
 use std::net::IpAddr;
 
-use evpulse_engine::{Location, Mac, Source, Vni, Vteps};
+use evpulse_engine::{Location, Mac, Source, SourceHolder, Vni, Vteps};
 
 use super::{Binding, Origin, Tenant, View};
 use crate::port_name;
 
-/// Somebody else who has a source's MAC or one of its addresses.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Holder {
-    #[error("{mac} is behind {}", name_vteps(.vteps))]
-    Remote { mac: Mac, vteps: Vteps },
-    #[error("{mac} is on bridge port {port}")]
-    Port { mac: Mac, port: String },
-    #[error("{mac} is the address of this host's {device}")]
-    HostMac { mac: Mac, device: String },
-    #[error("{ip} is an address of this host's {device}")]
-    HostAddress { ip: IpAddr, device: String },
-    #[error("{ip} belongs to {mac}{}", name_place(.vteps))]
-    Neighbour { ip: IpAddr, mac: Mac, vteps: Vteps },
-}
-
-fn name_vteps(vteps: &[IpAddr]) -> String {
-    let names: Vec<String> = vteps.iter().map(IpAddr::to_string).collect();
-    match names.as_slice() {
-        [] => "another VTEP".into(),
-        [only] => format!("VTEP {only}"),
-        _ => format!("VTEPs {}", names.join(", ")),
-    }
-}
-
-fn name_place(vteps: &[IpAddr]) -> String {
-    match vteps {
-        [] => String::new(),
-        _ => format!(", which is behind {}", name_vteps(vteps)),
-    }
-}
-
 impl View {
     /// Whoever else has the source's MAC or an address of it, before or after we advertise.
-    pub fn holder(&self, vni: Vni, source: &Source) -> Option<Holder> {
+    pub fn holder(&self, vni: Vni, source: &Source) -> Option<SourceHolder> {
         let tenant = self.loaded(vni)?;
         self.mac_holder(vni, tenant, source.mac).or_else(|| {
             (source.ips()).find_map(|ip| self.address_holder(vni, tenant, ip, source.mac))
@@ -76,21 +45,21 @@ impl View {
         device.map_or_else(|| format!("#{index}"), |device| device.name.clone())
     }
 
-    fn mac_holder(&self, vni: Vni, tenant: &Tenant, mac: Mac) -> Option<Holder> {
+    fn mac_holder(&self, vni: Vni, tenant: &Tenant, mac: Mac) -> Option<SourceHolder> {
         if let Some(&(_, index)) = tenant.site.own_macs.iter().find(|(own, _)| *own == mac) {
             let device = self.device_name(index);
-            return Some(Holder::HostMac { mac, device });
+            return Some(SourceHolder::HostMac { mac, device });
         }
         let rows = tenant.rows.macs.get(&mac)?;
         let vxlan = tenant.site.segment.as_ref().ok()?.vxlan.index;
         let remote = || {
             let vteps = tenant.behind(mac).cloned().unwrap_or_default();
-            Holder::Remote { mac, vteps }
+            SourceHolder::Remote { mac, vteps }
         };
         match rows.port.map(u32::from) {
             Some(port) if rows.binding == Binding::Own => {
                 let device = self.device_name(port);
-                Some(Holder::HostMac { mac, device })
+                Some(SourceHolder::HostMac { mac, device })
             }
             // A routing daemon that writes no `master` rows leaves ours in place.
             Some(port) if port != vxlan && self.is_pinned_here(vni, tenant, mac) => {
@@ -98,16 +67,22 @@ impl View {
             }
             Some(port) if port != vxlan => {
                 let port = self.device_name(port);
-                (port != port_name(vni)).then_some(Holder::Port { mac, port })
+                (port != port_name(vni)).then_some(SourceHolder::Port { mac, port })
             }
             _ => Some(remote()),
         }
     }
 
-    fn address_holder(&self, vni: Vni, tenant: &Tenant, ip: IpAddr, ours: Mac) -> Option<Holder> {
+    fn address_holder(
+        &self,
+        vni: Vni,
+        tenant: &Tenant,
+        ip: IpAddr,
+        ours: Mac,
+    ) -> Option<SourceHolder> {
         if let Some(address) = tenant.site.addresses.iter().find(|own| own.ip == ip) {
             let device = self.device_name(address.device);
-            return Some(Holder::HostAddress { ip, device });
+            return Some(SourceHolder::HostAddress { ip, device });
         }
         let neighbour = tenant.rows.neighbours.get(&ip)?;
         let mac = neighbour.mac;
@@ -124,7 +99,7 @@ impl View {
                 Some(Location::Remote(vteps)) => vteps,
                 _ => Vteps::default(),
             };
-            Holder::Neighbour { ip, mac, vteps }
+            SourceHolder::Neighbour { ip, mac, vteps }
         })
     }
 }

@@ -10,18 +10,17 @@ mod update;
 use std::collections::{BTreeMap, HashMap};
 use std::net::IpAddr;
 
-use evpulse_engine::{Location, Mac, Vni, Vteps};
+use evpulse_engine::{DevicesError, Interface, Location, Mac, Nic, Vni, VniDevices, Vteps};
 
-pub use holder::Holder;
 use nexthops::Nexthops;
 use rows::Rows;
 pub(crate) use rows::{Binding, Key, Origin};
 pub(crate) use update::Reading;
 
+use crate::Result;
 use crate::owner::{Owner, monitored_vni, owner_name};
 use crate::topology::Topology;
-use crate::wire::Address;
-use crate::{Link, Nic, Result, Segment, SegmentError};
+use crate::wire::{Address, Device};
 
 pub struct View {
     owner: Owner,
@@ -56,7 +55,7 @@ struct Tenant {
 /// All that the topology says about a VNI.
 #[derive(PartialEq)]
 struct Site {
-    segment: std::result::Result<Segment, SegmentError>,
+    segment: std::result::Result<VniDevices, DevicesError>,
     port: Option<u32>,
     /// Whether some device has the monitor port's name, and if so whether it is ours.
     port_is_ours: Option<bool>,
@@ -92,13 +91,13 @@ impl View {
     }
 
     /// Succeeds once the VNI is watched, its devices are up and its rows are read.
-    pub fn segment(&self, vni: Vni) -> std::result::Result<&Segment, SegmentError> {
-        let tenant = self.tenants.get(&vni).ok_or(SegmentError::NotRead(vni))?;
+    pub fn segment(&self, vni: Vni) -> std::result::Result<&VniDevices, DevicesError> {
+        let tenant = self.tenants.get(&vni).ok_or(DevicesError::NotRead(vni))?;
         let segment = tenant.site.segment.as_ref().map_err(Clone::clone)?;
         tenant
             .loaded
             .then_some(segment)
-            .ok_or(SegmentError::NotRead(vni))
+            .ok_or(DevicesError::NotRead(vni))
     }
 
     /// The MAC that a routing daemon or an operator has installed for an address. What the kernel
@@ -157,8 +156,8 @@ impl View {
             .collect()
     }
 
-    pub fn link(&self, name: &str) -> Option<Link> {
-        self.topology.named(name).map(Link::of)
+    pub fn link(&self, name: &str) -> Option<Interface> {
+        self.topology.named(name).map(Device::interface)
     }
 
     /// The NICs below an interface: itself, a VLAN's parent, or a bond's members.

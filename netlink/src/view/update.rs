@@ -3,15 +3,15 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::mem;
 
-use evpulse_engine::{Mac, Vni, Vteps};
+use evpulse_engine::{DevicesError, FabricChange, Mac, Vni, VniDevices, Vteps};
 
 use super::{Key, Nexthops, Rows, Site, Table, Tenant, View};
-use crate::change::{Change, Changes};
+use crate::change::Changes;
 use crate::owner::Owner;
-use crate::segment::Segments;
+use crate::port_name;
+use crate::segment::{RowSelectors, Segments};
 use crate::topology::Topology;
 use crate::wire::{Device, Entry, Kind, Nexthop, Selector};
-use crate::{Segment, SegmentError, port_name};
 
 /// How far the dump of a VNI's rows has come.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -22,7 +22,7 @@ pub(crate) enum Reading {
 }
 
 impl Table {
-    fn fdb(segment: &Segment) -> [Self; 2] {
+    fn fdb(segment: &VniDevices) -> [Self; 2] {
         let bridge = Self::Bridge {
             index: segment.bridge.index,
             vlan: segment.vlan,
@@ -34,7 +34,7 @@ impl Table {
         [bridge, vxlan]
     }
 
-    fn neighbours(segment: &Segment) -> Option<Self> {
+    fn neighbours(segment: &VniDevices) -> Option<Self> {
         let index = segment.svi.as_ref()?.index;
         Some(Self::Neighbours { index })
     }
@@ -57,7 +57,7 @@ impl Table {
 }
 
 impl Site {
-    fn without(error: SegmentError) -> Self {
+    fn without(error: DevicesError) -> Self {
         Self {
             segment: Err(error),
             port: None,
@@ -109,7 +109,7 @@ impl<'a> Sites<'a> {
         }
     }
 
-    fn has_joined(&self, port: &Device, segment: &Segment) -> bool {
+    fn has_joined(&self, port: &Device, segment: &VniDevices) -> bool {
         let pvid = self.topology.vlans.get(&port.index).and_then(|v| v.pvid);
         port.up
             && port.master == Some(segment.bridge.index)
@@ -162,7 +162,7 @@ impl View {
     pub(crate) fn watch(&mut self, vnis: &BTreeSet<Vni>, changes: &mut Changes) {
         self.tenants.retain(|vni, _| vnis.contains(vni));
         for &vni in vnis {
-            let unread = || Tenant::new(Site::without(SegmentError::NotRead(vni)));
+            let unread = || Tenant::new(Site::without(DevicesError::NotRead(vni)));
             self.tenants.entry(vni).or_insert_with(unread);
         }
         self.place_tenants(changes);
@@ -170,7 +170,7 @@ impl View {
 
     pub(crate) fn set_topology(&mut self, topology: Topology, changes: &mut Changes) {
         if self.topology.underlay() != topology.underlay() {
-            changes.push(Change::Underlay);
+            changes.push(FabricChange::Underlay);
         }
         self.topology = topology;
         self.place_tenants(changes);
@@ -188,7 +188,7 @@ impl View {
             }
             if tenant.site != site {
                 tenant.move_to(site);
-                changes.push(Change::Segment(vni));
+                changes.push(FabricChange::Devices(vni));
             }
         }
         self.wants_reading = self.segments(Reading::Wanted).count() > 0;
@@ -216,15 +216,15 @@ impl View {
             return;
         }
         let change = match key {
-            Key::Bridged(mac) => Change::Mac(vni, mac),
+            Key::Bridged(mac) => FabricChange::Mac(vni, mac),
             Key::Tunnelled(mac) => {
                 // A dump gives no order, but only FRR leaves `self` rows behind, never permanent.
                 if entry.is_some_and(|row| in_order || row.is_permanent()) {
                     tenant.rows.contest(mac);
                 }
-                Change::Mac(vni, mac)
+                FabricChange::Mac(vni, mac)
             }
-            Key::Neighbour(ip) => Change::Neighbour(vni, ip),
+            Key::Neighbour(ip) => FabricChange::Neighbour(vni, ip),
             Key::Flood(_) => {
                 tenant.rows.targets.changed = true;
                 return;
@@ -271,7 +271,7 @@ impl View {
             if nexthops_changed {
                 let affected = tenant.rows.follow(&self.nexthops).into_iter();
                 for mac in affected.filter(|_| tenant.loaded) {
-                    changes.push(Change::Mac(vni, mac));
+                    changes.push(FabricChange::Mac(vni, mac));
                 }
             }
             if mem::take(&mut tenant.rows.targets.changed) {
@@ -279,7 +279,7 @@ impl View {
                 if flood_list != tenant.flood_list || known != tenant.known_vteps {
                     (tenant.flood_list, tenant.known_vteps) = (flood_list, known);
                     if tenant.loaded {
-                        changes.push(Change::Vteps(vni));
+                        changes.push(FabricChange::Vteps(vni));
                     }
                 }
             }
@@ -287,7 +287,7 @@ impl View {
     }
 
     /// The segments whose dump is in this state.
-    pub(crate) fn segments(&self, reading: Reading) -> impl Iterator<Item = &Segment> {
+    pub(crate) fn segments(&self, reading: Reading) -> impl Iterator<Item = &VniDevices> {
         let tenants = self.tenants.values().filter(move |t| t.reading == reading);
         tenants.filter_map(|tenant| tenant.site.segment.as_ref().ok())
     }
@@ -319,7 +319,7 @@ impl View {
             if tenant.reading == Reading::Running {
                 tenant.reading = Reading::Done;
                 if !mem::replace(&mut tenant.loaded, true) {
-                    changes.push(Change::Segment(vni));
+                    changes.push(FabricChange::Devices(vni));
                 }
             }
         }

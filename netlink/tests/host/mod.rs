@@ -9,8 +9,8 @@ use std::process::{Command, Stdio};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
-use evpulse_engine::{Location, Mac, Source, Vni};
-use evpulse_netlink::{Change, Fabric, Kernel, Route, Segment, View, port_name};
+use evpulse_engine::{FabricChange, Location, Mac, Source, UnderlayRoute, Vni, VniDevices};
+use evpulse_netlink::{Fabric, Kernel, View, port_name};
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
 const DEADLINE: Duration = Duration::from_secs(60);
@@ -85,7 +85,7 @@ pub struct Host {
     pub fabric: Fabric,
     pub kernel: Kernel,
     /// The changes told since the last `run`.
-    pub told: HashSet<Change>,
+    pub told: HashSet<FabricChange>,
 }
 
 impl Host {
@@ -118,7 +118,7 @@ impl Host {
         self.view().link(name).unwrap().index
     }
 
-    pub fn segment(&self, vni: Vni) -> Segment {
+    pub fn segment(&self, vni: Vni) -> VniDevices {
         self.view().segment(vni).unwrap().clone()
     }
 
@@ -178,8 +178,8 @@ impl Host {
         result
     }
 
-    /// Asks for a route after each `Change::Underlay`, until it has this many hops.
-    pub async fn route(&mut self, vtep: &str, hops: usize) -> Route {
+    /// Asks for a route after each `FabricChange::Underlay`, until it has this many hops.
+    pub async fn route(&mut self, vtep: &str, hops: usize) -> UnderlayRoute {
         loop {
             self.told.clear();
             let route = self.kernel.route(ip(vtep), None).await.unwrap();
@@ -187,7 +187,7 @@ impl Host {
                 return route;
             }
             let what = format!("{hops} hops, after {route:?}");
-            self.until(&what, |host| host.told.contains(&Change::Underlay))
+            self.until(&what, |host| host.told.contains(&FabricChange::Underlay))
                 .await;
         }
     }

@@ -1,6 +1,7 @@
 //! The monitor port.
 
-use evpulse_netlink::{Change, Error, Kernel};
+use evpulse_engine::FabricChange;
+use evpulse_netlink::{Error, Kernel};
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 
 use crate::blue_host;
@@ -18,7 +19,7 @@ async fn joining_changes_nothing_about_a_bridge_without_a_pinned_mac() {
     let before = sh(bridge);
     let port = host.join(BLUE).await;
     assert_eq!(host.view().port(BLUE), Some(port));
-    assert!(host.told.contains(&Change::Segment(BLUE)));
+    assert!(host.told.contains(&FabricChange::Devices(BLUE)));
     assert_eq!(sh(bridge), before);
     let shown = sh("ip -d link show evp10100");
     for setting in [

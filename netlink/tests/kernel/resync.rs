@@ -4,8 +4,8 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::ops::Range;
 use std::thread;
 
-use evpulse_engine::Mac;
-use evpulse_netlink::{Change, View};
+use evpulse_engine::{FabricChange, Mac};
+use evpulse_netlink::View;
 
 use crate::host::{BACKEND, BLUE, Host, behind, mac, sh};
 use crate::{BRIDGE, frr_route};
@@ -58,13 +58,15 @@ async fn overflow(host: &mut Host, script: &str) {
     host.told.clear();
     sh(script);
     host.fabric.set_receive_buffer(64 << 20).unwrap();
-    host.until("the loss", |host| host.told.contains(&Change::Lost))
+    host.until("the loss", |host| host.told.contains(&FabricChange::Lost))
         .await;
 }
 
 async fn until_resynced(host: &mut Host) {
-    host.until("the resync", |host| host.told.contains(&Change::Resynced))
-        .await;
+    host.until("the resync", |host| {
+        host.told.contains(&FabricChange::Resynced)
+    })
+    .await;
 }
 
 #[tokio::test]
@@ -108,7 +110,9 @@ async fn a_link_that_changes_while_the_backlog_drains_is_seen() {
         host.told.extend(host.fabric.changed().await);
         thread::sleep(std::time::Duration::from_millis(100));
     }
-    assert!(host.told.contains(&Change::Lost) && !host.told.contains(&Change::Resynced));
+    assert!(
+        host.told.contains(&FabricChange::Lost) && !host.told.contains(&FabricChange::Resynced)
+    );
     sh("ip link set vx0 mtu 1400");
     until_resynced(&mut host).await;
     assert_eq!(host.segment(BLUE).mtu, 1400);
@@ -145,8 +149,11 @@ async fn deletions_during_a_resync_neither_return_nor_take_other_rows_along() {
 
     assert!(are_at(host.view(), deleted, None));
     for (mac, ip) in kept.map(backend) {
-        assert!(!host.told.contains(&Change::Mac(BLUE, mac)), "{mac}");
-        assert!(!host.told.contains(&Change::Neighbour(BLUE, ip)), "{ip}");
+        assert!(!host.told.contains(&FabricChange::Mac(BLUE, mac)), "{mac}");
+        assert!(
+            !host.told.contains(&FabricChange::Neighbour(BLUE, ip)),
+            "{ip}"
+        );
     }
     host.until("the new rows", |host| {
         are_at(host.view(), 6000..6050, Some("192.0.2.3"))

@@ -1,7 +1,6 @@
 //! Routes to VTEPs.
 
-use evpulse_engine::Hop;
-use evpulse_netlink::Change;
+use evpulse_engine::{FabricChange, Hop};
 
 use crate::BRIDGE;
 use crate::host::{BLUE, Host, ip, mac, sh};
@@ -101,7 +100,11 @@ async fn only_what_bears_on_a_route_is_an_underlay_change() {
         ("ip route add 192.0.2.0/30 dev up2".into(), true),
     ] {
         host.run(&script).await;
-        assert_eq!(host.told.contains(&Change::Underlay), matters, "{script}");
+        assert_eq!(
+            host.told.contains(&FabricChange::Underlay),
+            matters,
+            "{script}"
+        );
     }
 }
 

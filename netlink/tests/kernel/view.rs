@@ -2,8 +2,7 @@
 
 use std::collections::HashSet;
 
-use evpulse_engine::Location;
-use evpulse_netlink::Change;
+use evpulse_engine::{FabricChange, Location};
 
 use crate::host::{BACKEND, BLUE, Host, RED, behind, ip, mac};
 use crate::{BRIDGE, blue_host, frr_neighbour, frr_route, zebra_rs_route};
@@ -13,7 +12,7 @@ async fn moves(host: &mut Host, script: &str, expected: Option<Location>) {
     host.run(script).await;
     assert_eq!(host.view().locate(BLUE, mac(BACKEND)), expected, "{script}");
     assert!(
-        host.told.contains(&Change::Mac(BLUE, mac(BACKEND))),
+        host.told.contains(&FabricChange::Mac(BLUE, mac(BACKEND))),
         "{script}"
     );
 }
@@ -109,7 +108,10 @@ async fn only_installed_neighbours_with_a_usable_mac_count() {
             assert_eq!(host.view().neighbour(BLUE, ip(address)), Some(mac(BACKEND)));
             host.run(&unusable).await;
             assert_eq!(host.view().neighbour(BLUE, ip(address)), None, "{unusable}");
-            assert!(host.told.contains(&Change::Neighbour(BLUE, ip(address))));
+            assert!(
+                host.told
+                    .contains(&FabricChange::Neighbour(BLUE, ip(address)))
+            );
         }
     }
 }
@@ -121,9 +123,9 @@ async fn known_vteps_are_the_flood_list_and_those_that_rows_name() {
     host.run(&(flood("append", "192.0.2.2") + &flood("append", "192.0.2.3")))
         .await;
     host.run(&frr_route(BACKEND, "dst 192.0.2.2")).await;
-    assert!(!host.told.contains(&Change::Vteps(BLUE)));
+    assert!(!host.told.contains(&FabricChange::Vteps(BLUE)));
     host.run(&flood("del", "192.0.2.2")).await;
-    assert!(host.told.contains(&Change::Vteps(BLUE)));
+    assert!(host.told.contains(&FabricChange::Vteps(BLUE)));
     assert_eq!(*host.view().vteps(BLUE), [ip("192.0.2.3")]);
     assert_eq!(
         *host.view().known_vteps(BLUE),
@@ -167,7 +169,7 @@ async fn this_hosts_own_macs_and_addresses_are_in_the_tenant() {
          ip addr add 2001:db8:100::1/64 dev gateway nodad"
     ))
     .await;
-    assert!(host.told.contains(&Change::Segment(BLUE)));
+    assert!(host.told.contains(&FabricChange::Devices(BLUE)));
     let here = Some(Location::Local(host.index("br0")));
     for own in ["02:00:00:00:0b:01", BACKEND] {
         assert_eq!(host.view().locate(BLUE, mac(own)), here);

@@ -6,8 +6,8 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Context;
-use evpulse_engine::{Source, Vni};
-use evpulse_netlink::{Error, Fabric, Nic, SegmentError, View, port_name};
+use evpulse_engine::{DevicesError, Nic, Source, Vni};
+use evpulse_netlink::{Error, Fabric, View, port_name};
 
 use super::report::{Check, Level, Report};
 use super::{Patient, SEE_LOG};
@@ -56,7 +56,7 @@ pub async fn examine(
     let owner = run_dir.canonicalize().unwrap_or_else(|_| run_dir.into());
     let mut fabric = Fabric::open(&owner.to_string_lossy()).await?;
     fabric.watch(tenants.iter().map(|tenant| tenant.vni));
-    let unread = |view: &View, vni| matches!(view.segment(vni), Err(SegmentError::NotRead(_)));
+    let unread = |view: &View, vni| matches!(view.segment(vni), Err(DevicesError::NotRead(_)));
     let read = async {
         while tenants.iter().any(|it| unread(fabric.view(), it.vni)) {
             fabric.changed().await;
@@ -123,17 +123,17 @@ fn devices(tenant: &Tenant, view: &View, report: &mut Report) -> bool {
     true
 }
 
-fn segment_remedy(error: &SegmentError) -> String {
+fn segment_remedy(error: &DevicesError) -> String {
     match error {
-        SegmentError::NoDevice { vni, .. } => {
+        DevicesError::NoDevice { vni, .. } => {
             format!("correct `vni`, or make a bridge with a VXLAN device for VNI {vni}")
         }
-        SegmentError::NoBridge(vxlan) => format!("run `ip link set {vxlan} master BRIDGE`"),
-        SegmentError::NoVlan { vxlan, .. } => {
+        DevicesError::NoBridge(vxlan) => format!("run `ip link set {vxlan} master BRIDGE`"),
+        DevicesError::NoVlan { vxlan, .. } => {
             format!("run `bridge vlan add dev {vxlan} vid VLAN pvid untagged`")
         }
-        SegmentError::Down(device) => format!("run `ip link set {device} up`"),
-        SegmentError::NotRead(_) => "try again".to_owned(),
+        DevicesError::Down(device) => format!("run `ip link set {device} up`"),
+        DevicesError::NotRead(_) => "try again".to_owned(),
     }
 }
 

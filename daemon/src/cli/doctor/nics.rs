@@ -1,7 +1,7 @@
 //! The checks of each NIC that faces the fabric: XDP and receive queues.
 
 use evpulse_ebpf::{NicSurvey, other_xdp_users};
-use evpulse_netlink::Nic;
+use evpulse_engine::Nic;
 
 use super::report::{Check, Level, Report};
 use super::{Patient, SEE_LOG};

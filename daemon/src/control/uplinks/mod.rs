@@ -14,8 +14,8 @@ use std::time::Duration;
 
 use evpulse_ebpf::{AttachMode, Filter};
 use evpulse_engine::message::ProberCommand;
-use evpulse_engine::{SendMode, Time, Vni};
-use evpulse_netlink::{Change, Fabric, Nic, View};
+use evpulse_engine::{FabricChange, Nic, SendMode, Time, Vni};
+use evpulse_netlink::{Fabric, View};
 
 use self::nic::Uplink;
 use self::routes::Routes;
@@ -131,15 +131,15 @@ impl Uplinks {
         (self.regrouped, self.due) = (true, true);
     }
 
-    pub fn notice(&mut self, change: &Change) {
+    pub fn notice(&mut self, change: &FabricChange) {
         match change {
-            Change::Segment(_) | Change::Vteps(_) => self.regrouped = true,
-            Change::Underlay => self.doubt_underlay(),
-            Change::Resynced => {
+            FabricChange::Devices(_) | FabricChange::Vteps(_) => self.regrouped = true,
+            FabricChange::Underlay => self.doubt_underlay(),
+            FabricChange::Resynced => {
                 self.regrouped = true;
                 self.doubt_underlay();
             }
-            Change::Neighbour(..) | Change::Mac(..) | Change::Lost => return,
+            FabricChange::Neighbour(..) | FabricChange::Mac(..) | FabricChange::Lost => return,
         }
         self.due = true;
     }

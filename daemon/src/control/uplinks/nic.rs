@@ -3,8 +3,7 @@
 use evpulse_ebpf::{
     AttachMode, Error, Filter, Socket, SocketOptions, other_xdp_users, receive_queues,
 };
-use evpulse_engine::Time;
-use evpulse_netlink::Nic;
+use evpulse_engine::{Nic, Time};
 
 use super::LONGEST_RETRY;
 use crate::clock;

@@ -4,8 +4,7 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use evpulse_ebpf::{DropReason, Filter, Rejected};
-use evpulse_engine::Vni;
-use evpulse_netlink::Nic;
+use evpulse_engine::{Nic, Vni};
 
 use super::{Readiness, Uplinks};
 use crate::config::XdpMode;

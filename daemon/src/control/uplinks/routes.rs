@@ -5,9 +5,9 @@ use std::net::IpAddr;
 use std::pin::Pin;
 use std::time::Duration;
 
-use evpulse_engine::Vni;
 use evpulse_engine::message::{self, ProberCommand};
-use evpulse_netlink::{Fabric, Nic, Route, View};
+use evpulse_engine::{Nic, UnderlayRoute, Vni};
+use evpulse_netlink::{Fabric, View};
 use futures_util::FutureExt;
 use tokio::time::{Instant, timeout_at};
 
@@ -18,12 +18,12 @@ const LOOKUPS: usize = 32;
 /// How long a step waits for them. The kernel's lock can hold one up for seconds.
 pub const PATIENCE: Duration = Duration::from_millis(10);
 
-type Lookup = Pin<Box<dyn Future<Output = evpulse_netlink::Result<Route>> + Send>>;
+type Lookup = Pin<Box<dyn Future<Output = evpulse_netlink::Result<UnderlayRoute>> + Send>>;
 
 struct Vtep {
     /// This host's own VTEP address in a tenant that has this one.
     local: Option<IpAddr>,
-    route: Option<Route>,
+    route: Option<UnderlayRoute>,
     /// What the prober was last told.
     told: Option<message::Route>,
 }
@@ -105,7 +105,7 @@ impl Routes {
         &mut self,
         fabric: &Fabric,
         deadline: Instant,
-    ) -> Option<(IpAddr, evpulse_netlink::Result<Route>)> {
+    ) -> Option<(IpAddr, evpulse_netlink::Result<UnderlayRoute>)> {
         let (route, address, lookup) = match self.overdue.take() {
             Some((address, mut lookup)) => ((&mut lookup).now_or_never(), address, lookup),
             None => {

@@ -1,0 +1,128 @@
+//! The kernel's devices and routes, as far as decisions depend on them.
+
+use std::net::IpAddr;
+
+use super::{Hop, Mac, Vni, Vteps};
+
+/// A part of the kernel's view that has changed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum FabricChange {
+    /// Its devices, their addresses or its monitor port changed, or its rows are now read.
+    /// Anything about this VNI may differ, with no further change to say so.
+    Devices(Vni),
+    Neighbour(Vni, IpAddr),
+    /// Its rows changed, or the nexthop group that they name.
+    Mac(Vni, Mac),
+    /// The flood list or the set of known VTEPs changed.
+    Vteps(Vni),
+    /// A route to a VTEP, or the NICs below an interface, may have changed.
+    Underlay,
+    /// Events were dropped, and the view is suspect until `Resynced`.
+    Lost,
+    /// The view is true again. Look at everything.
+    Resynced,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Interface {
+    pub index: u32,
+    pub name: String,
+}
+
+/// The devices that carry a VNI on this host.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct VniDevices {
+    pub vni: Vni,
+    pub bridge: Interface,
+    pub vxlan: Interface,
+    /// Whether the VXLAN device is `external`: it takes each frame's VNI from the bridge.
+    pub external: bool,
+    /// The VNI's VLAN, on a VLAN-aware bridge.
+    pub vlan: Option<u16>,
+    /// The device that has the VNI's neighbours: the bridge, or its device for the VLAN. With none,
+    /// a source is advertised by its MAC alone.
+    pub svi: Option<Interface>,
+    /// The bridge's MTU.
+    pub mtu: u32,
+    /// A bridge follows its smallest port, so ours must grow when the VXLAN device does.
+    pub port_mtu: u32,
+    pub udp_port: u16,
+    /// This host's VTEP address, if the VXLAN device names one.
+    pub local: Option<IpAddr>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum DevicesError {
+    #[error("no VXLAN device has VNI {vni} (found {})", list(.found))]
+    NoDevice { vni: Vni, found: Vec<Vni> },
+    #[error("VXLAN device {0} is not in a bridge")]
+    NoBridge(String),
+    #[error("VXLAN device {vxlan} has no PVID on the VLAN-aware bridge {bridge}")]
+    NoVlan { vxlan: String, bridge: String },
+    #[error("{0} is down")]
+    Down(String),
+    #[error("the kernel's tables for VNI {0} are not read yet")]
+    NotRead(Vni),
+}
+
+fn list(vnis: &[Vni]) -> String {
+    const SHOWN: usize = 8;
+    let shown: Vec<String> = vnis.iter().take(SHOWN).map(Vni::to_string).collect();
+    match vnis.len() {
+        0 => "none".into(),
+        1..=SHOWN => shown.join(", "),
+        count => format!("{} and {} more", shown.join(", "), count - SHOWN),
+    }
+}
+
+/// A device to attach XDP to.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Nic {
+    pub index: u32,
+    pub name: String,
+    /// A veth or the like, on which checksums may arrive unfinished.
+    pub software: bool,
+    pub mtu: u32,
+}
+
+/// The ways from this host to a VTEP.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct UnderlayRoute {
+    /// The outer source address.
+    pub source: IpAddr,
+    /// The ways out that are live and resolved. There may be none.
+    pub hops: Vec<Hop>,
+    /// Where replies can arrive: the NICs of every next hop, standby or without carrier too.
+    pub nics: Vec<Nic>,
+}
+
+/// Somebody else who has a source's MAC or one of its addresses.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum SourceHolder {
+    #[error("{mac} is behind {}", name_vteps(.vteps))]
+    Remote { mac: Mac, vteps: Vteps },
+    #[error("{mac} is on bridge port {port}")]
+    Port { mac: Mac, port: String },
+    #[error("{mac} is the address of this host's {device}")]
+    HostMac { mac: Mac, device: String },
+    #[error("{ip} is an address of this host's {device}")]
+    HostAddress { ip: IpAddr, device: String },
+    #[error("{ip} belongs to {mac}{}", name_place(.vteps))]
+    Neighbour { ip: IpAddr, mac: Mac, vteps: Vteps },
+}
+
+fn name_vteps(vteps: &[IpAddr]) -> String {
+    let names: Vec<String> = vteps.iter().map(IpAddr::to_string).collect();
+    match names.as_slice() {
+        [] => "another VTEP".into(),
+        [only] => format!("VTEP {only}"),
+        _ => format!("VTEPs {}", names.join(", ")),
+    }
+}
+
+fn name_place(vteps: &[IpAddr]) -> String {
+    match vteps {
+        [] => String::new(),
+        _ => format!(", which is behind {}", name_vteps(vteps)),
+    }
+}
