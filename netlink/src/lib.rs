@@ -7,6 +7,7 @@
 mod change;
 mod error;
 mod fabric;
+mod host_routes;
 mod kernel;
 mod owner;
 mod segment;
@@ -18,6 +19,7 @@ mod worker;
 
 pub use error::{Error, Result};
 pub use fabric::Fabric;
+pub use host_routes::{HostRoutes, Reachability};
 pub use kernel::Kernel;
 pub use owner::port_name;
 pub use view::View;

@@ -42,8 +42,8 @@ pub fn attributes(bytes: &[u8]) -> impl Iterator<Item = (u16, &[u8])> {
 }
 
 /// Opens a blocking socket whose errors do not quote the request, and so always come whole.
-pub fn open(protocol: isize) -> io::Result<OwnedFd> {
-    let socket = netlink_sys::Socket::new(protocol)?;
+pub fn open_netfilter() -> io::Result<OwnedFd> {
+    let socket = netlink_sys::Socket::new(netlink_sys::protocols::NETLINK_NETFILTER)?;
     socket.set_cap_ack(true)?;
     socket.as_fd().try_clone_to_owned()
 }

@@ -207,6 +207,7 @@ pub(crate) struct Address {
     pub device: u32,
     pub ip: IpAddr,
     pub prefix: u8,
+    pub is_global: bool,
 }
 
 impl Address {
@@ -219,6 +220,7 @@ impl Address {
             device: message.skip(4).u32()?,
             ip: ip.or_else(|| attributes.get(libc::IFA_ADDRESS))?.ip()?,
             prefix: message.skip(1).u8()?,
+            is_global: message.skip(3).u8()? == libc::RT_SCOPE_UNIVERSE,
         })
     }
 }

@@ -161,7 +161,29 @@ fn lookup(to: IpAddr, from: Option<IpAddr>) -> RouteMessage {
     message
 }
 
+/// The route that matches a destination.
+pub(crate) struct MatchingRoute {
+    pub is_local: bool,
+    pub prefix: u8,
+    /// `None` if it has several next hops.
+    pub device: Option<u32>,
+}
+
 impl Socket {
+    pub fn matching_route(&mut self, to: IpAddr, mark: u32) -> io::Result<Option<MatchingRoute>> {
+        let mut request = lookup(to, None);
+        request.header.flags = RouteFlags::FibMatch;
+        request.attributes.push(RouteAttribute::Mark(mark));
+        self.get(GetRoute(request), |payload| {
+            let route = RouteEntry::new(payload);
+            Some(MatchingRoute {
+                is_local: route.0.skip(7).u8()? == libc::RTN_LOCAL,
+                prefix: route.0.skip(1).u8()?,
+                device: route.get(libc::RTA_OIF).and_then(Bytes::u32),
+            })
+        })
+    }
+
     /// The source address that the kernel would choose.
     pub fn source_towards(&mut self, to: IpAddr) -> io::Result<IpAddr> {
         let source = self.get(GetRoute(lookup(to, None)), |payload| {

@@ -2,6 +2,7 @@
 
 #[path = "../host/mod.rs"]
 mod host;
+mod host_routes;
 mod port;
 mod resync;
 mod source;

@@ -37,7 +37,7 @@ pub fn delete_udp(
     family: Family,
     unwanted: impl Fn(Endpoint, SocketAddr) -> bool,
 ) -> io::Result<usize> {
-    let mut socket = Socket::open(Some(rustix::net::netlink::NETFILTER))?;
+    let mut socket = Socket::open()?;
     let header = match family {
         Family::V4 => [2, 0, 0, 0],
         Family::V6 => [10, 0, 0, 0],

@@ -87,7 +87,7 @@ pub struct Kernel(Socket);
 
 impl Kernel {
     pub fn open() -> io::Result<Self> {
-        Socket::open(Some(rustix::net::netlink::NETFILTER)).map(Self)
+        Socket::open().map(Self)
     }
 
     /// A number that every transaction in this namespace raises by one.

@@ -1,4 +1,4 @@
-//! A blocking netlink socket, and the requests that nftables and routing take.
+//! A blocking netlink socket to netfilter, and the requests that nftables and conntrack take.
 
 use std::io;
 use std::net::IpAddr;
@@ -7,7 +7,7 @@ use std::os::fd::OwnedFd;
 use evpulse_netlink::framing;
 pub use evpulse_netlink::framing::attributes;
 use rustix::io::Errno;
-use rustix::net::{self, Protocol, RecvFlags, SendFlags};
+use rustix::net::{self, RecvFlags, SendFlags};
 
 pub const CREATE: u16 = 0x400;
 pub const DUMP: u16 = 0x300;
@@ -79,10 +79,8 @@ pub struct Socket {
 }
 
 impl Socket {
-    /// `None` is the routing protocol.
-    pub fn open(protocol: Option<Protocol>) -> io::Result<Self> {
-        let number = protocol.map_or(0, |it| it.as_raw().get());
-        framing::open(number as isize).map(Self::new)
+    pub fn open() -> io::Result<Self> {
+        framing::open_netfilter().map(Self::new)
     }
 
     fn new(fd: OwnedFd) -> Self {
