@@ -12,14 +12,14 @@ use crate::listener::Service;
 use crate::lock;
 use crate::netns::Netns;
 use crate::plan::{self, Family, Mac, VNI};
-use crate::wait::{PATIENCE, wait_for, wait_until};
+use crate::wait::{WAIT_TIMEOUT, wait_for, wait_until};
 
 /// IEEE 802's EtherType for local experiments, which no stack acts on.
 const EXPERIMENTAL_ETHERTYPE: [u8; 2] = [0x88, 0xb5];
-const SHORTEST_FRAME: usize = 60;
+const MIN_FRAME_LENGTH: usize = 60;
 
-/// Linux reports its IPv6 multicast groups unasked, which would give a silent backend away.
-const KEEP_SILENT: &str = "table ip6 silent {
+/// Linux reports its IPv6 multicast groups unasked, so the fabric would learn a silent backend.
+const DROP_MLD_REPORTS: &str = "table ip6 silent {
     chain output {
         type filter hook output priority 0
         icmpv6 type { mld-listener-report, mld2-listener-report } drop
@@ -78,7 +78,7 @@ impl<'a> BackendBuilder<'a> {
         self
     }
 
-    /// It sends no frame until it is spoken to, so the fabric has no route for it.
+    /// It sends no frame until it receives one, so the fabric has no route for it.
     pub fn silent(mut self) -> Self {
         self.silent = true;
         self
@@ -90,20 +90,20 @@ impl<'a> BackendBuilder<'a> {
             VNI => format!("b{}", self.id),
             vni => format!("b{}-{vni}", self.id),
         });
-        let place = Place::new(self.host, 0, self.mac);
+        let attachment = Attachment::new(self.host, 0, self.mac);
         let backend = Backend(Arc::new(Inner {
             fabric: Arc::clone(&self.lab.fabric),
             netns: self.lab.add_netns(&name)?,
             service: Service::new(&name),
             id: self.id,
             vni: self.vni,
-            place: Mutex::new(place.clone()),
+            attachment: Mutex::new(attachment.clone()),
         }));
         lock(&self.lab.backends).push(backend.clone());
         if self.silent {
-            backend.netns().nft(KEEP_SILENT)?;
+            backend.netns().nft(DROP_MLD_REPORTS)?;
         }
-        backend.plug_in(&place)?;
+        backend.plug_in(&attachment)?;
         for port in self.ports {
             for family in Family::BOTH {
                 backend.listen(backend.address(family, port))?;
@@ -126,19 +126,19 @@ struct Inner {
     service: Arc<Service>,
     id: u8,
     vni: u32,
-    place: Mutex<Place>,
+    attachment: Mutex<Attachment>,
 }
 
 /// How a backend is plugged in at present.
 #[derive(Clone)]
-struct Place {
+struct Attachment {
     host: u8,
     moves: u32,
     host_port: String,
     mac: Mac,
 }
 
-impl Place {
+impl Attachment {
     fn new(host: u8, moves: u32, mac: Mac) -> Self {
         static PORTS: AtomicU32 = AtomicU32::new(0);
         let host_port = format!("vm{}", PORTS.fetch_add(1, Ordering::Relaxed));
@@ -166,11 +166,11 @@ impl Backend {
     }
 
     pub fn host(&self) -> &Host {
-        self.0.fabric.host(self.place().host)
+        self.0.fabric.host(self.attachment().host)
     }
 
     pub fn mac(&self) -> Mac {
-        self.place().mac
+        self.attachment().mac
     }
 
     pub fn ip(&self, family: Family) -> IpAddr {
@@ -183,12 +183,12 @@ impl Backend {
 
     /// Its own interface: `eth0`, then `eth1` after a move, and so on.
     pub fn interface(&self) -> String {
-        self.place().interface()
+        self.attachment().interface()
     }
 
     /// Its port on the host's bridge.
     pub fn host_port(&self) -> String {
-        self.place().host_port
+        self.attachment().host_port
     }
 
     pub fn listen(&self, address: SocketAddr) -> Result<()> {
@@ -238,18 +238,22 @@ impl Backend {
 
         // The bridge learns the MAC from a frame. The addresses are entered as a cloud would.
         let mut frame = [&[0xff; 6], &mac.0, &EXPERIMENTAL_ETHERTYPE[..]].concat();
-        frame.resize(SHORTEST_FRAME, 0);
+        frame.resize(MIN_FRAME_LENGTH, 0);
         let wire = self.netns().wire(&self.interface())?;
-        wait_for(&format!("{} to learn {mac}", home.name()), PATIENCE, || {
-            wire.send(&frame)?;
-            let rows = home
-                .netns()
-                .bridge(&format!("fdb show dev {}", self.host_port()))?;
-            ensure!(rows.contains(&format!("{mac} ")), "the port has {rows}");
-            Ok(())
-        })?;
+        wait_for(
+            &format!("{} to learn {mac}", home.name()),
+            WAIT_TIMEOUT,
+            || {
+                wire.send(&frame)?;
+                let rows = home
+                    .netns()
+                    .bridge(&format!("fdb show dev {}", self.host_port()))?;
+                ensure!(rows.contains(&format!("{mac} ")), "the port has {rows}");
+                Ok(())
+            },
+        )?;
         let bridge = home.bridge(vni);
-        // The kernel collects any other kind on a busy machine, and the route would go with it.
+        // On a busy machine the kernel removes entries that are not permanent, and their routes.
         let neighbour =
             |ip| format!("neighbour replace {ip} lladdr {mac} dev {bridge} nud permanent\n");
         home.netns().ip(&ips.map(neighbour).concat())?;
@@ -260,7 +264,7 @@ impl Backend {
         fabric.hosts.iter().filter(reachable).try_for_each(|host| {
             wait_for(
                 &format!("{} to learn {}", host.name(), self.name()),
-                PATIENCE,
+                WAIT_TIMEOUT,
                 || {
                     let vteps = host.vteps_of(vni, mac)?;
                     ensure!(vteps == [home.vtep()], "it sends {mac} to {vteps:?}");
@@ -282,32 +286,32 @@ impl Backend {
     /// Migrates it, with its listeners and connections. The new route replaces the old one with
     /// no withdrawal in between, if [`moves_without_a_gap`](crate::Routing::moves_without_a_gap).
     pub fn move_to(&self, host: u8) -> Result<()> {
-        let old = self.place();
-        let new = Place::new(host, old.moves + 1, old.mac);
+        let old = self.attachment();
+        let new = Attachment::new(host, old.moves + 1, old.mac);
         // The old port stays for now, and a last frame on it must not pull the MAC back.
-        let deafen = format!(
+        let stop_learning = format!(
             "link set dev {} learning off flood off mcast_flood off",
             old.host_port
         );
-        self.host().netns().bridge(&deafen)?;
+        self.host().netns().bridge(&stop_learning)?;
         if !self.0.fabric.options.routing.moves_without_a_gap() {
             self.withdraw()?;
         }
         self.netns()
             .ip(&format!("address flush dev {}", old.interface()))?;
         self.plug_in(&new)?;
-        *lock(&self.0.place) = new;
+        *lock(&self.0.attachment) = new;
         self.announce()?;
         self.netns()
             .ip(&format!("link delete {}", old.interface()))?;
         Ok(())
     }
 
-    /// Gives it another MAC and tells nobody; [`announce`](Self::announce) does that.
+    /// Gives it another MAC without advertising it; [`announce`](Self::announce) does that.
     pub fn set_mac(&self, mac: Mac) -> Result<()> {
         self.netns()
             .ip(&format!("link set {} address {mac}", self.interface()))?;
-        lock(&self.0.place).mac = mac;
+        lock(&self.0.attachment).mac = mac;
         Ok(())
     }
 
@@ -324,12 +328,12 @@ impl Backend {
         let forget = Family::BOTH.map(forget).concat();
         host.netns()
             .ip(&format!("link delete {}\n{forget}", self.host_port()))?;
-        self.hang_up();
+        self.close_sockets();
         Ok(())
     }
 
-    pub(crate) fn hang_up(&self) {
-        self.0.service.hang_up();
+    pub(crate) fn close_sockets(&self) {
+        self.0.service.close_sockets();
     }
 
     /// Makes its host forget its MAC, and waits until the others have too.
@@ -341,19 +345,19 @@ impl Backend {
         self.0.fabric.hosts.iter().try_for_each(|host| {
             wait_until(
                 &format!("{} to forget {mac}", host.name()),
-                PATIENCE,
+                WAIT_TIMEOUT,
                 || Ok(host.is_dead() || host.vteps_of(self.0.vni, mac)?.is_empty()),
             )
         })
     }
 
-    fn place(&self) -> Place {
-        lock(&self.0.place).clone()
+    fn attachment(&self) -> Attachment {
+        lock(&self.0.attachment).clone()
     }
 
-    fn plug_in(&self, place: &Place) -> Result<()> {
-        let Place { host_port, mac, .. } = place;
-        let (host, interface) = (self.0.fabric.host(place.host), place.interface());
+    fn plug_in(&self, attachment: &Attachment) -> Result<()> {
+        let Attachment { host_port, mac, .. } = attachment;
+        let (host, interface) = (self.0.fabric.host(attachment.host), attachment.interface());
         let options = &self.0.fabric.options;
         let mtu = options.tenant_mtu();
         let addresses =

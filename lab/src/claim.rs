@@ -17,7 +17,7 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
 use crate::netns::{NETNS_DIR, Netns};
-use crate::wait::{PATIENCE, wait_until};
+use crate::wait::{WAIT_TIMEOUT, wait_until};
 use crate::{lock, process};
 
 pub(crate) const LABS_DIR: &str = "/run/evpulse-lab";
@@ -26,11 +26,12 @@ const SHOWN_LOG_LINES: usize = 40;
 
 /// The labs of this process; `None` until the signal handler is installed.
 static OWNED: Mutex<Option<HashSet<String>>> = Mutex::new(None);
-/// The signal handler takes this for good, so that nothing is made behind its back.
+/// The signal handler locks this and never unlocks it, so that nothing is made during its clean-up.
 static SHUTDOWN: RwLock<()> = RwLock::new(());
 
-/// To be held while making a namespace or a process. Never take it twice.
-pub(crate) fn hold_off_shutdown() -> RwLockReadGuard<'static, ()> {
+/// Delays the clean-up after a signal while a namespace or a process is made. A thread must not
+/// call this while it holds the guard.
+pub(crate) fn delay_shutdown() -> RwLockReadGuard<'static, ()> {
     SHUTDOWN.read().unwrap_or_else(PoisonError::into_inner)
 }
 
@@ -47,7 +48,7 @@ impl Claim {
         sweep()?;
         install_signal_handler()?;
 
-        let _alive = hold_off_shutdown();
+        let _no_shutdown = delay_shutdown();
         let dir = dir(&name);
         fs::create_dir_all(LABS_DIR)?;
         match fs::create_dir(&dir) {
@@ -82,14 +83,14 @@ impl Claim {
     }
 
     pub fn add_netns(&self, role: &str) -> Result<Netns> {
-        let _alive = hold_off_shutdown();
+        let _no_shutdown = delay_shutdown();
         Netns::create(&self.name, role, self.dir())
     }
 
     /// Prints the end of each log and keeps them all, in a folder named after the test. The test
     /// harness shows what a test printed only if it fails, be it by a panic or by an error.
     pub fn show_logs(&self) -> Result<()> {
-        let _alive = hold_off_shutdown();
+        let _no_shutdown = delay_shutdown();
         let test = std::thread::current()
             .name()
             .unwrap_or("unnamed")
@@ -115,7 +116,7 @@ impl Claim {
 
     /// Ends the lab's processes and deletes its namespaces and files. Only the first call acts.
     pub fn release(&self) -> Result<()> {
-        let _alive = hold_off_shutdown();
+        let _no_shutdown = delay_shutdown();
         let owned = lock(&OWNED).get_or_insert_default().remove(&self.name);
         if owned { remove(&self.name) } else { Ok(()) }
     }
@@ -162,7 +163,7 @@ impl Running {
     /// Asks the owner to take the lab down, and waits until it has.
     pub fn stop(self) -> Result<()> {
         kill_process(self.owner, Signal::TERM).context("cannot signal the lab's owner")?;
-        wait_until("the lab's owner to remove it", PATIENCE, || {
+        wait_until("the lab's owner to remove it", WAIT_TIMEOUT, || {
             sweep()?;
             Ok(!dir(&self.name).exists())
         })
@@ -208,7 +209,7 @@ fn install_signal_handler() -> Result<()> {
         let Some(signal) = signals.forever().next() else {
             return;
         };
-        let _for_good = SHUTDOWN.write();
+        let _until_exit = SHUTDOWN.write();
         for name in lock(&OWNED).iter().flatten() {
             // What cannot be removed now is left to the next sweep.
             let _ = remove(name);
@@ -251,7 +252,7 @@ fn remove(name: &str) -> Result<()> {
         .filter_map(|netns| identity(Path::new(NETNS_DIR).join(netns)))
         .collect();
 
-    wait_until("the lab's processes to end", PATIENCE, || {
+    wait_until("the lab's processes to end", WAIT_TIMEOUT, || {
         let inside = file_names(Path::new("/proc"))
             .into_iter()
             .filter_map(|entry| Pid::from_raw(entry.parse().ok()?))

@@ -16,7 +16,7 @@ use crate::netns::Netns;
 use crate::plan::{SOURCE_IPS, SOURCE_MAC, VNI};
 use crate::process::{self, Process};
 use crate::status::{BackendStatus, Status};
-use crate::wait::{PATIENCE, wait_for, wait_until};
+use crate::wait::{WAIT_TIMEOUT, wait_for, wait_until};
 
 /// The program to test: `EVPULSE_BIN`, else the one that cargo built beside this executable.
 pub fn evpulse_binary() -> Result<PathBuf> {
@@ -145,7 +145,7 @@ impl Daemon {
     /// Starts `evpulse run` with further `args`, such as `--retain`, and waits until it answers.
     pub fn start(&mut self, args: &[&str]) -> Result<()> {
         self.spawn(args)?;
-        let exit = wait_for("evpulse to answer", PATIENCE, || {
+        let exit = wait_for("evpulse to answer", WAIT_TIMEOUT, || {
             match self.process()?.exit_status()? {
                 None => self.status_text().map(|_| None),
                 exit => Ok(exit),
@@ -203,9 +203,9 @@ impl Daemon {
     }
 
     /// The body of the API's answer at `path`. Any status but 200 is an error.
-    pub fn get(&self, path: &str, patience: Duration) -> Result<String> {
+    pub fn get(&self, path: &str, timeout: Duration) -> Result<String> {
         let mut api = UnixStream::connect(self.run_dir().join("api.sock"))?;
-        api.set_read_timeout(Some(patience))?;
+        api.set_read_timeout(Some(timeout))?;
         api.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes())?;
         let answer = read_to_string(api).with_context(|| format!("no answer to GET {path}"))?;
         match answer.split_once("\r\n\r\n") {
@@ -233,7 +233,7 @@ impl Daemon {
         what: &str,
         mut condition: impl FnMut(&Status) -> Result<bool>,
     ) -> Result<Status> {
-        wait_for(what, PATIENCE, || {
+        wait_for(what, WAIT_TIMEOUT, || {
             let status = self.status()?;
             let seen = || format!("the last status was {status:#?}");
             ensure!(condition(&status).with_context(seen)?, seen());
@@ -250,7 +250,7 @@ impl Daemon {
     ) -> Result<BackendStatus> {
         wait_for(
             &format!("{address} to be {state}/{reason}"),
-            PATIENCE,
+            WAIT_TIMEOUT,
             || {
                 let backend = self.backend(address)?;
                 ensure!(
@@ -272,7 +272,7 @@ impl Daemon {
 
     /// Waits until the log contains `text`.
     pub fn wait_log(&self, text: &str) -> Result<()> {
-        wait_until(&format!("evpulse to log {text:?}"), PATIENCE, || {
+        wait_until(&format!("evpulse to log {text:?}"), WAIT_TIMEOUT, || {
             Ok(self.log().contains(text))
         })
     }

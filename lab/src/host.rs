@@ -11,9 +11,9 @@ use crate::daemon::Daemon;
 use crate::netns::Netns;
 use crate::options::Options;
 use crate::plan::{self, Family, Mac};
-use crate::routing::{Node, Router};
+use crate::routing::{Router, RouterSpec};
 use crate::underlay::{self, Cabling, Uplink};
-use crate::wait::{PATIENCE, wait_for};
+use crate::wait::{WAIT_TIMEOUT, wait_for};
 
 /// One of the hosts `hv1` to `hv4`.
 pub struct Host {
@@ -38,7 +38,7 @@ impl Host {
         underlay::make_router(&netns, number, options)?;
         let cabling = Cabling::connect(&netns, number, spine, &*spine_router, options)?;
         bridging::add_shared(&netns, number, options)?;
-        let router = options.routing.start(&Node {
+        let router = options.routing.start(&RouterSpec {
             netns: &netns,
             number,
             options,
@@ -110,7 +110,7 @@ impl Host {
         let Uplink { name, spine_port } = link.routed(self.number, &self.options);
         let ends = [(self.router(), &name), (&*self.spine_router, &spine_port)];
         let verb = if routed { "use" } else { "leave" };
-        wait_for(&format!("BGP to {verb} {spine_port}"), PATIENCE, || {
+        wait_for(&format!("BGP to {verb} {spine_port}"), WAIT_TIMEOUT, || {
             ends.iter().try_for_each(|(router, end)| {
                 let links = router.unnumbered_links()?;
                 ensure!(links.contains(end) == routed, "{end}'s node uses {links:?}");
@@ -188,7 +188,7 @@ impl Host {
             .try_for_each(|link| self.cabling.set_queues(link, queues))
     }
 
-    /// Silences the host as a crash would, with no loss of carrier to tell anyone. Its routes
+    /// Drops all of the host's traffic as a crash would, while its links keep carrier. Its routes
     /// stay installed everywhere unless the lab has BFD.
     pub fn kill(&self) -> Result<()> {
         let name = self.name();
@@ -202,7 +202,7 @@ impl Host {
         Ok(())
     }
 
-    /// Undoes [`kill`](Self::kill). BGP catches up in its own time.
+    /// Undoes [`kill`](Self::kill). It does not wait for BGP to converge.
     pub fn revive(&self) -> Result<()> {
         self.spine
             .nft(&format!("delete table inet dead-{}", self.name()))?;
@@ -228,7 +228,7 @@ impl Host {
     pub fn wait_route(&self, mac: Mac, ip: Option<IpAddr>) -> Result<()> {
         wait_for(
             &format!("a route for {mac} and {ip:?} on {}", self.name()),
-            PATIENCE,
+            WAIT_TIMEOUT,
             || {
                 ensure!(
                     self.has_route(mac, ip)?,

@@ -14,9 +14,9 @@ use crate::lock;
 use crate::netns::Netns;
 use crate::options::{LabBuilder, Options};
 use crate::plan::{self, HOSTS, Mac, SPINE, VNI};
-use crate::routing::{Node, Router, Routing};
+use crate::routing::{Router, RouterSpec, Routing};
 use crate::underlay;
-use crate::wait::{PATIENCE, wait_for, wait_until};
+use crate::wait::{WAIT_TIMEOUT, wait_for, wait_until};
 
 /// Four hosts and a spine that speak BGP EVPN, with no link to the machine's network.
 ///
@@ -71,7 +71,7 @@ impl Lab {
         let claim = Claim::new(name)?;
         let spine = claim.add_netns("spine")?;
         underlay::make_router(&spine, SPINE, options)?;
-        let spine_router: Arc<dyn Router> = Arc::from(options.routing.start(&Node {
+        let spine_router: Arc<dyn Router> = Arc::from(options.routing.start(&RouterSpec {
             netns: &spine,
             number: SPINE,
             options,
@@ -113,7 +113,7 @@ impl Lab {
         lab.add_tenant(VNI)?;
         if options.bfd {
             // A session that has never been up cannot go down.
-            wait_until("BFD to come up", PATIENCE, || {
+            wait_until("BFD to come up", WAIT_TIMEOUT, || {
                 Ok(lab.spine_router.bfd_sessions_up()? == lab.hosts().len())
             })?;
         }
@@ -178,7 +178,7 @@ impl Lab {
         self.hosts().iter().try_for_each(|host| {
             wait_for(
                 &format!("{} to learn the VTEPs of VNI {vni}", host.name()),
-                PATIENCE,
+                WAIT_TIMEOUT,
                 || {
                     let vteps = host.vteps_of(vni, Mac([0; 6]))?;
                     ensure!(vteps.len() + 1 >= self.hosts().len(), "it knows {vteps:?}");
@@ -213,7 +213,7 @@ impl Lab {
         self.fabric.claim.add_netns(role)
     }
 
-    /// Removes the lab without a word about its logs.
+    /// Removes the lab without printing its logs.
     pub fn close(mut self) -> Result<()> {
         self.closed = true;
         self.fabric.claim.release()
@@ -224,7 +224,7 @@ impl Drop for Lab {
     fn drop(&mut self) {
         let claim = &self.fabric.claim;
         // An open socket would keep its namespace alive.
-        lock(&self.backends).iter().for_each(Backend::hang_up);
+        lock(&self.backends).iter().for_each(Backend::close_sockets);
         let shown = if self.closed {
             Ok(())
         } else {

@@ -56,10 +56,10 @@ pub use routing::{MacRoute, Router, Routing};
 pub use rustix::process::Signal;
 pub use status::{BackendStatus, PoolStatus, Status, TenantStatus};
 pub use underlay::Uplink;
-pub use wait::{PATIENCE, holds_for, wait_for, wait_until};
+pub use wait::{PATIENCE, WAIT_TIMEOUT, holds_for, wait_for, wait_until};
 pub use wire::Wire;
 
-/// Locks past poisoning: a test that has panicked must still be able to clean up.
+/// Locks a mutex even if it is poisoned, so that a test that has panicked can still clean up.
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex
         .lock()

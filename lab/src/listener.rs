@@ -88,7 +88,7 @@ impl Service {
     }
 
     /// Stops every listener and ends every connection.
-    pub fn hang_up(&self) {
+    pub fn close_sockets(&self) {
         lock(&self.udp).clear();
         for (_, listener) in lock(&self.listeners).drain() {
             let _ = close(&listener);

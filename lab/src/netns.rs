@@ -9,7 +9,7 @@ use std::process::Command;
 use anyhow::{Context, Result};
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
-use crate::claim::hold_off_shutdown;
+use crate::claim::delay_shutdown;
 use crate::process::{self, Process};
 use crate::wire::Wire;
 
@@ -96,7 +96,7 @@ impl Netns {
 
     /// Starts a [`command`](Self::command) in the background. `label` names its log.
     pub fn spawn(&self, label: &str, command: &mut Command) -> Result<Process> {
-        let _alive = hold_off_shutdown();
+        let _no_shutdown = delay_shutdown();
         // Born inside the namespace, the process can never be missed by the lab's clean-up.
         self.enter(|| Process::start(command, &self.path(&format!("{label}.log"))))
     }

@@ -14,7 +14,7 @@ use crate::netns::Netns;
 use crate::plan::{self, Family, VNI};
 use crate::process::Process;
 use crate::routing::{AS_NUMBER, Routing};
-use crate::wait::{PATIENCE, wait_for};
+use crate::wait::{WAIT_TIMEOUT, wait_for};
 
 /// The hosts to which a [`Pair`]'s backend is cabled.
 pub const LEAVES: [u8; 2] = [2, 3];
@@ -135,7 +135,7 @@ impl Pair<'_> {
         for ip in Family::BOTH.map(|family| self.backend.ip(family)) {
             let route = format!("macadv {mac} {ip} {segment} etag 0 label {VNI} {rd}");
             self.add(&route, vtep)?;
-            wait_for(&format!("hv1 to install {ip}"), PATIENCE, || {
+            wait_for(&format!("hv1 to install {ip}"), WAIT_TIMEOUT, || {
                 ensure!(host.has_neighbour(VNI, ip, mac)?, "it has no neighbour");
                 Ok(())
             })?;
@@ -229,8 +229,10 @@ fn start_speaker(lab: &Lab) -> Result<(Netns, Process)> {
          address-family l2vpn evpn
          neighbor {own} activate"
     ))?;
-    wait_for("GoBGP to answer", PATIENCE, || gobgp(&speaker, "summary"))?;
-    wait_for("hv1 to peer with GoBGP", PATIENCE, || {
+    wait_for("GoBGP to answer", WAIT_TIMEOUT, || {
+        gobgp(&speaker, "summary")
+    })?;
+    wait_for("hv1 to peer with GoBGP", WAIT_TIMEOUT, || {
         let peer = router.command(&format!("show bgp neighbors {own}"))?;
         ensure!(peer.contains("BGP state = Established"), "{peer}");
         Ok(())

@@ -9,7 +9,7 @@ use std::process::{Child, Command, ExitStatus, Stdio};
 use anyhow::{Context, Result, ensure};
 use rustix::process::{Pid, Signal, kill_process};
 
-use crate::wait::{PATIENCE, wait_for};
+use crate::wait::{WAIT_TIMEOUT, wait_for};
 
 /// A long-running program in a lab. Dropping it kills it.
 pub struct Process {
@@ -54,7 +54,7 @@ impl Process {
     /// Waits for the process to end by itself.
     pub fn wait(&mut self) -> Result<ExitStatus> {
         let what = format!("the writer of {} to exit", self.log.display());
-        wait_for(&what, PATIENCE, || {
+        wait_for(&what, WAIT_TIMEOUT, || {
             self.exit_status()?.context("it is still running")
         })
     }

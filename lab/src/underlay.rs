@@ -13,7 +13,7 @@ use crate::routing::Router;
 /// Like a NIC, an uplink has more queues than it uses, so that some can be added later.
 const SPARE_QUEUES: u16 = 8;
 /// The address plan has room for this many uplinks on a host.
-pub(crate) const MOST_UPLINKS: u8 = 4;
+pub(crate) const MAX_UPLINKS: u8 = 4;
 
 /// A link between a host and the spine.
 #[derive(Clone, Debug)]
@@ -128,7 +128,7 @@ impl Cabling {
         spine_router: &dyn Router,
     ) -> Result<Uplink> {
         let index = u8::try_from(self.links().len())?;
-        ensure!(index < MOST_UPLINKS, "a host has at most {index} uplinks");
+        ensure!(index < MAX_UPLINKS, "a host has at most {index} uplinks");
         let link = Uplink::new(self.number, index);
         let most = self.options.queues + SPARE_QUEUES;
         let mtu = self.options.mtu;

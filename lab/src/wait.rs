@@ -6,11 +6,13 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 
-/// A deadline that only a real failure reaches, even on a loaded machine.
-pub const PATIENCE: Duration = Duration::from_secs(60);
+/// How long to wait for a condition. Only a real failure takes this long, even on a loaded machine.
+pub const WAIT_TIMEOUT: Duration = Duration::from_secs(60);
+/// Another name for [`WAIT_TIMEOUT`].
+pub const PATIENCE: Duration = WAIT_TIMEOUT;
 
-const FIRST_PAUSE: Duration = Duration::from_millis(5);
-const LONGEST_PAUSE: Duration = Duration::from_millis(100);
+const FIRST_POLL_INTERVAL: Duration = Duration::from_millis(5);
+const MAX_POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 /// Retries `attempt` until it succeeds. After the deadline, fails with `what` and the last error.
 pub fn wait_for<T>(
@@ -19,9 +21,9 @@ pub fn wait_for<T>(
     mut attempt: impl FnMut() -> Result<T>,
 ) -> Result<T> {
     let start = Instant::now();
-    let mut pause = FIRST_PAUSE;
+    let mut pause = FIRST_POLL_INTERVAL;
     loop {
-        // Read first, so that the last attempt starts after the deadline however slow it is.
+        // The clock is read first, so that the last attempt starts after the deadline.
         let late = start.elapsed() >= deadline;
         match attempt() {
             Ok(value) => return Ok(value),
@@ -30,7 +32,7 @@ pub fn wait_for<T>(
             }
             Err(_) => sleep(pause),
         }
-        pause = LONGEST_PAUSE.min(pause * 3 / 2);
+        pause = MAX_POLL_INTERVAL.min(pause * 3 / 2);
     }
 }
 
@@ -60,11 +62,11 @@ pub fn holds_for(
         if elapsed >= period {
             return Ok(());
         }
-        sleep(LONGEST_PAUSE / 2);
+        sleep(MAX_POLL_INTERVAL / 2);
     }
 }
 
-/// The condition that each name has its status. The error tells of the first that does not.
+/// Fails unless each name has its status. The error names the first that does not.
 pub(crate) fn expect_statuses(
     statuses: &BTreeMap<String, String>,
     wanted: &[(&str, &str)],

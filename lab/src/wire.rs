@@ -7,10 +7,10 @@ use nix::ifaddrs::getifaddrs;
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
 
-use crate::wait::{PATIENCE, wait_for};
+use crate::wait::{WAIT_TIMEOUT, wait_for};
 
 const BUFFER_BYTES: usize = 16 << 20;
-const LONGEST_FRAME: usize = 1 << 16;
+const MAX_FRAME_LENGTH: usize = 1 << 16;
 
 /// A tap on one interface. It records both directions from the moment it is opened, except for
 /// frames that it sent itself and those that XDP takes first: tap the spine's end to see these.
@@ -32,7 +32,7 @@ impl Wire {
         net::sockopt::set_socket_recv_buffer_size_force(&socket, BUFFER_BYTES)?;
         nix::sys::socket::bind(socket.as_raw_fd(), &address)?;
         let wire = Self(socket);
-        // Until it was bound, the socket heard every interface.
+        // Until it was bound, the socket received from every interface.
         wire.frames()?;
         Ok(wire)
     }
@@ -48,10 +48,10 @@ impl Wire {
         std::iter::from_fn(|| self.next_frame().transpose()).collect()
     }
 
-    /// Takes frames until `pick` makes something of one.
+    /// Takes frames until `pick` returns a value for one.
     pub fn wait_frame<T>(&self, what: &str, mut pick: impl FnMut(&[u8]) -> Option<T>) -> Result<T> {
         let mut others = 0;
-        wait_for(what, PATIENCE, || {
+        wait_for(what, WAIT_TIMEOUT, || {
             while let Some(frame) = self.next_frame()? {
                 match pick(&frame) {
                     Some(found) => return Ok(found),
@@ -63,7 +63,7 @@ impl Wire {
     }
 
     fn next_frame(&self) -> Result<Option<Vec<u8>>> {
-        let mut buffer = [0; LONGEST_FRAME];
+        let mut buffer = [0; MAX_FRAME_LENGTH];
         match net::recv(&self.0, &mut buffer, RecvFlags::DONTWAIT) {
             Ok((length, _)) => Ok(Some(buffer[..length].to_vec())),
             Err(Errno::AGAIN) => Ok(None),

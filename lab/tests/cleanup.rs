@@ -6,7 +6,7 @@ use std::path::Path;
 use std::process::{Command, Output};
 
 use anyhow::{Context, Result, ensure};
-use evpulse_lab::{Lab, PATIENCE, Signal, wait_for};
+use evpulse_lab::{Lab, Signal, WAIT_TIMEOUT, wait_for};
 use rustix::process::{Pid, kill_process};
 
 /// What is left of the lab `name`. Every routing daemon has the lab's folder among its arguments.
@@ -29,7 +29,7 @@ fn remains(name: &str) -> Result<Vec<String>> {
 }
 
 fn wait_gone(name: &str) -> Result<()> {
-    wait_for("the lab to be gone", PATIENCE, || {
+    wait_for("the lab to be gone", WAIT_TIMEOUT, || {
         let left = remains(name)?;
         ensure!(left.is_empty(), "these are left: {left:#?}");
         Ok(())
@@ -83,7 +83,7 @@ fn a_panic_removes_the_lab_and_keeps_its_logs() -> Result<()> {
             .command("sh")
             .args(["-c", "echo clue; exec sleep 600"]),
     )?;
-    evpulse_lab::wait_until("its output", PATIENCE, || Ok(stray.log() == "clue\n"))?;
+    evpulse_lab::wait_until("its output", WAIT_TIMEOUT, || Ok(stray.log() == "clue\n"))?;
 
     let outcome = catch_unwind(AssertUnwindSafe(move || {
         let _owned = lab;
@@ -110,7 +110,7 @@ fn ctrl_c_removes_the_lab() -> Result<()> {
 fn a_sweep_removes_the_lab_of_a_killed_owner() -> Result<()> {
     let lab = Detached::up()?;
     kill_process(lab.owner()?, Signal::KILL)?;
-    evpulse_lab::wait_until("a sweep to remove it", PATIENCE, || {
+    evpulse_lab::wait_until("a sweep to remove it", WAIT_TIMEOUT, || {
         evpulse_lab::sweep()?;
         Ok(remains(&lab.0)?.is_empty())
     })

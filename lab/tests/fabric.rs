@@ -1,13 +1,15 @@
-//! The lab is a working EVPN fabric, and its levers do what they say.
+//! The lab is a working EVPN fabric, and its functions have their documented effects.
 
 use std::io::ErrorKind;
 use std::time::Duration;
 
 use anyhow::Result;
-use evpulse_lab::{Connection, Family, Lab, Mac, PATIENCE, VNI, holds_for, wait_for, wait_until};
+use evpulse_lab::{
+    Connection, Family, Lab, Mac, VNI, WAIT_TIMEOUT, holds_for, wait_for, wait_until,
+};
 
-/// How long a connection that must not succeed is given.
-const BRIEFLY: Duration = Duration::from_millis(300);
+/// How long to wait for something that must not succeed.
+const FAILURE_TIMEOUT: Duration = Duration::from_millis(300);
 
 fn error_kind<T>(result: Result<T>) -> Option<ErrorKind> {
     Some(result.err()?.downcast_ref::<std::io::Error>()?.kind())
@@ -57,7 +59,7 @@ fn a_stopped_port_refuses_and_a_filtered_one_times_out() -> Result<()> {
 
         backend.listen(address)?;
         backend.filter(80)?;
-        let attempt = Connection::open(client.netns(), address, BRIEFLY);
+        let attempt = Connection::open(client.netns(), address, FAILURE_TIMEOUT);
         assert_eq!(error_kind(attempt), Some(ErrorKind::TimedOut));
 
         backend.unfilter(80)?;
@@ -89,8 +91,11 @@ fn a_silent_backend_sends_nothing_until_it_is_spoken_to() -> Result<()> {
 fn routes_follow_a_backend_that_moves_changes_its_mac_and_goes() -> Result<()> {
     let lab = Lab::new()?;
     let (caller, backend) = (lab.add_backend(1, 11)?, lab.add_backend(2, 12)?);
-    let mut connection =
-        Connection::open(caller.netns(), backend.address(Family::V6, 80), PATIENCE)?;
+    let mut connection = Connection::open(
+        caller.netns(),
+        backend.address(Family::V6, 80),
+        WAIT_TIMEOUT,
+    )?;
     let witness = lab.host(4).netns();
     let monitor = witness.spawn(
         "monitor",
@@ -105,7 +110,7 @@ fn routes_follow_a_backend_that_moves_changes_its_mac_and_goes() -> Result<()> {
         assert_eq!(connection.request()?, "b12");
     }
     let last_move = format!("{} dev vx{VNI} dst {}", backend.mac(), lab.host(2).vtep());
-    wait_until("the last move", PATIENCE, || {
+    wait_until("the last move", WAIT_TIMEOUT, || {
         Ok(monitor.log().contains(&last_move))
     })?;
     let deleted = format!("Deleted {}", backend.mac());
@@ -122,7 +127,7 @@ fn routes_follow_a_backend_that_moves_changes_its_mac_and_goes() -> Result<()> {
     );
 
     backend.remove()?;
-    wait_until("the withdrawal", PATIENCE, || {
+    wait_until("the withdrawal", WAIT_TIMEOUT, || {
         Ok(lab.host(4).vteps_of(VNI, backend.mac())?.is_empty())
     })
 }
@@ -154,13 +159,13 @@ fn a_dead_host_keeps_its_routes_without_bfd() -> Result<()> {
     let (caller, backend) = (lab.add_backend(1, 11)?, lab.add_backend(2, 12)?);
     let address = backend.address(Family::V4, 80);
     lab.host(2).kill()?;
-    assert!(Connection::open(caller.netns(), address, BRIEFLY).is_err());
+    assert!(Connection::open(caller.netns(), address, FAILURE_TIMEOUT).is_err());
     holds_for("the route stays", Duration::from_secs(2), || {
         Ok(lab.host(1).vteps_of(VNI, backend.mac())? == [lab.host(2).vtep()])
     })?;
     lab.host(2).revive()?;
     // With MAC-only routes, the caller's ARP may just have failed.
-    wait_until("an answer", PATIENCE, || {
+    wait_until("an answer", WAIT_TIMEOUT, || {
         Ok(caller.netns().request(address)? == "b12")
     })
 }
@@ -171,11 +176,11 @@ fn a_dead_host_loses_its_routes_with_bfd() -> Result<()> {
     let backend = lab.add_backend(2, 12)?;
     let routed = || Ok(!lab.host(1).vteps_of(VNI, backend.mac())?.is_empty());
     lab.host(2).kill()?;
-    wait_until("the route to go", PATIENCE, || {
+    wait_until("the route to go", WAIT_TIMEOUT, || {
         routed().map(|routed: bool| !routed)
     })?;
     lab.host(2).revive()?;
-    wait_until("the route to return", PATIENCE, routed)
+    wait_until("the route to return", WAIT_TIMEOUT, routed)
 }
 
 #[test]
@@ -186,15 +191,15 @@ fn a_new_link_gets_its_address_only_once_a_lagging_frr_knows_the_link() -> Resul
     host.router().pause(true)?;
     let client = std::thread::scope(|scope| {
         let client = scope.spawn(|| lab.add_client(1));
-        wait_for("the link", PATIENCE, addresses)?;
-        let held = holds_for("it has no address", BRIEFLY, || {
+        wait_for("the link", WAIT_TIMEOUT, addresses)?;
+        let held = holds_for("it has no address", FAILURE_TIMEOUT, || {
             Ok(!addresses()?.contains("inet "))
         });
         host.router().pause(false)?;
         held.and(client.join().unwrap())
     })?;
     let [own, _] = client.link_ips(Family::V4);
-    wait_until("bgpd to know the address as its own", PATIENCE, || {
+    wait_until("bgpd to know the address as its own", WAIT_TIMEOUT, || {
         let known = host.router().command("show bgp martian next-hop")?;
         Ok(known.contains(&format!("addr: {own},")))
     })

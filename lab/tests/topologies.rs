@@ -2,19 +2,19 @@
 
 use anyhow::{Context, Result, ensure};
 use evpulse_lab::{
-    Backend, Bridging, Family, LEAVES, Lab, LabBuilder, PATIENCE, Redundancy, Routing, Uplink, VNI,
-    wait_for, wait_until,
+    Backend, Bridging, Family, LEAVES, Lab, LabBuilder, Redundancy, Routing, Uplink, VNI,
+    WAIT_TIMEOUT, wait_for, wait_until,
 };
 use serde_json::{Map, Value};
 
 /// A lab with a backend on `hv1`, and one on `hv2` that it has reached.
-struct Talking {
+struct ConnectedBackends {
     near: Backend,
     far: Backend,
     lab: Lab,
 }
 
-impl Talking {
+impl ConnectedBackends {
     fn new(builder: LabBuilder) -> Result<Self> {
         let lab = builder.build()?;
         let (near, far) = (lab.add_backend(1, 11)?, lab.add_backend(2, 12)?);
@@ -25,7 +25,7 @@ impl Talking {
     /// Waits until `link` has carried an answer to `hv1`, and returns that frame.
     fn answer_on(&self, link: &Uplink) -> Result<Vec<u8>> {
         let wire = self.lab.spine().wire(&link.spine_port)?;
-        wait_for(&format!("an answer on {}", link.name), PATIENCE, || {
+        wait_for(&format!("an answer on {}", link.name), WAIT_TIMEOUT, || {
             reach(&self.near, &self.far)?;
             let mut frames = wire.frames()?;
             frames.retain(|frame| frame.ends_with(b"b12\n"));
@@ -57,19 +57,19 @@ fn reach(from: &Backend, to: &Backend) -> Result<()> {
 
 #[test]
 fn equal_uplinks_carry_traffic_on_another_udp_port() -> Result<()> {
-    let talking = Talking::new(Lab::frr()?.uplinks(2).udp_port(8472))?;
-    let frame = talking.answer_on(&talking.lab.host(1).uplinks()[0])?;
+    let connected = ConnectedBackends::new(Lab::frr()?.uplinks(2).udp_port(8472))?;
+    let frame = connected.answer_on(&connected.lab.host(1).uplinks()[0])?;
     let ip_header = if frame[12] == 0x86 { 40 } else { 20 };
     assert_eq!(frame[14 + ip_header + 2..][..2], 8472_u16.to_be_bytes());
-    talking.uplinks_are_used_cut_mended_and_added()
+    connected.uplinks_are_used_cut_mended_and_added()
 }
 
 #[test]
 fn unnumbered_uplinks_carry_traffic() -> Result<()> {
-    let talking = Talking::new(Lab::frr()?.uplinks(2).unnumbered(true))?;
-    let addresses = talking.lab.host(1).netns().ip("address show dev eth0")?;
+    let connected = ConnectedBackends::new(Lab::frr()?.uplinks(2).unnumbered(true))?;
+    let addresses = connected.lab.host(1).netns().ip("address show dev eth0")?;
     assert!(!addresses.contains("global"), "{addresses}");
-    talking.uplinks_are_used_cut_mended_and_added()
+    connected.uplinks_are_used_cut_mended_and_added()
 }
 
 #[test]
@@ -96,7 +96,7 @@ fn keepalives_flush_every_session_of_frr_10() -> Result<()> {
     let lab = builder.unnumbered(true).build()?;
     let hosts = lab.hosts().iter().map(|host| host.router());
     for router in hosts.chain([lab.spine_router()]) {
-        wait_for("keepalives on every session", PATIENCE, || {
+        wait_for("keepalives on every session", WAIT_TIMEOUT, || {
             let peers: Map<String, Value> =
                 serde_json::from_str(&router.command("show bgp neighbors json")?)?;
             let sent: Vec<_> = (peers.values())
@@ -120,7 +120,7 @@ fn a_multihomed_backend_is_reached_through_both_leaves_and_then_through_one() ->
     let host = lab.host(1).netns();
     let vtep = |row: &&str| row.contains(" via ") && row.contains(" fdb");
     let group_has = |count: usize| {
-        wait_for("the nexthop group", PATIENCE, || {
+        wait_for("the nexthop group", WAIT_TIMEOUT, || {
             let nexthops = host.ip("nexthop show")?;
             ensure!(nexthops.lines().filter(vtep).count() == count, "{nexthops}");
             let rows = host.bridge("fdb show")?;
@@ -131,7 +131,7 @@ fn a_multihomed_backend_is_reached_through_both_leaves_and_then_through_one() ->
     group_has(2)?;
     for leaf in LEAVES {
         let before = pair.received_through(leaf)?;
-        wait_until("requests through each leaf", PATIENCE, || {
+        wait_until("requests through each leaf", WAIT_TIMEOUT, || {
             reach(&near, pair.backend())?;
             Ok(pair.received_through(leaf)? > before + 20)
         })?;
@@ -155,7 +155,7 @@ fn an_anycast_pair_is_reached_at_the_address_that_its_leaves_share() -> Result<(
 #[test]
 #[ignore = "needs bonding and 802.1Q; `make matrix ARGS=linux-6.1-lab` runs it"]
 fn a_tagged_bond_carries_traffic() -> Result<()> {
-    Talking::new(Lab::builder().uplinks(2).bond(true).uplink_vlan(7))?
+    ConnectedBackends::new(Lab::builder().uplinks(2).bond(true).uplink_vlan(7))?
         .uplinks_are_used_cut_mended_and_added()
 }
 
@@ -166,13 +166,13 @@ fn vlan_aware_bridges_carry_two_tenants() -> Result<()> {
         (Bridging::VlanAware, Routing::Frr),
         (Bridging::SingleVxlan, Routing::Frr10),
     ] {
-        let talking = Talking::new(Lab::builder().bridging(bridging).routing(routing))?;
-        let lab = &talking.lab;
+        let connected = ConnectedBackends::new(Lab::builder().bridging(bridging).routing(routing))?;
+        let lab = &connected.lab;
         lab.add_tenant(10200)?;
         let add = |host, id| lab.backend(host, id).tenant(10200).start();
         // Backend 12 is in both tenants, and each must reach its own.
         reach(&add(1, 11)?, &add(3, 12)?)?;
-        reach(&talking.near, &talking.far)?;
+        reach(&connected.near, &connected.far)?;
     }
     Ok(())
 }

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 
 use anyhow::{Context, Result, ensure};
 use evpulse_lab::{
-    Backend, Daemon, Family, PATIENCE, VNI, pool_config, tenant_config, wait_for, wait_until,
+    Backend, Daemon, Family, VNI, WAIT_TIMEOUT, pool_config, tenant_config, wait_for, wait_until,
 };
 
 /// A check with quick verdicts, whose results outlast the stalls of a loaded machine.
@@ -58,11 +58,11 @@ impl DaemonExt for Daemon {
     fn wait_growth(&self, pointer: &str) -> Result<()> {
         let before = self.count(pointer)?;
         let what = format!("{pointer} to grow beyond {before}");
-        wait_until(&what, PATIENCE, || Ok(self.count(pointer)? > before))
+        wait_until(&what, WAIT_TIMEOUT, || Ok(self.count(pointer)? > before))
     }
 
     fn wait_backends(&self, backends: &[SocketAddr], state: &str, reason: &str) -> Result<()> {
-        wait_for(&format!("{state}/{reason}"), PATIENCE, || {
+        wait_for(&format!("{state}/{reason}"), WAIT_TIMEOUT, || {
             let status = self.status()?;
             backends.iter().try_for_each(|&address| {
                 let backend = status.backend(address)?;
@@ -76,7 +76,7 @@ impl DaemonExt for Daemon {
     }
 
     fn wait_source(&self, state: &str, cause: &str) -> Result<()> {
-        wait_for(&format!("a source {state} {cause}"), PATIENCE, || {
+        wait_for(&format!("a source {state} {cause}"), WAIT_TIMEOUT, || {
             let tenant = &self.status_json()?["tenants"][0];
             let problem = tenant["problem"].as_str().unwrap_or_default();
             ensure!(

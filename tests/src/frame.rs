@@ -38,7 +38,7 @@ impl Flags {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Segment {
+pub struct TcpSegment {
     pub from_mac: Mac,
     pub to_mac: Mac,
     pub from: SocketAddr,
@@ -56,10 +56,10 @@ pub struct Tunnelled {
     pub from_vtep: IpAddr,
     pub to_vtep: IpAddr,
     pub vni: u32,
-    pub inner: Segment,
+    pub inner: TcpSegment,
 }
 
-impl Segment {
+impl TcpSegment {
     pub fn parse(frame: &[u8]) -> Option<Self> {
         let ([from_mac, to_mac], [from, to], TransportSlice::Tcp(tcp)) = layers(frame)? else {
             return None;
@@ -99,7 +99,7 @@ impl Tunnelled {
             from_vtep,
             to_vtep,
             vni: u32::from_be_bytes([0, a, b, c]),
-            inner: Segment::parse(inner).filter(|_| udp.destination_port() == VXLAN_PORT)?,
+            inner: TcpSegment::parse(inner).filter(|_| udp.destination_port() == VXLAN_PORT)?,
         })
     }
 
@@ -112,7 +112,7 @@ impl Tunnelled {
             from_vtep: self.to_vtep,
             to_vtep: self.from_vtep,
             vni: self.vni,
-            inner: Segment {
+            inner: TcpSegment {
                 from_mac: syn.to_mac,
                 to_mac: syn.from_mac,
                 from: syn.to,
@@ -124,7 +124,7 @@ impl Tunnelled {
         }
     }
 
-    /// The whole frame, after `edit` has had its way with the finished inner one.
+    /// The whole frame, after `edit` has changed the finished inner frame.
     pub fn frame(&self, edit: impl FnOnce(&mut [u8])) -> Result<Vec<u8>> {
         let mut inner = self.inner.frame()?;
         edit(&mut inner);

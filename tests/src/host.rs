@@ -1,16 +1,16 @@
-//! Telling whether a host was changed, for good or for a moment.
+//! Detecting lasting and temporary changes to a host.
 
 use std::collections::BTreeSet;
 
 use anyhow::{Result, ensure};
-use evpulse_lab::{Host, Netns, PATIENCE, Process, VNI, wait_for, wait_until};
+use evpulse_lab::{Host, Netns, Process, VNI, WAIT_TIMEOUT, wait_for, wait_until};
 
 /// A host's links with their XDP programs, addresses, FDB, tenant neighbours and nftables rules.
 pub struct Snapshot(BTreeSet<String>);
 
 impl Snapshot {
     pub fn take(host: &Host) -> Result<Self> {
-        // The kernel makes neighbours for multicast groups as it pleases.
+        // The kernel makes neighbours for multicast groups at any time.
         let rows = host.netns().run(&format!(
             "ip -oneline link; ip -oneline address; bridge fdb; nft list ruleset
              ip neighbour show dev {} nud all | sed '/^ff02:/d; /^224[.]/d'",
@@ -21,7 +21,7 @@ impl Snapshot {
 
     /// Waits until the host is as it was, apart from the rows that mention one of `allowed`.
     pub fn wait_same(&self, host: &Host, allowed: &[&str]) -> Result<()> {
-        wait_for("the host to be as it was", PATIENCE, || {
+        wait_for("the host to be as it was", WAIT_TIMEOUT, || {
             let now = Self::take(host)?;
             let only_in = |one: &Self, other: &Self| -> Vec<String> {
                 let matters = |row: &&String| !allowed.iter().any(|word| row.contains(word));
@@ -71,7 +71,7 @@ impl Recorder {
     fn catch_up(&mut self) -> Result<()> {
         self.marks += 1;
         let mark = format!("group {} ", self.marks);
-        wait_until("ip monitor to catch up", PATIENCE, || {
+        wait_until("ip monitor to catch up", WAIT_TIMEOUT, || {
             self.netns
                 .ip(&format!("link set lo {mark}\nlink set lo group default"))?;
             Ok(self.monitor.log().contains(&mark))

@@ -7,7 +7,7 @@ mod host;
 mod pause;
 
 pub use daemon::{DaemonExt, QUICK, SEND_MODES, addresses, config_with};
-pub use frame::{Flags, Segment, Tunnelled, tap_uplink};
+pub use frame::{Flags, TcpSegment, Tunnelled, tap_uplink};
 pub use guide::{Guide, relocate, repository};
 pub use host::{Recorder, Snapshot};
 pub use pause::{FrozenThread, freeze, sleep_past};

@@ -1,11 +1,11 @@
-//! Holding the daemon still, whole or in part.
+//! Stopping the whole daemon or one of its threads, and waiting for a lease to end.
 
 use std::fs;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
-use evpulse_lab::{Daemon, PATIENCE, wait_until};
+use evpulse_lab::{Daemon, WAIT_TIMEOUT, wait_until};
 use nix::sys::ptrace;
 use nix::sys::wait::{WaitPidFlag, waitpid};
 use nix::unistd::Pid;
@@ -22,7 +22,7 @@ pub fn sleep_past(start: Instant, span: Duration) {
 /// Sends SIGSTOP, and returns a time by which every thread had stopped.
 pub fn freeze(daemon: &Daemon) -> Result<Instant> {
     daemon.freeze()?;
-    wait_until("evpulse to stand still", PATIENCE, || {
+    wait_until("every thread of evpulse to stop", WAIT_TIMEOUT, || {
         threads(daemon)?.iter().try_fold(true, |so_far, (_, dir)| {
             Ok(so_far && fs::read_to_string(dir.join("status"))?.contains("State:\tT"))
         })

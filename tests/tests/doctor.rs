@@ -4,7 +4,8 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use evpulse_lab::{
-    Daemon, Family, Lab, Netns, PATIENCE, SOURCE_MAC, VNI, evpulse_binary, tenant_config, wait_for,
+    Daemon, Family, Lab, Netns, SOURCE_MAC, VNI, WAIT_TIMEOUT, evpulse_binary, tenant_config,
+    wait_for,
 };
 use serde_json::Value;
 
@@ -185,7 +186,7 @@ fn a_config_that_the_daemon_has_yet_to_load_has_its_output_checked() -> Result<(
 
     // What the daemon says is not said twice.
     daemon.cli(&["reload"])?;
-    let findings = wait_for("the daemon's own warning", PATIENCE, || {
+    let findings = wait_for("the daemon's own warning", WAIT_TIMEOUT, || {
         Ok(diagnose()?.has("warning", "daemon", "an SVI")?.0.clone())
     })?;
     let said = findings

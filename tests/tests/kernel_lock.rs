@@ -2,7 +2,7 @@
 //! the whole machine's, so here the threads that would wait for it are frozen instead.
 
 use anyhow::Result;
-use evpulse_lab::{Family, Lab, PATIENCE, VNI, wait_for};
+use evpulse_lab::{Family, Lab, VNI, WAIT_TIMEOUT, wait_for};
 use evpulse_tests::{DaemonExt, FrozenThread, QUICK, SEND_MODES, addresses, config_with};
 
 #[test]
@@ -37,7 +37,7 @@ fn results_keep_coming_while_netlink_requests_wait() -> Result<()> {
     drop(frozen);
     daemon.wait_log(&format!("filter attached nic=\"{}\"", uplink.name))?;
     let port_is_back = || host.netns().ip(&format!("link show evp{VNI}"));
-    wait_for("the monitor port", PATIENCE, port_is_back)?;
+    wait_for("the monitor port", WAIT_TIMEOUT, port_is_back)?;
     daemon.wait_source("advertised", "")?;
     daemon.wait_main_path()
 }

@@ -3,7 +3,7 @@
 use std::process::Command;
 
 use anyhow::{Result, ensure};
-use evpulse_lab::{Family, Lab, PATIENCE, config, evpulse_binary, wait_for};
+use evpulse_lab::{Family, Lab, WAIT_TIMEOUT, config, evpulse_binary, wait_for};
 
 #[test]
 fn top_follows_a_backend_across_a_restart_and_gives_the_terminal_back() -> Result<()> {
@@ -24,11 +24,15 @@ fn top_follows_a_backend_across_a_restart_and_gives_the_terminal_back() -> Resul
     };
     let ask = |args: &[&str]| tmux(Command::new("tmux"), args);
     let shows = |text: &str| {
-        wait_for(&format!("the screen to show {text:?}"), PATIENCE, || {
-            let screen = ask(&["capture-pane", "-p"])?;
-            ensure!(screen.contains(text), "it shows:\n{screen}");
-            Ok(screen)
-        })
+        wait_for(
+            &format!("the screen to show {text:?}"),
+            WAIT_TIMEOUT,
+            || {
+                let screen = ask(&["capture-pane", "-p"])?;
+                ensure!(screen.contains(text), "it shows:\n{screen}");
+                Ok(screen)
+            },
+        )
     };
     // It is ended once by a key and once by a signal.
     let pid = lab.dir().join("top.pid");
@@ -62,7 +66,7 @@ fn top_follows_a_backend_across_a_restart_and_gives_the_terminal_back() -> Resul
     daemon.start(&[])?;
     daemon.wait_all_up()?;
     // What happens before the stream is back is no event to it.
-    wait_for("events to arrive again", PATIENCE, || {
+    wait_for("events to arrive again", WAIT_TIMEOUT, || {
         daemon.cli(&["drain", &address.to_string()])?;
         daemon.cli(&["undrain", &address.to_string()])?;
         ensure!(ask(&["capture-pane", "-p"])?.contains(", drained"));

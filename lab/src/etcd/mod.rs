@@ -15,7 +15,7 @@ use crate::lab::Lab;
 use crate::netns::Netns;
 use crate::plan::{self, Family, Mac, SPINE};
 use crate::process::{self, Process};
-use crate::wait::{PATIENCE, wait_for};
+use crate::wait::{WAIT_TIMEOUT, wait_for};
 
 pub const MEMBERS: usize = 3;
 /// Of the first member; the others follow.
@@ -136,7 +136,7 @@ impl Etcd {
         }
         for member in 0..MEMBERS {
             let read = || process::run(&mut self.etcdctl(member, &["get", "/"]), "");
-            wait_for("etcd to serve", PATIENCE, read)?;
+            wait_for("etcd to serve", WAIT_TIMEOUT, read)?;
         }
         Ok(())
     }
@@ -197,7 +197,7 @@ impl Etcd {
             let status = process::run(&mut self.etcdctl(member, &["endpoint", "status"]), "");
             status.is_ok_and(|status| status.split(", ").nth(4) == Some("true"))
         };
-        wait_for("etcd to have a leader", PATIENCE, || {
+        wait_for("etcd to have a leader", WAIT_TIMEOUT, || {
             (0..MEMBERS).find(leads).context("it has none")
         })
     }

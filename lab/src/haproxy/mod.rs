@@ -11,7 +11,7 @@ use rustix::process::{Pid, Signal, kill_process_group};
 
 use crate::netns::Netns;
 use crate::process::Process;
-use crate::wait::{PATIENCE, expect_statuses, wait_for, wait_until};
+use crate::wait::{WAIT_TIMEOUT, expect_statuses, wait_for, wait_until};
 
 /// An installation of HAProxy on a host. Dropping it kills its processes.
 pub struct Haproxy {
@@ -48,14 +48,14 @@ impl Haproxy {
         let mut command = self.netns.command("haproxy");
         command.args(["-W", "-db", "-f"]).arg(self.config_path());
         self.master = Some(self.netns.spawn("haproxy", &mut command)?);
-        wait_for("HAProxy to answer", PATIENCE, || self.worker()).map(drop)
+        wait_for("HAProxy to answer", WAIT_TIMEOUT, || self.worker()).map(drop)
     }
 
     /// Has it read its config again, and waits until only the new worker takes connections.
     pub fn reload(&self) -> Result<()> {
         let old = self.worker()?;
         self.master()?.signal(Signal::USR2)?;
-        wait_until("a new worker to take over", PATIENCE, || {
+        wait_until("a new worker to take over", WAIT_TIMEOUT, || {
             Ok(self.worker()? != old && !fs::exists(format!("/proc/{old}"))?)
         })
     }
@@ -63,7 +63,7 @@ impl Haproxy {
     pub fn kill(&mut self) -> Result<()> {
         self.signal(Signal::KILL)?;
         self.master = None;
-        wait_until("HAProxy's worker to end", PATIENCE, || {
+        wait_until("HAProxy's worker to end", WAIT_TIMEOUT, || {
             Ok(UnixStream::connect(self.socket()).is_err())
         })
     }
@@ -76,7 +76,7 @@ impl Haproxy {
     /// Runs a line of commands on its runtime API.
     pub fn command(&self, line: &str) -> Result<String> {
         let mut stream = UnixStream::connect(self.socket())?;
-        stream.set_read_timeout(Some(PATIENCE))?;
+        stream.set_read_timeout(Some(WAIT_TIMEOUT))?;
         stream.write_all(format!("{line}\n").as_bytes())?;
         let mut answer = String::new();
         stream.read_to_string(&mut answer)?;
@@ -102,7 +102,7 @@ impl Haproxy {
 
     /// Waits until each `BACKEND/SERVER` has its status, all at once.
     pub fn wait(&self, wanted: &[(&str, &str)]) -> Result<()> {
-        wait_for("HAProxy's servers", PATIENCE, || self.expect(wanted))
+        wait_for("HAProxy's servers", WAIT_TIMEOUT, || self.expect(wanted))
     }
 
     fn worker(&self) -> Result<u32> {

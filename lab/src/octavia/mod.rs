@@ -12,7 +12,7 @@ use rustix::process::{Pid, Signal, kill_process_group};
 
 use crate::netns::Netns;
 use crate::process::{self, Process};
-use crate::wait::{PATIENCE, expect_statuses, wait_for};
+use crate::wait::{WAIT_TIMEOUT, expect_statuses, wait_for};
 
 const TABLES: [&str; 4] = ["member", "pool", "listener", "load_balancer"];
 
@@ -72,8 +72,8 @@ impl Octavia {
         let mut command = self.netns.command(program);
         command.arg("--config-file").arg(self.path("conf"));
         self.agent = Some(self.netns.spawn("octavia", &mut command)?);
-        wait_for("Octavia's driver agent to answer", 2 * PATIENCE, || {
-            greet(&self.socket())
+        wait_for("Octavia's driver agent to answer", 2 * WAIT_TIMEOUT, || {
+            send_empty_update(&self.socket())
         })
     }
 
@@ -145,7 +145,7 @@ impl Octavia {
 
     /// Waits until each id has its status, all at once.
     pub fn wait(&self, wanted: &[(&str, &str)]) -> Result<()> {
-        wait_for("Octavia's statuses", PATIENCE, || self.expect(wanted))
+        wait_for("Octavia's statuses", WAIT_TIMEOUT, || self.expect(wanted))
     }
 
     fn path(&self, extension: &str) -> PathBuf {
@@ -169,9 +169,9 @@ impl Drop for Octavia {
 }
 
 /// Sends an update of nothing: the agent spins on a connection that ends with no request.
-fn greet(socket: &Path) -> Result<()> {
+fn send_empty_update(socket: &Path) -> Result<()> {
     let mut stream = UnixStream::connect(socket)?;
-    stream.set_read_timeout(Some(PATIENCE))?;
+    stream.set_read_timeout(Some(WAIT_TIMEOUT))?;
     stream.write_all(b"2\n{}")?;
     let mut answer = String::new();
     stream.read_to_string(&mut answer)?;

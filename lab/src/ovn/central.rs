@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use super::Shell;
 use crate::netns::Netns;
 use crate::process::Process;
-use crate::wait::{PATIENCE, wait_for};
+use crate::wait::{WAIT_TIMEOUT, wait_for};
 
 const FIRST_PORT: usize = 6642;
 const FIRST_RAFT_PORT: usize = 6700;
@@ -139,7 +139,7 @@ impl Central {
                 format!("ovs-appctl -T 2 -t $PWD/sb{number}.ctl cluster/status OVN_Southbound");
             self.run(&ask).is_ok_and(|it| it.contains("Role: leader"))
         };
-        wait_for("a leader", PATIENCE, || {
+        wait_for("a leader", WAIT_TIMEOUT, || {
             (0..self.servers.len()).find(leads).context("there is none")
         })
     }
@@ -173,7 +173,7 @@ impl Central {
     pub fn wait_status(&self, address: SocketAddr, status: &str) -> Result<()> {
         wait_for(
             &format!("{address} to be {status:?} in OVN"),
-            PATIENCE,
+            WAIT_TIMEOUT,
             || {
                 ensure!(
                     self.has_status(address, status)?,

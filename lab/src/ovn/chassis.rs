@@ -7,12 +7,12 @@ use crate::lab::Lab;
 use crate::netns::Netns;
 use crate::plan::{self, Family, SPINE, VNI, VXLAN_PORT};
 use crate::process::Process;
-use crate::wait::{PATIENCE, wait_for};
+use crate::wait::{WAIT_TIMEOUT, wait_for};
 
 const VSCTL: &str = "ovs-vsctl --db=unix:$PWD/conf.sock";
 const APPCTL: &str = "ovs-appctl -t $PWD/vswitchd.ctl";
 /// Where the kernel's VXLAN device listens once it is only there for the routing daemon.
-const FALSE_PORT: u16 = 60000;
+const UNUSED_VXLAN_PORT: u16 = 60000;
 
 /// The switch `blue` is the lab's tenant, and has no port but the router's, at 198.18.0.1 and
 /// 2001:db8:100::1. The router `gateway` joins it to the switch `front`, which has a client.
@@ -90,7 +90,7 @@ impl Chassis {
 
 /// Leaves the host as it is under Open vSwitch's kernel datapath, which not every kernel has: the
 /// uplink is the kernel's and is routed, but VXLAN's port is the switch's. The userspace datapath
-/// ends tunnels only on a bridge of its own, so one listens in on the uplink.
+/// ends tunnels only on a bridge of its own, so such a bridge gets a copy of the uplink's frames.
 fn take_over_vxlan(shell: &Shell, lab: &Lab, number: u8) -> Result<()> {
     let host = lab.host(number);
     let (uplink, vtep) = (&host.uplinks()[0], host.vtep());
@@ -111,7 +111,7 @@ fn take_over_vxlan(shell: &Shell, lab: &Lab, number: u8) -> Result<()> {
         "mtu=$(</sys/class/net/vx{VNI}/mtu)
          ip link delete vx{VNI}
          ip link add vx{VNI} mtu $mtu master br{VNI} \
-             type vxlan id {VNI} local {vtep} dstport {FALSE_PORT} nolearning
+             type vxlan id {VNI} local {vtep} dstport {UNUSED_VXLAN_PORT} nolearning
          ip link set vx{VNI} type bridge_slave learning off neigh_suppress on
          ip link set vx{VNI} up
          ip link add lo{VNI} up mtu $mtu master br{VNI} type veth peer lo{VNI}-end
@@ -127,7 +127,7 @@ fn take_over_vxlan(shell: &Shell, lab: &Lab, number: u8) -> Result<()> {
     ))?;
     let loopbacks = plan::loopbacks(Family::V4);
     let route = format!("{APPCTL} ovs/route/add {loopbacks} br-phy {spine} src={vtep}");
-    wait_for("Open vSwitch to see its address", PATIENCE, || {
+    wait_for("Open vSwitch to see its address", WAIT_TIMEOUT, || {
         shell.run(&route)
     })
     .map(drop)

@@ -14,7 +14,7 @@ pub use self::central::{Central, Monitor};
 pub use self::chassis::Chassis;
 use crate::netns::Netns;
 use crate::process::{self, Process};
-use crate::wait::{PATIENCE, wait_for};
+use crate::wait::{WAIT_TIMEOUT, wait_for};
 
 const PACKAGES: [&str; 3] = ["openvswitch-switch", "ovn-central", "ovn-host"];
 const FOLDER_VARIABLES: [&str; 8] = [
@@ -74,7 +74,7 @@ impl Shell {
         command.env("USR", &self.usr);
         command.env("OVN_NB_DB", format!("unix:{dir}/nb.sock"));
         command.env("OVN_SB_DB", &self.southbound);
-        command.env("OVS_CTL_TIMEOUT", PATIENCE.as_secs().to_string());
+        command.env("OVS_CTL_TIMEOUT", WAIT_TIMEOUT.as_secs().to_string());
         command
     }
 
@@ -87,7 +87,7 @@ impl Shell {
         let script = format!("exec {command_line} --unixctl=$PWD/{name}.ctl");
         let mut daemon = self.netns.spawn(name, &mut self.command(&script))?;
         let ask = format!("ovs-appctl -t $PWD/{name}.ctl version");
-        let exit = wait_for(&format!("{name} to start"), PATIENCE, || {
+        let exit = wait_for(&format!("{name} to start"), WAIT_TIMEOUT, || {
             match daemon.exit_status()? {
                 None => self.run(&ask).map(|_| None),
                 exit => Ok(exit),

@@ -12,13 +12,13 @@ use anyhow::{Context, Result, ensure};
 use rustix::process::Signal;
 use serde_json::Value;
 
-use super::{AS_NUMBER, MacRoute, Node, Router, Routing};
+use super::{AS_NUMBER, MacRoute, Router, RouterSpec, Routing};
 use crate::lock;
 use crate::netns::Netns;
 use crate::plan::{self, Family, HOSTS};
 use crate::process::{self, Process};
-use crate::underlay::{MOST_UPLINKS, Uplink};
-use crate::wait::{PATIENCE, wait_for};
+use crate::underlay::{MAX_UPLINKS, Uplink};
+use crate::wait::{WAIT_TIMEOUT, wait_for};
 
 const DAEMONS_DIR: &str = "/usr/lib/frr";
 /// Whatever its options say, FRR leaves files in /var/tmp and /var/lib, looks for its siblings in
@@ -48,7 +48,7 @@ struct Running {
 }
 
 impl Frr {
-    pub fn start(node: &Node<'_>) -> Result<Self> {
+    pub fn start(node: &RouterSpec<'_>) -> Result<Self> {
         let dir = node.netns.path("frr");
         process::run(
             Command::new("install")
@@ -67,7 +67,7 @@ impl Frr {
         };
         let mut zebra_config = "";
         if frr.programs.join("mgmtd").exists() {
-            // Without it, zebra tries a hundred times a second to send it news.
+            // Without mgmtd, zebra tries to reach it a hundred times a second.
             frr.start_daemon(node, "mgmtd", &[], "")?;
         } else if node.options.unnumbered {
             // After a link returns, FRR 8 does not put it back into the kernel's nexthop group.
@@ -84,7 +84,7 @@ impl Frr {
 
     fn start_daemon(
         &self,
-        node: &Node<'_>,
+        node: &RouterSpec<'_>,
         name: &'static str,
         args: &[&str],
         config: &str,
@@ -118,7 +118,7 @@ impl Frr {
         let role = self.netns.role();
         let exit = wait_for(
             &format!("{name} to start on {role}"),
-            PATIENCE,
+            WAIT_TIMEOUT,
             || match daemon.exit_status()? {
                 None => self.vty(name, "").map(|_| None),
                 exit => Ok(exit),
@@ -137,7 +137,7 @@ impl Frr {
     /// zero byte, and its answer with three and a status.
     fn vty(&self, daemon: &str, lines: &str) -> Result<String> {
         let mut socket = UnixStream::connect(self.dir.join(format!("{daemon}.vty")))?;
-        socket.set_read_timeout(Some(PATIENCE))?;
+        socket.set_read_timeout(Some(WAIT_TIMEOUT))?;
         let mut output = String::new();
         for line in std::iter::once("enable").chain(lines.lines()) {
             socket.write_all(format!("{line}\0").as_bytes())?;
@@ -145,7 +145,7 @@ impl Frr {
             let mut chunk = [0; 16384];
             let status = loop {
                 let length = socket.read(&mut chunk)?;
-                ensure!(length > 0, "{daemon} hung up during {line:?}");
+                ensure!(length > 0, "{daemon} closed the connection during {line:?}");
                 answer.extend_from_slice(&chunk[..length]);
                 if let [text @ .., 0, 0, 0, status] = answer.as_slice() {
                     output += &String::from_utf8_lossy(text);
@@ -188,7 +188,7 @@ impl Router for Frr {
     fn wait_interface(&self, name: &str) -> Result<()> {
         let index = (self.netns).run(&format!("cat /sys/class/net/{name}/ifindex"))?;
         let known = format!("index {} metric", index.trim());
-        wait_for(&format!("zebra to know {name}"), PATIENCE, || {
+        wait_for(&format!("zebra to know {name}"), WAIT_TIMEOUT, || {
             let shown = self.vty("zebra", &format!("show interface {name}"))?;
             ensure!(shown.contains(&known), "{shown}");
             Ok(())
@@ -243,7 +243,7 @@ fn collect_routes(json: &Value, routes: &mut Vec<MacRoute>) {
     }
 }
 
-fn bgp_config(node: &Node<'_>) -> String {
+fn bgp_config(node: &RouterSpec<'_>) -> String {
     let mut lines = vec![
         format!("router bgp {AS_NUMBER}"),
         format!(" bgp router-id {}", node.router_id()),
@@ -282,7 +282,7 @@ fn bgp_config(node: &Node<'_>) -> String {
 ///
 /// FRR 10's writer misses an update that is queued just as it finds the queue empty. The update
 /// then waits for the next message, so keepalives are frequent there.
-fn timers(node: &Node<'_>, group: &str) -> String {
+fn timers(node: &RouterSpec<'_>, group: &str) -> String {
     let keepalive = match node.options.routing {
         Routing::Frr10 => 1,
         Routing::Frr | Routing::ZebraRs => 600,
@@ -292,10 +292,10 @@ fn timers(node: &Node<'_>, group: &str) -> String {
 
 /// A session on every link that the node may ever have. Each host offers its loopback, and the
 /// spine all of them.
-fn unnumbered_underlay(node: &Node<'_>) -> Vec<String> {
+fn unnumbered_underlay(node: &RouterSpec<'_>) -> Vec<String> {
     let family = node.options.vtep_family;
     let links = |host| {
-        (0..MOST_UPLINKS).map(move |index| Uplink::new(host, index).routed(host, node.options))
+        (0..MAX_UPLINKS).map(move |index| Uplink::new(host, index).routed(host, node.options))
     };
     let (unicast, length) = match family {
         Family::V4 => ("ipv4 unicast", 32),

@@ -1,4 +1,4 @@
-//! The seam between the lab and its routing daemon.
+//! The interface between the lab and its routing daemon.
 //!
 //! The spine reflects EVPN routes between the hosts, over iBGP sessions between loopbacks.
 
@@ -51,12 +51,12 @@ pub trait Router: Send + Sync {
     /// Freezes it, or lets it go on.
     fn pause(&self, on: bool) -> Result<()>;
 
-    /// Stops it with SIGTERM and starts it again. BGP catches up in its own time.
+    /// Stops it with SIGTERM and starts it again. It does not wait for BGP to converge.
     fn restart(&self) -> Result<()> {
         bail!("the lab can restart only FRR")
     }
 
-    /// Has it install the routes of a VNI that came before the VNI's device, if it needs telling.
+    /// Makes it install routes that arrived before their VNI's device, if it does not by itself.
     fn relearn(&self) -> Result<()> {
         Ok(())
     }
@@ -77,14 +77,14 @@ pub struct MacRoute {
 }
 
 /// What a routing daemon is told about its place in the fabric.
-pub(crate) struct Node<'a> {
+pub(crate) struct RouterSpec<'a> {
     pub netns: &'a Netns,
     /// A host's number, or [`SPINE`].
     pub number: u8,
     pub options: &'a Options,
 }
 
-impl Node<'_> {
+impl RouterSpec<'_> {
     fn is_spine(&self) -> bool {
         self.number == SPINE
     }
@@ -136,7 +136,7 @@ impl Routing {
         }
     }
 
-    pub(crate) fn start(self, node: &Node<'_>) -> Result<Box<dyn Router>> {
+    pub(crate) fn start(self, node: &RouterSpec<'_>) -> Result<Box<dyn Router>> {
         match self {
             Self::Frr | Self::Frr10 => Ok(Box::new(frr::Frr::start(node)?)),
             Self::ZebraRs => Ok(Box::new(zebra_rs::ZebraRs::start(node)?)),

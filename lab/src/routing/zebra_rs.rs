@@ -9,11 +9,11 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::{AS_NUMBER, MacRoute, Node, Router};
+use super::{AS_NUMBER, MacRoute, Router, RouterSpec};
 use crate::netns::Netns;
 use crate::options::Options;
 use crate::process::{self, Process};
-use crate::wait::{PATIENCE, wait_for};
+use crate::wait::{WAIT_TIMEOUT, wait_for};
 
 pub(super) struct ZebraRs {
     netns: Netns,
@@ -31,7 +31,7 @@ struct Route {
 }
 
 impl ZebraRs {
-    pub fn start(node: &Node<'_>) -> Result<Self> {
+    pub fn start(node: &RouterSpec<'_>) -> Result<Self> {
         let (program, vtyctl) = (find("zebra-rs")?, find("vtyctl")?);
         let config_file = node.netns.path("zebra-rs.conf");
         fs::write(&config_file, config(node))?;
@@ -47,7 +47,7 @@ impl ZebraRs {
         let role = node.netns.role();
         let exit = wait_for(
             &format!("zebra-rs to start on {role}"),
-            PATIENCE,
+            WAIT_TIMEOUT,
             || match daemon.exit_status()? {
                 None => ask(node.netns, &vtyctl, &["show", "show version"]).map(|_| None),
                 exit => Ok(exit),
@@ -115,7 +115,7 @@ impl Router for ZebraRs {
         // zebra-rs joins it only to a bridge of its own making.
         let mtu = self.options.tenant_mtu();
         let join = format!("link set {name} mtu {mtu} master {bridge}");
-        wait_for(&format!("zebra-rs to make {name}"), PATIENCE, || {
+        wait_for(&format!("zebra-rs to make {name}"), WAIT_TIMEOUT, || {
             self.netns.ip(&join)
         })?;
         Ok(true)
@@ -157,7 +157,7 @@ fn find(program: &str) -> Result<PathBuf> {
         })
 }
 
-fn config(node: &Node<'_>) -> String {
+fn config(node: &RouterSpec<'_>) -> String {
     let mut lines = vec![
         format!("global as {AS_NUMBER}"),
         format!("global router-id {}", node.router_id()),

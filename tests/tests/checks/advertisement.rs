@@ -1,17 +1,17 @@
-//! The order of things: first the filter, then the source's routes, then probes.
+//! evpulse installs the filter first, then advertises the source, and only then sends probes.
 
 use std::time::Duration;
 
 use anyhow::Result;
 use evpulse_lab::{
-    Daemon, Lab, PATIENCE, SOURCE_IPS, SOURCE_MAC, VNI, Wire, holds_for, wait_until,
+    Daemon, Lab, SOURCE_IPS, SOURCE_MAC, VNI, WAIT_TIMEOUT, Wire, holds_for, wait_until,
 };
 use evpulse_tests::{DaemonExt, Flags, Recorder, Tunnelled, addresses, tap_uplink};
 
 use crate::{lab_with_backend, quick, start_healthy, with_xdp_mode};
 
-/// Long enough for several tries, and for ten rounds of probes if there were any.
-const WATCH: Duration = Duration::from_secs(1);
+/// This covers several attempts to start, and ten rounds of probes if there were any.
+const NO_PROBE_PERIOD: Duration = Duration::from_secs(1);
 
 #[test]
 fn other_hosts_have_the_sources_mac_and_ip_routes_while_it_runs() -> Result<()> {
@@ -39,7 +39,7 @@ fn other_hosts_have_the_sources_mac_and_ip_routes_while_it_runs() -> Result<()> 
     );
 
     daemon.stop()?;
-    wait_until("the routes to go", PATIENCE, || {
+    wait_until("the routes to go", WAIT_TIMEOUT, || {
         Ok(source_routes()?.is_empty())
     })
 }
@@ -95,7 +95,9 @@ fn saw_probe(wire: &Wire) -> Result<bool> {
 }
 
 fn ensure_held_back(daemon: &Daemon, wire: &Wire) -> Result<()> {
-    holds_for("no probe is sent", WATCH, || Ok(!saw_probe(wire)?))?;
+    holds_for("no probe is sent", NO_PROBE_PERIOD, || {
+        Ok(!saw_probe(wire)?)
+    })?;
     for backend in daemon.status()?.backends() {
         assert_eq!(backend.reason, "source-not-ready");
         assert_eq!((backend.checks, backend.selected), (0, false));
@@ -107,7 +109,7 @@ fn ensure_starts(lab: &Lab, daemon: &Daemon, wire: &Wire) -> Result<()> {
     daemon.wait_all_up()?;
     assert!(saw_probe(wire)?);
     daemon.wait_main_path()?;
-    wait_until("the source's route to spread", PATIENCE, || {
+    wait_until("the source's route to spread", WAIT_TIMEOUT, || {
         Ok(lab.host(3).vteps_of(VNI, SOURCE_MAC)? == [lab.host(1).vtep()])
     })
 }

@@ -6,14 +6,14 @@ use std::net::SocketAddr;
 use anyhow::{Result, ensure};
 use evpulse_lab::plan::{VXLAN_PORT, backend_ip, backend_mac, bridge_mac};
 use evpulse_lab::{
-    Backend, Daemon, Family, Lab, PATIENCE, Routing, SOURCE_IPS, SOURCE_MAC, VNI, pool_config,
+    Backend, Daemon, Family, Lab, Routing, SOURCE_IPS, SOURCE_MAC, VNI, WAIT_TIMEOUT, pool_config,
     tenant_config, wait_for, wait_until,
 };
 use evpulse_tests::{DaemonExt, QUICK, SEND_MODES, addresses, config_with};
 
 use crate::{PORT, lab_with_backend, quick, start_healthy};
 
-/// With this check, only news from the fabric can cause a probe or change a verdict, and a backend
+/// With this check, only a change in the fabric can cause a probe or change a verdict, and a backend
 /// that had to rise again never would.
 const HOURLY: &str = r#"{ interval = "1h", retry = "100ms", rise = 255, fall = 255 }"#;
 
@@ -30,7 +30,7 @@ fn wait_followed(daemon: &Daemon, backend: &Backend) -> Result<()> {
     let path = (Some(backend.mac().to_string()), Vec::from_iter(remote));
     wait_for(
         &format!("{} to be up at {path:?}", backend.name()),
-        PATIENCE,
+        WAIT_TIMEOUT,
         || {
             let status = daemon.status()?;
             addresses(&[backend], 80)
@@ -83,7 +83,7 @@ fn follows_moves(send: &str) -> Result<()> {
             );
             assert!(now.checks > then.checks, "{then:?} became {now:?}");
         }
-        wait_until(&format!("{replies} to grow"), PATIENCE, || {
+        wait_until(&format!("{replies} to grow"), WAIT_TIMEOUT, || {
             Ok(daemon.count(replies)? > taken)
         })?;
     }
@@ -124,7 +124,7 @@ fn losing_the_macs_route_is_a_verdict_and_losing_only_the_addresses_is_not() -> 
         let home = bystander.host();
         home.netns()
             .ip(&format!("neighbour delete {ip} dev {}", home.bridge(VNI)))?;
-        wait_until(&format!("hv1 to forget {ip}"), PATIENCE, || {
+        wait_until(&format!("hv1 to forget {ip}"), WAIT_TIMEOUT, || {
             Ok(!lab.host(1).has_neighbour(VNI, ip, bystander.mac())?)
         })?;
     }
@@ -164,7 +164,7 @@ fn after_a_netlink_overflow_the_paths_are_the_kernels_deletions_included() -> Re
     let churn = "neighbour add 198.19.0.1 lladdr 02:00:00:00:00:01 dev churn
                  neighbour delete 198.19.0.1 dev churn\n"
         .repeat(5000);
-    wait_until("the daemon's socket to overflow", PATIENCE * 3, || {
+    wait_until("the daemon's socket to overflow", WAIT_TIMEOUT * 3, || {
         host.netns().ip(&churn)?;
         has_lost_events(daemon.pid()?)
     })?;
@@ -172,7 +172,7 @@ fn after_a_netlink_overflow_the_paths_are_the_kernels_deletions_included() -> Re
     moved.move_to(2)?;
     added.netns().ip("link set eth0 arp on")?;
     added.announce()?;
-    wait_until("the withdrawal to reach hv1", PATIENCE, || {
+    wait_until("the withdrawal to reach hv1", WAIT_TIMEOUT, || {
         Ok(host.vteps_of(VNI, removed.mac())?.is_empty())
     })?;
     daemon.resume()?;
@@ -248,7 +248,7 @@ fn it_recovers_alone_when_its_rows_its_port_the_vxlan_device_or_the_bridge_go() 
     let (host, netns) = (lab.host(1), lab.host(1).netns());
     let (bridge, vxlan) = (host.bridge(VNI), host.vxlan(VNI));
     let wait_recovered = |backends: &[&Backend]| {
-        wait_until("the source's rows", PATIENCE, || {
+        wait_until("the source's rows", WAIT_TIMEOUT, || {
             let rows = netns.bridge(&format!("fdb show dev {PORT}"))?;
             Ok(rows.contains(&SOURCE_MAC.to_string())
                 && host.has_neighbour(VNI, SOURCE_IPS[0], SOURCE_MAC)?

@@ -14,7 +14,9 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use evpulse_lab::plan::{backend_ip, backend_mac};
-use evpulse_lab::{Daemon, Family, Lab, PATIENCE, VNI, Wire, pool_config, tenant_config, wait_for};
+use evpulse_lab::{
+    Daemon, Family, Lab, VNI, WAIT_TIMEOUT, Wire, pool_config, tenant_config, wait_for,
+};
 use evpulse_tests::{DaemonExt, Flags, Tunnelled, config_with, tap_uplink};
 
 /// The timeout is how long the test may be stalled before it has answered a probe.
@@ -216,7 +218,7 @@ fn a_reply_with_one_wrong_field_or_a_replay_neither_raises_nor_lowers_a_backend(
 
 /// Waits until each monitor has the verdict of a port that is `open`, or else of a closed one.
 fn wait_verdicts(daemon: &Daemon, cases: &[Case], open: fn(&Case) -> bool) -> Result<()> {
-    wait_for("the verdicts", PATIENCE, || {
+    wait_for("the verdicts", WAIT_TIMEOUT, || {
         let status = daemon.status()?;
         cases.iter().try_for_each(|case| {
             let seen = status.backend(case.address)?;

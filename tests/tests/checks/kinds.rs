@@ -16,7 +16,7 @@ const UNECHOED: u16 = 54;
 /// What the backends of the ICMP pool are listed with.
 const PINGED: u16 = 7;
 
-const IGNORE_ECHOES: &str = "table inet deaf {
+const IGNORE_ECHOES: &str = "table inet ignore_echoes {
     chain input {
         type filter hook input priority 0
         icmp type echo-request drop
@@ -82,14 +82,14 @@ fn verdicts_follow_the_backends(xdp_mode: &str, tenant_keys: &str) -> Result<()>
     listen(&both, SERVICE)?;
     daemon.wait_backends(&service, "up", "ok")?;
 
-    // A host that is dead is as silent as one that listens.
+    // An open UDP port may be silent too, so only the echo shows that a host is dead.
     for backend in both {
         backend.netns().nft(IGNORE_ECHOES)?;
     }
     daemon.wait_backends(&[&service[..], &pinged].concat(), "down", "timeout")?;
     assert!(explanation(service[2])?.contains("echo = false"));
     for backend in both {
-        backend.netns().nft("delete table inet deaf")?;
+        backend.netns().nft("delete table inet ignore_echoes")?;
     }
     daemon.wait_all_up()?;
     daemon.ensure_always_up(&unechoed)?;
@@ -133,7 +133,7 @@ fn udp_and_icmp_checks_work_without_the_filter() -> Result<()> {
 }
 
 #[test]
-fn closed_ports_beyond_a_hosts_icmp_ration_never_come_up() -> Result<()> {
+fn closed_ports_beyond_a_hosts_icmp_rate_limit_never_come_up() -> Result<()> {
     let lab = Lab::new()?;
     let backend = lab.add_backend(2, 12)?;
     // One error a second in each family, whatever this kernel has by default.

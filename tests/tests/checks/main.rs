@@ -1,4 +1,4 @@
-//! Checking backends across a real fabric: verdicts, the source, and living on a host.
+//! Checking backends across the fabric: verdicts, the source, and what evpulse changes on its host.
 
 mod advertisement;
 mod fabric;

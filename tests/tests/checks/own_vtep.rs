@@ -3,7 +3,7 @@
 use std::net::{Ipv6Addr, UdpSocket};
 
 use anyhow::{Result, ensure};
-use evpulse_lab::{Daemon, Lab, PATIENCE, SOURCE_IPS, SOURCE_MAC, VNI, wait_for};
+use evpulse_lab::{Daemon, Lab, SOURCE_IPS, SOURCE_MAC, VNI, WAIT_TIMEOUT, wait_for};
 use evpulse_tests::{DaemonExt, QUICK, addresses, config_with};
 
 use crate::with_xdp_mode;
@@ -11,7 +11,7 @@ use crate::with_xdp_mode;
 const OWN_VTEP: &str = "send = \"direct\"\nudp_port = 4789";
 
 /// A lab whose hv1 has its VXLAN device on a port that no other host uses.
-fn lab_with_false_port() -> Result<Lab> {
+fn lab_with_unused_vxlan_port() -> Result<Lab> {
     let lab = Lab::frr()?.build()?;
     let host = lab.host(1);
     let (vxlan, bridge, vtep) = (host.vxlan(VNI), host.bridge(VNI), host.vtep());
@@ -32,7 +32,7 @@ fn lab_with_false_port() -> Result<Lab> {
 
 #[test]
 fn another_host_that_has_the_source_is_heard_before_its_route() -> Result<()> {
-    let lab = lab_with_false_port()?;
+    let lab = lab_with_unused_vxlan_port()?;
     let web = addresses(&[&lab.add_backend(2, 12)?], 80);
     lab.spine_router().pause(true)?;
     let holder = lab.host(3).start_daemon(&config_with("", &web, QUICK))?;
@@ -45,7 +45,7 @@ fn another_host_that_has_the_source_is_heard_before_its_route() -> Result<()> {
 
 #[test]
 fn direct_mode_needs_no_traffic_from_the_kernels_vxlan_device() -> Result<()> {
-    let lab = lab_with_false_port()?;
+    let lab = lab_with_unused_vxlan_port()?;
     let routed = lab.add_backend(2, 12)?;
     let silent = lab.backend(3, 13).silent().start()?;
     let web = addresses(&[&routed, &silent], 80);
@@ -56,7 +56,7 @@ fn direct_mode_needs_no_traffic_from_the_kernels_vxlan_device() -> Result<()> {
     daemon.wait_source("waiting", "replies need the XDP filter")?;
     daemon.stop()?;
 
-    // A holder that no route names is found by asking, in each family.
+    // A holder that no route names is found by ARP and by ND.
     let holder = lab.backend(4, 14).silent().start()?;
     let interface = holder.interface();
     daemon.write_config(&config)?;
@@ -80,14 +80,14 @@ fn direct_mode_needs_no_traffic_from_the_kernels_vxlan_device() -> Result<()> {
 
     let (station, interface) = (routed.netns(), routed.interface());
     for ip in SOURCE_IPS {
-        // From nothing it asks everyone, and to confirm an entry it asks the source alone.
+        // Without an entry the station broadcasts its request. To confirm one it sends a unicast.
         let confirm = format!("replace {ip} lladdr {SOURCE_MAC} dev {interface} nud probe");
         for start in [format!("flush to {ip}"), confirm] {
             station.ip(&format!("neighbour {start}"))?;
             station.enter(|| {
                 Ok(UdpSocket::bind((Ipv6Addr::UNSPECIFIED, 0))?.send_to(b"", (ip, 9))?)
             })?;
-            wait_for(&format!("{ip} to be resolved"), PATIENCE, || {
+            wait_for(&format!("{ip} to be resolved"), WAIT_TIMEOUT, || {
                 let row = station.ip(&format!("neighbour show to {ip}"))?;
                 ensure!(
                     row.contains(&format!("{SOURCE_MAC} REACHABLE")),
@@ -105,7 +105,7 @@ fn direct_mode_needs_no_traffic_from_the_kernels_vxlan_device() -> Result<()> {
     let ip = SOURCE_IPS[1];
     station.sysctl(&[(&format!("ipv6/conf/{interface}/dad_transmits"), "30")])?;
     station.ip(&format!("address add {ip}/64 dev {interface}"))?;
-    wait_for("DAD to fail", PATIENCE, || {
+    wait_for("DAD to fail", WAIT_TIMEOUT, || {
         let row = station.ip(&format!("address show to {ip}"))?;
         ensure!(row.contains("dadfailed"), "it has {row}");
         Ok(())

@@ -6,8 +6,8 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use evpulse_lab::plan::backend_ip;
 use evpulse_lab::{
-    Backend, Daemon, Family, Lab, Mac, PATIENCE, Routing, SOURCE_IPS, SOURCE_MAC, VNI, holds_for,
-    pool_config, tenant_config, wait_for, wait_until,
+    Backend, Daemon, Family, Lab, Mac, Routing, SOURCE_IPS, SOURCE_MAC, VNI, WAIT_TIMEOUT,
+    holds_for, pool_config, tenant_config, wait_for, wait_until,
 };
 use evpulse_tests::{DaemonExt, QUICK, Recorder, Snapshot, addresses, config_with};
 
@@ -15,7 +15,7 @@ use crate::{PORT, lab_with_backend, quick, start_healthy};
 
 /// Waits until hv2 sends frames for `mac` to host `owner`.
 fn wait_owner(lab: &Lab, mac: Mac, owner: u8) -> Result<()> {
-    wait_for(&format!("{mac} to be on hv{owner}"), PATIENCE, || {
+    wait_for(&format!("{mac} to be on hv{owner}"), WAIT_TIMEOUT, || {
         let vteps = lab.host(2).vteps_of(VNI, mac)?;
         ensure!(vteps == [lab.host(owner).vtep()], "it is behind {vteps:?}");
         Ok(())
@@ -69,7 +69,7 @@ fn of_two_hosts_that_claim_a_source_at_once_one_ends_up_with_it() -> Result<()> 
     for (_, daemon) in &mut daemons {
         daemon.spawn(&[])?;
     }
-    wait_for("one owner", PATIENCE, || {
+    wait_for("one owner", WAIT_TIMEOUT, || {
         let place = lab.host(2).vteps_of(VNI, SOURCE_MAC)?;
         ensure!(place.len() == 1, "the source is behind {place:?}");
         daemons.iter().try_for_each(|(host, daemon)| {
@@ -100,7 +100,7 @@ fn a_source_whose_route_is_taken_does_not_fight_and_blames_no_backend() -> Resul
     let web = addresses(&[&lab.add_backend(2, 12)?], 80);
     // Between sticky MACs, BGP prefers the lower VTEP.
     let station = lab.add_backend(1, 11)?;
-    // The backend's host may hear of the theft before evpulse does.
+    // The backend's host may get the competing route before evpulse does.
     let check = r#"{ interval = "100ms", fall = 40, max_age = "60s" }"#;
 
     // Each of the two advertises before it can hear of the other.
@@ -109,44 +109,48 @@ fn a_source_whose_route_is_taken_does_not_fight_and_blames_no_backend() -> Resul
     daemon.wait_all_up()?;
 
     let row = format!("{SOURCE_MAC} dev {} master", station.host_port());
-    let thief = station.host();
-    thief
+    let claimant = station.host();
+    claimant
         .netns()
         .bridge(&format!("fdb add {row} static sticky"))?;
-    wait_until("the thief's route to be sent", PATIENCE, || {
+    wait_until("the claimant's route to be sent", WAIT_TIMEOUT, || {
         let session = lab
             .spine()
-            .run(&format!("ss -Htn dst [{}]", thief.vtep()))?;
+            .run(&format!("ss -Htn dst [{}]", claimant.vtep()))?;
         let unread = session.split_whitespace().nth(1);
-        Ok(thief.has_route(SOURCE_MAC, None)? && unread.is_some_and(|bytes| bytes != "0"))
+        Ok(claimant.has_route(SOURCE_MAC, None)? && unread.is_some_and(|bytes| bytes != "0"))
     })?;
-    // FRR gives a MAC to whichever route it hears last, so the thief must hear none.
-    thief.router().pause(true)?;
+    // FRR gives a MAC to whichever route it hears last, so the claimant must hear none.
+    claimant.router().pause(true)?;
     lab.spine_router().pause(false)?;
-    daemon.wait_source("conflict", &thief.vtep().to_string())?;
-    // The BGP table, since FRR's FDB keeps a withdrawn MAC+IP route that it heard after the thief's.
-    let only_the_thiefs = || {
+    daemon.wait_source("conflict", &claimant.vtep().to_string())?;
+    // The BGP table, since FRR's FDB keeps a withdrawn MAC+IP route that it heard after the claimant's.
+    let only_the_claimants = || {
         let routes = lab.host(2).router().mac_routes()?.into_iter();
         let routes = routes.filter(|route| route.mac == SOURCE_MAC.to_string());
-        Ok(routes.map(|route| route.vtep).eq([thief.vtep()]))
+        Ok(routes.map(|route| route.vtep).eq([claimant.vtep()]))
     };
-    wait_until("the source's routes to go", PATIENCE, only_the_thiefs)?;
+    wait_until(
+        "the source's routes to go",
+        WAIT_TIMEOUT,
+        only_the_claimants,
+    )?;
     // That is longer than the longest wait before another try.
     holds_for(
-        "the thief keeps the route",
+        "the claimant keeps the route",
         Duration::from_secs(6),
-        only_the_thiefs,
+        only_the_claimants,
     )?;
 
-    thief.netns().bridge(&format!("fdb delete {row}"))?;
-    thief.router().pause(false)?;
+    claimant.netns().bridge(&format!("fdb delete {row}"))?;
+    claimant.router().pause(false)?;
     daemon.wait_source("advertised", "")?;
     wait_owner(&lab, SOURCE_MAC, 3)?;
     daemon.wait_main_path()?;
     daemon.ensure_always_up(&web)
 }
 
-/// Gives a station one more address, with no DAD and no word to anyone, or takes it away.
+/// Gives a station one more address, with no DAD and no announcement, or takes it away.
 fn hold(station: &Backend, ip: IpAddr, held: bool) -> Result<()> {
     let verb = if held { "add" } else { "delete" };
     let flags = if held && ip.is_ipv6() { "nodad" } else { "" };
@@ -202,7 +206,7 @@ fn a_station_that_takes_the_address_later_is_named_and_no_backend_is_blamed() ->
 
     for (family, ip) in Family::BOTH.into_iter().zip(SOURCE_IPS) {
         hold(&station, ip, true)?;
-        // It gives itself away by asking for a neighbour.
+        // Its request for a neighbour shows evpulse that it has the address.
         let nobody = SocketAddr::new(backend_ip(family, 99), 9);
         station
             .netns()

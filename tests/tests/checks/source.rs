@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use evpulse_lab::plan::svi_ip;
-use evpulse_lab::{Backend, Family, Lab, PATIENCE, SOURCE_IPS, SOURCE_MAC, VNI, wait_for};
+use evpulse_lab::{Backend, Family, Lab, SOURCE_IPS, SOURCE_MAC, VNI, WAIT_TIMEOUT, wait_for};
 use evpulse_tests::{DaemonExt, Snapshot, addresses};
 
 use crate::{PORT, lab_with_backend, quick, start_healthy};
@@ -33,7 +33,7 @@ fn stations_near_and_far_resolve_the_source_and_cannot_take_its_address() -> Res
             // Only a solicited answer makes a neighbour reachable.
             wait_for(
                 &format!("{} to resolve {ip}", station.name()),
-                PATIENCE,
+                WAIT_TIMEOUT,
                 || {
                     send_datagram(station, ip, "")?;
                     let row = netns.ip(&format!("neighbour show to {ip}"))?;
@@ -52,7 +52,7 @@ fn stations_near_and_far_resolve_the_source_and_cannot_take_its_address() -> Res
         netns.ip(&format!("address add {ip}/64 dev {interface}"))?;
         wait_for(
             &format!("DAD to fail on {}", station.name()),
-            PATIENCE,
+            WAIT_TIMEOUT,
             || {
                 let row = netns.ip(&format!("address show to {ip}"))?;
                 ensure!(row.contains("dadfailed"), "it has {row}");
@@ -92,13 +92,13 @@ fn the_hosts_services_cannot_be_reached_through_the_source() -> Result<()> {
     let everywhere = (Ipv6Addr::UNSPECIFIED, HOST_SERVICE);
     let bind = || Ok((TcpListener::bind(everywhere)?, UdpSocket::bind(everywhere)?));
     let (_listener, inbox) = host.netns().enter(bind)?;
-    inbox.set_read_timeout(Some(PATIENCE))?;
+    inbox.set_read_timeout(Some(WAIT_TIMEOUT))?;
     let daemon = start_healthy(&lab, &quick(&web))?;
 
     for station in &stations {
-        let connects = |ip, patience| {
+        let connects = |ip, timeout| {
             let to = SocketAddr::new(ip, HOST_SERVICE);
-            let connect = || Ok(TcpStream::connect_timeout(&to, patience).is_ok());
+            let connect = || Ok(TcpStream::connect_timeout(&to, timeout).is_ok());
             station.netns().enter(connect)
         };
         for (family, source) in Family::BOTH.into_iter().zip(SOURCE_IPS) {
@@ -112,7 +112,7 @@ fn the_hosts_services_cannot_be_reached_through_the_source() -> Result<()> {
             }
 
             station.netns().ip(&format!("neighbour delete {detour}"))?;
-            assert!(connects(svi, PATIENCE)?);
+            assert!(connects(svi, WAIT_TIMEOUT)?);
             send_datagram(station, svi, "through the SVI")?;
             let mut first = [0; 64];
             let length = inbox.recv(&mut first)?;

@@ -5,7 +5,8 @@ use std::net::{SocketAddr, TcpStream};
 use anyhow::{Result, ensure};
 use evpulse_lab::plan::backend_ip;
 use evpulse_lab::{
-    Backend, Daemon, Family, Lab, PATIENCE, SOURCE_IPS, SOURCE_MAC, VNI, Wire, wait_for, wait_until,
+    Backend, Daemon, Family, Lab, SOURCE_IPS, SOURCE_MAC, VNI, WAIT_TIMEOUT, Wire, wait_for,
+    wait_until,
 };
 use evpulse_tests::{
     DaemonExt, Flags, QUICK, SEND_MODES, Tunnelled, addresses, config_with, tap_uplink,
@@ -131,11 +132,11 @@ fn a_backend_comes_up_when_only_the_bridge_answers_for_it() -> Result<()> {
     // bridge answers questions about them, and floods none.
     host.add_svi(VNI)?;
     for &address in &web {
-        wait_for("a connection", PATIENCE, || {
+        wait_for("a connection", WAIT_TIMEOUT, || {
             host.netns().enter(|| Ok(TcpStream::connect(address)?))
         })?;
     }
-    wait_until("the backend's route", PATIENCE, || {
+    wait_until("the backend's route", WAIT_TIMEOUT, || {
         let rows = host.netns().bridge("fdb show")?;
         Ok(rows.contains(&backend.mac().to_string()))
     })?;
@@ -168,7 +169,7 @@ fn a_check_is_syn_syn_ack_and_bare_rst_and_the_listener_never_notices() -> Resul
         }
         for backend in [&local, &remote] {
             // A half-open connection lasts a minute, so missing RSTs would never leave a gap.
-            wait_for("nothing but listeners", PATIENCE, || {
+            wait_for("nothing but listeners", WAIT_TIMEOUT, || {
                 let sockets = backend
                     .netns()
                     .run("ss --no-header --tcp --all --numeric")?;

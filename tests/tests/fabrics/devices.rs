@@ -4,8 +4,8 @@ use std::net::{Ipv4Addr, SocketAddr, TcpListener};
 
 use anyhow::Result;
 use evpulse_lab::{
-    Bridging, Family, Lab, LabBuilder, PATIENCE, Routing, SOURCE_IPS, SOURCE_MAC, VNI, pool_config,
-    wait_until,
+    Bridging, Family, Lab, LabBuilder, Routing, SOURCE_IPS, SOURCE_MAC, VNI, WAIT_TIMEOUT,
+    pool_config, wait_until,
 };
 
 use crate::rig::{DIRECT_VNI, NATIVE, Rig, addresses, stays_up, tenant, wait_up};
@@ -100,7 +100,7 @@ fn each_of_256_tenants_gets_its_source_and_its_verdict() -> Result<()> {
     let vnis: Vec<u32> = (20_000..20_256).collect();
     lab.add_tenants(&vnis, &[1, 2])?;
     // FRR can miss an address that comes while it is still taking in the devices.
-    wait_until("hv2's VTEP in every tenant", PATIENCE, || {
+    wait_until("hv2's VTEP in every tenant", WAIT_TIMEOUT, || {
         let rows = lab.host(1).netns().bridge("fdb show")?;
         let flood = "00:00:00:00:00:00 dev vx2";
         Ok(rows.matches(flood).count() == vnis.len())

@@ -6,7 +6,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use evpulse_lab::{
-    Family, Host, Lab, PATIENCE, Process, SOURCE_MAC, Signal, VNI, evpulse_binary, wait_for,
+    Family, Host, Lab, Process, SOURCE_MAC, Signal, VNI, WAIT_TIMEOUT, evpulse_binary, wait_for,
 };
 use serde_json::Value;
 
@@ -20,7 +20,7 @@ fn program(host: &Host) -> Result<Option<u64>> {
 
 /// Waits until the filter has redirected a reply on each of the first `queues` of `eth0`.
 fn wait_replies_on_queues(host: &Host, queues: u16) -> Result<()> {
-    wait_for("a reply on every queue", PATIENCE, || {
+    wait_for("a reply on every queue", WAIT_TIMEOUT, || {
         let counters = host.netns().run("ethtool -S eth0 | grep xdp_redirect")?;
         let used = counters.lines().filter(|line| !line.ends_with(": 0"));
         ensure!(used.count() == usize::from(queues), "{counters}");
@@ -78,7 +78,7 @@ fn queues_can_be_removed_while_xdp_is_off() -> Result<()> {
     rig.daemon.reload(&rig.config("off"))?;
     rig.settle(PORT)?;
     assert_eq!(program(rig.host())?, None);
-    wait_for("the queues to be free", PATIENCE, shrink)?;
+    wait_for("the queues to be free", WAIT_TIMEOUT, shrink)?;
 
     rig.daemon.reload(&rig.config("auto"))?;
     wait_nic(&rig.daemon, "eth0", |nic| nic["queues"] == 2)?;
@@ -98,7 +98,7 @@ fn at_mtu_9000_checks_work_and_the_jumbo_frames_of_others_pass() -> Result<()> {
         });
         let receiver = receiver?;
         sender?.send_to(&jumbo, near.address(family, 9))?;
-        receiver.set_read_timeout(Some(PATIENCE))?;
+        receiver.set_read_timeout(Some(WAIT_TIMEOUT))?;
         let mut received = vec![0; 9000];
         let length = receiver.recv(&mut received)?;
         assert_eq!(received[..length], jumbo);
@@ -163,7 +163,7 @@ fn another_xdp_program_is_named_and_left_and_checks_go_on_at_the_port() -> Resul
     // Told to insist, it waits for the NIC instead.
     rig.daemon.write_config(&rig.config("native"))?;
     rig.daemon.start(&[])?;
-    wait_for("the sources to wait for it", PATIENCE, || {
+    wait_for("the sources to wait for it", WAIT_TIMEOUT, || {
         let tenant = &rig.daemon.status_json()?["tenants"][0];
         ensure!(
             tenant["source"] == "waiting" && tenant["problem"].to_string().contains(&named),
@@ -209,7 +209,7 @@ impl Bpffs {
         let script = "mount -t bpf bpf /sys/fs/bpf && echo mounted && exec sleep infinity";
         let netns = host.netns();
         let holder = netns.spawn("bpffs", netns.command("sh").args(["-c", script]))?;
-        wait_for("bpffs", PATIENCE, || {
+        wait_for("bpffs", WAIT_TIMEOUT, || {
             ensure!(holder.log() == "mounted\n", "{}", holder.log());
             Ok(())
         })?;

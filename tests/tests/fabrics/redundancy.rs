@@ -1,7 +1,7 @@
 //! Backends behind two leaves: EVPN multihoming and MLAG.
 
 use anyhow::{Result, ensure};
-use evpulse_lab::{Daemon, LEAVES, Lab, PATIENCE, Redundancy, VNI, wait_for, wait_until};
+use evpulse_lab::{Daemon, LEAVES, Lab, Redundancy, VNI, WAIT_TIMEOUT, wait_for, wait_until};
 use serde_json::json;
 
 use crate::rig::{NATIVE, addresses, stays_up, tenant, wait_up};
@@ -28,7 +28,7 @@ fn a_multihomed_backend_is_checked_over_both_leaves_and_outlives_either_path() -
         let start = wait_up(&daemon, NATIVE)?;
         for (leaf, other) in [(2, 3), (3, 2)] {
             let before = pair.received_through(leaf)?;
-            wait_until("probes through the leaf", PATIENCE, || {
+            wait_until("probes through the leaf", WAIT_TIMEOUT, || {
                 Ok(pair.received_through(leaf)? > before + 10)
             })?;
 
@@ -67,7 +67,7 @@ fn direct_mode_names_the_leaf_that_black_holes() -> Result<()> {
             { "vtep": lab.host(2).vtep(), "state": "up", "reason": "ok" },
             { "vtep": lab.host(3).vtep(), "state": second[0], "reason": second[1] },
         ]);
-        wait_for(&format!("the paths {expected}"), PATIENCE, || {
+        wait_for(&format!("the paths {expected}"), WAIT_TIMEOUT, || {
             let paths = &daemon.status_json()?["pools"][0]["backends"][0]["paths"];
             ensure!(*paths == expected, "they are {paths}");
             Ok(())

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 
 use anyhow::{Context, Result, ensure};
 use evpulse_lab::{
-    Backend, Daemon, Family, Host, Lab, LabBuilder, PATIENCE, Status, VNI, pool_config,
+    Backend, Daemon, Family, Host, Lab, LabBuilder, Status, VNI, WAIT_TIMEOUT, pool_config,
     tenant_config, wait_for,
 };
 use serde_json::Value;
@@ -16,7 +16,7 @@ pub const NATIVE: &str = "xdp-native";
 pub const PORT: &str = "port";
 
 /// More checks in a row than it takes to bring a backend down.
-const SEVERAL: u64 = 8;
+const STABLE_CHECKS: u64 = 8;
 
 /// A lab in which `hv1` checks a backend on `hv2` in each of two tenants, in both families.
 pub struct Rig {
@@ -78,7 +78,7 @@ impl Rig {
         stays_up(&self.daemon, since, receive)?;
         let sent = from_port()? - before;
         ensure!(
-            receive == PORT || sent < SEVERAL,
+            receive == PORT || sent < STABLE_CHECKS,
             "{sent} frames of the direct tenant left its monitor port"
         );
         Ok(())
@@ -114,7 +114,7 @@ pub fn stays_up(daemon: &Daemon, since: &Status, receive: &str) -> Result<()> {
     // The counters may trail a change of the receive path by a check.
     wait_checks(daemon, 1)?;
     let before = daemon.status_json()?["replies"].clone();
-    let end = wait_checks(daemon, SEVERAL)?;
+    let end = wait_checks(daemon, STABLE_CHECKS)?;
     for (now, then) in end.backends().zip(since.backends()) {
         ensure!(
             now.state == "up" && now.transitions == then.transitions,
@@ -144,7 +144,7 @@ fn wait_checks(daemon: &Daemon, count: u64) -> Result<Status> {
 
 /// Waits until the status has an entry for a NIC that satisfies `condition`, and returns it.
 pub fn wait_nic(daemon: &Daemon, name: &str, condition: impl Fn(&Value) -> bool) -> Result<Value> {
-    wait_for(&format!("the status of {name}"), PATIENCE, || {
+    wait_for(&format!("the status of {name}"), WAIT_TIMEOUT, || {
         let nics = daemon.status_json()?["nics"].clone();
         let mut all = nics.as_array().into_iter().flatten();
         let nic = all.find(|nic| nic["name"] == name && condition(nic));

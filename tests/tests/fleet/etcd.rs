@@ -4,13 +4,13 @@ use std::time::Duration;
 
 use anyhow::Result;
 use evpulse_lab::etcd::{CLIENT_PORT, Etcd, observer_config};
-use evpulse_lab::{Family, Lab, PATIENCE, holds_for, pool_config, wait_until};
+use evpulse_lab::{Family, Lab, WAIT_TIMEOUT, holds_for, pool_config, wait_until};
 use serde_json::json;
 
 use crate::rig::{Rig, apply, assert_refused, fleet, wait_fleet, wait_said, wait_verdict};
 
-/// Longer than a host waits for the others to return, and then holds a verdict.
-const SETTLING: Duration = Duration::from_secs(11);
+/// This is longer than a host waits for the others to rejoin, plus the time that it holds a verdict.
+const REJOIN_PERIOD: Duration = Duration::from_secs(11);
 
 #[test]
 fn a_lost_member_a_lost_quorum_and_an_empty_restart_flip_nothing() -> Result<()> {
@@ -19,16 +19,16 @@ fn a_lost_member_a_lost_quorum_and_an_empty_restart_flip_nothing() -> Result<()>
     let writer = format!("name = 'writer'\n{}", rig.etcd.config()) + &rig.octavia.output_config();
     daemons.push(rig.lab.host(4).start_daemon(&writer)?);
     wait_fleet(&daemons[0], "/hosts/0/tenants/blue", json!("observing"))?;
-    // No config has this pool, so only the hosts' memory can bring it back.
+    // No config has this pool, so only the hosts' own copies can restore it.
     apply(&daemons[0], &rig.pool())?;
-    rig.wait_whole(&daemons)?;
+    rig.wait_all_votes_up(&daemons)?;
 
     let leader = rig.etcd.leader()?;
     rig.etcd.kill(leader)?;
-    rig.backend.stop(rig.fickle)?;
-    rig.octavia.wait(&[("fickle", "ERROR")])?;
-    rig.backend.listen(rig.fickle)?;
-    rig.wait_whole(&daemons)?;
+    rig.backend.stop(rig.failing)?;
+    rig.octavia.wait(&[("failing", "ERROR")])?;
+    rig.backend.listen(rig.failing)?;
+    rig.wait_all_votes_up(&daemons)?;
 
     rig.etcd.pause((leader + 1) % 3, true)?;
     for daemon in &daemons {
@@ -42,35 +42,35 @@ fn a_lost_member_a_lost_quorum_and_an_empty_restart_flip_nothing() -> Result<()>
     // Local checks go on, even across a restart, while Octavia is left as it is.
     daemons[1].kill()?;
     daemons[1].start(&[])?;
-    rig.backend.stop(rig.fickle)?;
+    rig.backend.stop(rig.failing)?;
     for daemon in &daemons[..3] {
         daemon.wait_backend(rig.steady, "up", "ok")?;
-        daemon.wait_backend(rig.fickle, "down", "refused")?;
+        daemon.wait_backend(rig.failing, "down", "refused")?;
     }
-    assert_eq!(rig.history("fickle")?, ["ONLINE", "ERROR", "ONLINE"]);
+    assert_eq!(rig.history("failing")?, ["ONLINE", "ERROR", "ONLINE"]);
     rig.etcd.pause((leader + 1) % 3, false)?;
-    rig.octavia.wait(&[("fickle", "ERROR")])?;
-    rig.backend.listen(rig.fickle)?;
-    rig.wait_whole(&daemons)?;
+    rig.octavia.wait(&[("failing", "ERROR")])?;
+    rig.backend.listen(rig.failing)?;
+    rig.wait_all_votes_up(&daemons)?;
 
     rig.etcd.wipe()?;
     rig.etcd.start_all()?;
     for daemon in &daemons {
         daemon.wait_log("etcd has lost the fleet's records")?;
     }
-    holds_for("the backend stays in", SETTLING, || {
+    holds_for("the backend stays in", REJOIN_PERIOD, || {
         Ok(rig.history("steady")? == ["ONLINE"])
     })?;
-    rig.wait_whole(&daemons)?;
+    rig.wait_all_votes_up(&daemons)?;
     assert!(
         rig.etcd
             .ctl(&["get", "/evpulse/pools/web"])?
-            .contains("fickle")
+            .contains("failing")
     );
-    assert_eq!(rig.history("fickle")?.len(), 5);
-    rig.backend.stop(rig.fickle)?;
+    assert_eq!(rig.history("failing")?.len(), 5);
+    rig.backend.stop(rig.failing)?;
     rig.octavia
-        .wait(&[("steady", "ONLINE"), ("fickle", "ERROR")])
+        .wait(&[("steady", "ONLINE"), ("failing", "ERROR")])
 }
 
 #[test]
@@ -96,14 +96,14 @@ fn a_host_catches_up_with_changes_whose_history_was_compacted() -> Result<()> {
     ))?;
     wait_fleet(&daemons[2], "/member", json!(false))?;
     daemons[0].cli(&["delete", "pool", "old", "--fleet"])?;
-    apply(&daemons[0], &pool("new", rig.fickle))?;
-    wait_verdict(&daemons[0], rig.fickle, "/state", json!("up"))?;
+    apply(&daemons[0], &pool("new", rig.failing))?;
+    wait_verdict(&daemons[0], rig.failing, "/state", json!("up"))?;
     compact()?;
     hv3.nft("delete table inet deaf")?;
-    wait_verdict(&daemons[2], rig.fickle, "/votes", all_up)?;
+    wait_verdict(&daemons[2], rig.failing, "/votes", all_up)?;
     wait_fleet(&daemons[2], "/pools", json!(1))?;
 
-    // What a later release or a slip of the hand leaves there is named, and harms nothing.
+    // A record from a later release or a mistyped one is reported, and affects no other.
     rig.etcd
         .ctl(&["put", "/evpulse/hosts/hv9", r#"{"version": 2}"#])?;
     rig.etcd.ctl(&["put", "/evpulse/pools/junk", "{"])?;
@@ -145,13 +145,13 @@ fn large_records_are_read_and_a_vote_that_a_full_etcd_cannot_change_ends() -> Re
     // A full etcd goes on renewing leases, which would keep the vote for `up` alive.
     let filled = (5..40).try_for_each(put).map(|()| String::new());
     assert_refused(filled, "database space exceeded");
-    wait_until("etcd's alarm", PATIENCE, || {
+    wait_until("etcd's alarm", WAIT_TIMEOUT, || {
         Ok(etcd.ctl(&["alarm", "list"])?.contains("NOSPACE"))
     })?;
     backend.stop(address)?;
     wait_fleet(&daemon, "/member", json!(false))?;
     wait_said(&daemon, &["status"], "database space exceeded")?;
-    wait_until("its vote to end", PATIENCE, || {
+    wait_until("its vote to end", WAIT_TIMEOUT, || {
         Ok(etcd
             .ctl(&["get", "--prefix", "/evpulse/votes/"])?
             .trim()

@@ -5,7 +5,7 @@ use std::os::unix::fs::{PermissionsExt, chown};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use evpulse_lab::{Daemon, Lab, PATIENCE, evpulse_binary, holds_for, wait_for};
+use evpulse_lab::{Daemon, Lab, WAIT_TIMEOUT, evpulse_binary, holds_for, wait_for};
 use evpulse_tests::FrozenThread;
 use serde_json::json;
 
@@ -26,7 +26,7 @@ enum Fault {
 
 /// The place of the writer among the observers.
 fn writer(daemon: &Daemon) -> Result<usize> {
-    wait_for("a writer", PATIENCE, || {
+    wait_for("a writer", WAIT_TIMEOUT, || {
         let fleet = fleet(daemon)?;
         let name = fleet["writers"]["octavia"].as_str().context("none")?;
         Ok(name["hv".len()..].parse::<usize>()? - 1)
@@ -37,7 +37,7 @@ fn writer(daemon: &Daemon) -> Result<usize> {
 fn losing_any_one_observer_takes_out_only_what_fails() -> Result<()> {
     let rig = Rig::new(Lab::new()?)?;
     let mut daemons = rig.observers(&(rig.octavia.output_config() + &rig.pool()))?;
-    rig.wait_whole(&daemons)?;
+    rig.wait_all_votes_up(&daemons)?;
     let mut expected = vec!["ONLINE"];
     for fault in [Fault::Kill, Fault::Freeze, Fault::CutOff, Fault::Stall] {
         for after_writer in [0, 1] {
@@ -50,16 +50,16 @@ fn losing_any_one_observer_takes_out_only_what_fails() -> Result<()> {
                 Fault::CutOff => host.kill()?,
                 Fault::Stall => stalled = Some(FrozenThread::new(&daemons[lost], "probe")?),
             }
-            rig.backend.filter(rig.fickle.port())?;
+            rig.backend.filter(rig.failing.port())?;
             let failed = Instant::now();
-            rig.octavia.wait(&[("fickle", "ERROR")])?;
+            rig.octavia.wait(&[("failing", "ERROR")])?;
             let took = failed.elapsed();
             eprintln!("{fault:?} of writer + {after_writer}: out after {took:.1?}");
             assert!(took < BOUND, "{fault:?} of {}: {took:?}", host.name());
 
             let mut votes = json!({"hv1": "down", "hv2": "down", "hv3": "down"});
             votes.as_object_mut().unwrap().remove(host.name());
-            wait_verdict(&daemons[witness], rig.fickle, "/votes", votes)?;
+            wait_verdict(&daemons[witness], rig.failing, "/votes", votes)?;
             assert_ne!(writer(&daemons[witness])?, lost);
             match fault {
                 Fault::Kill => daemons[lost].start(&[])?,
@@ -69,11 +69,11 @@ fn losing_any_one_observer_takes_out_only_what_fails() -> Result<()> {
             }
             // It last knew the backend as up, and must not say so to Octavia.
             let votes = json!({"hv1": "down", "hv2": "down", "hv3": "down"});
-            wait_verdict(&daemons[lost], rig.fickle, "/votes", votes)?;
+            wait_verdict(&daemons[lost], rig.failing, "/votes", votes)?;
             expected.push("ERROR");
-            assert_eq!(rig.history("fickle")?, expected, "{fault:?}");
-            rig.backend.unfilter(rig.fickle.port())?;
-            rig.wait_whole(&daemons)?;
+            assert_eq!(rig.history("failing")?, expected, "{fault:?}");
+            rig.backend.unfilter(rig.failing.port())?;
+            rig.wait_all_votes_up(&daemons)?;
             expected.push("ONLINE");
         }
     }
@@ -81,15 +81,15 @@ fn losing_any_one_observer_takes_out_only_what_fails() -> Result<()> {
     // A writer that stops hands over, and takes nothing with it.
     let stopped = writer(&daemons[0])?;
     daemons.remove(stopped).stop()?;
-    rig.backend.stop(rig.fickle)?;
-    rig.octavia.wait(&[("fickle", "ERROR")])?;
+    rig.backend.stop(rig.failing)?;
+    rig.octavia.wait(&[("failing", "ERROR")])?;
 
     // Nor does the restart of the last host, which then waits in vain for the others.
     daemons.remove(0).stop()?;
     daemons[0].kill()?;
-    rig.backend.listen(rig.fickle)?;
+    rig.backend.listen(rig.failing)?;
     daemons[0].start(&[])?;
-    rig.octavia.wait(&[("fickle", "ONLINE")])?;
+    rig.octavia.wait(&[("failing", "ONLINE")])?;
     assert_eq!(rig.history("steady")?, ["ONLINE"]);
     Ok(())
 }
@@ -119,7 +119,7 @@ fn a_writer_with_no_privileges_expires_what_dead_observers_said() -> Result<()> 
     command.args(["run", "--config"]).arg(writer.config_path());
     let mut process = netns.spawn("writer", &mut command)?;
 
-    rig.wait_whole(std::slice::from_ref(&writer))?;
+    rig.wait_all_votes_up(std::slice::from_ref(&writer))?;
     wait_fleet(&writer, "/writers", json!({"octavia": "writer"}))?;
     assert_eq!(writer.status_json()?["warnings"], json!([]));
 
@@ -134,7 +134,7 @@ fn a_writer_with_no_privileges_expires_what_dead_observers_said() -> Result<()> 
 
     observers[2].kill()?;
     rig.octavia
-        .wait(&[("steady", "ERROR"), ("fickle", "ERROR")])?;
+        .wait(&[("steady", "ERROR"), ("failing", "ERROR")])?;
     let verdict =
         json!({"state": "unknown", "reason": "no-quorum", "selected": false, "votes": {}});
     assert_eq!(backend(&writer, rig.steady)?["fleet"], verdict);
@@ -159,5 +159,5 @@ fn a_writer_that_cannot_reach_its_output_gives_way() -> Result<()> {
     wait_fleet(&observers[0], "/writers/octavia", json!("astray"))?;
     let sound = config("sound", &rig.octavia.output_config());
     let _second = rig.lab.host(4).start_daemon(&sound)?;
-    rig.wait_whole(&observers)
+    rig.wait_all_votes_up(&observers)
 }

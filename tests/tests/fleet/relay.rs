@@ -1,4 +1,4 @@
-//! A way to one member of etcd, on which one stream can stall or lag while the others go on.
+//! A proxy for one member of etcd, on which one stream can stall or lag while the others go on.
 
 use std::io::{self, Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
@@ -12,7 +12,7 @@ use evpulse_lab::Netns;
 /// The type of an HTTP/2 frame (RFC 9113 6.1).
 const DATA: u8 = 0;
 
-/// What etcd says to set it off, and the time between frames from then on, if any pass.
+/// The bytes from etcd that start the fault, and then the time between frames, if any pass.
 type Trigger = Mutex<Option<(&'static [u8], Option<Duration>)>>;
 
 /// It takes no more connections once it is dropped.

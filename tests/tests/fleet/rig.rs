@@ -5,18 +5,18 @@ use std::net::SocketAddr;
 use anyhow::{Context, Result, ensure};
 use evpulse_lab::etcd::{Etcd, observer_config};
 use evpulse_lab::octavia::Octavia;
-use evpulse_lab::{Backend, Daemon, Family, Lab, PATIENCE, wait_for};
+use evpulse_lab::{Backend, Daemon, Family, Lab, WAIT_TIMEOUT, wait_for};
 use serde_json::{Value, json};
 
 pub const OBSERVERS: [u8; 3] = [1, 2, 3];
 
-/// The pool `web`, whose members `steady` and `fickle` are two ports of a backend on hv4.
+/// The pool `web`, whose members `steady` and `failing` are two ports of a backend on hv4.
 pub struct Rig {
     pub octavia: Octavia,
     pub etcd: Etcd,
     pub backend: Backend,
     pub steady: SocketAddr,
-    pub fickle: SocketAddr,
+    pub failing: SocketAddr,
     pub lab: Lab,
 }
 
@@ -24,7 +24,7 @@ impl Rig {
     pub fn new(lab: Lab) -> Result<Self> {
         let backend = lab.backend(4, 14).ports(&[80, 81]).start()?;
         let octavia = Octavia::new(lab.spine())?;
-        octavia.add("lb", "listener", "web", &["steady", "fickle"])?;
+        octavia.add("lb", "listener", "web", &["steady", "failing"])?;
         // Polling could miss a status that lasts for a moment.
         octavia.sql(
             "CREATE TABLE history (id, status);
@@ -36,7 +36,7 @@ impl Rig {
             octavia,
             etcd: Etcd::start(&lab)?,
             steady: backend.address(Family::V4, 80),
-            fickle: backend.address(Family::V4, 81),
+            failing: backend.address(Family::V4, 81),
             backend,
             lab,
         })
@@ -44,11 +44,11 @@ impl Rig {
 
     /// Keys that are appended to it join the pool.
     pub fn pool(&self) -> String {
-        let (steady, fickle) = (self.steady, self.fickle);
+        let (steady, failing) = (self.steady, self.failing);
         format!(
             "\n[[pool]]\nname = 'web'\ntenant = 'blue'\nbackends = [
                {{ address = '{steady}', labels.octavia_member = 'steady' }},
-               {{ address = '{fickle}', labels.octavia_member = 'fickle' }},
+               {{ address = '{failing}', labels.octavia_member = 'failing' }},
              ]
              labels.octavia_loadbalancer = 'lb'
              labels.octavia_listener = 'listener'
@@ -64,15 +64,15 @@ impl Rig {
     }
 
     /// Waits until every daemon has three votes for `up` on each member, and Octavia agrees.
-    pub fn wait_whole(&self, daemons: &[Daemon]) -> Result<()> {
+    pub fn wait_all_votes_up(&self, daemons: &[Daemon]) -> Result<()> {
         let votes = json!({"hv1": "up", "hv2": "up", "hv3": "up"});
         for daemon in daemons {
             wait_fleet(daemon, "/member", json!(true))?;
             wait_verdict(daemon, self.steady, "/votes", votes.clone())?;
-            wait_verdict(daemon, self.fickle, "/votes", votes.clone())?;
+            wait_verdict(daemon, self.failing, "/votes", votes.clone())?;
         }
         self.octavia
-            .wait(&[("steady", "ONLINE"), ("fickle", "ONLINE")])
+            .wait(&[("steady", "ONLINE"), ("failing", "ONLINE")])
     }
 
     /// Every status that a member has been given, in order.
@@ -86,7 +86,7 @@ pub fn fleet(daemon: &Daemon) -> Result<Value> {
     Ok(serde_json::from_str(&daemon.cli(&["fleet", "--json"])?)?)
 }
 
-/// The status of the backend at `address`, in the first pool that the fleet has ruled on.
+/// The status of the backend at `address`, in the first pool for which the fleet has a verdict.
 pub fn backend(daemon: &Daemon, address: SocketAddr) -> Result<Value> {
     let status = daemon.status_json()?;
     let pools = status["pools"].as_array().into_iter().flatten();
@@ -98,7 +98,7 @@ pub fn backend(daemon: &Daemon, address: SocketAddr) -> Result<Value> {
 }
 
 fn wait_value(pointer: &str, wanted: Value, read: impl Fn() -> Result<Value>) -> Result<()> {
-    wait_for(&format!("{pointer} to be {wanted}"), PATIENCE, || {
+    wait_for(&format!("{pointer} to be {wanted}"), WAIT_TIMEOUT, || {
         let value = read()?;
         ensure!(value.pointer(pointer) == Some(&wanted), "it is {value:#}");
         Ok(())
@@ -124,7 +124,7 @@ pub fn wait_verdict(
 
 /// Waits until a command succeeds and prints `phrase`.
 pub fn wait_said(daemon: &Daemon, args: &[&str], phrase: &str) -> Result<()> {
-    wait_for(&format!("{args:?} to say {phrase:?}"), PATIENCE, || {
+    wait_for(&format!("{args:?} to say {phrase:?}"), WAIT_TIMEOUT, || {
         let said = daemon.cli(args)?;
         ensure!(said.contains(phrase), "it said:\n{said}");
         Ok(())

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use evpulse_lab::etcd::{Etcd, observer_config};
-use evpulse_lab::{Daemon, Family, Lab, PATIENCE, VNI, holds_for, plan, pool_config, wait_for};
+use evpulse_lab::{Daemon, Family, Lab, VNI, WAIT_TIMEOUT, holds_for, plan, pool_config, wait_for};
 use serde_json::json;
 
 use crate::rig::{apply, assert_refused, backend, fleet, wait_fleet, wait_said, wait_verdict};
@@ -35,7 +35,7 @@ fn hosts_that_come_and_go_move_pools_without_a_gap() -> Result<()> {
     // One has the same file, and one only the tenant.
     daemons.extend([start(2, &pools)?, start(3, "")?]);
     let mut gaps = 0;
-    wait_for("the pools to be shared", PATIENCE, || {
+    wait_for("the pools to be shared", WAIT_TIMEOUT, || {
         let fleet = fleet(&daemons[0])?;
         gaps += usize::from(fleet["backends"]["up"] != POOLS);
         let loads = daemons.iter().map(checked).collect::<Result<Vec<_>>>()?;
@@ -116,7 +116,7 @@ fn pools_are_applied_deleted_and_redefined() -> Result<()> {
     for (daemon, host) in [(&one, 1), (&two, 2)] {
         daemon.reload(&(observer_config(host) + &etcd.config()))?;
     }
-    wait_for("the keys to go", PATIENCE, || {
+    wait_for("the keys to go", WAIT_TIMEOUT, || {
         let keys = etcd.ctl(&["get", "--prefix", "--keys-only", "/evpulse/"])?;
         ensure!(!keys.contains("/pools/") && !keys.contains("/votes/"), keys);
         Ok(())
@@ -146,7 +146,7 @@ fn a_host_balances_what_was_applied_and_not_another_hosts_pools() -> Result<()> 
         .start_daemon(&config(2, &pool("private", private)))?;
     wait_verdict(&other, private, "/votes", json!({"hv1": "up", "hv2": "up"}))?;
     apply(&other, &pool("public", public))?;
-    wait_for("the VIP to answer", PATIENCE, || {
+    wait_for("the VIP to answer", WAIT_TIMEOUT, || {
         client.request(vip(public))
     })?;
     assert!(client.request(vip(private)).is_err());

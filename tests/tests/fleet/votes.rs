@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use evpulse_lab::etcd::observer_config;
-use evpulse_lab::{Family, Lab, PATIENCE, VNI, holds_for, plan, wait_until};
+use evpulse_lab::{Family, Lab, VNI, WAIT_TIMEOUT, holds_for, plan, wait_until};
 use serde_json::json;
 
 use crate::rig::{Rig, backend, wait_fleet, wait_said, wait_verdict};
@@ -17,8 +17,8 @@ fn a_backend_that_one_observer_cannot_reach_stays_selected() -> Result<()> {
     let hv1 = rig.lab.host(1);
     hv1.add_svi(VNI)?;
     let daemons = rig.observers(&rest)?;
-    rig.wait_whole(&daemons)?;
-    let (source, port) = (plan::backend_ip(Family::V4, 241), rig.fickle.port());
+    rig.wait_all_votes_up(&daemons)?;
+    let (source, port) = (plan::backend_ip(Family::V4, 241), rig.failing.port());
     rig.backend.netns().nft(&format!(
         "table inet shun {{ chain in {{
            type filter hook input priority 0; ip saddr {source} tcp dport {port} drop; }}; }}"
@@ -27,7 +27,7 @@ fn a_backend_that_one_observer_cannot_reach_stays_selected() -> Result<()> {
     let votes = json!({"hv1": "down", "hv2": "up", "hv3": "up"});
     let verdict = json!({"state": "up", "reason": "ok", "selected": true, "votes": votes});
     for daemon in &daemons {
-        wait_verdict(daemon, rig.fickle, "", verdict.clone())?;
+        wait_verdict(daemon, rig.failing, "", verdict.clone())?;
     }
     wait_said(&daemons[1], &["status"], "hv1=down,hv2=up,hv3=up")?;
     wait_said(
@@ -35,14 +35,14 @@ fn a_backend_that_one_observer_cannot_reach_stays_selected() -> Result<()> {
         &["fleet"],
         "2 up, 0 down, 0 without quorum, 1 disputed",
     )?;
-    let fickle = rig.fickle.to_string();
+    let failing = rig.failing.to_string();
     let said = "up/ok: hv1 says down/timeout, hv2 says up/ok, hv3 says up/ok";
-    wait_said(&daemons[1], &["explain", &fickle], said)?;
-    let metrics = daemons[1].get("/metrics?detail=backend", PATIENCE)?;
+    wait_said(&daemons[1], &["explain", &failing], said)?;
+    let metrics = daemons[1].get("/metrics?detail=backend", WAIT_TIMEOUT)?;
     for series in [
         "evpulse_fleet_disputed 1\n".to_owned(),
-        format!("backend=\"{fickle}\",observer=\"hv1\"}} 0\n"),
-        format!("backend=\"{fickle}\",observer=\"hv2\"}} 1\n"),
+        format!("backend=\"{failing}\",observer=\"hv1\"}} 0\n"),
+        format!("backend=\"{failing}\",observer=\"hv2\"}} 1\n"),
     ] {
         assert!(metrics.contains(&series), "no {series} in {metrics}");
     }
@@ -52,7 +52,7 @@ fn a_backend_that_one_observer_cannot_reach_stays_selected() -> Result<()> {
     holds_for("nothing is written", Duration::from_secs(6), || {
         Ok(rig.etcd.revision()? == revision)
     })?;
-    assert_eq!(rig.history("fickle")?, ["ONLINE"]);
+    assert_eq!(rig.history("failing")?, ["ONLINE"]);
 
     // hv1's own traffic keeps off the backend, until it is told to follow the fleet.
     let client = rig.lab.add_client(1)?;
@@ -61,33 +61,33 @@ fn a_backend_that_one_observer_cannot_reach_stays_selected() -> Result<()> {
         "table inet count {{ chain in {{
            type filter hook input priority 1; ip saddr != 198.18.0.240/29 tcp dport {port} counter; }}; }}"
     ))?;
-    let reaches_fickle = || {
+    let reaches_failing = || {
         (0..20).try_for_each(|_| client.request(vip).map(drop))?;
         let counter = rig.backend.netns().nft("list table inet count")?;
         anyhow::Ok(!counter.contains("packets 0 "))
     };
-    assert!(!reaches_fickle()?);
-    assert_eq!(backend(&daemons[0], rig.fickle)?["selected"], false);
+    assert!(!reaches_failing()?);
+    assert_eq!(backend(&daemons[0], rig.failing)?["selected"], false);
     let follow = "local_outputs = 'fleet'\n";
     daemons[0].reload(&(observer_config(1) + &rig.etcd.config() + follow + &rest))?;
-    wait_until("traffic to follow the fleet", PATIENCE, reaches_fickle)?;
-    assert_eq!(backend(&daemons[0], rig.fickle)?["selected"], true);
+    wait_until("traffic to follow the fleet", WAIT_TIMEOUT, reaches_failing)?;
+    assert_eq!(backend(&daemons[0], rig.failing)?["selected"], true);
 
     // A drain on any host reaches the writer.
-    daemons[2].cli(&["drain", &fickle])?;
+    daemons[2].cli(&["drain", &failing])?;
     for daemon in &daemons {
-        wait_verdict(daemon, rig.fickle, "/selected", json!(false))?;
+        wait_verdict(daemon, rig.failing, "/selected", json!(false))?;
     }
-    rig.octavia.wait(&[("fickle", "DRAINING")])?;
-    daemons[2].cli(&["undrain", &fickle])?;
-    wait_verdict(&daemons[0], rig.fickle, "/selected", json!(true))
+    rig.octavia.wait(&[("failing", "DRAINING")])?;
+    daemons[2].cli(&["undrain", &failing])?;
+    wait_verdict(&daemons[0], rig.failing, "/selected", json!(true))
 }
 
 #[test]
 fn an_observer_that_loses_the_fabric_abstains() -> Result<()> {
     let rig = Rig::new(Lab::frr()?.build()?)?;
     let daemons = rig.observers(&(rig.octavia.output_config() + &rig.pool()))?;
-    rig.wait_whole(&daemons)?;
+    rig.wait_all_votes_up(&daemons)?;
     // Two of the three would be a majority for `down`.
     for host in [2, 3].map(|number| rig.lab.host(number)) {
         host.netns().nft(
@@ -107,7 +107,7 @@ fn an_observer_that_loses_the_fabric_abstains() -> Result<()> {
     for host in [2, 3] {
         rig.lab.host(host).netns().nft("delete table inet mute")?;
     }
-    rig.wait_whole(&daemons)?;
+    rig.wait_all_votes_up(&daemons)?;
     assert_eq!(rig.history("steady")?, ["ONLINE"]);
     Ok(())
 }

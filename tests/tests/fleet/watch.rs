@@ -9,8 +9,8 @@ use evpulse_lab::{Daemon, Lab, holds_for};
 use crate::relay::Relay;
 use crate::rig::{Rig, wait_fleet, wait_said};
 
-/// Longer than any watch is waited for.
-const DOUBTS: Duration = Duration::from_secs(15);
+/// This is longer than evpulse takes to report a stalled watch.
+const STALL_DETECTION_PERIOD: Duration = Duration::from_secs(15);
 
 /// Starts a host that reaches etcd only through the relay.
 fn follower(lab: &Lab, relay: &Relay, output: &str) -> Result<Daemon> {
@@ -26,20 +26,24 @@ fn a_watch_that_stalls_is_noticed_and_one_in_a_shared_etcd_is_not_blamed() -> Re
     let relay = Relay::start(rig.lab.spine(), rig.etcd.address(0))?;
     let mut daemons = rig.observers(&rig.pool())?;
     daemons.push(follower(&rig.lab, &relay, &rig.octavia.output_config())?);
-    rig.wait_whole(&daemons)?;
+    rig.wait_all_votes_up(&daemons)?;
 
     relay.stall_at("/evpulse/votes/");
-    rig.backend.stop(rig.fickle)?;
-    rig.octavia.wait(&[("fickle", "ERROR")])?;
-    let blames = |daemon: &Daemon| daemon.log().matches("its watch has stalled").count();
-    let only_that_one = || daemons.iter().map(blames).eq([0, 0, 0, 1]);
+    rig.backend.stop(rig.failing)?;
+    rig.octavia.wait(&[("failing", "ERROR")])?;
+    let stalls_logged = |daemon: &Daemon| daemon.log().matches("its watch has stalled").count();
+    let only_that_one = || daemons.iter().map(stalls_logged).eq([0, 0, 0, 1]);
     assert!(only_that_one());
 
     // This comes last, since the relay might stall a second watch in place of the first.
-    holds_for("others' writes to raise no doubt", DOUBTS, || {
-        rig.etcd.put("/other/key", "value")?;
-        Ok(only_that_one())
-    })?;
+    holds_for(
+        "writes outside the prefix cause no report of a stall",
+        STALL_DETECTION_PERIOD,
+        || {
+            rig.etcd.put("/other/key", "value")?;
+            Ok(only_that_one())
+        },
+    )?;
     assert_eq!(rig.history("steady")?, ["ONLINE"]);
     Ok(())
 }

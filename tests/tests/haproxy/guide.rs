@@ -35,7 +35,7 @@ fn the_haproxy_guide_works_and_haproxy_notices_a_dead_evpulse() -> Result<()> {
     guide.run(netns, &daemon)?;
     rig.serves(&["b12"])?;
 
-    // With evpulse frozen, only the guide's commands can keep the windows shut.
+    // With evpulse frozen, only the guide's commands can keep failed servers out.
     freeze(&daemon)?;
     guide.run(netns, &daemon)?;
     guide.run(netns, &daemon)?;
@@ -45,7 +45,7 @@ fn the_haproxy_guide_works_and_haproxy_notices_a_dead_evpulse() -> Result<()> {
     daemon.resume()?;
     rig.wait_serves(&["b11", "b12"])?;
 
-    // Frozen or killed, it leaves servers up, and HAProxy shuts the door by itself.
+    // Frozen or killed, it leaves servers up, and HAProxy refuses connections by itself.
     let abandoned = [("evpulse/daemon", DOWN), ("web/b11", UP), ("web/b12", UP)];
     freeze(&daemon)?;
     rig.haproxy.wait(&abandoned)?;

@@ -7,7 +7,7 @@ use std::net::SocketAddr;
 
 use anyhow::{Result, bail, ensure};
 use evpulse_lab::haproxy::Haproxy;
-use evpulse_lab::{Backend, Client, Daemon, Family, Lab, PATIENCE, VNI, wait_for};
+use evpulse_lab::{Backend, Client, Daemon, Family, Lab, VNI, WAIT_TIMEOUT, wait_for};
 
 /// How `show stat` calls a server that is up without a check of its own.
 const UP: &str = "no check";
@@ -65,13 +65,13 @@ impl Rig {
     }
 
     fn wait_serves(&self, names: &[&str]) -> Result<()> {
-        wait_for("requests to follow", PATIENCE, || self.serves(names))
+        wait_for("requests to follow", WAIT_TIMEOUT, || self.serves(names))
     }
 }
 
 /// Waits until this part of the status contains `text`, or no longer does.
 fn wait_says(daemon: &Daemon, part: &str, text: &str, present: bool) -> Result<()> {
-    wait_for(&format!("{text:?} to be {present}"), PATIENCE, || {
+    wait_for(&format!("{text:?} to be {present}"), WAIT_TIMEOUT, || {
         let said = daemon.status_json()?[part].to_string();
         ensure!(said.contains(text) == present, "{part} is {said}");
         Ok(())

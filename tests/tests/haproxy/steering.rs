@@ -9,8 +9,8 @@ use evpulse_lab::{Daemon, Family, VNI, holds_for, pool_config, tenant_config};
 use crate::{DOWN, Rig, UP, wait_says};
 
 const CHECK: &str = "check = { port = 81, interval = '200ms', fall = 5, max_age = '1m' }\n";
-/// Longer than evpulse takes between two looks at HAProxy.
-const TWO_LOOKS: Duration = Duration::from_secs(2);
+/// evpulse reads HAProxy's state at least once in this time.
+const TWO_POLL_INTERVALS: Duration = Duration::from_secs(2);
 
 impl Rig {
     /// Starts HAProxy with the backend `web`, and then `more`.
@@ -111,7 +111,7 @@ fn requests_follow_health_through_haproxys_reloads_and_its_operators_work() -> R
     daemon.wait_all_up()?;
     let operators = [("web/b11", "MAINT"), ("web/b12", UP), ("web/b13", "DRAIN")];
     rig.haproxy.wait(&operators)?;
-    holds_for("the operator is obeyed", TWO_LOOKS, || {
+    holds_for("the operator is obeyed", TWO_POLL_INTERVALS, || {
         rig.haproxy.expect(&operators)?;
         rig.serves(&["b12"]).map(|()| true)
     })?;

@@ -16,14 +16,14 @@ const ADVERTISEMENT: u8 = 136;
 
 /// Frames that differ with `turn`, so that keeping anything of each would cost memory.
 pub struct Noise {
-    /// They call for no answer.
+    /// The source must not answer these.
     pub junk: Vec<Vec<u8>>,
-    /// Each calls for one.
-    pub questions: Vec<Vec<u8>>,
+    /// The source answers each of these.
+    pub requests: Vec<Vec<u8>>,
     /// Duplicate Address Detection, which calls for an answer to every host.
-    pub challenge: Vec<u8>,
-    /// A question in the name of a MAC that nobody has, whose answer the bridge would flood.
-    pub decoy: Vec<u8>,
+    pub dad_probe: Vec<u8>,
+    /// An ARP request in the name of a MAC that nobody has, whose answer the bridge would flood.
+    pub spoofed_request: Vec<u8>,
 }
 
 impl Noise {
@@ -41,7 +41,7 @@ impl Noise {
             reply(port)?.syn().write(&mut frames[0], &[])?;
             reply(port)?.rst().write(&mut frames[1], &[])?;
             reply(to_port)?.syn().write(&mut frames[2], &[])?;
-            // A tunnel of the station's own, with a question for the other tenant's source.
+            // A tunnel of the station's own, with an ARP request for the other tenant's source.
             let [_, x, y, z] = VNI.to_be_bytes();
             let tunnelled = [&[8, 0, 0, 0, x, y, z, 0][..], &arp_from([198, 18, 0, 99])].concat();
             (ip()?.udp(VXLAN_PORT, VXLAN_PORT)).write(&mut frames[3], &tunnelled)?;
@@ -53,13 +53,13 @@ impl Noise {
             junk.extend(frames.into_iter().chain([damaged, cut]));
         }
         let stranger = Ipv6Addr::from_bits(0xfe80 << 112 | u128::from(random) << 8 | 1);
-        let mut decoy = arp_from([10, b, c, d]);
-        decoy[22..28].copy_from_slice(&NOBODY.0);
+        let mut spoofed_request = arp_from([10, b, c, d]);
+        spoofed_request[22..28].copy_from_slice(&NOBODY.0);
         Ok(Self {
             junk,
-            decoy,
-            questions: vec![arp_from([10, b, c, d]), solicitation(mac, stranger)?],
-            challenge: solicitation(mac, Ipv6Addr::UNSPECIFIED)?,
+            spoofed_request,
+            requests: vec![arp_from([10, b, c, d]), solicitation(mac, stranger)?],
+            dad_probe: solicitation(mac, Ipv6Addr::UNSPECIFIED)?,
         })
     }
 }

@@ -11,37 +11,37 @@ use anyhow::{Context, Result, ensure};
 use etherparse::{SlicedPacket, TransportSlice};
 use evpulse_lab::plan::HOSTS;
 use evpulse_lab::{
-    Backend, Daemon, Lab, Mac, PATIENCE, SOURCE_IPS, SOURCE_MAC, VNI, Wire, pool_config,
+    Backend, Daemon, Lab, Mac, SOURCE_IPS, SOURCE_MAC, VNI, WAIT_TIMEOUT, Wire, pool_config,
     tenant_config,
 };
-use evpulse_tests::{DaemonExt, Flags, QUICK, Segment, addresses, config_with, tap_uplink};
+use evpulse_tests::{DaemonExt, Flags, QUICK, TcpSegment, addresses, config_with, tap_uplink};
 
 use crate::frames::{NOBODY, Noise, is_answer};
 
 const NOISY_VNI: u32 = 10200;
 /// The start of the noisy stations' MACs.
-const MARK: [u8; 5] = [2, 0x6e, 0x6f, 0x69, 0x73];
+const NOISY_MAC_PREFIX: [u8; 5] = [2, 0x6e, 0x6f, 0x69, 0x73];
 const OPEN: u16 = 80;
 const CLOSED: u16 = 81;
 /// Open until the flood is under way.
-const DOOMED: u16 = 82;
+const FAILING: u16 = 82;
 
 /// A wave has 32 frames for each of its turns, and no pause.
 const TURNS: u32 = 200;
-const WARMING_WAVES: u32 = 6;
-const FEWEST_WAVES: u32 = 30;
-const MOST_WAVES: u32 = 1000;
-/// Four bytes for each frame after the warming would be more.
-const MEMORY_NOISE_KIB: u64 = 512;
+const WARM_UP_WAVES: u32 = 6;
+const MIN_WAVES: u32 = 30;
+const MAX_WAVES: u32 = 1000;
+/// A leak of four bytes for each frame after the warm-up would exceed this.
+const MAX_MEMORY_GROWTH_KIB: u64 = 512;
 /// Answers that go to every host: the burst, and the rate a second.
 const BROADCASTS: (u64, u64) = (10, 5);
 
 /// What the noisy tenant has sent, and what its source has.
 #[derive(Debug, Default)]
-struct Tally {
+struct FrameCounts {
     junk: u64,
-    questions: u64,
-    challenges: u64,
+    requests: u64,
+    dad_probes: u64,
     probes: u64,
     resets: u64,
     answers: u64,
@@ -54,7 +54,7 @@ struct Flood<'a> {
     noisy_port: Wire,
     uplink: Wire,
     waves: u32,
-    tally: Tally,
+    counts: FrameCounts,
 }
 
 impl Flood<'_> {
@@ -66,9 +66,9 @@ impl Flood<'_> {
             // A full queue refuses a frame.
             let send = |frame: &Vec<u8>| u64::from(wire.send(frame).is_ok());
             for noise in noise.collect::<Result<Vec<_>>>()? {
-                self.tally.junk += noise.junk.iter().map(send).sum::<u64>();
-                self.tally.questions += noise.questions.iter().map(send).sum::<u64>();
-                self.tally.challenges += send(&noise.challenge) + send(&noise.decoy);
+                self.counts.junk += noise.junk.iter().map(send).sum::<u64>();
+                self.counts.requests += noise.requests.iter().map(send).sum::<u64>();
+                self.counts.dad_probes += send(&noise.dad_probe) + send(&noise.spoofed_request);
             }
         }
         self.listen()
@@ -78,24 +78,26 @@ impl Flood<'_> {
     fn listen(&mut self) -> Result<()> {
         let mut quiet = self.quiet_port.frames()?;
         for frame in self.noisy_port.frames()?.iter().filter(|it| is_ours(it)) {
-            match Segment::parse(frame).map(|segment| segment.flags) {
-                Some(Flags::SYN) => self.tally.probes += 1,
-                Some(_) => self.tally.resets += 1,
-                None if is_broadcast_answer(frame) => self.tally.broadcasts += 1,
-                None => self.tally.answers += u64::from(is_answer(frame)),
+            match TcpSegment::parse(frame).map(|segment| segment.flags) {
+                Some(Flags::SYN) => self.counts.probes += 1,
+                Some(_) => self.counts.resets += 1,
+                None if is_broadcast_answer(frame) => self.counts.broadcasts += 1,
+                None => self.counts.answers += u64::from(is_answer(frame)),
             }
         }
         for frame in self.uplink.frames()? {
             match untunnel(&frame) {
                 Some((NOISY_VNI, inner)) => {
-                    self.tally.broadcasts += u64::from(is_broadcast_answer(inner));
+                    self.counts.broadcasts += u64::from(is_broadcast_answer(inner));
                 }
                 Some((_, inner)) => quiet.push(inner.to_vec()),
                 None => {}
             }
         }
         for frame in quiet {
-            let marked = frame.windows(MARK.len()).any(|bytes| bytes == MARK);
+            let marked = frame
+                .windows(NOISY_MAC_PREFIX.len())
+                .any(|bytes| bytes == NOISY_MAC_PREFIX);
             ensure!(
                 !marked && !is_broadcast_answer(&frame),
                 "this reached the quiet tenant: {frame:02x?}"
@@ -131,26 +133,26 @@ fn memory_kib(daemon: &Daemon) -> Result<u64> {
 fn a_flood_changes_no_other_tenant_costs_no_memory_and_is_not_amplified() -> Result<()> {
     let lab = Lab::new()?;
     lab.add_tenant(NOISY_VNI)?;
-    let quiet = |host, id| lab.backend(host, id).ports(&[OPEN, DOOMED]).start();
+    let quiet = |host, id| lab.backend(host, id).ports(&[OPEN, FAILING]).start();
     let noisy = |host, id| {
-        let [a, b, c, d, e] = MARK;
+        let [a, b, c, d, e] = NOISY_MAC_PREFIX;
         let mac = Mac([a, b, c, d, e, id]);
         lab.backend(host, id).tenant(NOISY_VNI).mac(mac).start()
     };
     let quiet = [&quiet(1, 11)?, &quiet(2, 12)?];
     let noisy = [&noisy(1, 11)?, &noisy(2, 12)?];
-    // Their kernels must ask nothing beside the questions that are counted.
+    // Their kernels must send no ARP or ND requests beside those that are counted.
     for (station, ip) in noisy.iter().flat_map(|it| SOURCE_IPS.map(|ip| (it, ip))) {
         let row = format!("{ip} lladdr {SOURCE_MAC} dev {}", station.interface());
         station.netns().ip(&format!("neighbour replace {row}"))?;
     }
-    // Otherwise hv2 would answer the questions in evpulse's place.
+    // Otherwise hv2 would answer the requests in evpulse's place.
     let (near, far) = (lab.host(1), lab.host(2));
     let unsuppress = format!("link set dev {} neigh_suppress off", far.vxlan(NOISY_VNI));
     far.netns().bridge(&unsuppress)?;
 
-    let [open, closed, doomed] = [OPEN, CLOSED, DOOMED].map(|port| addresses(&quiet, port));
-    let config = config_with("", &[&open[..], &closed, &doomed].concat(), QUICK)
+    let [open, closed, failing] = [OPEN, CLOSED, FAILING].map(|port| addresses(&quiet, port));
+    let config = config_with("", &[&open[..], &closed, &failing].concat(), QUICK)
         + &tenant_config("red", NOISY_VNI)
         + &pool_config("noisy", "red", &closed)
         + &format!("check = {QUICK}");
@@ -170,23 +172,23 @@ fn a_flood_changes_no_other_tenant_costs_no_memory_and_is_not_amplified() -> Res
         noisy_port: near.netns().wire(&format!("evp{NOISY_VNI}"))?,
         uplink: tap_uplink(&lab, 1)?,
         waves: 0,
-        tally: Tally::default(),
+        counts: FrameCounts::default(),
     };
     let started = Instant::now();
-    (0..WARMING_WAVES).try_for_each(|_| flood.wave())?;
+    (0..WARM_UP_WAVES).try_for_each(|_| flood.wave())?;
     let (warm, logged) = (memory_kib(&daemon)?, daemon.log().lines().count());
 
     // One tenant's lost frames must not excuse another's silence.
-    quiet.iter().try_for_each(|it| it.filter(DOOMED))?;
+    quiet.iter().try_for_each(|it| it.filter(FAILING))?;
     let is_out = |address: &SocketAddr| {
         daemon
             .backend(*address)
             .is_ok_and(|it| it.reason == "timeout")
     };
-    while flood.waves < FEWEST_WAVES || !doomed.iter().all(is_out) {
+    while flood.waves < MIN_WAVES || !failing.iter().all(is_out) {
         ensure!(
-            flood.waves < FEWEST_WAVES
-                || (flood.waves < MOST_WAVES && started.elapsed() < 3 * PATIENCE),
+            flood.waves < MIN_WAVES
+                || (flood.waves < MAX_WAVES && started.elapsed() < 3 * WAIT_TIMEOUT),
             "silent backends outlasted the flood: {:#}",
             daemon.status_json()?
         );
@@ -194,17 +196,17 @@ fn a_flood_changes_no_other_tenant_costs_no_memory_and_is_not_amplified() -> Res
     }
     let grown = memory_kib(&daemon)?.saturating_sub(warm);
     flood.listen()?;
-    let (tally, seconds) = (&flood.tally, started.elapsed().as_secs() + 1);
-    println!("{tally:?} in {seconds} s; memory grew by {grown} KiB");
+    let (counts, seconds) = (&flood.counts, started.elapsed().as_secs() + 1);
+    println!("{counts:?} in {seconds} s; memory grew by {grown} KiB");
 
     let after = daemon.status()?;
     for (then, now) in before.backends().zip(after.backends()) {
-        let changes = u64::from(now.address.port() == DOOMED);
+        let changes = u64::from(now.address.port() == FAILING);
         let same = now.transitions == then.transitions + changes && now.checks > then.checks;
         ensure!(same, "{then:?} became {now:?}");
     }
     daemon.ensure_always_up(&open)?;
-    assert!(grown <= MEMORY_NOISE_KIB);
+    assert!(grown <= MAX_MEMORY_GROWTH_KIB);
     let lines = daemon.log().lines().count() - logged;
     assert!(lines < 50, "it logged {lines} lines");
 
@@ -219,11 +221,11 @@ fn a_flood_changes_no_other_tenant_costs_no_memory_and_is_not_amplified() -> Res
         ensure!(count > 100, "{count} were rejected as {reason}");
     }
     // Each monitor may have had a probe in flight when the capture began.
-    assert!(tally.resets <= tally.probes + closed.len() as u64);
-    assert!((1..=tally.questions).contains(&tally.answers));
+    assert!(counts.resets <= counts.probes + closed.len() as u64);
+    assert!((1..=counts.requests).contains(&counts.answers));
     // The kernel may flood the port's copy to each host too.
     let copies = 2 * u64::from(HOSTS) - 1;
     let most = (BROADCASTS.0 + BROADCASTS.1 * seconds) * copies;
-    assert!((1..=most).contains(&tally.broadcasts) && tally.challenges > most);
+    assert!((1..=most).contains(&counts.broadcasts) && counts.dad_probes > most);
     Ok(())
 }

@@ -6,8 +6,8 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use evpulse_lab::octavia::Octavia;
 use evpulse_lab::{
-    Client, Daemon, Family, Lab, PATIENCE, SOURCE_IPS, SOURCE_MAC, VNI, holds_for, plan, wait_for,
-    wait_until,
+    Client, Daemon, Family, Lab, SOURCE_IPS, SOURCE_MAC, VNI, WAIT_TIMEOUT, holds_for, plan,
+    wait_for, wait_until,
 };
 use serde_json::{Value, json};
 
@@ -31,7 +31,7 @@ fn metric(daemon: &Daemon, name: &str) -> Result<f64> {
 }
 
 fn wait_serves(client: &Client, frontends: &[SocketAddr], backends: &[&str]) -> Result<()> {
-    wait_for("the frontends to follow", PATIENCE, || {
+    wait_for("the frontends to follow", WAIT_TIMEOUT, || {
         frontends.iter().try_for_each(|&frontend| {
             let answers = client.requests(frontend, 40)?;
             ensure!(answers.keys().eq(backends), "{frontend} gave {answers:?}");
@@ -124,14 +124,14 @@ fn octavia_follows_a_load_balancer_through_its_life() -> Result<()> {
     api(&daemon, "DELETE", "/v1/pools/late", None)?;
     octavia.wait(&LATE.statuses([NO_MONITOR; 2], ONLINE))?;
     assert_eq!(octavia.statuses()?.len(), 5);
-    wait_until("the sources to be withdrawn", PATIENCE, || {
+    wait_until("the sources to be withdrawn", WAIT_TIMEOUT, || {
         let tenants = daemon.status()?.tenants;
         Ok(!advertised()? && tenants.iter().all(|tenant| tenant.source == "idle"))
     })?;
     for name in ["blue", "green"] {
         api(&daemon, "DELETE", &format!("/v1/tenants/{name}"), None)?;
     }
-    wait_for("the host to hold nothing of them", PATIENCE, || {
+    wait_for("the host to hold nothing of them", WAIT_TIMEOUT, || {
         let left =
             (host.netns()).run("ip -oneline link; bridge fdb; ip neighbour; nft list ruleset")?;
         let traces = [" evp1", &SOURCE_MAC.to_string(), "203.0.113."];

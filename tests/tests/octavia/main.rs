@@ -6,7 +6,7 @@ mod outages;
 
 use anyhow::{Result, ensure};
 use evpulse_lab::octavia::Octavia;
-use evpulse_lab::{Daemon, PATIENCE, wait_for};
+use evpulse_lab::{Daemon, WAIT_TIMEOUT, wait_for};
 use serde_json::{Value, json};
 
 const ONLINE: &str = "ONLINE";
@@ -85,7 +85,7 @@ fn put(daemon: &Daemon, kind: &str, object: &Value) -> Result<()> {
 
 /// Waits until this part of the status contains `text`, or no longer does.
 fn wait_says(daemon: &Daemon, part: &str, text: &str, present: bool) -> Result<()> {
-    wait_for(&format!("{text:?} to be {present}"), PATIENCE, || {
+    wait_for(&format!("{text:?} to be {present}"), WAIT_TIMEOUT, || {
         let said = daemon.status_json()?[part].to_string();
         ensure!(said.contains(text) == present, "{part} is {said}");
         Ok(())

@@ -4,7 +4,7 @@ use std::io::{BufRead, BufReader, ErrorKind, Read, Write};
 use std::os::unix::net::UnixStream;
 
 use anyhow::{Context, Result, ensure};
-use evpulse_lab::{Daemon, PATIENCE};
+use evpulse_lab::{Daemon, WAIT_TIMEOUT};
 use serde_json::Value;
 
 use crate::openapi;
@@ -38,7 +38,7 @@ pub fn send<S: Read + Write>(mut stream: S, request: &str, body: &str) -> Result
 
 pub fn open(daemon: &Daemon, request: &str, body: &str) -> Result<Answer> {
     let stream = UnixStream::connect(daemon.run_dir().join("api.sock"))?;
-    stream.set_read_timeout(Some(PATIENCE))?;
+    stream.set_read_timeout(Some(WAIT_TIMEOUT))?;
     send(stream, request, body)
 }
 

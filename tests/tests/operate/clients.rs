@@ -1,7 +1,7 @@
 //! Clients that are too many, or that leave.
 
 use anyhow::Result;
-use evpulse_lab::{Lab, PATIENCE, config, wait_for, wait_until};
+use evpulse_lab::{Lab, WAIT_TIMEOUT, config, wait_for, wait_until};
 use evpulse_tests::FrozenThread;
 
 use crate::api::{self, call, get, refused};
@@ -18,7 +18,7 @@ fn readers_of_events_are_limited_and_large_answers_give_way() -> Result<()> {
     assert!(readers.iter().all(|reader| reader.code == 200));
     refused(daemon, "GET /v1/events", "", 429, "8 clients")?;
     readers.pop();
-    wait_for("a free place", PATIENCE, || get(daemon, "/v1/events"))?;
+    wait_for("a free place", WAIT_TIMEOUT, || get(daemon, "/v1/events"))?;
 
     let threads = std::fs::read_dir(format!("/proc/{}/task", daemon.pid()?))?.flatten();
     let mut stats = threads.flat_map(|it| std::fs::read_to_string(it.path().join("stat")));
@@ -39,7 +39,7 @@ fn a_queued_write_is_skipped_once_its_client_has_gone() -> Result<()> {
     drop(leaver);
     get(daemon, "/v1/status")?;
     drop(editor);
-    wait_until("the skip", PATIENCE, || {
+    wait_until("the skip", WAIT_TIMEOUT, || {
         Ok(daemon.log().contains("skipped"))
     })?;
     let undone = call(daemon, "POST /v1/undrain?backend=198.18.0.11", "", 200)?;

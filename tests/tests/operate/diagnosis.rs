@@ -6,18 +6,18 @@ use std::process::Stdio;
 
 use anyhow::{Result, ensure};
 use evpulse_lab::{
-    Daemon, Family, Lab, PATIENCE, Routing, SOURCE_MAC, Signal, VNI, config, pool_config,
+    Daemon, Family, Lab, Routing, SOURCE_MAC, Signal, VNI, WAIT_TIMEOUT, config, pool_config,
     tenant_config, wait_for, wait_until,
 };
 use serde_json::Value;
 
 use crate::api::{self, get, refused};
 use crate::metrics::{scrape, value};
-use crate::{BRISK, UNCHECKED, address, expect};
+use crate::{QUICK_CHECK, UNCHECKED, address, expect};
 
 /// Waits until `link` is the first that is broken, and says `cause`.
 fn wait_broken(daemon: &Daemon, backend: SocketAddr, link: &str, cause: &str) -> Result<()> {
-    wait_for(&format!("{link} to break by {cause}"), PATIENCE, || {
+    wait_for(&format!("{link} to break by {cause}"), WAIT_TIMEOUT, || {
         let it = &get(daemon, &format!("/v1/explain?backend={backend}"))?["backends"][0];
         let mut chain = it["chain"].as_array().unwrap().iter();
         let named = chain.find(|it| it["name"] == link).unwrap();
@@ -39,7 +39,7 @@ fn explain_names_the_first_broken_link() -> Result<()> {
     )?;
     let ports = [80, 81, 82, 83, 84].map(|port| address(11, port));
     let others = [12, 13, 99].map(|id| address(id, 80));
-    let text = config("web", &[&ports[..], &others].concat()) + BRISK;
+    let text = config("web", &[&ports[..], &others].concat()) + QUICK_CHECK;
     let text = text + &tenant_config("red", 7) + &pool_config("far", "red", &[address(1, 1)]);
     let daemon = &lab.host(1).start_daemon(&text)?;
     for backend in [ports[0], ports[4], others[0], others[1]] {
@@ -89,7 +89,7 @@ fn an_output_that_cannot_be_written_breaks_the_chain_and_lags() -> Result<()> {
         .spawn()?;
     let mut input = owner.stdin.take().unwrap();
     writeln!(input, "add table inet evpulse {{ flags owner; }}")?;
-    wait_for("the table", PATIENCE, || {
+    wait_for("the table", WAIT_TIMEOUT, || {
         netns.run("nft list table inet evpulse")
     })?;
     let text = config("web", &[web]) + UNCHECKED + "[output.nftables]\n";
@@ -102,10 +102,12 @@ fn an_output_that_cannot_be_written_breaks_the_chain_and_lags() -> Result<()> {
         )
     };
     assert_eq!(reading("output_up")?, 0.0);
-    wait_until("lag", PATIENCE, || Ok(reading("output_lag_seconds")? > 1.5))?;
+    wait_until("lag", WAIT_TIMEOUT, || {
+        Ok(reading("output_lag_seconds")? > 1.5)
+    })?;
     drop(input);
     owner.wait()?;
-    wait_until("the output to catch up", PATIENCE, || {
+    wait_until("the output to catch up", WAIT_TIMEOUT, || {
         let explained = daemon.cli(&["explain", "198.18.0.11"])?;
         Ok(reading("output_up")? == 1.0 && explained.contains("No link is broken"))
     })
@@ -183,7 +185,9 @@ fn probe_with_a_source_needs_no_daemon_and_leaves_nothing() -> Result<()> {
 
     for (label, signal) in [("interrupted", Signal::INT), ("killed", Signal::KILL)] {
         let mut endless = netns.spawn(label, &mut daemon.command(&from("198.18.0.250", "9999")))?;
-        wait_until("a result", PATIENCE, || Ok(endless.log().contains(": ok")))?;
+        wait_until("a result", WAIT_TIMEOUT, || {
+            Ok(endless.log().contains(": ok"))
+        })?;
         assert!(!is_clean()? && !tables()?.contains("xdp"));
         endless.end(signal)?;
         if signal == Signal::KILL {

@@ -1,11 +1,11 @@
 //! The event stream, and the log beside it.
 
 use anyhow::{Result, ensure};
-use evpulse_lab::{Family, Lab, PATIENCE, config, pool_config, wait_until};
+use evpulse_lab::{Family, Lab, WAIT_TIMEOUT, config, pool_config, wait_until};
 use serde_json::Value;
 
 use crate::api::{self, Answer, call};
-use crate::{BRISK, UNCHECKED, address};
+use crate::{QUICK_CHECK, UNCHECKED, address};
 
 /// A reader that checks the numbering of all it reads.
 struct Follower(Answer, u64);
@@ -20,7 +20,10 @@ impl Follower {
             if event["type"] == kind && wanted(&event) {
                 return Ok(event);
             }
-            ensure!(started.elapsed() < PATIENCE, "no such {kind} event came");
+            ensure!(
+                started.elapsed() < WAIT_TIMEOUT,
+                "no such {kind} event came"
+            );
         }
     }
 }
@@ -35,14 +38,14 @@ fn a_snapshot_is_followed_by_numbered_changes_and_heartbeats() -> Result<()> {
     let mut events = Follower(events, 0);
     let netns = lab.host(1).netns();
     let mut command = netns.spawn("events", &mut daemon.command(&["events"]))?;
-    wait_until("a snapshot", PATIENCE, || {
+    wait_until("a snapshot", WAIT_TIMEOUT, || {
         Ok(command.log().contains("snapshot: 0 pools"))
     })?;
 
     call(
         &daemon,
         "POST /v1/apply",
-        &(config("web", &[web]) + BRISK),
+        &(config("web", &[web]) + QUICK_CHECK),
         200,
     )?;
     events.until("config", |it| it["generation"] == 2)?;
@@ -118,7 +121,7 @@ fn the_log_stays_short_when_ten_thousand_backends_fail_at_once() -> Result<()> {
         .host(1)
         .start_daemon(&(config("web", &closed) + check))?;
     // Every failure is accounted for, by a line of its own or in a total.
-    wait_until("the log to count all failures", PATIENCE, || {
+    wait_until("the log to count all failures", WAIT_TIMEOUT, || {
         let log = daemon.log();
         let totals = log.split(" total=").skip(1);
         let totals = totals.filter_map(|rest| rest.split(' ').next()?.parse::<usize>().ok());

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 use evpulse_lab::etcd::{Etcd, observer_config};
-use evpulse_lab::{Lab, PATIENCE, pool_config, wait_for};
+use evpulse_lab::{Lab, WAIT_TIMEOUT, pool_config, wait_for};
 
 use crate::{address, api};
 
@@ -15,9 +15,11 @@ fn the_api_shows_and_changes_a_fleet() -> Result<()> {
     let daemon = &lab.host(1).start_daemon(&config)?;
     let pool = |name: &str| pool_config(name, "blue", &[address(12, 80)]);
     let apply = |body: &str, code| api::call(daemon, "POST /v1/fleet/apply", body, code);
-    let applied = wait_for("the host to join", PATIENCE, || apply(&pool("a/b"), 200))?;
+    let applied = wait_for("the host to join", WAIT_TIMEOUT, || {
+        apply(&pool("a/b"), 200)
+    })?;
 
-    wait_for("a verdict", PATIENCE, || {
+    wait_for("a verdict", WAIT_TIMEOUT, || {
         let status = api::call(daemon, "GET /v1/status", "", 200)?;
         let verdict = &status["pools"][0]["backends"][0]["fleet"];
         ensure!(verdict["reason"] == "ok", "{status:#}");

@@ -20,7 +20,7 @@ use anyhow::Result;
 use evpulse_lab::{Daemon, Family, plan};
 
 /// Makes a pool's verdicts quick.
-const BRISK: &str = "check = { interval = \"200ms\", rise = 1 }\n";
+const QUICK_CHECK: &str = "check = { interval = \"200ms\", rise = 1 }\n";
 /// For a pool whose backends need not exist.
 const UNCHECKED: &str = "check = { type = \"none\" }\n";
 

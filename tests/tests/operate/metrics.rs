@@ -7,10 +7,10 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use evpulse_lab::etcd::Etcd;
-use evpulse_lab::{Daemon, Lab, PATIENCE, config, wait_until};
+use evpulse_lab::{Daemon, Lab, WAIT_TIMEOUT, config, wait_until};
 use serde_json::{Value, json};
 
-use crate::{BRISK, address, api, repository};
+use crate::{QUICK_CHECK, address, api, repository};
 
 fn promtool(command: impl FnOnce(&mut Command) -> &mut Command) -> Result<()> {
     let output = command(&mut Command::new("promtool")).output();
@@ -72,11 +72,11 @@ fn a_scrape_is_true_well_formed_and_has_what_rules_dashboard_and_docs_name() -> 
     let lab = Lab::new()?;
     let (_backend, dir) = (lab.add_backend(2, 11)?, lab.dir());
     let (open, closed) = (address(11, 80), address(11, 81));
-    let text = config(r#"w\"} 1 \\é"#, &[open, closed]) + BRISK + "[output.nftables]\n";
+    let text = config(r#"w\"} 1 \\é"#, &[open, closed]) + QUICK_CHECK + "[output.nftables]\n";
     let daemon = &lab.host(1).start_daemon(&text)?;
     daemon.wait_backend(closed, "down", "refused")?;
     let mut host = String::new();
-    wait_until("the metrics to show the backends", PATIENCE, || {
+    wait_until("the metrics to show the backends", WAIT_TIMEOUT, || {
         host = scrape(daemon, "")?;
         Ok(value(&host, "round_trip_seconds_count")? > 2.0
             && value(&host, "output_lag_seconds{output=\"nftables\"}")? > 0.0
@@ -113,7 +113,7 @@ fn a_scrape_is_true_well_formed_and_has_what_rules_dashboard_and_docs_name() -> 
     let shared = format!("[output.octavia]\nsocket = {:?}\n", dir.join("absent"));
     let writer = lab.host(3).start_daemon(&(etcd.config() + &shared))?;
     let mut in_fleet = String::new();
-    wait_until("the host to be its fleet's writer", PATIENCE, || {
+    wait_until("the host to be its fleet's writer", WAIT_TIMEOUT, || {
         in_fleet = scrape(&writer, "")?;
         Ok(in_fleet.contains("evpulse_fleet_writer{output=\"octavia\"} 1"))
     })?;

@@ -5,7 +5,7 @@ use std::os::unix::net::UnixDatagram;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use evpulse_lab::{Daemon, Lab, PATIENCE, SOURCE_MAC, Signal, config, wait_for, wait_until};
+use evpulse_lab::{Daemon, Lab, SOURCE_MAC, Signal, WAIT_TIMEOUT, config, wait_for, wait_until};
 use evpulse_tests::FrozenThread;
 
 use crate::api::{self, call, get};
@@ -20,39 +20,39 @@ fn the_watchdog_and_healthz_follow_the_probe_loop_alone() -> Result<()> {
     daemon.set_env("NOTIFY_SOCKET", &netns.path("notify").to_string_lossy());
     daemon.set_env("WATCHDOG_USEC", "2000000");
     daemon.spawn(&[])?;
-    let receive = |patience: Duration| {
+    let receive = |timeout: Duration| {
         let mut message = [0; 256];
-        manager.set_read_timeout(Some(patience))?;
+        manager.set_read_timeout(Some(timeout))?;
         let length = manager.recv(&mut message)?;
         anyhow::Ok(String::from_utf8_lossy(&message[..length]).into_owned())
     };
     let next_state = || {
-        wait_for("a change of state", PATIENCE, || {
-            let message = receive(PATIENCE)?;
+        wait_for("a change of state", WAIT_TIMEOUT, || {
+            let message = receive(WAIT_TIMEOUT)?;
             ensure!(message != "WATCHDOG=1");
             Ok(message)
         })
     };
-    assert_eq!(receive(PATIENCE)?, "READY=1");
-    // With nothing to check, it is fed all the same.
+    assert_eq!(receive(WAIT_TIMEOUT)?, "READY=1");
+    // With nothing to check, the watchdog is still notified.
     for _ in 0..2 {
-        assert_eq!(receive(PATIENCE)?, "WATCHDOG=1");
+        assert_eq!(receive(WAIT_TIMEOUT)?, "WATCHDOG=1");
     }
-    wait_for("health", PATIENCE, || get(daemon, "/healthz"))?;
+    wait_for("health", WAIT_TIMEOUT, || get(daemon, "/healthz"))?;
 
     let paused = FrozenThread::new(daemon, "probe")?;
-    wait_for("ill health", PATIENCE, || {
+    wait_for("ill health", WAIT_TIMEOUT, || {
         call(daemon, "GET /healthz", "", 503)
     })?;
     while receive(Duration::from_millis(1)).is_ok() {}
-    // Control still works, and that feeds nothing.
+    // A reload still works, and does not notify the watchdog.
     daemon.signal(Signal::HUP)?;
-    assert!(receive(PATIENCE)?.starts_with("RELOADING=1\nMONOTONIC_USEC="));
-    assert_eq!(receive(PATIENCE)?, "READY=1");
+    assert!(receive(WAIT_TIMEOUT)?.starts_with("RELOADING=1\nMONOTONIC_USEC="));
+    assert_eq!(receive(WAIT_TIMEOUT)?, "READY=1");
     assert!(receive(Duration::from_millis(1200)).is_err());
     drop(paused);
-    assert_eq!(receive(PATIENCE)?, "WATCHDOG=1");
-    wait_for("health", PATIENCE, || get(daemon, "/healthz"))?;
+    assert_eq!(receive(WAIT_TIMEOUT)?, "WATCHDOG=1");
+    wait_for("health", WAIT_TIMEOUT, || get(daemon, "/healthz"))?;
 
     daemon.write_config("nonsense")?;
     expect(daemon, &["reload"], 2, &[])?;
@@ -102,7 +102,9 @@ fn the_tcp_listener_is_read_only_and_follows_the_config() -> Result<()> {
     let mut events = ask("127.0.0.1:9750", "GET /v1/events")?;
     daemon.write_config(&pools)?;
     daemon.cli(&["reload"])?;
-    wait_until("the events to end", PATIENCE, || Ok(events.line().is_err()))?;
+    wait_until("the events to end", WAIT_TIMEOUT, || {
+        Ok(events.line().is_err())
+    })?;
     assert!(ask("127.0.0.1:9750", "GET /metrics").is_err());
     Ok(())
 }
@@ -124,7 +126,7 @@ fn cleanup_removes_what_a_daemon_left_but_not_while_it_runs() -> Result<()> {
         anyhow::Ok(found + usize::from(handover.exists()))
     };
     daemon.start(&[])?;
-    wait_until("all to be in place", PATIENCE, || Ok(traces()? == 5))?;
+    wait_until("all to be in place", WAIT_TIMEOUT, || Ok(traces()? == 5))?;
     expect(daemon, &["cleanup"], 1, &["is running"])?;
     let stranger = &Daemon::new(netns, "version = 1")?;
     let listed = format!("{} has evp10100", daemon.run_dir().display());
@@ -134,13 +136,13 @@ fn cleanup_removes_what_a_daemon_left_but_not_while_it_runs() -> Result<()> {
     assert_eq!(traces()?, 5);
     expect(daemon, &["cleanup", "--json"], 0, &["10100"])?;
     assert_eq!(traces()?, 0);
-    wait_until("the route to go", PATIENCE, || {
+    wait_until("the route to go", WAIT_TIMEOUT, || {
         Ok(!lab.host(2).has_route(SOURCE_MAC, None)?)
     })?;
     expect(daemon, &["cleanup"], 0, &["withdrew 0 sources"])?;
 
     daemon.start(&[])?;
-    wait_until("all to be back", PATIENCE, || Ok(traces()? == 5))?;
+    wait_until("all to be back", WAIT_TIMEOUT, || Ok(traces()? == 5))?;
     daemon.kill()?;
     std::fs::remove_dir_all(daemon.run_dir())?;
     expect(daemon, &["cleanup"], 0, &["withdrew 1 source"])?;

@@ -1,4 +1,4 @@
-//! Reaching the database: TLS, a cluster, and servers that will not do.
+//! Reaching the database: TLS, a cluster, and servers that evpulse cannot use.
 
 use std::time::Duration;
 

@@ -1,4 +1,4 @@
-//! A way to the database on which a transaction can be held up.
+//! A proxy for the database on which a transaction can be held up.
 
 use std::io::{self, Read, Write};
 use std::os::unix::net::{UnixListener, UnixStream};
@@ -7,7 +7,7 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread;
 
 use anyhow::{Context, Result};
-use evpulse_lab::PATIENCE;
+use evpulse_lab::WAIT_TIMEOUT;
 
 /// It serves one connection, and stops each transaction until that is let through.
 pub struct Delay {
@@ -43,7 +43,7 @@ impl Delay {
 
     /// Waits for the next transaction, and lets it through after `meanwhile`.
     pub fn hold<T>(&self, meanwhile: impl FnOnce() -> Result<T>) -> Result<T> {
-        (self.arrived.recv_timeout(PATIENCE)).context("no transaction came")?;
+        (self.arrived.recv_timeout(WAIT_TIMEOUT)).context("no transaction came")?;
         let result = meanwhile()?;
         self.go.send(())?;
         Ok(result)

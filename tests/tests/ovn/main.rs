@@ -10,7 +10,7 @@ use std::net::SocketAddr;
 
 use anyhow::{Context, Result, ensure};
 use evpulse_lab::ovn::Central;
-use evpulse_lab::{Daemon, PATIENCE, VNI, tenant_config, wait_for, wait_until};
+use evpulse_lab::{Daemon, VNI, WAIT_TIMEOUT, tenant_config, wait_for, wait_until};
 
 const ONLINE: &str = "online";
 const OFFLINE: &str = "offline";
@@ -64,18 +64,22 @@ fn output_error(daemon: &Daemon) -> Result<Option<String>> {
 }
 
 fn wait_error(daemon: &Daemon, cause: &str) -> Result<()> {
-    wait_for(&format!("the output to report {cause:?}"), PATIENCE, || {
-        let error = output_error(daemon)?;
-        ensure!(
-            error.as_ref().is_some_and(|it| it.contains(cause)),
-            "it reports {error:?}"
-        );
-        Ok(())
-    })
+    wait_for(
+        &format!("the output to report {cause:?}"),
+        WAIT_TIMEOUT,
+        || {
+            let error = output_error(daemon)?;
+            ensure!(
+                error.as_ref().is_some_and(|it| it.contains(cause)),
+                "it reports {error:?}"
+            );
+            Ok(())
+        },
+    )
 }
 
 fn wait_no_error(daemon: &Daemon) -> Result<()> {
-    wait_for("the output to work", PATIENCE, || {
+    wait_for("the output to work", WAIT_TIMEOUT, || {
         let error = output_error(daemon)?;
         ensure!(error.is_none(), "it reports {error:?}");
         Ok(())
@@ -84,7 +88,7 @@ fn wait_no_error(daemon: &Daemon) -> Result<()> {
 
 fn wait_more_checks(daemon: &Daemon, address: SocketAddr) -> Result<()> {
     let checks = daemon.wait_backend(address, "up", "ok")?.checks;
-    wait_until("two more checks", PATIENCE, || {
+    wait_until("two more checks", WAIT_TIMEOUT, || {
         Ok(daemon.backend(address)?.checks >= checks + 2)
     })
 }

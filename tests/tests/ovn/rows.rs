@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use evpulse_lab::ovn::Central;
-use evpulse_lab::{Daemon, Family, Lab, PATIENCE, holds_for, wait_for, wait_until};
+use evpulse_lab::{Daemon, Family, Lab, WAIT_TIMEOUT, holds_for, wait_for, wait_until};
 
 use crate::{
     OFFLINE, ONLINE, balancer, config, history, mapping, nbctl, section, transactions, wait_error,
@@ -17,7 +17,7 @@ const POOL: &str = "ovn-evpn-tcp-203.0.113.10:80";
 
 /// The API's answer, without its spaces.
 fn get(daemon: &Daemon, path: &str) -> Result<String> {
-    Ok(daemon.get(path, PATIENCE)?.replace(' ', ""))
+    Ok(daemon.get(path, WAIT_TIMEOUT)?.replace(' ', ""))
 }
 
 #[test]
@@ -70,7 +70,7 @@ fn statuses_follow_the_zones_rows_and_no_others() -> Result<()> {
         &ovn,
         &format!("set Load_Balancer_Health_Check {} {options}", check.trim()),
     )?;
-    wait_for("the pool to have the options", PATIENCE, || {
+    wait_for("the pool to have the options", WAIT_TIMEOUT, || {
         let pool = get(&daemon, &format!("/v1/pools/{POOL}"))?;
         let wanted = [
             r#""interval":"2s""#,
@@ -227,7 +227,7 @@ fn thousands_of_rows_are_written_in_a_few_transactions() -> Result<()> {
     let unowned = config(ovn.unix()).replace("vni =", "owner = 'nobody'\nvni =");
     let daemon = lab.host(1).start_daemon(&unowned)?;
     let count = usize::from(VIPS) * usize::from(EACH);
-    wait_until("every row to be offline", PATIENCE, || {
+    wait_until("every row to be offline", WAIT_TIMEOUT, || {
         let rows = ovn.monitors()?;
         Ok(rows.len() == count && rows.iter().all(|row| row.status == OFFLINE))
     })?;

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use evpulse_lab::ovn::{Central, Chassis};
 use evpulse_lab::{
-    Connection, Family, Lab, Netns, PATIENCE, SOURCE_IPS, SOURCE_MAC, evpulse_binary, plan,
+    Connection, Family, Lab, Netns, SOURCE_IPS, SOURCE_MAC, WAIT_TIMEOUT, evpulse_binary, plan,
     wait_for,
 };
 
@@ -34,12 +34,16 @@ fn wait_datagrams(client: &Netns, expected: &str) -> Result<()> {
         let length = socket.recv(&mut answer)?;
         Ok(String::from_utf8_lossy(&answer[..length]).trim().to_owned())
     };
-    wait_for(&format!("{expected} to answer datagrams"), PATIENCE, || {
-        let names = client.enter(|| (0..REQUESTS).map(ask).collect::<Result<BTreeSet<_>>>())?;
-        let names = Vec::from_iter(names).join(" ");
-        ensure!(names == expected, "{names} did");
-        Ok(())
-    })
+    wait_for(
+        &format!("{expected} to answer datagrams"),
+        WAIT_TIMEOUT,
+        || {
+            let names = client.enter(|| (0..REQUESTS).map(ask).collect::<Result<BTreeSet<_>>>())?;
+            let names = Vec::from_iter(names).join(" ");
+            ensure!(names == expected, "{names} did");
+            Ok(())
+        },
+    )
 }
 
 #[test]
@@ -59,7 +63,7 @@ fn connections_through_a_vip_avoid_a_failed_backend_across_the_fabric_and_return
         Ok(Vec::from_iter(names.collect::<Result<BTreeSet<_>>>()?).join(" "))
     };
     let wait_answers = |family, expected: &str| {
-        wait_for(&format!("{expected} to answer"), PATIENCE, || {
+        wait_for(&format!("{expected} to answer"), WAIT_TIMEOUT, || {
             let names = answers(family)?;
             ensure!(names == expected, "{names} did");
             Ok(())
@@ -111,8 +115,8 @@ fn connections_through_a_vip_avoid_a_failed_backend_across_the_fabric_and_return
 
     for family in Family::BOTH {
         wait_answers(family, "b12 b13 b14")?;
-        let mut established = wait_for("a connection to b13", PATIENCE, || {
-            let mut connection = Connection::open(chassis.client(), vip(family), PATIENCE)?;
+        let mut established = wait_for("a connection to b13", WAIT_TIMEOUT, || {
+            let mut connection = Connection::open(chassis.client(), vip(family), WAIT_TIMEOUT)?;
             ensure!(connection.request()? == "b13", "another answered");
             Ok(connection)
         })?;
@@ -139,7 +143,7 @@ fn connections_through_a_vip_avoid_a_failed_backend_across_the_fabric_and_return
     backends[0].stop_udp(datagrams[0])?;
     wait_datagrams(chassis.client(), "b13 b14")?;
 
-    // With no suppression on its own host, a backend's question must be answered by evpulse.
+    // With no suppression on its own host, a backend's ARP request must be answered by evpulse.
     let asker = &backends[2];
     let unsuppress = "link set vx10100 type bridge_slave neigh_suppress off";
     asker.host().netns().ip(unsuppress)?;
@@ -148,7 +152,7 @@ fn connections_through_a_vip_avoid_a_failed_backend_across_the_fabric_and_return
         asker.interface()
     ))?;
     for source in SOURCE_IPS {
-        wait_for(&format!("b14 to find {source} again"), PATIENCE, || {
+        wait_for(&format!("b14 to find {source} again"), WAIT_TIMEOUT, || {
             let row = asker.netns().ip(&format!("neighbour show to {source}"))?;
             ensure!(row.contains(&SOURCE_MAC.to_string()), "it has {row:?}");
             Ok(())

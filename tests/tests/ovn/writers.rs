@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use evpulse_lab::etcd::{Etcd, observer_config};
 
 use evpulse_lab::ovn::Central;
-use evpulse_lab::{Daemon, Family, Lab, PATIENCE, holds_for, wait_for, wait_until};
+use evpulse_lab::{Daemon, Family, Lab, WAIT_TIMEOUT, holds_for, wait_for, wait_until};
 
 use crate::delay::Delay;
 use crate::{
@@ -78,7 +78,7 @@ fn a_late_transaction_touches_no_row_that_has_changed_and_none_once_the_lock_is_
     let thief = delay.hold(|| {
         let steal = "exec ovsdb-client steal $OVN_SB_DB evpulse_evpn";
         let thief = netns.spawn("thief", &mut ovn.command(steal))?;
-        wait_until("the lock to be stolen", PATIENCE, || {
+        wait_until("the lock to be stolen", WAIT_TIMEOUT, || {
             Ok(thief.log().contains("true"))
         })?;
         Ok(thief)
@@ -104,7 +104,7 @@ fn a_fleet_outlives_its_writer_and_expires_what_dead_observers_said() -> Result<
     let start = |host| (lab.host(host)).start_daemon(&(config_of(host, &ovn) + &etcd.config()));
     let mut observers = [start(1)?, start(2)?, start(3)?];
     let wait_votes = |daemon: &Daemon| {
-        wait_for("three votes for each backend", PATIENCE, || {
+        wait_for("three votes for each backend", WAIT_TIMEOUT, || {
             let backends = &daemon.status_json()?["pools"][0]["backends"];
             let all = serde_json::json!({"hv1": "up", "hv2": "up", "hv3": "up"});
             ensure!(

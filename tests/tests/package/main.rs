@@ -6,7 +6,7 @@ mod unit;
 use std::net::SocketAddr;
 
 use anyhow::{Result, ensure};
-use evpulse_lab::{Backend, Client, Family, Lab, PATIENCE, VNI, plan, wait_for};
+use evpulse_lab::{Backend, Client, Family, Lab, VNI, WAIT_TIMEOUT, plan, wait_for};
 
 const FRONTEND: SocketAddr = SocketAddr::new(plan::vip(Family::V4, 10), 80);
 
@@ -40,7 +40,7 @@ impl Site {
     }
 
     fn wait_served_by(&self, names: &[&str]) -> Result<()> {
-        wait_for(&format!("{names:?} to serve"), PATIENCE, || {
+        wait_for(&format!("{names:?} to serve"), WAIT_TIMEOUT, || {
             let answers = self.client.requests(FRONTEND, 20)?;
             ensure!(answers.keys().eq(names), "the answers were {answers:?}");
             Ok(())

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
 
 use anyhow::{Context, Result, ensure};
-use evpulse_lab::{PATIENCE, Process, Signal, wait_for, wait_until};
+use evpulse_lab::{Process, Signal, WAIT_TIMEOUT, wait_for, wait_until};
 
 use crate::{FRONTEND, Site};
 
@@ -26,7 +26,7 @@ impl Machine {
         command.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/package/boot"));
         let boot = host.spawn("boot", command.arg(host.path("machine")))?;
         let mut machine = Self { boot, systemd: 0 };
-        machine.systemd = wait_for("systemd's process id", PATIENCE, || {
+        machine.systemd = wait_for("systemd's process id", WAIT_TIMEOUT, || {
             let log = machine.boot.log();
             let pid = log.lines().find_map(|line| line.parse().ok());
             pid.with_context(|| format!("the log has: {log}"))
@@ -48,7 +48,7 @@ impl Machine {
     }
 
     fn wait(&self, script: &str) -> Result<String> {
-        wait_for(script, PATIENCE, || self.run(script))
+        wait_for(script, WAIT_TIMEOUT, || self.run(script))
     }
 
     fn daemon(&self) -> Result<String> {
@@ -140,9 +140,11 @@ fn the_package_serves_from_installation_to_removal() -> Result<()> {
 
     let frozen = machine.daemon()?;
     machine.run(&format!("kill -STOP {frozen}"))?;
-    wait_until("the watchdog to replace a frozen daemon", PATIENCE, || {
-        Ok(machine.daemon()? != frozen)
-    })?;
+    wait_until(
+        "the watchdog to replace a frozen daemon",
+        WAIT_TIMEOUT,
+        || Ok(machine.daemon()? != frozen),
+    )?;
     site.wait_served_by(&["b12", "b13"])?;
 
     machine.run("systemctl stop evpulse")?;

@@ -6,7 +6,7 @@ use std::net::{Ipv6Addr, SocketAddr, UdpSocket};
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use evpulse_lab::{Backend, Family, PATIENCE, holds_for, wait_for};
+use evpulse_lab::{Backend, Family, WAIT_TIMEOUT, holds_for, wait_for};
 
 use crate::support::*;
 
@@ -24,12 +24,12 @@ impl Flow {
         })
     }
 
-    fn ask(&self, patience: Duration) -> std::io::Result<String> {
+    fn ask(&self, timeout: Duration) -> std::io::Result<String> {
         let mut answer = [0; 64];
         self.0.set_nonblocking(true)?;
         while self.0.recv(&mut answer).is_ok() {}
         self.0.set_nonblocking(false)?;
-        self.0.set_read_timeout(Some(patience))?;
+        self.0.set_read_timeout(Some(timeout))?;
         self.0.send(b"who")?;
         let length = self.0.recv(&mut answer)?;
         Ok(String::from_utf8_lossy(&answer[..length]).into())
@@ -37,7 +37,7 @@ impl Flow {
 
     /// Keeps sending, which keeps its conntrack entry alive, until a backend answers.
     fn backend(&self) -> Result<String> {
-        wait_for("an answer", PATIENCE, || {
+        wait_for("an answer", WAIT_TIMEOUT, || {
             Ok(self.ask(Duration::from_millis(300))?)
         })
     }
@@ -56,21 +56,25 @@ fn backends_of(flows: &[Flow]) -> Result<Vec<String>> {
 }
 
 fn wait_served(rig: &Rig, names: &[&str]) -> Result<Vec<Flow>> {
-    wait_for(&format!("new flows to reach {names:?}"), PATIENCE, || {
-        let flows = flows(rig)?;
-        let answers = backends_of(&flows)?;
-        for first in [0, 1] {
-            let of_family: BTreeSet<_> = answers.iter().skip(first).step_by(2).collect();
-            ensure!(
-                of_family
-                    .iter()
-                    .map(|it| it.as_str())
-                    .eq(names.iter().copied()),
-                "{answers:?}"
-            );
-        }
-        Ok(flows)
-    })
+    wait_for(
+        &format!("new flows to reach {names:?}"),
+        WAIT_TIMEOUT,
+        || {
+            let flows = flows(rig)?;
+            let answers = backends_of(&flows)?;
+            for first in [0, 1] {
+                let of_family: BTreeSet<_> = answers.iter().skip(first).step_by(2).collect();
+                ensure!(
+                    of_family
+                        .iter()
+                        .map(|it| it.as_str())
+                        .eq(names.iter().copied()),
+                    "{answers:?}"
+                );
+            }
+            Ok(flows)
+        },
+    )
 }
 
 fn flows_leave_only_a_dead_backend(scoped: bool) -> Result<()> {
@@ -112,7 +116,7 @@ fn flows_leave_only_a_dead_backend(scoped: bool) -> Result<()> {
     let old = wait_served(&rig, &["b11", "b12"])?;
     let homes = backends_of(&old)?;
     backends_of(&early)?;
-    let mut connection = wait_for("a TCP connection", PATIENCE, || {
+    let mut connection = wait_for("a TCP connection", WAIT_TIMEOUT, || {
         rig.client.open(frontend(Family::V4, 1))
     })?;
     assert_eq!(connection.request()?, "b11");
@@ -154,7 +158,7 @@ fn flows_leave_only_a_dead_backend(scoped: bool) -> Result<()> {
             .ip(&format!("link set {} down", backend.interface()))?;
     }
     for flow in &old[..2] {
-        wait_for("a refusal", PATIENCE, || {
+        wait_for("a refusal", WAIT_TIMEOUT, || {
             let answer = flow.ask(Duration::from_millis(300)).map_err(|it| it.kind());
             ensure!(answer == Err(ErrorKind::ConnectionRefused), "{answer:?}");
             Ok(())

@@ -2,7 +2,7 @@
 //! VM, whose last result kept it in service throughout.
 
 use anyhow::Result;
-use evpulse_lab::{Family, Lab, PATIENCE, VNI, wait_until};
+use evpulse_lab::{Family, Lab, VNI, WAIT_TIMEOUT, wait_until};
 
 use crate::support::*;
 
@@ -30,7 +30,7 @@ fn the_incident(bfd: bool) -> Result<()> {
     let routed = || anyhow::Ok(!rig.host().vteps_of(VNI, victim.mac())?.is_empty());
     assert_eq!(routed()?, !bfd);
     // From here on no request may fail, so results must outlast a loaded machine's pauses.
-    reload(&daemon, &balancer(&web(PATIENCE)))?;
+    reload(&daemon, &balancer(&web(WAIT_TIMEOUT)))?;
     vip.wait_serves(&[&steady])?;
 
     // The host comes back without the backend, as its other backend shows.
@@ -40,7 +40,7 @@ fn the_incident(bfd: bool) -> Result<()> {
         victim.remove()?;
         doomed.revive()?;
         rig.vip(2).wait_serves(&[&witness])?;
-        wait_until("the route to go", PATIENCE, || Ok(!routed()?))?;
+        wait_until("the route to go", WAIT_TIMEOUT, || Ok(!routed()?))?;
         wait_health(&daemon, &[&victim], "down/no-route").map(drop)
     })?;
     let after = daemon.backend(address)?;

@@ -1,9 +1,9 @@
 //! Results steer real connections through `[output.nftables]`, and a stale one never does.
 
 mod acceptance;
-mod crowd;
 mod datagrams;
 mod incident;
+mod mass_failure;
 mod policies;
 mod reloads;
 mod replies;

@@ -69,7 +69,11 @@ impl Matrix {
 }
 
 /// Fails unless every pool has `status`, says that it serves by `policy`, and selects nobody.
-fn tells_the_truth(daemon: &Daemon, status: &str, policy: fn(Cell) -> &'static str) -> Result<()> {
+fn ensure_status_reports(
+    daemon: &Daemon,
+    status: &str,
+    policy: fn(Cell) -> &'static str,
+) -> Result<()> {
     let report = daemon.status_json()?;
     for (index, cell) in Matrix::cells().enumerate() {
         let pool = &report["pools"][index];
@@ -108,7 +112,7 @@ fn when_empty_decides_once_every_backend_is_down() -> Result<()> {
     for cell in Matrix::cells() {
         (matrix.rig.vip(cell.vip)).wait_serves(&matrix.under(cell.when_empty, &[first]))?;
     }
-    tells_the_truth(&daemon, "error", |cell| cell.when_empty)?;
+    ensure_status_reports(&daemon, "error", |cell| cell.when_empty)?;
 
     listen(second, HEALTH)?;
     matrix.wait_serves(&[second])?;
@@ -129,7 +133,7 @@ fn when_stale_decides_once_the_daemon_is_stuck_frozen_killed_or_stopped() -> Res
     sleep_past(Instant::now(), MAX_AGE);
     matrix.serves_stale(&last)?;
     wait_health(&daemon, &[first, second, down], "unknown/stale")?;
-    tells_the_truth(&daemon, "unknown", |cell| cell.when_stale)?;
+    ensure_status_reports(&daemon, "unknown", |cell| cell.when_stale)?;
     drop(stuck);
     matrix.wait_serves(&last)?;
     replies_came_by_xdp(&daemon)?;

@@ -1,7 +1,7 @@
 //! Reloads by SIGHUP, under continuous requests.
 
 use anyhow::Result;
-use evpulse_lab::{Family, PATIENCE, wait_until};
+use evpulse_lab::{Family, WAIT_TIMEOUT, wait_until};
 
 use crate::support::*;
 
@@ -18,7 +18,7 @@ fn twenty_reloads_fail_no_request_and_select_no_dead_backend() -> Result<()> {
         let check = format!(r#"interval = "{}ms", max_age = "1m""#, 200 + round);
         let plain = match round % 2 {
             0 => r#"type = "none""#.to_owned(),
-            _ => expiring(PATIENCE),
+            _ => expiring(WAIT_TIMEOUT),
         };
         let web = checked("web", &backends, &check) + &frontends(1);
         balancer(&(web + &pool("plain", 2, &live, &plain)))
@@ -71,7 +71,7 @@ fn a_bad_config_is_refused_whole() -> Result<()> {
             let refusals = || daemon.log().matches("reload refused").count();
             let before = refusals();
             daemon.reload(&format!("{sound}{fault}"))?;
-            wait_until("a refusal", PATIENCE, || {
+            wait_until("a refusal", WAIT_TIMEOUT, || {
                 Ok(refusals() > before && warns(&daemon, named)?)
             })?;
             let status = wait_checks(&daemon, &addresses(&[&old], SERVICE), 1)?;

@@ -5,7 +5,7 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use evpulse_lab::{Backend, Family, PATIENCE, wait_for, wait_until};
+use evpulse_lab::{Backend, Family, WAIT_TIMEOUT, wait_for, wait_until};
 
 use crate::support::*;
 
@@ -35,7 +35,9 @@ impl<'a> Rule<'a> {
     }
 
     fn wait_hits(&self, count: u64) -> Result<()> {
-        wait_until("the rule to match", PATIENCE, || Ok(self.hits()? >= count))
+        wait_until("the rule to match", WAIT_TIMEOUT, || {
+            Ok(self.hits()? >= count)
+        })
     }
 }
 
@@ -107,41 +109,44 @@ fn half_open(backend: &Backend) -> Result<BTreeSet<String>> {
 
 #[test]
 fn late_replies_are_timeouts_and_leave_nothing_half_open() -> Result<()> {
-    const TIMEOUT: Duration = Duration::from_millis(400);
+    const PROBE_TIMEOUT: Duration = Duration::from_millis(400);
     /// Left to itself, Linux keeps a half-open connection for a minute.
-    const SOON: Duration = Duration::from_secs(20);
+    const RESET_TIMEOUT: Duration = Duration::from_secs(20);
     let (rig, [backend]) = Rig::new([(2, 11)])?;
     let address = backend.address(Family::V4, SERVICE);
-    let detour = Detour::new(&backend)?;
+    let replies = HeldReplies::new(&backend)?;
     let delay = || {
-        let held = detour.take()?;
-        sleep(TIMEOUT * 3 / 2);
-        detour.deliver(&held)
+        let held = replies.take()?;
+        sleep(PROBE_TIMEOUT * 3 / 2);
+        replies.deliver(&held)
     };
 
-    // Direct mode sends no RST when a probe times out, so there the late reply must earn it.
+    // Direct mode sends no RST when a probe times out, so there the late reply must cause one.
     for send in ["port", "direct"] {
-        let check = format!(r#"interval = "{}ms", max_age = "1m""#, TIMEOUT.as_millis());
+        let check = format!(
+            r#"interval = "{}ms", max_age = "1m""#,
+            PROBE_TIMEOUT.as_millis()
+        );
         let pools = format!("send = \"{send}\"\n") + &checked("web", &[address], &check);
         let mut daemon = rig.start(&pools)?;
         daemon.wait_status("prompt replies to count", |status| {
-            detour.release()?;
+            replies.release()?;
             Ok(status.backend(address)?.state == "up")
         })?;
         replies_came_by_xdp(&daemon)?;
 
         let late = counter(&daemon, "/rejected/late")?;
-        wait_until("late replies to be timeouts", PATIENCE, || {
+        wait_until("late replies to be timeouts", WAIT_TIMEOUT, || {
             delay()?;
             let timed_out = daemon.backend(address)?.reason == "timeout";
             Ok(timed_out && counter(&daemon, "/rejected/late")? >= late + 3)
         })?;
-        let opened = wait_for("a half-open connection", PATIENCE, || {
+        let opened = wait_for("a half-open connection", WAIT_TIMEOUT, || {
             let opened = half_open(&backend)?;
             ensure!(!opened.is_empty(), "there is none");
             Ok(opened)
         })?;
-        wait_until("those connections to be reset", SOON, || {
+        wait_until("those connections to be reset", RESET_TIMEOUT, || {
             delay()?;
             Ok(half_open(&backend)?.is_disjoint(&opened))
         })?;

@@ -85,7 +85,7 @@ fn retain_extends_results_once_and_a_crash_extends_nothing() -> Result<()> {
     sleep_past(stopped, MAX_AGE);
     vip.serves(&[&backend])?;
 
-    // The next daemon serves on the old one's word, and cannot extend it again.
+    // The next daemon serves the saved selection, and cannot extend its lease again.
     daemon.start(RETAIN)?;
     let waiting = daemon.backend(backend.address(Family::V4, SERVICE))?;
     assert!(

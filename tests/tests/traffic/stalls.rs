@@ -1,4 +1,4 @@
-//! The daemon's own troubles, which count against no backend. With `fall = 1`, a single failure
+//! Faults of the daemon itself count against no backend. With `fall = 1`, a single failure
 //! that was counted would show.
 
 use std::net::SocketAddr;
@@ -7,17 +7,17 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use evpulse_lab::{
-    Family, PATIENCE, Status, holds_for, plan, pool_config, tenant_config, wait_until,
+    Family, Status, WAIT_TIMEOUT, holds_for, plan, pool_config, tenant_config, wait_until,
 };
 
 use crate::support::*;
 
-const TIMEOUT: Duration = Duration::from_millis(500);
+const PROBE_TIMEOUT: Duration = Duration::from_millis(500);
 
 #[test]
 fn a_frozen_or_starved_daemon_lets_results_expire_and_blames_nobody() -> Result<()> {
     let (rig, [backend]) = Rig::new([(2, 11)])?;
-    let (timeout, max_age) = (TIMEOUT.as_millis(), MAX_AGE.as_secs());
+    let (timeout, max_age) = (PROBE_TIMEOUT.as_millis(), MAX_AGE.as_secs());
     let check = format!(
         r#"interval = "{timeout}ms", timeout = "{timeout}ms", fall = 1, max_age = "{max_age}s""#
     );
@@ -46,14 +46,14 @@ fn a_frozen_or_starved_daemon_lets_results_expire_and_blames_nobody() -> Result<
         .backends()
         .all(|it| it.reason == "stale" && !it.selected);
     assert!(expired, "{status:#?}");
-    wait_until("a warning", PATIENCE, || warns(&daemon, "no progress"))?;
+    wait_until("a warning", WAIT_TIMEOUT, || warns(&daemon, "no progress"))?;
     drop(stuck);
     recovers()?;
 
     // As under a tight CPU quota: moments of running, between pauses on either side of the timeout.
     for percent in [60, 90, 100, 105, 120, 200] {
         daemon.freeze()?;
-        sleep(TIMEOUT * percent / 100);
+        sleep(PROBE_TIMEOUT * percent / 100);
         daemon.resume()?;
         sleep(Duration::from_millis(5));
     }
@@ -67,17 +67,19 @@ fn a_frozen_or_starved_daemon_lets_results_expire_and_blames_nobody() -> Result<
 
 #[test]
 fn one_tenant_cannot_fill_a_ring_and_a_reply_that_two_crowd_out_is_excused() -> Result<()> {
-    /// What a ring holds.
-    const RING: usize = 4096;
+    /// The number of frames that a receive ring holds.
+    const RING_FRAMES: usize = 4096;
     let (rig, [backend]) = Rig::new([(2, 11)])?;
     let address = backend.address(Family::V4, SERVICE);
-    let detour = Detour::new(&backend)?;
+    let replies = HeldReplies::new(&backend)?;
     let check = r#"interval = "4s", timeout = "4s", fall = 1, max_age = "1m""#;
     let mut config = checked("web", &[address], check);
     let mut others = Vec::new();
     for (name, vni) in [("red", 10200), ("green", 10300)] {
         rig.lab.add_tenant(vni)?;
-        others.push(Detour::new(&rig.lab.backend(2, 11).tenant(vni).start()?)?);
+        others.push(HeldReplies::new(
+            &rig.lab.backend(2, 11).tenant(vni).start()?,
+        )?);
         // The filter's rate limit follows the config. These have no route, so they raise it above
         // the flood and send nothing.
         let absent = |port| SocketAddr::new(plan::backend_ip(Family::V4, 99), port);
@@ -91,36 +93,36 @@ fn one_tenant_cannot_fill_a_ring_and_a_reply_that_two_crowd_out_is_excused() -> 
     let daemon = rig.start(&config)?;
     let web = |status: &Status| anyhow::Ok(status.pool("web")?.backends[0].clone());
     let checked_times = |times| daemon.wait_status("a check", |it| Ok(web(it)?.checks == times));
-    let answer = |detour: &Detour| {
-        let reply = detour.next()?;
-        detour.deliver([&reply]).map(|()| reply)
+    let answer = |replies: &HeldReplies| {
+        let reply = replies.next()?;
+        replies.deliver([&reply]).map(|()| reply)
     };
     let floods = others.iter().map(|other| Ok((other, answer(other)?)));
     let floods = floods.collect::<Result<Vec<_>>>()?;
-    let mut last = answer(&detour)?;
+    let mut last = answer(&replies)?;
     checked_times(1)?;
 
     // Copies of other tenants' old replies arrive while nobody reads the ring, and then a new one.
     let mut crowd = |tenants: usize| {
-        last = detour.next_after(&last)?;
+        last = replies.next_after(&last)?;
         freeze(&daemon)?;
         for (other, old) in &floods[..tenants] {
-            other.deliver(std::iter::repeat_n(old, 2 * RING))?;
+            other.deliver(std::iter::repeat_n(old, 2 * RING_FRAMES))?;
         }
-        detour.deliver([&last])?;
+        replies.deliver([&last])?;
         daemon.resume()
     };
     crowd(1)?;
     assert_eq!(web(&checked_times(2)?)?.state, "up");
-    assert!(counter(&daemon, "/rejected/rate-limit")? >= RING as u64);
+    assert!(counter(&daemon, "/rejected/rate-limit")? >= RING_FRAMES as u64);
 
     let excused = counter(&daemon, "/local_faults")?;
     crowd(2)?;
-    wait_until("the probe to be excused", PATIENCE, || {
+    wait_until("the probe to be excused", WAIT_TIMEOUT, || {
         Ok(counter(&daemon, "/local_faults")? > excused)
     })?;
     let after = web(&daemon.wait_status("the check to be repeated", |status| {
-        detour.release()?;
+        replies.release()?;
         Ok(web(status)?.checks > 2)
     })?)?;
     assert!(after.state == "up" && after.transitions == 1, "{after:?}");

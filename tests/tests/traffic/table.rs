@@ -1,7 +1,7 @@
 //! The life of the table `inet evpulse`, and what it needs of the host.
 
 use anyhow::Result;
-use evpulse_lab::{Lab, PATIENCE, VNI, tenant_config, wait_until};
+use evpulse_lab::{Lab, VNI, WAIT_TIMEOUT, tenant_config, wait_until};
 
 use crate::support::*;
 
@@ -20,11 +20,11 @@ fn the_table_asks_for_an_svi_is_repaired_and_goes_with_its_section() -> Result<(
     wait_health(&daemon, &[&live], "up/ok")?;
     for family in ["IPv4", "IPv6"] {
         let advice = format!("{family} address and a route on the tenant's bridge (an SVI)");
-        wait_until(&advice, PATIENCE, || warns(&daemon, &advice))?;
+        wait_until(&advice, WAIT_TIMEOUT, || warns(&daemon, &advice))?;
     }
     host.add_svi(VNI)?;
     vip.wait_serves(&[&live])?;
-    wait_until("the warnings to go", PATIENCE, || {
+    wait_until("the warnings to go", WAIT_TIMEOUT, || {
         Ok(!warns(&daemon, "SVI")?)
     })?;
 
@@ -40,7 +40,7 @@ fn the_table_asks_for_an_svi_is_repaired_and_goes_with_its_section() -> Result<(
 
     // Checks go on without the output, and other tables are left alone.
     reload(&daemon, &(tenant_config("blue", VNI) + &pools))?;
-    wait_until("the table to go", PATIENCE, || {
+    wait_until("the table to go", WAIT_TIMEOUT, || {
         Ok(host.netns().nft("list tables")?.trim() == "table inet operator")
     })?;
     wait_checks(&daemon, &addresses(&[&live], SERVICE), 2)?;

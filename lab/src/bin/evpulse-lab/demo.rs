@@ -5,10 +5,11 @@ use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use evpulse_lab::{
-    Backend, Daemon, Family, Host, Lab, PATIENCE, SOURCE_IPS, SOURCE_MAC, VNI, wait_for, wait_until,
+    Backend, Daemon, Family, Host, Lab, SOURCE_IPS, SOURCE_MAC, VNI, WAIT_TIMEOUT, wait_for,
+    wait_until,
 };
 
-use crate::scene::{BALANCER, PORT, Scene, frontend};
+use crate::setup::{BALANCER, DemoSetup, PORT, frontend};
 
 /// Enough that four backends all get some, even when the choice is random.
 const REQUESTS: usize = 128;
@@ -20,16 +21,16 @@ pub fn run() -> Result<()> {
     heading("Four hosts and a spine speak BGP EVPN, in network namespaces");
     let start = Instant::now();
     let lab = Lab::new()?;
-    let scene = Scene::set(&lab)?;
-    show(&scene.describe());
+    let setup = DemoSetup::add_to(&lab)?;
+    show(&setup.describe());
     show(&format!(
         "\nVNI {VNI} converged in {:.1?}.",
         start.elapsed()
     ));
 
     heading(&format!("evpulse starts on hv{BALANCER}"));
-    show(&scene.config());
-    let mut daemon = lab.host(BALANCER).start_daemon(&scene.config())?;
+    show(&setup.config());
+    let mut daemon = lab.host(BALANCER).start_daemon(&setup.config())?;
 
     let witness = lab.host(3);
     heading(&format!(
@@ -41,19 +42,19 @@ pub fn run() -> Result<()> {
     heading("The backends come up");
     daemon.wait_all_up()?;
     show_status(&daemon)?;
-    let accepted: usize = scene.backends.iter().map(Backend::accepted).sum();
+    let accepted: usize = setup.backends.iter().map(Backend::accepted).sum();
     ensure!(accepted == 0, "the checks made {accepted} connections");
     show("\nNo application saw a connection: a check is SYN, SYN-ACK, RST.");
 
     heading("A client makes requests through the VIP");
-    show_requests(&scene, None)?;
+    show_requests(&setup, None)?;
 
-    fail_and_recover(&scene, &daemon, &scene.backends[1])?;
-    freeze_and_resume(&scene, &daemon)?;
+    fail_and_recover(&setup, &daemon, &setup.backends[1])?;
+    freeze_and_resume(&setup, &daemon)?;
 
     heading("evpulse stops, and the lab is removed");
     daemon.stop()?;
-    wait_until("the source's withdrawal", PATIENCE, || {
+    wait_until("the source's withdrawal", WAIT_TIMEOUT, || {
         let routes = witness.router().mac_routes()?;
         Ok(routes
             .iter()
@@ -68,7 +69,7 @@ pub fn run() -> Result<()> {
     Ok(())
 }
 
-fn fail_and_recover(scene: &Scene, daemon: &Daemon, victim: &Backend) -> Result<()> {
+fn fail_and_recover(setup: &DemoSetup, daemon: &Daemon, victim: &Backend) -> Result<()> {
     let addresses = Family::BOTH.map(|family| victim.address(family, PORT));
     let await_verdict = |state, reason| {
         let start = Instant::now();
@@ -93,23 +94,23 @@ fn fail_and_recover(scene: &Scene, daemon: &Daemon, victim: &Backend) -> Result<
     await_verdict("down", "refused")?;
     show_status(daemon)?;
     println!();
-    show_requests(scene, Some(victim))?;
+    show_requests(setup, Some(victim))?;
 
     heading("They come back, and so do the requests");
     addresses
         .into_iter()
         .try_for_each(|address| victim.listen(address))?;
     await_verdict("up", "ok")?;
-    show_requests(scene, None)
+    show_requests(setup, None)
 }
 
-fn freeze_and_resume(scene: &Scene, daemon: &Daemon) -> Result<()> {
+fn freeze_and_resume(setup: &DemoSetup, daemon: &Daemon) -> Result<()> {
     heading("evpulse itself freezes, and its results expire in the kernel");
     daemon.freeze()?;
     let start = Instant::now();
     for vip in Family::BOTH.map(frontend) {
-        wait_until(&format!("{vip} to refuse requests"), PATIENCE, || {
-            let Err(error) = scene.client.request(vip) else {
+        wait_until(&format!("{vip} to refuse requests"), WAIT_TIMEOUT, || {
+            let Err(error) = setup.client.request(vip) else {
                 return Ok(false);
             };
             Ok(error.downcast::<io::Error>()?.kind() == io::ErrorKind::ConnectionRefused)
@@ -121,7 +122,7 @@ fn freeze_and_resume(scene: &Scene, daemon: &Daemon) -> Result<()> {
         start.elapsed()
     ));
     daemon.resume()?;
-    show_requests(scene, None)
+    show_requests(setup, None)
 }
 
 fn show_source_routes(lab: &Lab, witness: &Host) -> Result<()> {
@@ -158,16 +159,20 @@ fn show_status(daemon: &Daemon) -> Result<()> {
 }
 
 /// Shows that requests reach all backends but `dead`, with none failing.
-fn show_requests(scene: &Scene, dead: Option<&Backend>) -> Result<()> {
-    let names = || scene.backends.iter().map(Backend::name);
+fn show_requests(setup: &DemoSetup, dead: Option<&Backend>) -> Result<()> {
+    let names = || setup.backends.iter().map(Backend::name);
     let healthy = || names().filter(|&name| Some(name) != dead.map(Backend::name));
     for vip in Family::BOTH.map(frontend) {
         // nftables follows the status by some milliseconds.
-        let answers = wait_for("requests to reach the healthy backends", PATIENCE, || {
-            let answers = scene.client.requests(vip, REQUESTS)?;
-            ensure!(answers.keys().eq(healthy()), "they reached {answers:?}");
-            Ok(answers)
-        })?;
+        let answers = wait_for(
+            "requests to reach the healthy backends",
+            WAIT_TIMEOUT,
+            || {
+                let answers = setup.client.requests(vip, REQUESTS)?;
+                ensure!(answers.keys().eq(healthy()), "they reached {answers:?}");
+                Ok(answers)
+            },
+        )?;
         let share = |name| format!("  {name} {:>3}", answers.get(name).unwrap_or(&0));
         let shares: String = names().map(share).collect();
         show(&format!(

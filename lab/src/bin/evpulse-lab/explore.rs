@@ -11,7 +11,7 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result, bail};
 use evpulse_lab::{Daemon, Family, Lab, Running};
 
-use crate::scene::{BALANCER, Scene, frontend};
+use crate::setup::{BALANCER, DemoSetup, frontend};
 
 /// Starts this program again to [`hold`] the lab, since listeners need a process to live in.
 pub fn up() -> Result<()> {
@@ -33,14 +33,14 @@ pub fn up() -> Result<()> {
 /// Builds the lab, tells `up` by closing its output, and owns the lab until a signal ends both.
 pub fn hold(name: &str, with_evpulse: bool) -> Result<()> {
     let lab = Lab::builder().name(name).build()?;
-    let scene = Scene::set(&lab)?;
+    let setup = DemoSetup::add_to(&lab)?;
     let daemon = with_evpulse
-        .then(|| start_evpulse(&lab, &scene))
+        .then(|| start_evpulse(&lab, &setup))
         .transpose()?;
 
     // Up to here, Ctrl-C on `up` reaches this process too.
     rustix::process::setsid()?;
-    println!("The lab is up.\n\n{}", scene.describe());
+    println!("The lab is up.\n\n{}", setup.describe());
     if let Some(daemon) = &daemon {
         println!(
             "evpulse runs on hv{BALANCER} and balances {} for client1.",
@@ -69,9 +69,9 @@ pub fn hold(name: &str, with_evpulse: bool) -> Result<()> {
     }
 }
 
-fn start_evpulse(lab: &Lab, scene: &Scene) -> Result<Daemon> {
+fn start_evpulse(lab: &Lab, setup: &DemoSetup) -> Result<Daemon> {
     let host = lab.host(BALANCER);
-    let daemon = host.start_daemon(&scene.config())?;
+    let daemon = host.start_daemon(&setup.config())?;
     daemon.wait_all_up()?;
     symlink(daemon.run_dir(), host.netns().path("run"))?;
     symlink(daemon.state_dir(), host.netns().path("state"))?;

@@ -2,7 +2,7 @@
 
 mod demo;
 mod explore;
-mod scene;
+mod setup;
 
 use std::ffi::OsString;
 use std::process::ExitCode;

@@ -1,6 +1,6 @@
 //! A balancer on `hv1`, a client routed through it, and backends across the fabric.
 
-mod detour;
+mod held_replies;
 mod requests;
 
 use std::net::SocketAddr;
@@ -8,12 +8,12 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use evpulse_lab::{
-    Backend, Client, Daemon, Family, Host, Lab, PATIENCE, Status, VNI, plan, pool_config,
+    Backend, Client, Daemon, Family, Host, Lab, Status, VNI, WAIT_TIMEOUT, plan, pool_config,
     tenant_config, wait_for, wait_until,
 };
 
-pub use detour::Detour;
 pub use evpulse_tests::{FrozenThread, freeze, sleep_past};
+pub use held_replies::HeldReplies;
 pub use requests::{Frontends, under_requests};
 
 /// The port that requests go to.
@@ -159,7 +159,7 @@ pub fn warns(daemon: &Daemon, text: &str) -> Result<bool> {
 
 /// Fails unless replies have come, all of them by XDP.
 pub fn replies_came_by_xdp(daemon: &Daemon) -> Result<()> {
-    wait_until("a reply by XDP", PATIENCE, || {
+    wait_until("a reply by XDP", WAIT_TIMEOUT, || {
         Ok(counter(daemon, "/replies/xdp")? > 0)
     })?;
     let by_port = counter(daemon, "/replies/port")?;
@@ -182,7 +182,7 @@ pub fn none_went_down(daemon: &Daemon) -> Result<()> {
 pub fn wait_slot(host: &Host, backend: SocketAddr, present: bool) -> Result<()> {
     let map = if backend.is_ipv4() { "tcp4" } else { "tcp6" };
     let slot = format!(": {} . {}", backend.ip(), backend.port());
-    wait_for("the table to follow", PATIENCE, || {
+    wait_for("the table to follow", WAIT_TIMEOUT, || {
         let map = (host.netns()).nft(&format!("list map inet evpulse {map}_serving"))?;
         ensure!(map.contains(&slot) == present, "it is {map}");
         Ok(())

@@ -7,7 +7,7 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use evpulse_lab::{Backend, Client, Family, PATIENCE, wait_for, wait_until};
+use evpulse_lab::{Backend, Client, Family, WAIT_TIMEOUT, wait_for, wait_until};
 
 use super::frontend;
 
@@ -46,7 +46,7 @@ impl<'a> Frontends<'a> {
     }
 
     pub fn wait_serves(self, backends: &[&Backend]) -> Result<()> {
-        wait_for("the selection to be served", PATIENCE, || {
+        wait_for("the selection to be served", WAIT_TIMEOUT, || {
             self.serves(backends)
         })
     }
@@ -73,7 +73,7 @@ impl Traffic {
     /// Waits until the present state of things has met a fair number of requests.
     pub fn flow(&self) -> Result<()> {
         let enough = self.0.load(Ordering::Relaxed) + 64;
-        wait_until("more requests", PATIENCE, || {
+        wait_until("more requests", WAIT_TIMEOUT, || {
             Ok(self.0.load(Ordering::Relaxed) >= enough)
         })
     }

@@ -5,7 +5,7 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use evpulse_lab::{Family, Netns, PATIENCE, SOURCE_IPS, VNI, wait_until};
+use evpulse_lab::{Family, Netns, SOURCE_IPS, VNI, WAIT_TIMEOUT, wait_until};
 
 use crate::support::*;
 
@@ -38,9 +38,9 @@ fn thousands_of_failing_checks_start_spread_out_and_do_not_fill_conntrack() -> R
     let host = rig.host().netns();
     host.sysctl(&[("bridge/bridge-nf-call-iptables", "1")])?;
     // Of each backend's 1,024 ports, half refuse and half are silent.
-    let mut crowd = Vec::new();
+    let mut monitored = Vec::new();
     for backend in &backends {
-        crowd.extend((1024..2048).map(|port| backend.address(Family::V4, port)));
+        monitored.extend((1024..2048).map(|port| backend.address(Family::V4, port)));
         backend.netns().nft(
             "table ip half {
                  chain input { type filter hook input priority 0; tcp dport 1536-2047 drop; }
@@ -51,11 +51,11 @@ fn thousands_of_failing_checks_start_spread_out_and_do_not_fill_conntrack() -> R
     capture.args(["-ttnq", "-s96", "-B16384", "-i", &rig.host().vxlan(VNI)]);
     capture.args(["-c", &(2 * MONITORS).to_string(), "tcp[13] == tcp-syn"]);
     let mut capture = host.spawn("tcpdump", &mut capture)?;
-    wait_until("tcpdump to listen", PATIENCE, || {
+    wait_until("tcpdump to listen", WAIT_TIMEOUT, || {
         Ok(capture.log().contains("listening on"))
     })?;
     let check = r#"interval = "1s", fall = 1, max_age = "1m""#;
-    let daemon = rig.start(&(checked("crowd", &crowd, check) + &frontends(1)))?;
+    let daemon = rig.start(&(checked("many", &monitored, check) + &frontends(1)))?;
 
     // Evenly over a second would be 0.5 and 1. A loaded machine only adds to both.
     capture.wait()?;
@@ -68,7 +68,7 @@ fn thousands_of_failing_checks_start_spread_out_and_do_not_fill_conntrack() -> R
     // A probe has an entry while it is in flight. One left behind would stay for two minutes.
     let mut most = 0;
     for round in 2..=5 {
-        wait_until("another round of checks", PATIENCE, || {
+        wait_until("another round of checks", WAIT_TIMEOUT, || {
             // Asking is costly at this size, and would take the CPU that the checks need.
             sleep(Duration::from_secs(1));
             most = most.max(tracked_probes(host)?);

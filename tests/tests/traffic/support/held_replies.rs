@@ -2,17 +2,17 @@
 
 use anyhow::{Context, Result};
 use etherparse::{SlicedPacket, TransportSlice};
-use evpulse_lab::{Backend, PATIENCE, SOURCE_IPS, SOURCE_MAC, Wire, wait_for};
-use evpulse_tests::Segment;
+use evpulse_lab::{Backend, SOURCE_IPS, SOURCE_MAC, WAIT_TIMEOUT, Wire, wait_for};
+use evpulse_tests::TcpSegment;
 
-/// Routes a backend's IPv4 replies to the source into a dead end, from which the test takes them
-/// and sends them on when it likes. They are the kernel's own, from real half-open connections.
-pub struct Detour {
+/// Routes a backend's IPv4 replies to the source to an unconnected link, from which the test takes them
+/// and sends them on later. They are the kernel's own, from real half-open connections.
+pub struct HeldReplies {
     dead_end: Wire,
     onward: Wire,
 }
 
-impl Detour {
+impl HeldReplies {
     pub fn new(backend: &Backend) -> Result<Self> {
         let (netns, mac, [source, _]) = (backend.netns(), backend.mac(), SOURCE_IPS);
         netns.ip(&format!(
@@ -41,15 +41,15 @@ impl Detour {
 
     /// Waits for a SYN-ACK, and takes it.
     pub fn next(&self) -> Result<Vec<u8>> {
-        wait_for("a SYN-ACK", PATIENCE, || {
+        wait_for("a SYN-ACK", WAIT_TIMEOUT, || {
             self.take()?.pop().context("none has come")
         })
     }
 
     /// Waits for the SYN-ACK of another probe than `last`, which the kernel may send again.
     pub fn next_after(&self, last: &[u8]) -> Result<Vec<u8>> {
-        let port = |frame: &[u8]| Segment::parse(frame).map(|segment| segment.to.port());
-        wait_for("another probe's SYN-ACK", PATIENCE, || {
+        let port = |frame: &[u8]| TcpSegment::parse(frame).map(|segment| segment.to.port());
+        wait_for("another probe's SYN-ACK", WAIT_TIMEOUT, || {
             let newest = self.take()?.into_iter().rfind(|it| port(it) != port(last));
             newest.context("none has come")
         })

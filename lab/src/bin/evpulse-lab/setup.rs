@@ -9,13 +9,13 @@ use evpulse_lab::{Backend, Client, Family, Lab, VNI, plan};
 pub const BALANCER: u8 = 1;
 pub const PORT: u16 = 80;
 
-pub struct Scene {
+pub struct DemoSetup {
     pub backends: Vec<Backend>,
     pub client: Client,
 }
 
-impl Scene {
-    pub fn set(lab: &Lab) -> Result<Self> {
+impl DemoSetup {
+    pub fn add_to(lab: &Lab) -> Result<Self> {
         lab.host(BALANCER).add_svi(VNI)?;
         let backends = (1..=plan::HOSTS).map(|host| lab.add_backend(host, 10 + host));
         Ok(Self {
