@@ -64,6 +64,7 @@ pub fn config(pool: &str, backends: &[SocketAddr]) -> String {
 pub struct Daemon {
     netns: Netns,
     binary: PathBuf,
+    launcher: Vec<String>,
     label: String,
     environment: Vec<(String, String)>,
     process: Option<Process>,
@@ -77,6 +78,7 @@ impl Daemon {
         let daemon = Self {
             netns: netns.clone(),
             binary: evpulse_binary()?,
+            launcher: Vec::new(),
             label,
             environment: Vec::new(),
             process: None,
@@ -88,6 +90,17 @@ impl Daemon {
     /// Sets a variable for every later start.
     pub fn set_env(&mut self, name: &str, value: &str) {
         self.environment.push((name.to_owned(), value.to_owned()));
+    }
+
+    /// Installs another build of evpulse, for every later command and start.
+    pub fn set_binary(&mut self, binary: PathBuf) {
+        self.binary = binary;
+    }
+
+    /// Has every later start go through a command such as `nsenter`, which gets evpulse's command
+    /// line after `words` and must `exec` it.
+    pub fn set_launcher(&mut self, words: Vec<String>) {
+        self.launcher = words;
     }
 
     pub fn config_path(&self) -> PathBuf {
@@ -135,7 +148,9 @@ impl Daemon {
                 "evpulse is running already"
             );
         }
-        let mut command = self.command(&["run", "--config"]);
+        let mut command = self.netns.command("env");
+        command.args(&self.launcher).arg(&self.binary);
+        let mut command = self.with_directories(command, &["run", "--config"]);
         command.arg(self.config_path()).args(args);
         command.envs(self.environment.clone());
         self.process = Some(self.netns.spawn(&self.label, &mut command)?);

@@ -17,6 +17,7 @@
 
 mod backend;
 pub mod bench;
+mod bpffs;
 mod bridging;
 mod claim;
 mod client;
@@ -41,6 +42,7 @@ mod wait;
 mod wire;
 
 pub use backend::{Backend, BackendBuilder};
+pub use bpffs::Bpffs;
 pub use bridging::Bridging;
 pub use claim::{Running, sweep};
 pub use client::{Client, Connection};
