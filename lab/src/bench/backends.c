@@ -13,7 +13,7 @@
 #include <bpf/bpf_endian.h>
 #include <bpf/bpf_helpers.h>
 
-// farm.rs has the same three.
+// backends.rs has the same three.
 #define SILENT_PORT 82
 #define MAC_PREFIX 0x02, 0xfa, 0, 0
 enum count { SYNS, ANSWERS, COUNTS };

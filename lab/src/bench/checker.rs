@@ -1,4 +1,4 @@
-//! The contenders, and what each is asked to check.
+//! The checkers, and what each is asked to check.
 
 use std::net::SocketAddr;
 use std::time::Duration;
@@ -14,7 +14,7 @@ use super::haproxy::Haproxy;
 pub const POOL_SIZE: usize = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-pub enum Contender {
+pub enum CheckerKind {
     /// evpulse with send = "port"
     Port,
     /// evpulse with send = "direct"
@@ -23,7 +23,7 @@ pub enum Contender {
     Haproxy,
 }
 
-impl Contender {
+impl CheckerKind {
     pub fn name(self) -> &'static str {
         match self {
             Self::Port => "evpulse port",
@@ -71,15 +71,15 @@ impl Job {
     }
 }
 
-/// A contender at work.
+/// A checker at work.
 pub trait Checker {
     fn pid(&self) -> Result<u32>;
 
     /// How many checks it has made, by its own count. This is cheap to ask.
     fn checks(&self) -> Result<u64>;
 
-    /// How many results it has got wrong since it started. This is dear to ask.
-    fn mistakes(&self, answer: Answer) -> Result<u64>;
+    /// How many results it has got wrong since it started. This takes the whole status.
+    fn false_results(&self, answer: Answer) -> Result<u64>;
 
     fn stop(&mut self) -> Result<()>;
 }

@@ -59,8 +59,8 @@ impl Cores {
              ethtool -K {far} tso off"
         ))?;
         // The new thread is known only by being new, so benchmarks take turns at making theirs.
-        let turn = fs::File::open(LABS_DIR)?;
-        turn.lock()?;
+        let lock = fs::File::open(LABS_DIR)?;
+        lock.lock()?;
         let others = napi_threads(near)?;
         host.netns().run(&format!(
             "ethtool -K {near} gro on
@@ -77,7 +77,7 @@ impl Cores {
         };
         self.pin(Pid::from_raw(thread))?;
         // It stands in for a softirq, which does not wait its turn either.
-        make_urgent(thread)
+        set_realtime_priority(thread)
     }
 
     fn pin(&self, thread: Option<Pid>) -> Result<()> {
@@ -88,7 +88,7 @@ impl Cores {
 }
 
 /// Lets a thread run ahead of all ordinary ones.
-pub fn make_urgent(thread: i32) -> Result<()> {
+pub fn set_realtime_priority(thread: i32) -> Result<()> {
     let mut chrt = Command::new("chrt");
     process::run(chrt.args(["-f", "-p", "1", &thread.to_string()]), "").map(drop)
 }

@@ -12,8 +12,8 @@ use rustix::net::netlink::{self, SocketAddrNetlink};
 use rustix::net::sockopt::{self, Timeout};
 use rustix::net::{self, AddressFamily, Protocol, RecvFlags, SocketFlags, SocketType};
 
-use super::cores::make_urgent;
-use crate::{Mac, Netns, PATIENCE};
+use super::cores::set_realtime_priority;
+use crate::{Mac, Netns, WAIT_TIMEOUT};
 
 const BUFFER_BYTES: usize = 64 << 20;
 const HEADER: usize = 16;
@@ -78,7 +78,7 @@ impl Events {
     }
 
     fn first(&self, wanted: impl Fn(&Event) -> bool) -> Result<Instant> {
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + WAIT_TIMEOUT;
         loop {
             let event = self.next(deadline)?;
             if wanted(&event) {
@@ -116,7 +116,7 @@ impl Events {
                 }
             }
         });
-        make_urgent(thread.recv()?.as_raw_nonzero().get())?;
+        set_realtime_priority(thread.recv()?.as_raw_nonzero().get())?;
         Ok(Self {
             queue,
             _wanted: wanted,
@@ -156,7 +156,7 @@ impl Selection {
         what: &str,
         condition: impl Fn(&HashSet<Ipv4Addr>) -> bool,
     ) -> Result<Instant> {
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + WAIT_TIMEOUT;
         loop {
             if let Some(at) = self.committed
                 && condition(&self.slots.values().copied().collect())

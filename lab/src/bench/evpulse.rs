@@ -1,4 +1,4 @@
-//! evpulse as a contender.
+//! evpulse as a checker.
 
 use std::collections::BTreeMap;
 use std::time::Instant;
@@ -6,9 +6,9 @@ use std::time::Instant;
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 
-use super::checker::{Answer, Checker, Contender, Job, POOL_SIZE};
+use super::checker::{Answer, Checker, CheckerKind, Job, POOL_SIZE};
 use super::{Bench, CHECKER};
-use crate::{BackendStatus, Daemon, PATIENCE, VNI, pool_config, tenant_config, wait_for};
+use crate::{BackendStatus, Daemon, VNI, WAIT_TIMEOUT, pool_config, tenant_config, wait_for};
 
 /// The pool that every config has. The status of one pool is cheap, however many others there are.
 const FIRST_POOL: &str = "p0";
@@ -42,16 +42,16 @@ pub struct Evpulse {
 }
 
 impl Evpulse {
-    pub fn tenant(contender: Contender, name: &str, vni: u32) -> String {
-        let send = match contender {
-            Contender::Direct => "send = \"direct\"\n",
+    pub fn tenant(kind: CheckerKind, name: &str, vni: u32) -> String {
+        let send = match kind {
+            CheckerKind::Direct => "send = \"direct\"\n",
             _ => "",
         };
         tenant_config(name, vni) + send
     }
 
-    pub fn config(contender: Contender, job: &Job) -> String {
-        let mut config = Self::tenant(contender, "blue", VNI);
+    pub fn config(kind: CheckerKind, job: &Job) -> String {
+        let mut config = Self::tenant(kind, "blue", VNI);
         let check = format!("check.interval = \"{}ms\"\n", job.interval.as_millis());
         if job.rate() > DEFAULT_MAX_RATE {
             config += &format!("[dataplane]\nmax_rate = {:.0}\n", 2.0 * job.rate());
@@ -75,7 +75,7 @@ impl Evpulse {
     /// Starts it, and waits until it answers.
     pub fn start(bench: &Bench, config: &str) -> Result<Self> {
         let evpulse = Self::spawn(bench, config)?;
-        wait_for("evpulse to answer", PATIENCE, || evpulse.totals())
+        wait_for("evpulse to answer", WAIT_TIMEOUT, || evpulse.totals())
             .with_context(|| evpulse.daemon.log())?;
         Ok(evpulse)
     }
@@ -96,9 +96,9 @@ impl Checker for Evpulse {
         Ok(totals.probes - totals.local_faults)
     }
 
-    fn mistakes(&self, answer: Answer) -> Result<u64> {
+    fn false_results(&self, answer: Answer) -> Result<u64> {
         // A command would give up: this yields to the probes, and they may fill the daemon's core.
-        let json = self.daemon.get("/v1/status", 2 * PATIENCE)?;
+        let json = self.daemon.get("/v1/status", 2 * WAIT_TIMEOUT)?;
         let status: crate::Status = serde_json::from_str(&json)?;
         let totals: Totals = serde_json::from_str(&json)?;
         let native = |tenant: &crate::TenantStatus| {
@@ -124,14 +124,14 @@ impl Checker for Evpulse {
         for backend in status.backends().filter(wrong) {
             *reasons.entry(&backend.reason).or_default() += 1;
         }
-        let mistakes = timeouts.max(reasons.values().sum());
-        if mistakes > 0 {
+        let false_results = timeouts.max(reasons.values().sum());
+        if false_results > 0 {
             eprintln!("{timeouts} timeouts; wrong or changed backends, by reason: {reasons:?}");
-            let metrics = self.daemon.get("/metrics", 2 * PATIENCE)?;
+            let metrics = self.daemon.get("/metrics", 2 * WAIT_TIMEOUT)?;
             let changes = |line: &&str| line.starts_with("evpulse_transitions_total");
             (metrics.lines().filter(changes)).for_each(|line| eprintln!("{line}"));
         }
-        Ok(mistakes)
+        Ok(false_results)
     }
 
     fn stop(&mut self) -> Result<()> {

@@ -1,4 +1,4 @@
-//! HAProxy as a contender: TCP checks from the host's address in the tenant, timed as evpulse's.
+//! HAProxy as a checker: TCP checks from the host's address in the tenant, timed as evpulse's.
 
 use std::fs;
 use std::io::{Read, Write};
@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 
 use super::checker::{Answer, Checker, Job, POOL_SIZE};
 use super::{Bench, CHECKER};
-use crate::{PATIENCE, Process, Signal, wait_for};
+use crate::{Process, Signal, WAIT_TIMEOUT, wait_for};
 
 pub struct Haproxy {
     process: Process,
@@ -49,14 +49,16 @@ impl Haproxy {
             socket,
             opened_before,
         };
-        wait_for("HAProxy to answer", PATIENCE, || haproxy.ask("show info"))
-            .with_context(|| haproxy.process.log())?;
+        wait_for("HAProxy to answer", WAIT_TIMEOUT, || {
+            haproxy.ask("show info")
+        })
+        .with_context(|| haproxy.process.log())?;
         Ok(haproxy)
     }
 
     fn ask(&self, command: &str) -> Result<String> {
         let mut socket = UnixStream::connect(&self.socket)?;
-        socket.set_read_timeout(Some(PATIENCE))?;
+        socket.set_read_timeout(Some(WAIT_TIMEOUT))?;
         socket.write_all(format!("{command}\n").as_bytes())?;
         let mut answer = String::new();
         socket.read_to_string(&mut answer)?;
@@ -74,7 +76,7 @@ impl Checker for Haproxy {
         Ok(opened(&self.process.pid().to_string())? - self.opened_before)
     }
 
-    fn mistakes(&self, answer: Answer) -> Result<u64> {
+    fn false_results(&self, answer: Answer) -> Result<u64> {
         let servers = self.ask("show stat -1 4 -1")?;
         let mut rows = servers.trim().lines().map(|line| line.split(','));
         let header = rows.next().context("HAProxy gave no statistics")?;
@@ -83,7 +85,7 @@ impl Checker for Haproxy {
             Answer::Refuse => "L4CON",
             Answer::Ignore => "L4TOUT",
         };
-        let mut mistakes = 0;
+        let mut false_results = 0;
         for row in rows {
             let column = |name| {
                 let cell = header.clone().zip(row.clone()).find(|cell| cell.0 == name);
@@ -93,9 +95,9 @@ impl Checker for Haproxy {
                 Answer::Accept => column("chkfail")?.parse()?,
                 _ => 0,
             };
-            mistakes += u64::from(!column("check_status")?.ends_with(expected)).max(failures);
+            false_results += u64::from(!column("check_status")?.ends_with(expected)).max(failures);
         }
-        Ok(mistakes)
+        Ok(false_results)
     }
 
     fn stop(&mut self) -> Result<()> {

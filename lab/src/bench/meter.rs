@@ -85,7 +85,7 @@ pub fn process_time(pid: u32) -> Result<Duration> {
 
 /// What a process holds.
 #[derive(Clone, Copy)]
-pub struct Footprint {
+pub struct ResourceUse {
     /// In bytes. An AF_XDP socket's UMEM is part of it.
     pub resident: u64,
     /// The bytes of its BPF maps and programs.
@@ -93,7 +93,7 @@ pub struct Footprint {
     pub descriptors: usize,
 }
 
-impl Footprint {
+impl ResourceUse {
     pub fn of(pid: u32) -> Result<Self> {
         let status = fs::read_to_string(format!("/proc/{pid}/status"))?;
         let mut objects = HashMap::new();

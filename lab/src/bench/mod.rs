@@ -2,13 +2,13 @@
 //!
 //! docs/performance.md gives the method.
 
+pub(crate) mod backends;
 mod bpf;
 mod checker;
 mod cores;
 mod drops;
 pub(crate) mod events;
 mod evpulse;
-pub(crate) mod farm;
 mod haproxy;
 mod meter;
 mod plot;
@@ -26,11 +26,11 @@ use anyhow::{Context, Result};
 use clap::{Args, ValueEnum, value_parser};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
-use self::checker::Contender;
+use self::backends::{Backends, MAX_BACKENDS};
+use self::checker::CheckerKind;
 use self::cores::Cores;
-use self::farm::{Farm, MOST_BACKENDS};
 use self::meter::Meter;
-use self::results::{Results, Sheet};
+use self::results::{Figures, Results};
 use self::suites::Suite;
 use crate::{Lab, Routing, VNI, evpulse_binary, process};
 
@@ -45,9 +45,9 @@ pub struct Options {
     /// Run every suite
     #[arg(long, conflicts_with = "suites")]
     all: bool,
-    /// Run only these contenders
+    /// Run only these checkers
     #[arg(long, value_name = "NAME,...", value_delimiter = ',')]
-    only: Vec<Contender>,
+    only: Vec<CheckerKind>,
     /// How often each measurement is made
     #[arg(long, value_name = "N", default_value_t = 4, value_parser = value_parser!(u32).range(1..=1000))]
     rounds: u32,
@@ -56,7 +56,7 @@ pub struct Options {
     seconds: u64,
     /// The number of backends, from which the suites' sizes follow
     #[arg(long, value_name = "N", default_value_t = 4096)]
-    #[arg(value_parser = value_parser!(u32).range(16..=i64::from(MOST_BACKENDS)))]
+    #[arg(value_parser = value_parser!(u32).range(16..=i64::from(MAX_BACKENDS)))]
     backends: u32,
     /// Moderate the checking host's receive interrupts, as a NIC's rx-usecs does
     #[arg(long, value_name = "MICROSECONDS", default_value_t = 0)]
@@ -80,7 +80,7 @@ struct Bench {
     options: Options,
     cores: Cores,
     meter: Meter,
-    farm: Farm,
+    backends: Backends,
     lab: Lab,
     progress: ProgressBar,
     /// The suite that is running.
@@ -101,18 +101,18 @@ pub fn run(options: Options) -> Result<()> {
     let mut suites = suites.into_iter();
     // A suite that fails may leave anything behind in the lab, so none runs after it.
     let outcome = suites.try_for_each(|suite| {
-        let mut sheet = Sheet {
+        let mut figures = Figures {
             conditions: conditions.clone(),
             backends: bench.options.backends,
             rows: Vec::new(),
         };
-        let outcome = bench.run(suite, &mut sheet);
-        if !sheet.rows.is_empty() {
-            (bench.progress).suspend(|| println!("{}", sheet.markdown(suite)));
+        let outcome = bench.run(suite, &mut figures);
+        if !figures.rows.is_empty() {
+            (bench.progress).suspend(|| println!("{}", figures.markdown(suite)));
         }
         outcome.with_context(|| format!("the suite {} failed", suite.name()))?;
-        if !sheet.rows.is_empty() {
-            results.0.insert(suite, sheet);
+        if !figures.rows.is_empty() {
+            results.0.insert(suite, figures);
             results.save(&out)?;
         }
         anyhow::Ok(())
@@ -142,7 +142,7 @@ impl Bench {
         cores.steer(host, lab.spine(), options.coalesce)?;
         Ok(Self {
             meter: Meter::start(cores.checker, &lab.dir())?,
-            farm: Farm::start(&lab, options.backends)?,
+            backends: Backends::start(&lab, options.backends)?,
             options,
             cores,
             lab,
@@ -151,29 +151,30 @@ impl Bench {
         })
     }
 
-    fn run(&mut self, suite: Suite, sheet: &mut Sheet) -> Result<()> {
+    fn run(&mut self, suite: Suite, figures: &mut Figures) -> Result<()> {
         self.suite = suite;
-        self.farm.use_responder(&self.lab, suite.uses_responder())?;
+        self.backends
+            .use_responder(&self.lab, suite.uses_responder())?;
         let rounds = self.options.rounds;
         for round in 1..=rounds {
             (self.progress).set_prefix(format!("{} {round}/{rounds}", suite.name()));
-            suite.round(self, sheet)?;
+            suite.round(self, figures)?;
             self.progress.inc(1);
         }
         Ok(())
     }
 
-    /// Runs `work` for each of a suite's contenders that the user wants.
+    /// Runs `work` for each of a suite's checkers that the user wants.
     fn each(
         &self,
-        contenders: &[Contender],
-        mut work: impl FnMut(Contender) -> Result<()>,
+        kinds: &[CheckerKind],
+        mut work: impl FnMut(CheckerKind) -> Result<()>,
     ) -> Result<()> {
         let only = &self.options.only;
-        let wanted = |contender: &&Contender| only.is_empty() || only.contains(contender);
-        contenders.iter().filter(wanted).try_for_each(|&contender| {
-            self.show(contender.name());
-            work(contender).context(contender.name())
+        let wanted = |kind: &&CheckerKind| only.is_empty() || only.contains(kind);
+        kinds.iter().filter(wanted).try_for_each(|&kind| {
+            self.show(kind.name());
+            work(kind).context(kind.name())
         })
     }
 

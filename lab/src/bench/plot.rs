@@ -1,6 +1,6 @@
 //! The headline figures as an SVG bar chart.
 
-use super::checker::Contender;
+use super::checker::CheckerKind;
 use super::results::{Results, figure};
 use super::suites::{CPU_PER_CHECK, MEMORY, Suite, TOP_RATE};
 
@@ -12,9 +12,9 @@ const ROW: u32 = 30;
 
 const STYLE: &str = "text{font:14px system-ui,sans-serif;fill:#1f2328}\
     .title,.value{font-weight:600}.note{fill:#656d76;font-size:12px}\
-    .card{fill:#fff;stroke:#d0d7de}.own{fill:#1f7ae0}.rival{fill:#9aa4ae}line{stroke:#1f2328}\
+    .card{fill:#fff;stroke:#d0d7de}.own{fill:#1f7ae0}.haproxy{fill:#9aa4ae}line{stroke:#1f2328}\
     @media(prefers-color-scheme:dark){text{fill:#e6edf3}.note{fill:#8d96a0}\
-    .card{fill:#0d1117;stroke:#30363d}.rival{fill:#6e7681}line{stroke:#e6edf3}}";
+    .card{fill:#0d1117;stroke:#30363d}.haproxy{fill:#6e7681}line{stroke:#e6edf3}}";
 
 /// `None` until there is something to show.
 pub fn draw(results: &Results) -> Option<String> {
@@ -33,21 +33,21 @@ pub fn draw(results: &Results) -> Option<String> {
     ];
     let (mut body, mut y) = (String::new(), 0);
     for (suite, measure, note) in panels {
-        let Some(sheet) = results.0.get(&suite) else {
+        let Some(figures) = results.0.get(&suite) else {
             continue;
         };
-        let rows = sheet.rows.iter().filter(|row| row.measure == measure);
+        let rows = figures.rows.iter().filter(|row| row.measure == measure);
         let scale = LONGEST_BAR / rows.clone().fold(f64::MIN_POSITIVE, |a, b| b.most.max(a));
         y += ROW + 8;
         body += &format!(
             "<text x='{MARGIN}' y='{y}'><tspan class='title'>{measure}</tspan>\
              <tspan class='note' dx='10'>{} {note}</tspan></text>\n",
-            figure(sheet.backends.into())
+            figure(figures.backends.into())
         );
         for row in rows {
             y += ROW;
-            let rival = row.subject == Contender::Haproxy.name();
-            let class = if rival { "rival" } else { "own" };
+            let haproxy = row.label == CheckerKind::Haproxy.name();
+            let class = if haproxy { "haproxy" } else { "own" };
             let [least, most] = [row.least, row.most].map(|value| BARS_AT + value * scale);
             body += &format!(
                 "<text x='{MARGIN}' y='{y}'>{}</text>\
@@ -55,13 +55,13 @@ pub fn draw(results: &Results) -> Option<String> {
                  <line x1='{least:.1}' x2='{most:.1}' y1='{middle}' y2='{middle}'/>\
                  <text x='{:.1}' y='{y}'><tspan class='value'>{} {}</tspan>\
                  <tspan class='note' dx='8'>{}</tspan></text>\n",
-                row.subject,
+                row.label,
                 y - 15,
                 row.median * scale,
                 most + 8.0,
                 figure(row.median),
                 row.unit,
-                sheet.ratio(row).unwrap_or_default(),
+                figures.ratio(row).unwrap_or_default(),
                 middle = y - 5,
             );
         }

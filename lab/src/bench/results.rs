@@ -8,15 +8,15 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
-use super::checker::Contender;
+use super::checker::CheckerKind;
 use super::suites::Suite;
 
 /// The latest run of each suite.
 #[derive(Default, Serialize, Deserialize)]
-pub struct Results(pub BTreeMap<Suite, Sheet>);
+pub struct Results(pub BTreeMap<Suite, Figures>);
 
 #[derive(Default, Serialize, Deserialize)]
-pub struct Sheet {
+pub struct Figures {
     /// The machine, the versions and the options.
     pub conditions: String,
     pub backends: u32,
@@ -27,7 +27,8 @@ pub struct Sheet {
 pub struct Row {
     pub measure: String,
     pub unit: String,
-    pub subject: String,
+    #[serde(alias = "subject")]
+    pub label: String,
     pub median: f64,
     pub least: f64,
     pub most: f64,
@@ -37,10 +38,10 @@ pub struct Row {
 /// A name and a unit.
 pub type Measure<'a> = (&'a str, &'a str);
 
-impl Sheet {
+impl Figures {
     /// Adds a sample. Rows of one measure stay together.
-    pub fn record(&mut self, subject: &str, (measure, unit): Measure<'_>, value: f64) {
-        let same = |row: &Row| row.measure == measure && row.subject == subject;
+    pub fn record(&mut self, label: &str, (measure, unit): Measure<'_>, value: f64) {
+        let same = |row: &Row| row.measure == measure && row.label == label;
         let old = self.rows.iter().position(same);
         let mut samples = old.map_or_else(Vec::new, |place| self.rows.remove(place).samples);
         let last = self.rows.iter().rposition(|row| row.measure == measure);
@@ -51,7 +52,7 @@ impl Sheet {
         let row = Row {
             measure: measure.into(),
             unit: unit.into(),
-            subject: subject.into(),
+            label: label.into(),
             median: sorted[(count - 1) / 2].midpoint(sorted[count / 2]),
             least: sorted[0],
             most: sorted[count - 1],
@@ -60,14 +61,14 @@ impl Sheet {
         self.rows.insert(place.unwrap_or(self.rows.len()), row);
     }
 
-    pub fn row(&self, subject: &str, (measure, _): Measure<'_>) -> Option<&Row> {
-        (self.rows.iter()).find(|row| row.measure == measure && row.subject == subject)
+    pub fn row(&self, label: &str, (measure, _): Measure<'_>) -> Option<&Row> {
+        (self.rows.iter()).find(|row| row.measure == measure && row.label == label)
     }
 
     /// How a row compares with HAProxy's for the same measure, where that says something.
     pub fn ratio(&self, row: &Row) -> Option<String> {
-        let rival = self.row(Contender::Haproxy.name(), (&row.measure, &row.unit))?;
-        let ratio = row.median / rival.median;
+        let haproxy = self.row(CheckerKind::Haproxy.name(), (&row.measure, &row.unit))?;
+        let ratio = row.median / haproxy.median;
         (ratio.is_normal() && (ratio - 1.0).abs() > 0.05).then(|| match ratio {
             ..1.0 => format!("{:.1}× less", ratio.recip()),
             _ => format!("{ratio:.1}× more"),
@@ -80,7 +81,7 @@ impl Sheet {
         table.extend(self.rows.iter().map(|row| {
             [
                 row.measure.clone(),
-                row.subject.clone(),
+                row.label.clone(),
                 format!("{} {}", figure(row.median), row.unit),
                 format!("{} to {}", figure(row.least), figure(row.most)),
                 self.ratio(row).unwrap_or_default(),
@@ -116,7 +117,10 @@ impl Results {
     }
 
     pub fn save(&self, dir: &Path) -> Result<()> {
-        let tables = self.0.iter().map(|(&suite, sheet)| sheet.markdown(suite));
+        let tables = self
+            .0
+            .iter()
+            .map(|(&suite, figures)| figures.markdown(suite));
         let files = [
             ("results.json", Some(serde_json::to_string_pretty(self)?)),
             ("results.md", Some(tables.collect::<Vec<_>>().join("\n"))),
@@ -173,12 +177,12 @@ mod tests {
 
     #[test]
     fn a_row_gives_the_median_the_range_and_the_ratio_to_haproxy() {
-        let mut sheet = Sheet::default();
-        for (own, rival) in [(9.0, 1200.0), (5.0, 70.0), (6.0, 60.0), (8.0, 70.0)] {
-            sheet.record("evpulse port", ("CPU", "µs"), own);
-            sheet.record("HAProxy", ("CPU", "µs"), rival);
+        let mut figures = Figures::default();
+        for (own, haproxy) in [(9.0, 1200.0), (5.0, 70.0), (6.0, 60.0), (8.0, 70.0)] {
+            figures.record("evpulse port", ("CPU", "µs"), own);
+            figures.record("HAProxy", ("CPU", "µs"), haproxy);
         }
-        let table = sheet.markdown(Suite::Cpu);
+        let table = figures.markdown(Suite::Cpu);
         let rows = "| CPU     | evpulse port | 7 µs   | 5 to 9      | 10.0× less |\n\
                     | CPU     | HAProxy      | 70 µs  | 60 to 1,200 |            |\n";
         assert!(table.contains(rows), "{table}");

@@ -1,4 +1,4 @@
-//! One contender, one job, one measured window.
+//! One checker, one job, one measured window.
 
 use std::process::Command;
 use std::thread::sleep;
@@ -7,13 +7,13 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 
 use super::Bench;
-use super::checker::{Answer, Checker, Contender, Job};
+use super::checker::{Answer, Checker, CheckerKind, Job};
 use super::drops::Drops;
-use super::meter::{Footprint, process_time};
-use crate::{PATIENCE, process, wait_until};
+use super::meter::{ResourceUse, process_time};
+use crate::{WAIT_TIMEOUT, process, wait_until};
 
 /// Lets the core come to rest after it has been asked something.
-const CALM: Duration = Duration::from_millis(200);
+const SETTLE_TIME: Duration = Duration::from_millis(200);
 
 /// What happened in a window, for each second of it.
 pub struct Window {
@@ -31,7 +31,7 @@ impl Window {
     /// Looks at nothing between its two ends, and at nothing that runs on the checker's core.
     pub fn measure(bench: &Bench, pid: Option<u32>) -> Result<Self> {
         let read = || {
-            let counts = bench.farm.counts()?;
+            let counts = bench.backends.counts()?;
             let process = pid.map(process_time).transpose()?.unwrap_or_default();
             let times = [bench.meter.busy()?, bench.meter.rest()?, process];
             let [busy, rest, process] = times.map(|time| time.as_secs_f64());
@@ -44,7 +44,7 @@ impl Window {
             ];
             anyhow::Ok((Instant::now(), totals))
         };
-        sleep(CALM);
+        sleep(SETTLE_TIME);
         let (start, before) = read()?;
         sleep(bench.options.window());
         let (end, after) = read()?;
@@ -66,18 +66,18 @@ pub struct Trial {
     pub rate: f64,
     /// The same by the checker's own count, over a slightly longer time.
     pub own_rate: f64,
-    pub footprint: Footprint,
-    pub mistakes: u64,
-    /// What the lab lost meanwhile, which may be the cause of mistakes.
+    pub resources: ResourceUse,
+    pub false_results: u64,
+    /// What the lab lost meanwhile, which may be the cause of false results.
     pub drops: Drops,
 }
 
 impl Trial {
-    pub fn run(bench: &Bench, contender: Contender, job: &Job) -> Result<Self> {
+    pub fn run(bench: &Bench, kind: CheckerKind, job: &Job) -> Result<Self> {
         let size = job.targets.len();
-        bench.show(&format!("{}, {size} monitors", contender.name()));
-        let checker = contender.start(bench, job)?;
-        Self::of(bench, checker, job, &format!("{contender:?}-{size}"))
+        bench.show(&format!("{}, {size} monitors", kind.name()));
+        let checker = kind.start(bench, job)?;
+        Self::of(bench, checker, job, &format!("{kind:?}-{size}"))
     }
 
     /// Measures a checker that has just been started on `job`, and stops it.
@@ -89,11 +89,11 @@ impl Trial {
         let window = Window::measure(bench, Some(pid))?;
         let (span, after) = (start.elapsed(), checker.checks()?);
         // The whole status takes memory of its own, so it comes last.
-        let footprint = Footprint::of(pid)?;
+        let resources = ResourceUse::of(pid)?;
         if bench.options.perf {
             profile(bench, name)?;
         }
-        let mistakes = checker.mistakes(job.answer)?;
+        let false_results = checker.false_results(job.answer)?;
         let drops = Drops::read(bench)?.since(earlier_drops);
         checker.stop()?;
         Ok(Self {
@@ -103,16 +103,16 @@ impl Trial {
             },
             own_rate: after.saturating_sub(before) as f64 / span.as_secs_f64(),
             window,
-            footprint,
-            mistakes,
+            resources,
+            false_results,
             drops,
         })
     }
 
     /// Refuses a trial in which the checker got any result wrong.
-    pub fn flawless(self) -> Result<Self> {
-        let (mistakes, drops) = (self.mistakes, self.drops);
-        ensure!(mistakes == 0, "{mistakes} false results; {drops}");
+    pub fn without_false_results(self) -> Result<Self> {
+        let (false_results, drops) = (self.false_results, self.drops);
+        ensure!(false_results == 0, "{false_results} false results; {drops}");
         Ok(self)
     }
 
@@ -127,8 +127,8 @@ pub fn warm_up(checker: &dyn Checker, job: &Job) -> Result<()> {
         Answer::Accept => 2,
         _ => 4,
     };
-    wait_until("the first rounds of checks", 2 * PATIENCE, || {
-        sleep(CALM);
+    wait_until("the first rounds of checks", 2 * WAIT_TIMEOUT, || {
+        sleep(SETTLE_TIME);
         Ok(checker.checks()? >= rounds * job.targets.len() as u64)
     })
 }

@@ -12,7 +12,7 @@ use serde::Deserialize;
 use super::herd;
 use super::referee::{Claim, Entry};
 use super::truth::Fact;
-use crate::{BackendStatus, Daemon, PATIENCE, PoolStatus, Status, TenantStatus};
+use crate::{BackendStatus, Daemon, PoolStatus, Status, TenantStatus, WAIT_TIMEOUT};
 
 #[derive(Deserialize)]
 struct Event {
@@ -53,7 +53,7 @@ impl Claims {
     pub fn follow(daemon: &Daemon) -> Result<Self> {
         let heard = Instant::now();
         let mut socket = UnixStream::connect(daemon.run_dir().join("api.sock"))?;
-        socket.set_read_timeout(Some(PATIENCE))?;
+        socket.set_read_timeout(Some(WAIT_TIMEOUT))?;
         // HTTP/1.0 has no chunks.
         socket.write_all(b"GET /v1/events HTTP/1.0\r\n\r\n")?;
         let (sender, events) = mpsc::channel();

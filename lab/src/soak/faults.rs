@@ -5,7 +5,7 @@ use std::time::Duration;
 use fastrand::Rng;
 
 use crate::bench::CHECKER;
-use crate::bench::farm::HOMES;
+use crate::bench::backends::BACKEND_HOSTS;
 use crate::plan::SPINE;
 
 /// A fault of backends takes up to one in this many. A round has fewer such faults than that.
@@ -50,7 +50,7 @@ pub struct Fault {
 pub fn deal(random: &mut Rng, backends: u32, pace: Duration, kills: bool) -> Vec<Fault> {
     use Kind::*;
 
-    let mut home = || HOMES[random.usize(..HOMES.len())];
+    let mut home = || BACKEND_HOSTS[random.usize(..BACKEND_HOSTS.len())];
     let (cut, restarted) = (home(), home());
     let mut brief = [Close, Silence, Withdraw, Move(1), Move(2)].repeat(3);
     brief.extend([Unlist, Unlist, SendDirect, BadConfig, Cut(cut)]);

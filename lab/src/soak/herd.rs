@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr, TcpListener};
 use anyhow::Result;
 
 use super::truth::{Fact, Service};
-use crate::bench::farm::{self, Farm, HOMES, Member};
+use crate::bench::backends::{self as shared, BACKEND_HOSTS, BackendId, Backends};
 use crate::{Lab, Netns, VNI};
 
 /// The farm's own listeners cannot be closed, so the soak has others.
@@ -16,24 +16,24 @@ const SILENCER: &str = "table ip soak {
 }";
 
 pub fn address(id: usize) -> SocketAddr {
-    Member(id as u32).address(PORT)
+    BackendId(id as u32).address(PORT)
 }
 
 /// The backend that would have this address.
 pub fn id_at(ip: IpAddr) -> Option<usize> {
     let IpAddr::V4(ip) = ip else { return None };
-    Some(ip.to_bits().checked_sub(Member(0).ip().to_bits())? as usize)
+    Some(ip.to_bits().checked_sub(BackendId(0).ip().to_bits())? as usize)
 }
 
 /// The backend that would have this MAC.
 pub fn id_with(mac: &[u8]) -> Option<usize> {
-    let ([a, b, ..], first) = (Member(0).ip().octets(), Member(0).mac());
+    let ([a, b, ..], first) = (BackendId(0).ip().octets(), BackendId(0).mac());
     let &[c, d] = mac.strip_prefix(&first.0[..4])?.first_chunk()?;
     id_at([a, b, c, d].into())
 }
 
 struct Backend {
-    /// Its place in [`HOMES`].
+    /// Its place in [`BACKEND_HOSTS`].
     home: usize,
     service: Service,
     listener: Option<TcpListener>,
@@ -41,19 +41,19 @@ struct Backend {
 
 pub struct Herd<'a> {
     lab: &'a Lab,
-    farm: Farm,
+    farm: Backends,
     backends: Vec<Backend>,
 }
 
 impl<'a> Herd<'a> {
     pub fn start(lab: &'a Lab, size: u32) -> Result<Self> {
-        let farm = Farm::start(lab, size)?;
-        let backend = |member: Member| Backend {
-            home: HOMES.partition_point(|&home| home < member.host()),
+        let farm = Backends::start(lab, size)?;
+        let backend = |member: BackendId| Backend {
+            home: BACKEND_HOSTS.partition_point(|&home| home < member.host()),
             service: Service::Open,
             listener: None,
         };
-        let backends = farm.members().map(backend).collect();
+        let backends = farm.ids().map(backend).collect();
         let mut herd = Self {
             lab,
             farm,
@@ -75,7 +75,7 @@ impl<'a> Herd<'a> {
     pub fn fact(&self, id: usize, changing: bool) -> Fact {
         let Backend { home, service, .. } = self.backends[id];
         let service = if changing { Service::Changing } else { service };
-        Fact::Service(id, HOMES[home], service)
+        Fact::Service(id, BACKEND_HOSTS[home], service)
     }
 
     /// Gives open backends another service, or makes them open again.
@@ -88,7 +88,7 @@ impl<'a> Herd<'a> {
             (Service::Closed, false) => self.listen(ids)?,
             (Service::Silent, _) => {
                 let verb = if on { "add" } else { "delete" };
-                let line = |member: Member| {
+                let line = |member: BackendId| {
                     format!("{verb} element ip soak silent {{ {} }}\n", member.ip())
                 };
                 for (home, script) in self.scripts(ids, line) {
@@ -107,7 +107,7 @@ impl<'a> Herd<'a> {
     pub fn migrate(&mut self, ids: &[usize], steps: usize) -> Result<()> {
         self.close(ids);
         for &id in ids {
-            self.backends[id].home = (self.backends[id].home + steps) % HOMES.len();
+            self.backends[id].home = (self.backends[id].home + steps) % BACKEND_HOSTS.len();
         }
         self.listen(ids)?;
         self.announce(ids)
@@ -145,7 +145,7 @@ impl<'a> Herd<'a> {
         self.on_hosts(ids, Netns::bridge, |member| {
             fdb("replace", member, "dynamic use")
         })?;
-        let bridge = self.lab.host(HOMES[0]).bridge(VNI);
+        let bridge = self.lab.host(BACKEND_HOSTS[0]).bridge(VNI);
         self.on_hosts(ids, Netns::ip, |member| {
             let (ip, mac) = (member.ip(), member.mac());
             format!("neighbour replace {ip} lladdr {mac} dev {bridge} nud permanent\n")
@@ -163,27 +163,29 @@ impl<'a> Herd<'a> {
         &self,
         ids: &[usize],
         tool: fn(&Netns, &str) -> Result<String>,
-        line: impl Fn(Member) -> String,
+        line: impl Fn(BackendId) -> String,
     ) -> Result<()> {
         let mut scripts = self.scripts(ids, line);
-        scripts.try_for_each(|(home, it)| tool(self.lab.host(HOMES[home]).netns(), &it).map(drop))
+        scripts.try_for_each(|(home, it)| {
+            tool(self.lab.host(BACKEND_HOSTS[home]).netns(), &it).map(drop)
+        })
     }
 
     /// The lines for the backends of each home that has any.
     fn scripts(
         &self,
         ids: &[usize],
-        line: impl Fn(Member) -> String,
+        line: impl Fn(BackendId) -> String,
     ) -> impl Iterator<Item = (usize, String)> {
-        let mut scripts = HOMES.map(|_| String::new());
+        let mut scripts = BACKEND_HOSTS.map(|_| String::new());
         for &id in ids {
-            scripts[self.backends[id].home] += &line(Member(id as u32));
+            scripts[self.backends[id].home] += &line(BackendId(id as u32));
         }
         (0..).zip(scripts).filter(|(_, script)| !script.is_empty())
     }
 }
 
-fn fdb(verb: &str, member: Member, flags: &str) -> String {
-    let (mac, port) = (member.mac(), farm::PORT);
+fn fdb(verb: &str, member: BackendId, flags: &str) -> String {
+    let (mac, port) = (member.mac(), shared::PORT);
     format!("fdb {verb} {mac} dev {port} master {flags}\n")
 }

@@ -21,7 +21,7 @@ use clap::{Args, value_parser};
 
 use self::census::Census;
 use self::stage::Stage;
-use crate::bench::farm::MOST_BACKENDS;
+use crate::bench::backends::MAX_BACKENDS;
 use crate::{Lab, evpulse_binary};
 
 #[derive(Args)]
@@ -34,7 +34,7 @@ pub struct Options {
     seconds: u64,
     /// The number of backends, each with one monitor
     #[arg(long, value_name = "N", default_value_t = 4096)]
-    #[arg(value_parser = value_parser!(u32).range(32..=i64::from(MOST_BACKENDS)))]
+    #[arg(value_parser = value_parser!(u32).range(32..=i64::from(MAX_BACKENDS)))]
     backends: u32,
     /// The time from one fault to the next
     #[arg(long, value_name = "MS", default_value_t = 1500, value_parser = value_parser!(u64).range(100..=60_000))]

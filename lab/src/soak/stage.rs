@@ -16,7 +16,7 @@ use super::subject::Subject;
 use super::truth::{Condition, Fact, Link, Service, Truth};
 use crate::bench::CHECKER;
 use crate::plan::SPINE;
-use crate::{Lab, PATIENCE, VNI, wait_for};
+use crate::{Lab, VNI, WAIT_TIMEOUT, wait_for};
 
 /// How often the status is read.
 const TICK: Duration = Duration::from_millis(500);
@@ -80,7 +80,7 @@ impl<'a> Stage<'a> {
         self.converge()?;
         let until = Instant::now();
         let census = Census::take(self.lab.host(CHECKER), &self.subject.daemon)?;
-        wait_for("evpulse's events to catch up", PATIENCE, || {
+        wait_for("evpulse's events to catch up", WAIT_TIMEOUT, || {
             sleep(TICK);
             ensure!(self.record()? > until, "they have not");
             Ok(())
@@ -103,7 +103,7 @@ impl<'a> Stage<'a> {
                 break;
             };
             ensure!(
-                started.elapsed() < 3 * PATIENCE,
+                started.elapsed() < 3 * WAIT_TIMEOUT,
                 "the fabric does not settle: {} routes are wrong, and {} is {:?}",
                 astray.len(),
                 herd::address(id),
@@ -214,7 +214,7 @@ impl<'a> Stage<'a> {
         let far = (self.lab.spine()).enter(|| Ok(UdpSocket::bind((spine, 0))?))?;
         for (from, to) in [(&near, &far), (&far, &near)] {
             to.set_read_timeout(Some(Duration::from_millis(20)))?;
-            wait_for("a mended link to carry frames", PATIENCE, || {
+            wait_for("a mended link to carry frames", WAIT_TIMEOUT, || {
                 from.send_to(&[], to.local_addr()?)?;
                 Ok(to.recv(&mut [])?)
             })?;

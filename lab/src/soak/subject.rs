@@ -15,7 +15,7 @@ use super::referee::{Claim, Entry, Excuses, MARGIN, MAX_AGE};
 use super::truth::Fact;
 use super::{Options, herd, stalls};
 use crate::plan::{self, Family, VNI};
-use crate::{Daemon, Netns, PATIENCE, pool_config, process, tenant_config, wait_for};
+use crate::{Daemon, Netns, WAIT_TIMEOUT, pool_config, process, tenant_config, wait_for};
 
 const POOL_SIZE: usize = 64;
 /// The default check's.
@@ -171,7 +171,7 @@ impl Subject {
         let expected = self.settings.backends - self.settings.unlisted.len();
         wait_for(
             "the config and the selection to be in force",
-            PATIENCE,
+            WAIT_TIMEOUT,
             || {
                 let status = self.daemon.status()?;
                 let listed = status.backends().count();

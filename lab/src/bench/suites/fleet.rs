@@ -10,16 +10,16 @@ use aya::programs::Xdp;
 use serde_json::Value;
 
 use super::MEMORY;
-use crate::bench::farm::attach;
-use crate::bench::meter::{Footprint, process_time};
-use crate::bench::results::{Sheet, figure};
+use crate::bench::backends::attach;
+use crate::bench::meter::{ResourceUse, process_time};
+use crate::bench::results::{Figures, figure};
 use crate::bench::{Bench, bpf};
 use crate::etcd::{Etcd, observer_config};
-use crate::{Daemon, PATIENCE, pool_config, wait_for};
+use crate::{Daemon, WAIT_TIMEOUT, pool_config, wait_for};
 
 const OBSERVERS: [u8; 3] = [1, 2, 3];
 /// It has the backends, and a host that only follows the votes, as a writer does.
-const HOME: u8 = 4;
+const BACKEND_HOST: u8 = 4;
 const MONITORS_PER_BACKEND: usize = 10;
 /// Of each backend. The responder can fail every tenth.
 const PORTS: std::ops::Range<u16> = 100..140;
@@ -34,7 +34,7 @@ fn report(daemon: &Daemon) -> Result<Value> {
 
 /// Waits until `daemon` has these verdicts and no other.
 fn wait_verdicts(daemon: &Daemon, up: usize, down: usize, unanimous: bool) -> Result<()> {
-    wait_for("the fleet's verdicts", 2 * PATIENCE, || {
+    wait_for("the fleet's verdicts", 2 * WAIT_TIMEOUT, || {
         let it = &report(daemon)?["backends"];
         let agreed = !unanimous || it["disputed"] == 0;
         ensure!(
@@ -56,11 +56,11 @@ fn writes(observers: &[Daemon], etcd: &Etcd) -> Result<[f64; 2]> {
     Ok([keys, etcd.revision()? as f64])
 }
 
-pub fn mass_failure(bench: &Bench, sheet: &mut Sheet) -> Result<()> {
+pub fn mass_failure(bench: &Bench, figures: &mut Figures) -> Result<()> {
     let lab = &bench.lab;
     let count = bench.options.backends as usize * MONITORS_PER_BACKEND;
-    let members = bench.farm.members().filter(|member| member.host() == HOME);
-    let targets = members.flat_map(|member| PORTS.map(move |port| member.address(port)));
+    let ids = bench.backends.ids().filter(|id| id.host() == BACKEND_HOST);
+    let targets = ids.flat_map(|id| PORTS.map(move |port| id.address(port)));
     let targets: Vec<SocketAddr> = targets.take(count).collect();
     let failing = targets.iter().filter(|it| it.port() % 10 == 0).count();
 
@@ -91,8 +91,8 @@ pub fn mass_failure(bench: &Bench, sheet: &mut Sheet) -> Result<()> {
         });
     }
     let follower = format!("name = \"follower\"\n{}", etcd.config());
-    let follower = lab.host(HOME).start_daemon(&follower)?;
-    wait_for("the fleet to come to rest", 2 * PATIENCE, || {
+    let follower = lab.host(BACKEND_HOST).start_daemon(&follower)?;
+    wait_for("the fleet to come to rest", 2 * WAIT_TIMEOUT, || {
         let revision = etcd.revision()?;
         sleep(Duration::from_secs(3));
         let fleet = report(&follower)?;
@@ -103,9 +103,9 @@ pub fn mass_failure(bench: &Bench, sheet: &mut Sheet) -> Result<()> {
         Ok(())
     })?;
     wait_verdicts(&follower, count, 0, true)?;
-    let subject = format!("{} monitors", figure(count as f64));
-    let mut record = |measure, value| sheet.record(&subject, measure, value);
-    record(MEMORY, Footprint::of(follower.pid()?)?.bytes() / 1e6);
+    let label = format!("{} monitors", figure(count as f64));
+    let mut record = |measure, value| figures.record(&label, measure, value);
+    record(MEMORY, ResourceUse::of(follower.pid()?)?.bytes() / 1e6);
 
     let before = writes(&observers, &etcd)?;
     sleep(bench.options.window());

@@ -7,29 +7,29 @@ use anyhow::{Result, ensure};
 
 use super::SCALES;
 use crate::bench::Bench;
-use crate::bench::checker::{Checker, Contender, Job};
+use crate::bench::backends::OPEN_PORT;
+use crate::bench::checker::{Checker, CheckerKind, Job};
 use crate::bench::evpulse::Evpulse;
-use crate::bench::farm::OPEN_PORT;
-use crate::bench::results::{Sheet, figure};
+use crate::bench::results::{Figures, figure};
 use crate::bench::trial::warm_up;
-use crate::{PATIENCE, wait_until};
+use crate::{WAIT_TIMEOUT, wait_until};
 
 /// More monitors get a longer interval: on a core that is overloaded, every probe is late anyway.
-const MOST_CHECKS_A_SECOND: u32 = 65_536;
+const MAX_CHECKS_A_SECOND: u32 = 65_536;
 const TOO_LATE_MS: u64 = 20;
 /// Long enough for the probe loop to have reported what it did.
-const REPORTING: Duration = Duration::from_millis(500);
+const REPORTING_TIME: Duration = Duration::from_millis(500);
 
-pub fn under_disturbance(bench: &Bench, sheet: &mut Sheet) -> Result<()> {
-    bench.each(&[Contender::Direct], |contender| {
+pub fn under_disturbance(bench: &Bench, figures: &mut Figures) -> Result<()> {
+    bench.each(&[CheckerKind::Direct], |kind| {
         [SCALES[0], SCALES[2]]
             .into_iter()
-            .try_for_each(|scale| disturb(bench, sheet, contender, scale * bench.options.backends))
+            .try_for_each(|scale| disturb(bench, figures, kind, scale * bench.options.backends))
     })
 }
 
 fn scrape(evpulse: &Evpulse) -> Result<()> {
-    let answer = evpulse.daemon.get("/metrics", 2 * PATIENCE)?;
+    let answer = evpulse.daemon.get("/metrics", 2 * WAIT_TIMEOUT)?;
     ensure!(
         answer.contains("evpulse_probes_total"),
         "a scrape gave: {answer}"
@@ -37,14 +37,14 @@ fn scrape(evpulse: &Evpulse) -> Result<()> {
     Ok(())
 }
 
-fn disturb(bench: &Bench, sheet: &mut Sheet, contender: Contender, monitors: u32) -> Result<()> {
-    let mut job = Job::new(bench.farm.targets(monitors, OPEN_PORT));
-    job.interval *= monitors.div_ceil(MOST_CHECKS_A_SECOND);
+fn disturb(bench: &Bench, figures: &mut Figures, kind: CheckerKind, monitors: u32) -> Result<()> {
+    let mut job = Job::new(bench.backends.targets(monitors, OPEN_PORT));
+    job.interval *= monitors.div_ceil(MAX_CHECKS_A_SECOND);
     let size = format!("{} monitors at {:?}", figure(monitors.into()), job.interval);
-    let mut evpulse = Evpulse::start(bench, &Evpulse::config(contender, &job))?;
+    let mut evpulse = Evpulse::start(bench, &Evpulse::config(kind, &job))?;
     warm_up(&evpulse, &job)?;
     job.targets.pop();
-    let changed = Evpulse::config(contender, &job);
+    let changed = Evpulse::config(kind, &job);
 
     let window = bench.options.window();
     let rest = || {
@@ -54,8 +54,8 @@ fn disturb(bench: &Bench, sheet: &mut Sheet, contender: Contender, monitors: u32
     let reload = || {
         let generation = evpulse.totals()?.generation;
         evpulse.daemon.reload(&changed)?;
-        wait_until("the reload", PATIENCE, || {
-            sleep(REPORTING);
+        wait_until("the reload", WAIT_TIMEOUT, || {
+            sleep(REPORTING_TIME);
             Ok(evpulse.totals()?.generation > generation)
         })
     };
@@ -75,11 +75,11 @@ fn disturb(bench: &Bench, sheet: &mut Sheet, contender: Contender, monitors: u32
         ("scrape upon scrape", &scrapes),
     ];
     for (name, disturbance) in disturbances {
-        let subject = format!("{size}, {name}");
-        bench.show(&subject);
+        let label = format!("{size}, {name}");
+        bench.show(&label);
         let before = evpulse.totals()?.lag;
         disturbance()?;
-        sleep(REPORTING);
+        sleep(REPORTING_TIME);
         let after = evpulse.totals()?.lag;
 
         // The last bucket has no bound, but no probe is later than the daemon is old.
@@ -92,13 +92,13 @@ fn disturb(bench: &Bench, sheet: &mut Sheet, contender: Contender, monitors: u32
             late += if bound > TOO_LATE_MS { count } else { 0 };
             worst = bound;
         }
-        ensure!(sent > 0, "{subject}: no probe was sent");
+        ensure!(sent > 0, "{label}: no probe was sent");
         let too_late = format!("Probes late by over {TOO_LATE_MS} ms");
-        sheet.record(&subject, ("No probe later than", "ms"), worst as f64);
-        sheet.record(&subject, (&too_late, ""), late as f64);
-        sheet.record(&subject, ("Probes", ""), sent as f64);
+        figures.record(&label, ("No probe later than", "ms"), worst as f64);
+        figures.record(&label, (&too_late, ""), late as f64);
+        figures.record(&label, ("Probes", ""), sent as f64);
     }
-    let mistakes = evpulse.mistakes(job.answer)?;
-    ensure!(mistakes == 0, "{size}: {mistakes} false results");
+    let false_results = evpulse.false_results(job.answer)?;
+    ensure!(false_results == 0, "{size}: {false_results} false results");
     evpulse.stop()
 }

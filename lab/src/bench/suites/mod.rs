@@ -12,8 +12,8 @@ use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
 use super::Bench;
-use super::checker::{Answer, Contender};
-use super::results::{Measure, Sheet};
+use super::checker::{Answer, CheckerKind};
+use super::results::{Figures, Measure};
 
 pub const CPU_PER_CHECK: Measure<'_> = ("CPU per check", "µs");
 pub const MEMORY: Measure<'_> = ("Memory", "MB");
@@ -24,8 +24,9 @@ const CORE_BUSY: Measure<'_> = ("Core busy", "%");
 /// Monitors for each backend: 4,096, 40,960 and 262,144 in all, at the default size.
 const SCALES: [u32; 3] = [1, 10, 64];
 
-const EVPULSE: &[Contender] = &[Contender::Port, Contender::Direct];
-const EVERYONE: &[Contender] = &[Contender::Port, Contender::Direct, Contender::Haproxy];
+const EVPULSE: &[CheckerKind] = &[CheckerKind::Port, CheckerKind::Direct];
+const ALL_CHECKERS: &[CheckerKind] =
+    &[CheckerKind::Port, CheckerKind::Direct, CheckerKind::Haproxy];
 
 /// Suites run in this order, whichever they are named in. `Tenants` is last, since its tenants stay.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, ValueEnum, Serialize, Deserialize)]
@@ -78,21 +79,21 @@ impl Suite {
         )
     }
 
-    pub(super) fn round(self, bench: &Bench, sheet: &mut Sheet) -> Result<()> {
+    pub(super) fn round(self, bench: &Bench, figures: &mut Figures) -> Result<()> {
         match self {
-            Self::Cpu => cost::of_checks(bench, sheet, Answer::Accept),
-            Self::Closed => cost::of_checks(bench, sheet, Answer::Refuse),
-            Self::Silent => cost::of_checks(bench, sheet, Answer::Ignore),
-            Self::Idle => cost::at_rest(bench, sheet),
-            Self::Start => reaction::start(bench, sheet),
-            Self::Withdraw => reaction::withdrawal(bench, sheet),
-            Self::Death => reaction::death(bench, sheet),
-            Self::Rtt => round_trip::against_capture(bench, sheet),
-            Self::Rate => rate::highest(bench, sheet),
-            Self::Scale => cost::at_scale(bench, sheet),
-            Self::Lateness => lateness::under_disturbance(bench, sheet),
-            Self::Fleet => fleet::mass_failure(bench, sheet),
-            Self::Tenants => cost::of_tenants(bench, sheet),
+            Self::Cpu => cost::of_checks(bench, figures, Answer::Accept),
+            Self::Closed => cost::of_checks(bench, figures, Answer::Refuse),
+            Self::Silent => cost::of_checks(bench, figures, Answer::Ignore),
+            Self::Idle => cost::at_rest(bench, figures),
+            Self::Start => reaction::start(bench, figures),
+            Self::Withdraw => reaction::withdrawal(bench, figures),
+            Self::Death => reaction::death(bench, figures),
+            Self::Rtt => round_trip::against_capture(bench, figures),
+            Self::Rate => rate::highest(bench, figures),
+            Self::Scale => cost::at_scale(bench, figures),
+            Self::Lateness => lateness::under_disturbance(bench, figures),
+            Self::Fleet => fleet::mass_failure(bench, figures),
+            Self::Tenants => cost::of_tenants(bench, figures),
         }
     }
 }

@@ -6,72 +6,73 @@ use anyhow::{Context, Result};
 
 use super::{CORE_BUSY, CPU_PER_CHECK, TOP_RATE};
 use crate::bench::Bench;
-use crate::bench::checker::{Contender, Job};
-use crate::bench::farm::OPEN_PORT;
-use crate::bench::results::Sheet;
+use crate::bench::backends::OPEN_PORT;
+use crate::bench::checker::{CheckerKind, Job};
+use crate::bench::results::Figures;
 use crate::bench::trial::Trial;
 
 /// The shortest that leaves the timeout at its default.
 const INTERVAL: Duration = Duration::from_millis(500);
-const MOST_TRIALS: usize = 7;
+const MAX_TRIALS: usize = 7;
 /// The search ends when its bounds are within this factor.
 const PRECISION: f64 = 1.15;
 /// A checker that completes less than this share of its checks has reached its limit, if its core
 /// is also this busy. HAProxy's interval runs from the end of a check, so it is always a little short.
-const KEEPING_UP: f64 = 0.95;
-const SATURATED: f64 = 0.9;
+const MIN_COMPLETED_SHARE: f64 = 0.95;
+const SATURATED_BUSY_SHARE: f64 = 0.9;
 
-pub fn highest(bench: &Bench, sheet: &mut Sheet) -> Result<()> {
-    bench.each(&[Contender::Direct, Contender::Haproxy], |contender| {
-        let name = contender.name();
-        let first = match sheet.row(name, TOP_RATE) {
+pub fn highest(bench: &Bench, figures: &mut Figures) -> Result<()> {
+    bench.each(&[CheckerKind::Direct, CheckerKind::Haproxy], |kind| {
+        let name = kind.name();
+        let first = match figures.row(name, TOP_RATE) {
             Some(earlier) => earlier.most * PRECISION,
             None => 2.0 * f64::from(bench.options.backends),
         };
-        let (best, limited) = search(bench, contender, first)?;
+        let (best, limited) = search(bench, kind, first)?;
         if !limited {
-            sheet.record(
+            figures.record(
                 name,
                 ("Limit not found; it is above", TOP_RATE.1),
                 best.rate,
             );
         }
-        sheet.record(name, TOP_RATE, best.rate);
-        sheet.record(name, CORE_BUSY, 100.0 * best.window.busy);
-        sheet.record(name, CPU_PER_CHECK, best.micros_per_check());
+        figures.record(name, TOP_RATE, best.rate);
+        figures.record(name, CORE_BUSY, 100.0 * best.window.busy);
+        figures.record(name, CPU_PER_CHECK, best.micros_per_check());
         Ok(())
     })
 }
 
 /// Adds monitors until the checker falls behind, and takes some away again if it errs. Gives
 /// the best trial, and whether any met the limit.
-fn search(bench: &Bench, contender: Contender, mut asked: f64) -> Result<(Trial, bool)> {
+fn search(bench: &Bench, kind: CheckerKind, mut asked: f64) -> Result<(Trial, bool)> {
     let mut limited = false;
     let mut best: Option<Trial> = None;
     let (mut good, mut bad) = (0.0, 256.0 * f64::from(bench.options.backends));
-    for _ in 0..MOST_TRIALS {
+    for _ in 0..MAX_TRIALS {
         let monitors = (asked.min(bad) * INTERVAL.as_secs_f64()).ceil() as u32;
         let job = Job {
             interval: INTERVAL,
-            ..Job::new(bench.farm.targets(monitors, OPEN_PORT))
+            ..Job::new(bench.backends.targets(monitors, OPEN_PORT))
         };
-        let mut trial = Trial::run(bench, contender, &job)?;
+        let mut trial = Trial::run(bench, kind, &job)?;
         // A reply that evpulse lost on its own host completed no check, and was no false result.
-        if contender != Contender::Haproxy {
+        if kind != CheckerKind::Haproxy {
             trial.rate = trial.rate.min(trial.own_rate);
         }
         bench.note(&format!(
             "{}: asked for {:.0}/s, made {:.0}/s on {:.0}% of the core, {} false; {}",
-            contender.name(),
+            kind.name(),
             job.rate(),
             trial.rate,
             100.0 * trial.window.busy,
-            trial.mistakes,
+            trial.false_results,
             trial.drops,
         ));
-        let behind = trial.rate < KEEPING_UP * job.rate() && trial.window.busy > SATURATED;
-        limited |= behind || trial.mistakes > 0;
-        if trial.mistakes > 0 {
+        let behind = trial.rate < MIN_COMPLETED_SHARE * job.rate()
+            && trial.window.busy > SATURATED_BUSY_SHARE;
+        limited |= behind || trial.false_results > 0;
+        if trial.false_results > 0 {
             bad = asked;
             asked = f64::midpoint(good, bad);
         } else {

@@ -7,74 +7,70 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 
 use super::EVPULSE;
-use crate::bench::checker::{Checker, Contender, POOL_SIZE};
+use crate::bench::backends::{BACKEND_HOSTS, BackendId, OPEN_PORT};
+use crate::bench::checker::{Checker, CheckerKind, POOL_SIZE};
 use crate::bench::events::{Events, Selection};
 use crate::bench::evpulse::Evpulse;
-use crate::bench::farm::{HOMES, Member, OPEN_PORT};
-use crate::bench::results::{Sheet, figure, percentile};
+use crate::bench::results::{Figures, figure, percentile};
 use crate::bench::{Bench, CHECKER};
 use crate::plan::{self, Family, VNI};
 use crate::pool_config;
 
-const MOST_WITHDRAWALS: usize = 200;
+const MAX_WITHDRAWALS: usize = 200;
 const FAST_CHECK: &str =
     "check = { interval = \"100ms\", timeout = \"50ms\", retry = \"50ms\", fall = 3 }\n";
 
-pub fn start(bench: &Bench, sheet: &mut Sheet) -> Result<()> {
-    bench.each(EVPULSE, |contender| {
-        let took = balancing(bench, contender, &[], |_, took| Ok(took))?;
-        sheet.record(contender.name(), ("Start to all selected", "ms"), took);
+pub fn start(bench: &Bench, figures: &mut Figures) -> Result<()> {
+    bench.each(EVPULSE, |kind| {
+        let took = balancing(bench, kind, &[], |_, took| Ok(took))?;
+        figures.record(kind.name(), ("Start to all selected", "ms"), took);
         Ok(())
     })
 }
 
-pub fn withdrawal(bench: &Bench, sheet: &mut Sheet) -> Result<()> {
-    let stride = (bench.options.backends as usize / MOST_WITHDRAWALS).max(4);
-    let victims = || bench.farm.members().step_by(stride).take(MOST_WITHDRAWALS);
-    bench.each(&[Contender::Port], |contender| {
-        let delays = balancing(bench, contender, &[], |selection, _| {
+pub fn withdrawal(bench: &Bench, figures: &mut Figures) -> Result<()> {
+    let stride = (bench.options.backends as usize / MAX_WITHDRAWALS).max(4);
+    let withdrawn = || bench.backends.ids().step_by(stride).take(MAX_WITHDRAWALS);
+    bench.each(&[CheckerKind::Port], |kind| {
+        let delays = balancing(bench, kind, &[], |selection, _| {
             let kernel = Events::of_neighbours(bench.lab.host(CHECKER).netns())?;
-            let withdraw = |victim: Member| {
-                victim.withdraw(&bench.lab)?;
-                let gone = kernel.withdrawal(victim.mac())?;
+            let withdraw = |id: BackendId| {
+                id.withdraw(&bench.lab)?;
+                let gone = kernel.withdrawal(id.mac())?;
                 let out = selection.wait("a withdrawn backend to leave", |selected| {
-                    !selected.contains(&victim.ip())
+                    !selected.contains(&id.ip())
                 })?;
                 millis(gone, out)
             };
-            victims().map(withdraw).collect::<Result<Vec<_>>>()
+            withdrawn().map(withdraw).collect::<Result<Vec<_>>>()
         });
-        bench.farm.advertise(&bench.lab)?;
+        bench.backends.advertise(&bench.lab)?;
         let delays = delays?;
         for (name, rank) in [("median", 50), ("99th percentile", 99), ("worst", 100)] {
             let measure = format!("Withdrawn to out, {name} of {}", delays.len());
-            sheet.record(
-                contender.name(),
-                (&measure, "ms"),
-                percentile(&delays, rank),
-            );
+            figures.record(kind.name(), (&measure, "ms"), percentile(&delays, rank));
         }
         Ok(())
     })
 }
 
-pub fn death(bench: &Bench, sheet: &mut Sheet) -> Result<()> {
-    let host = bench.lab.host(HOMES[0]);
-    let residents = (bench.farm.members()).filter(|member| member.host() == host.number());
+pub fn death(bench: &Bench, figures: &mut Figures) -> Result<()> {
+    let host = bench.lab.host(BACKEND_HOSTS[0]);
+    let on_host = (bench.backends.ids()).filter(|id| id.host() == host.number());
     let count = bench.options.backends as usize * 1000 / 4096;
-    let doomed: Vec<_> = residents.take(count).collect();
-    bench.each(EVPULSE, |contender| {
-        let took = balancing(bench, contender, &doomed, |selection, _| {
+    let failing: Vec<_> = on_host.take(count).collect();
+    bench.each(EVPULSE, |kind| {
+        let took = balancing(bench, kind, &failing, |selection, _| {
             let spine = Events::of_nftables(bench.lab.spine())?;
             host.kill()?;
             let out = selection.wait("a dead host's backends to leave", |selected| {
-                !doomed.iter().any(|member| selected.contains(&member.ip()))
+                !failing.iter().any(|id| selected.contains(&id.ip()))
             });
             host.revive()?;
             millis(spine.commit()?, out?)
         })?;
         let measure = format!("Death to all {} out", figure(count as f64));
-        sheet.record(contender.name(), (&measure, "ms"), took);
+        figures.record(kind.name(), (&measure, "ms"), took);
         Ok(())
     })
 }
@@ -83,15 +79,15 @@ pub fn death(bench: &Bench, sheet: &mut Sheet) -> Result<()> {
 /// `work` is also told how many milliseconds it took to select them all.
 fn balancing<T>(
     bench: &Bench,
-    contender: Contender,
-    fast: &[Member],
+    kind: CheckerKind,
+    fast: &[BackendId],
     work: impl FnOnce(&mut Selection, f64) -> Result<T>,
 ) -> Result<T> {
-    let others = bench.farm.members().filter(|member| !fast.contains(member));
+    let others = bench.backends.ids().filter(|id| !fast.contains(id));
     let others: Vec<_> = others.collect();
     let pools = (fast.chunks(POOL_SIZE).map(|pool| (pool, FAST_CHECK)))
         .chain(others.chunks(POOL_SIZE).map(|pool| (pool, "")));
-    let mut config = "[output.nftables]\n".to_owned() + &Evpulse::tenant(contender, "blue", VNI);
+    let mut config = "[output.nftables]\n".to_owned() + &Evpulse::tenant(kind, "blue", VNI);
     for (index, (pool, check)) in (0..).zip(pools) {
         let targets: Vec<_> = pool.iter().map(|one| one.address(OPEN_PORT)).collect();
         let frontend = SocketAddr::new(plan::vip(Family::V4, 10), 1000 + index);
@@ -103,8 +99,8 @@ fn balancing<T>(
     let mut selection = Selection::watch(netns)?;
     let mut evpulse = Evpulse::spawn(bench, &config)?;
     let all_in = |selection: &mut Selection| {
-        let everyone = bench.options.backends as usize;
-        selection.wait("all backends", |selected| selected.len() == everyone)
+        let all = bench.options.backends as usize;
+        selection.wait("all backends", |selected| selected.len() == all)
     };
     let outcome = all_in(&mut selection).and_then(|ready| {
         // Checks settle into their regular turns, and the event falls anywhere among them.

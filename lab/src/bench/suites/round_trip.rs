@@ -10,14 +10,14 @@ use anyhow::{Result, ensure};
 use etherparse::{NetSlice, SlicedPacket, TransportSlice};
 
 use super::EVPULSE;
+use crate::bench::backends::OPEN_PORT;
 use crate::bench::checker::{Checker, Job};
 use crate::bench::evpulse::Evpulse;
-use crate::bench::farm::OPEN_PORT;
-use crate::bench::results::{Sheet, percentile};
+use crate::bench::results::{Figures, percentile};
 use crate::bench::trial::warm_up;
 use crate::bench::{Bench, CHECKER};
 use crate::plan::VXLAN_PORT;
-use crate::{PATIENCE, Signal, wait_until};
+use crate::{Signal, WAIT_TIMEOUT, wait_until};
 
 /// Long enough to hold every backend's last reported check.
 const CAPTURE: Duration = Duration::from_secs(2);
@@ -27,20 +27,22 @@ const OUTER_HEADERS: usize = 50;
 /// When a SYN-ACK passed, since the epoch, and how long after its SYN.
 type Exchange = (Duration, Duration);
 
-pub fn against_capture(bench: &Bench, sheet: &mut Sheet) -> Result<()> {
-    let job = Job::new(bench.farm.targets(bench.options.backends, OPEN_PORT));
+pub fn against_capture(bench: &Bench, figures: &mut Figures) -> Result<()> {
+    let job = Job::new(bench.backends.targets(bench.options.backends, OPEN_PORT));
     let spine = bench.lab.spine();
     let port = &bench.lab.host(CHECKER).uplinks()[0].spine_port;
     let file = spine.path("probes.pcap");
-    bench.each(EVPULSE, |contender| {
-        let mut evpulse = Evpulse::start(bench, &Evpulse::config(contender, &job))?;
+    bench.each(EVPULSE, |kind| {
+        let mut evpulse = Evpulse::start(bench, &Evpulse::config(kind, &job))?;
         warm_up(&evpulse, &job)?;
         fs::write(&file, "")?;
         let mut command = spine.command("tcpdump");
         command.args("-Z root -U -s 128 -B 32768 --immediate-mode -i".split(' '));
         command.args([port, "-w"]).arg(&file);
         let mut tcpdump = spine.spawn("tcpdump", command.arg(format!("port {VXLAN_PORT}")))?;
-        wait_until("the capture", PATIENCE, || Ok(file.metadata()?.len() > 0))?;
+        wait_until("the capture", WAIT_TIMEOUT, || {
+            Ok(file.metadata()?.len() > 0)
+        })?;
         sleep(CAPTURE);
         let now = SystemTime::now().duration_since(UNIX_EPOCH)?;
         let status = evpulse.daemon.status()?;
@@ -68,7 +70,7 @@ pub fn against_capture(bench: &Bench, sheet: &mut Sheet) -> Result<()> {
             ("Excess, median", &excess, 50),
             ("Excess, 99th percentile", &excess, 99),
         ] {
-            sheet.record(contender.name(), (measure, "µs"), percentile(values, rank));
+            figures.record(kind.name(), (measure, "µs"), percentile(values, rank));
         }
         Ok(())
     })

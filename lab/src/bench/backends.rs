@@ -14,26 +14,26 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::{CHECKER, bpf};
 use crate::plan::{self, Family, Mac, SOURCE_IPS, SOURCE_MAC, VNI};
-use crate::{Lab, Netns, PATIENCE, wait_for};
+use crate::{Lab, Netns, WAIT_TIMEOUT, wait_for};
 
 pub const OPEN_PORT: u16 = 80;
 pub const CLOSED_PORT: u16 = 81;
 pub const SILENT_PORT: u16 = 82;
 /// The hosts that have backends.
-pub const HOMES: [u8; 3] = [2, 3, 4];
+pub const BACKEND_HOSTS: [u8; 3] = [2, 3, 4];
 /// How many addresses `NETWORK`/18 has.
-pub const MOST_BACKENDS: u32 = 1 << 14;
+pub const MAX_BACKENDS: u32 = 1 << 14;
 
 const NETWORK: Ipv4Addr = Ipv4Addr::new(198, 18, 64, 0);
 const STACK_MAC: Mac = Mac([2, 0xfa, 0, 0, 0, 0]);
 /// The port of a host's bridge that its backends are behind.
-pub const PORT: &str = "farm";
+pub const PORT: &str = "backends";
 
 /// A backend, by its number.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub struct Member(pub u32);
+pub struct BackendId(pub u32);
 
-impl Member {
+impl BackendId {
     pub fn ip(self) -> Ipv4Addr {
         Ipv4Addr::from_bits(NETWORK.to_bits() + self.0)
     }
@@ -49,10 +49,10 @@ impl Member {
     }
 
     pub fn host(self) -> u8 {
-        HOMES[self.0 as usize % HOMES.len()]
+        BACKEND_HOSTS[self.0 as usize % BACKEND_HOSTS.len()]
     }
 
-    /// Has its host withdraw its routes, until the next [`Farm::advertise`].
+    /// Has its host withdraw its routes, until the next [`Backends::advertise`].
     pub fn withdraw(self, lab: &Lab) -> Result<()> {
         let netns = lab.host(self.host()).netns();
         netns.bridge(&self.fdb("delete")).map(drop)
@@ -71,9 +71,9 @@ pub struct Counts {
     pub answers: u64,
 }
 
-pub struct Farm {
+pub struct Backends {
     size: u32,
-    /// The namespace with the TCP stack of each of [`HOMES`].
+    /// The namespace with the TCP stack of each of [`BACKEND_HOSTS`].
     pub stacks: Vec<Netns>,
     programs: Ebpf,
     responder: Option<XdpLinkId>,
@@ -81,7 +81,7 @@ pub struct Farm {
     _listeners: Arc<[TcpListener]>,
 }
 
-impl Farm {
+impl Backends {
     pub fn start(lab: &Lab, size: u32) -> Result<Self> {
         let maximum = getrlimit(Resource::Nofile).maximum;
         let current = maximum;
@@ -92,56 +92,61 @@ impl Farm {
         }
 
         let (mut listeners, mut stacks) = (Vec::new(), Vec::new());
-        for home in HOMES {
-            let (host, stack) = (lab.host(home), add_stack(lab, home)?);
+        for host_number in BACKEND_HOSTS {
+            let (host, stack) = (lab.host(host_number), add_stack(lab, host_number)?);
             attach(&mut programs, "arrive", &stack, "eth0")?;
             attach(&mut programs, "leave", host.netns(), PORT)?;
-            let members = || (0..size).map(Member).filter(|member| member.host() == home);
+            let ids = || {
+                (0..size)
+                    .map(BackendId)
+                    .filter(|id| id.host() == host_number)
+            };
             stack.enter(|| {
-                for member in members() {
-                    listeners.push(TcpListener::bind(member.address(OPEN_PORT))?);
+                for id in ids() {
+                    listeners.push(TcpListener::bind(id.address(OPEN_PORT))?);
                 }
                 Ok(())
             })?;
             // Permanent entries do not count against the machine's limit on neighbours.
-            let neighbour = |member: Member| {
-                let (ip, mac, bridge) = (member.ip(), member.mac(), host.bridge(VNI));
+            let neighbour = |id: BackendId| {
+                let (ip, mac, bridge) = (id.ip(), id.mac(), host.bridge(VNI));
                 format!("neighbour add {ip} lladdr {mac} dev {bridge} nud permanent\n")
             };
-            (host.netns()).ip(&members().map(neighbour).collect::<String>())?;
+            (host.netns()).ip(&ids().map(neighbour).collect::<String>())?;
             stacks.push(stack);
         }
-        let farm = Self {
+        let backends = Self {
             size,
             stacks,
             programs,
             responder: None,
             _listeners: serve(listeners)?,
         };
-        farm.advertise(lab)?;
-        Ok(farm)
+        backends.advertise(lab)?;
+        Ok(backends)
     }
 
-    pub fn members(&self) -> impl Iterator<Item = Member> + use<> {
-        (0..self.size).map(Member)
+    pub fn ids(&self) -> impl Iterator<Item = BackendId> + use<> {
+        (0..self.size).map(BackendId)
     }
 
     /// `count` targets: every backend at `port`, then every backend at the next port, and so on.
     pub fn targets(&self, count: u32, port: u16) -> Vec<SocketAddr> {
-        let target = |index| Member(index % self.size).address(port + (index / self.size) as u16);
+        let target =
+            |index| BackendId(index % self.size).address(port + (index / self.size) as u16);
         (0..count).map(target).collect()
     }
 
     /// Has the hosts advertise every backend, and waits until the checking host has the routes.
     pub fn advertise(&self, lab: &Lab) -> Result<()> {
-        for home in HOMES {
-            let members = self.members().filter(|member| member.host() == home);
-            let script: String = members.map(|member| member.fdb("replace")).collect();
-            lab.host(home).netns().bridge(&script)?;
+        for host_number in BACKEND_HOSTS {
+            let ids = self.ids().filter(|id| id.host() == host_number);
+            let script: String = ids.map(|id| id.fdb("replace")).collect();
+            lab.host(host_number).netns().bridge(&script)?;
         }
         let checker = lab.host(CHECKER);
         let prefix = &STACK_MAC.to_string()[..12];
-        wait_for("the backends' routes", 3 * PATIENCE, || {
+        wait_for("the backends' routes", 3 * WAIT_TIMEOUT, || {
             let show = format!("neighbour show dev {} nud noarp", checker.bridge(VNI));
             let ips = checker.netns().ip(&show)?.matches(prefix).count();
             ensure!(ips == self.size as usize, "{ips} have come");
@@ -172,8 +177,11 @@ impl Farm {
 }
 
 /// Makes a namespace that takes all the backends' addresses for its own, behind a host's bridge.
-fn add_stack(lab: &Lab, home: u8) -> Result<Netns> {
-    let (host, stack) = (lab.host(home), lab.add_netns(&format!("farm{home}"))?);
+fn add_stack(lab: &Lab, host_number: u8) -> Result<Netns> {
+    let (host, stack) = (
+        lab.host(host_number),
+        lab.add_netns(&format!("backends{host_number}"))?,
+    );
     let (tenant, length) = plan::tenant_network(Family::V4);
     let mtu = lab.fabric.options.tenant_mtu();
     // It speaks no ARP, which would give its own MAC away.
