@@ -1,4 +1,6 @@
 //! Runs the benchmark at its smallest, to keep it working. Speed is not judged here.
+//!
+//! `make matrix ARGS=bench-and-soak` runs these.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -58,6 +60,7 @@ fn figures(results: &Value, suite: &str, measure: &str, count: usize) -> Result<
 }
 
 #[test]
+#[ignore = "slow: make matrix ARGS=bench-and-soak"]
 fn every_contender_is_measured_and_separate_runs_add_up() -> Result<()> {
     let out = empty_folder("bench-cost")?;
     measure(&out, "cpu")?;
@@ -83,6 +86,7 @@ fn every_contender_is_measured_and_separate_runs_add_up() -> Result<()> {
 }
 
 #[test]
+#[ignore = "slow: make matrix ARGS=bench-and-soak"]
 fn reactions_and_round_trips_are_timed() -> Result<()> {
     let results = measure(&empty_folder("bench-time")?, "start withdraw death rtt")?;
     figures(&results, "start", "Start to all selected", 2)?;
@@ -99,6 +103,33 @@ fn reactions_and_round_trips_are_timed() -> Result<()> {
 }
 
 #[test]
+#[ignore = "slow: make matrix ARGS=bench-and-soak"]
+fn changes_withdrawals_and_starts_are_measured_at_each_size() -> Result<()> {
+    let out = empty_folder("bench-changes")?;
+    let results = measure(&out, "changes --sizes 16,160 --changes 10 --pools 20")?;
+    let rows = results["changes"]["rows"].as_array().context("no rows")?;
+    for kind in ["verdict", "drain", "probe", "new pool"] {
+        // On a busy machine the noise can be larger than so few changes, so a cost has any sign.
+        let measure = format!("CPU for a {kind}");
+        let is_cost = |row: &&Value| row["measure"] == measure && row["unit"] == "µs";
+        assert_eq!(rows.iter().filter(is_cost).count(), 2, "{measure}");
+        let idle = format!("{measure}: idle CPU subtracted");
+        figures(&results, "changes", &idle, 2)?;
+    }
+    for (measure, count) in [
+        ("CPU from start to all in nftables", 2),
+        ("Withdrawn to out, idle, 99th percentile of 1", 2),
+        ("Withdrawn to out, while checking, 99th percentile of 1", 2),
+        ("CPU to add them one by one", 1),
+        ("Written for that, by all write calls", 1),
+    ] {
+        figures(&results, "changes", measure, count)?;
+    }
+    Ok(())
+}
+
+#[test]
+#[ignore = "slow: make matrix ARGS=bench-and-soak"]
 fn the_responder_answers_both_evpulse_and_haproxy() -> Result<()> {
     let results = measure(&empty_folder("bench-rate")?, "rate")?;
     figures(&results, "rate", "Highest rate on one core", 2)?;
@@ -106,6 +137,7 @@ fn the_responder_answers_both_evpulse_and_haproxy() -> Result<()> {
 }
 
 #[test]
+#[ignore = "slow: make matrix ARGS=bench-and-soak"]
 fn many_monitors_and_tenants_are_measured() -> Result<()> {
     let results = measure(&empty_folder("bench-scale")?, "scale lateness tenants")?;
     figures(&results, "scale", "CPU per check", 3)?;
@@ -115,6 +147,7 @@ fn many_monitors_and_tenants_are_measured() -> Result<()> {
 }
 
 #[test]
+#[ignore = "slow: make matrix ARGS=bench-and-soak"]
 fn a_fleet_writes_each_observers_vote_on_what_fails() -> Result<()> {
     let results = measure(&empty_folder("bench-fleet")?, "fleet")?;
     figures(&results, "fleet", "A tenth fail, to every verdict", 1)?;
@@ -126,6 +159,7 @@ fn a_fleet_writes_each_observers_vote_on_what_fails() -> Result<()> {
 }
 
 #[test]
+#[ignore = "slow: make matrix ARGS=bench-and-soak"]
 fn a_checker_that_gets_results_wrong_or_does_without_xdp_fails_the_benchmark() -> Result<()> {
     let out = empty_folder("bench-wrong")?;
     let wrapper = out.join("evpulse");

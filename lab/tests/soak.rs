@@ -1,4 +1,6 @@
 //! Runs one round of the soak at its smallest, to keep it working and able to fail.
+//!
+//! `make matrix ARGS=bench-and-soak` runs these.
 
 use std::process::Command;
 
@@ -21,6 +23,7 @@ fn figure(report: &str, row: &str) -> Result<u64> {
 }
 
 #[test]
+#[ignore = "slow: make matrix ARGS=bench-and-soak"]
 fn evpulse_passes() -> Result<()> {
     let (passed, report) = soak("")?;
     ensure!(passed, report);
@@ -30,6 +33,7 @@ fn evpulse_passes() -> Result<()> {
 }
 
 #[test]
+#[ignore = "slow: make matrix ARGS=bench-and-soak"]
 fn an_evpulse_that_is_slow_to_rise_fails() -> Result<()> {
     let (passed, report) = soak("rise = 255")?;
     ensure!(!passed && figure(&report, "False downs")? > 0, report);

@@ -49,6 +49,14 @@ struct {
 	__type(value, __u32);
 } failing SEC(".maps");
 
+// `respond` refuses the port in its one entry. With 0 it refuses none.
+struct {
+	__uint(type, BPF_MAP_TYPE_ARRAY);
+	__uint(max_entries, 1);
+	__type(key, __u32);
+	__type(value, __u32);
+} refused_port SEC(".maps");
+
 #define SWAP(a, b)                                \
 	do {                                      \
 		__u8 kept[sizeof(a)];             \
@@ -122,7 +130,7 @@ int leave(struct xdp_md *frame)
 	return XDP_PASS;
 }
 
-// Turns a SYN into its SYN-ACK, without options, and drops the other segments of a check.
+// Turns a SYN into its SYN-ACK or RST, without options, and drops the other segments of a check.
 SEC("xdp")
 int respond(struct xdp_md *frame)
 {
@@ -139,6 +147,11 @@ int respond(struct xdp_md *frame)
 	__u32 first = 0, *fail = bpf_map_lookup_elem(&failing, &first);
 	if (fail && *fail && bpf_ntohs(inner->tcp.dest) % 10u == 0)
 		return XDP_DROP;
+	__u32 *refused = bpf_map_lookup_elem(&refused_port, &first);
+	if (refused && *refused == bpf_ntohs(inner->tcp.dest)) {
+		inner->tcp.syn = 0;
+		inner->tcp.rst = 1;
+	}
 	int options = bpf_ntohs(inner->ip.tot_len) - sizeof(inner->ip) - sizeof(inner->tcp);
 
 	SWAP(inner->ethernet.h_source, inner->ethernet.h_dest);

@@ -3,10 +3,11 @@
 //! Those on one host share a TCP stack, since thousands of namespaces would take minutes to make.
 
 use std::net::{Ipv4Addr, SocketAddr, TcpListener};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use aya::Ebpf;
+use aya::maps::{Array, MapData};
 use aya::programs::xdp::XdpLinkId;
 use aya::programs::{Xdp, XdpMode};
 use rustix::event::epoll;
@@ -14,7 +15,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::{CHECKER, bpf};
 use crate::plan::{self, Family, Mac, SOURCE_IPS, SOURCE_MAC, VNI};
-use crate::{Lab, Netns, WAIT_TIMEOUT, wait_for};
+use crate::{Lab, Netns, WAIT_TIMEOUT, lock, wait_for};
 
 pub const OPEN_PORT: u16 = 80;
 pub const CLOSED_PORT: u16 = 81;
@@ -77,6 +78,7 @@ pub struct Backends {
     pub stacks: Vec<Netns>,
     programs: Ebpf,
     responder: Option<XdpLinkId>,
+    refused_port: Mutex<Array<MapData, u32>>,
     /// The thread that serves them ends when they are gone.
     _listeners: Arc<[TcpListener]>,
 }
@@ -115,8 +117,10 @@ impl Backends {
             (host.netns()).ip(&ids().map(neighbour).collect::<String>())?;
             stacks.push(stack);
         }
+        let refused_port = programs.take_map("refused_port").context("no such map")?;
         let backends = Self {
             size,
+            refused_port: Mutex::new(refused_port.try_into()?),
             stacks,
             programs,
             responder: None,
@@ -164,6 +168,12 @@ impl Backends {
             self.responder = Some(attach(&mut self.programs, "respond", lab.spine(), port)?);
         }
         Ok(())
+    }
+
+    /// Has the responder refuse one port of every backend, or none.
+    pub fn refuse_port(&self, port: Option<u16>) -> Result<()> {
+        let port = u32::from(port.unwrap_or(0));
+        Ok(lock(&self.refused_port).set(0, port, 0)?)
     }
 
     pub fn counts(&self) -> Result<Counts> {

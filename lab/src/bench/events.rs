@@ -1,7 +1,5 @@
 //! The kernel's netlink events, each with the time at which it came.
 
-use std::collections::{HashMap, HashSet};
-use std::net::Ipv4Addr;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver};
 use std::time::{Duration, Instant};
@@ -26,14 +24,7 @@ pub const LINK_ADDRESS: u16 = 2;
 
 // From linux/netfilter/nfnetlink.h and nf_tables.h.
 const NFTABLES_GROUP: u32 = 7;
-const NFTABLES_HEADER: usize = 4;
-const DELETE_TABLE: u16 = 0xa02;
-const NEW_ELEMENTS: u16 = 0xa0c;
-const DELETE_ELEMENTS: u16 = 0xa0e;
-const COMMIT: u16 = 0xa0f;
-const SET_NAME: &[u16] = &[2];
-const ELEMENT_KEY: &[u16] = &[3, 1, 1, 1];
-const ELEMENT_DATA: &[u16] = &[3, 1, 2, 1];
+pub const COMMIT: u16 = 0xa0f;
 
 pub struct Event {
     pub at: Instant,
@@ -87,7 +78,7 @@ impl Events {
         }
     }
 
-    fn next(&self, deadline: Instant) -> Result<Event> {
+    pub fn next(&self, deadline: Instant) -> Result<Event> {
         let left = deadline.saturating_duration_since(Instant::now());
         (self.queue.recv_timeout(left)?).context("netlink events were lost")
     }
@@ -121,70 +112,6 @@ impl Events {
             queue,
             _wanted: wanted,
         })
-    }
-}
-
-/// A copy of the map from which evpulse's nftables rules draw IPv4 backends.
-pub struct Selection {
-    events: Events,
-    slots: HashMap<Vec<u8>, Ipv4Addr>,
-    /// When the last transaction took effect; `None` in the middle of one.
-    committed: Option<Instant>,
-}
-
-impl Selection {
-    /// To be called before the table exists.
-    pub fn watch(netns: &Netns) -> Result<Self> {
-        Ok(Self {
-            events: Events::of_nftables(netns)?,
-            slots: HashMap::new(),
-            committed: None,
-        })
-    }
-
-    /// Takes in all that has happened so far.
-    pub fn catch_up(&mut self) -> Result<()> {
-        for event in self.events.pending()? {
-            self.apply(&event);
-        }
-        Ok(())
-    }
-
-    /// When the transaction took effect after which `condition` is true of the selected backends.
-    pub fn wait(
-        &mut self,
-        what: &str,
-        condition: impl Fn(&HashSet<Ipv4Addr>) -> bool,
-    ) -> Result<Instant> {
-        let deadline = Instant::now() + WAIT_TIMEOUT;
-        loop {
-            if let Some(at) = self.committed
-                && condition(&self.slots.values().copied().collect())
-            {
-                return Ok(at);
-            }
-            let event = self
-                .events
-                .next(deadline)
-                .with_context(|| format!("waited for {what}; {} are selected", self.slots.len()))?;
-            self.apply(&event);
-        }
-    }
-
-    fn apply(&mut self, event: &Event) {
-        self.committed = (event.kind == COMMIT).then_some(event.at);
-        let attributes = event.body.get(NFTABLES_HEADER..).unwrap_or_default();
-        let serving = find(attributes, SET_NAME) == Some(b"tcp4_serving\0");
-        let key = find(attributes, ELEMENT_KEY).filter(|_| serving);
-        let backend = find(attributes, ELEMENT_DATA).and_then(<[u8]>::first_chunk);
-        match (event.kind, key, backend) {
-            (NEW_ELEMENTS, Some(key), Some(&ip)) => {
-                self.slots.insert(key.to_vec(), Ipv4Addr::from_octets(ip));
-            }
-            (DELETE_ELEMENTS, Some(key), _) => drop(self.slots.remove(key)),
-            (DELETE_TABLE, ..) => self.slots.clear(),
-            _ => {}
-        }
     }
 }
 

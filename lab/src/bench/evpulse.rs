@@ -1,6 +1,8 @@
 //! evpulse as a checker.
 
 use std::collections::BTreeMap;
+use std::io::{Write, read_to_string};
+use std::os::unix::net::UnixStream;
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
@@ -66,7 +68,11 @@ impl Evpulse {
     }
 
     pub fn spawn(bench: &Bench, config: &str) -> Result<Self> {
-        let mut daemon = Daemon::new(bench.lab.host(CHECKER).netns(), config)?;
+        Self::launch(bench, Daemon::new(bench.lab.host(CHECKER).netns(), config)?)
+    }
+
+    /// Starts an installation on the checker's core, and does not wait for it.
+    pub fn launch(bench: &Bench, mut daemon: Daemon) -> Result<Self> {
         let started = Instant::now();
         bench.cores.pinned(|| daemon.spawn(&[]))?;
         Ok(Self { daemon, started })
@@ -78,6 +84,21 @@ impl Evpulse {
         wait_for("evpulse to answer", WAIT_TIMEOUT, || evpulse.totals())
             .with_context(|| evpulse.daemon.log())?;
         Ok(evpulse)
+    }
+
+    /// Makes a request to the API, which must succeed. It costs the lab less than a command does.
+    pub fn request(&self, method: &str, path: &str, body: &str) -> Result<()> {
+        let mut api = UnixStream::connect(self.daemon.run_dir().join("api.sock"))?;
+        api.set_read_timeout(Some(2 * WAIT_TIMEOUT))?;
+        let length = body.len();
+        let request = format!("{method} {path} HTTP/1.0\r\nContent-Length: {length}\r\n\r\n{body}");
+        api.write_all(request.as_bytes())?;
+        let answer = read_to_string(api)?;
+        ensure!(
+            answer.starts_with("HTTP/1.0 2"),
+            "{method} {path} gave: {answer}"
+        );
+        Ok(())
     }
 
     pub fn totals(&self) -> Result<Totals> {

@@ -11,7 +11,9 @@ pub(crate) mod events;
 mod evpulse;
 mod haproxy;
 mod meter;
+mod nftables;
 mod plot;
+mod process_cost;
 mod results;
 mod suites;
 mod trial;
@@ -48,9 +50,9 @@ pub struct Options {
     /// Run only these checkers
     #[arg(long, value_name = "NAME,...", value_delimiter = ',')]
     only: Vec<CheckerKind>,
-    /// How often each measurement is made
-    #[arg(long, value_name = "N", default_value_t = 4, value_parser = value_parser!(u32).range(1..=1000))]
-    rounds: u32,
+    /// How often each measurement is made [default: 4, and 1 in the suite changes]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=1000))]
+    rounds: Option<u32>,
     /// The length of each measurement
     #[arg(long, value_name = "S", default_value_t = 15, value_parser = value_parser!(u64).range(2..=3600))]
     seconds: u64,
@@ -58,6 +60,21 @@ pub struct Options {
     #[arg(long, value_name = "N", default_value_t = 4096)]
     #[arg(value_parser = value_parser!(u32).range(16..=i64::from(MAX_BACKENDS)))]
     backends: u32,
+    /// For the suite changes: the numbers of backends to compare. Beyond --backends they are further ports
+    #[arg(
+        long,
+        value_name = "N,...",
+        value_delimiter = ',',
+        default_value = "4096,40960,200000"
+    )]
+    #[arg(value_parser = value_parser!(u32).range(16..=500_000))]
+    sizes: Vec<u32>,
+    /// For the suite changes: how often each kind of change is made at each size
+    #[arg(long, value_name = "N", default_value_t = 150, value_parser = value_parser!(u32).range(2..=10_000))]
+    changes: u32,
+    /// For the suite changes: how many pools are added one by one
+    #[arg(long, value_name = "N", default_value_t = 2000, value_parser = value_parser!(u16).range(1..=20_000))]
+    pools: u16,
     /// Moderate the checking host's receive interrupts, as a NIC's rx-usecs does
     #[arg(long, value_name = "MICROSECONDS", default_value_t = 0)]
     coalesce: u32,
@@ -70,6 +87,12 @@ pub struct Options {
 }
 
 impl Options {
+    /// The suite `changes` repeats each change many times within one round.
+    fn rounds(&self, suite: Suite) -> u32 {
+        let default = if suite == Suite::Changes { 1 } else { 4 };
+        self.rounds.unwrap_or(default)
+    }
+
     fn window(&self) -> Duration {
         Duration::from_secs(self.seconds)
     }
@@ -95,14 +118,14 @@ pub fn run(options: Options) -> Result<()> {
     make_folder(&out).with_context(|| format!("cannot make {}", out.display()))?;
     let mut results = Results::load(&out)?;
     // The cores are counted before the benchmark leaves one of them.
-    let conditions = conditions(&options)?;
+    let machine = describe_machine()?;
     let mut bench = Bench::build(options, &suites)?;
 
     let mut suites = suites.into_iter();
     // A suite that fails may leave anything behind in the lab, so none runs after it.
     let outcome = suites.try_for_each(|suite| {
         let mut figures = Figures {
-            conditions: conditions.clone(),
+            conditions: conditions(&bench.options, suite, &machine),
             backends: bench.options.backends,
             rows: Vec::new(),
         };
@@ -131,7 +154,8 @@ impl Bench {
     fn build(options: Options, suites: &[Suite]) -> Result<Self> {
         let cores = Cores::divide()?;
         let style = "{bar:24} {elapsed:>4} {prefix:.bold} {wide_msg}";
-        let progress = ProgressBar::new(suites.len() as u64 * u64::from(options.rounds))
+        let rounds = suites.iter().map(|&suite| u64::from(options.rounds(suite)));
+        let progress = ProgressBar::new(rounds.sum())
             .with_style(ProgressStyle::with_template(style)?)
             .with_message("building the fabric and its backends")
             .with_finish(ProgressFinish::AndClear);
@@ -155,7 +179,7 @@ impl Bench {
         self.suite = suite;
         self.backends
             .use_responder(&self.lab, suite.uses_responder())?;
-        let rounds = self.options.rounds;
+        let rounds = self.options.rounds(suite);
         for round in 1..=rounds {
             (self.progress).set_prefix(format!("{} {round}/{rounds}", suite.name()));
             suite.round(self, figures)?;
@@ -188,7 +212,20 @@ impl Bench {
     }
 }
 
-fn conditions(options: &Options) -> Result<String> {
+fn conditions(options: &Options, suite: Suite, machine: &str) -> String {
+    let round = match suite {
+        Suite::Changes => format!("{} changes of each kind", options.changes),
+        _ => format!("{} s", options.seconds),
+    };
+    format!(
+        "{} backends, {} × {round}, coalescing {} µs. {machine}",
+        options.backends,
+        options.rounds(suite),
+        options.coalesce,
+    )
+}
+
+fn describe_machine() -> Result<String> {
     let cpus = fs::read_to_string("/proc/cpuinfo")?;
     let model = cpus.lines().find(|line| line.starts_with("model name"));
     let model = model.and_then(|line| line.split_once(": "));
@@ -196,11 +233,7 @@ fn conditions(options: &Options) -> Result<String> {
     let binary = evpulse_binary()?;
     let build = binary.parent().and_then(Path::file_name);
     Ok(format!(
-        "{} backends, {} × {} s, coalescing {} µs. {} cores of {}, Linux {}, HAProxy {}, evpulse {}.",
-        options.backends,
-        options.rounds,
-        options.seconds,
-        options.coalesce,
+        "{} cores of {}, Linux {}, HAProxy {}, evpulse {}.",
         std::thread::available_parallelism()?,
         model.map_or(std::env::consts::ARCH, |(_, model)| model),
         rustix::system::uname().release().to_string_lossy(),

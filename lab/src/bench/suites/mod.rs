@@ -1,5 +1,6 @@
 //! The suites: what each measures in one round.
 
+mod changes;
 mod cost;
 mod fleet;
 mod lateness;
@@ -54,6 +55,8 @@ pub enum Suite {
     Scale,
     /// How late probes are during a reload and during status requests
     Lateness,
+    /// What a change, a withdrawal and a start cost with nftables, at each of --sizes
+    Changes,
     /// Three observers with 10 monitors for each backend, of which a tenth go silent at once
     Fleet,
     /// Memory for many tenants
@@ -75,7 +78,7 @@ impl Suite {
     pub(super) fn uses_responder(self) -> bool {
         matches!(
             self,
-            Self::Rate | Self::Scale | Self::Lateness | Self::Tenants
+            Self::Rate | Self::Scale | Self::Lateness | Self::Changes | Self::Tenants
         )
     }
 
@@ -92,6 +95,7 @@ impl Suite {
             Self::Rate => rate::highest(bench, figures),
             Self::Scale => cost::at_scale(bench, figures),
             Self::Lateness => lateness::under_disturbance(bench, figures),
+            Self::Changes => changes::at_every_size(bench, figures),
             Self::Fleet => fleet::mass_failure(bench, figures),
             Self::Tenants => cost::of_tenants(bench, figures),
         }

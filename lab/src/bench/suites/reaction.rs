@@ -9,14 +9,15 @@ use anyhow::{Context, Result};
 use super::EVPULSE;
 use crate::bench::backends::{BACKEND_HOSTS, BackendId, OPEN_PORT};
 use crate::bench::checker::{Checker, CheckerKind, POOL_SIZE};
-use crate::bench::events::{Events, Selection};
+use crate::bench::events::Events;
 use crate::bench::evpulse::Evpulse;
+use crate::bench::nftables::{self, TableWatch};
 use crate::bench::results::{Figures, figure, percentile};
 use crate::bench::{Bench, CHECKER};
 use crate::plan::{self, Family, VNI};
 use crate::pool_config;
 
-const MAX_WITHDRAWALS: usize = 200;
+pub const MAX_WITHDRAWALS: usize = 200;
 const FAST_CHECK: &str =
     "check = { interval = \"100ms\", timeout = \"50ms\", retry = \"50ms\", fall = 3 }\n";
 
@@ -32,26 +33,42 @@ pub fn withdrawal(bench: &Bench, figures: &mut Figures) -> Result<()> {
     let stride = (bench.options.backends as usize / MAX_WITHDRAWALS).max(4);
     let withdrawn = || bench.backends.ids().step_by(stride).take(MAX_WITHDRAWALS);
     bench.each(&[CheckerKind::Port], |kind| {
-        let delays = balancing(bench, kind, &[], |selection, _| {
-            let kernel = Events::of_neighbours(bench.lab.host(CHECKER).netns())?;
-            let withdraw = |id: BackendId| {
-                id.withdraw(&bench.lab)?;
-                let gone = kernel.withdrawal(id.mac())?;
-                let out = selection.wait("a withdrawn backend to leave", |selected| {
-                    !selected.contains(&id.ip())
-                })?;
-                millis(gone, out)
-            };
-            withdrawn().map(withdraw).collect::<Result<Vec<_>>>()
+        let delays = balancing(bench, kind, &[], |table, _| {
+            time_withdrawals(bench, table, withdrawn(), Duration::ZERO)
         });
         bench.backends.advertise(&bench.lab)?;
-        let delays = delays?;
-        for (name, rank) in [("median", 50), ("99th percentile", 99), ("worst", 100)] {
-            let measure = format!("Withdrawn to out, {name} of {}", delays.len());
-            figures.record(kind.name(), (&measure, "ms"), percentile(&delays, rank));
-        }
+        record_delays(figures, kind.name(), "Withdrawn to out", &delays?);
         Ok(())
     })
+}
+
+/// Withdraws the routes of `ids` one by one, with a random pause of `pause` to twice that before
+/// each. Gives the milliseconds from the kernel's losing each to its leaving nftables.
+pub fn time_withdrawals(
+    bench: &Bench,
+    table: &mut TableWatch,
+    ids: impl Iterator<Item = BackendId>,
+    pause: Duration,
+) -> Result<Vec<f64>> {
+    let kernel = Events::of_neighbours(bench.lab.host(CHECKER).netns())?;
+    let withdraw = |id: BackendId| {
+        let address = id.address(OPEN_PORT);
+        sleep(pause.mul_f64(1.0 + fastrand::f64()));
+        table.catch_up()?;
+        table.wait("a backend to withdraw", |it| it.contains(address))?;
+        id.withdraw(&bench.lab)?;
+        let gone = kernel.withdrawal(id.mac())?;
+        let out = table.wait("a withdrawn backend to leave", |it| !it.contains(address))?;
+        millis(gone, out)
+    };
+    ids.map(withdraw).collect()
+}
+
+pub fn record_delays(figures: &mut Figures, label: &str, what: &str, delays: &[f64]) {
+    for (name, rank) in [("median", 50), ("99th percentile", 99), ("worst", 100)] {
+        let measure = format!("{what}, {name} of {}", delays.len());
+        figures.record(label, (&measure, "ms"), percentile(delays, rank));
+    }
 }
 
 pub fn death(bench: &Bench, figures: &mut Figures) -> Result<()> {
@@ -60,11 +77,13 @@ pub fn death(bench: &Bench, figures: &mut Figures) -> Result<()> {
     let count = bench.options.backends as usize * 1000 / 4096;
     let failing: Vec<_> = on_host.take(count).collect();
     bench.each(EVPULSE, |kind| {
-        let took = balancing(bench, kind, &failing, |selection, _| {
+        let took = balancing(bench, kind, &failing, |table, _| {
             let spine = Events::of_nftables(bench.lab.spine())?;
             host.kill()?;
-            let out = selection.wait("a dead host's backends to leave", |selected| {
-                !failing.iter().any(|id| selected.contains(&id.ip()))
+            let out = table.wait("a dead host's backends to leave", |selected| {
+                !failing
+                    .iter()
+                    .any(|id| selected.contains(id.address(OPEN_PORT)))
             });
             host.revive()?;
             millis(spine.commit()?, out?)
@@ -81,7 +100,7 @@ fn balancing<T>(
     bench: &Bench,
     kind: CheckerKind,
     fast: &[BackendId],
-    work: impl FnOnce(&mut Selection, f64) -> Result<T>,
+    work: impl FnOnce(&mut TableWatch, f64) -> Result<T>,
 ) -> Result<T> {
     let others = bench.backends.ids().filter(|id| !fast.contains(id));
     let others: Vec<_> = others.collect();
@@ -96,22 +115,21 @@ fn balancing<T>(
     }
 
     let netns = bench.lab.host(CHECKER).netns();
-    let mut selection = Selection::watch(netns)?;
+    let mut table = TableWatch::start(netns)?;
     let mut evpulse = Evpulse::spawn(bench, &config)?;
-    let all_in = |selection: &mut Selection| {
+    let all_in = |table: &mut TableWatch| {
         let all = bench.options.backends as usize;
-        selection.wait("all backends", |selected| selected.len() == all)
+        table.wait("all backends", |selected| selected.count() == all)
     };
-    let outcome = all_in(&mut selection).and_then(|ready| {
+    let outcome = all_in(&mut table).and_then(|ready| {
         // Checks settle into their regular turns, and the event falls anywhere among them.
         sleep(Duration::from_millis(fastrand::u64(1000..1100)));
-        selection.catch_up()?;
-        all_in(&mut selection)?;
-        work(&mut selection, millis(evpulse.started, ready)?)
+        table.catch_up()?;
+        all_in(&mut table)?;
+        work(&mut table, millis(evpulse.started, ready)?)
     });
     let stopped = evpulse.stop();
-    // The table would keep conntrack on for the suites that follow.
-    netns.nft("add table inet evpulse\ndelete table inet evpulse")?;
+    nftables::delete_table(netns)?;
     stopped.and(outcome)
 }
 
