@@ -1,4 +1,4 @@
-//! Running evpulse in a lab, through its command line alone.
+//! Running evpulse in a lab, through its command line and its API.
 
 use std::fs;
 use std::io::{Write, read_to_string};
@@ -17,6 +17,9 @@ use crate::plan::{SOURCE_IPS, SOURCE_MAC, VNI};
 use crate::process::{self, Process};
 use crate::status::{BackendStatus, Status};
 use crate::wait::{WAIT_TIMEOUT, wait_for, wait_until};
+
+/// How long the daemon may take to answer. `evpulse status` waits as long.
+const STATUS_TIMEOUT: Duration = Duration::from_secs(15);
 
 /// The program to test: `EVPULSE_BIN`, else the one that cargo built beside this executable.
 pub fn evpulse_binary() -> Result<PathBuf> {
@@ -162,7 +165,7 @@ impl Daemon {
         self.spawn(args)?;
         let exit = wait_for("evpulse to answer", WAIT_TIMEOUT, || {
             match self.process()?.exit_status()? {
-                None => self.status_text().map(|_| None),
+                None => self.status_from_api().map(|_| None),
                 exit => Ok(exit),
             }
         })?;
@@ -230,11 +233,12 @@ impl Daemon {
     }
 
     pub fn status(&self) -> Result<Status> {
-        serde_json::from_str(&self.status_text()?).context("status is not as documented")
+        serde_json::from_str(&self.status_from_api()?).context("status is not as documented")
     }
 
+    /// All that `evpulse status --json` prints.
     pub fn status_json(&self) -> Result<serde_json::Value> {
-        serde_json::from_str(&self.status_text()?).context("status is not JSON")
+        serde_json::from_str(&self.status_from_command()?).context("status is not JSON")
     }
 
     /// The present status of the backend at `address`, in the first pool that lists it.
@@ -292,8 +296,13 @@ impl Daemon {
         })
     }
 
-    /// Status is polled often and needs only the socket, so it skips entering the namespace.
-    fn status_text(&self) -> Result<String> {
+    /// Tests poll the status often, and a request costs far less CPU than a process.
+    fn status_from_api(&self) -> Result<String> {
+        self.get("/v1/status", STATUS_TIMEOUT)
+    }
+
+    /// The command needs only the socket, so it runs outside the namespace.
+    fn status_from_command(&self) -> Result<String> {
         process::run(
             &mut self.with_directories(Command::new(&self.binary), &["status", "--json"]),
             "",

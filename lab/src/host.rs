@@ -1,7 +1,6 @@
 //! A host: a VTEP with a bridge for each tenant, and a routing daemon.
 
 use std::net::IpAddr;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Result, ensure};
@@ -11,7 +10,7 @@ use crate::daemon::Daemon;
 use crate::netns::Netns;
 use crate::options::Options;
 use crate::plan::{self, Family, Mac};
-use crate::routing::{Router, RouterSpec};
+use crate::routing::{Router, RouterSpec, SpineRouter};
 use crate::underlay::{self, Cabling, Uplink};
 use crate::wait::{WAIT_TIMEOUT, wait_for};
 
@@ -22,7 +21,7 @@ pub struct Host {
     spine: Netns,
     cabling: Cabling,
     router: Box<dyn Router>,
-    spine_router: Arc<dyn Router>,
+    spine_router: SpineRouter,
     options: Options,
     dead: AtomicBool,
 }
@@ -32,13 +31,13 @@ impl Host {
         number: u8,
         netns: Netns,
         spine: &Netns,
-        spine_router: Arc<dyn Router>,
+        spine_router: SpineRouter,
         options: &Options,
     ) -> Result<Self> {
         underlay::make_router(&netns, number, options)?;
-        let cabling = Cabling::connect(&netns, number, spine, &*spine_router, options)?;
+        let cabling = Cabling::connect(&netns, number, spine, spine_router.router(), options)?;
         bridging::add_shared(&netns, number, options)?;
-        let router = options.routing.start(&RouterSpec {
+        let router = spine_router.start_peer(&RouterSpec {
             netns: &netns,
             number,
             options,
@@ -81,7 +80,7 @@ impl Host {
 
     /// Cables one more link to the spine, and routes over it or adds it to the bond.
     pub fn add_uplink(&self) -> Result<Uplink> {
-        let link = (self.cabling).add_link(Some(self.router()), &*self.spine_router)?;
+        let link = (self.cabling).add_link(Some(self.router()), self.spine_router.router())?;
         self.wait_underlay(&link, true)?;
         Ok(link)
     }
@@ -108,7 +107,10 @@ impl Host {
             return Ok(());
         }
         let Uplink { name, spine_port } = link.routed(self.number, &self.options);
-        let ends = [(self.router(), &name), (&*self.spine_router, &spine_port)];
+        let ends = [
+            (self.router(), &name),
+            (self.spine_router.router(), &spine_port),
+        ];
         let verb = if routed { "use" } else { "leave" };
         wait_for(&format!("BGP to {verb} {spine_port}"), WAIT_TIMEOUT, || {
             ends.iter().try_for_each(|(router, end)| {
@@ -199,6 +201,7 @@ impl Host {
             }}"#
         ))?;
         self.dead.store(true, Ordering::Relaxed);
+        self.router.set_cut_off(true);
         Ok(())
     }
 
@@ -207,6 +210,7 @@ impl Host {
         self.spine
             .nft(&format!("delete table inet dead-{}", self.name()))?;
         self.dead.store(false, Ordering::Relaxed);
+        self.router.set_cut_off(false);
         Ok(())
     }
 

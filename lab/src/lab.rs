@@ -14,7 +14,7 @@ use crate::lock;
 use crate::netns::Netns;
 use crate::options::{LabBuilder, Options};
 use crate::plan::{self, HOSTS, Mac, SPINE, VNI};
-use crate::routing::{Router, RouterSpec, Routing};
+use crate::routing::{Router, RouterSpec, Routing, SpineRouter};
 use crate::underlay;
 use crate::wait::{WAIT_TIMEOUT, wait_for, wait_until};
 
@@ -25,7 +25,7 @@ pub struct Lab {
     pub(crate) fabric: Arc<Fabric>,
     /// Backends serve for as long as the lab lives, whether or not the test keeps their handles.
     pub(crate) backends: Mutex<Vec<Backend>>,
-    spine_router: Arc<dyn Router>,
+    spine_router: SpineRouter,
     spine: Netns,
     clients: AtomicU16,
     closed: bool,
@@ -58,6 +58,17 @@ impl Lab {
         LabBuilder::default()
     }
 
+    /// As [`new`](Self::new), for a scenario that is not about BGP. The lab
+    /// [simulates BGP](LabBuilder::simulate_bgp), unless `ROUTING` names a daemon.
+    pub fn simulated() -> Result<Self> {
+        Self::simulated_builder().build()
+    }
+
+    /// As [`simulated`](Self::simulated), with choices.
+    pub fn simulated_builder() -> LabBuilder {
+        Self::builder().simulate_bgp(Routing::name_in_env().is_none())
+    }
+
     /// A builder for what only FRR can do. It runs the FRR that `ROUTING` names, else the installed one.
     pub fn frr() -> Result<LabBuilder> {
         let routing = match Routing::from_env()? {
@@ -71,17 +82,17 @@ impl Lab {
         let claim = Claim::new(name)?;
         let spine = claim.add_netns("spine")?;
         underlay::make_router(&spine, SPINE, options)?;
-        let spine_router: Arc<dyn Router> = Arc::from(options.routing.start(&RouterSpec {
+        let spine_router = SpineRouter::start(&RouterSpec {
             netns: &spine,
             number: SPINE,
             options,
-        })?);
+        })?;
         let start_host = |number| {
             Host::start(
                 number,
                 claim.add_netns(&format!("hv{number}"))?,
                 &spine,
-                Arc::clone(&spine_router),
+                spine_router.clone(),
                 options,
             )
         };
@@ -114,7 +125,7 @@ impl Lab {
         if options.bfd {
             // A session that has never been up cannot go down.
             wait_until("BFD to come up", WAIT_TIMEOUT, || {
-                Ok(lab.spine_router.bfd_sessions_up()? == lab.hosts().len())
+                Ok(lab.spine_router().bfd_sessions_up()? == lab.hosts().len())
             })?;
         }
         Ok(lab)
@@ -129,6 +140,7 @@ impl Lab {
         self.fabric.claim.dir()
     }
 
+    /// The routing daemon that it runs, or whose rows it writes.
     pub fn routing(&self) -> Routing {
         self.fabric.options.routing
     }
@@ -150,7 +162,7 @@ impl Lab {
     }
 
     pub fn spine_router(&self) -> &dyn Router {
-        &*self.spine_router
+        self.spine_router.router()
     }
 
     /// Adds a tenant to every host, and waits until each floods to all the others.
@@ -163,14 +175,14 @@ impl Lab {
     pub fn add_tenants(&self, vnis: &[u32], hosts: &[u8]) -> Result<()> {
         // zebra-rs never installs a route that came before its VNI, so the spine waits.
         let hold = self.routing() == Routing::ZebraRs;
-        self.spine_router.pause(hold)?;
+        self.spine_router().pause(hold)?;
         for host in hosts.iter().map(|&number| self.host(number)) {
             host.add_tenants(vnis)?;
             if let Some(&last) = vnis.last().filter(|_| hold) {
                 host.wait_route(plan::bridge_mac(host.number(), last), None)?;
             }
         }
-        self.spine_router.pause(false)
+        self.spine_router().pause(false)
     }
 
     /// Waits until every host floods a tenant's frames to all the others.

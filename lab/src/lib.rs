@@ -4,7 +4,7 @@
 //! use evpulse_lab::{Family, Lab};
 //!
 //! # fn main() -> anyhow::Result<()> {
-//! let lab = Lab::new()?;
+//! let lab = Lab::simulated()?;
 //! let backend = lab.add_backend(2, 11)?;
 //! let address = backend.address(Family::V4, 80);
 //! let daemon = lab.host(1).start_daemon(&evpulse_lab::config("web", &[address]))?;

@@ -13,6 +13,7 @@ use crate::routing::Routing;
 pub struct LabBuilder {
     name: Option<String>,
     routing: Option<Routing>,
+    simulate_bgp: bool,
     vtep_family: Option<Family>,
     backend_offload: bool,
     queues: Option<u16>,
@@ -30,6 +31,7 @@ pub struct LabBuilder {
 #[derive(Clone, Debug)]
 pub(crate) struct Options {
     pub routing: Routing,
+    pub simulate_bgp: bool,
     pub vtep_family: Family,
     pub backend_offload: bool,
     pub queues: u16,
@@ -53,6 +55,13 @@ impl LabBuilder {
     /// The routing daemon. Default: the one that the environment's `ROUTING` names, else FRR.
     pub fn routing(mut self, routing: Routing) -> Self {
         self.routing = Some(routing);
+        self
+    }
+
+    /// Whether the lab itself writes the kernel rows that FRR would install, and starts no routing
+    /// daemon. It then has no BGP table. Default: it does not.
+    pub fn simulate_bgp(mut self, on: bool) -> Self {
+        self.simulate_bgp = on;
         self
     }
 
@@ -125,9 +134,22 @@ impl LabBuilder {
 
     /// Builds the fabric and waits until it has converged.
     pub fn build(self) -> Result<Lab> {
-        let routing = self.routing.map_or_else(Routing::from_env, Ok)?;
+        let routing = if self.simulate_bgp {
+            ensure!(
+                self.routing.is_none()
+                    && !self.bfd
+                    && !self.unnumbered
+                    && self.bridging == Bridging::PerTenant,
+                "a lab that simulates BGP has no routing daemon, BFD, unnumbered links or \
+                 VLAN-aware bridge; use Lab::builder() for those"
+            );
+            Routing::Frr
+        } else {
+            self.routing.map_or_else(Routing::from_env, Ok)?
+        };
         let options = Options {
             routing,
+            simulate_bgp: self.simulate_bgp,
             vtep_family: self.vtep_family.unwrap_or(routing.vtep_family()),
             backend_offload: self.backend_offload,
             queues: self.queues.unwrap_or(1),

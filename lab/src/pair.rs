@@ -48,6 +48,10 @@ impl Lab {
             self.routing() != Routing::ZebraRs,
             "a pair needs FRR: zebra-rs installs no nexthop groups"
         );
+        ensure!(
+            !self.fabric.options.simulate_bgp,
+            "a pair needs FRR, and this lab simulates BGP; build it with Lab::frr()"
+        );
         let (speaker, gobgpd) = start_speaker(self)?;
         let pair = Pair {
             lab: self,

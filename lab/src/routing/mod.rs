@@ -3,13 +3,16 @@
 //! The spine reflects EVPN routes between the hosts, over iBGP sessions between loopbacks.
 
 mod frr;
+mod simulated;
 mod zebra_rs;
 
 use std::net::IpAddr;
 use std::str::FromStr;
+use std::sync::Arc;
 
 use anyhow::{Result, bail};
 
+use self::simulated::{RouteReflector, SimulatedRouter};
 use crate::netns::Netns;
 use crate::options::Options;
 use crate::plan::{self, Family, HOSTS, SPINE};
@@ -50,6 +53,9 @@ pub trait Router: Send + Sync {
 
     /// Freezes it, or lets it go on.
     fn pause(&self, on: bool) -> Result<()>;
+
+    /// Tells it that its host was cut off, or is back. A real daemon needs no telling.
+    fn set_cut_off(&self, _on: bool) {}
 
     /// Stops it with SIGTERM and starts it again. It does not wait for BGP to converge.
     fn restart(&self) -> Result<()> {
@@ -107,13 +113,47 @@ impl RouterSpec<'_> {
     }
 }
 
+/// The spine's router, which decides what kind of router each host gets.
+#[derive(Clone)]
+pub(crate) enum SpineRouter {
+    Daemon(Arc<dyn Router>),
+    Simulated(Arc<RouteReflector>),
+}
+
+impl SpineRouter {
+    pub fn start(spine: &RouterSpec<'_>) -> Result<Self> {
+        Ok(if spine.options.simulate_bgp {
+            Self::Simulated(Arc::default())
+        } else {
+            Self::Daemon(spine.options.routing.start(spine)?.into())
+        })
+    }
+
+    pub fn start_peer(&self, host: &RouterSpec<'_>) -> Result<Box<dyn Router>> {
+        match self {
+            Self::Daemon(_) => host.options.routing.start(host),
+            Self::Simulated(reflector) => Ok(Box::new(SimulatedRouter::start(host, reflector)?)),
+        }
+    }
+
+    pub fn router(&self) -> &dyn Router {
+        match self {
+            Self::Daemon(daemon) => &**daemon,
+            Self::Simulated(reflector) => &**reflector,
+        }
+    }
+}
+
 impl Routing {
     /// The daemon that the environment's `ROUTING` names; FRR if it names none.
     pub fn from_env() -> Result<Self> {
-        match std::env::var("ROUTING") {
-            Ok(name) if !name.is_empty() => name.parse(),
-            _ => Ok(Self::Frr),
-        }
+        Self::name_in_env().map_or(Ok(Self::Frr), |name| name.parse())
+    }
+
+    pub(crate) fn name_in_env() -> Option<String> {
+        std::env::var("ROUTING")
+            .ok()
+            .filter(|name| !name.is_empty())
     }
 
     /// Whether its Type-2 routes carry addresses, which then appear as neighbours on other hosts.
@@ -136,7 +176,7 @@ impl Routing {
         }
     }
 
-    pub(crate) fn start(self, node: &RouterSpec<'_>) -> Result<Box<dyn Router>> {
+    fn start(self, node: &RouterSpec<'_>) -> Result<Box<dyn Router>> {
         match self {
             Self::Frr | Self::Frr10 => Ok(Box::new(frr::Frr::start(node)?)),
             Self::ZebraRs => Ok(Box::new(zebra_rs::ZebraRs::start(node)?)),
