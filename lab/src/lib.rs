@@ -58,7 +58,7 @@ pub use routing::{MacRoute, Router, Routing};
 pub use rustix::process::Signal;
 pub use status::{BackendStatus, PoolStatus, Status, TenantStatus};
 pub use underlay::Uplink;
-pub use wait::{WAIT_TIMEOUT, holds_for, wait_for, wait_until};
+pub use wait::{PATIENCE, WAIT_TIMEOUT, holds_for, wait_for, wait_until};
 pub use wire::Wire;
 
 /// Locks a mutex even if it is poisoned, so that a test that has panicked can still clean up.

@@ -8,6 +8,8 @@ use anyhow::{Context, Result, ensure};
 
 /// How long to wait for a condition. Only a real failure takes this long, even on a loaded machine.
 pub const WAIT_TIMEOUT: Duration = Duration::from_secs(60);
+/// The released name of [`WAIT_TIMEOUT`], which programs outside this repository use.
+pub const PATIENCE: Duration = WAIT_TIMEOUT;
 
 const FIRST_POLL_INTERVAL: Duration = Duration::from_millis(5);
 const MAX_POLL_INTERVAL: Duration = Duration::from_millis(100);

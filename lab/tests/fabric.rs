@@ -16,6 +16,11 @@ fn error_kind<T>(result: Result<T>) -> Option<ErrorKind> {
 }
 
 #[test]
+fn the_released_name_of_the_wait_timeout_keeps_its_value() {
+    assert_eq!(evpulse_lab::PATIENCE, Duration::from_secs(60));
+}
+
+#[test]
 fn backends_on_different_hosts_are_advertised_and_reach_each_other() -> Result<()> {
     let lab = Lab::new()?;
     let (near, far) = (lab.add_backend(1, 11)?, lab.add_backend(2, 12)?);
