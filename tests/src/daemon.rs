@@ -1,14 +1,18 @@
 //! Configs for the tenant `blue`, and questions to a running daemon.
 
 use std::net::SocketAddr;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use evpulse_lab::{
     Backend, Daemon, Family, VNI, WAIT_TIMEOUT, pool_config, tenant_config, wait_for, wait_until,
 };
 
-/// A check with quick verdicts, whose results outlast the stalls of a loaded machine.
-pub const QUICK: &str = r#"{ interval = "100ms", fall = 5, max_age = "60s" }"#;
+/// A check with quick verdicts. Its results last for [`QUICK_MAX_AGE`], so one that is not renewed
+/// expires during a test.
+pub const QUICK: &str = r#"{ interval = "100ms", fall = 5, max_age = "5s" }"#;
+/// This is also evpulse's default, and is longer than the stalls of a loaded machine.
+pub const QUICK_MAX_AGE: Duration = Duration::from_secs(5);
 
 /// The tenant keys that choose each send mode.
 pub const SEND_MODES: [&str; 2] = [r#"send = "port""#, r#"send = "direct""#];

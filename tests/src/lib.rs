@@ -6,7 +6,7 @@ mod guide;
 mod host;
 mod pause;
 
-pub use daemon::{DaemonExt, QUICK, SEND_MODES, addresses, config_with};
+pub use daemon::{DaemonExt, QUICK, QUICK_MAX_AGE, SEND_MODES, addresses, config_with};
 pub use frame::{Flags, TcpSegment, Tunnelled, tap_uplink};
 pub use guide::{Guide, relocate, repository};
 pub use host::{Recorder, Snapshot};

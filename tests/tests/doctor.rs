@@ -71,7 +71,10 @@ fn balancing() -> String {
 
 #[test]
 fn a_sound_host_passes_with_and_without_a_daemon_and_is_left_as_it_was() -> Result<()> {
-    let lab = Lab::builder().vtep_family(Family::V4).queues(2).build()?;
+    let lab = Lab::simulated_builder()
+        .vtep_family(Family::V4)
+        .queues(2)
+        .build()?;
     lab.add_backend(2, 12)?;
     let host = lab.host(1).netns();
     // A next hop that nothing uses, which a route lookup with privileges would resolve.
@@ -110,7 +113,7 @@ fn a_sound_host_passes_with_and_without_a_daemon_and_is_left_as_it_was() -> Resu
 
 #[test]
 fn missing_and_misplaced_devices_are_named() -> Result<()> {
-    let lab = Lab::builder().vtep_family(Family::V4).build()?;
+    let lab = Lab::simulated_builder().vtep_family(Family::V4).build()?;
     let host = lab.host(1).netns();
     lab.host(1).add_tenants(&[201, 202, 203])?;
     host.ip("link set vx201 nomaster\nlink set br202 down")?;
@@ -143,7 +146,7 @@ fn whoever_holds_the_source_is_named() -> Result<()> {
 
 #[test]
 fn what_keeps_xdp_away_is_a_fault_only_where_the_config_insists_on_it() -> Result<()> {
-    let lab = Lab::new()?;
+    let lab = Lab::simulated()?;
     let host = lab.host(1).netns();
     let with = |keys: &str| Diagnosis::after(host, "", &format!("{}[dataplane]\n{keys}", blue()));
     with("xdp_mode = 'generic'")?.has("warning", "xdp", "slows")?;
@@ -172,7 +175,7 @@ fn what_keeps_xdp_away_is_a_fault_only_where_the_config_insists_on_it() -> Resul
 
 #[test]
 fn a_config_that_the_daemon_has_yet_to_load_has_its_output_checked() -> Result<()> {
-    let lab = Lab::new()?;
+    let lab = Lab::simulated()?;
     let daemon = lab.host(1).start_daemon("version = 1")?;
     daemon.write_config(&balancing())?;
     let diagnose = || {
@@ -198,7 +201,7 @@ fn a_config_that_the_daemon_has_yet_to_load_has_its_output_checked() -> Result<(
 
 #[test]
 fn what_the_host_lacks_is_named() -> Result<()> {
-    let lab = Lab::new()?;
+    let lab = Lab::simulated()?;
     let host = lab.host(1).netns();
     let config = balancing();
     let after = |prelude: &str| Diagnosis::after(host, prelude, &config);

@@ -7,7 +7,7 @@ use evpulse_tests::{DaemonExt, FrozenThread, QUICK, SEND_MODES, addresses, confi
 
 #[test]
 fn results_keep_coming_while_netlink_requests_wait() -> Result<()> {
-    let lab = Lab::new()?;
+    let lab = Lab::simulated()?;
     let (backend, host) = (lab.add_backend(2, 12)?, lab.host(1));
     let web = addresses(&[&backend], 80);
     let [port, direct] = SEND_MODES.map(|mode| config_with(mode, &web, QUICK));

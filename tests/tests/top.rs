@@ -7,7 +7,7 @@ use evpulse_lab::{Family, Lab, WAIT_TIMEOUT, config, evpulse_binary, wait_for};
 
 #[test]
 fn top_follows_a_backend_across_a_restart_and_gives_the_terminal_back() -> Result<()> {
-    let lab = Lab::new()?;
+    let lab = Lab::simulated()?;
     let backend = lab.add_backend(2, 12)?;
     let address = backend.address(Family::V4, 80);
     let mut daemon = lab.host(1).start_daemon(&config("web", &[address]))?;

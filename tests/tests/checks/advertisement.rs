@@ -8,7 +8,7 @@ use evpulse_lab::{
 };
 use evpulse_tests::{DaemonExt, Flags, Recorder, Tunnelled, addresses, tap_uplink};
 
-use crate::{lab_with_backend, quick, start_healthy, with_xdp_mode};
+use crate::{bgp_lab_with_backend, quick, start_healthy, with_xdp_mode};
 
 /// This covers several attempts to start, and ten rounds of probes if there were any.
 const NO_PROBE_PERIOD: Duration = Duration::from_secs(1);
@@ -46,7 +46,7 @@ fn other_hosts_have_the_sources_mac_and_ip_routes_while_it_runs() -> Result<()> 
 
 #[test]
 fn nothing_is_advertised_until_a_native_filter_can_be_installed() -> Result<()> {
-    let (lab, web) = lab_with_backend()?;
+    let (lab, web) = bgp_lab_with_backend()?;
     // A veth refuses XDP while its peer sends on more queues than it receives on.
     let peer = &lab.host(1).uplinks()[0].spine_port;
     lab.spine().run(&format!("ethtool -L {peer} tx 2"))?;
@@ -73,7 +73,7 @@ fn nothing_is_advertised_until_a_native_filter_can_be_installed() -> Result<()> 
 
 #[test]
 fn no_probe_is_sent_until_the_kernel_has_taken_the_advertisement() -> Result<()> {
-    let (lab, web) = lab_with_backend()?;
+    let (lab, web) = bgp_lab_with_backend()?;
     // With IPv6 off on the bridge, the kernel refuses the last of the source's rows.
     let host = lab.host(1);
     let switch = format!("ipv6/conf/{}/disable_ipv6", host.bridge(VNI));

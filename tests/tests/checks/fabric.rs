@@ -111,7 +111,7 @@ fn an_address_is_followed_to_a_new_mac_whether_a_route_or_arp_gave_the_old_one()
 
 #[test]
 fn losing_the_macs_route_is_a_verdict_and_losing_only_the_addresses_is_not() -> Result<()> {
-    let lab = Lab::new()?;
+    let lab = Lab::simulated()?;
     let (local, remote) = (lab.add_backend(1, 11)?, lab.add_backend(2, 12)?);
     let bystander = lab.add_backend(2, 22)?;
     let [leaving, staying] = [&[&local, &remote][..], &[&bystander]].map(|b| addresses(b, 80));
@@ -241,7 +241,7 @@ fn rows_that_lead_nowhere_are_no_path_and_harm_no_other_backend() -> Result<()> 
 
 #[test]
 fn it_recovers_alone_when_its_rows_its_port_the_vxlan_device_or_the_bridge_go() -> Result<()> {
-    let lab = Lab::new()?;
+    let lab = Lab::simulated()?;
     let (local, remote) = (lab.add_backend(1, 11)?, lab.add_backend(2, 12)?);
     let web = addresses(&[&local, &remote], 80);
     let daemon = start_healthy(&lab, &quick(&web))?;
@@ -308,7 +308,7 @@ fn it_recovers_alone_when_its_rows_its_port_the_vxlan_device_or_the_bridge_go() 
 #[test]
 fn started_before_the_bridge_exists_it_says_what_it_waits_for_and_then_starts() -> Result<()> {
     const LATE_VNI: u32 = 10200;
-    let lab = Lab::new()?;
+    let lab = Lab::simulated()?;
     let web = Family::BOTH.map(|family| SocketAddr::new(backend_ip(family, 12), 80));
     let config = tenant_config("red", LATE_VNI) + &pool_config("web", "red", &web);
     let daemon = lab

@@ -175,7 +175,7 @@ fn corrupt(frame: &mut [u8], from_end: usize) {
 
 #[test]
 fn a_reply_with_one_wrong_field_or_a_replay_neither_raises_nor_lowers_a_backend() -> Result<()> {
-    let (lab, cases) = (Lab::new()?, cases());
+    let (lab, cases) = (Lab::simulated()?, cases());
     let all: Vec<_> = cases.iter().map(|case| case.address).collect();
     lab.add_tenant(TWIN_VNI)?;
     let backend = lab.add_backend(2, 12)?;

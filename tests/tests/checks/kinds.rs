@@ -36,7 +36,7 @@ fn listen(backends: &[&Backend], port: u16) -> Result<()> {
 }
 
 fn verdicts_follow_the_backends(xdp_mode: &str, tenant_keys: &str) -> Result<()> {
-    let lab = Lab::new()?;
+    let lab = Lab::simulated()?;
     let both = [&lab.add_backend(1, 11)?, &lab.add_backend(2, 12)?];
     let [service, unechoed, pinged] = [SERVICE, UNECHOED, PINGED].map(|it| addresses(&both, it));
     listen(&both, SERVICE)?;
@@ -134,7 +134,7 @@ fn udp_and_icmp_checks_work_without_the_filter() -> Result<()> {
 
 #[test]
 fn closed_ports_beyond_a_hosts_icmp_rate_limit_never_come_up() -> Result<()> {
-    let lab = Lab::new()?;
+    let lab = Lab::simulated()?;
     let backend = lab.add_backend(2, 12)?;
     // One error a second in each family, whatever this kernel has by default.
     (backend.netns()).sysctl(&[

@@ -94,7 +94,7 @@ fn sigterm_leaves_the_host_as_it_was_found() -> Result<()> {
 
 #[test]
 fn the_json_log_has_a_line_for_each_change_of_health_and_none_for_a_probe() -> Result<()> {
-    let lab = Lab::new()?;
+    let lab = Lab::simulated()?;
     let backend = lab.add_backend(2, 12)?;
     let address = backend.address(Family::V6, 80);
     let mut daemon = Daemon::new(lab.host(1).netns(), &quick(&[address]))?;

@@ -8,6 +8,7 @@ mod lifecycle;
 mod own_vtep;
 mod ownership;
 mod source;
+mod timing;
 mod verdicts;
 
 use std::net::SocketAddr;
@@ -19,9 +20,17 @@ use evpulse_tests::{QUICK, addresses, config_with};
 /// The monitor port of the tenant `blue`.
 const PORT: &str = "evp10100";
 
-/// A lab with backend 12 on hv2, and that backend's listeners.
+/// A lab that simulates BGP, with backend 12 on hv2, and that backend's listeners.
 fn lab_with_backend() -> Result<(Lab, Vec<SocketAddr>)> {
-    let lab = Lab::new()?;
+    with_backend(Lab::simulated()?)
+}
+
+/// The same, with a routing daemon.
+fn bgp_lab_with_backend() -> Result<(Lab, Vec<SocketAddr>)> {
+    with_backend(Lab::new()?)
+}
+
+fn with_backend(lab: Lab) -> Result<(Lab, Vec<SocketAddr>)> {
     let web = addresses(&[&lab.add_backend(2, 12)?], 80);
     Ok((lab, web))
 }

@@ -11,7 +11,7 @@ use evpulse_lab::{
 };
 use evpulse_tests::{DaemonExt, QUICK, Recorder, Snapshot, addresses, config_with};
 
-use crate::{PORT, lab_with_backend, quick, start_healthy};
+use crate::{PORT, bgp_lab_with_backend, lab_with_backend, quick, start_healthy};
 
 /// Waits until hv2 sends frames for `mac` to host `owner`.
 fn wait_owner(lab: &Lab, mac: Mac, owner: u8) -> Result<()> {
@@ -38,7 +38,7 @@ fn ensure_not_probing(daemon: &Daemon) -> Result<()> {
 
 #[test]
 fn the_second_host_to_claim_a_source_waits_until_the_first_has_left() -> Result<()> {
-    let (lab, web) = lab_with_backend()?;
+    let (lab, web) = bgp_lab_with_backend()?;
     let (mut owner, mut owners_host) = (start_healthy(&lab, &quick(&web))?, 1);
     // BGP breaks ties by the VTEP's address, so the newcomer has the higher one and then the lower.
     for host in [3, 1] {
@@ -63,7 +63,7 @@ fn the_second_host_to_claim_a_source_waits_until_the_first_has_left() -> Result<
 
 #[test]
 fn of_two_hosts_that_claim_a_source_at_once_one_ends_up_with_it() -> Result<()> {
-    let (lab, web) = lab_with_backend()?;
+    let (lab, web) = bgp_lab_with_backend()?;
     let install = |host: u8| Daemon::new(lab.host(host).netns(), &quick(&web));
     let mut daemons = [(1, install(1)?), (3, install(3)?)];
     for (_, daemon) in &mut daemons {
@@ -202,7 +202,9 @@ fn an_address_that_a_station_is_about_to_take_is_not_advertised() -> Result<()> 
 fn a_station_that_takes_the_address_later_is_named_and_no_backend_is_blamed() -> Result<()> {
     let (lab, web) = lab_with_backend()?;
     let station = lab.add_backend(3, 13)?;
-    let daemon = start_healthy(&lab, &quick(&web))?;
+    // No probe is sent during a conflict, so the results must outlast it.
+    let check = r#"{ interval = "100ms", fall = 5, max_age = "60s" }"#;
+    let daemon = start_healthy(&lab, &config_with("", &web, check))?;
 
     for (family, ip) in Family::BOTH.into_iter().zip(SOURCE_IPS) {
         hold(&station, ip, true)?;
@@ -264,7 +266,7 @@ fn a_tenant_that_loses_its_last_pool_gives_everything_back() -> Result<()> {
 
 #[test]
 fn hosts_with_a_source_each_check_one_tenant_side_by_side() -> Result<()> {
-    let (lab, web) = lab_with_backend()?;
+    let (lab, web) = bgp_lab_with_backend()?;
     let mac = |host| Mac([2, 0x65, 0x76, 0, 0, host]);
     let source = |host| {
         let (mac, [ipv4, ipv6]) = (mac(host), Family::BOTH.map(|f| backend_ip(f, 250 + host)));

@@ -66,7 +66,7 @@ fn stations_near_and_far_resolve_the_source_and_cannot_take_its_address() -> Res
 
 #[test]
 fn the_monitor_port_leaves_the_bridge_as_it_was() -> Result<()> {
-    let lab = Lab::builder().mtu(9000).build()?;
+    let lab = Lab::simulated_builder().mtu(9000).build()?;
     let web = addresses(&[&lab.add_backend(1, 11)?, &lab.add_backend(2, 12)?], 80);
     let host = lab.host(1);
     host.netns().ip(&format!(

@@ -29,7 +29,7 @@ fn direct_mode_tells_open_closed_filtered_and_absent_apart() -> Result<()> {
 }
 
 fn tells_backends_apart(send: &str) -> Result<()> {
-    let lab = Lab::new()?;
+    let lab = Lab::simulated()?;
     let (local, remote) = (lab.add_backend(1, 11)?, lab.add_backend(2, 12)?);
     let absent = Family::BOTH.map(|family| SocketAddr::new(backend_ip(family, 99), OPEN));
     let config = |backends: &[&Backend]| {
@@ -83,7 +83,7 @@ fn wait_verdicts(daemon: &Daemon, backend: &Backend) -> Result<()> {
 
 #[test]
 fn a_firewall_that_wants_a_sane_segment_size_lets_probes_in() -> Result<()> {
-    let lab = Lab::new()?;
+    let lab = Lab::simulated()?;
     let backend = lab.add_backend(2, 12)?;
     backend.netns().nft(
         "table inet guard {
@@ -101,7 +101,7 @@ fn a_firewall_that_wants_a_sane_segment_size_lets_probes_in() -> Result<()> {
 
 #[test]
 fn a_backend_that_has_never_sent_a_frame_comes_up() -> Result<()> {
-    let lab = Lab::new()?;
+    let lab = Lab::simulated()?;
     let mut ids = 11..;
     for send in SEND_MODES {
         // One family for each backend, so that neither ARP nor ND does the other's work.
@@ -125,7 +125,7 @@ fn a_backend_that_has_never_sent_a_frame_comes_up() -> Result<()> {
 
 #[test]
 fn a_backend_comes_up_when_only_the_bridge_answers_for_it() -> Result<()> {
-    let lab = Lab::new()?;
+    let lab = Lab::simulated()?;
     let (host, backend) = (lab.host(1), lab.backend(2, 12).silent().start()?);
     let web = addresses(&[&backend], OPEN);
     // This host's kernel learns the backend's addresses, which no route gives. From then on its
@@ -146,7 +146,7 @@ fn a_backend_comes_up_when_only_the_bridge_answers_for_it() -> Result<()> {
 
 #[test]
 fn a_check_is_syn_syn_ack_and_bare_rst_and_the_listener_never_notices() -> Result<()> {
-    let lab = Lab::new()?;
+    let lab = Lab::simulated()?;
     let (local, remote) = (lab.add_backend(1, 11)?, lab.add_backend(2, 12)?);
     let web = addresses(&[&local, &remote], OPEN);
     for send in SEND_MODES {
@@ -229,7 +229,7 @@ fn a_bridge_rule_against_the_source_fails_the_checks_that_cross_the_bridge() -> 
 
 #[test]
 fn checks_work_with_generic_xdp_and_with_none_and_status_says_which() -> Result<()> {
-    let lab = Lab::new()?;
+    let lab = Lab::simulated()?;
     let backend = lab.add_backend(2, 12)?;
     let [open, closed] = [OPEN, CLOSED].map(|port| addresses(&[&backend], port));
     let web = [&open[..], &closed].concat();

@@ -68,7 +68,7 @@ fn tenants_are_checked_through_one_vxlan_device() -> Result<()> {
 /// zebra-rs installs no neighbour, and no row on the bridge where the kernel cannot filter VLANs.
 #[test]
 fn a_lone_row_on_the_vxlan_device_is_a_path() -> Result<()> {
-    let lab = Lab::new()?;
+    let lab = Lab::simulated()?;
     let backend = lab.backend(2, 12).silent().start()?;
     let unlearnt = format!("link set dev {} learning off", backend.host_port());
     lab.host(2).netns().bridge(&unlearnt)?;
@@ -96,7 +96,7 @@ fn a_lone_row_on_the_vxlan_device_is_a_path() -> Result<()> {
 
 #[test]
 fn each_of_256_tenants_gets_its_source_and_its_verdict() -> Result<()> {
-    let lab = Lab::new()?;
+    let lab = Lab::simulated()?;
     let vnis: Vec<u32> = (20_000..20_256).collect();
     lab.add_tenants(&vnis, &[1, 2])?;
     // FRR can miss an address that comes while it is still taking in the devices.

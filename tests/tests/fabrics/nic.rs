@@ -30,7 +30,7 @@ fn wait_replies_on_queues(host: &Host, queues: u16) -> Result<()> {
 
 #[test]
 fn it_starts_at_once_after_each_of_50_kills_and_nothing_piles_up() -> Result<()> {
-    let mut rig = Rig::running(Lab::builder().queues(2))?;
+    let mut rig = Rig::running(Lab::simulated_builder().queues(2))?;
     let footprint = |rig: &Rig| {
         rig.host().netns().run(&format!(
             "ip -o link | wc -l
@@ -56,7 +56,7 @@ fn it_starts_at_once_after_each_of_50_kills_and_nothing_piles_up() -> Result<()>
 
 #[test]
 fn every_queue_is_bound_as_queues_are_added_and_no_backend_is_blamed() -> Result<()> {
-    let rig = Rig::running(Lab::builder().queues(4))?;
+    let rig = Rig::running(Lab::simulated_builder().queues(4))?;
     wait_replies_on_queues(rig.host(), 4)?;
     let start = rig.daemon.status()?;
 
@@ -71,7 +71,7 @@ fn every_queue_is_bound_as_queues_are_added_and_no_backend_is_blamed() -> Result
 
 #[test]
 fn queues_can_be_removed_while_xdp_is_off() -> Result<()> {
-    let rig = Rig::running(Lab::builder().queues(4))?;
+    let rig = Rig::running(Lab::simulated_builder().queues(4))?;
     let shrink = || rig.host().set_queues(2);
     assert!(shrink().is_err(), "the kernel gave up a bound queue");
 
@@ -87,7 +87,7 @@ fn queues_can_be_removed_while_xdp_is_off() -> Result<()> {
 
 #[test]
 fn at_mtu_9000_checks_work_and_the_jumbo_frames_of_others_pass() -> Result<()> {
-    let rig = Rig::running(Lab::builder().mtu(9000))?;
+    let rig = Rig::running(Lab::simulated_builder().mtu(9000))?;
     let (near, far) = (rig.lab.add_backend(1, 11)?, &rig.backends[0]);
     let wire = rig.lab.spine().wire(&rig.host().uplinks()[0].spine_port)?;
     let jumbo: Vec<u8> = (0..=u8::MAX).cycle().take(8800).collect();
@@ -111,7 +111,7 @@ fn at_mtu_9000_checks_work_and_the_jumbo_frames_of_others_pass() -> Result<()> {
 
 #[test]
 fn backends_that_leave_their_checksums_unfinished_are_up() -> Result<()> {
-    let rig = Rig::running(Lab::builder().backend_offload(true))?;
+    let rig = Rig::running(Lab::simulated_builder().backend_offload(true))?;
     assert_eq!(rig.daemon.status_json()?["rejected"]["tcp-checksum"], 0);
     rig.daemon.reload(&rig.config("off"))?;
     rig.settle(PORT).map(drop)
@@ -119,7 +119,7 @@ fn backends_that_leave_their_checksums_unfinished_are_up() -> Result<()> {
 
 #[test]
 fn generic_xdp_is_used_on_request() -> Result<()> {
-    let mut rig = Rig::new(Lab::builder())?;
+    let mut rig = Rig::new(Lab::simulated_builder())?;
     rig.daemon.write_config(&rig.config("generic"))?;
     rig.daemon.start(&[])?;
     rig.settle("xdp-generic")?;
@@ -130,7 +130,7 @@ fn generic_xdp_is_used_on_request() -> Result<()> {
 
 #[test]
 fn another_xdp_program_is_named_and_left_and_checks_go_on_at_the_port() -> Result<()> {
-    let mut rig = Rig::new(Lab::builder())?;
+    let mut rig = Rig::new(Lab::simulated_builder())?;
     let [source, object] = ["c", "o"].map(|suffix| rig.lab.dir().join(format!("other.{suffix}")));
     let passes_all = r#"__attribute__((section("xdp"))) int firewall(void *frame) { return 2; }"#;
     fs::write(&source, passes_all)?;
@@ -178,7 +178,7 @@ fn another_xdp_program_is_named_and_left_and_checks_go_on_at_the_port() -> Resul
 
 #[test]
 fn the_process_that_holds_the_queues_is_named_and_keeps_them() -> Result<()> {
-    let rig = Rig::new(Lab::builder())?;
+    let rig = Rig::new(Lab::simulated_builder())?;
     let [by_port, direct] = rig.backends.each_ref().map(addresses);
     let mut first = rig
         .host()
@@ -239,7 +239,7 @@ impl Bpffs {
 
 #[test]
 fn a_pinned_filter_outlives_its_daemon_harmlessly_and_is_swapped_in_place() -> Result<()> {
-    let rig = Rig::new(Lab::builder())?;
+    let rig = Rig::new(Lab::simulated_builder())?;
     let (host, near) = (rig.host(), rig.lab.add_backend(1, 11)?);
     let bpffs = Bpffs::mount(host)?;
     let mut daemon = bpffs.start_daemon(&rig, &[])?;

@@ -68,7 +68,7 @@ fn the_members_of_a_tagged_bond_are_all_used_and_followed() -> Result<()> {
 
 #[test]
 fn a_silent_backend_still_goes_down_while_one_uplink_is_switched_off() -> Result<()> {
-    let rig = Rig::running(Lab::builder().uplinks(2))?;
+    let rig = Rig::running(Lab::simulated_builder().uplinks(2))?;
     let (host, backend) = (rig.host(), &rig.backends[1]);
     let link = &host.uplinks()[0];
     wait_in_use(&rig, link)?;
@@ -85,7 +85,7 @@ fn a_silent_backend_still_goes_down_while_one_uplink_is_switched_off() -> Result
 
 #[test]
 fn replies_that_get_round_the_filter_are_named_and_count_only_in_auto_mode() -> Result<()> {
-    let mut rig = Rig::new(Lab::builder().uplinks(2))?;
+    let mut rig = Rig::new(Lab::simulated_builder().uplinks(2))?;
     let links = rig.host().uplinks();
     let config = |mode| {
         let one_uplink = format!("[dataplane]\ninterfaces = [\"{}\"]\n", links[0].name);

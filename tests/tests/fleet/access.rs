@@ -11,7 +11,7 @@ use crate::rig::{apply, fleet, wait_fleet, wait_said, wait_verdict};
 
 #[test]
 fn tls_and_a_password_let_a_host_in_and_each_fault_is_named() -> Result<()> {
-    let lab = Lab::new()?;
+    let lab = Lab::simulated()?;
     let etcd = Etcd::start_secure(&lab)?;
     etcd.certify("other", None)?;
     let address = lab.add_backend(4, 14)?.address(Family::V4, 80);
@@ -58,7 +58,7 @@ fn tls_and_a_password_let_a_host_in_and_each_fault_is_named() -> Result<()> {
 
 #[test]
 fn a_source_and_a_name_have_one_holder() -> Result<()> {
-    let lab = Lab::new()?;
+    let lab = Lab::simulated()?;
     let etcd = Etcd::start(&lab)?;
     let address = lab.add_backend(4, 14)?.address(Family::V4, 80);
     let named = |name| {

@@ -7,14 +7,16 @@ use evpulse_lab::etcd::{CLIENT_PORT, Etcd, observer_config};
 use evpulse_lab::{Family, Lab, WAIT_TIMEOUT, holds_for, pool_config, wait_until};
 use serde_json::json;
 
-use crate::rig::{Rig, apply, assert_refused, fleet, wait_fleet, wait_said, wait_verdict};
+use crate::rig::{
+    OBSERVERS, Rig, apply, assert_refused, fleet, wait_fleet, wait_said, wait_verdict,
+};
 
 /// This is longer than a host waits for the others to rejoin, plus the time that it holds a verdict.
 const REJOIN_PERIOD: Duration = Duration::from_secs(11);
 
 #[test]
 fn a_lost_member_a_lost_quorum_and_an_empty_restart_flip_nothing() -> Result<()> {
-    let mut rig = Rig::new(Lab::new()?)?;
+    let mut rig = Rig::new(Lab::simulated()?)?;
     let mut daemons = rig.observers("")?;
     let writer = format!("name = 'writer'\n{}", rig.etcd.config()) + &rig.octavia.output_config();
     daemons.push(rig.lab.host(4).start_daemon(&writer)?);
@@ -75,20 +77,27 @@ fn a_lost_member_a_lost_quorum_and_an_empty_restart_flip_nothing() -> Result<()>
 
 #[test]
 fn a_host_catches_up_with_changes_whose_history_was_compacted() -> Result<()> {
-    let rig = Rig::new(Lab::new()?)?;
-    let daemons = rig.observers("")?;
-    let compact = || {
-        rig.etcd
-            .ctl(&["compact", "--physical", &rig.etcd.revision()?.to_string()])
+    let lab = Lab::simulated()?;
+    let etcd = Etcd::start(&lab)?;
+    let backend = lab.backend(4, 14).ports(&[80, 81]).start()?;
+    let [old, new] = [80, 81].map(|port| backend.address(Family::V4, port));
+    let start = |host| {
+        lab.host(host)
+            .start_daemon(&(observer_config(host) + &etcd.config()))
     };
+    let daemons = OBSERVERS
+        .into_iter()
+        .map(start)
+        .collect::<Result<Vec<_>>>()?;
+    let compact = || etcd.ctl(&["compact", "--physical", &etcd.revision()?.to_string()]);
     let pool = |name, address| pool_config(name, "blue", &[address]);
     let all_up = json!({"hv1": "up", "hv2": "up", "hv3": "up"});
     wait_fleet(&daemons[0], "/hosts/2/tenants/blue", json!("observing"))?;
     compact()?;
-    apply(&daemons[0], &pool("old", rig.steady))?;
-    wait_verdict(&daemons[2], rig.steady, "/votes", all_up.clone())?;
+    apply(&daemons[0], &pool("old", old))?;
+    wait_verdict(&daemons[2], old, "/votes", all_up.clone())?;
 
-    let hv3 = rig.lab.host(3).netns();
+    let hv3 = lab.host(3).netns();
     let ports = format!("{CLIENT_PORT}-{}", CLIENT_PORT + 2);
     hv3.nft(&format!(
         "table inet deaf {{ chain out {{
@@ -96,17 +105,16 @@ fn a_host_catches_up_with_changes_whose_history_was_compacted() -> Result<()> {
     ))?;
     wait_fleet(&daemons[2], "/member", json!(false))?;
     daemons[0].cli(&["delete", "pool", "old", "--fleet"])?;
-    apply(&daemons[0], &pool("new", rig.failing))?;
-    wait_verdict(&daemons[0], rig.failing, "/state", json!("up"))?;
+    apply(&daemons[0], &pool("new", new))?;
+    wait_verdict(&daemons[0], new, "/state", json!("up"))?;
     compact()?;
     hv3.nft("delete table inet deaf")?;
-    wait_verdict(&daemons[2], rig.failing, "/votes", all_up)?;
+    wait_verdict(&daemons[2], new, "/votes", all_up)?;
     wait_fleet(&daemons[2], "/pools", json!(1))?;
 
     // A record from a later release or a mistyped one is reported, and affects no other.
-    rig.etcd
-        .ctl(&["put", "/evpulse/hosts/hv9", r#"{"version": 2}"#])?;
-    rig.etcd.ctl(&["put", "/evpulse/pools/junk", "{"])?;
+    etcd.ctl(&["put", "/evpulse/hosts/hv9", r#"{"version": 2}"#])?;
+    etcd.ctl(&["put", "/evpulse/pools/junk", "{"])?;
     wait_said(
         &daemons[2],
         &["fleet"],
@@ -119,7 +127,7 @@ fn a_host_catches_up_with_changes_whose_history_was_compacted() -> Result<()> {
 
 #[test]
 fn large_records_are_read_and_a_vote_that_a_full_etcd_cannot_change_ends() -> Result<()> {
-    let lab = Lab::new()?;
+    let lab = Lab::simulated()?;
     let etcd = Etcd::start_small(&lab, 16 << 20)?;
     let put = |number| {
         etcd.put(

@@ -82,13 +82,18 @@ impl Rig {
     }
 }
 
+/// Polling the API costs far less CPU than starting a command each time.
+fn get(daemon: &Daemon, path: &str) -> Result<Value> {
+    Ok(serde_json::from_str(&daemon.get(path, WAIT_TIMEOUT)?)?)
+}
+
 pub fn fleet(daemon: &Daemon) -> Result<Value> {
     Ok(serde_json::from_str(&daemon.cli(&["fleet", "--json"])?)?)
 }
 
 /// The status of the backend at `address`, in the first pool for which the fleet has a verdict.
 pub fn backend(daemon: &Daemon, address: SocketAddr) -> Result<Value> {
-    let status = daemon.status_json()?;
+    let status = get(daemon, "/v1/status")?;
     let pools = status["pools"].as_array().into_iter().flatten();
     let mut backends = pools.flat_map(|pool| pool["backends"].as_array().into_iter().flatten());
     let found = backends.find(|it| it["address"] == address.to_string() && it["fleet"].is_object());
@@ -105,9 +110,9 @@ fn wait_value(pointer: &str, wanted: Value, read: impl Fn() -> Result<Value>) ->
     })
 }
 
-/// Waits for a part of `evpulse fleet --json`.
+/// Waits for a part of what [`fleet`] returns.
 pub fn wait_fleet(daemon: &Daemon, pointer: &str, wanted: Value) -> Result<()> {
-    wait_value(pointer, wanted, || fleet(daemon))
+    wait_value(pointer, wanted, || get(daemon, "/v1/fleet"))
 }
 
 /// Waits for a part of a backend's `fleet`.

@@ -20,7 +20,7 @@ fn checked(daemon: &Daemon) -> Result<usize> {
 
 #[test]
 fn hosts_that_come_and_go_move_pools_without_a_gap() -> Result<()> {
-    let lab = Lab::new()?;
+    let lab = Lab::simulated()?;
     let etcd = Etcd::start(&lab)?;
     let address = lab.add_backend(4, 14)?.address(Family::V4, 80);
     let pools = (0..POOLS).map(|it| pool_config(&format!("p{it}"), "blue", &[address]));
@@ -67,7 +67,7 @@ fn hosts_that_come_and_go_move_pools_without_a_gap() -> Result<()> {
 
 #[test]
 fn pools_are_applied_deleted_and_redefined() -> Result<()> {
-    let lab = Lab::new()?;
+    let lab = Lab::simulated()?;
     let etcd = Etcd::start(&lab)?;
     let server = lab.backend(4, 14).ports(&[80, 81]).start()?;
     let [web, db] = [80, 81].map(|port| server.address(Family::V4, port));
@@ -129,7 +129,7 @@ fn pools_are_applied_deleted_and_redefined() -> Result<()> {
 
 #[test]
 fn a_host_balances_what_was_applied_and_not_another_hosts_pools() -> Result<()> {
-    let lab = Lab::new()?;
+    let lab = Lab::simulated()?;
     let mut etcd = Etcd::start(&lab)?;
     let server = lab.backend(4, 14).ports(&[80, 81]).start()?;
     let [private, public] = [80, 81].map(|port| server.address(Family::V4, port));

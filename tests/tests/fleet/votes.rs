@@ -11,7 +11,7 @@ use crate::rig::{Rig, backend, wait_fleet, wait_said, wait_verdict};
 
 #[test]
 fn a_backend_that_one_observer_cannot_reach_stays_selected() -> Result<()> {
-    let rig = Rig::new(Lab::new()?)?;
+    let rig = Rig::new(Lab::simulated()?)?;
     let pool = rig.pool() + "frontends = ['203.0.113.10:80']\n[output.nftables]\n";
     let rest = rig.octavia.output_config() + &pool;
     let hv1 = rig.lab.host(1);

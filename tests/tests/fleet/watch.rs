@@ -22,7 +22,7 @@ fn follower(lab: &Lab, relay: &Relay, output: &str) -> Result<Daemon> {
 
 #[test]
 fn a_watch_that_stalls_is_noticed_and_one_in_a_shared_etcd_is_not_blamed() -> Result<()> {
-    let rig = Rig::new(Lab::new()?)?;
+    let rig = Rig::new(Lab::simulated()?)?;
     let relay = Relay::start(rig.lab.spine(), rig.etcd.address(0))?;
     let mut daemons = rig.observers(&rig.pool())?;
     daemons.push(follower(&rig.lab, &relay, &rig.octavia.output_config())?);
@@ -50,7 +50,7 @@ fn a_watch_that_stalls_is_noticed_and_one_in_a_shared_etcd_is_not_blamed() -> Re
 
 #[test]
 fn a_stall_is_noticed_though_the_history_of_it_was_compacted() -> Result<()> {
-    let lab = Lab::new()?;
+    let lab = Lab::simulated()?;
     let etcd = Etcd::start(&lab)?;
     let relay = Relay::start(lab.spine(), etcd.address(0))?;
     let daemon = follower(&lab, &relay, "")?;
@@ -67,7 +67,7 @@ fn a_stall_is_noticed_though_the_history_of_it_was_compacted() -> Result<()> {
 
 #[test]
 fn a_watch_that_is_never_silent_but_far_behind_is_given_up() -> Result<()> {
-    let lab = Lab::new()?;
+    let lab = Lab::simulated()?;
     let etcd = Etcd::start(&lab)?;
     let relay = Relay::start(lab.spine(), etcd.address(0))?;
     let daemon = follower(&lab, &relay, "")?;

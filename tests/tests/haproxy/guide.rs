@@ -35,7 +35,7 @@ fn the_haproxy_guide_works_and_haproxy_notices_a_dead_evpulse() -> Result<()> {
     guide.run(netns, &daemon)?;
     rig.serves(&["b12"])?;
 
-    // With evpulse frozen, only the guide's commands can keep failed servers out.
+    // With evpulse frozen, only the guide's commands keep failed servers down.
     freeze(&daemon)?;
     guide.run(netns, &daemon)?;
     guide.run(netns, &daemon)?;

@@ -24,7 +24,7 @@ struct Rig {
 impl Rig {
     /// Backends also listen on port 81. One whose check fails there still answers requests.
     fn new() -> Result<Self> {
-        let lab = Lab::new()?;
+        let lab = Lab::simulated()?;
         lab.host(1).add_svi(VNI)?;
         let backend = |host, id| lab.backend(host, id).ports(&[80, 81]).start();
         Ok(Self {

@@ -131,7 +131,7 @@ fn memory_kib(daemon: &Daemon) -> Result<u64> {
 
 #[test]
 fn a_flood_changes_no_other_tenant_costs_no_memory_and_is_not_amplified() -> Result<()> {
-    let lab = Lab::new()?;
+    let lab = Lab::simulated()?;
     lab.add_tenant(NOISY_VNI)?;
     let quiet = |host, id| lab.backend(host, id).ports(&[OPEN, FAILING]).start();
     let noisy = |host, id| {

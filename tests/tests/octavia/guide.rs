@@ -21,7 +21,7 @@ const IDS: Ids = Ids {
 
 #[test]
 fn the_octavia_guide_works_and_a_lone_host_is_warned() -> Result<()> {
-    let lab = Lab::new()?;
+    let lab = Lab::simulated()?;
     lab.add_backend(2, 11)?;
     lab.add_backend(3, 12)?;
     let host = lab.host(1);

@@ -19,7 +19,7 @@ const HISTORY: &str = "
 
 #[test]
 fn octavia_is_brought_back_after_its_outages_and_ours() -> Result<()> {
-    let lab = Lab::new()?;
+    let lab = Lab::simulated()?;
     let netns = lab.host(1).netns();
     let (b11, _) = (lab.add_backend(2, 11)?, lab.add_backend(3, 12)?);
     let a11 = b11.address(Family::V4, 80);

@@ -9,11 +9,16 @@ use crate::{UNCHECKED, address};
 
 #[test]
 fn readers_of_events_are_limited_and_large_answers_give_way() -> Result<()> {
-    let lab = Lab::new()?;
+    let lab = Lab::simulated()?;
     let many: Vec<_> = (1..=2500).map(|port| address(11, port)).collect();
     let pools = config("web", &many) + UNCHECKED;
     let daemon = &lab.host(1).start_daemon(&pools)?;
-    let readers = (0..8).map(|_| api::open(daemon, "GET /v1/events", ""));
+    let readers = (0..8).map(|_| {
+        let mut reader = api::open(daemon, "GET /v1/events", "")?;
+        // The daemon disconnects a reader that leaves its snapshot unread for 30 s.
+        reader.line()?;
+        Ok(reader)
+    });
     let mut readers = readers.collect::<Result<Vec<_>>>()?;
     assert!(readers.iter().all(|reader| reader.code == 200));
     refused(daemon, "GET /v1/events", "", 429, "8 clients")?;
@@ -29,7 +34,7 @@ fn readers_of_events_are_limited_and_large_answers_give_way() -> Result<()> {
 
 #[test]
 fn a_queued_write_is_skipped_once_its_client_has_gone() -> Result<()> {
-    let lab = Lab::new()?;
+    let lab = Lab::simulated()?;
     let pools = config("web", &[address(11, 80)]) + UNCHECKED;
     let daemon = &lab.host(1).start_daemon(&pools)?;
     let editor = FrozenThread::new(daemon, "editor")?;
@@ -49,7 +54,7 @@ fn a_queued_write_is_skipped_once_its_client_has_gone() -> Result<()> {
 
 #[test]
 fn keywords_in_a_query_take_any_letter_case() -> Result<()> {
-    let lab = Lab::new()?;
+    let lab = Lab::simulated()?;
     let pools = config("web", &[address(11, 80)]) + UNCHECKED;
     let daemon = &lab.host(1).start_daemon(&pools)?;
     for (state, pools) in [("DOWN", 0), ("Unknown", 1)] {

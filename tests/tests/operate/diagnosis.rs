@@ -78,7 +78,7 @@ fn explain_names_the_first_broken_link() -> Result<()> {
 
 #[test]
 fn an_output_that_cannot_be_written_breaks_the_chain_and_lags() -> Result<()> {
-    let lab = Lab::new()?;
+    let lab = Lab::simulated()?;
     let (netns, web) = (lab.host(1).netns(), address(11, 80));
     // The kernel lets only its owner change such a table, and removes it with that process.
     let mut nft = netns.command("nft");
@@ -119,7 +119,7 @@ fn probe<'a>(more: &[&'a str]) -> Vec<&'a str> {
 
 #[test]
 fn probe_through_the_daemon_reports_each_result_and_changes_no_status() -> Result<()> {
-    let lab = Lab::builder().vtep_family(Family::V4).build()?;
+    let lab = Lab::simulated_builder().vtep_family(Family::V4).build()?;
     let backend = lab.add_backend(2, 11)?;
     backend.filter(82)?;
     let text = tenant_config("blue", VNI) + "[output.nftables]\n";
@@ -167,7 +167,7 @@ fn probe_through_the_daemon_reports_each_result_and_changes_no_status() -> Resul
 
 #[test]
 fn probe_with_a_source_needs_no_daemon_and_leaves_nothing() -> Result<()> {
-    let lab = Lab::new()?;
+    let lab = Lab::simulated()?;
     let (_backend, netns) = (lab.add_backend(2, 11)?, lab.host(1).netns());
     let daemon = &mut Daemon::new(netns, &config("web", &[address(11, 80)]))?;
     let mac = SOURCE_MAC.to_string();

@@ -30,7 +30,7 @@ impl Follower {
 
 #[test]
 fn a_snapshot_is_followed_by_numbered_changes_and_heartbeats() -> Result<()> {
-    let lab = Lab::builder().vtep_family(Family::V4).build()?;
+    let lab = Lab::simulated_builder().vtep_family(Family::V4).build()?;
     let (backend, web) = (lab.add_backend(2, 11)?, address(11, 80));
     let mut daemon = lab.host(1).start_daemon("version = 1")?;
     let mut events = api::open(&daemon, "GET /v1/events", "")?;
@@ -76,7 +76,7 @@ fn a_snapshot_is_followed_by_numbered_changes_and_heartbeats() -> Result<()> {
 
 #[test]
 fn a_reader_that_stalls_delays_nobody_and_is_told_that_it_lagged() -> Result<()> {
-    let lab = Lab::new()?;
+    let lab = Lab::simulated()?;
     let many: Vec<_> = (1..=4000).map(|port| address(11, port)).collect();
     let daemon = lab
         .host(1)
@@ -113,7 +113,7 @@ fn a_reader_that_stalls_delays_nobody_and_is_told_that_it_lagged() -> Result<()>
 
 #[test]
 fn the_log_stays_short_when_ten_thousand_backends_fail_at_once() -> Result<()> {
-    let lab = Lab::new()?;
+    let lab = Lab::simulated()?;
     let _backend = lab.add_backend(2, 11)?;
     let closed: Vec<_> = (1000..11_000).map(|port| address(11, port)).collect();
     let check = "check = { interval = \"1m\", timeout = \"10s\", fall = 1 }";

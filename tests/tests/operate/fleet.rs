@@ -8,7 +8,7 @@ use crate::{address, api};
 
 #[test]
 fn the_api_shows_and_changes_a_fleet() -> Result<()> {
-    let lab = Lab::new()?;
+    let lab = Lab::simulated()?;
     let mut etcd = Etcd::start(&lab)?;
     lab.add_backend(2, 12)?;
     let config = observer_config(1) + &etcd.config();

@@ -31,7 +31,7 @@ fn leave_spare(daemon: &Daemon, bytes: usize) -> Result<()> {
 
 #[test]
 fn a_body_that_is_too_large_or_too_costly_is_refused_in_little_memory() -> Result<()> {
-    let lab = Lab::new()?;
+    let lab = Lab::simulated()?;
     let daemon = lab.host(1).start_daemon(&tenant_config("green", 7))?;
     leave_spare(&daemon, 64 * MIB)?;
     let dotted = format!("k{} = 1\n", ".a".repeat(70)).repeat(14_000);

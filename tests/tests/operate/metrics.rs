@@ -69,7 +69,7 @@ fn check_openmetrics(text: &str, dir: &Path) -> Result<()> {
 
 #[test]
 fn a_scrape_is_true_well_formed_and_has_what_rules_dashboard_and_docs_name() -> Result<()> {
-    let lab = Lab::new()?;
+    let lab = Lab::simulated()?;
     let (_backend, dir) = (lab.add_backend(2, 11)?, lab.dir());
     let (open, closed) = (address(11, 80), address(11, 81));
     let text = config(r#"w\"} 1 \\é"#, &[open, closed]) + QUICK_CHECK + "[output.nftables]\n";

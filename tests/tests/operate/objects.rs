@@ -28,7 +28,7 @@ fn file_with_web() -> String {
 
 #[test]
 fn a_controller_builds_a_service_that_survives_kill_and_takes_it_down() -> Result<()> {
-    let lab = Lab::new()?;
+    let lab = Lab::simulated()?;
     let _backend = lab.add_backend(2, 11)?;
     let mut daemon = lab.host(1).start_daemon("version = 1")?;
     let file = lab.dir().join("objects.toml");
@@ -67,7 +67,7 @@ fn a_controller_builds_a_service_that_survives_kill_and_takes_it_down() -> Resul
 
 #[test]
 fn writes_compare_generations_and_refused_ones_change_nothing() -> Result<()> {
-    let lab = Lab::new()?;
+    let lab = Lab::simulated()?;
     let daemon = &lab.host(1).start_daemon(&file_with_web())?;
     let put = |query: &str, body: &str| -> Result<Value> {
         let outcome = call(daemon, &format!("PUT /v1/pools/db{query}"), body, 200)?;
@@ -149,7 +149,7 @@ fn writes_compare_generations_and_refused_ones_change_nothing() -> Result<()> {
 
 #[test]
 fn reload_reports_its_outcome_and_keeps_what_was_stored() -> Result<()> {
-    let lab = Lab::new()?;
+    let lab = Lab::simulated()?;
     let daemon = &mut lab.host(1).start_daemon(&file_with_web())?;
     // A write must not pick up an edit that nobody has asked to load.
     daemon.write_config(&(file_with_web() + &pool_config("db", "blue", &[])))?;
@@ -187,7 +187,7 @@ fn reload_reports_its_outcome_and_keeps_what_was_stored() -> Result<()> {
 
 #[test]
 fn a_full_disk_refuses_the_write_and_loses_nothing() -> Result<()> {
-    let lab = Lab::new()?;
+    let lab = Lab::simulated()?;
     let daemon = &lab.host(1).start_daemon(&file_with_web())?;
     // In the daemon's own mount namespace, so that it goes with the process.
     let (pid, dir) = (daemon.pid()?.to_string(), daemon.state_dir());
@@ -217,7 +217,7 @@ fn a_full_disk_refuses_the_write_and_loses_nothing() -> Result<()> {
 
 #[test]
 fn a_damaged_state_file_is_named_and_never_overwritten() -> Result<()> {
-    let lab = Lab::new()?;
+    let lab = Lab::simulated()?;
     let daemon = &mut lab.host(1).start_daemon(&file_with_web())?;
     call(daemon, "PUT /v1/pools/db", &pool("db", [1]), 200)?;
     let path = daemon.state_dir().join("objects.json");
@@ -250,7 +250,7 @@ fn a_damaged_state_file_is_named_and_never_overwritten() -> Result<()> {
 
 #[test]
 fn pages_of_the_status_add_up_to_the_whole() -> Result<()> {
-    let lab = Lab::new()?;
+    let lab = Lab::simulated()?;
     let daemon = &lab.host(1).start_daemon(&file_with_web())?;
     for (name, ports) in [("a", 1..6), ("empty", 1..1), ("b", 1..4)] {
         let request = format!("PUT /v1/pools/{name}");
@@ -298,7 +298,7 @@ fn pages_of_the_status_add_up_to_the_whole() -> Result<()> {
 
 #[test]
 fn a_clash_with_stored_objects_is_found_with_no_daemon() -> Result<()> {
-    let lab = Lab::new()?;
+    let lab = Lab::simulated()?;
     let daemon = &mut lab.host(1).start_daemon(&file_with_web())?;
     call(daemon, "PUT /v1/pools/db", &pool("db", [1]), 200)?;
     daemon.stop()?;
@@ -320,7 +320,7 @@ fn a_clash_with_stored_objects_is_found_with_no_daemon() -> Result<()> {
 
 #[test]
 fn a_write_reports_wrong_values_and_clashes_at_once() -> Result<()> {
-    let lab = Lab::new()?;
+    let lab = Lab::simulated()?;
     let daemon = &lab.host(1).start_daemon(&file_with_web())?;
     let bad = json!({"name": "db", "tenant": "red", "backends": [], "when_empty": "perhaps"});
     let several = json!({ "pool": [bad] });

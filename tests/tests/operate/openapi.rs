@@ -104,7 +104,7 @@ fn the_document_has_exactly_the_daemons_paths_methods_and_parameters() -> Result
     let paths = || entries(&DOCUMENT["paths"]);
     assert_eq!(routes, paths().map(|(path, _)| path.as_str()).collect());
 
-    let lab = Lab::new()?;
+    let lab = Lab::simulated()?;
     let daemon = lab.host(1).start_daemon("version = 1")?;
     for (path, operations) in paths() {
         for method in ["get", "put", "post", "delete"] {

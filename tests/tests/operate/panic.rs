@@ -10,7 +10,7 @@ use nix::libc::{EBADF, SIGABRT};
 /// The daemon has no way to ask for a panic, but tokio panics when its wait for events fails.
 #[test]
 fn a_panic_on_one_thread_is_logged_and_ends_the_process() -> Result<()> {
-    let lab = Lab::new()?;
+    let lab = Lab::simulated()?;
     let mut daemon = Daemon::new(lab.host(1).netns(), "version = 1")?;
     daemon.start(&[])?;
 

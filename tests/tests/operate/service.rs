@@ -13,7 +13,7 @@ use crate::{UNCHECKED, address, expect};
 
 #[test]
 fn the_watchdog_and_healthz_follow_the_probe_loop_alone() -> Result<()> {
-    let lab = Lab::new()?;
+    let lab = Lab::simulated()?;
     let netns = lab.host(1).netns();
     let manager = UnixDatagram::bind(netns.path("notify"))?;
     let daemon = &mut Daemon::new(netns, "version = 1")?;
@@ -65,7 +65,7 @@ fn the_watchdog_and_healthz_follow_the_probe_loop_alone() -> Result<()> {
 
 #[test]
 fn the_tcp_listener_is_read_only_and_follows_the_config() -> Result<()> {
-    let lab = Lab::new()?;
+    let lab = Lab::simulated()?;
     let netns = lab.host(1).netns();
     let pools = config("web", &[address(11, 80)]) + UNCHECKED;
     let listening = |at: &str| format!("{pools}[http]\nlisten = \"{at}\"\n");

@@ -67,7 +67,7 @@ fn the_units_capabilities_are_enough_for_an_unprivileged_user() -> Result<()> {
 
 #[test]
 fn the_example_config_is_valid_as_shipped_and_with_its_examples() -> Result<()> {
-    let lab = Lab::new()?;
+    let lab = Lab::simulated()?;
     let uncommented = EXAMPLE.lines().map(|line| match line.strip_prefix('#') {
         Some(rest) if !rest.starts_with(' ') => rest,
         _ => line,

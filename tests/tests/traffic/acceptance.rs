@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Result, ensure};
-use evpulse_lab::{Backend, Connection, Family};
+use evpulse_lab::{Backend, Connection, Family, Lab};
 
 use crate::support::*;
 
@@ -47,7 +47,7 @@ impl Run<'_> {
 
 #[test]
 fn each_of_eight_listeners_leaves_and_returns_and_no_request_fails() -> Result<()> {
-    let (rig, backends) = Rig::new([(2, 11), (3, 12), (4, 13), (2, 14)])?;
+    let (rig, backends) = Rig::on(Lab::new()?, [(2, 11), (3, 12), (4, 13), (2, 14)])?;
     let all = backends.each_ref();
     let daemon = rig.start(&pool("web", 1, &all, QUICK))?;
     for address in addresses(&all, SERVICE) {

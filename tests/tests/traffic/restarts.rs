@@ -14,7 +14,7 @@ fn twenty_restarts_fail_no_request_and_select_no_dead_backend() -> Result<()> {
     let (rig, [first, second, dead]) = Rig::new([(2, 11), (3, 12), (4, 13)])?;
     let (vip, live) = (rig.vip(1), [&first, &second]);
     stop(&dead, SERVICE)?;
-    let config = balancer(&pool("web", 1, &[&first, &second, &dead], QUICK));
+    let config = balancer(&pool("web", 1, &[&first, &second, &dead], LASTING));
     let mut daemon = Daemon::new(rig.host().netns(), &config)?;
     daemon.start(RETAIN)?;
     vip.wait_serves(&live)?;
@@ -114,7 +114,7 @@ fn an_old_result_is_not_applied_to_an_edited_port() -> Result<()> {
     // The new port is closed, and with this `fall` no verdict hides a result that was carried over.
     let config = |port| {
         let backends = [addresses(&[&steady], SERVICE), addresses(&[&edited], port)].concat();
-        balancer(&(checked("web", &backends, &format!("{QUICK}, fall = 255")) + &frontends(1)))
+        balancer(&(checked("web", &backends, &format!("{LASTING}, fall = 255")) + &frontends(1)))
     };
     let mut daemon = Daemon::new(rig.host().netns(), &config(SERVICE))?;
     daemon.start(RETAIN)?;

@@ -7,7 +7,7 @@ use crate::support::*;
 
 #[test]
 fn the_table_asks_for_an_svi_is_repaired_and_goes_with_its_section() -> Result<()> {
-    let lab = Lab::new()?;
+    let lab = Lab::simulated()?;
     let (host, client) = (lab.host(1), lab.add_client(1)?);
     let (live, dead) = (lab.add_backend(2, 11)?, lab.add_backend(3, 12)?);
     stop(&dead, SERVICE)?;

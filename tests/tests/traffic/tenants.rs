@@ -52,7 +52,7 @@ impl Tenant {
 #[test]
 fn tenants_with_the_same_addresses_share_no_result_and_no_backend() -> Result<()> {
     const RED: u32 = 10200;
-    let lab = Lab::new()?;
+    let lab = Lab::simulated()?;
     lab.add_tenant(RED)?;
     let blue = Tenant::new(&lab, "blue", VNI, 3)?;
     let red = Tenant::new(&lab, "red", RED, 4)?;

@@ -22,8 +22,10 @@ pub const SERVICE: u16 = 80;
 /// shows whether it gets any.
 pub const HEALTH: u16 = 81;
 
-/// Quick verdicts, which outlast any pause of a loaded machine.
-pub const QUICK: &str = r#"interval = "200ms", max_age = "1m""#;
+/// A check with quick verdicts. A result or a lease that is not renewed expires during a test.
+pub const QUICK: &str = r#"interval = "200ms", max_age = "5s""#;
+/// The same, with results that outlast a restart of the daemon on a loaded machine.
+pub const LASTING: &str = r#"interval = "200ms", max_age = "1m""#;
 /// For the tests that wait for results to expire.
 pub const MAX_AGE: Duration = Duration::from_secs(3);
 
@@ -33,9 +35,9 @@ pub struct Rig {
 }
 
 impl Rig {
-    /// Takes each backend's host and number.
+    /// Builds a lab that simulates BGP. `places` has each backend's host and number.
     pub fn new<const N: usize>(places: [(u8, u8); N]) -> Result<(Self, [Backend; N])> {
-        Self::on(Lab::new()?, places)
+        Self::on(Lab::simulated()?, places)
     }
 
     pub fn on<const N: usize>(lab: Lab, places: [(u8, u8); N]) -> Result<(Self, [Backend; N])> {
