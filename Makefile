@@ -1,11 +1,7 @@
 # Builds run as you. Only tests and the lab run as root, through cargo's runner.
 
-# The lab's routing daemon.
-ROUTING ?= frr
-export ROUTING
-
 # Tests at a time. Most own a lab, and spend more time waiting than computing.
-JOBS ?= $(shell n=$$(nproc); echo $$((n > 4 ? 8 : 2 * n)))
+JOBS ?= $(shell n=$$(nproc); echo $$((n > 4 ? 16 : 4 * n)))
 
 AS_ROOT := --config 'target."cfg(unix)".runner = ["$(CURDIR)/scripts/as-root"]'
 LAB := $(AS_ROOT) --quiet --locked --bin evpulse-lab
@@ -28,7 +24,13 @@ demo: deps ## Show evpulse at work on a four-host EVPN fabric
 
 test: deps ## Run all tests; ARGS=word runs those with the word in their name
 	cargo build --locked --workspace --bins --tests
+ifneq ($(shell cargo nextest --version 2>/dev/null),)
+	cargo nextest run $(AS_ROOT) --locked --workspace --no-tests warn --test-threads $(JOBS) -- $(ARGS)
+	cargo test --quiet --locked --workspace --doc -- $(ARGS)
+else
+	@echo "cargo-nextest is not installed, so the test binaries run one after another, which is slower."
 	cargo test $(AS_ROOT) --locked --workspace --no-fail-fast -- --test-threads $(JOBS) $(ARGS)
+endif
 
 matrix: deps ## Test with FRR 10 and OVN, and on Linux 6.1 under QEMU; ARGS=part runs one part
 	scripts/matrix $(ARGS)

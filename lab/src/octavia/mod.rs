@@ -71,6 +71,8 @@ impl Octavia {
         let program = self.installation.join("bin/octavia-driver-agent");
         let mut command = self.netns.command(program);
         command.arg("--config-file").arg(self.path("conf"));
+        // Without cached bytecode, each start spends seconds on compiling the installation.
+        command.env_remove("PYTHONDONTWRITEBYTECODE");
         self.agent = Some(self.netns.spawn("octavia", &mut command)?);
         wait_for("Octavia's driver agent to answer", 2 * WAIT_TIMEOUT, || {
             send_empty_update(&self.socket())
