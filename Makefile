@@ -32,7 +32,7 @@ else
 	cargo test $(AS_ROOT) --locked --workspace --no-fail-fast -- --test-threads $(JOBS) $(ARGS)
 endif
 
-matrix: deps ## Test with FRR 10 and OVN, and on Linux 6.1 under QEMU; ARGS=part runs one part
+matrix: deps ## Test upgrades, FRR 10, OVN, Linux 6.1, the benchmark and the soak; ARGS=part runs one
 	scripts/matrix $(ARGS)
 
 lint: deps ## Run rustfmt, clippy and shellcheck, and clang with -Wall -Werror

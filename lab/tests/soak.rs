@@ -28,6 +28,8 @@ fn evpulse_passes() -> Result<()> {
     let (passed, report) = soak("")?;
     ensure!(passed, report);
     ensure!(figure(&report, "It heals, or is new")? >= 3, report);
+    ensure!(figure(&report, "Reasons checked")? >= 3, report);
+    ensure!(figure(&report, "Connections answered")? > 100, report);
     ensure!(figure(&report, "BPF descriptors")? > 0, report);
     Ok(())
 }
@@ -37,5 +39,13 @@ fn evpulse_passes() -> Result<()> {
 fn an_evpulse_that_is_slow_to_rise_fails() -> Result<()> {
     let (passed, report) = soak("rise = 255")?;
     ensure!(!passed && figure(&report, "False downs")? > 0, report);
+    Ok(())
+}
+
+#[test]
+#[ignore = "slow: make matrix ARGS=bench-and-soak"]
+fn an_evpulse_that_checks_a_closed_port_gives_wrong_reasons() -> Result<()> {
+    let (passed, report) = soak("port = 81")?;
+    ensure!(!passed && figure(&report, "Wrong reasons")? > 0, report);
     Ok(())
 }

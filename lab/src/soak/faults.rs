@@ -9,7 +9,7 @@ use crate::bench::backends::BACKEND_HOSTS;
 use crate::plan::SPINE;
 
 /// A fault of backends takes up to one in this many. A round has fewer such faults than that.
-const SHARE: usize = 32;
+const MAX_FAULT_FRACTION: usize = 32;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
@@ -47,7 +47,7 @@ pub struct Fault {
 }
 
 /// Every kind of fault, in a random order. They overlap.
-pub fn deal(random: &mut Rng, backends: u32, pace: Duration, kills: bool) -> Vec<Fault> {
+pub fn schedule_round(random: &mut Rng, backends: u32, pace: Duration, kills: bool) -> Vec<Fault> {
     use Kind::*;
 
     let mut home = || BACKEND_HOSTS[random.usize(..BACKEND_HOSTS.len())];
@@ -59,19 +59,19 @@ pub fn deal(random: &mut Rng, backends: u32, pace: Duration, kills: bool) -> Vec
     brief.push([Cut(CHECKER), RestartRouter(CHECKER), RestartRouter(SPINE)][random.usize(..3)]);
     brief.extend(kills.then_some(Kill));
     let lasting = [Close, Silence, Withdraw].map(|kind| (kind, true));
-    let mut deck: Vec<_> = brief.into_iter().map(|kind| (kind, false)).collect();
-    deck.extend(lasting);
-    random.shuffle(&mut deck);
+    let mut kinds: Vec<_> = brief.into_iter().map(|kind| (kind, false)).collect();
+    kinds.extend(lasting);
+    random.shuffle(&mut kinds);
 
     let mut free: Vec<_> = (0..backends as usize).collect();
     random.shuffle(&mut free);
-    let most = free.len() / SHARE;
-    let schedule = |(turn, (kind, lasts)): (u32, (Kind, bool))| {
+    let most = free.len() / MAX_FAULT_FRACTION;
+    let schedule = |(place, (kind, lasts)): (u32, (Kind, bool))| {
         let count = match kind {
             Close | Silence | Withdraw | Move(_) | Unlist => random.usize(1..=most),
             _ => 0,
         };
-        let begins = pace * turn + pace.mul_f64(random.f64());
+        let begins = pace * place + pace.mul_f64(random.f64());
         let longest = pace * if random.u8(..4) == 0 { 14 } else { 5 };
         Fault {
             kind,
@@ -80,7 +80,7 @@ pub fn deal(random: &mut Rng, backends: u32, pace: Duration, kills: bool) -> Vec
             ends: (!lasts).then(|| begins + longest.mul_f64(random.f64())),
         }
     };
-    (0..).zip(deck).map(schedule).collect()
+    (0..).zip(kinds).map(schedule).collect()
 }
 
 #[cfg(test)]
@@ -89,7 +89,8 @@ mod tests {
 
     #[test]
     fn a_seed_decides_the_faults_and_no_backend_has_two() {
-        let round = |seed| deal(&mut Rng::with_seed(seed), 32, Duration::from_secs(1), true);
+        let round =
+            |seed| schedule_round(&mut Rng::with_seed(seed), 32, Duration::from_secs(1), true);
         assert_eq!(round(1), round(1));
         assert_ne!(round(1), round(2));
         let mut hit: Vec<_> = round(1).into_iter().flat_map(|it| it.backends).collect();

@@ -1,26 +1,37 @@
-//! The soak: evpulse under seeded faults, judged against a record of the truth.
+//! The soak: evpulse under seeded faults, checked against a record of the lab's real state.
 //!
 //! docs/soak.md gives the method.
 
-mod census;
-mod claims;
+mod allowances;
+mod backends;
+mod bounds;
+mod client;
+mod connections;
+mod daemon;
+mod daemon_events;
 mod faults;
-mod herd;
-mod referee;
+mod history;
+mod kernel_routes;
+mod lab_state;
+mod listeners;
+mod reasons;
 mod report;
-mod rows;
-mod stage;
+mod resource_counts;
+mod results;
+mod runner;
 mod stalls;
-mod subject;
-mod truth;
+#[cfg(test)]
+mod testing;
+mod unit;
+mod verdicts;
 
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use clap::{Args, value_parser};
 
-use self::census::Census;
-use self::stage::Stage;
+use self::resource_counts::ResourceCounts;
+use self::runner::Runner;
 use crate::bench::backends::MAX_BACKENDS;
 use crate::{Lab, evpulse_binary};
 
@@ -47,57 +58,62 @@ pub struct Options {
     verbose: bool,
 }
 
-/// Runs the soak and prints its report. A false result or growth is an error.
+/// Runs the soak and prints its report. Anything that docs/soak.md lists as a failure is an error.
 pub fn run(options: &Options) -> Result<()> {
     let binary = evpulse_binary()?;
     let lab = Lab::frr()?.build()?;
-    let mut stage = Stage::set(&lab, options)?;
-    let mut censuses = Vec::new();
+    let mut runner = Runner::start(&lab, options)?;
+    let mut samples = Vec::new();
     let started = Instant::now();
-    let outcome = play(&mut stage, options, &mut censuses);
+    let outcome = run_rounds(&mut runner, options, &mut samples);
 
     println!(
         "{} monitors, seed {}, {} faults in {:.0?}. Linux {}, {}.\n",
         options.backends,
         options.seed,
-        stage.faults,
+        runner.faults,
         started.elapsed(),
         rustix::system::uname().release().to_string_lossy(),
         binary.display(),
     );
-    let (score, trends) = (stage.referee.score(), census::trends(&censuses));
-    print!("{}", report::markdown(score, &trends));
+    let trends = resource_counts::trends(&samples);
+    print!("{}", report::markdown(&runner.results, &trends));
     outcome?;
-    let (ups, downs) = (score.false_ups, score.false_downs);
-    ensure!(ups + downs == 0, "{ups} false ups and {downs} false downs");
+    runner
+        .results
+        .ensure_passed(options.backends, started.elapsed())?;
     let grown = trends.iter().filter(|trend| trend.grew == Some(true));
     let grown: Vec<_> = grown.map(|trend| trend.name).collect();
     ensure!(grown.is_empty(), "these grew: {}", grown.join(", "));
-    drop(stage);
+    drop(runner);
     lab.close()
 }
 
-fn play(stage: &mut Stage<'_>, options: &Options, censuses: &mut Vec<Census>) -> Result<()> {
+fn run_rounds(
+    runner: &mut Runner<'_>,
+    options: &Options,
+    samples: &mut Vec<ResourceCounts>,
+) -> Result<()> {
     let (started, length) = (Instant::now(), Duration::from_secs(options.seconds));
     let mut random = fastrand::Rng::with_seed(options.seed);
-    censuses.push(stage.rest()?);
+    samples.push(runner.rest()?);
     for round in 1.. {
         // Only a process that lives long can show a leak.
         let kills = round == 1 || started.elapsed() < length / 3;
         let pace = Duration::from_millis(options.pace);
-        stage.play(&faults::deal(&mut random, options.backends, pace, kills))?;
-        let census = stage.rest()?;
-        let score = stage.referee.score();
-        eprintln!(
-            "round {round}, {:.0?}: {} false ups, {} false downs; {census}",
-            started.elapsed(),
-            score.false_ups,
-            score.false_downs
-        );
-        for example in stage.referee.examples.drain(..) {
+        runner.run_round(&faults::schedule_round(
+            &mut random,
+            options.backends,
+            pace,
+            kills,
+        ))?;
+        let sample = runner.rest()?;
+        let (elapsed, failures) = (started.elapsed(), runner.results.summary());
+        eprintln!("round {round}, {elapsed:.0?}: {failures}; {sample}");
+        for example in runner.results.take_examples() {
             eprintln!("  {example}");
         }
-        censuses.push(census);
+        samples.push(sample);
         if started.elapsed() >= length {
             break;
         }

@@ -1,21 +1,44 @@
 //! The soak's figures, as Markdown.
 
-use super::census::Trend;
-use super::referee::{Score, bound};
-use super::truth::Condition;
+use super::bounds::bound;
+use super::lab_state::Condition;
+use super::resource_counts::Trend;
+use super::results::{Failure, Results};
 
-pub fn markdown(score: &Score, trends: &[Trend]) -> String {
-    let share = 100.0 * score.judged.as_secs_f64() / score.watched.as_secs_f64().max(1.0);
-    let mut lines = vec![
-        "| Result | Count |\n|---|---|".to_owned(),
-        format!("| False ups | {} |", score.false_ups),
-        format!("| False downs | {} |", score.false_downs),
-        format!("| Late, with an excuse | {} |", score.excused),
+pub fn markdown(results: &Results, trends: &[Trend]) -> String {
+    let mut lines = vec!["| Result | Count |\n|---|---|".to_owned()];
+    lines.extend(Failure::ALL.map(|it| format!("| {} | {} |", it.name(), results.count(it))));
+    let decided = results.decided_backend_time.as_secs_f64();
+    let share = 100.0 * decided / results.backend_time.as_secs_f64().max(1.0);
+    let connections = &results.connections;
+    lines.extend([
+        format!(
+            "| Right only with an allowance | {} |",
+            results.needed_allowance
+        ),
+        format!(
+            "| Time in long stalls | {:.1} s |",
+            results.long_stalls.as_secs_f64()
+        ),
         format!("| Time with only one right answer | {share:.0}% |"),
+        format!("| Reasons checked | {} |", results.reasons_checked),
+        format!("| Connections answered | {} |", connections.answered),
+        format!(
+            "| Of those, by a backend that had to | {} |",
+            connections.answered_as_required
+        ),
+        format!(
+            "| Connections that failed at a backend | {} |",
+            connections.failed
+        ),
+        format!(
+            "| Connections sent to no backend | {} |",
+            connections.not_forwarded
+        ),
         "\n| Event | Count | Median, ms | 99%, ms | Worst, ms | Bound, ms |".into(),
         "|---|---|---|---|---|---|".into(),
-    ];
-    for (&condition, delays) in &score.delays {
+    ]);
+    for (&condition, delays) in &results.delays {
         let Some((name, bound)) = name(condition).zip(bound(condition)) else {
             continue;
         };

@@ -8,8 +8,9 @@ use std::sync::mpsc::{self, Receiver};
 use std::time::{Duration, Instant};
 
 const PERIOD: Duration = Duration::from_millis(100);
-/// The threads between a reply and an event. Control is the main one.
-const THREADS: [&str; 2] = ["evpulse", "probe"];
+// Places in /proc/PID/stat, counted from the field after the name.
+const NICE: usize = 16;
+const POLICY: usize = 38;
 
 /// Reports each period with the longest wait of a thread in it, until the process is gone.
 pub fn watch(pid: u32) -> Receiver<(Range<Instant>, Duration)> {
@@ -35,8 +36,10 @@ pub fn watch(pid: u32) -> Receiver<(Range<Instant>, Duration)> {
 fn totals(pid: u32) -> Option<HashMap<PathBuf, Duration>> {
     let total = |task: std::io::Result<fs::DirEntry>| {
         let task = task.ok()?.path();
-        let name = fs::read_to_string(task.join("comm")).ok()?;
-        THREADS.contains(&name.trim()).then_some(())?;
+        let stat = fs::read_to_string(task.join("stat")).ok()?;
+        let fields: Vec<_> = stat.rsplit_once(") ")?.1.split(' ').collect();
+        // A thread that has lowered its own priority is meant to wait.
+        (*fields.get(NICE)? == "0" && *fields.get(POLICY)? == "0").then_some(())?;
         let counts = fs::read_to_string(task.join("schedstat")).ok()?;
         let nanos = counts.split(' ').nth(1)?.parse().ok()?;
         Some((task, Duration::from_nanos(nanos)))

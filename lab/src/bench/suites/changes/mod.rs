@@ -100,7 +100,7 @@ fn at_size(bench: &Bench, figures: &mut Figures, pools: &Pools, size: u32) -> Re
     let interval = Duration::from_secs(size.div_ceil(BUSY_CHECK_RATE).into());
     let rate = balancer.check_every(interval, &pools.config(size, interval))?;
     withdraw(&mut balancer, 1, "Withdrawn to out, while checking")?;
-    figures.record(&label, ("Checks while checking", "/s"), rate);
+    figures.record(&label, ("Rate of checks while checking", "/s"), rate);
 
     balancer.stop()?;
     bench.backends.advertise(&bench.lab)?;

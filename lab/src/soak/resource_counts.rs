@@ -5,13 +5,14 @@ use std::fs;
 
 use anyhow::{Context, Result};
 
+use super::client::CONNECTIONS_PER_SECOND;
 use crate::{Daemon, Host};
 
-/// What warms up needs this many censuses for a trend.
-const FEWEST: usize = 4;
+/// What warms up needs this many samples for a trend.
+const MIN_SAMPLES: usize = 4;
 const MEMORY_NOISE_KIB: u64 = 1024;
 const CONNTRACK: &str = "Conntrack entries";
-/// A probe's entry outlives its RST by 10 s, and is collected some time after that.
+/// The entry of a probe or a connection outlives its RST by 10 s, and is collected some time after that.
 const CONNTRACK_SECONDS: u64 = 20;
 
 #[derive(Clone, Copy)]
@@ -24,12 +25,12 @@ struct Measure {
     of_process: bool,
 }
 
-pub struct Census {
+pub struct ResourceCounts {
     pid: u32,
     measures: Vec<Measure>,
 }
 
-impl Census {
+impl ResourceCounts {
     pub fn take(host: &Host, daemon: &Daemon) -> Result<Self> {
         let (pid, netns) = (daemon.pid()?, host.netns());
         let status = fs::read_to_string(format!("/proc/{pid}/status"))?;
@@ -44,7 +45,7 @@ impl Census {
         let bpf = (descriptors.iter()).filter(|it| it.to_string_lossy().contains(":bpf"));
         let udp = netns.run("ss --udp --all --numeric --processes")?;
         let tunnels = udp.matches(&format!("pid={pid},")).count() as u64;
-        // The routing daemon's rows are its own business.
+        // The routing daemon's rows are not evpulse's.
         let rows = |script: &str| -> Result<u64> {
             let text = netns.run(script)?;
             Ok(text
@@ -71,11 +72,11 @@ impl Census {
             ("Links", rows("ip -oneline link")?, 0),
             ("FDB rows", rows("bridge fdb")?, 0),
             ("Neighbours", rows(&neighbours)?, 0),
-            ("Lines of nftables", rows("nft list ruleset")?, 0),
+            ("Lines of nftables", rows("nft list table inet evpulse")?, 0),
             (
                 CONNTRACK,
                 conntrack.trim().parse()?,
-                CONNTRACK_SECONDS * monitors,
+                CONNTRACK_SECONDS * (monitors + u64::from(CONNECTIONS_PER_SECOND)),
             ),
             (
                 "Run files",
@@ -96,7 +97,7 @@ impl Census {
     }
 }
 
-impl fmt::Display for Census {
+impl fmt::Display for ResourceCounts {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let kib = self.measures.first().map_or(0, |memory| memory.value);
         write!(f, "process {} has {kib} KiB", self.pid)
@@ -113,19 +114,19 @@ pub struct Trend {
 }
 
 /// A measure has grown if all its last quarter is above all its first half.
-pub fn trends(censuses: &[Census]) -> Vec<Trend> {
-    let Some(newest) = censuses.last() else {
+pub fn trends(samples: &[ResourceCounts]) -> Vec<Trend> {
+    let Some(newest) = samples.last() else {
         return Vec::new();
     };
     let trend = |(index, measure): (usize, &Measure)| {
-        let counts = |census: &&Census| !measure.of_process || census.pid == newest.pid;
-        let counted = censuses.iter().filter(counts);
+        let counts = |sample: &&ResourceCounts| !measure.of_process || sample.pid == newest.pid;
+        let counted = samples.iter().filter(counts);
         let values: Vec<_> = counted.map(|it| it.measures[index].value).collect();
         let count = values.len();
         let early = values[..count / 2].iter().max();
         let late = values[count - count.div_ceil(4)..].iter().min();
         let warms_up = measure.of_process || measure.name == CONNTRACK;
-        let enough = !warms_up || count >= FEWEST;
+        let enough = !warms_up || count >= MIN_SAMPLES;
         Trend {
             name: measure.name,
             first: values[0],
@@ -142,7 +143,7 @@ mod tests {
     use super::*;
 
     fn grew(of_process: bool, series: &[(u32, u64)]) -> Option<bool> {
-        let census = |&(pid, value)| Census {
+        let sample = |&(pid, value)| ResourceCounts {
             pid,
             measures: vec![Measure {
                 name: "",
@@ -151,7 +152,7 @@ mod tests {
                 of_process,
             }],
         };
-        trends(&series.iter().map(census).collect::<Vec<_>>())[0].grew
+        trends(&series.iter().map(sample).collect::<Vec<_>>())[0].grew
     }
 
     #[test]

@@ -1,4 +1,4 @@
-//! What is really so: the facts of the lab, and each backend's condition that follows from them.
+//! The real state of the lab: its facts, and each backend's condition that follows from them.
 
 use std::ops::Range;
 
@@ -43,11 +43,13 @@ pub enum Fact {
     Neighbour(usize, bool),
     /// A row for evpulse's source, on a host with backends.
     Return(u8, Row),
+    /// A row for the checking host's own MAC, to which replies to connections go.
+    ClientReturn(u8, Row),
     Link(u8, Link),
     /// Whether evpulse runs, and has advertised its source since it started.
     Started(bool),
     /// Whether the machine is keeping evpulse from running at all.
-    Starved(bool),
+    Stalled(bool),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -62,6 +64,18 @@ pub enum Condition {
     Healthy,
     /// Any result may be right.
     Unsettled,
+}
+
+/// What could make a check of a backend fail, or give no result. Several may hold at once.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Causes {
+    pub port_closed: bool,
+    pub packets_lost: bool,
+    pub no_route: bool,
+    /// Its route leads to the host that it has left.
+    pub moved: bool,
+    /// The checking host has no uplink, or evpulse is starting or stalled.
+    pub cannot_check: bool,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -91,16 +105,17 @@ struct Backend {
     neighbour: bool,
 }
 
-pub struct Truth {
+pub struct LabState {
     backends: Vec<Backend>,
-    /// By host number, as `links` is.
+    /// By host number, as the next two are.
     returns: [Route; HOSTS as usize + 1],
+    client_returns: [Route; HOSTS as usize + 1],
     links: [Link; HOSTS as usize + 1],
     started: bool,
-    starved: bool,
+    stalled: bool,
 }
 
-impl Truth {
+impl LabState {
     pub fn new(backends: usize) -> Self {
         let backend = Backend {
             home: 0,
@@ -111,9 +126,10 @@ impl Truth {
         Self {
             backends: vec![backend; backends],
             returns: Default::default(),
+            client_returns: Default::default(),
             links: [Link::Up; _],
             started: false,
-            starved: false,
+            stalled: false,
         }
     }
 
@@ -126,9 +142,10 @@ impl Truth {
             Fact::Route(id, row) => self.backends[id].route.set(row),
             Fact::Neighbour(id, known) => self.backends[id].neighbour = known,
             Fact::Return(host, row) => self.returns[usize::from(host)].set(row),
+            Fact::ClientReturn(host, row) => self.client_returns[usize::from(host)].set(row),
             Fact::Link(host, link) => self.links[usize::from(host)] = link,
             Fact::Started(started) => self.started = started,
-            Fact::Starved(starved) => self.starved = starved,
+            Fact::Stalled(stalled) => self.stalled = stalled,
         }
         match fact {
             Fact::Service(id, ..) | Fact::Route(id, _) | Fact::Neighbour(id, _) => id..id + 1,
@@ -140,7 +157,7 @@ impl Truth {
         let backend = self.backends[id];
         let links = [CHECKER, backend.home].map(|host| self.links[usize::from(host)]);
         match (backend.route.host, links, backend.service) {
-            _ if self.starved => Condition::Unsettled,
+            _ if self.stalled => Condition::Unsettled,
             (None, ..) => Condition::Withdrawn,
             (_, [Link::Cut, _], _) => Condition::CheckerCut,
             (_, [Link::Changing, _], _) | (.., Service::Changing) => Condition::Unsettled,
@@ -154,6 +171,30 @@ impl Truth {
             (.., Service::Open) if self.started && self.is_routed(id) => Condition::Healthy,
             _ => Condition::Unsettled,
         }
+    }
+
+    pub fn causes(&self, id: usize) -> Causes {
+        let backend = self.backends[id];
+        let is_up = |host: u8| self.links[usize::from(host)] == Link::Up;
+        let replies_return = self.returns[usize::from(backend.home)].leads_to(CHECKER);
+        Causes {
+            port_closed: backend.service == Service::Closed,
+            packets_lost: backend.service == Service::Silent
+                || !(is_up(CHECKER) && is_up(backend.home) && replies_return),
+            no_route: !(backend.route.host.is_some() && backend.route.bridged && backend.neighbour),
+            moved: backend.route.host.is_some_and(|host| host != backend.home),
+            cannot_check: !is_up(CHECKER) || !self.started || self.stalled,
+        }
+    }
+
+    pub fn is_changing(&self, id: usize) -> bool {
+        self.backends[id].service == Service::Changing
+    }
+
+    /// Whether a connection that the checking host sends to a backend must get its answer.
+    pub fn can_serve(&self, id: usize) -> bool {
+        let replies = self.client_returns[usize::from(self.backends[id].home)];
+        self.condition(id) == Condition::Healthy && replies.leads_to(CHECKER)
     }
 
     /// Whether the checking host's rows for a backend are as its host means them to be.

@@ -1,19 +1,27 @@
 //! The benchmark's backends, made to fail and to move.
 
-use std::net::{IpAddr, SocketAddr, TcpListener};
+use std::net::{IpAddr, SocketAddr};
 
 use anyhow::Result;
 
-use super::truth::{Fact, Service};
-use crate::bench::backends::{self as shared, BACKEND_HOSTS, BackendId, Backends};
-use crate::{Lab, Netns, VNI};
+use super::lab_state::{Fact, Service};
+use super::listeners::Listeners;
+use crate::bench::backends::{BACKEND_HOSTS, BackendId, Backends};
+use crate::{Family, Lab, Netns, VNI, plan};
 
-/// The farm's own listeners cannot be closed, so the soak has others.
+/// The benchmark's own listeners cannot be closed, so the soak has others.
 const PORT: u16 = 8080;
-const SILENCER: &str = "table ip soak {
+const DROP_TABLE: &str = "table ip soak {
     set silent { type ipv4_addr; }
     chain input { type filter hook input priority 0; ip daddr @silent drop; }
 }";
+
+/// Pools take this many backends each, in the order of their numbers.
+pub const POOL_SIZE: usize = 64;
+
+pub fn frontend(pool: usize) -> SocketAddr {
+    SocketAddr::new(plan::vip(Family::V4, 10), 1000 + pool as u16)
+}
 
 pub fn address(id: usize) -> SocketAddr {
     BackendId(id as u32).address(PORT)
@@ -36,39 +44,37 @@ struct Backend {
     /// Its place in [`BACKEND_HOSTS`].
     home: usize,
     service: Service,
-    listener: Option<TcpListener>,
 }
 
-pub struct Herd<'a> {
+pub struct FaultyBackends<'a> {
     lab: &'a Lab,
-    farm: Backends,
+    shared: Backends,
+    listeners: Listeners,
     backends: Vec<Backend>,
 }
 
-impl<'a> Herd<'a> {
+impl<'a> FaultyBackends<'a> {
     pub fn start(lab: &'a Lab, size: u32) -> Result<Self> {
-        let farm = Backends::start(lab, size)?;
-        let backend = |member: BackendId| Backend {
-            home: BACKEND_HOSTS.partition_point(|&home| home < member.host()),
+        let shared = Backends::start(lab, size)?;
+        let backend = |id: BackendId| Backend {
+            home: BACKEND_HOSTS.partition_point(|&home| home < id.host()),
             service: Service::Open,
-            listener: None,
         };
-        let backends = farm.ids().map(backend).collect();
-        let mut herd = Self {
+        let backends = shared.ids().map(backend).collect();
+        let faulty = Self {
             lab,
-            farm,
+            listeners: Listeners::start(size as usize)?,
+            shared,
             backends,
         };
-        for stack in &herd.farm.stacks {
-            stack.nft(SILENCER)?;
+        for stack in &faulty.shared.stacks {
+            stack.nft(DROP_TABLE)?;
         }
         let all: Vec<_> = (0..size as usize).collect();
-        herd.listen(&all)?;
+        faulty.listen(&all)?;
         // FRR lets no static MAC move.
-        herd.on_hosts(&all, Netns::bridge, |member| {
-            fdb("replace", member, "dynamic")
-        })?;
-        Ok(herd)
+        faulty.on_hosts(&all, Netns::bridge, |id| fdb("replace", id, "dynamic"))?;
+        Ok(faulty)
     }
 
     /// What is so of a backend, unless the lab is `changing` it.
@@ -84,15 +90,14 @@ impl<'a> Herd<'a> {
             self.backends[id].service = if on { service } else { Service::Open };
         }
         match (service, on) {
-            (Service::Closed, true) => self.close(ids),
+            (Service::Closed, true) => self.listeners.close(ids),
             (Service::Closed, false) => self.listen(ids)?,
             (Service::Silent, _) => {
                 let verb = if on { "add" } else { "delete" };
-                let line = |member: BackendId| {
-                    format!("{verb} element ip soak silent {{ {} }}\n", member.ip())
-                };
+                let line =
+                    |id: BackendId| format!("{verb} element ip soak silent {{ {} }}\n", id.ip());
                 for (home, script) in self.scripts(ids, line) {
-                    self.farm.stacks[home].nft(&script)?;
+                    self.shared.stacks[home].nft(&script)?;
                 }
             }
             (Service::Leaving, true) => self.withdraw(ids)?,
@@ -105,7 +110,7 @@ impl<'a> Herd<'a> {
     /// Moves open backends on by `steps` hosts. As with a migrated machine, the old host learns of
     /// it by BGP.
     pub fn migrate(&mut self, ids: &[usize], steps: usize) -> Result<()> {
-        self.close(ids);
+        self.listeners.close(ids);
         for &id in ids {
             self.backends[id].home = (self.backends[id].home + steps) % BACKEND_HOSTS.len();
         }
@@ -114,48 +119,35 @@ impl<'a> Herd<'a> {
     }
 
     /// Has backends' hosts learn them anew, or forget them, as their service says.
-    pub fn insist(&self, ids: &[usize]) -> Result<()> {
+    pub fn advertise_again(&self, ids: &[usize]) -> Result<()> {
         self.withdraw(ids)?;
         let mut staying = ids.to_vec();
         staying.retain(|&id| self.backends[id].service != Service::Leaving);
         self.announce(&staying)
     }
 
-    fn close(&mut self, ids: &[usize]) {
-        ids.iter().for_each(|&id| self.backends[id].listener = None);
-    }
-
-    fn listen(&mut self, ids: &[usize]) -> Result<()> {
-        for (home, stack) in self.farm.stacks.iter().enumerate() {
-            let backends = &mut self.backends;
-            stack.enter(|| {
-                for &id in ids {
-                    if backends[id].home == home {
-                        backends[id].listener = Some(TcpListener::bind(address(id))?);
-                    }
-                }
-                Ok(())
-            })?;
+    fn listen(&self, ids: &[usize]) -> Result<()> {
+        for (home, stack) in self.shared.stacks.iter().enumerate() {
+            let mut here = ids.iter().filter(|&&id| self.backends[id].home == home);
+            stack.enter(|| here.try_for_each(|&id| self.listeners.open(id, address(id))))?;
         }
         Ok(())
     }
 
     /// `use` is what a frame from the backend would do.
     fn announce(&self, ids: &[usize]) -> Result<()> {
-        self.on_hosts(ids, Netns::bridge, |member| {
-            fdb("replace", member, "dynamic use")
-        })?;
+        self.on_hosts(ids, Netns::bridge, |id| fdb("replace", id, "dynamic use"))?;
         let bridge = self.lab.host(BACKEND_HOSTS[0]).bridge(VNI);
-        self.on_hosts(ids, Netns::ip, |member| {
-            let (ip, mac) = (member.ip(), member.mac());
+        self.on_hosts(ids, Netns::ip, |id| {
+            let (ip, mac) = (id.ip(), id.mac());
             format!("neighbour replace {ip} lladdr {mac} dev {bridge} nud permanent\n")
         })
     }
 
     /// FRR may have taken a row away, so each is put in place before it is deleted.
     fn withdraw(&self, ids: &[usize]) -> Result<()> {
-        self.on_hosts(ids, Netns::bridge, |member| {
-            fdb("replace", member, "dynamic use") + &fdb("delete", member, "")
+        self.on_hosts(ids, Netns::bridge, |id| {
+            fdb("replace", id, "dynamic use") + &fdb("delete", id, "")
         })
     }
 
@@ -185,7 +177,7 @@ impl<'a> Herd<'a> {
     }
 }
 
-fn fdb(verb: &str, member: BackendId, flags: &str) -> String {
-    let (mac, port) = (member.mac(), shared::PORT);
+fn fdb(verb: &str, id: BackendId, flags: &str) -> String {
+    let (mac, port) = (id.mac(), crate::bench::backends::PORT);
     format!("fdb {verb} {mac} dev {port} master {flags}\n")
 }

@@ -3,25 +3,24 @@
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::ops::Range;
-use std::process::Command;
 use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
-use super::claims::Claims;
-use super::referee::{Claim, Entry, Excuses, MARGIN, MAX_AGE};
-use super::truth::Fact;
-use super::{Options, herd, stalls};
-use crate::plan::{self, Family, VNI};
-use crate::{Daemon, Netns, WAIT_TIMEOUT, pool_config, process, tenant_config, wait_for};
+use super::allowances::Allowances;
+use super::backends::POOL_SIZE;
+use super::bounds::TIMEOUT;
+use super::daemon_events::DaemonEvents;
+use super::history::{Entry, Reported};
+use super::lab_state::Fact;
+use super::unit::Unit;
+use super::{Options, backends, stalls};
+use crate::{Daemon, Netns, VNI, WAIT_TIMEOUT, pool_config, tenant_config, wait_for};
 
-const POOL_SIZE: usize = 64;
-/// The default check's.
-const TIMEOUT: Duration = Duration::from_millis(500);
 /// A wait for a core this long can expire results by itself.
-const STARVATION: Duration = Duration::from_secs(1);
+const LONG_STALL: Duration = Duration::from_secs(1);
 
 /// What the config is made from.
 pub struct Settings {
@@ -37,10 +36,10 @@ impl Settings {
         let tenant = tenant_config("blue", VNI);
         let mut config = format!("[output.nftables]\n{tenant}send = \"{send}\"\n");
         let all: Vec<_> = (0..self.backends).collect();
-        for (index, ids) in (0..).zip(all.chunks(POOL_SIZE)) {
+        for (index, ids) in all.chunks(POOL_SIZE).enumerate() {
             let listed = ids.iter().filter(|id| !self.unlisted.contains(id));
-            let addresses: Vec<_> = listed.map(|&id| herd::address(id)).collect();
-            let frontend = SocketAddr::new(plan::vip(Family::V4, 10), 1000 + index);
+            let addresses: Vec<_> = listed.map(|&id| backends::address(id)).collect();
+            let frontend = backends::frontend(index);
             config += &pool_config(&format!("p{index}"), "blue", &addresses);
             config += &format!("frontends = \"{frontend}\"\ncheck = {{ {} }}\n", self.check);
         }
@@ -48,28 +47,31 @@ impl Settings {
     }
 }
 
-enum Life {
+enum ProcessState {
     Dead(Instant),
     Running(Run),
 }
 
 struct Run {
-    claims: Claims,
+    events: DaemonEvents,
     waits: Receiver<(Range<Instant>, Duration)>,
     /// The status's `local_faults`, and when it was asked for.
     local_faults: (u64, Instant),
 }
 
-pub struct Subject {
+pub struct SoakedDaemon {
     pub daemon: Daemon,
     pub settings: Settings,
     pub log: Vec<(Instant, Entry)>,
-    pub excuses: Excuses,
+    pub allowances: Allowances,
+    /// From each kill to the next start.
+    pub outages: Vec<Range<Instant>>,
     netns: Netns,
-    life: Life,
+    unit: Unit,
+    state: ProcessState,
 }
 
-impl Subject {
+impl SoakedDaemon {
     pub fn start(netns: &Netns, options: &Options) -> Result<Self> {
         let settings = Settings {
             backends: options.backends as usize,
@@ -77,26 +79,26 @@ impl Subject {
             unlisted: BTreeSet::new(),
             direct: false,
         };
-        let mut subject = Self {
-            daemon: Daemon::new(netns, "")?,
+        let mut daemon = Daemon::new(netns, "")?;
+        let mut evpulse = Self {
+            unit: Unit::install(netns, &mut daemon)?,
+            daemon,
+            outages: Vec::new(),
             settings,
             log: Vec::new(),
-            excuses: Excuses::default(),
+            allowances: Allowances::default(),
             netns: netns.clone(),
-            life: Life::Dead(Instant::now()),
+            state: ProcessState::Dead(Instant::now()),
         };
-        subject.launch()?;
-        Ok(subject)
+        evpulse.launch()?;
+        Ok(evpulse)
     }
 
     fn launch(&mut self) -> Result<()> {
         self.daemon.write_config(&self.settings.config())?;
-        self.daemon.start(&[])?;
-        // Results rightly expire if other work leaves it too little of a core to send its probes.
-        let pid = self.daemon.pid()?.to_string();
-        process::run(Command::new("chrt").args(["-a", "-r", "-p", "1", &pid]), "")?;
-        self.life = Life::Running(Run {
-            claims: Claims::follow(&self.daemon)?,
+        self.unit.start(&mut self.daemon)?;
+        self.state = ProcessState::Running(Run {
+            events: DaemonEvents::follow(&self.daemon)?,
             waits: stalls::watch(self.daemon.pid()?),
             local_faults: (0, Instant::now()),
         });
@@ -106,30 +108,29 @@ impl Subject {
     pub fn kill(&mut self) -> Result<()> {
         self.record()?;
         // What it said since the last event that was read is not known.
-        if let Life::Running(run) = &self.life {
-            let silence = (0..self.settings.backends).map(|id| Entry::Claim(id, Claim::Nothing));
-            let entries = silence.chain([Entry::Fact(Fact::Started(false))]);
-            (self.log).extend(entries.map(|entry| (run.claims.heard, entry)));
+        if let ProcessState::Running(run) = &self.state {
+            let unknown =
+                (0..self.settings.backends).map(|id| Entry::Reported(id, Reported::Unknown));
+            let entries = unknown.chain([Entry::Fact(Fact::Started(false))]);
+            (self.log).extend(entries.map(|entry| (run.events.complete_until, entry)));
         }
         self.daemon.kill()?;
-        self.life = Life::Dead(Instant::now());
+        self.state = ProcessState::Dead(Instant::now());
         Ok(())
     }
 
-    /// Starts it again. If its results have expired, the kernel must have let go of them.
-    pub fn revive(&mut self) -> Result<()> {
-        if matches!(self.life, Life::Dead(since) if since.elapsed() > MAX_AGE + MARGIN) {
-            let leases = self.netns.nft("list set inet evpulse tcp4_leases")?;
-            ensure!(!leases.contains("elements"), "leases outlast it: {leases}");
+    pub fn restart(&mut self) -> Result<()> {
+        if let ProcessState::Dead(since) = self.state {
+            self.outages.push(since..Instant::now());
         }
         self.launch()
     }
 
     /// Has it read the config of the present settings, with `extra` at its end.
     pub fn reload(&mut self, extra: &str) -> Result<()> {
-        match self.life {
-            Life::Dead(_) => Ok(()),
-            Life::Running(_) => self.daemon.reload(&(self.settings.config() + extra)),
+        match self.state {
+            ProcessState::Dead(_) => Ok(()),
+            ProcessState::Running(_) => self.daemon.reload(&(self.settings.config() + extra)),
         }
     }
 
@@ -137,33 +138,34 @@ impl Subject {
     pub fn switch_send_mode(&mut self, direct: bool) -> Result<()> {
         self.record()?;
         let now = Instant::now();
-        self.excuses.waits.push((now..now, TIMEOUT));
+        self.allowances.delays.push((now..now, TIMEOUT));
         self.settings.direct = direct;
         self.reload("")
     }
 
-    /// Brings the log and the excuses up to date, and says up to when the log is whole.
+    /// Brings the log and the allowances up to date, and says up to when the log is whole.
     pub fn record(&mut self) -> Result<Instant> {
-        let run = match &mut self.life {
-            Life::Dead(since) => return Ok(*since),
-            Life::Running(run) => run,
+        let run = match &mut self.state {
+            ProcessState::Dead(since) => return Ok(*since),
+            ProcessState::Running(run) => run,
         };
         let asked = Instant::now();
         let status: Value = serde_json::from_str(&self.daemon.cli(&["status", "--json", "p0"])?)?;
         let count = status["local_faults"].as_u64().context("no local_faults")?;
         let (before, then) = std::mem::replace(&mut run.local_faults, (count, asked));
         if count != before {
-            self.excuses.local_faults.push(then..Instant::now());
+            self.allowances.local_faults.push(then..Instant::now());
         }
         for (period, waited) in run.waits.try_iter() {
-            if waited > STARVATION {
+            if waited > LONG_STALL {
+                self.allowances.long_stalls += waited;
                 let edges = [(period.start, true), (period.end, false)];
-                (self.log).extend(edges.map(|(at, on)| (at, Entry::Fact(Fact::Starved(on)))));
+                (self.log).extend(edges.map(|(at, on)| (at, Entry::Fact(Fact::Stalled(on)))));
             }
-            self.excuses.waits.push((period, waited));
+            self.allowances.delays.push((period, waited));
         }
-        run.claims.take(&mut self.log)?;
-        Ok(run.claims.heard)
+        run.events.take(&mut self.log)?;
+        Ok(run.events.complete_until)
     }
 
     /// Waits until it lists what its config does, and the kernel serves just what it selects.
@@ -177,14 +179,20 @@ impl Subject {
                 let listed = status.backends().count();
                 ensure!(listed == expected, "it lists {listed} backends");
                 let selected = status.backends().filter(|backend| backend.selected);
-                let selected: BTreeSet<_> = selected.map(|backend| backend.address.ip()).collect();
-                let map = self.netns.nft("list map inet evpulse tcp4_serving")?;
-                let backend = |after: &str| after.split(' ').next()?.parse().ok();
-                let served = map.split(" : ").filter_map(backend).collect();
+                let selected: BTreeSet<_> = selected.map(|backend| backend.address).collect();
+                let table = self.netns.nft("list table inet evpulse")?;
+                let served = table.split(" : ").filter_map(leading_backend).collect();
                 let odd: Vec<_> = selected.symmetric_difference(&served).take(10).collect();
                 ensure!(odd.is_empty(), "the table differs in {odd:?}");
                 Ok(())
             },
         )
     }
+}
+
+/// The backend that is the value of an element, from nft's text after the element's colon.
+fn leading_backend(text: &str) -> Option<SocketAddr> {
+    let (ip, rest) = text.split_once(" . ")?;
+    let port = rest.split(|it: char| !it.is_ascii_digit()).next()?;
+    Some(SocketAddr::new(ip.parse().ok()?, port.parse().ok()?))
 }

@@ -5,11 +5,11 @@ use std::time::Instant;
 
 use anyhow::{Context, Result};
 
-use super::herd;
-use super::truth::{Fact, Row};
+use super::backends;
+use super::lab_state::{Fact, Row};
 use crate::bench::CHECKER;
 use crate::bench::events::{DELETE_NEIGHBOUR, Event, Events, LINK_ADDRESS, NEIGHBOUR_HEADER, find};
-use crate::{Lab, SOURCE_MAC, VNI};
+use crate::{Lab, SOURCE_MAC, VNI, plan};
 
 // From linux/socket.h and linux/neighbour.h.
 const INET: u8 = 2;
@@ -25,15 +25,15 @@ struct Watch {
     events: Events,
 }
 
-pub struct Rows {
+pub struct KernelRoutes {
     watches: Vec<Watch>,
     /// Each host's, in order.
     vteps: Vec<IpAddr>,
     backends: usize,
 }
 
-impl Rows {
-    /// To be called before there are backends or a source.
+impl KernelRoutes {
+    /// To be called before there are backends, a source or an SVI.
     pub fn watch(lab: &Lab, backends: usize) -> Result<Self> {
         let watch = |host: &crate::Host| {
             let link = host.netns().ip(&format!("link show {}", host.vxlan(VNI)))?;
@@ -68,7 +68,7 @@ impl Rows {
         let (address, mac) = (attribute(DESTINATION).and_then(ip), attribute(LINK_ADDRESS));
         let backend = |id: Option<usize>| id.filter(|&id| id < self.backends);
         if header[0] == INET && watch.host == CHECKER {
-            let id = backend(herd::id_at(address?))?;
+            let id = backend(backends::id_at(address?))?;
             return Some(Fact::Neighbour(id, present && mac.is_some()));
         }
         if header[0] != BRIDGE || attribute(VLAN).is_some() {
@@ -82,8 +82,11 @@ impl Rows {
             }
         };
         match watch.host {
-            CHECKER => Some(Fact::Route(backend(herd::id_with(mac?))?, row)),
-            host => (mac? == SOURCE_MAC.0).then_some(Fact::Return(host, row)),
+            CHECKER => Some(Fact::Route(backend(backends::id_with(mac?))?, row)),
+            host if mac? == SOURCE_MAC.0 => Some(Fact::Return(host, row)),
+            host => {
+                (mac? == plan::bridge_mac(CHECKER, VNI).0).then_some(Fact::ClientReturn(host, row))
+            }
         }
     }
 }
