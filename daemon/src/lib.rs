@@ -1,20 +1,22 @@
-//! The evpulse daemon and its commands.
+//! The evpulse daemon and its commands. It carries messages between the engine and the world, and
+//! decides nothing about health.
 
 pub mod api;
+mod cleanup;
 pub mod cli;
 pub mod clock;
-pub mod config;
-pub mod control;
-mod excerpt;
-pub mod fleet;
-pub mod imports;
+mod control;
+mod dataplane;
+mod editor;
+pub mod failure;
 pub mod logging;
+pub mod message;
 pub mod metrics;
 mod notify;
-pub mod output;
 mod priority;
 mod probe;
-pub mod run_dir;
-pub mod status;
-pub mod store;
-pub mod worker;
+mod process;
+mod report;
+pub mod schema;
+mod service;
+pub mod state;

@@ -57,14 +57,15 @@ fn main() {
     println!("Nanoseconds over an empty program: median (range) of {ROUNDS} rounds");
     for (name, reply) in frames {
         let frame = reply.bytes();
-        let extra = |_| mean_time(filter.as_fd(), &frame) - mean_time(empty.as_fd(), &frame);
+        let extra =
+            |_| mean_time(filter.attachments.as_fd(), &frame) - mean_time(empty.as_fd(), &frame);
         let mut rounds: [i64; ROUNDS] = std::array::from_fn(extra);
         rounds.sort_unstable();
         let (least, median, most) = (rounds[0], rounds[ROUNDS / 2], rounds[ROUNDS - 1]);
         println!("{name:<46}{median:>4} ({least} to {most})");
     }
     assert_eq!(
-        filter.counters().redirected,
+        filter.entries.counters().redirected,
         2 * ROUNDS as u64 * REPEATS as u64
     );
 }

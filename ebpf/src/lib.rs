@@ -10,8 +10,8 @@ mod tap;
 
 pub use error::{Error, Result};
 pub use filter::{
-    AttachMode, Counters, DropReason, Filter, Intake, MAX_BACKENDS, MAX_FRAME, MAX_SOURCES,
-    Rejected, pin_dir,
+    AttachMode, Attachments, Counters, DropReason, Entries, Filter, Intake, MAX_BACKENDS,
+    MAX_FRAME, MAX_SOURCES, Rejected, pin_dir,
 };
 pub use nic::receive_queues;
 pub use nic::survey::{NicSurvey, XdpFeatures};

@@ -6,12 +6,11 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::time::{Duration, Instant};
 
 use criterion::{BenchmarkId, Criterion, criterion_group, criterion_main};
-use evpulse_engine::health_table::{Fabric, HealthTable, Order, PoolSpec};
+use evpulse_engine::health_table::{HealthTable, PoolSpec, TableCommand};
 use evpulse_engine::message::{Instance, ProberCommand, Route, Stage, TenantSettings};
 use evpulse_engine::packet::{Ends, Envelope, Flags, Frame, Outer, Segment};
 use evpulse_engine::prober::{Egress, Prober, Setup, Wire};
-use evpulse_engine::selection::Target;
-use evpulse_engine::{Check, Hop, Location, Mac, Policy, SendMode, Source, Time, Vni, Vteps};
+use evpulse_engine::{Fabric, Hop, Location, Mac, Pool, SendMode, Source, Time, Vni, Vteps};
 
 const VNI: Vni = match Vni::new(10100) {
     Ok(vni) => vni,
@@ -97,6 +96,7 @@ struct Cost {
 struct Rig {
     health_table: HealthTable,
     prober: Prober,
+    fabric: OneRemoteHost,
     ring: Ring,
     now: Time,
     probes: u64,
@@ -113,7 +113,9 @@ impl Rig {
         let (mut health_table, mut prober) = (HealthTable::new(instance), Prober::new(setup, now));
         let fabric = OneRemoteHost(Vteps::from_iter([REMOTE.into()]));
         health_table.set_ready(VNI, true, now);
-        health_table.configure(pools(monitors), &[], &fabric, now);
+        for pool in pools(monitors) {
+            health_table.put_pool(pool, None, &fabric, now);
+        }
 
         let tenant = TenantSettings {
             source: Source {
@@ -125,7 +127,7 @@ impl Rig {
             send: SendMode::Direct,
             udp_port: UDP_PORT,
             local: Some(LOCAL.into()),
-            flood: fabric.0,
+            flood: fabric.0.clone(),
             trusted: Vteps::default(),
             peers: None,
             filtered: true,
@@ -142,13 +144,14 @@ impl Rig {
             now,
             &mut ring,
         );
-        for order in health_table.orders(now) {
-            if let Order::ProberCommand(plan) = order {
-                prober.apply(plan, now, &mut ring);
+        for command in health_table.take_commands(now) {
+            if let TableCommand::Prober(command) = command {
+                prober.apply(command, now, &mut ring);
             }
         }
         let mut rig = Self {
             health_table,
+            fabric,
             prober,
             ring,
             now,
@@ -192,30 +195,22 @@ impl Rig {
             assert_eq!(report_batch.tally.nic_replies, self.probes);
             let start = Instant::now();
             self.health_table.read(&report_batch, now);
-            self.health_table.settle(now);
-            black_box(self.health_table.transitions());
+            self.health_table.settle(&self.fabric, now);
+            black_box(self.health_table.take_transitions());
+            black_box(self.health_table.take_reviews());
             cost.health_table += start.elapsed();
         }
     }
 }
 
 fn pools(monitors: u32) -> Vec<PoolSpec> {
-    let target = |index| Target {
-        address: SocketAddr::from((Ipv4Addr::from_bits(FIRST_BACKEND.to_bits() + index), 80)),
-        weight: 1,
-    };
-    let targets: Vec<_> = (0..monitors).map(target).collect();
-    let pool = |(index, targets): (usize, &[Target])| PoolSpec {
-        name: format!("p{index}"),
+    let address = |index| (Ipv4Addr::from_bits(FIRST_BACKEND.to_bits() + index), 80).into();
+    let targets: Vec<_> = (0..monitors).map(address).collect();
+    let pool = |(index, targets): (usize, &[SocketAddr])| PoolSpec {
+        pool: Pool::new(format!("p{index}").into(), "blue".into(), targets.to_vec()).into(),
         vni: VNI,
         send: SendMode::Direct,
-        targets: targets.into(),
-        macs: Vec::new(),
-        check: Some(Check::default()),
-        when_empty: Policy::Reject,
-        when_stale: Policy::Reject,
         drained: BTreeSet::new(),
-        disabled: BTreeSet::new(),
     };
     targets.chunks(POOL_SIZE).enumerate().map(pool).collect()
 }

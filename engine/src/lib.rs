@@ -1,14 +1,23 @@
-//! The decisions of evpulse, with no I/O and no clock: time and frames go in, frames and results
-//! come out.
+//! The decisions of evpulse, with no I/O and no clock: time, frames and changes go in, and frames
+//! and actions come out.
 //!
-//! The engine has two halves, one for each thread. The [`health_table::HealthTable`] knows the config and the
-//! fabric, and sends the [`prober::Prober`] plans. The prober sends probes and returns reports. The
-//! health table decides whether a report still holds, so a prober that stalls cannot keep anything `up`.
+//! There are three state machines, one for each thread that decides anything:
+//!
+//! - [`node::Node`] is the control plane. It knows the pools and the fabric, commands the prober,
+//!   decides whether a report still holds, and tells the outputs what to serve.
+//! - [`prober::Prober`] sends probes, matches replies, and counts rise and fall.
+//! - [`fleet::Membership`] counts a fleet's votes, and says what this host must write to etcd.
 
+pub mod dataplane;
+pub mod drains;
+mod excerpt;
+pub mod fleet;
 mod health;
 pub mod health_table;
 pub mod message;
 mod model;
+pub mod node;
+pub mod output;
 pub mod packet;
 pub mod prober;
 mod rate;
@@ -16,6 +25,7 @@ pub mod selection;
 mod tables;
 mod timetable;
 
+pub use excerpt::excerpt;
 pub use model::*;
 
 /// Keys come from the config and the kernel, and a fixed seed keeps simulations repeatable.

@@ -7,6 +7,9 @@ use std::time::Duration;
 pub use crate::health::Health;
 use crate::{Check, Generation, Hop, Mac, Reason, SendMode, Source, Time, Vni, Vteps};
 
+/// Heartbeats come each second, so after this long without one the probe loop has stalled.
+pub const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(3);
+
 /// A session is one monitor's probes over one path. A monitor has one session, except that in direct mode
 /// it has one for each VTEP of its backend.
 pub type SessionId = u32;

@@ -1,12 +1,91 @@
 //! Compact tables of small integer ids. Each monitor has an entry in several, so every byte counts.
 
 use std::collections::BTreeSet;
+use std::marker::PhantomData;
 use std::ops::{Index, IndexMut};
 
 use slab::Slab;
 
 const NONE: u32 = u32::MAX;
 const PAGE: usize = 8;
+
+/// A key of an [`Arena`].
+pub trait Id: Copy + Ord + From<u32> + Into<u32> {}
+
+impl<T: Copy + Ord + From<u32> + Into<u32>> Id for T {}
+
+/// Defines a type of [`Id`], so that one table's keys cannot be used in another.
+macro_rules! id {
+    ($(#[$doc:meta])* $visibility:vis $name:ident) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+        $visibility struct $name(u32);
+
+        impl From<u32> for $name {
+            fn from(number: u32) -> Self {
+                Self(number)
+            }
+        }
+
+        impl From<$name> for u32 {
+            fn from(id: $name) -> Self {
+                id.0
+            }
+        }
+    };
+}
+
+pub(crate) use id;
+
+/// Values with ids that it hands out, and uses again once they are free.
+pub struct Arena<I, T>(Slab<T>, PhantomData<I>);
+
+impl<I, T> Default for Arena<I, T> {
+    fn default() -> Self {
+        Self(Slab::new(), PhantomData)
+    }
+}
+
+impl<I: Id, T> Arena<I, T> {
+    pub fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    /// The id that the next [`Arena::insert`] gives.
+    pub fn next_id(&self) -> I {
+        I::from(self.0.vacant_key() as u32)
+    }
+
+    pub fn insert(&mut self, value: T) -> I {
+        I::from(self.0.insert(value) as u32)
+    }
+
+    pub fn remove(&mut self, id: I) -> T {
+        self.0.remove(id.into() as usize)
+    }
+
+    pub fn get(&self, id: I) -> Option<&T> {
+        self.0.get(id.into() as usize)
+    }
+
+    pub fn get_mut(&mut self, id: I) -> Option<&mut T> {
+        self.0.get_mut(id.into() as usize)
+    }
+}
+
+impl<I: Id, T> Index<I> for Arena<I, T> {
+    type Output = T;
+
+    fn index(&self, id: I) -> &T {
+        &self.0[id.into() as usize]
+    }
+}
+
+impl<I: Id, T> IndexMut<I> for Arena<I, T> {
+    fn index_mut(&mut self, id: I) -> &mut T {
+        &mut self.0[id.into() as usize]
+    }
+}
 
 /// A map that takes memory only around the keys that it has. The pages that it frees are the next
 /// to be used, so a few keys that come and go stay in the cache.
@@ -118,16 +197,16 @@ impl Owners {
 
 /// A set of ids that nearly always has one, in two words.
 #[derive(Clone, Debug, Default)]
-pub enum Few {
+pub enum Few<I> {
     #[default]
     None,
-    One(u32),
+    One(I),
     #[expect(clippy::box_collection, reason = "a bare set takes three words")]
-    Many(Box<BTreeSet<u32>>),
+    Many(Box<BTreeSet<I>>),
 }
 
-impl Few {
-    pub fn insert(&mut self, id: u32) {
+impl<I: Id> Few<I> {
+    pub fn insert(&mut self, id: I) {
         match self {
             Self::None => *self = Self::One(id),
             Self::One(only) if *only == id => {}
@@ -136,7 +215,7 @@ impl Few {
         }
     }
 
-    pub fn remove(&mut self, id: u32) {
+    pub fn remove(&mut self, id: I) {
         match self {
             Self::One(only) if *only == id => *self = Self::None,
             Self::None | Self::One(_) => {}
@@ -149,7 +228,7 @@ impl Few {
         }
     }
 
-    pub fn contains(&self, id: u32) -> bool {
+    pub fn contains(&self, id: I) -> bool {
         match self {
             Self::None => false,
             Self::One(only) => *only == id,
@@ -161,7 +240,7 @@ impl Few {
         matches!(self, Self::None)
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = u32> {
+    pub fn iter(&self) -> impl Iterator<Item = I> {
         let (one, many) = match self {
             Self::None => (None, None),
             Self::One(only) => (Some(*only), None),
@@ -198,7 +277,7 @@ mod tests {
 
     #[test]
     fn a_few_ids_are_a_set_however_many_they_are() {
-        let (mut few, mut model) = (Few::default(), BTreeSet::new());
+        let (mut few, mut model) = (Few::<u32>::default(), BTreeSet::new());
         for (id, add) in [3, 3, 1, 2, 1]
             .map(|id| (id, true))
             .into_iter()
@@ -214,6 +293,6 @@ mod tests {
             assert!(few.iter().eq(model.iter().copied()));
             assert_eq!((few.contains(id), few.is_empty()), (add, model.is_empty()));
         }
-        assert_eq!(size_of::<Few>(), 2 * size_of::<usize>());
+        assert_eq!(size_of::<Few<u32>>(), 2 * size_of::<usize>());
     }
 }

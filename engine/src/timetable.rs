@@ -1,19 +1,21 @@
 //! Timers for many small integer ids, where many share an instant.
 
 use std::collections::VecDeque;
+use std::marker::PhantomData;
 
 use slab::Slab;
 
 use crate::Time;
-use crate::tables::Sparse;
+use crate::tables::{Id, Sparse};
 
 const NONE: u32 = u32::MAX;
 
 /// At most one timer for each id. Ids due at the same instant form a linked list, so the cost of an
 /// operation follows the number of distinct instants, which callers keep small by rounding. Nothing
 /// is allocated once it has grown to its working size.
-#[derive(Debug, Default)]
-pub struct Timetable {
+#[derive(Debug)]
+pub struct Timetable<I = u32> {
+    ids: PhantomData<I>,
     links: Sparse<Link>,
     /// None is empty.
     lists: Slab<List>,
@@ -35,25 +37,37 @@ struct List {
     last: u32,
 }
 
-impl Timetable {
+impl<I> Default for Timetable<I> {
+    fn default() -> Self {
+        Self {
+            ids: PhantomData,
+            links: Sparse::default(),
+            lists: Slab::new(),
+            instants: VecDeque::new(),
+        }
+    }
+}
+
+impl<I: Id> Timetable<I> {
     pub fn earliest(&self) -> Option<Time> {
         self.instants.front().map(|&(at, _)| at)
     }
 
-    pub fn get(&self, id: u32) -> Option<Time> {
-        Some(self.lists[self.links.get(id)?.list as usize].at)
+    pub fn get(&self, id: I) -> Option<Time> {
+        Some(self.lists[self.links.get(id.into())?.list as usize].at)
     }
 
     /// Every id that has a timer.
-    pub fn ids(&self) -> impl Iterator<Item = u32> {
+    pub fn ids(&self) -> impl Iterator<Item = I> {
         let after = |&id: &u32| Some(self.links[id].after).filter(|&id| id != NONE);
         self.instants.iter().flat_map(move |&(_, list)| {
-            std::iter::successors(Some(self.lists[list as usize].first), after)
+            std::iter::successors(Some(self.lists[list as usize].first), after).map(I::from)
         })
     }
 
-    pub fn set(&mut self, id: u32, at: Time) {
+    pub fn set(&mut self, id: I, at: Time) {
         self.cancel(id);
+        let id = id.into();
         let (list, before) = match self.find(at) {
             Ok(place) => {
                 let list = self.instants[place].1;
@@ -79,12 +93,12 @@ impl Timetable {
         );
     }
 
-    pub fn cancel(&mut self, id: u32) {
+    pub fn cancel(&mut self, id: I) {
         let Some(Link {
             list,
             before,
             after,
-        }) = self.links.remove(id)
+        }) = self.links.remove(id.into())
         else {
             return;
         };
@@ -106,9 +120,9 @@ impl Timetable {
     }
 
     /// Takes the earliest timer that is due by `now`; those of one instant come in the order set.
-    pub fn pop(&mut self, now: Time) -> Option<(u32, Time)> {
+    pub fn pop(&mut self, now: Time) -> Option<(I, Time)> {
         let &(at, list) = self.instants.front().filter(|next| next.0 <= now)?;
-        let first = self.lists[list as usize].first;
+        let first = I::from(self.lists[list as usize].first);
         self.cancel(first);
         Some((first, at))
     }
@@ -128,7 +142,7 @@ mod tests {
     #[test]
     fn it_agrees_with_a_sorted_list_under_random_use() {
         let mut random = fastrand::Rng::with_seed(1);
-        let mut timetable = Timetable::default();
+        let mut timetable = Timetable::<u32>::default();
         let mut model: Vec<(u32, Time)> = Vec::new();
         for _ in 0..50_000 {
             let (id, at) = (random.u32(..40), Time::from_nanos(random.u64(1..12)));

@@ -1,6 +1,6 @@
 //! The kernel's view of an EVPN fabric, and the probe source's place in it.
 //!
-//! [`Fabric`] keeps a [`View`] current from netlink events. [`Kernel`] writes the monitor port and
+//! [`Follower`] keeps a [`View`] current from netlink events. [`Kernel`] writes the monitor port and
 //! the source's rows, and answers questions about the underlay. Whatever can wait on the kernel's
 //! routing lock runs on a worker thread, so the caller's runtime never does.
 
@@ -18,7 +18,7 @@ mod wire;
 mod worker;
 
 pub use error::{Error, Result};
-pub use fabric::Fabric;
+pub use fabric::{Follower, Update};
 pub use host_routes::{HostRoutes, Reachability};
 pub use kernel::Kernel;
 pub use owner::port_name;

@@ -3,6 +3,7 @@
 mod host;
 
 use evpulse_engine::Hop;
+use evpulse_engine::{Fabric, FabricView};
 use host::{BACKEND, BLUE, Host, RED, SOURCE, behind, ip, mac, sh, source};
 
 const BRIDGE: &str = "
@@ -38,7 +39,7 @@ async fn tenants_stay_apart(devices: &str, rows: [(&str, &str); 2]) {
     for host in [&host, &Host::open("test", &[BLUE, RED]).await] {
         for (vni, _, vtep) in tenants {
             assert_eq!(host.view().locate(vni, mac(BACKEND)), behind(&[vtep]));
-            assert_eq!(*host.view().vteps(vni), [ip(vtep)]);
+            assert_eq!(*host.view().flood_list(vni), [ip(vtep)]);
             assert!(host.view().is_advertised(vni, &source()));
             assert_eq!(host.view().holder(vni, &source()), None);
         }

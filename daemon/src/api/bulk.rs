@@ -3,12 +3,12 @@
 
 use std::sync::Arc;
 
-use axum::http::StatusCode;
 use tokio::sync::{Mutex, OwnedMutexGuard};
 
-use super::daemon::PATIENCE;
-use super::failure::Failure;
-use crate::status::Status;
+use crate::failure::{Cause, Failure};
+use crate::message::REQUEST_TIMEOUT;
+use crate::priority;
+use crate::schema::Status;
 
 /// Up to this many rows take less time than a thread of low priority may wait for a core.
 const SMALL: usize = 2000;
@@ -18,10 +18,10 @@ pub(super) struct Queue(Arc<Mutex<()>>);
 
 impl Queue {
     pub async fn turn(&self) -> Result<Turn, Failure> {
-        let turn = tokio::time::timeout(PATIENCE, self.0.clone().lock_owned()).await;
+        let turn = tokio::time::timeout(REQUEST_TIMEOUT, self.0.clone().lock_owned()).await;
         turn.map(Turn).map_err(|_| {
             let message = "the daemon is busy with other large requests; try again";
-            Failure::new(StatusCode::SERVICE_UNAVAILABLE, message)
+            Failure::new(Cause::Unavailable, message)
         })
     }
 }
@@ -49,6 +49,7 @@ impl Turn {
         // The work goes on if the client leaves, and so must the turn.
         let done = tokio::task::spawn_blocking(move || {
             let _turn = self.0;
+            priority::lower();
             work()
         });
         done.await.map_err(|_| Failure::stopping())

@@ -42,9 +42,9 @@ pub async fn serve(mut listener: impl Listener, router: Router, limits: Limits) 
         if open.len() >= limits.connections {
             open.join_next().await;
         }
-        let stream = Impatient {
+        let stream = WriteTimeout {
             stream: listener.accept().await.0,
-            patience: limits.stall,
+            timeout: limits.stall,
             stalled: None,
         };
         let service = TowerToHyperService::new(router.clone());
@@ -53,13 +53,13 @@ pub async fn serve(mut listener: impl Listener, router: Router, limits: Limits) 
 }
 
 /// A stream whose writes fail once they have made no progress for a while.
-struct Impatient<S> {
+struct WriteTimeout<S> {
     stream: S,
-    patience: Duration,
+    timeout: Duration,
     stalled: Option<Pin<Box<Sleep>>>,
 }
 
-impl<S: AsyncRead + Unpin> AsyncRead for Impatient<S> {
+impl<S: AsyncRead + Unpin> AsyncRead for WriteTimeout<S> {
     fn poll_read(
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,
@@ -69,7 +69,7 @@ impl<S: AsyncRead + Unpin> AsyncRead for Impatient<S> {
     }
 }
 
-impl<S: AsyncWrite + Unpin> AsyncWrite for Impatient<S> {
+impl<S: AsyncWrite + Unpin> AsyncWrite for WriteTimeout<S> {
     fn poll_write(
         self: Pin<&mut Self>,
         context: &mut Context<'_>,
@@ -88,10 +88,8 @@ impl<S: AsyncWrite + Unpin> AsyncWrite for Impatient<S> {
             self.stalled = None;
             return written;
         }
-        let patience = self.patience;
-        let timer = self
-            .stalled
-            .get_or_insert_with(|| Box::pin(sleep(patience)));
+        let timeout = self.timeout;
+        let timer = self.stalled.get_or_insert_with(|| Box::pin(sleep(timeout)));
         ready!(timer.as_mut().poll(context));
         Poll::Ready(Err(ErrorKind::TimedOut.into()))
     }

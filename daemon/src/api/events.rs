@@ -1,84 +1,18 @@
-//! The lines of `GET /v1/events`, and the stream that makes them for one reader.
+//! The stream of `GET /v1/events`, for one reader.
 
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
-use evpulse_engine::{PoolStatus, Reason};
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 use tokio::sync::broadcast::{self, error::RecvError};
 use tokio::time::{Instant, sleep_until};
 
 use super::bulk::{Queue, rows};
-use super::daemon::Daemon;
-use super::failure::Failure;
-use super::request::{Request, Subscription};
-use crate::status::{BackendStatus, PoolReport, Serving, Status, TenantStatus};
+use crate::failure::Failure;
+use crate::message::{Daemon, Request, Subscription};
+use crate::schema::{Event, EventBody};
 
 const HEARTBEAT: Duration = Duration::from_secs(2);
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Event {
-    /// A change has the next number. Any other line has that of the last change before it.
-    pub sequence: u64,
-    /// Since 1970.
-    pub time_ms: u64,
-    #[serde(flatten)]
-    pub news: News,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(tag = "type", rename_all = "kebab-case")]
-pub enum News {
-    Snapshot {
-        status: Box<Status>,
-    },
-    Heartbeat {
-        healthy: bool,
-    },
-    /// The reader fell behind, and lost this many changes. A snapshot follows.
-    Lagged {
-        missed: u64,
-    },
-    Config {
-        generation: u64,
-    },
-    /// A tenant is new, or has changed.
-    Tenant {
-        tenant: TenantStatus,
-    },
-    TenantRemoved {
-        name: String,
-    },
-    /// A pool is new, or has another definition.
-    PoolDefined {
-        pool: PoolReport,
-    },
-    Pool {
-        name: String,
-        status: PoolStatus,
-        serving: Serving,
-    },
-    PoolRemoved {
-        name: String,
-    },
-    /// A backend's reason, selection, drain, MAC or VTEPs have changed.
-    Backend {
-        pool: String,
-        was: Reason,
-        backend: BackendStatus,
-    },
-}
-
-impl Event {
-    pub fn now(sequence: u64, news: News) -> Self {
-        let time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-        Self {
-            sequence,
-            time_ms: time.as_millis() as u64,
-            news,
-        }
-    }
-}
 
 /// One reader's place in the events. It moves only as fast as that reader takes them.
 pub(super) struct Reader {
@@ -95,8 +29,8 @@ impl Reader {
         let turn = queue.turn().await?;
         let Subscription { snapshot, changes } = daemon.ask(Request::Subscribe).await?;
         let sequence = snapshot.sequence;
-        let rows = match &snapshot.news {
-            News::Snapshot { status } => rows(status),
+        let rows = match &snapshot.body {
+            EventBody::Snapshot { status } => rows(status),
             _ => 0,
         };
         let line = turn.write(rows, || lines(&[snapshot])).await?;
@@ -118,7 +52,7 @@ impl Reader {
                 let health = self.daemon.ask(Request::Health).await;
                 self.heartbeat = Instant::now() + HEARTBEAT;
                 let healthy = health.is_ok_and(|health| health.healthy);
-                return Some(lines(&[Event::now(self.sequence, News::Heartbeat { healthy })]));
+                return Some(lines(&[Event::now(self.sequence, EventBody::Heartbeat { healthy })]));
             }
             received = self.changes.recv() => received,
         };
@@ -131,7 +65,7 @@ impl Reader {
                 let start = Self::start(self.daemon.clone(), self.queue.clone());
                 let (reader, mut snapshot) = start.await.ok()?;
                 let missed = reader.sequence - self.sequence;
-                let notice = Event::now(self.sequence, News::Lagged { missed });
+                let notice = Event::now(self.sequence, EventBody::Lagged { missed });
                 *self = reader;
                 snapshot.splice(..0, lines(&[notice]));
                 Some(snapshot)

@@ -1,14 +1,10 @@
 //! The HTTP/JSON API on the Unix socket. It has its own thread, so that a large answer or a slow
-//! client never holds up control. It reads by [`Request`] to control, and writes by [`Job`] to
-//! the editor.
+//! client never holds up control. It reads by asking control, and writes by asking the editor.
 
-mod bodies;
 mod bulk;
 pub mod connections;
-mod daemon;
 mod events;
 mod failure;
-mod request;
 mod routes;
 mod tcp;
 
@@ -17,28 +13,19 @@ use std::io::ErrorKind;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
 use anyhow::Context;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
-use tokio::runtime::Builder;
+use tokio::runtime::{Builder, Runtime};
 
-pub use self::bodies::*;
 use self::connections::LIMITS;
-pub use self::daemon::Daemon;
-pub use self::events::{Event, News};
-pub use self::failure::Failure;
-pub use self::request::*;
+pub use self::failure::{MAX_BODY_BYTES, body_too_large, cause_of};
 pub use self::tcp::Listener;
-use crate::worker::Worker;
+use crate::message::Daemon;
 
 /// The owner and the group may connect.
 const SOCKET_MODE: u32 = 0o660;
 const BACKLOG: i32 = 128;
-
-pub const MAX_BODY_BYTES: usize = 8 << 20;
-/// How long the editor may take over a job and those before it.
-pub const EDIT_PATIENCE: Duration = Duration::from_secs(120);
 
 pub fn socket_path(run_dir: &Path) -> PathBuf {
     run_dir.join("api.sock")
@@ -48,25 +35,31 @@ pub fn socket_path(run_dir: &Path) -> PathBuf {
 #[derive(Debug)]
 pub struct Server {
     path: PathBuf,
-    worker: Option<Worker>,
+    runtime: Option<Runtime>,
 }
 
 /// Starts the API. The caller holds the lock of `run_dir`, so a socket found there is stale.
 pub fn serve(run_dir: &Path, daemon: Daemon) -> anyhow::Result<(Server, Listener)> {
     let mut server = Server {
         path: socket_path(run_dir),
-        worker: None,
+        runtime: None,
     };
     let listener = listen(&server.path)
         .with_context(|| format!("cannot listen on {}", server.path.display()))?;
     let queue = bulk::Queue::default();
     let read_only = routes::read_only(routes::router(daemon.clone(), queue.clone()));
     let router = routes::router(daemon, queue);
-    let mut builder = Builder::new_current_thread();
-    // Its only other threads are those that do bulk work.
-    (builder.thread_name("answers")).on_thread_start(crate::priority::lower);
-    let worker = Worker::start("api", builder, std::future::pending)?;
-    let runtime = server.worker.insert(worker).runtime().clone();
+    let mut builder = Builder::new_multi_thread();
+    let runtime = builder
+        .worker_threads(1)
+        .thread_name("api")
+        .enable_all()
+        .build();
+    let runtime = server
+        .runtime
+        .insert(runtime.context("cannot start the API")?)
+        .handle()
+        .clone();
     let _entered = runtime.enter();
     let listener = tokio::net::UnixListener::from_std(listener).context("cannot start the API")?;
     runtime.spawn(connections::serve(listener, router, LIMITS));
@@ -92,5 +85,9 @@ fn listen(path: &Path) -> anyhow::Result<UnixListener> {
 impl Drop for Server {
     fn drop(&mut self) {
         let _ = fs::remove_file(&self.path);
+        self.runtime
+            .take()
+            .into_iter()
+            .for_each(Runtime::shutdown_background);
     }
 }

@@ -7,27 +7,26 @@ use axum::body::{Body, Bytes};
 use axum::extract::rejection::{PathRejection, QueryRejection};
 use axum::extract::{self, DefaultBodyLimit, FromRequest, FromRequestParts, State};
 use axum::http::request::Parts;
-use axum::http::{HeaderMap, Method, StatusCode, Uri, header};
+use axum::http::{HeaderMap, Method, Uri, header};
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{self, get, post};
 use axum::{Extension, Json, Router};
+use evpulse_config::{Document, Kind, read_fleet_pools};
 use futures_util::{Stream, StreamExt, stream};
 use serde::Deserialize;
 use tokio::sync::Semaphore;
 
-use super::MAX_BODY_BYTES;
-use super::bodies::{Explanations, Object, Outcome};
 use super::bulk::{Queue, rows};
 use super::connections::LIMITS;
-use super::daemon::Daemon;
 use super::events::{Reader, lines};
-use super::failure::Failure;
-use super::request::{Edit, Job, Named, ProbeQuery, Request, Selector, StatusQuery, any_case};
-use crate::config::{Definition, Document, Kind};
-use crate::fleet::Order;
+use super::failure::MAX_BODY_BYTES;
+use crate::failure::{Cause, Failure};
+use crate::message::{Daemon, Edit, Job, Named, Request};
 use crate::metrics::{self, Detail, Format};
-use crate::status::FleetReport;
+use crate::schema::{
+    Explanations, FleetReport, Object, Outcome, ProbeQuery, Selector, StatusQuery, any_case,
+};
 
 /// Of events, on each listener. One that stalls holds on to a whole snapshot.
 const MAX_READERS: usize = 8;
@@ -60,11 +59,11 @@ pub(super) fn router(daemon: Daemon, queue: Queue) -> Router {
         .route("/v1/fleet/pools/{name}", routing::delete(delete_from_fleet))
         .fallback(async |uri: Uri| {
             let message = format!("there is nothing at {}", uri.path());
-            Failure::new(StatusCode::NOT_FOUND, message)
+            Failure::new(Cause::NotFound, message)
         })
         .method_not_allowed_fallback(async |method: Method, uri: Uri| {
             let message = format!("{} does not take {method}", uri.path());
-            Failure::new(StatusCode::METHOD_NOT_ALLOWED, message)
+            Failure::new(Cause::WrongMethod, message)
         })
         .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
         .layer(Extension(queue))
@@ -80,7 +79,7 @@ pub(super) fn read_only(router: Router) -> Router {
             Method::GET | Method::HEAD => next.run(request).await,
             _ => {
                 let message = "this listener is read-only; use the daemon's Unix socket";
-                Failure::new(StatusCode::FORBIDDEN, message).into_response()
+                Failure::new(Cause::ReadOnly, message).into_response()
             }
         },
     ))
@@ -94,7 +93,7 @@ impl FromRequest<Daemon> for Upload {
     async fn from_request(request: extract::Request, _: &Daemon) -> Result<Self, Failure> {
         let body = tokio::time::timeout(LIMITS.stall, Bytes::from_request(request, &())).await;
         let late = format!("the body did not come within {:?}", LIMITS.stall);
-        let body = body.map_err(|_| Failure::new(StatusCode::BAD_REQUEST, late))?;
+        let body = body.map_err(|_| Failure::malformed(late))?;
         Ok(Self(body?.into()))
     }
 }
@@ -104,9 +103,9 @@ async fn health(daemon: State<Daemon>, _: NoQuery) -> Result<Response, Failure> 
     if health.healthy {
         return Ok(Json(health).into_response());
     }
-    let silence = health.progress_age_ms;
-    let message = format!("the probe loop has made no progress for {silence} ms");
-    Err(Failure::new(StatusCode::SERVICE_UNAVAILABLE, message))
+    let age = health.progress_age_ms;
+    let message = format!("the probe loop has made no progress for {age} ms");
+    Err(Failure::new(Cause::Unavailable, message))
 }
 
 #[derive(Deserialize)]
@@ -171,16 +170,16 @@ impl FromRequestParts<Daemon> for NoQuery {
 async fn events(
     State(daemon): State<Daemon>,
     Extension(queue): Extension<Queue>,
-    Extension(seats): Extension<Arc<Semaphore>>,
+    Extension(readers): Extension<Arc<Semaphore>>,
     _: NoQuery,
 ) -> Result<Response, Failure> {
-    let seat = seats.try_acquire_owned().map_err(|_| {
+    let permit = readers.try_acquire_owned().map_err(|_| {
         let message = format!("{MAX_READERS} clients are reading events, which is the limit");
-        Failure::new(StatusCode::TOO_MANY_REQUESTS, message)
+        Failure::new(Cause::TooManyClients, message)
     })?;
     let (reader, snapshot) = Reader::start(daemon, queue).await?;
-    let rest = stream::unfold((reader, seat), |(mut reader, seat)| async {
-        Some((reader.next().await?, (reader, seat)))
+    let rest = stream::unfold((reader, permit), |(mut reader, permit)| async {
+        Some((reader.next().await?, (reader, permit)))
     });
     Ok(streamed(stream::iter([snapshot]).chain(rest)))
 }
@@ -293,16 +292,16 @@ async fn apply_to_fleet(
     body: Upload,
 ) -> Answer<Outcome> {
     let file = query?.0.name();
-    let read = || Definition::read_all(&Document::new(file, body.0)?);
+    let read = || read_fleet_pools(&Document::new(file, body.0)?);
     let pools = queue.turn().await?.run(read).await??;
     if pools.is_empty() {
-        return Err(Failure::new(
-            StatusCode::BAD_REQUEST,
-            "there is no pool to apply",
-        ));
+        return Err(Failure::malformed("there is no pool to apply"));
     }
-    let order = Order::Apply(pools);
-    daemon.ask(|it| Request::Order(order, it)).await.map(Json)
+    let request = evpulse_fleet::Request::Apply(pools);
+    daemon
+        .ask(|it| Request::ChangeFleet(request, it))
+        .await
+        .map(Json)
 }
 
 async fn delete_from_fleet(
@@ -310,8 +309,11 @@ async fn delete_from_fleet(
     name: Name,
     query: Query<Expected>,
 ) -> Answer<Outcome> {
-    let order = Order::Delete(named(Kind::Pool, name, query)?);
-    daemon.ask(|it| Request::Order(order, it)).await.map(Json)
+    let request = evpulse_fleet::Request::Delete(name?.0.into(), query?.generation);
+    daemon
+        .ask(|it| Request::ChangeFleet(request, it))
+        .await
+        .map(Json)
 }
 
 async fn drain<const ON: bool>(daemon: State<Daemon>, query: Query<Selector>) -> Answer<Outcome> {

@@ -5,13 +5,18 @@ use std::io::{self, Read};
 use std::path::PathBuf;
 
 use anyhow::{Context, ensure};
-use axum::http::StatusCode;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 use serde_json::json;
 
 use super::client::{self, Client};
-use super::{Dirs, print, print_json};
-use crate::api::{Failure, MAX_BODY_BYTES, Outcome, Selector};
-use crate::config::Kind;
+use super::dirs::Dirs;
+use super::output::print;
+use super::output::print_json;
+use super::selector::SelectorArgs;
+use crate::api::MAX_BODY_BYTES;
+use crate::failure::Failure;
+use crate::schema::Outcome;
+use evpulse_config::Kind;
 
 #[derive(Debug, clap::Args)]
 struct Report {
@@ -37,6 +42,12 @@ impl Report {
                 let [backend, generation] = [backend, generation].map(Option::unwrap_or_default);
                 let (kind, name, action) = (it.kind, &it.name, it.action);
                 writeln!(out, "{backend}{kind} {name}: {action}{generation}")?;
+            }
+            for output in &outcome.pending {
+                writeln!(
+                    out,
+                    "{output} does not have the change yet; see `evpulse status`"
+                )?;
             }
             match fleet {
                 true => writeln!(out, "etcd is at revision {}", outcome.generation),
@@ -104,7 +115,7 @@ impl Apply {
             io::Result::Ok(body)
         };
         let body = read().with_context(|| format!("cannot read {name}"))?;
-        ensure!(body.len() <= MAX_BODY_BYTES, Failure::too_large());
+        ensure!(body.len() <= MAX_BODY_BYTES, crate::api::body_too_large());
         let client = Client::new(&dirs.run_dir);
         let path = format!("{}/apply", root(self.fleet));
         let outcome = client.call("POST", &path, &json!({ "file": name }), &body);
@@ -120,7 +131,7 @@ Examples:
   evpulse delete pool db --fleet
   evpulse delete tenant green --generation 7")]
 pub struct Delete {
-    #[arg(ignore_case = true)]
+    #[arg(ignore_case = true, value_parser = kind_parser())]
     kind: Kind,
     #[arg(value_parser = parse_name)]
     name: String,
@@ -138,6 +149,15 @@ fn root(fleet: bool) -> &'static str {
     if fleet { "/v1/fleet" } else { "/v1" }
 }
 
+fn kind_parser() -> impl TypedValueParser<Value = Kind> {
+    PossibleValuesParser::new(["tenant", "pool"]).map(|word| {
+        match word.eq_ignore_ascii_case("pool") {
+            true => Kind::Pool,
+            false => Kind::Tenant,
+        }
+    })
+}
+
 fn parse_name(text: &str) -> anyhow::Result<String> {
     ensure!(!text.trim().is_empty(), "a name cannot be empty");
     Ok(text.trim().to_owned())
@@ -147,7 +167,7 @@ impl Delete {
     pub fn execute(self, dirs: &Dirs) -> anyhow::Result<()> {
         if self.fleet && self.kind == Kind::Tenant {
             let message = "a tenant belongs to a host, not to the fleet; leave out --fleet";
-            return Err(Failure::new(StatusCode::BAD_REQUEST, message).into());
+            return Err(Failure::malformed(message).into());
         }
         let (root, name) = (root(self.fleet), client::segment(&self.name));
         let path = format!("{root}/{}s/{name}", self.kind);
@@ -166,7 +186,7 @@ Examples:
   evpulse undrain 198.18.0.11")]
 pub struct Drain {
     #[command(flatten)]
-    selector: Selector,
+    selector: SelectorArgs,
     #[command(flatten)]
     report: Report,
 }
@@ -175,6 +195,6 @@ impl Drain {
     pub fn execute(self, dirs: &Dirs, path: &str) -> anyhow::Result<()> {
         let client = Client::new(&dirs.run_dir);
         self.report
-            .of(client.call("POST", path, &self.selector, &[]))
+            .of(client.call("POST", path, &self.selector.query(), &[]))
     }
 }

@@ -3,8 +3,11 @@
 use evpulse_netlink::port_name;
 
 use super::columns::printable;
-use super::{Dirs, counted, print, print_json};
-use crate::control;
+use super::dirs::Dirs;
+use super::output::counted;
+use super::output::print;
+use super::output::print_json;
+use crate::cleanup::cleanup;
 
 /// Remove what a daemon left on this host after a crash, or a stop with --retain
 ///
@@ -24,7 +27,7 @@ pub struct Args {
 
 impl Args {
     pub fn execute(self, dirs: &Dirs) -> anyhow::Result<()> {
-        let cleaned = control::cleanup(&dirs.run_dir)?;
+        let cleaned = cleanup(&dirs.run_dir)?;
         if self.json {
             return print_json(&cleaned);
         }

@@ -1,7 +1,8 @@
 //! A blocking client for the daemon's API.
 //!
 //! It speaks HTTP/1.0, in which a body is never chunked and ends with the connection. A stream can
-//! therefore be read like any other answer.
+//! therefore be read like any other answer. That leaves ten lines of HTTP, which is less than it
+//! takes to connect a client crate to a Unix socket and to read its body as lines.
 
 use std::io::{self, BufRead, BufReader, ErrorKind, Read, Write};
 use std::os::unix::net::UnixStream;
@@ -13,10 +14,12 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use crate::api::{EDIT_PATIENCE, Failure, socket_path};
+use crate::api::socket_path;
+use crate::failure::Failure;
+use crate::message::EDIT_TIMEOUT;
 
 /// How long the daemon may be silent. It is longer than the API waits for control.
-const PATIENCE: Duration = Duration::from_secs(15);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(15);
 
 /// A name as one segment of a path.
 pub fn segment(name: &str) -> String {
@@ -98,19 +101,19 @@ impl Client {
             "{method} {target} HTTP/1.0\r\nContent-Length: {}\r\n\r\n",
             body.len()
         );
-        let patience = match method {
-            "GET" => PATIENCE,
-            _ => EDIT_PATIENCE + PATIENCE,
+        let timeout = match method {
+            "GET" => ANSWER_TIMEOUT,
+            _ => EDIT_TIMEOUT + ANSWER_TIMEOUT,
         };
         let (code, answer) = self
-            .exchange(&head, body, patience)
+            .exchange(&head, body, timeout)
             .map_err(|error| self.explain(error))?;
         if (200..300).contains(&code) {
             return Ok(answer);
         }
         match serde_json::from_reader(answer) {
             Ok(body) => Err(Failure {
-                status: code.try_into()?,
+                cause: crate::api::cause_of(code),
                 body,
             }
             .into()),
@@ -123,11 +126,11 @@ impl Client {
         &self,
         head: &str,
         body: &[u8],
-        patience: Duration,
+        timeout: Duration,
     ) -> io::Result<(u16, BufReader<UnixStream>)> {
         let mut stream = UnixStream::connect(&self.socket)?;
-        stream.set_read_timeout(Some(patience))?;
-        stream.set_write_timeout(Some(PATIENCE))?;
+        stream.set_read_timeout(Some(timeout))?;
+        stream.set_write_timeout(Some(ANSWER_TIMEOUT))?;
         stream.write_all(head.as_bytes())?;
         stream.write_all(body)?;
         let mut answer = BufReader::new(stream);

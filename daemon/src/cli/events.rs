@@ -7,10 +7,13 @@ use evpulse_engine::State;
 
 use super::client::Client;
 use super::columns::{BAD, DOUBTFUL, FAINT, printable};
+use super::dirs::Dirs;
+use super::output::counted;
+use super::output::print_more;
 use super::status::{location, state_style};
-use super::{Dirs, counted, print_more};
-use crate::api::{Event, News};
-use crate::status::BackendStatus;
+use crate::schema::BackendStatus;
+use crate::schema::Event;
+use crate::schema::EventBody;
 
 /// Follow changes as they happen
 ///
@@ -39,36 +42,36 @@ impl Args {
 }
 
 /// One line with styles, unless there is nothing to say.
-pub fn describe(news: &News) -> Option<String> {
-    Some(match news {
-        News::Heartbeat { healthy: true } => return None,
-        News::Heartbeat { .. } => format!("{BAD}the probe loop is making no progress{BAD:#}"),
-        News::Snapshot { status } => {
+pub fn describe(body: &EventBody) -> Option<String> {
+    Some(match body {
+        EventBody::Heartbeat { healthy: true } => return None,
+        EventBody::Heartbeat { .. } => format!("{BAD}the probe loop is making no progress{BAD:#}"),
+        EventBody::Snapshot { status } => {
             let backends = || status.pools.iter().flat_map(|pool| &pool.backends);
             let count = |state| backends().filter(|it| it.state == state).count();
             let [up, down, unknown] = [State::Up, State::Down, State::Unknown].map(count);
             let pools = counted(status.pools.len(), "pool");
             format!("snapshot: {pools}; backends: {up} up, {down} down, {unknown} unknown")
         }
-        News::Lagged { missed } => format!("{DOUBTFUL}too slow: missed {missed}{DOUBTFUL:#}"),
-        News::Config { generation } => format!("config generation {generation}"),
-        News::Tenant { tenant } => {
+        EventBody::Lagged { missed } => format!("{DOUBTFUL}too slow: missed {missed}{DOUBTFUL:#}"),
+        EventBody::Config { generation } => format!("config generation {generation}"),
+        EventBody::Tenant { tenant } => {
             let problem = tenant.problem.as_ref().map(|it| format!(": {it}"));
             let problem = printable(problem.unwrap_or_default());
             format!("tenant {}: source {}{problem}", tenant.name, tenant.source)
         }
-        News::TenantRemoved { name } => format!("tenant {name}: removed"),
-        News::PoolDefined { pool } => {
+        EventBody::TenantRemoved { name } => format!("tenant {name}: removed"),
+        EventBody::PoolDefined { pool } => {
             let backends = counted(pool.backends.len(), "backend");
             format!("pool {}: defined with {backends}", pool.name)
         }
-        News::Pool {
+        EventBody::Pool {
             name,
             status,
             serving,
         } => format!("pool {name}: {status}, serving {serving}"),
-        News::PoolRemoved { name } => format!("pool {name}: removed"),
-        News::Backend { pool, was, backend } => {
+        EventBody::PoolRemoved { name } => format!("pool {name}: removed"),
+        EventBody::Backend { pool, was, backend } => {
             let was = (*was != backend.reason).then(|| format!(" (was {}/{was})", was.state()));
             let was = was.unwrap_or_default();
             format!("pool {pool}: {}{was}", standing(backend))
@@ -77,7 +80,7 @@ pub fn describe(news: &News) -> Option<String> {
 }
 
 fn write_event(out: &mut dyn Write, event: &Event) -> io::Result<()> {
-    let Some(text) = describe(&event.news) else {
+    let Some(text) = describe(&event.body) else {
         return Ok(());
     };
     let (millis, seconds) = (event.time_ms % 1000, event.time_ms / 1000);

@@ -4,9 +4,14 @@ use std::io::{self, Write};
 
 use super::client::Client;
 use super::columns::{BAD, FAINT, GOOD, STRONG, printable};
+use super::dirs::Dirs;
+use super::output::print;
+use super::output::print_json;
+use super::selector::SelectorArgs;
 use super::status::state_style;
-use super::{Dirs, print, print_json};
-use crate::api::{Explanation, Explanations, Selector, Verdict};
+use crate::schema::Explanation;
+use crate::schema::Explanations;
+use crate::schema::Verdict;
 
 /// Say why a backend is in service or out, link by link
 #[derive(Debug, clap::Args)]
@@ -16,7 +21,7 @@ Examples:
   evpulse explain 198.18.0.11 --pool web --json | jq -r '.backends[].broken'")]
 pub struct Args {
     #[command(flatten)]
-    selector: Selector,
+    selector: SelectorArgs,
     /// Print JSON instead of text
     #[arg(long)]
     json: bool,
@@ -25,7 +30,7 @@ pub struct Args {
 impl Args {
     pub fn execute(self, dirs: &Dirs) -> anyhow::Result<()> {
         let client = Client::new(&dirs.run_dir);
-        let answer: Explanations = client.get("/v1/explain", &self.selector)?;
+        let answer: Explanations = client.get("/v1/explain", &self.selector.query())?;
         if self.json {
             return print_json(&answer);
         }

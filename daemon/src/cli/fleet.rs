@@ -4,8 +4,13 @@ use std::io::{self, Write};
 
 use super::client::Client;
 use super::columns::{BAD, Cell, Columns, DOUBTFUL, FAINT, GOOD, PLAIN, STRONG, cell, printable};
-use super::{Dirs, counted, print, print_json};
-use crate::status::{FleetHost, FleetReport, Part};
+use super::dirs::Dirs;
+use super::output::counted;
+use super::output::print;
+use super::output::print_json;
+use crate::schema::FleetHost;
+use crate::schema::FleetReport;
+use evpulse_engine::fleet::Participation;
 
 /// List the fleet's hosts, their load, and the writer of each shared output
 #[derive(Debug, clap::Args)]
@@ -53,9 +58,9 @@ fn row(host: &FleetHost, fleet: &FleetReport) -> [Cell; 7] {
     [
         cell(&host.name, STRONG),
         match host.tenants.values().max() {
-            Some(part @ Part::Observing) => cell(part, GOOD),
-            Some(part @ Part::Waiting) => cell(part, DOUBTFUL),
-            Some(part @ Part::Isolated) => cell(part, BAD),
+            Some(part @ Participation::Observing) => cell(part, GOOD),
+            Some(part @ Participation::Waiting) => cell(part, DOUBTFUL),
+            Some(part @ Participation::Isolated) => cell(part, BAD),
             None => cell("-", FAINT),
         },
         cell(host.tenants.len(), PLAIN),

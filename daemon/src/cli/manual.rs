@@ -4,10 +4,9 @@ use std::fs;
 use std::path::PathBuf;
 
 use anyhow::Context;
-use clap::CommandFactory;
 use clap_complete::Shell;
 
-use super::{Cli, print};
+use super::output::print;
 
 /// Print a shell's completions for evpulse
 #[derive(Debug, clap::Args)]
@@ -21,10 +20,10 @@ pub struct Completions {
 }
 
 impl Completions {
-    pub fn execute(self) -> anyhow::Result<()> {
+    pub fn execute(self, mut command: clap::Command) -> anyhow::Result<()> {
         // The generator panics if a write fails, so it gets one that cannot.
         let mut script = Vec::new();
-        clap_complete::generate(self.shell, &mut Cli::command(), "evpulse", &mut script);
+        clap_complete::generate(self.shell, &mut command, "evpulse", &mut script);
         print(|out| out.write_all(&script))
     }
 }
@@ -40,8 +39,8 @@ pub struct Manual {
 }
 
 impl Manual {
-    pub fn execute(self) -> anyhow::Result<()> {
-        let mut command = Cli::command().disable_help_subcommand(true);
+    pub fn execute(self, command: clap::Command) -> anyhow::Result<()> {
+        let mut command = command.disable_help_subcommand(true);
         command.build();
         fs::create_dir_all(&self.dir)
             .and_then(|()| self.write(&command))

@@ -4,28 +4,32 @@ mod change;
 mod cleanup;
 mod client;
 mod columns;
+mod dirs;
 mod doctor;
 mod events;
 mod explain;
 mod fleet;
 mod manual;
+mod output;
 mod probe;
 mod run;
+mod selector;
 mod status;
 mod top;
 mod validate;
 
-use std::io::{self, BufWriter, Write};
-use std::path::PathBuf;
+use std::io::Write;
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
-use serde::Serialize;
+use clap::{CommandFactory, Parser, Subcommand};
+use evpulse_config::ConfigErrors;
 
-use crate::api::{ErrorBody, Failure};
-use crate::config::ConfigErrors;
-use crate::store::Unusable;
-use columns::{BAD, printable};
+use self::columns::{BAD, printable};
+use self::dirs::Dirs;
+use self::output::{Reported, print_json, print_more};
+use crate::failure::{Cause, Failure};
+use crate::schema::ErrorBody;
+use crate::state::Unusable;
 
 /// The exit status for a bad config or state file. clap uses the same for bad usage.
 const BAD_CONFIG: u8 = 2;
@@ -51,20 +55,6 @@ struct Cli {
     command: Command,
 }
 
-/// The folders that a daemon and its commands share.
-#[derive(Debug, clap::Args)]
-#[command(next_help_heading = "Global options")]
-pub struct Dirs {
-    /// The folder of the daemon's API socket and lock
-    #[arg(long, global = true, value_name = "DIR", env = "EVPULSE_RUN_DIR")]
-    #[arg(default_value = "/run/evpulse")]
-    pub run_dir: PathBuf,
-    /// The folder of what the daemon keeps across reboots
-    #[arg(long, global = true, value_name = "DIR", env = "EVPULSE_STATE_DIR")]
-    #[arg(default_value = "/var/lib/evpulse")]
-    pub state_dir: PathBuf,
-}
-
 #[derive(Debug, Subcommand)]
 enum Command {
     Run(run::Args),
@@ -87,11 +77,6 @@ enum Command {
     Completions(manual::Completions),
     Manual(manual::Manual),
 }
-
-/// A failure that the command's output has shown, so that `--json` has nothing to add.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-struct Reported(String);
 
 pub fn main() -> ExitCode {
     // Bad usage is to be told in JSON too, so this cannot wait for the parser.
@@ -123,8 +108,8 @@ pub fn main() -> ExitCode {
         Command::Undrain(args) => args.execute(&dirs, "/v1/undrain"),
         Command::Cleanup(args) => args.execute(&dirs),
         Command::Doctor(args) => args.execute(&dirs),
-        Command::Completions(args) => args.execute(),
-        Command::Manual(args) => args.execute(),
+        Command::Completions(args) => args.execute(Cli::command()),
+        Command::Manual(args) => args.execute(Cli::command()),
     };
     let Err(error) = outcome else {
         return ExitCode::SUCCESS;
@@ -149,52 +134,13 @@ pub fn main() -> ExitCode {
     let (message, code) = match (problems, details) {
         (Some(errors), _) => (errors.styled(), BAD_CONFIG.into()),
         (_, Some(errors)) => (errors.styled() + "\n\n" + &summary, BAD_CONFIG.into()),
-        _ if refusal.is_some_and(Failure::is_malformed) => (summary, BAD_CONFIG.into()),
+        _ if refusal.is_some_and(|it| matches!(it.cause, Cause::Malformed | Cause::TooLarge)) => {
+            (summary, BAD_CONFIG.into())
+        }
         _ if error.is::<Unusable>() => (summary, BAD_CONFIG.into()),
         _ => (summary, ExitCode::FAILURE),
     };
     // With standard error gone, the exit status is all that can be said.
     let _ = writeln!(anstream::stderr(), "{message}");
     code
-}
-
-/// Writes to standard output, where styles are kept only for a terminal that wants them. A reader
-/// that has seen enough, as `head` does, is no failure.
-fn print(write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> anyhow::Result<()> {
-    write_out(write).map(drop)
-}
-
-/// As [`print`], and says whether anyone still reads.
-fn write_out(write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> anyhow::Result<bool> {
-    let mut out = BufWriter::with_capacity(1 << 16, anstream::stdout().lock());
-    match write(&mut out).and_then(|()| out.flush()) {
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
-            Err(anyhow::Error::new(error).context("cannot write the output"))
-        }
-        written => Ok(written.is_ok()),
-    }
-}
-
-/// Prints one item of a stream, as a line of `json` or by `write`, and says whether to go on.
-fn print_more(
-    json: bool,
-    item: &impl Serialize,
-    write: impl FnOnce(&mut dyn Write) -> io::Result<()>,
-) -> anyhow::Result<bool> {
-    write_out(|out| match json {
-        true => writeln!(out, "{}", serde_json::to_string(item)?),
-        false => write(out),
-    })
-}
-
-fn print_json(value: &impl Serialize) -> anyhow::Result<()> {
-    print(|out| {
-        serde_json::to_writer_pretty(&mut *out, value)?;
-        writeln!(out)
-    })
-}
-
-/// `1 pool`, `2 pools`.
-fn counted(count: usize, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }

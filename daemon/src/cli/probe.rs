@@ -12,11 +12,20 @@ use serde_json::json;
 use tokio::sync::{mpsc, oneshot};
 
 use super::client::Client;
+use super::dirs::Dirs;
+use super::output::Reported;
+use super::output::counted;
+use super::output::print;
+use super::output::print_more;
 use super::status::{round_trip, state_style};
-use super::{Dirs, Reported, counted, print, print_more};
-use crate::api::{ProbeLine, ProbeQuery, Request};
-use crate::config::{Document, Draft, parse_duration, parse_endpoint};
-use crate::control;
+use crate::message::Request;
+use crate::schema::ProbeLine;
+use crate::schema::ProbeQuery;
+use crate::{cleanup, service};
+use evpulse_config::Document;
+use evpulse_config::Draft;
+use evpulse_config::parse_duration;
+use evpulse_config::parse_endpoint;
 
 /// An ICMP check uses its backend's port only to identify its echoes.
 const ECHO_PORT: u16 = 7;
@@ -111,10 +120,10 @@ impl Args {
         });
         let document = Document::new("the command line", config.to_string().into())?;
         let config = Draft::config_of(&document)?;
-        let run_dir = control::probe_dir(&dirs.run_dir, self.vni);
+        let run_dir = cleanup::probe_dir(&dirs.run_dir, self.vni);
         let (requests, inbox) = mpsc::channel(1);
         thread::scope(|scope| {
-            let control = scope.spawn(|| control::run_alone(&run_dir, config, inbox));
+            let control = scope.spawn(|| service::run_alone(&run_dir, config, inbox));
             let (reply, replied) = oneshot::channel();
             let _ = requests.blocking_send(Request::Probe(query, reply));
             let outcome = match replied.blocking_recv() {

@@ -2,10 +2,9 @@
 
 use std::path::PathBuf;
 
-use super::Dirs;
-use crate::config;
-use crate::control::{self, RunOptions};
+use super::dirs::Dirs;
 use crate::logging::{self, Format, Level};
+use crate::service::{self, RunOptions};
 
 /// Run the daemon in the foreground
 ///
@@ -38,7 +37,7 @@ pub struct Args {
 impl Args {
     pub fn execute(self, dirs: &Dirs) -> anyhow::Result<()> {
         evpulse_ebpf::keep_heap_small();
-        let loaded = config::load_outlined(&self.config)?;
+        let loaded = evpulse_config::load(&self.config)?;
         logging::init(self.log_format, self.log_level)?;
         let options = RunOptions {
             config_path: self.config,
@@ -46,6 +45,6 @@ impl Args {
             state_dir: dirs.state_dir.clone(),
             retain: self.retain,
         };
-        control::run(&options, loaded)
+        service::run(options, loaded)
     }
 }

@@ -7,9 +7,16 @@ use evpulse_engine::{PoolStatus, Reason, SendMode, State};
 
 use super::client::Client;
 use super::columns::{BAD, Cell, Columns, DOUBTFUL, FAINT, GOOD, PLAIN, STRONG, cell, printable};
-use super::{Dirs, print, print_json};
-use crate::api::StatusQuery;
-use crate::status::{BackendStatus, PoolReport, Serving, SourceState, Status, TenantStatus};
+use super::dirs::Dirs;
+use super::output::print;
+use super::output::print_json;
+use crate::schema::BackendStatus;
+use crate::schema::PoolReport;
+use crate::schema::Serving;
+use crate::schema::Status;
+use crate::schema::StatusQuery;
+use crate::schema::TenantStatus;
+use evpulse_engine::SourceState;
 
 /// Show each backend's state, reason, path, round trip and age
 #[derive(Debug, clap::Args)]

@@ -2,9 +2,13 @@
 
 use std::path::PathBuf;
 
-use super::{Dirs, counted, print, print_json};
-use crate::config::{Draft, Outline};
-use crate::store;
+use super::dirs::Dirs;
+use super::output::counted;
+use super::output::print;
+use super::output::print_json;
+use crate::state::Store;
+use evpulse_config::Draft;
+use evpulse_config::Loaded;
 
 /// Check a config, without privileges and without touching the host
 #[derive(Debug, clap::Args)]
@@ -29,8 +33,8 @@ impl Args {
     pub fn execute(self, dirs: &Dirs) -> anyhow::Result<()> {
         let (draft, mut config) = Draft::load(&self.config)?;
         if self.stored {
-            let loaded = (Outline::of(&draft), config);
-            config = store::preview(&dirs.state_dir, &self.config, loaded)?;
+            let loaded = Loaded::new(self.config.display().to_string(), &draft, &config);
+            config = Store::open_with(&dirs.state_dir, loaded)?.1.config();
         }
         if self.json {
             return print_json(&draft);
@@ -51,7 +55,7 @@ impl Args {
                 count => writeln!(
                     out,
                     "this host, {:?}, leaves {} to other hosts",
-                    config.name,
+                    config.host.name,
                     counted(count, "tenant"),
                 ),
             }

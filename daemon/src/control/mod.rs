@@ -1,366 +1,352 @@
-//! The control thread: it owns the health table, and connects it to the kernel, the probe thread, the
-//! outputs and the API.
+//! The control thread: it gives the node its inputs, and passes on its actions.
 //!
 //! ```text
-//! netlink events --+                      +--> filter entries, then plans --> probe thread
-//! report batches -------+--> health table --> orders -+
-//! editor, API -----+      \--> selection --> handover file, then outputs
-//!                  \--> uplinks, sources: one slow step in each turn of the loop
+//! netlink, finished jobs, reports --+          +--> saved selection, outputs
+//! editor, API ----------------------+--> Node -+--> filter entries, probe thread, jobs
+//! fleet, timers --------------------+          +--> fleet, imports, events, log
 //! ```
+//!
+//! It waits only in its one `select`. Everything that it hands on goes to a queue.
 
-mod backoff;
-mod cleanup;
-pub mod desired;
-mod editor;
-mod explain;
-mod feed;
 mod fleet;
-mod journal;
-mod lifecycle;
-mod ping;
-mod rejections;
-mod report;
-mod source;
-mod sources;
-mod uplinks;
+mod probes;
 
-use std::net::IpAddr;
-use std::path::PathBuf;
+use std::mem;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use evpulse_engine::health_table::{self, HealthTable, Order};
-use evpulse_engine::message::{Instance, Notice, ProberCommand, Tally};
-use evpulse_engine::{FabricChange, Location, Mac, Time, Vni};
-use evpulse_netlink::{Fabric, View};
+use evpulse_engine::message::Instance;
+use evpulse_engine::node::{Action, Input, Node, NodeSettings};
+use evpulse_engine::prober::Setup;
+use evpulse_engine::{Origin, Pool, Time};
+use evpulse_netlink::View;
+use evpulse_outputs::Outputs;
 use tokio::sync::mpsc;
 
-pub use self::cleanup::{cleanup, probe_dir};
-use self::feed::Feed;
-use self::fleet::Member;
-use self::journal::Journal;
-use self::lifecycle::Signals;
-pub use self::lifecycle::{run, run_alone};
-use self::ping::Pings;
-use self::rejections::Rejections;
-use self::source::Parts;
-use self::sources::Sources;
-use self::uplinks::Uplinks;
-use crate::api::{Given, Request};
-use crate::clock;
-use crate::config::Config;
-use crate::imports::Importer;
+use self::fleet::FleetSession;
+use self::probes::ProbeClients;
+use crate::dataplane::{Event, Executor};
+use crate::failure::Failure;
+use crate::message::{Configuration, Importer, Request, Subscription};
 use crate::metrics::Meter;
 use crate::notify::Watchdog;
-use crate::output::{Mandate, Publisher, Snapshot};
-use crate::probe::Probe;
-use crate::run_dir::{Handover, RunDir};
+use crate::report::{Feed, Reporter, RunStatus, TransitionLog, explain};
+use crate::schema::StatusQuery;
+use crate::state::RunDir;
+use crate::state::handover::{Handover, HandoverWriter};
+use crate::{clock, process};
 
-/// By then the probe thread has taken the plans of a change, and reported their first results.
-const TIDY_AFTER: Duration = Duration::from_secs(2);
-const MANY_ORDERS: usize = 1000;
+/// A turn with this many actions has worked in much memory, which is given back after a delay. By
+/// then the probe thread and the outputs have done their part.
+const MANY_ACTIONS: usize = 1000;
+const TRIM_DELAY: Duration = Duration::from_secs(2);
 
-#[derive(Clone, Debug)]
-pub struct RunOptions {
-    pub config_path: PathBuf,
-    pub run_dir: PathBuf,
-    pub state_dir: PathBuf,
-    /// On SIGTERM, leave everything for the next start to adopt.
-    pub retain: bool,
-}
-
-struct Control {
-    instance: Instance,
-    given: Given,
-    /// What runs. In a fleet, that is `given` with the fleet's share of the work.
-    config: Arc<Config>,
-    /// Counts the configs applied.
-    generation: u64,
-    /// Why the config file is not the running one.
-    refusal: Option<String>,
-    run_dir: RunDir,
-    handover: Handover,
-    handover_error: Option<String>,
-
-    fabric: Fabric,
-    health_table: HealthTable,
-    sources: Sources,
-    uplinks: Uplinks,
-    probe: Probe,
-    publisher: Publisher,
-    importer: Importer,
-    member: Option<Member>,
-    journal: Journal,
-    /// Only while someone reads events.
+pub struct Control {
+    node: Node,
+    executor: Executor,
+    outputs: Outputs,
+    handover: HandoverWriter,
+    fleet: FleetSession,
+    /// `None` if there is no editor.
+    importer: Option<Importer>,
+    probes: ProbeClients,
+    run: RunStatus,
     feed: Option<Feed>,
-    pings: Pings,
-    rejections: Rejections,
+    log: TransitionLog,
     meter: Meter,
     watchdog: Watchdog,
-    /// When to give back the memory that a large change worked in.
-    tidy_at: Option<Time>,
-
-    /// The probe thread's last heartbeat, and its totals.
-    progress: Time,
-    tally: Tally,
-}
-
-/// The kernel's tables, as the health table asks for them.
-struct Tables<'a>(&'a View);
-
-impl health_table::Fabric for Tables<'_> {
-    fn neighbour(&self, vni: Vni, ip: IpAddr) -> Option<Mac> {
-        self.0.neighbour(vni, ip)
-    }
-
-    fn locate(&self, vni: Vni, mac: Mac) -> Option<Location> {
-        self.0.locate(vni, mac)
-    }
+    trim_at: Option<Time>,
 }
 
 impl Control {
-    /// Runs until a signal says to stop, or nobody is left to make requests.
-    async fn serve(&mut self, mut signals: Signals, mut requests: mpsc::Receiver<Request>) {
+    /// `first` has the whole config. `ovn_pools` are those that OVN gave an earlier run.
+    pub async fn start(
+        first: Configuration,
+        ovn_pools: Vec<Arc<Pool>>,
+        run_dir: &RunDir,
+        importer: Option<Importer>,
+    ) -> anyhow::Result<Self> {
+        let inherited = Handover::read(&run_dir.handover_path());
+        let instance = Instance(u64::from_ne_bytes(process::random()?));
+        let setup = Setup {
+            instance,
+            key: process::random()?,
+            epoch: inherited.epoch,
+        };
+        let executor = Executor::start(&run_dir.owner(), setup).await?;
+        let handover = HandoverWriter::start(run_dir.handover_path(), &inherited)?;
+        let from_ovn = importer.clone();
+        let import = move |offers| {
+            if let Some(importer) = &from_ovn {
+                importer.offer(Origin::Ovn, offers);
+            }
+        };
+        let mut outputs = Outputs::new(clock::now, Arc::new(import));
+        let names = inherited.pools.iter().map(|it| it.pool.clone()).collect();
+        outputs.inherit(inherited.outputs, names, ovn_pools);
+        let now = clock::now();
+        let mut control = Self {
+            node: Node::new(instance, inherited.pools, executor.view(), now),
+            executor,
+            outputs,
+            handover,
+            // It is the same for two daemons only if one has the other's lock, so that the other is dead.
+            fleet: FleetSession::new(format!("{}:{}", inherited.boot.trim(), run_dir.owner())),
+            importer,
+            probes: ProbeClients::default(),
+            run: RunStatus::new(instance, first.host.clone(), now),
+            feed: None,
+            log: TransitionLog::default(),
+            meter: Meter::default(),
+            watchdog: Watchdog::from_environment(),
+            trim_at: None,
+        };
+        control.configure(first);
+        control.carry_out();
+        tracing::info!(
+            version = env!("CARGO_PKG_VERSION"),
+            host = control.run.host.name,
+            monitors = control.node.monitor_count(),
+            "started"
+        );
+        Ok(control)
+    }
+
+    pub fn view(&self) -> &View {
+        self.executor.view()
+    }
+
+    /// Runs until `stop` resolves, or nobody is left to make requests.
+    pub async fn serve(
+        &mut self,
+        mut requests: mpsc::Receiver<Request>,
+        stop: impl Future<Output = ()>,
+    ) {
+        let mut stop = pin!(stop);
         loop {
-            self.settle();
-            let stepped = self.maintain().await;
-            if stepped {
-                self.settle();
-            }
-            let now = clock::now();
-            if self.tidy_at.take_if(|at| *at <= now).is_some() {
-                evpulse_ebpf::release_free_memory();
-            }
-            self.tend_fleet(now);
-            self.tend_pings(now);
-            self.announce(stepped, now);
             let wake = self.next_wake();
             tokio::select! {
-                _ = signals.terminate.recv() => return,
-                _ = signals.interrupt.recv() => return,
-                changes = self.fabric.changed() => self.follow(changes),
+                () = &mut stop => return,
+                event = self.executor.next() => match event {
+                    Event::Fabric(changes) => self.handle(Input::Fabric(changes)),
+                    Event::Completed(completion) => self.handle(Input::Completed(completion)),
+                    Event::Prober => {}
+                },
                 request = requests.recv() => match request {
                     Some(request) => self.answer(request),
                     None => return,
                 },
-                () = self.probe.news() => {}
-                () = fleet::news(&mut self.member) => {}
+                update = self.fleet.update() => self.handle(Input::Fleet(update)),
                 () = sleep_until(wake) => {}
             }
-            self.read_report_batches();
+            self.catch_up();
         }
     }
 
     fn next_wake(&self) -> Option<Time> {
+        let feed = self.feed.as_ref().and_then(Feed::next_wake);
         let wakes = [
-            self.health_table.next_wake(),
-            self.sources.next_wake(),
-            self.uplinks.next_wake(),
-            self.journal.next_wake(),
-            self.member.as_ref().and_then(Member::next_wake),
-            self.feed.as_ref().and_then(Feed::next_wake),
+            self.node.next_timer(),
+            self.log.next_wake(),
+            feed,
+            self.trim_at,
         ];
         wakes.into_iter().flatten().min()
     }
 
-    /// Runs what the editor has given.
-    fn apply(&mut self, given: Given) {
-        let dataplane = &given.config.dataplane;
-        let new_filter = self.config.dataplane.differs_in_filter(dataplane);
-        self.given = given;
-        self.generation += 1;
-        self.enrol();
-        self.configure(&[], clock::now());
-        if new_filter {
-            let (sources, mut parts) = self.parts();
-            sources.pause(None, &mut parts);
-        }
+    fn handle(&mut self, input: Input<'_>) {
+        self.node.handle(input, self.executor.view(), clock::now());
     }
 
-    /// Brings every part to `self.config`. `inherited` names the outputs of an earlier run.
-    fn configure(&mut self, inherited: &[String], now: Time) {
-        let config = self.pings.added_to(&self.config);
-        let wanted = desired::sources(&config);
-        self.fabric.watch(wanted.keys().copied());
-        self.probe
-            .command(ProberCommand::Limit(config.dataplane.max_rate));
-        self.uplinks
-            .configure(&config.dataplane, &wanted, &mut self.probe);
-        self.sources.configure(wanted, self.fabric.view());
-        // Only a start has any: within one run, the health table remembers for itself.
-        let memories = std::mem::take(&mut self.handover.pools);
-        let tables = Tables(self.fabric.view());
-        self.health_table.configure(
-            desired::pools(&config, &self.given.drains),
-            &memories,
-            &tables,
-            now,
-        );
-        self.uplinks.reserve(self.health_table.monitor_count());
-        if let Err(error) = self.publisher.configure(&config, inherited, &memories) {
-            tracing::error!("{error:#}");
-        }
-        if self.publisher.is_empty() {
-            self.leave_handover();
-        }
-        self.settle();
-        self.publish_shared(false);
-        self.tidy_at = Some(clock::now() + TIDY_AFTER);
-    }
-
-    fn follow(&mut self, changes: Vec<FabricChange>) {
-        let now = clock::now();
-        for change in changes {
-            // Without its devices, a tenant's paths are unknown rather than withdrawn.
-            if let FabricChange::Devices(vni) = change
-                && self.fabric.view().segment(vni).is_err()
-            {
-                let (sources, mut parts) = self.parts();
-                sources.pause(Some(vni), &mut parts);
-            }
-            let tables = Tables(self.fabric.view());
-            self.sources.notice(&change);
-            self.uplinks.notice(&change);
-            match change {
-                FabricChange::Devices(vni) => {
-                    self.health_table.tenant_changed(vni, &tables, now);
-                }
-                FabricChange::Neighbour(vni, ip) => {
-                    self.health_table.neighbour_changed(vni, ip, &tables, now)
-                }
-                FabricChange::Mac(vni, mac) => {
-                    self.health_table.mac_changed(vni, mac, &tables, now)
-                }
-                FabricChange::Lost => self.health_table.suspect(),
-                FabricChange::Resynced => self.health_table.resynced(&tables, now),
-                FabricChange::Vteps(_) | FabricChange::Underlay => {}
-            }
-        }
-    }
-
-    fn read_report_batches(&mut self) {
-        while let Some(report_batch) = self.probe.report_batch() {
-            let now = clock::now();
-            self.health_table.read(&report_batch, now);
-            if let Some(progress) = report_batch.progress {
-                self.progress = progress;
+    /// Gives the node the reports and the timers that are due, and carries out what follows.
+    fn catch_up(&mut self) {
+        while let Some(batch) = self.executor.report_batch() {
+            self.handle(Input::Reports(&batch));
+            self.run.record(&batch);
+            self.meter.time(&batch.reports);
+            if let Some(progress) = batch.progress {
                 self.watchdog.feed(progress);
-            }
-            self.meter.time(&report_batch.reports);
-            self.rejections.record(&report_batch.rejections);
-            self.tally = report_batch.tally;
-            for notice in report_batch.notices {
-                match notice {
-                    Notice::Heard(news) => {
-                        let tables = Tables(self.fabric.view());
-                        self.health_table.heard(news, &tables, now);
-                    }
-                    Notice::AddressConflict(vni, ip, mac) => self.sources.rival(vni, ip, mac),
-                    Notice::Bypassed => self.uplinks.bypassed(),
-                }
+                self.report_shared_outputs();
             }
         }
-    }
-
-    /// Lets the health table act on what it has been told, and passes on the outcome.
-    fn settle(&mut self) {
+        while let Some(id) = self.probes.take_abandoned() {
+            self.handle(Input::StopProbe(id));
+        }
         let now = clock::now();
-        if self.health_table.settle(now) {
-            self.publish();
+        if self.node.next_timer().is_some_and(|due| due <= now) {
+            self.handle(Input::Timer);
         }
-        let orders = self.health_table.orders(now);
-        if orders.len() > MANY_ORDERS {
-            self.tidy_at = Some(now + TIDY_AFTER);
+        self.carry_out();
+        if self.trim_at.take_if(|at| *at <= now).is_some() {
+            tokio::task::spawn_blocking(evpulse_ebpf::release_free_memory);
         }
-        for order in orders {
-            self.carry_out(order);
+    }
+
+    fn report_shared_outputs(&mut self) {
+        if self.node.fleet().is_some() {
+            self.handle(Input::SharedOutputs(self.outputs.shared()));
         }
-        self.probe.flush();
-        let mut transitions = self.health_table.transitions();
-        transitions.retain(|transition| !self.pings.own(&transition.check));
+    }
+
+    /// Passes on the node's actions. Selections go first, so that nothing delays a lease.
+    fn carry_out(&mut self) {
+        let (mut saves, mut commands, mut votes) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut offers, mut transitions, mut probe_events) = (Vec::new(), Vec::new(), Vec::new());
+        while let Some(action) = self.node.poll() {
+            match action {
+                Action::Save(pool, change) => saves.push((pool, change)),
+                Action::Output(audience, update) => self.outputs.update(audience, &update),
+                Action::Role(output, role) => self.outputs.set_role(output, role),
+                Action::Dataplane(command) => commands.push(command),
+                Action::Fleet(command) => votes.push(command),
+                Action::Offer(offer) => offers.push(offer),
+                Action::Probe(id, event) => probe_events.push((id, event)),
+                Action::Transition(transition) => transitions.push(transition),
+                Action::PoolChanged(name) => self
+                    .feed
+                    .iter_mut()
+                    .for_each(|it| it.pool_changed(name.clone())),
+                Action::TenantsChanged => self.feed.iter_mut().for_each(Feed::tenants_changed),
+            }
+        }
+        self.handover.save(saves, self.outputs.names());
+        self.outputs.flush();
+        let now = clock::now();
+        if commands.len() > MANY_ACTIONS {
+            self.trim_at = Some(now + TRIM_DELAY);
+        }
+        commands
+            .into_iter()
+            .for_each(|it| self.executor.execute(it));
+        self.executor.flush();
+        self.fleet.send(votes);
+        if let Some(importer) = &self.importer {
+            importer.offer(Origin::Fleet, offers);
+        }
+
         self.meter.count(&transitions);
-        self.journal.record(transitions, &self.config, now);
+        self.log.record(transitions, &self.node, now);
+        for (id, event) in probe_events {
+            let mut probes = mem::take(&mut self.probes);
+            probes.pass_on(id, event, &self.reporter());
+            self.probes = probes;
+        }
+        self.feed.take_if(|feed| !feed.has_readers());
+        if let Some(feed) = &mut self.feed {
+            feed.send(&self.node, self.run.generation, now);
+        }
     }
 
-    fn carry_out(&mut self, order: Order) {
-        let failure = match &order {
-            Order::ProberCommand(ProberCommand::Session(_, session)) => {
-                let admitted = self
-                    .uplinks
-                    .admit(session.vni, session.address, session.mac);
-                admitted.err().map(|error| (session.vni, error))
-            }
-            &Order::Forget(vni, address) => {
-                let forgotten = self.uplinks.forget(vni, address);
-                forgotten.err().map(|error| (vni, error))
-            }
-            Order::ProberCommand(_) => None,
+    fn configure(&mut self, configuration: Configuration) {
+        let Configuration {
+            generation,
+            host,
+            changes,
+            import_warnings,
+        } = configuration;
+        let is_new = self.run.generation == 0 || !Arc::ptr_eq(&host, &self.run.host);
+        (self.run.generation, self.run.import_warnings) = (generation, import_warnings);
+        if !is_new {
+            return self.handle(Input::Configure(None, changes));
+        }
+        let settings = NodeSettings {
+            host: host.name.clone(),
+            dataplane: host.dataplane.clone(),
+            has_local_outputs: evpulse_outputs::has_local_outputs(&host),
+            balancing: evpulse_outputs::balancing(&host),
+            shared_outputs: evpulse_outputs::shared_outputs(&host),
+            fleet: self.fleet.configure(&host),
         };
-        if let Some((vni, error)) = failure {
-            let (sources, mut parts) = self.parts();
-            sources.fail(vni, &error, &mut parts);
-        }
-        if let Order::ProberCommand(plan) = order {
-            self.probe.command(plan);
+        self.handle(Input::Configure(Some(settings), changes));
+        let now = clock::now();
+        let configured = self
+            .outputs
+            .configure(&host, |it| self.node.pool_states(it, now));
+        configured.unwrap_or_else(|error| tracing::error!("{error:#}"));
+        self.report_shared_outputs();
+        (self.run.host, self.trim_at) = (host, Some(now + TRIM_DELAY));
+    }
+
+    fn reporter(&self) -> Reporter<'_> {
+        Reporter {
+            node: &self.node,
+            fabric: self.executor.view(),
+            filter: self.executor.filter(),
+            outputs: &self.outputs,
+            run: &self.run,
+            handover_error: self.handover.error(),
+            now: clock::now(),
         }
     }
 
-    fn publish(&mut self) {
-        if self.publisher.is_empty() {
-            return;
-        }
-        // The file comes first: after a crash, it must not select what an output has dropped.
-        self.handover.pools = self.health_table.memories();
-        // The pools of pings come last.
-        let configured = self.config.pools.len();
-        self.handover.pools.truncate(configured);
-        self.leave_handover();
-        self.handover.pools = Vec::new();
-        let mut pools = self.health_table.selections();
-        pools.truncate(configured);
-        let snapshot = self.local_snapshot(&pools).unwrap_or_else(|| Snapshot {
-            config: self.config.clone(),
-            pools,
-            mandate: Mandate::Alone,
-        });
-        self.publisher.publish(snapshot);
-    }
-
-    fn leave_handover(&mut self) {
-        self.handover.outputs = self.publisher.names();
-        let error = self.run_dir.leave(&self.handover).err();
-        let error = error.map(|error| format!("{error:#}; a restart will interrupt service"));
-        if let Some(error) = error.as_ref().filter(|_| self.handover_error.is_none()) {
-            tracing::error!("{error}");
-        }
-        self.handover_error = error;
-    }
-
-    /// Takes one step towards working uplinks or sources, if one is due. Steps wait for the kernel,
-    /// so results are settled between any two.
-    async fn maintain(&mut self) -> bool {
-        if self
-            .uplinks
-            .next_wake()
-            .is_some_and(|due| due <= clock::now())
-        {
-            if self.uplinks.step(&self.fabric, &mut self.probe).await {
-                self.sources.touch_all();
+    fn answer(&mut self, request: Request) {
+        self.catch_up();
+        // A client that has gone needs no answer.
+        match request {
+            Request::Status(_, reply) if reply.is_closed() => {}
+            Request::Subscribe(reply) if reply.is_closed() => {}
+            Request::Status(query, reply) => drop(reply.send(self.reporter().status(&query))),
+            Request::Subscribe(reply) => drop(reply.send(self.subscribe())),
+            Request::Explain(selector, reply) => {
+                let _ = reply.send(explain::explain(&self.reporter(), &selector));
             }
-            return true;
+            Request::Probe(query, reply) => {
+                let (id, request) = self.probes.add(query, reply);
+                self.handle(Input::StartProbe(id, request));
+            }
+            Request::Metrics(detail, reply) => {
+                let meter = self.meter.read();
+                let _ = reply.send(Ok(self.reporter().readings(detail, meter)));
+            }
+            Request::Health(reply) => drop(reply.send(Ok(self.reporter().health()))),
+            Request::Fleet(reply) => {
+                drop(reply.send(self.reporter().fleet().ok_or_else(Failure::no_fleet)))
+            }
+            Request::ChangeFleet(request, reply) => self.fleet.change(request, reply),
+            Request::Receipt(drained, reply) => {
+                let receipt = self.outputs.receipt();
+                let waits_for_etcd = drained.iter().any(|pool| self.node.follows_fleet(pool));
+                let _ = reply.send(Ok(if waits_for_etcd {
+                    receipt.void()
+                } else {
+                    receipt
+                }));
+            }
+            Request::Configure(configuration) => self.configure(configuration),
+            Request::ReloadRefusal(refusal) => {
+                (self.run.reload_refusal, self.trim_at) =
+                    (refusal, Some(clock::now() + TRIM_DELAY));
+            }
         }
-        let (sources, mut parts) = self.parts();
-        sources.step(&mut parts).await
     }
 
-    fn parts(&mut self) -> (&mut Sources, Parts<'_>) {
-        let parts = Parts {
-            fabric: &mut self.fabric,
-            health_table: &mut self.health_table,
-            uplinks: &mut self.uplinks,
-            probe: &mut self.probe,
-        };
-        (&mut self.sources, parts)
+    fn subscribe(&mut self) -> Result<Subscription, Failure> {
+        let reporter = self.reporter();
+        let (status, now) = (reporter.status(&StatusQuery::default())?, reporter.now);
+        let feed = (self.feed).get_or_insert_with(|| Feed::new(&self.node, status.generation, now));
+        Ok(feed.subscribe(status, &self.node, now))
+    }
+
+    /// Undoes the start, backwards: outputs, probes, advertisements, filter, ports.
+    pub async fn stop(mut self, retain: bool) -> anyhow::Result<()> {
+        tracing::info!(retain, "stopping");
+        self.catch_up();
+        self.handle(Input::Stop(retain.then_some(self.run.host.restart_grace)));
+        self.carry_out();
+        tokio::join!(self.handover.stop(), self.outputs.stop());
+        self.executor.stop().await;
+        if retain {
+            self.fleet.leave().await;
+            self.executor.retain();
+            return Ok(());
+        }
+        for vni in self.node.dataplane().vnis() {
+            self.executor.withdraw(vni).await;
+        }
+        // Another host may take a source as soon as its claim has gone.
+        self.fleet.leave().await;
+        self.executor.remove().await
     }
 }
 

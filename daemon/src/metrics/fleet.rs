@@ -1,9 +1,10 @@
 //! The fleet's metrics. Outside a fleet they have no series.
 
 use evpulse_engine::State;
+use evpulse_engine::fleet::Participation;
 
 use super::text::Text;
-use crate::status::{FleetReport, Part, Status};
+use crate::schema::{FleetReport, Status};
 
 pub fn host(out: &mut Text, fleet: Option<&FleetReport>) {
     let mut family = |name, help, value: fn(&FleetReport) -> usize| {
@@ -18,7 +19,9 @@ pub fn host(out: &mut Text, fleet: Option<&FleetReport>) {
     family("fleet_hosts", "Live hosts.", |it| it.hosts.len());
     family("fleet_isolated_hosts", "Live hosts that abstain.", |it| {
         let parts = it.hosts.iter().map(|host| host.tenants.values().max());
-        parts.filter(|&part| part == Some(&Part::Isolated)).count()
+        parts
+            .filter(|&part| part == Some(&Participation::Isolated))
+            .count()
     });
     family("fleet_disputed", "Backends voted up and down.", |it| {
         it.backends.disputed

@@ -58,22 +58,22 @@ impl Meter {
 
 /// A pool's backends, counted.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Census {
+pub struct BackendCounts {
     /// Indexed by [`Reason`].
     pub(super) reasons: [usize; REASONS.len()],
     pub(super) selected: usize,
     pub(super) drained: usize,
 }
 
-impl Census {
+impl BackendCounts {
     pub fn of(backends: &[BackendView]) -> Self {
-        let mut census = Self::default();
+        let mut counts = Self::default();
         for backend in backends {
-            census.reasons[backend.reason as usize] += 1;
-            census.selected += usize::from(backend.selected);
-            census.drained += usize::from(backend.drained);
+            counts.reasons[backend.reason as usize] += 1;
+            counts.selected += usize::from(backend.selected);
+            counts.drained += usize::from(backend.drained);
         }
-        census
+        counts
     }
 
     pub(super) fn in_state(&self, state: State) -> usize {

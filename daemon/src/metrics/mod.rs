@@ -9,15 +9,14 @@ use std::fmt::Display;
 use std::time::Duration;
 
 use evpulse_engine::message::{Lag, Tally};
-use evpulse_engine::{PoolStatus, State};
+use evpulse_engine::{PoolStatus, Receive, SourceState, State};
 use serde::Deserialize;
 
-pub use self::meter::{Census, Meter};
+pub use self::meter::{BackendCounts, Meter};
 use self::meter::{REASONS, RTT_BOUNDS_US, STATES};
 pub use self::text::Format;
 use self::text::Text;
-use crate::api::Health;
-use crate::status::{BackendStatus, FleetReport, Receive, Serving, SourceState, Status};
+use crate::schema::{BackendStatus, FleetReport, Health, Serving, Status};
 
 /// The smallest thing that gets series of its own.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
@@ -35,7 +34,7 @@ pub struct Readings {
     /// Its pools have their backends only for [`Detail::Backend`].
     pub status: Status,
     /// One for each of `status.pools`.
-    pub pools: Vec<Census>,
+    pub pools: Vec<BackendCounts>,
     pub health: Health,
     pub monitors: usize,
     pub reload_refused: bool,
@@ -102,7 +101,8 @@ fn states(out: &mut Text, readings: &Readings) {
     use {PoolStatus as P, Serving as S, SourceState as T};
     let status = &readings.status;
     let (tenants, pools) = (status.tenants.iter(), status.pools.iter());
-    let sum = |count: &dyn Fn(&Census) -> usize| readings.pools.iter().map(count).sum::<usize>();
+    let sum =
+        |count: &dyn Fn(&BackendCounts) -> usize| readings.pools.iter().map(count).sum::<usize>();
 
     out.gauge("tenants", "Tenants, by the state of their source.");
     let all = [T::Waiting, T::Advertised, T::Conflict, T::NotOwner, T::Idle];
@@ -170,7 +170,7 @@ fn probes(out: &mut Text, readings: &Readings) {
 fn pools(out: &mut Text, readings: &Readings) {
     let pools = readings.status.pools.iter().zip(&readings.pools);
     out.gauge("pool_backends", "The pool's backends, by state.");
-    for (it, census) in pools.clone() {
+    for (it, counts) in pools.clone() {
         for state in STATES {
             out.sample(
                 &[
@@ -178,13 +178,13 @@ fn pools(out: &mut Text, readings: &Readings) {
                     ("pool", &it.name),
                     ("state", &state),
                 ],
-                census.in_state(state),
+                counts.in_state(state),
             );
         }
     }
     out.gauge("pool_selected", "The pool's backends that are selected.");
-    for (it, census) in pools {
-        let selected = census.selected;
+    for (it, counts) in pools {
+        let selected = counts.selected;
         out.sample(&[("tenant", &it.tenant), ("pool", &it.name)], selected);
     }
 }

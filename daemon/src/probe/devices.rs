@@ -10,6 +10,7 @@ use evpulse_ebpf::{Socket, Tap};
 use evpulse_engine::Vni;
 use evpulse_engine::prober::{Egress, Wire};
 use rustix::event::epoll::{self, EventData, EventFlags};
+use tokio::runtime::Handle;
 
 /// The monitor ports, with an epoll set that says which have frames.
 pub struct Ports {
@@ -38,11 +39,6 @@ impl Ports {
         }
         let tap = Arc::new(tap);
         self.taps.insert(vni, Port { tap, backlogs: 0 });
-    }
-
-    /// Closing the descriptor takes it out of the epoll set.
-    pub fn close(&mut self, vni: Vni) {
-        self.taps.remove(&vni);
     }
 
     pub fn get_mut(&mut self, vni: Vni) -> Option<&mut Port> {
@@ -79,6 +75,7 @@ pub struct Devices {
     tunnels: BTreeMap<IpAddr, UdpSocket>,
     /// A frame was lost since the last flush.
     lost: bool,
+    runtime: Handle,
 }
 
 impl Devices {
@@ -88,7 +85,28 @@ impl Devices {
             queues: Vec::new(),
             tunnels: BTreeMap::new(),
             lost: false,
+            runtime: Handle::current(),
         })
+    }
+
+    pub fn close_port(&mut self, vni: Vni) {
+        if let Some(port) = self.ports.taps.remove(&vni) {
+            let _ = epoll::delete(&self.ports.epoll, &port.tap);
+            self.close_later(port);
+        }
+    }
+
+    pub fn close_nic(&mut self, nic: u32) {
+        let queues: Vec<_> = self
+            .queues
+            .extract_if(.., |queue| queue.nic == nic)
+            .collect();
+        self.close_later(queues);
+    }
+
+    /// Closing a tap or a socket waits for the kernel's network lock, which probes must not.
+    fn close_later(&self, descriptors: impl Send + 'static) {
+        self.runtime.spawn_blocking(move || drop(descriptors));
     }
 
     /// How much of a receive ring one tenant may fill: half of the smallest.

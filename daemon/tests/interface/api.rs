@@ -7,9 +7,11 @@ use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
 use std::thread;
 
-use evpulse::api::{self, Daemon, Failure, Request, Server};
-use evpulse::config::Kind;
-use evpulse::status::Status;
+use evpulse::api::{self, Server};
+use evpulse::failure::Failure;
+use evpulse::message::{Daemon, Request};
+use evpulse::schema::Status;
+use evpulse_config::Kind;
 use serde_json::Value;
 use tempfile::TempDir;
 use tokio::sync::mpsc;

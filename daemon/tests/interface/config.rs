@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use evpulse::config::{
-    self, Backend, DataplaneSettings, Document, Draft, Labels, Nftables, Pool, PoolSpec, Protocol,
-    Tenant, TenantSpec, XdpMode,
+use evpulse_config::{Catalog, Document, Draft, Kind, Nftables, Spec};
+use evpulse_engine::{
+    Backend, Check, CheckKind, DataplaneSettings, Labels, Policy, Pool, Protocol, SendMode, Source,
+    Tenant, Vni, XdpMode,
 };
-use evpulse_engine::{Check, CheckKind, Policy, SendMode, Source, Vni};
 
 use crate::{BLUE, FULL, Folder, WEB, load, valid};
 
@@ -24,26 +24,26 @@ fn backend(address: &str) -> Backend {
 fn the_smallest_config_gets_the_documented_defaults() {
     let config = valid(format!("{BLUE}{WEB}backends = ['198.18.0.11:80']"));
     let hostname = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap();
-    assert_eq!(config.name, hostname.trim());
-    assert_eq!(config.restart_grace, Duration::from_secs(30));
+    assert_eq!(config.host.name, hostname.trim());
+    assert_eq!(config.host.restart_grace, Duration::from_secs(30));
     let DataplaneSettings {
         xdp_mode,
         zero_copy,
         max_rate,
         ..
-    } = config.dataplane;
+    } = config.host.dataplane;
     assert_eq!(
         (xdp_mode, zero_copy, max_rate),
         (XdpMode::Auto, false, 500_000)
     );
-    assert_eq!(config.outputs.nftables, None);
+    assert_eq!(config.host.outputs.nftables, None);
     let Tenant {
         send,
         udp_port,
         any_vtep,
         mark,
         ..
-    } = config.tenants[0];
+    } = *config.tenants[0];
     assert_eq!(
         (send, udp_port, any_vtep, mark),
         (SendMode::Port, None, false, None)
@@ -110,17 +110,17 @@ fn a_frontend_may_have_a_pool_for_each_protocol() {
 #[test]
 fn every_key_reaches_the_config() {
     let config = valid(FULL);
-    assert_eq!(config.name, "hv1");
-    assert_eq!(config.restart_grace, Duration::from_secs(90));
+    assert_eq!(config.host.name, "hv1");
+    assert_eq!(config.host.restart_grace, Duration::from_secs(90));
     let dataplane = DataplaneSettings {
         interfaces: vec!["eth0".into(), "eth1".into()],
         xdp_mode: XdpMode::Native,
         zero_copy: true,
         max_rate: 1000,
     };
-    assert_eq!(config.dataplane, dataplane);
+    assert_eq!(config.host.dataplane, dataplane);
     assert_eq!(
-        config.outputs.nftables,
+        config.host.outputs.nftables,
         Some(Nftables { masquerade: false })
     );
     let blue = Tenant {
@@ -137,10 +137,10 @@ fn every_key_reaches_the_config() {
         ingress: vec!["br-blue".into()],
         mark: Some(100),
     };
-    assert_eq!(config.tenants[0], blue);
+    assert_eq!(*config.tenants[0], blue);
     let web = Pool {
         name: "web".into(),
-        tenant: 0,
+        tenant: "blue".into(),
         protocol: Protocol::Udp,
         backends: vec![
             backend("198.18.0.11:80"),
@@ -168,8 +168,11 @@ fn every_key_reaches_the_config() {
         }),
         labels: Labels::from([("team".into(), "shop".into())]),
     };
-    assert_eq!(config.pools[0], web);
-    assert_eq!((config.pools[1].tenant, config.pools[1].check), (1, None));
+    assert_eq!(*config.pools[0], web);
+    assert_eq!(
+        (&config.pools[1].tenant, config.pools[1].check),
+        (&config.tenants[1].name, None)
+    );
 }
 
 #[test]
@@ -243,23 +246,35 @@ fn the_json_form_reads_back_as_the_same_config() {
 #[test]
 fn tenants_and_pools_stored_one_by_one_assemble_to_the_same_config() {
     let (mut draft, config) = Draft::load(&Folder::new().write("a.toml", FULL)).unwrap();
-    let document = |json: serde_json::Result<Vec<u8>>| Document::new("api", json.unwrap()).unwrap();
-    for tenant in &mut draft.tenants {
-        *tenant = TenantSpec::parse(&document(serde_json::to_vec(tenant))).unwrap();
-    }
-    for pool in &mut draft.pools {
-        *pool = PoolSpec::parse(&document(serde_json::to_vec(pool))).unwrap();
+    let origin = Document::label("api".into());
+    let stored = |spec: Spec| {
+        Spec::restore(spec.key().0, &spec.json(), &origin)
+            .unwrap()
+            .object
+    };
+    let tenants = std::mem::take(&mut draft.tenants)
+        .into_iter()
+        .map(Spec::Tenant);
+    let pools = std::mem::take(&mut draft.pools).into_iter().map(Spec::Pool);
+    for spec in tenants.chain(pools).map(stored) {
+        match spec {
+            Spec::Tenant(tenant) => draft.tenants.push(tenant),
+            Spec::Pool(pool) => draft.pools.push(pool),
+        }
     }
     assert_eq!(draft.assemble().unwrap(), config);
 }
 
 #[test]
 fn a_pool_from_elsewhere_is_checked_against_the_file() {
-    let (mut draft, _) = Draft::load(&Folder::new().write("a.toml", FULL)).unwrap();
+    let loaded = evpulse_config::load(&Folder::new().write("a.toml", FULL)).unwrap();
+    let mut catalog = Catalog::new(&loaded, Document::label("api".into()));
+    let file = catalog.propose_file(loaded, Vec::new()).unwrap();
+    catalog.commit(file);
     let body = "name = 'db'\ntenant = 'blue'\nbackends = ['198.18.0.250:5432']";
     let document = Document::new("request", body.into()).unwrap();
-    draft.pools.push(PoolSpec::parse(&document).unwrap());
-    let errors = draft.assemble().unwrap_err();
+    let pool = catalog.read(Some(Kind::Pool), &document).unwrap();
+    let errors = catalog.propose(pool).err().unwrap();
     let problem = &errors.problems[0];
     assert_eq!((problem.file.as_str(), problem.line), ("request", Some(3)));
     assert!(
@@ -277,12 +292,12 @@ fn includes_are_relative_sorted_and_read_once() {
     folder.write("odd[1]/conf.d/.#a.toml", "an editor's lock");
     let include = "include = ['conf.d/*.toml', 'conf.d/a.toml', '*.toml', 'absent/*.toml']\n";
     let main = folder.write("odd[1]/main.toml", include.to_owned() + &pool("main"));
-    let pools = config::load(&main).unwrap().pools;
-    let names: Vec<_> = pools.iter().map(|pool| pool.name.as_str()).collect();
+    let pools = evpulse_config::load(&main).unwrap().config.pools;
+    let names: Vec<_> = pools.iter().map(|pool| &*pool.name).collect();
     assert_eq!(names, ["main", "a", "b"]);
 
     folder.write("odd[1]/conf.d/c.toml", pool("a"));
-    let errors = config::load(&main).unwrap_err();
+    let errors = evpulse_config::load(&main).unwrap_err();
     let problem = &errors.problems[0];
     assert!(
         problem.file.ends_with("conf.d/c.toml") && problem.line == Some(2),

@@ -6,7 +6,7 @@ use std::os::unix::fs::symlink;
 use std::path::Path;
 use std::process::{Command, Output};
 
-use evpulse::config::limits::{MAX_CONFIG_BYTES, MAX_ITEMS, MAX_MONITORS, MAX_TENANTS};
+use evpulse_config::limits::{MAX_CONFIG_BYTES, MAX_ITEMS, MAX_MONITORS, MAX_TENANTS};
 use rustix::fs::{CWD, Mode, mkfifoat};
 
 use crate::{BLUE, Folder, assert_refused, valid};
@@ -216,7 +216,9 @@ fn no_include_is_searched_or_waited_for_without_end() {
     for link in ["here", "again"] {
         symlink(".", pool.with_file_name(link)).unwrap();
     }
-    let config = evpulse::config::load(&main("conf.d/**/*.toml")).unwrap();
+    let config = evpulse_config::load(&main("conf.d/**/*.toml"))
+        .unwrap()
+        .config;
     assert_eq!(config.tenants.len(), 1);
 
     // Many names make the search wide, which is quicker than deep.

@@ -11,7 +11,7 @@ mod problems;
 use std::fs;
 use std::path::PathBuf;
 
-use evpulse::config::{Config, ConfigErrors};
+use evpulse_config::{Config, ConfigErrors};
 use tempfile::TempDir;
 
 /// Five lines.
@@ -44,7 +44,7 @@ impl Folder {
 }
 
 fn load(content: impl AsRef<[u8]>) -> Result<Config, ConfigErrors> {
-    evpulse::config::load(&Folder::new().write("evpulse.toml", content))
+    evpulse_config::load(&Folder::new().write("evpulse.toml", content)).map(|loaded| loaded.config)
 }
 
 #[track_caller]

@@ -42,8 +42,10 @@ impl Backends {
             let (what, limit) = ("backends", MAX_BACKENDS);
             return Err(Error::TooMany { what, limit });
         }
-        // Growing by at least a half keeps many small steps from copying the table each time.
-        let capacity = total.max(self.capacity * 3 / 2).min(MAX_BACKENDS);
+        // The spare room keeps small steps from copying the table each time.
+        let capacity = (total + total / 16)
+            .max(self.capacity * 3 / 2)
+            .min(MAX_BACKENDS);
         let action = &format!("grow the filter's table to {capacity} backends");
         let larger = Macs::create(capacity as u32, 0).doing(action)?;
         Bulk(&self.table)

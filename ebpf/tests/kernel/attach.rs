@@ -44,10 +44,10 @@ fn veth_and_bpffs() -> PathBuf {
 /// Leaves a filter on both ends of the pair, as a daemon that has stopped would.
 fn retain_filter(dir: &Path) {
     let mut filter = Filter::load(Some(dir)).unwrap();
-    assert!(filter.is_pinned());
+    assert!(filter.attachments.is_pinned());
     let _socket = serve(&mut filter, Native);
-    filter.attach(FAR, true, Native).unwrap();
-    filter.retain();
+    filter.attachments.attach(FAR, true, Native).unwrap();
+    filter.attachments.retain();
 }
 
 #[test]
@@ -55,26 +55,28 @@ fn an_unpinned_filter_goes_when_detached_dropped_or_retained() {
     let mut filter = veth_and_filter("");
     let mut socket = serve(&mut filter, Native);
     assert!(program_on("near").is_some());
-    filter.detach(NEAR).unwrap();
+    filter.attachments.detach(NEAR).unwrap();
     assert_eq!(program_on("near"), None);
     assert!(matches!(
-        filter.register(NEAR, 0, &socket),
+        filter.attachments.register(NEAR, 0, &socket),
         Err(Error::NotAttached { .. })
     ));
 
     // The next NIC gets the same share of the socket map, and must not find the old socket there.
-    filter.attach(FAR, true, Native).unwrap();
+    filter.attachments.attach(FAR, true, Native).unwrap();
     send(&mut socket, &good_reply().bytes());
-    wait_until("the reply is passed", || filter.intake().unbound() == 1);
+    wait_until("the reply is passed", || {
+        filter.entries.intake().unbound() == 1
+    });
     drop(filter);
     assert_eq!(program_on("far"), None);
 
     mount_on_bpf_dir("tmpfs");
     assert_eq!(pin_dir("evpulse"), None);
     let mut filter = Filter::load(Some(Path::new("/sys/fs/bpf/evpulse"))).unwrap();
-    assert!(!filter.is_pinned());
-    filter.attach(NEAR, true, Native).unwrap();
-    filter.retain();
+    assert!(!filter.attachments.is_pinned());
+    filter.attachments.attach(NEAR, true, Native).unwrap();
+    filter.attachments.retain();
     assert_eq!(program_on("near"), None);
 }
 
@@ -82,9 +84,9 @@ fn an_unpinned_filter_goes_when_detached_dropped_or_retained() {
 fn one_filter_keeps_the_sockets_of_two_nics_apart() {
     let mut filter = veth_and_filter("");
     let mut near = serve(&mut filter, Native);
-    filter.attach(FAR, true, Native).unwrap();
+    filter.attachments.attach(FAR, true, Native).unwrap();
     let mut far = bind(FAR, 0, SMALL);
-    filter.register(FAR, 0, &far).unwrap();
+    filter.attachments.register(FAR, 0, &far).unwrap();
     send(&mut near, &good_reply().bytes());
     send(&mut far, &good_reply().bytes());
     for socket in [&mut near, &mut far] {
@@ -101,7 +103,7 @@ fn another_program_is_named_and_left_in_place() {
         other.attach(NEAR as i32, flags()).unwrap();
         let id = program_on("near").unwrap();
         for mode in [Native, Generic] {
-            let error = filter.attach(NEAR, true, mode).unwrap_err();
+            let error = filter.attachments.attach(NEAR, true, mode).unwrap_err();
             assert!(matches!(error, Error::Occupied { .. }), "{error}");
             assert!(
                 error.to_string().contains(&format!("bystander (id {id})")),
@@ -117,12 +119,19 @@ fn another_program_is_named_and_left_in_place() {
 #[test]
 fn a_nic_without_native_xdp_or_a_missing_one_is_reported() {
     let mut filter = veth_and_filter("");
-    let error = filter.attach(LOOPBACK, true, Native).unwrap_err();
+    let error = filter
+        .attachments
+        .attach(LOOPBACK, true, Native)
+        .unwrap_err();
     assert!(matches!(error, Error::Unsupported { .. }), "{error}");
     assert_eq!(program_on("lo"), None);
     // More than there is room for, so a failure must give its place back.
     for nic in 200..240 {
-        let error = filter.attach(nic, true, Native).unwrap_err().to_string();
+        let error = filter
+            .attachments
+            .attach(nic, true, Native)
+            .unwrap_err()
+            .to_string();
         assert!(error.contains("No such device"), "{error}");
     }
 }
@@ -143,11 +152,11 @@ fn a_restart_swaps_the_program_on_the_link_that_is_there() {
     assert_eq!(link_id(), link);
 
     assert_eq!(program_on("far"), Some(old));
-    filter.release_unused().unwrap();
+    filter.attachments.release_unused().unwrap();
     assert_eq!(program_on("far"), None);
     assert_delivers(&mut socket);
 
-    filter.remove().unwrap();
+    filter.attachments.remove().unwrap();
     assert_eq!(program_on("near"), None);
     assert!(!dir.exists());
 }
@@ -159,7 +168,7 @@ fn a_pin_in_another_mode_or_for_a_nic_that_has_gone_is_replaced() {
     let mut filter = Filter::load(Some(&dir)).unwrap();
     assert_delivers(&mut serve(&mut filter, Generic));
     assert!(run("ip link show near").contains("xdpgeneric"));
-    filter.retain();
+    filter.attachments.retain();
 
     run("ip link del near");
     add_veth("");
@@ -174,13 +183,16 @@ fn cleanup_removes_what_was_retained_but_not_what_is_running() {
     let dir = veth_and_bpffs();
     retain_filter(&dir);
     let running = Filter::load(Some(&dir)).unwrap();
-    assert!(matches!(Filter::cleanup(&dir), Err(Error::PinsInUse(_))));
+    assert!(matches!(
+        evpulse_ebpf::Attachments::cleanup(&dir),
+        Err(Error::PinsInUse(_))
+    ));
     assert!(matches!(Filter::load(Some(&dir)), Err(Error::PinsInUse(_))));
-    running.retain();
+    running.attachments.retain();
     assert!(program_on("near").is_some());
 
     for _ in 0..2 {
-        Filter::cleanup(&dir).unwrap();
+        evpulse_ebpf::Attachments::cleanup(&dir).unwrap();
         assert_eq!((program_on("near"), program_on("far")), (None, None));
         assert!(!dir.exists());
     }
@@ -204,9 +216,9 @@ fn the_named_capabilities_are_enough_and_a_missing_one_is_named() {
         let network = CapabilitySet::NET_ADMIN | CapabilitySet::NET_RAW;
         hold(network | CapabilitySet::BPF | CapabilitySet::PERFMON);
         let mut filter = Filter::load(Some(&dir)).unwrap();
-        filter.reserve(1000).unwrap();
+        filter.entries.reserve(1000).unwrap();
         assert_delivers(&mut serve(&mut filter, Native));
-        filter.remove().unwrap();
+        filter.attachments.remove().unwrap();
 
         hold(network | CapabilitySet::PERFMON);
         let error = Filter::load(None).err().unwrap();

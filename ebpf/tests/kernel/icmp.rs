@@ -175,12 +175,12 @@ fn arp_and_nd_are_taken_only_on_request_and_only_for_the_source() {
         });
     };
     expect(&rig, Pass);
-    rig.filter.set_discovery(VNI, true).unwrap();
+    rig.filter.entries.set_discovery(VNI, true).unwrap();
     expect(&rig, Redirect);
-    rig.filter.set_discovery(VNI, false).unwrap();
+    rig.filter.entries.set_discovery(VNI, false).unwrap();
     expect(&rig, Pass);
 
-    rig.filter.set_discovery(VNI, true).unwrap();
+    rig.filter.entries.set_discovery(VNI, true).unwrap();
     let questions_pass = |rig: &Rig| {
         in_every_pairing(rig, |ends, judge| {
             let mac = BACKEND_MAC;
@@ -193,22 +193,27 @@ fn arp_and_nd_are_taken_only_on_request_and_only_for_the_source() {
         ..SOURCE
     };
     rig.filter
+        .entries
         .set_source(VNI, UDP_PORT, &moved, u32::MAX)
         .unwrap();
     questions_pass(&rig);
     rig.filter
+        .entries
         .set_source(VNI, UDP_PORT, &SOURCE, u32::MAX)
         .unwrap();
     expect(&rig, Redirect);
-    rig.filter.remove_source(VNI).unwrap();
+    rig.filter.entries.remove_source(VNI).unwrap();
     questions_pass(&rig);
 }
 
 #[test]
 fn many_questions_leave_the_allowance_for_replies_alone() {
     let mut rig = Rig::new();
-    rig.filter.set_source(VNI, UDP_PORT, &SOURCE, 1).unwrap();
-    rig.filter.set_discovery(VNI, true).unwrap();
+    rig.filter
+        .entries
+        .set_source(VNI, UDP_PORT, &SOURCE, 1)
+        .unwrap();
+    rig.filter.entries.set_discovery(VNI, true).unwrap();
     let reply = Reply::new(Family::V4, Family::V4);
     let ends = Ends::new(reply.inner.from, reply.inner.to).unwrap();
     let question = reply.around(
@@ -222,10 +227,10 @@ fn many_questions_leave_the_allowance_for_replies_alone() {
         let redirected = (0..count).filter(|_| rig.judge_bytes(frame) == Redirect);
         redirected.count()
     };
-    rig.filter.intake().begin_reading(20);
+    rig.filter.entries.intake().begin_reading(20);
     assert_eq!((taken(&question, 30), taken(&reply.bytes(), 30)), (10, 20));
 
-    rig.filter.intake().begin_reading(10_000);
+    rig.filter.entries.intake().begin_reading(10_000);
     let taken = 30 + taken(&question, 2000);
     assert!((1024..1200).contains(&taken), "{taken}");
     rig.expect(&reply, Redirect);

@@ -18,9 +18,11 @@ use crate::support::{good_reply, wait_until};
 fn add_twin(rig: &mut Rig, vni: u32, rate: u32) -> (Vni, Reply) {
     let twin = Vni::new(vni).unwrap();
     rig.filter
+        .entries
         .set_source(twin, UDP_PORT, &SOURCE, rate)
         .unwrap();
     rig.filter
+        .entries
         .set_backend(twin, backend(Family::V4), BACKEND_MAC)
         .unwrap();
     (twin, good_reply().with(|reply| reply.vni = vni))
@@ -59,11 +61,15 @@ fn a_flood_uses_up_only_its_own_sources_rate() {
     );
     assert_eq!(flood(&rig, &reply, 1024), 1024);
 
-    let intake = rig.filter.intake();
+    let intake = rig.filter.entries.intake();
     assert_eq!(intake.rate_limited(noisy), 2000 - redirected);
     assert_eq!(intake.rate_limited(quiet), 0);
     assert_eq!(
-        rig.filter.source_counters(noisy).unwrap().redirected,
+        rig.filter
+            .entries
+            .source_counters(noisy)
+            .unwrap()
+            .redirected,
         redirected
     );
     wait_until("a token has been earned", || flood(&rig, &noise, 1) == 1);
@@ -74,7 +80,7 @@ fn a_source_fills_only_its_share_of_a_ring_between_two_readings() {
     let mut rig = Rig::new();
     let (noisy, noise) = add_twin(&mut rig, 1, 1_000_000);
     let (_, reply) = add_twin(&mut rig, 2, 1_000_000);
-    let intake = rig.filter.intake();
+    let intake = rig.filter.entries.intake();
     // The filter keeps 16 bits of the count of readings.
     (0..u16::MAX - 2).for_each(|_| intake.begin_reading(100));
     for reading in 1..=5 {
@@ -105,9 +111,15 @@ fn only_a_new_rate_refills_the_bucket_and_it_holds_a_seconds_worth() {
     let mut rig = Rig::new();
     let (vni, reply) = add_twin(&mut rig, 1, 1);
     flood(&rig, &reply, 1024);
-    rig.filter.set_source(vni, UDP_PORT, &SOURCE, 1).unwrap();
+    rig.filter
+        .entries
+        .set_source(vni, UDP_PORT, &SOURCE, 1)
+        .unwrap();
     assert!(flood(&rig, &reply, 500) < 500);
-    rig.filter.set_source(vni, UDP_PORT, &SOURCE, 3000).unwrap();
+    rig.filter
+        .entries
+        .set_source(vni, UDP_PORT, &SOURCE, 3000)
+        .unwrap();
     assert_eq!(flood(&rig, &reply, 3000), 3000);
 }
 
@@ -116,6 +128,7 @@ fn a_changed_source_keeps_its_backends_and_lets_go_of_its_old_identity() {
     let mut rig = Rig::new();
     let mac = Mac([2, 0, 0, 0, 9, 9]);
     rig.filter
+        .entries
         .set_source(VNI, 8472, &Source { mac, ..SOURCE }, 1)
         .unwrap();
     rig.expect(&good_reply(), Pass);
@@ -130,11 +143,11 @@ fn a_backend_can_move_and_leave() {
     let mut rig = Rig::new();
     let (address, mac) = (backend(Family::V4), Mac([2; 6]));
     let moved = good_reply().with(|reply| reply.from_mac = mac);
-    rig.filter.set_backend(VNI, address, mac).unwrap();
+    rig.filter.entries.set_backend(VNI, address, mac).unwrap();
     rig.expect(&good_reply(), Drop(DropReason::BackendMac));
     rig.expect(&moved, Redirect);
     for _ in 0..2 {
-        rig.filter.remove_backend(VNI, address).unwrap();
+        rig.filter.entries.remove_backend(VNI, address).unwrap();
         rig.expect(&moved, Drop(DropReason::UnknownBackend));
     }
 }
@@ -145,20 +158,27 @@ fn a_removed_source_takes_its_backends_and_no_one_elses() {
     let (_, twin_reply) = add_twin(&mut rig, 1, 1);
     rig.expect(&good_reply(), Redirect);
     rig.expect(&reply_from(0), Drop(DropReason::UnknownBackend));
-    let totals = rig.filter.counters();
+    let totals = rig.filter.entries.counters();
 
-    rig.filter.remove_source(VNI).unwrap();
-    assert_eq!(rig.filter.counters(), totals);
+    rig.filter.entries.remove_source(VNI).unwrap();
+    assert_eq!(rig.filter.entries.counters(), totals);
     rig.expect(&good_reply(), Pass);
     rig.expect(&twin_reply, Redirect);
     let orphan = rig
         .filter
+        .entries
         .set_backend(VNI, numbered_backend(0), BACKEND_MAC);
     assert!(matches!(orphan, Err(Error::NoSource(VNI))));
 
-    rig.filter.set_source(VNI, UDP_PORT, &SOURCE, 1).unwrap();
-    assert_eq!(rig.filter.source_counters(VNI), Some(Counters::default()));
-    assert_eq!(rig.filter.last_rejected(VNI), None);
+    rig.filter
+        .entries
+        .set_source(VNI, UDP_PORT, &SOURCE, 1)
+        .unwrap();
+    assert_eq!(
+        rig.filter.entries.source_counters(VNI),
+        Some(Counters::default())
+    );
+    assert_eq!(rig.filter.entries.last_rejected(VNI), None);
     rig.expect(&good_reply(), Drop(DropReason::UnknownBackend));
 }
 
@@ -171,10 +191,11 @@ fn the_backend_table_grows_without_losing_a_reply_or_an_entry() {
         let growing = scope.spawn(|| {
             for number in 0..COUNT {
                 rig.filter
+                    .entries
                     .set_backend(VNI, numbered_backend(number), BACKEND_MAC)
                     .unwrap();
             }
-            rig.filter.reserve(50_000).unwrap();
+            rig.filter.entries.reserve(50_000).unwrap();
         });
         while !growing.is_finished() {
             assert_eq!(test_run(&rig.object, &frame).0, XDP_REDIRECT);
@@ -187,7 +208,7 @@ fn the_backend_table_grows_without_losing_a_reply_or_an_entry() {
     };
     assert_eq!(known(&rig), COUNT.into());
 
-    rig.filter.remove_source(VNI).unwrap();
+    rig.filter.entries.remove_source(VNI).unwrap();
     add_tenant(&mut rig.filter);
     assert_eq!(known(&rig), 0);
 }
@@ -200,12 +221,13 @@ fn the_limits_can_be_reached_and_are_named_when_passed() {
         .collect();
     let one_more = rig
         .filter
+        .entries
         .set_source(Vni::new(1).unwrap(), UDP_PORT, &SOURCE, 1);
     assert_eq!(
         one_more.unwrap_err().to_string(),
         "at most 4096 sources are supported"
     );
-    let too_many = rig.filter.reserve(MAX_BACKENDS + 1);
+    let too_many = rig.filter.entries.reserve(MAX_BACKENDS + 1);
     assert_eq!(
         too_many.unwrap_err().to_string(),
         "at most 1048576 backends are supported"
@@ -213,12 +235,15 @@ fn the_limits_can_be_reached_and_are_named_when_passed() {
 
     for (vni, reply) in &twins {
         assert_eq!(flood(&rig, reply, 1), 1);
-        assert_eq!(rig.filter.source_counters(*vni).unwrap().redirected, 1);
+        assert_eq!(
+            rig.filter.entries.source_counters(*vni).unwrap().redirected,
+            1
+        );
     }
     // The last to come has the least choice of index.
     let (last, reply) = twins.last().unwrap();
     let dropped = 2000 - flood(&rig, reply, 2000);
-    assert_eq!(rig.filter.intake().rate_limited(*last), dropped);
+    assert_eq!(rig.filter.entries.intake().rate_limited(*last), dropped);
 }
 
 #[test]
@@ -236,9 +261,9 @@ fn counters_carry_beyond_32_bits() {
     }
 
     let redirected = flood(&rig, &reply, 5000);
-    let counters = rig.filter.source_counters(vni).unwrap();
+    let counters = rig.filter.entries.source_counters(vni).unwrap();
     assert_eq!(counters.redirected, u64::from(u32::MAX) + redirected);
-    let limited = rig.filter.intake().rate_limited(vni);
+    let limited = rig.filter.entries.intake().rate_limited(vni);
     assert_eq!(limited, u64::from(u32::MAX) + 5000 - redirected);
     assert!(counters.redirected > 1 << 32 && limited > 1 << 32);
 }

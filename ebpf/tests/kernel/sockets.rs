@@ -77,7 +77,9 @@ fn replies_on_a_queue_are_counted_until_it_has_a_socket() {
     let mut first = serve(&mut filter, AttachMode::Native);
     let mut far = bind(FAR, 2, SMALL);
     send(&mut far, &good_reply().bytes());
-    wait_until("the reply is counted", || filter.intake().unbound() == 1);
+    wait_until("the reply is counted", || {
+        filter.entries.intake().unbound() == 1
+    });
     let mut third = bind(
         NEAR,
         2,
@@ -86,7 +88,7 @@ fn replies_on_a_queue_are_counted_until_it_has_a_socket() {
             ..SMALL
         },
     );
-    filter.register(NEAR, 2, &third).unwrap();
+    filter.attachments.register(NEAR, 2, &third).unwrap();
     send(&mut far, &good_reply().bytes());
     receive(&mut third, 1);
     assert_eq!(first.receive(1, |_, _| ()), 0);
@@ -174,7 +176,10 @@ fn one_flush_sends_more_than_the_kernel_takes_in_one_call() {
     let mut filter = veth_and_filter("");
     add_tenant(&mut filter);
     // In native mode a veth could not queue this many.
-    filter.attach(NEAR, true, AttachMode::Generic).unwrap();
+    filter
+        .attachments
+        .attach(NEAR, true, AttachMode::Generic)
+        .unwrap();
     let mut far = bind(
         FAR,
         0,
@@ -186,5 +191,7 @@ fn one_flush_sends_more_than_the_kernel_takes_in_one_call() {
     let frame = good_reply().bytes();
     assert!((0..512).all(|_| push(&mut far, &frame)));
     far.flush().unwrap();
-    wait_until("all have arrived", || filter.intake().unbound() == 512);
+    wait_until("all have arrived", || {
+        filter.entries.intake().unbound() == 512
+    });
 }

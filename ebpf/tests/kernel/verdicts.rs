@@ -125,7 +125,10 @@ fn a_source_has_no_address_in_the_family_it_lacks() {
                 IpAddr::from([0_u8; 16]),
             ),
         };
-        rig.filter.set_source(VNI, UDP_PORT, &source, 1).unwrap();
+        rig.filter
+            .entries
+            .set_source(VNI, UDP_PORT, &source, 1)
+            .unwrap();
         for to in [good.inner.to, unspecified] {
             rig.expect(
                 &good.with(|reply| reply.inner.to = to),
@@ -188,6 +191,7 @@ fn an_unfinished_checksum_is_accepted_on_software_links_only() {
         let with_checksum = |sum| good.with(|reply| reply.tcp_checksum = Some(sum));
         for (software, verdict) in [(false, Drop(DropReason::TcpChecksum)), (true, Redirect)] {
             rig.filter
+                .attachments
                 .attach(LOOPBACK, software, AttachMode::Generic)
                 .unwrap();
             rig.expect(&with_checksum(sum), verdict);
@@ -361,16 +365,16 @@ fn without_a_socket_everything_passes_and_good_replies_are_counted() {
         wait_until("the socket is closed", || {
             rig.judge_bytes(&good.bytes()) == Pass
         });
-        let before = rig.filter.intake().unbound();
+        let before = rig.filter.entries.intake().unbound();
         rig.expect(&good, Pass);
         rig.expect(&good.with(|reply| reply.flags = 0), Pass);
-        assert_eq!(rig.filter.intake().unbound(), before + 1);
+        assert_eq!(rig.filter.entries.intake().unbound(), before + 1);
     });
 }
 
 #[test]
 fn the_last_rejected_frame_is_remembered() {
-    assert_eq!(Rig::new().filter.last_rejected(VNI), None);
+    assert_eq!(Rig::new().filter.entries.last_rejected(VNI), None);
     in_every_pairing(|rig, good| {
         let before = now();
         rig.expect(
@@ -378,7 +382,7 @@ fn the_last_rejected_frame_is_remembered() {
             Drop(DropReason::BackendMac),
         );
         rig.expect(&good, Redirect);
-        let rejected = rig.filter.last_rejected(VNI).unwrap();
+        let rejected = rig.filter.entries.last_rejected(VNI).unwrap();
         assert_eq!(rejected.backend, backend(Family::of(good.inner.from)));
         assert_eq!(rejected.reason, DropReason::BackendMac);
         assert!((before..=now()).contains(&rejected.time));

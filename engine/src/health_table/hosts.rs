@@ -5,23 +5,30 @@ use std::time::Duration;
 
 use smallvec::SmallVec;
 
-use super::{Fabric, HealthTable, HostId, MonitorId, Order};
+use super::{HealthTable, HostId, MonitorId};
 use crate::message::{NeighbourAdvert, ProberCommand};
-use crate::{Location, Mac, Path, Time, Vni};
+use crate::{Fabric, Location, Mac, Path, Pool, Time, Vni};
 
-/// The wait after the first question. It doubles with each one, `MAX_DOUBLINGS` times. It is below
+/// The wait after the first solicitation. It doubles with each one, `MAX_DOUBLINGS` times. It is below
 /// the second of RFC 4861 7.2.2 on purpose, so that one lost frame does not delay a first verdict.
 const FIRST_WAIT: Duration = Duration::from_millis(200);
 const MAX_DOUBLINGS: u8 = 5;
-/// Resolution has failed when this many questions have had their wait: 3 s.
-const PATIENCE: u8 = 4;
-/// A new MAC replans every monitor of the address, so hearsay changes it no more often than this.
-const MAC_REST: Duration = Duration::from_secs(1);
+/// Resolution has failed when this many solicitations have gone unanswered: 3 s.
+const MAX_SOLICITATIONS: u8 = 4;
+/// A new MAC restarts every monitor of the address, so adverts change it no more often than this.
+const MAC_HOLD_DOWN: Duration = Duration::from_secs(1);
 
-pub struct Host {
+/// The MAC that the config gives an address.
+pub(super) struct ConfiguredMac {
+    mac: Mac,
+    /// How many backends of all pools say so.
+    uses: u32,
+}
+
+pub(super) struct Host {
     pub vni: Vni,
     pub ip: IpAddr,
-    pub configured: Option<Mac>,
+    configured: Option<Mac>,
     /// The last MAC that a route or an answer gave.
     learnt: Option<Mac>,
     keeps_mac_until: Time,
@@ -32,8 +39,8 @@ pub struct Host {
     /// It has no path, and that is a verdict: its route was withdrawn, or resolution failed.
     pub lost: bool,
     /// It has a path, but the MAC may be out of date.
-    doubted: bool,
-    asked: u8,
+    mac_is_stale: bool,
+    solicited: u8,
     awaits_answer: bool,
     /// Sorted by the port that they probe.
     pub monitors: SmallVec<[(u16, MonitorId); 2]>,
@@ -41,10 +48,12 @@ pub struct Host {
 
 impl Host {
     pub fn path(&self) -> Option<Path> {
-        Some(Path {
-            mac: self.mac?,
-            location: self.location.clone()?,
-        })
+        Some(Path::new(self.mac?, self.location.clone()?))
+    }
+
+    /// Its MAC, if neither a route nor the config would give that again after a restart.
+    pub fn discovered_mac(&self) -> Option<Mac> {
+        (self.learnt).filter(|_| !self.routed && self.configured.is_none())
     }
 
     pub fn monitors_of(&self, port: u16) -> impl Iterator<Item = MonitorId> {
@@ -52,6 +61,11 @@ impl Host {
         let rest = self.monitors[first..].iter();
         rest.map_while(move |entry| (entry.0 == port).then_some(entry.1))
     }
+}
+
+fn macs_of(pool: &Pool) -> impl Iterator<Item = (IpAddr, Mac)> {
+    let backends = pool.backends.iter();
+    backends.filter_map(|backend| Some((backend.address.ip(), backend.mac?)))
 }
 
 impl HealthTable {
@@ -62,9 +76,8 @@ impl HealthTable {
     }
 
     pub fn mac_changed(&mut self, vni: Vni, mac: Mac, fabric: &impl Fabric, now: Time) {
-        let with_mac = self
-            .hosts_by_mac
-            .range((vni, mac, 0)..=(vni, mac, HostId::MAX));
+        let [first, last] = [0, u32::MAX].map(|id| (vni, mac, HostId::from(id)));
+        let with_mac = self.hosts_by_mac.range(first..=last);
         for id in with_mac.map(|entry| entry.2).collect::<SmallVec<[_; 4]>>() {
             self.resolve(id, fabric, now);
         }
@@ -90,21 +103,21 @@ impl HealthTable {
     }
 
     /// Takes an answer of ARP or neighbour discovery. A route overrules it.
-    pub fn heard(&mut self, news: NeighbourAdvert, fabric: &impl Fabric, now: Time) {
-        let Some(id) = self.find_host(news.vni, news.ip) else {
+    pub fn take_advert(&mut self, advert: NeighbourAdvert, fabric: &impl Fabric, now: Time) {
+        let Some(id) = self.find_host(advert.vni, advert.ip) else {
             return;
         };
-        let host = &mut self.hosts[id as usize];
-        if host.learnt.is_some_and(|known| known != news.mac) {
-            if !(news.overrides || host.awaits_answer) {
+        let host = &mut self.hosts[id];
+        if host.learnt.is_some_and(|known| known != advert.mac) {
+            if !(advert.overrides || host.awaits_answer) {
                 return;
             }
             if now < host.keeps_mac_until {
-                return self.doubt(id, now);
+                return self.mark_mac_stale(id, now);
             }
-            host.keeps_mac_until = now + MAC_REST;
+            host.keeps_mac_until = now + MAC_HOLD_DOWN;
         }
-        (host.learnt, host.doubted, host.awaits_answer) = (Some(news.mac), false, false);
+        (host.learnt, host.mac_is_stale, host.awaits_answer) = (Some(advert.mac), false, false);
         self.resolve(id, fabric, now);
     }
 
@@ -118,11 +131,11 @@ impl HealthTable {
             return;
         }
         for id in self.hosts_of(vni) {
-            let host = &mut self.hosts[id as usize];
-            (host.lost, host.asked) = (false, 0);
-            self.questions.cancel(id);
-            self.ask_soon(id, now);
-            self.judge_host(id, now);
+            let host = &mut self.hosts[id];
+            (host.lost, host.solicited) = (false, 0);
+            self.solicitations.cancel(id);
+            self.solicit_soon(id, now);
+            self.update_verdicts(id, now);
         }
     }
 
@@ -137,11 +150,47 @@ impl HealthTable {
         hosts
     }
 
-    /// The host with this address, made if need be, with the MAC that the config now gives it.
+    /// Counts the MACs that `pool` gives. The config allows an address only one, so the newest holds.
+    pub(super) fn add_macs(&mut self, vni: Vni, pool: &Pool, fabric: &impl Fabric, now: Time) {
+        for (ip, mac) in macs_of(pool) {
+            let known = self.configured_macs.get(&(vni, ip));
+            let uses = known.map_or(1, |known| known.uses + 1);
+            (self.configured_macs).insert((vni, ip), ConfiguredMac { mac, uses });
+            self.configure_mac((vni, ip), Some(mac), fabric, now);
+        }
+    }
+
+    pub(super) fn remove_macs(&mut self, vni: Vni, pool: &Pool, fabric: &impl Fabric, now: Time) {
+        for (ip, _) in macs_of(pool) {
+            match self.configured_macs.get_mut(&(vni, ip)) {
+                Some(known) if known.uses > 1 => known.uses -= 1,
+                _ => {
+                    self.configured_macs.remove(&(vni, ip));
+                    self.configure_mac((vni, ip), None, fabric, now);
+                }
+            }
+        }
+    }
+
+    fn configure_mac(
+        &mut self,
+        (vni, ip): (Vni, IpAddr),
+        mac: Option<Mac>,
+        fabric: &impl Fabric,
+        now: Time,
+    ) {
+        if let Some(id) = self.find_host(vni, ip)
+            && std::mem::replace(&mut self.hosts[id].configured, mac) != mac
+        {
+            self.resolve(id, fabric, now);
+        }
+    }
+
+    /// The host with this address. A new one starts with `learnt`, the MAC that an earlier run found.
     pub(super) fn host(
         &mut self,
         (vni, ip): (Vni, IpAddr),
-        configured: Option<Mac>,
+        learnt: Option<Mac>,
         fabric: &impl Fabric,
         now: Time,
     ) -> HostId {
@@ -151,26 +200,26 @@ impl HealthTable {
         let id = self.hosts.insert(Host {
             vni,
             ip,
-            configured,
-            learnt: None,
+            configured: self.configured_macs.get(&(vni, ip)).map(|it| it.mac),
+            learnt,
             keeps_mac_until: Time::ZERO,
             routed: false,
             mac: None,
             location: None,
             lost: false,
-            doubted: false,
-            asked: 0,
+            mac_is_stale: false,
+            solicited: 0,
             awaits_answer: false,
             monitors: SmallVec::new(),
-        }) as HostId;
+        });
         self.hosts_by_ip.entry(vni).or_default().insert(ip, id);
         self.resolve(id, fabric, now);
         id
     }
 
     pub(super) fn remove_host(&mut self, id: HostId) {
-        let host = self.hosts.remove(id as usize);
-        self.questions.cancel(id);
+        let host = self.hosts.remove(id);
+        self.solicitations.cancel(id);
         if let Some(mac) = host.mac {
             self.hosts_by_mac.remove(&(host.vni, mac, id));
         }
@@ -184,14 +233,14 @@ impl HealthTable {
 
     /// Finds the host's path afresh, and moves its monitors to it.
     pub(super) fn resolve(&mut self, id: HostId, fabric: &impl Fabric, now: Time) {
-        let host = &mut self.hosts[id as usize];
+        let host = &mut self.hosts[id];
         let routed = fabric.neighbour(host.vni, host.ip);
         let mac = routed.or(host.configured).or(host.learnt);
         let location = mac.and_then(|mac| fabric.locate(host.vni, mac));
         if self.suspect && location.is_none() && host.location.is_some() {
             return;
         }
-        host.doubted |= host.routed && routed.is_none();
+        host.mac_is_stale |= host.routed && routed.is_none();
         host.routed = routed.is_some();
         host.learnt = routed.or(host.learnt);
 
@@ -206,62 +255,60 @@ impl HealthTable {
         if host.path() != old_path {
             // A new MAC whose own route has yet to come is no withdrawal.
             host.lost = host.location.is_none() && old_mac == mac;
-            host.asked = 0;
-            self.questions.cancel(id);
+            host.solicited = 0;
+            self.solicitations.cancel(id);
             for (_, monitor) in host.monitors.clone() {
                 self.follow(monitor, old_path.as_ref(), now);
             }
         }
-        self.ask_soon(id, now);
+        self.solicit_soon(id, now);
     }
 
-    /// A probe timed out, or another MAC spoke up. If only ARP vouches for the MAC, the address may
+    /// A probe timed out, or another MAC was advertised. If only ARP gave the MAC, the address may
     /// have a new owner.
-    pub(super) fn doubt(&mut self, id: HostId, now: Time) {
-        let host = &mut self.hosts[id as usize];
+    pub(super) fn mark_mac_stale(&mut self, id: HostId, now: Time) {
+        let host = &mut self.hosts[id];
         if !host.routed && host.configured.is_none() {
-            host.doubted = true;
-            self.ask_soon(id, now);
+            host.mac_is_stale = true;
+            self.solicit_soon(id, now);
         }
     }
 
-    fn needs_asking(&self, host: &Host) -> bool {
-        (host.location.is_none() || host.doubted) && self.ready.contains(&host.vni)
+    fn needs_soliciting(&self, host: &Host) -> bool {
+        (host.location.is_none() || host.mac_is_stale) && self.ready.contains(&host.vni)
     }
 
-    fn ask_soon(&mut self, id: HostId, now: Time) {
-        if self.questions.get(id).is_none() && self.needs_asking(&self.hosts[id as usize]) {
-            self.questions.set(id, now);
+    fn solicit_soon(&mut self, id: HostId, now: Time) {
+        if self.solicitations.get(id).is_none() && self.needs_soliciting(&self.hosts[id]) {
+            self.solicitations.set(id, now);
         }
     }
 
     /// The host's timer has run out: ask again if there is still cause, and wait longer.
-    pub(super) fn question(&mut self, id: HostId, now: Time) {
-        let needed = self.needs_asking(&self.hosts[id as usize]);
-        let host = &mut self.hosts[id as usize];
-        if !needed {
+    pub(super) fn solicit(&mut self, id: HostId, now: Time) {
+        if !self.needs_soliciting(&self.hosts[id]) {
             return;
         }
-        self.question_limit.take(now);
-        self.orders
-            .push(Order::ProberCommand(ProberCommand::Resolve(
-                host.vni, host.ip,
-            )));
-        let wait = FIRST_WAIT * (1 << host.asked.min(MAX_DOUBLINGS));
-        self.questions
+        let Host { vni, ip, .. } = self.hosts[id];
+        self.command(ProberCommand::Resolve(vni, ip));
+        let host = &mut self.hosts[id];
+        self.solicitation_limit.take(now);
+        let wait = FIRST_WAIT * (1 << host.solicited.min(MAX_DOUBLINGS));
+        self.solicitations
             .set(id, (now + wait).rounded_up(Duration::from_millis(10)));
-        let failed = host.location.is_none() && host.asked >= PATIENCE && !self.suspect;
-        host.asked = host.asked.saturating_add(1);
-        (host.doubted, host.awaits_answer) = (false, true);
+        let failed =
+            host.location.is_none() && host.solicited >= MAX_SOLICITATIONS && !self.suspect;
+        host.solicited = host.solicited.saturating_add(1);
+        (host.mac_is_stale, host.awaits_answer) = (false, true);
         if failed && !host.lost {
             host.lost = true;
-            self.judge_host(id, now);
+            self.update_verdicts(id, now);
         }
     }
 
-    fn judge_host(&mut self, id: HostId, now: Time) {
-        for (_, monitor) in self.hosts[id as usize].monitors.clone() {
-            self.judge(monitor, now);
+    fn update_verdicts(&mut self, id: HostId, now: Time) {
+        for (_, monitor) in self.hosts[id].monitors.clone() {
+            self.update_verdict(monitor, now);
         }
     }
 }

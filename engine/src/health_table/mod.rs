@@ -1,63 +1,55 @@
-//! The reading half of the engine: the config, the fabric and the prober's reports go in; orders
-//! and selections come out.
+//! The health table: pools, the fabric and the prober's reports go in, and commands and selections
+//! come out.
 //!
 //! Pools list monitors, and monitors belong to hosts. A host is one address in one tenant, and is
 //! what gets resolved to a path. After any input, call [`HealthTable::settle`] and carry out
-//! [`HealthTable::orders`].
+//! [`HealthTable::take_commands`].
 
 mod hosts;
 mod monitors;
 mod pools;
+mod review;
 mod view;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
-use slab::Slab;
-
-use self::hosts::Host;
+use self::hosts::{ConfiguredMac, Host};
 use self::monitors::Monitor;
-use self::pools::Pool;
-pub use self::pools::{PoolSpec, SavedSelection};
+use self::pools::CheckedPool;
+pub use self::pools::PoolSpec;
 pub use self::view::{BackendView, PoolView};
 use crate::message::{Instance, ProberCommand};
 use crate::rate::Rate;
-use crate::tables::Owners;
+use crate::selection::SelectionChange;
+use crate::tables::{Arena, Owners, id};
 use crate::timetable::Timetable;
-use crate::{Check, Generation, Location, Mac, Map, Reason, Time, Vni, first_round};
+use crate::{Fabric, Generation, Mac, Map, PoolName, Reason, Time, Vni, first_round};
 
-type HostId = u32;
-type MonitorId = u32;
-type PoolId = u32;
+id!(HostId);
+id!(PoolId);
+id!(pub MonitorId);
 
 /// Results are treated as expired this much early, so that outputs have let go of them in time.
 const EXPIRY_MARGIN: Duration = Duration::from_millis(200);
 
-const CROWD: usize = 64;
-
-/// The kernel's tables, as far as the health table needs them.
-pub trait Fabric {
-    /// The MAC that a Type-2 route gives this address.
-    fn neighbour(&self, vni: Vni, ip: IpAddr) -> Option<Mac>;
-    fn locate(&self, vni: Vni, mac: Mac) -> Option<Location>;
-}
+/// Batches of more new sessions than this share one start-up window.
+const LARGE_BATCH: usize = 64;
 
 #[derive(Clone, Debug)]
-pub enum Order {
-    /// For the prober. The filter must admit a [`ProberCommand::Session`]'s backend first.
-    ProberCommand(ProberCommand),
+pub enum TableCommand {
+    /// The filter must admit a [`ProberCommand::Session`]'s backend first.
+    Prober(ProberCommand),
     /// The filter should no longer admit this backend.
     Forget(Vni, SocketAddr),
 }
 
-/// A monitor has a new reason.
+/// A monitor of some pool has a new reason.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Transition {
     pub vni: Vni,
     pub address: SocketAddr,
-    /// What tells the monitor from others of that address.
-    pub check: Check,
     pub from: Reason,
     pub to: Reason,
 }
@@ -71,27 +63,33 @@ pub struct HealthTable {
     /// Netlink events were lost, so a missing path may not be missing.
     suspect: bool,
 
-    hosts: Slab<Host>,
+    hosts: Arena<HostId, Host>,
     hosts_by_ip: BTreeMap<Vni, Map<IpAddr, HostId>>,
     hosts_by_mac: BTreeSet<(Vni, Mac, HostId)>,
-    questions: Timetable,
-    question_limit: Rate,
+    configured_macs: Map<(Vni, IpAddr), ConfiguredMac>,
+    solicitations: Timetable<HostId>,
+    solicitation_limit: Rate,
 
-    monitors: Slab<Monitor>,
+    monitors: Arena<MonitorId, Monitor>,
     /// The monitor of each session.
     sessions: Owners,
 
-    pools: Slab<Pool>,
-    /// The pools in the order of the config.
-    listed: Vec<PoolId>,
-    reviews: Timetable,
-    /// The pools have been configured anew since the last [`HealthTable::settle`].
-    relisted: bool,
+    pools: Arena<PoolId, CheckedPool>,
+    pools_by_name: Map<PoolName, PoolId>,
+    /// Pools that were removed or replaced. They keep their monitors until the next settling, so
+    /// that a monitor which moves to another pool never stops.
+    retired: Vec<PoolId>,
+    /// When each pool is next reviewed because a verdict has changed, or else to renew its lease.
+    changes_due: Timetable<PoolId>,
+    renewals_due: Timetable<PoolId>,
+    /// How much longer than their results the selections stand, once the daemon is stopping.
+    grace: Duration,
 
-    /// When the first probes of the last crowd of new sessions will have gone.
-    round_ends: Time,
-    orders: Vec<Order>,
+    /// When the first probes of the last large batch of sessions will have gone.
+    start_window_ends: Time,
+    commands: Vec<TableCommand>,
     transitions: Vec<Transition>,
+    reviews: Vec<(PoolName, SelectionChange)>,
 }
 
 impl HealthTable {
@@ -101,68 +99,82 @@ impl HealthTable {
             generation: Generation::default(),
             ready: BTreeSet::new(),
             suspect: false,
-            hosts: Slab::new(),
+            hosts: Arena::default(),
             hosts_by_ip: BTreeMap::new(),
             hosts_by_mac: BTreeSet::new(),
-            questions: Timetable::default(),
+            configured_macs: Map::default(),
+            solicitations: Timetable::default(),
             // Each one is a broadcast to the whole tenant.
-            question_limit: Rate::new(1000, 256),
-            monitors: Slab::new(),
+            solicitation_limit: Rate::new(1000, 256),
+            monitors: Arena::default(),
             sessions: Owners::default(),
-            pools: Slab::new(),
-            listed: Vec::new(),
-            reviews: Timetable::default(),
-            relisted: false,
-            round_ends: Time::ZERO,
-            orders: Vec::new(),
+            pools: Arena::default(),
+            pools_by_name: Map::default(),
+            retired: Vec::new(),
+            changes_due: Timetable::default(),
+            renewals_due: Timetable::default(),
+            grace: Duration::ZERO,
+            start_window_ends: Time::ZERO,
+            commands: Vec::new(),
             transitions: Vec::new(),
+            reviews: Vec::new(),
         }
     }
 
-    /// Does what is due: questions, expiry and selection. True if any pool's selection changed, be
-    /// it only its lease.
-    pub fn settle(&mut self, now: Time) -> bool {
-        while self.question_limit.ready_at() <= now
-            && let Some((host, _)) = self.questions.pop(now)
+    /// Does what is due: solicitations, expiry and selection.
+    pub fn settle(&mut self, fabric: &impl Fabric, now: Time) {
+        self.release_retired(fabric, now);
+        while self.solicitation_limit.ready_at() <= now
+            && let Some((host, _)) = self.solicitations.pop(now)
         {
-            self.question(host, now);
+            self.solicit(host, now);
         }
-        let mut changed = std::mem::take(&mut self.relisted);
-        while let Some((pool, _)) = self.reviews.pop(now) {
-            changed |= self.review(pool, now);
-        }
-        changed
+        self.review_due(now);
     }
 
     /// When [`HealthTable::settle`] next has work.
     pub fn next_wake(&self) -> Option<Time> {
-        let question = self.questions.earliest();
-        let question = question.map(|due| self.question_limit.pace(due));
-        question.into_iter().chain(self.reviews.earliest()).min()
+        let solicitation = self.solicitations.earliest();
+        let wakes = [
+            solicitation.map(|due| self.solicitation_limit.pace(due)),
+            self.changes_due.earliest(),
+            self.renewals_due.earliest(),
+        ];
+        wakes.into_iter().flatten().min()
     }
 
     /// What is to be done, in order.
-    pub fn orders(&mut self, now: Time) -> Vec<Order> {
-        let mut orders = std::mem::take(&mut self.orders);
-        let starts =
-            |order: &&Order| matches!(order, Order::ProberCommand(ProberCommand::Session(..)));
-        let count = orders.iter().filter(starts).count();
-        let mut window = first_round(count);
-        // Crowds that come one after another share a round. A few movers need not wait for it.
-        if count > CROWD {
-            window = (window + self.round_ends.since(now)).min(first_round(usize::MAX));
-            self.round_ends = now + window;
+    pub fn take_commands(&mut self, now: Time) -> Vec<TableCommand> {
+        let mut commands = std::mem::take(&mut self.commands);
+        let sessions = commands.iter_mut().filter_map(|command| match command {
+            TableCommand::Prober(ProberCommand::Session(_, session)) => Some(session),
+            _ => None,
+        });
+        let sessions: Vec<_> = sessions.collect();
+        let mut window = first_round(sessions.len());
+        // A few backends that have moved need not wait for a large batch.
+        if sessions.len() > LARGE_BATCH {
+            window = (window + self.start_window_ends.since(now)).min(first_round(usize::MAX));
+            self.start_window_ends = now + window;
         }
-        for order in &mut orders {
-            if let Order::ProberCommand(ProberCommand::Session(_, session)) = order {
-                session.within = window;
-            }
+        for session in sessions {
+            session.within = window;
         }
-        orders
+        commands
     }
 
-    pub fn transitions(&mut self) -> Vec<Transition> {
+    pub fn take_transitions(&mut self) -> Vec<Transition> {
         std::mem::take(&mut self.transitions)
+    }
+
+    /// The pools that were reviewed, each with what that did to its selection. A review follows
+    /// each change of a verdict, a drain or a definition.
+    pub fn take_reviews(&mut self) -> Vec<(PoolName, SelectionChange)> {
+        std::mem::take(&mut self.reviews)
+    }
+
+    fn command(&mut self, command: ProberCommand) {
+        self.commands.push(TableCommand::Prober(command));
     }
 
     fn next_generation(&mut self) -> Generation {

@@ -6,36 +6,39 @@ use std::time::Duration;
 
 use smallvec::SmallVec;
 
-use super::{EXPIRY_MARGIN, HealthTable, HostId, MonitorId, Order, PoolId, Transition};
+use super::{EXPIRY_MARGIN, HealthTable, HostId, MonitorId, PoolId, TableCommand, Transition};
 use crate::message::{
     Health, Identity, Outcome, ProberCommand, Report, ReportBatch, Seed, SessionId, SessionSpec,
 };
 use crate::tables::Few;
-use crate::{Check, Generation, Location, Mac, Path, Reason, SendMode, State, Time, Vni, Vteps};
+use crate::{Check, Fabric, Generation, Mac, Path, Reason, SendMode, State, Time, Vni};
 
 /// What makes two monitors of one backend the same.
 #[derive(Clone, PartialEq, Eq)]
-pub struct Definition {
+pub(super) struct Definition {
     /// Its `port` is always `None`: the monitor has the port.
     pub check: Arc<Check>,
     pub send: SendMode,
+    /// Whether pools may share it. One that `evpulse probe` asked for is not shared.
+    pub shared: bool,
 }
 
-pub struct Monitor {
+pub(super) struct Monitor {
     pub host: HostId,
     pub port: u16,
     check: Arc<Check>,
     send: SendMode,
+    shared: bool,
     definition: Generation,
     /// None without a path. In direct mode, one for each of the path's VTEPs, in their order.
     pub sessions: SmallVec<[ProbeSession; 1]>,
     /// What the next sessions start from, while there are none.
-    memory: Health,
+    last_health: Health,
     /// The verdict as last announced.
     pub reason: Reason,
     pub checks: u64,
     pub transitions: u32,
-    pub pools: Few,
+    pub pools: Few<PoolId>,
 }
 
 #[derive(Clone, Copy)]
@@ -46,7 +49,7 @@ pub struct ProbeSession {
 }
 
 impl Monitor {
-    /// The session that speaks for the monitor: one path that works is enough.
+    /// The session whose result is the monitor's: one path that works is enough.
     pub fn best(&self, now: Time) -> Option<&ProbeSession> {
         self.sessions.iter().max_by_key(|session| {
             let rank = match session.outcome.reason(now + EXPIRY_MARGIN).state() {
@@ -58,9 +61,9 @@ impl Monitor {
         })
     }
 
-    fn session_count(&self, location: &Location) -> u8 {
+    fn session_count(&self, path: &Path) -> u8 {
         match self.send {
-            SendMode::Direct => u8::try_from(location.vteps().len().max(1)).unwrap_or(u8::MAX),
+            SendMode::Direct => u8::try_from(path.next_hops().len().max(1)).unwrap_or(u8::MAX),
             SendMode::Port => 1,
         }
     }
@@ -77,10 +80,10 @@ impl HealthTable {
     }
 
     fn accept(&mut self, report: &Report, now: Time) {
-        let Some(id) = self.sessions.get(report.session) else {
+        let Some(id) = self.sessions.get(report.session).map(MonitorId::from) else {
             return;
         };
-        let monitor = &mut self.monitors[id as usize];
+        let monitor = &mut self.monitors[id];
         let definition = monitor.definition;
         let current = |session: &&mut ProbeSession| {
             let path = session.path;
@@ -103,15 +106,15 @@ impl HealthTable {
         monitor.checks += u64::from(advance);
         let host = monitor.host;
         if outcome.health.failures() > 0 && outcome.rtt_us == 0 {
-            self.doubt(host, now);
+            self.mark_mac_stale(host, now);
         }
-        self.judge(id, now);
+        self.update_verdict(id, now);
     }
 
     /// Every backend of the tenant, with its MAC if it has a path.
     pub fn backends(&self, vni: Vni) -> impl Iterator<Item = (SocketAddr, Option<Mac>)> {
         let hosts = self.hosts_of(vni).into_iter();
-        let hosts = hosts.map(|id| &self.hosts[id as usize]);
+        let hosts = hosts.map(|id| &self.hosts[id]);
         hosts.flat_map(|host| {
             let mac = host.location.as_ref().and(host.mac);
             let ports = host.monitors.iter().map(|entry| entry.0);
@@ -125,11 +128,11 @@ impl HealthTable {
 
     /// The monitor's verdict at `now`, whatever was last announced.
     pub(super) fn verdict(&self, monitor: &Monitor, now: Time) -> Reason {
-        let host = || &self.hosts[monitor.host as usize];
+        let host = || &self.hosts[monitor.host];
         let reason = match monitor.best(now) {
             Some(session) => session.outcome.reason(now + EXPIRY_MARGIN),
             None if host().lost => Reason::NoRoute,
-            None => monitor.memory.reason(),
+            None => monitor.last_health.reason(),
         };
         match reason {
             Reason::Ok | Reason::Refused | Reason::Timeout => reason,
@@ -139,9 +142,9 @@ impl HealthTable {
     }
 
     /// Announces the monitor's verdict if it is new.
-    pub(super) fn judge(&mut self, id: MonitorId, now: Time) {
-        let to = self.verdict(&self.monitors[id as usize], now);
-        let monitor = &mut self.monitors[id as usize];
+    pub(super) fn update_verdict(&mut self, id: MonitorId, now: Time) {
+        let to = self.verdict(&self.monitors[id], now);
+        let monitor = &mut self.monitors[id];
         let from = std::mem::replace(&mut monitor.reason, to);
         if from == to {
             return;
@@ -149,37 +152,38 @@ impl HealthTable {
         if from.state() != to.state() {
             monitor.transitions = monitor.transitions.saturating_add(1);
         }
-        let host = &self.hosts[monitor.host as usize];
-        self.transitions.push(Transition {
-            vni: host.vni,
-            address: SocketAddr::new(host.ip, monitor.port),
-            check: *monitor.check,
-            from,
-            to,
-        });
+        let host = &self.hosts[monitor.host];
+        self.transitions
+            .extend(monitor.shared.then_some(Transition {
+                vni: host.vni,
+                address: SocketAddr::new(host.ip, monitor.port),
+                from,
+                to,
+            }));
         for pool in monitor.pools.clone().iter() {
             self.review_soon(pool, now);
         }
     }
 
     /// The monitor with this definition, made if need be. A new one takes over the results of the
-    /// monitor that the pool `heir_to` had for the same port, since only its timing differs.
+    /// monitor that the pool `predecessor` had for the same port, since only its timing differs.
     pub(super) fn monitor(
         &mut self,
         (host, port): (HostId, u16),
         definition: &Definition,
-        heir_to: Option<PoolId>,
+        predecessor: Option<PoolId>,
         now: Time,
     ) -> MonitorId {
-        let mut model = None;
-        for id in self.hosts[host as usize].monitors_of(port) {
-            let other = &self.monitors[id as usize];
-            if (&other.check, other.send) == (&definition.check, definition.send) {
+        let mut previous = None;
+        for id in self.hosts[host].monitors_of(port) {
+            let other = &self.monitors[id];
+            let same = (&other.check, other.send) == (&definition.check, definition.send);
+            if same && other.shared && definition.shared {
                 return id;
             }
-            let inherited = heir_to.is_some_and(|pool| other.pools.contains(pool));
+            let inherited = predecessor.is_some_and(|pool| other.pools.contains(pool));
             if inherited && other.check.kind.check_type() == definition.check.kind.check_type() {
-                model = Some(id);
+                previous = Some(id);
             }
         }
         let mut monitor = Monitor {
@@ -187,40 +191,41 @@ impl HealthTable {
             port,
             check: definition.check.clone(),
             send: definition.send,
+            shared: definition.shared,
             definition: self.next_generation(),
             sessions: SmallVec::new(),
-            memory: Health::PENDING,
+            last_health: Health::PENDING,
             reason: Reason::Pending,
             checks: 0,
             transitions: 0,
             pools: Few::None,
         };
-        let model = model.map(|id| &self.monitors[id as usize]);
-        let (best, sessions) = match model {
-            Some(model) => {
-                (monitor.memory, monitor.reason) = (model.memory, model.reason);
-                (monitor.checks, monitor.transitions) = (model.checks, model.transitions);
-                let alike = (model.send == monitor.send).then(|| model.sessions.clone());
-                (model.best(now).copied(), alike.unwrap_or_default())
+        let previous = previous.map(|id| &self.monitors[id]);
+        let (best, sessions) = match previous {
+            Some(previous) => {
+                (monitor.last_health, monitor.reason) = (previous.last_health, previous.reason);
+                (monitor.checks, monitor.transitions) = (previous.checks, previous.transitions);
+                let alike = (previous.send == monitor.send).then(|| previous.sessions.clone());
+                (previous.best(now).copied(), alike.unwrap_or_default())
             }
             None => {
                 monitor.reason = self.verdict(&monitor, now);
                 (None, SmallVec::new())
             }
         };
-        let id = self.monitors.insert(monitor) as MonitorId;
-        let monitors = &mut self.hosts[host as usize].monitors;
+        let id = self.monitors.insert(monitor);
+        let monitors = &mut self.hosts[host].monitors;
         monitors.insert(
             monitors.partition_point(|entry| entry.0 <= port),
             (port, id),
         );
 
-        if let Some(path) = self.hosts[host as usize].path() {
-            for via in 0..self.monitors[id as usize].session_count(&path.location) {
+        if let Some(path) = self.hosts[host].path() {
+            for via in 0..self.monitors[id].session_count(&path) {
                 let (seed, outcome) = match sessions.get(usize::from(via)).or(best.as_ref()) {
-                    Some(model) => {
-                        let outcome = model.outcome.retimed(definition.check.max_age, now);
-                        (Seed::Session(model.id), outcome)
+                    Some(previous) => {
+                        let outcome = previous.outcome.retimed(definition.check.max_age, now);
+                        (Seed::Session(previous.id), outcome)
                     }
                     None => (
                         Seed::Fresh(Health::PENDING),
@@ -228,25 +233,46 @@ impl HealthTable {
                     ),
                 };
                 let session = self.new_session(id, outcome);
-                self.plan(id, session, &path, via, seed);
+                self.start_session(id, session, &path, via, seed);
             }
         }
-        self.judge(id, now);
+        self.update_verdict(id, now);
         id
+    }
+
+    /// Starts a monitor that belongs to no pool. It lasts until [`HealthTable::remove_monitor`].
+    pub fn add_monitor(
+        &mut self,
+        (vni, address): (Vni, SocketAddr),
+        check: Check,
+        send: SendMode,
+        fabric: &impl Fabric,
+        now: Time,
+    ) -> MonitorId {
+        let definition = Definition {
+            check: Arc::new(check),
+            send,
+            shared: false,
+        };
+        let host = self.host((vni, address.ip()), None, fabric, now);
+        self.monitor((host, address.port()), &definition, None, now)
     }
 
     /// Takes the pool off the monitor's list, and removes the monitor with its last pool.
     pub(super) fn release(&mut self, id: MonitorId, pool: PoolId) {
-        let Some(monitor) = self.monitors.get_mut(id as usize) else {
-            return;
-        };
-        monitor.pools.remove(pool);
-        if !monitor.pools.is_empty() {
-            return;
+        // Two backends of a pool have one monitor if the check names a port.
+        if let Some(monitor) = self.monitors.get_mut(id) {
+            monitor.pools.remove(pool);
+            if monitor.pools.is_empty() {
+                self.remove_monitor(id);
+            }
         }
-        let monitor = self.monitors.remove(id as usize);
+    }
+
+    pub fn remove_monitor(&mut self, id: MonitorId) {
+        let monitor = self.monitors.remove(id);
         self.retire(&monitor.sessions);
-        let host = &mut self.hosts[monitor.host as usize];
+        let host = &mut self.hosts[monitor.host];
         let first = host
             .monitors
             .partition_point(|entry| entry.0 < monitor.port);
@@ -258,7 +284,7 @@ impl HealthTable {
         }
         if host.monitors_of(monitor.port).next().is_none() {
             let address = SocketAddr::new(host.ip, monitor.port);
-            self.orders.push(Order::Forget(host.vni, address));
+            self.commands.push(TableCommand::Forget(host.vni, address));
         }
         if host.monitors.is_empty() {
             self.remove_host(monitor.host);
@@ -266,85 +292,85 @@ impl HealthTable {
     }
 
     /// Moves the monitor from the path `old` to the one that its host has now. A session keeps its
-    /// results only if the MAC is the same and it still has a VTEP that it had.
+    /// results only if it still has a next hop that it had.
     pub(super) fn follow(&mut self, id: MonitorId, old: Option<&Path>, now: Time) {
-        let monitor = &mut self.monitors[id as usize];
-        let new = self.hosts[monitor.host as usize].path();
+        let monitor = &mut self.monitors[id];
+        let new = self.hosts[monitor.host].path();
         let health = monitor
             .best(now)
-            .map_or(monitor.memory, |session| session.outcome.health);
-        monitor.memory = match health.reason() {
+            .map_or(monitor.last_health, |session| session.outcome.health);
+        monitor.last_health = match health.reason() {
             Reason::Pending => health.voided(Reason::Pending),
             _ => health.voided(Reason::PathChanged),
         };
-        let (memory, send) = (monitor.memory, monitor.send);
+        let (last_health, send) = (monitor.last_health, monitor.send);
         let mut leaving = std::mem::take(&mut monitor.sessions);
         let mut staying = SmallVec::<[_; 2]>::new();
         if let Some(new) = &new {
-            let vteps = new.location.vteps();
-            let old_vteps = old.filter(|old| old.mac == new.mac);
-            let old_vteps = old_vteps.map_or(&[][..], |old| old.location.vteps());
-            for via in 0..monitor.session_count(&new.location) {
-                let place = match send {
-                    SendMode::Port => old_vteps.iter().any(|old| vteps.contains(old)).then_some(0),
-                    SendMode::Direct => (vteps.get(usize::from(via)))
-                        .and_then(|vtep| old_vteps.iter().position(|old| old == vtep)),
+            let old_hops = || old.into_iter().flat_map(Path::next_hops);
+            for via in 0..monitor.session_count(new) {
+                let index = match send {
+                    SendMode::Port => old_hops()
+                        .any(|old| new.next_hops().any(|hop| hop == old))
+                        .then_some(0),
+                    SendMode::Direct => (new.next_hops().nth(via.into()))
+                        .and_then(|hop| old_hops().position(|old| old == hop)),
                 };
-                staying.push(place.and_then(|place| leaving.get(place).copied()));
+                staying.push(index.and_then(|index| leaving.get(index).copied()));
             }
         }
         leaving.retain(|session| !staying.iter().flatten().any(|kept| kept.id == session.id));
         self.retire(&leaving);
         for (via, kept) in (0..=u8::MAX).zip(staying) {
-            let session = kept.unwrap_or_else(|| self.new_session(id, Outcome::fresh(memory)));
+            let session = kept.unwrap_or_else(|| self.new_session(id, Outcome::fresh(last_health)));
             if let Some(new) = &new {
-                self.plan(id, session, new, via, Seed::Fresh(memory));
+                self.start_session(id, session, new, via, Seed::Fresh(last_health));
             }
         }
-        self.judge(id, now);
+        self.update_verdict(id, now);
     }
 
     fn new_session(&mut self, monitor: MonitorId, outcome: Outcome) -> ProbeSession {
         ProbeSession {
-            id: self.sessions.insert(monitor),
+            id: self.sessions.insert(monitor.into()),
             path: self.next_generation(),
             outcome,
         }
     }
 
-    fn plan(&mut self, id: MonitorId, session: ProbeSession, path: &Path, via: u8, seed: Seed) {
-        let monitor = &mut self.monitors[id as usize];
-        let host = &self.hosts[monitor.host as usize];
+    fn start_session(
+        &mut self,
+        id: MonitorId,
+        session: ProbeSession,
+        path: &Path,
+        via: u8,
+        seed: Seed,
+    ) {
+        let monitor = &mut self.monitors[id];
+        let host = &self.hosts[monitor.host];
         monitor.sessions.push(session);
-        let plan = SessionSpec {
+        let spec = SessionSpec {
             identity: Identity {
                 definition: monitor.definition,
                 path: session.path,
             },
             vni: host.vni,
             address: SocketAddr::new(host.ip, monitor.port),
-            mac: path.mac,
-            vteps: match &path.location {
-                Location::Local(_) => Vteps::default(),
-                Location::Remote(vteps) => vteps.clone(),
-            },
+            mac: path.mac(),
+            vteps: path.vteps(),
             via,
             check: monitor.check.clone(),
             seed,
-            // Set when the orders are taken, and their number is known.
+            // Set when the commands are taken, and their number is known.
             within: Duration::ZERO,
         };
-        self.orders
-            .push(Order::ProberCommand(ProberCommand::Session(
-                session.id, plan,
-            )));
+        self.command(ProberCommand::Session(session.id, spec));
     }
 
     fn retire(&mut self, sessions: &[ProbeSession]) {
         for session in sessions {
             self.sessions.remove(session.id);
-            self.orders
-                .push(Order::ProberCommand(ProberCommand::Retire(session.id)));
+            self.command(ProberCommand::Retire(session.id));
         }
     }
 }

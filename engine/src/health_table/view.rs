@@ -2,10 +2,9 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use super::pools::Pool;
-use super::{EXPIRY_MARGIN, HealthTable};
+use super::{EXPIRY_MARGIN, HealthTable, MonitorId};
 use crate::selection::Serving;
-use crate::{Location, Mac, PoolStatus, Reason, Time, Vteps};
+use crate::{Backend, Location, Mac, PoolStatus, Reason, Time, Vteps};
 
 #[derive(Clone, Debug)]
 pub struct PoolView {
@@ -34,65 +33,77 @@ pub struct BackendView {
     pub paths: Vec<(IpAddr, Reason)>,
 }
 
-impl HealthTable {
-    /// A count that moves whenever the selection of the pool at this place is looked at again,
-    /// which follows each change of a verdict. It starts over when the pool's spec changes.
-    pub fn reviewed(&self, place: usize) -> Option<u32> {
-        Some(self.pools[*self.listed.get(place)? as usize].reviewed)
+impl BackendView {
+    /// A backend that this host does not probe.
+    pub(crate) fn unprobed(backend: &Backend) -> Self {
+        Self {
+            address: backend.address,
+            weight: backend.weight,
+            reason: match backend.enabled {
+                true => Reason::Unmonitored,
+                false => Reason::Disabled,
+            },
+            selected: false,
+            drained: false,
+            mac: None,
+            vteps: Vteps::default(),
+            rtt_us: None,
+            checked_at: None,
+            checks: 0,
+            failures: 0,
+            transitions: 0,
+            paths: Vec::new(),
+        }
     }
+}
 
-    /// The pool at this place in the config.
-    pub fn pool(&self, place: usize, now: Time) -> Option<PoolView> {
-        let pool = &self.pools[*self.listed.get(place)? as usize];
-        let backends: Vec<_> = (0..pool.spec.targets.len())
-            .map(|place| self.backend(pool, place, now))
-            .collect();
+impl HealthTable {
+    pub fn pool(&self, name: &str, now: Time) -> Option<PoolView> {
+        let pool = self.find_pool(name)?;
+        let backends = pool.spec.pool.backends.iter().enumerate();
+        let backends = backends.map(|(index, backend)| {
+            let mut view = match pool.monitor(index) {
+                Ok(monitor) => self.monitor_view(monitor, backend, now),
+                Err(_) => BackendView::unprobed(backend),
+            };
+            view.drained = pool.spec.drained.contains(&backend.address);
+            view.selected = !view.drained
+                && (pool.selector).would_select(index, view.reason, now + EXPIRY_MARGIN);
+            view
+        });
+        let backends: Vec<_> = backends.collect();
         let enabled = backends.iter().filter(|it| it.reason != Reason::Disabled);
-        let status = PoolStatus::of(enabled.map(|it| it.reason.state()));
-        let serving = pool
-            .selector
-            .choosers
-            .iter()
-            .filter_map(|chooser| chooser.serving());
-        let serving = serving.max_by_key(|&serving| serving != Serving::Healthy);
         Some(PoolView {
-            status,
-            serving: serving.unwrap_or(Serving::Policy(pool.spec.when_empty)),
+            status: PoolStatus::of(enabled.map(|it| it.reason.state())),
+            serving: pool.selector.serving(),
             backends,
         })
     }
 
-    fn backend(&self, pool: &Pool, place: usize, now: Time) -> BackendView {
-        let monitor = pool.monitor(place).map(|id| &self.monitors[id as usize]);
-        let reason = monitor.map_or_else(|reason| reason, |monitor| self.verdict(monitor, now));
-        let monitor = monitor.ok();
-        let host = monitor.map(|monitor| &self.hosts[monitor.host as usize]);
-        let member = pool.member(place, reason, None, now);
-        let best = monitor.and_then(|monitor| monitor.best(now));
-        let outcome = best
-            .map(|session| session.outcome)
-            .filter(|o| o.expiry().is_some());
-        let vteps = match host.and_then(|host| host.location.as_ref()) {
+    /// What the monitor says of `backend`, apart from any selection.
+    pub fn monitor_view(&self, id: MonitorId, backend: &Backend, now: Time) -> BackendView {
+        let monitor = &self.monitors[id];
+        let host = &self.hosts[monitor.host];
+        let outcome = monitor.best(now).map(|session| session.outcome);
+        let outcome = outcome.filter(|outcome| outcome.expiry().is_some());
+        let vteps = match &host.location {
             Some(Location::Remote(vteps)) => vteps.clone(),
             _ => Vteps::default(),
         };
-        let sessions = monitor
-            .map(|monitor| &monitor.sessions)
-            .filter(|sessions| sessions.len() > 1);
-        let verdicts = sessions.into_iter().flatten();
-        let verdicts = verdicts.map(|session| session.outcome.reason(now + EXPIRY_MARGIN));
+        let sessions = (monitor.sessions.iter()).filter(|_| monitor.sessions.len() > 1);
+        let verdicts = sessions.map(|session| session.outcome.reason(now + EXPIRY_MARGIN));
         BackendView {
-            address: member.target.address,
-            weight: member.target.weight,
-            reason,
-            selected: member.selected,
-            drained: member.drained,
-            mac: host.and_then(|host| host.mac),
+            address: backend.address,
+            weight: backend.weight,
+            reason: self.verdict(monitor, now),
+            selected: false,
+            drained: false,
+            mac: host.mac,
             rtt_us: outcome.map(|outcome| outcome.rtt_us).filter(|&rtt| rtt > 0),
             checked_at: outcome.map(|outcome| outcome.checked_at),
-            checks: monitor.map_or(0, |monitor| monitor.checks),
+            checks: monitor.checks,
             failures: outcome.map_or(0, |outcome| outcome.health.failures()),
-            transitions: monitor.map_or(0, |monitor| monitor.transitions),
+            transitions: monitor.transitions,
             paths: vteps.iter().copied().zip(verdicts).collect(),
             vteps,
         }

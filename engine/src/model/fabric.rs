@@ -2,7 +2,36 @@
 
 use std::net::IpAddr;
 
-use super::{Hop, Mac, Vni, Vteps};
+use super::{Hop, Location, Mac, Source, Vni, Vteps};
+
+/// The kernel's tables, as far as they say where backends are.
+pub trait Fabric {
+    /// The MAC that a Type-2 route gives this address.
+    fn neighbour(&self, vni: Vni, ip: IpAddr) -> Option<Mac>;
+    fn locate(&self, vni: Vni, mac: Mac) -> Option<Location>;
+}
+
+/// All that the engine reads of the kernel. The answers come from a copy, so none of them waits.
+pub trait FabricView: Fabric {
+    /// Succeeds once the VNI is watched, its devices are up and its rows are read.
+    fn devices(&self, vni: Vni) -> Result<&VniDevices, DevicesError>;
+    fn flood_list(&self, vni: Vni) -> Vteps;
+    /// The flood list and every VTEP that a row names.
+    fn known_vteps(&self, vni: Vni) -> Vteps;
+    /// Whoever else has the source's MAC or one of its addresses.
+    fn holder(&self, vni: Vni, source: &Source) -> Option<SourceHolder>;
+    /// Whether the source's FDB row and all its neighbours are in place.
+    fn is_advertised(&self, vni: Vni, source: &Source) -> bool;
+    /// The index of our monitor port, if it is up and in the VNI's bridge and VLAN.
+    fn port(&self, vni: Vni) -> Option<u32>;
+    /// The VNIs, watched or not, that have a monitor port of ours.
+    fn ports(&self) -> Vec<Vni>;
+    /// Why the VNI's monitor port cannot be ours, if another program's device has its name.
+    fn port_obstacle(&self, vni: Vni) -> Option<String>;
+    fn interface(&self, name: &str) -> Option<Interface>;
+    /// The NICs below an interface: itself, a VLAN's parent, or a bond's members.
+    fn nics(&self, name: &str) -> Result<Vec<Nic>, String>;
+}
 
 /// A part of the kernel's view that has changed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -9,11 +9,17 @@ macro_rules! keywords {
             $($(#[$variant_doc])* #[serde(rename = $word)] $variant,)+
         }
 
+        impl $name {
+            pub const fn word(self) -> &'static str {
+                match self {
+                    $(Self::$variant => $word,)+
+                }
+            }
+        }
+
         impl std::fmt::Display for $name {
             fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-                f.pad(match self {
-                    $(Self::$variant => $word,)+
-                })
+                f.pad(self.word())
             }
         }
     };

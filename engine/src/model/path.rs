@@ -46,11 +46,52 @@ impl Location {
     }
 }
 
-/// Where a backend is.
+/// How frames reach a backend.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Path {
+pub enum Path {
+    /// Through the port of this host's bridge that has this interface index.
+    Local { mac: Mac, port: u32 },
+    /// In the backend's own VNI, through any of these VTEPs. There is at least one.
+    Bridged { mac: Mac, vteps: Vteps },
+}
+
+/// One VTEP of a path, and the MAC that frames through it are addressed to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct NextHop {
+    pub vtep: IpAddr,
     pub mac: Mac,
-    pub location: Location,
+}
+
+impl Path {
+    pub fn new(mac: Mac, location: Location) -> Self {
+        match location {
+            Location::Local(port) => Self::Local { mac, port },
+            Location::Remote(vteps) => Self::Bridged { mac, vteps },
+        }
+    }
+
+    pub fn mac(&self) -> Mac {
+        match *self {
+            Self::Local { mac, .. } | Self::Bridged { mac, .. } => mac,
+        }
+    }
+
+    /// Empty for a backend on this host.
+    pub fn vteps(&self) -> Vteps {
+        match self {
+            Self::Local { .. } => Vteps::default(),
+            Self::Bridged { vteps, .. } => vteps.clone(),
+        }
+    }
+
+    /// In the order of [`Self::vteps`].
+    pub fn next_hops(&self) -> impl ExactSizeIterator<Item = NextHop> + Clone {
+        let (mac, vteps) = match self {
+            Self::Local { mac, .. } => (*mac, &[][..]),
+            Self::Bridged { mac, vteps } => (*mac, &vteps[..]),
+        };
+        vteps.iter().map(move |&vtep| NextHop { vtep, mac })
+    }
 }
 
 /// One way out of this host towards a VTEP: all that the outer headers of a frame need.

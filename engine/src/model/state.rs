@@ -72,11 +72,6 @@ impl PoolStatus {
 }
 
 impl Reason {
-    /// Whether a monitor that is new may say this before its first verdict.
-    pub(crate) const fn awaits_verdict(self) -> bool {
-        matches!(self, Self::Pending | Self::SourceNotReady)
-    }
-
     pub const fn state(self) -> State {
         match self {
             Self::Ok => State::Up,

@@ -1,16 +1,14 @@
 //! Tests of counters at their ends, which a simulation would take years to reach.
 
-use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
 use super::sessions::ProbeSession;
 use super::{Egress, Prober, Setup, Wire};
-use crate::health_table::{BackendView, Fabric, HealthTable, Order, PoolSpec};
+use crate::health_table::{BackendView, HealthTable, PoolSpec, TableCommand};
 use crate::message::{Instance, ProberCommand, ReportBatch, Stage, TenantSettings};
 use crate::packet::{Flags, Segment};
-use crate::selection::Target;
-use crate::{Check, Generation, Location, Mac, Policy, Reason, SendMode, Source, Time, Vni, Vteps};
+use crate::{Fabric, Generation, Location, Mac, Pool, Reason, SendMode, Source, Time, Vni, Vteps};
 
 const BACKEND: IpAddr = IpAddr::V4(Ipv4Addr::new(198, 18, 0, 11));
 
@@ -67,19 +65,12 @@ impl Rig {
         rig.health_table.generation = generation;
         let address = SocketAddr::new(BACKEND, 80);
         let pool = PoolSpec {
-            name: "web".into(),
+            pool: Pool::new("web".into(), "blue".into(), [address]).into(),
             vni,
             send: SendMode::Port,
-            targets: [Target { address, weight: 1 }].into(),
-            macs: Vec::new(),
-            check: Some(Check::default()),
-            when_empty: Policy::Reject,
-            when_stale: Policy::Reject,
-            drained: BTreeSet::new(),
-            disabled: BTreeSet::new(),
+            drained: Default::default(),
         };
-        rig.health_table
-            .configure(vec![pool], &[], &rig.network, now);
+        rig.health_table.put_pool(pool, None, &rig.network, now);
         rig.health_table.set_ready(vni, true, now);
         let tenant = TenantSettings {
             source: Source {
@@ -111,7 +102,7 @@ impl Rig {
 
     fn view(&self) -> BackendView {
         self.health_table
-            .pool(0, self.now)
+            .pool("web", self.now)
             .unwrap()
             .backends
             .remove(0)
@@ -119,9 +110,9 @@ impl Rig {
 
     /// Runs until the next SYN has left.
     fn probe(&mut self) -> Segment {
-        for order in self.health_table.orders(self.now) {
-            if let Order::ProberCommand(plan) = order {
-                self.prober.apply(plan, self.now, &mut self.network);
+        for command in self.health_table.take_commands(self.now) {
+            if let TableCommand::Prober(command) = command {
+                self.prober.apply(command, self.now, &mut self.network);
             }
         }
         loop {

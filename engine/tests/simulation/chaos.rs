@@ -48,7 +48,7 @@ fn simulate(seed: u64, span: Duration) -> Referee {
 
     let end = world.now() + span;
     while world.now() < end {
-        let next = world.now().max(world.board_frozen_until) + ms(random.u64(1..600));
+        let next = world.now().max(world.control_frozen_until) + ms(random.u64(1..600));
         while world.now() < next {
             world.step(next.min(world.now() + ms(50)));
             referee.judge(&mut world);
@@ -95,15 +95,15 @@ fn disturb_daemon(world: &mut World, referee: &mut Referee, random: &mut fastran
     if now < referee.disturbed_until {
         return;
     }
-    let check = world.pools[0].check.expect("a check");
+    let check = world.pools[0].pool.check.expect("a check");
     let mut until = now + ms(random.u64(1..6000));
     match random.u8(..6) {
         0 => world.prober_frozen_until = until,
-        1 => (world.prober_frozen_until, world.board_frozen_until) = (until, until),
+        1 => (world.prober_frozen_until, world.control_frozen_until) = (until, until),
         // The whole machine stands still, so replies reach it only after it has woken.
         2 => {
             until = until + check.timeout + ms(70);
-            (world.prober_frozen_until, world.board_frozen_until) = (until, until);
+            (world.prober_frozen_until, world.control_frozen_until) = (until, until);
             for arrival in std::mem::take(&mut world.network.arrivals).into_values() {
                 world.network.schedule(until + ms(1), arrival);
             }
@@ -115,7 +115,7 @@ fn disturb_daemon(world: &mut World, referee: &mut Referee, random: &mut fastran
         }
         4 => {
             let check = timing(random, check.rise, check.fall);
-            world.pools[0].check = Some(check);
+            world.pools[0].pool.check = Some(check);
             world.reload();
             referee.retimed(&check);
             until = now + ms(10);

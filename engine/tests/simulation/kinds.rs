@@ -6,7 +6,6 @@ use std::time::Duration;
 use evpulse_engine::Reason::{Ok, Refused, Timeout};
 use evpulse_engine::message::Reject;
 use evpulse_engine::packet::{Ends, Form, Message};
-use evpulse_engine::selection::Target;
 use evpulse_engine::{Check, CheckKind, Mac, SendMode, State};
 
 use crate::network::{Backend, Listener, carried};
@@ -31,11 +30,8 @@ fn one_host(closed: u16, open: u16, interval: Duration, edit: impl FnOnce(&mut B
         check(CheckKind::Udp { echo: true }, interval),
         SendMode::Port,
     );
-    let target = |port| Target {
-        address: SocketAddr::new(backend.address.ip(), port),
-        weight: 1,
-    };
-    spec.targets = (1000..1000 + closed + open).map(target).collect();
+    let on_port = |port| SocketAddr::new(backend.address.ip(), port).into();
+    spec.pool.backends = (1000..1000 + closed + open).map(on_port).collect();
     World::new(1, vec![backend], vec![spec])
 }
 
@@ -190,7 +186,7 @@ fn one_refusal_does_not_bring_a_port_down() {
 #[test]
 fn silence_is_no_success_while_this_host_drops_replies() {
     let mut world = one_host(1, 0, ms(1000), |_| {});
-    world.pools[0].check = world.pools[0].check.map(|check| Check {
+    world.pools[0].pool.check = world.pools[0].pool.check.map(|check| Check {
         kind: CheckKind::Udp { echo: false },
         ..check
     });

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::Duration;
 
-use evpulse_engine::health_table::Fabric;
+use evpulse_engine::Fabric;
 use evpulse_engine::packet::{
     Discovery, Ends, Envelope, Flags, Form, Frame, Message, Outer, Segment,
 };

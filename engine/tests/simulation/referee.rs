@@ -158,20 +158,20 @@ impl Referee {
     }
 
     pub fn judge(&mut self, world: &mut World) {
-        let check = world.pools[0].check.expect("a check");
+        let check = world.pools[0].pool.check.expect("a check");
         self.observe(world, &check);
         let now = world.now();
         for family in Family::BOTH {
             let choice = world.published[0].of(family);
             for target in choice.serving.iter() {
-                let place = world.pools[0]
-                    .targets
-                    .iter()
-                    .position(|other| other == target);
+                let place = world.pools[0].index_of(target);
                 let record = &self.records[place.expect("a configured backend")];
-                let within = choice
-                    .lease
-                    .is_some_and(|lease| lease <= record.valid_until);
+                let overdue = choice
+                    .overdue
+                    .as_ref()
+                    .filter(|it| !it.remaining.contains(target));
+                let served_until = overdue.map(|it| it.until).or(choice.lease);
+                let within = served_until.is_some_and(|until| until <= record.valid_until);
                 assert!(within, "{target:?}: the lease outlasts the result");
             }
         }

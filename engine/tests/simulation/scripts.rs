@@ -3,15 +3,14 @@
 use std::collections::BTreeMap;
 
 use evpulse_engine::Reason::{self, NoRoute, Ok, PathChanged, Pending, Refused, Stale, Timeout};
-use evpulse_engine::health_table::PoolSpec;
 use evpulse_engine::packet::Flags;
 use evpulse_engine::{Check, Policy, SendMode};
 
 use crate::network::{Backend, Listener, VNI, vtep};
-use crate::world::{World, ms, pool};
+use crate::world::{TestPool, World, ms, pool};
 
 /// Backends on host 2, with a pool of them that `edit` adjusts.
-fn world(count: u16, edit: impl FnOnce(&mut [Backend], &mut PoolSpec)) -> World {
+fn world(count: u16, edit: impl FnOnce(&mut [Backend], &mut TestPool)) -> World {
     let mut backends: Vec<_> = (0..count).map(|number| Backend::new(number, 2)).collect();
     let mut spec = pool(&backends, Check::default(), SendMode::Port);
     edit(&mut backends, &mut spec);
@@ -29,20 +28,10 @@ fn sent(world: &World, flags: Flags) -> usize {
 
 /// The places of the IPv4 backends that an output serves now.
 fn served(world: &World) -> Vec<usize> {
-    let choice = &world.published[0].v4;
-    let lapsed = choice.lease.is_some_and(|lease| lease <= world.now());
-    let targets = if lapsed {
-        &choice.fallback
-    } else {
-        &choice.serving
-    };
-    let place = |target| {
-        world.pools[0]
-            .targets
-            .iter()
-            .position(|other| other == target)
-    };
-    targets.iter().filter_map(place).collect()
+    let targets = world.published[0].v4.at(world.now()).iter();
+    targets
+        .filter_map(|it| world.pools[0].index_of(it))
+        .collect()
 }
 
 #[test]
@@ -82,9 +71,10 @@ fn a_timeout_is_counted_though_it_changes_no_state() {
 #[test]
 fn a_backend_in_a_hundred_pools_has_one_probe_stream() {
     let mut world = world(1, |_, _| {});
-    let named = |n| PoolSpec {
-        name: format!("pool{n}"),
-        ..world.pools[0].clone()
+    let named = |n| {
+        let mut spec = world.pools[0].clone();
+        spec.pool.name = format!("pool{n}").into();
+        spec
     };
     world.pools = (0..100).map(named).collect();
     world.reload();
@@ -101,10 +91,11 @@ fn a_backend_in_a_hundred_pools_has_one_probe_stream() {
 #[test]
 fn monitors_that_share_a_backend_never_share_a_source_port() {
     let mut world = world(1, |_, _| {});
-    let timed = |n: u64| PoolSpec {
-        name: format!("pool{n}"),
-        check: Some(Check::tcp(ms(100 + n))),
-        ..world.pools[0].clone()
+    let timed = |n: u64| {
+        let mut spec = world.pools[0].clone();
+        spec.pool.name = format!("pool{n}").into();
+        spec.pool.check = Some(Check::tcp(ms(100 + n)));
+        spec
     };
     world.pools = (0..20).map(timed).collect();
     world.reload();
@@ -158,7 +149,7 @@ fn a_late_syn_ack_is_reset_and_counts_for_nothing() {
 fn a_dead_host_leaves_in_one_go_and_others_are_not_hurried() {
     let mut world = world(40, |backends, spec| {
         backends[39].hosts = vec![3];
-        spec.check = Some(Check::tcp(ms(60_000)));
+        spec.pool.check = Some(Check::tcp(ms(60_000)));
     });
     world.run(ms(61_000));
     world.network.black_hole = Some(2);
@@ -280,7 +271,7 @@ fn each_policy_applies_to_its_own_cause() {
     for (policy, expected) in cases {
         let mut world = world(6, |backends, spec| {
             backends[4].listener = Listener::Closed;
-            spec.when_stale = policy;
+            spec.pool.when_stale = policy;
         });
         world.run(ms(3000));
         assert_eq!(served(&world), [0, 2]);
@@ -301,11 +292,14 @@ fn each_policy_applies_to_its_own_cause() {
             (world.reasons(), served(&world)),
             (vec![Refused; 6], vec![])
         );
-        (world.pools[0].when_empty, world.pools[0].when_stale) = (policy, Policy::Reject);
+        (
+            world.pools[0].pool.when_empty,
+            world.pools[0].pool.when_stale,
+        ) = (policy, Policy::Reject);
         world.reload();
         assert_eq!(served(&world), expected);
         // With the whole daemon frozen, it is the lease that gives way to when_stale.
-        (world.board_frozen_until, world.prober_frozen_until) =
+        (world.control_frozen_until, world.prober_frozen_until) =
             (world.now() + ms(9000), world.now() + ms(9000));
         world.run(ms(5000));
         assert_eq!(served(&world), []);
@@ -316,13 +310,13 @@ fn each_policy_applies_to_its_own_cause() {
 fn a_first_check_drops_a_backend_only_on_its_verdict_or_at_max_age() {
     let mut world = world(3, |backends, spec| {
         backends[2].listener = Listener::Closed;
-        spec.check = None;
+        spec.pool.check = None;
     });
     assert_eq!(
         (world.reasons(), served(&world)),
         (vec![Reason::Unmonitored; 3], vec![0, 2])
     );
-    world.pools[0].check = Some(Check::default());
+    world.pools[0].pool.check = Some(Check::default());
     world.reload();
     assert_eq!(served(&world), [0, 2]);
     world.run(ms(1000));
@@ -330,7 +324,7 @@ fn a_first_check_drops_a_backend_only_on_its_verdict_or_at_max_age() {
 
     world.prober_frozen_until = world.now() + ms(60_000);
     for port in 81..86 {
-        world.pools[0].check = Some(Check {
+        world.pools[0].pool.check = Some(Check {
             port: Some(port),
             ..Check::default()
         });
@@ -343,9 +337,9 @@ fn a_first_check_drops_a_backend_only_on_its_verdict_or_at_max_age() {
 
 #[test]
 fn a_much_shorter_interval_does_not_expire_the_old_result() {
-    let mut world = world(1, |_, spec| spec.check = Some(Check::tcp(ms(600_000))));
+    let mut world = world(1, |_, spec| spec.pool.check = Some(Check::tcp(ms(600_000))));
     world.run(ms(100_000));
-    world.pools[0].check = Some(Check::default());
+    world.pools[0].pool.check = Some(Check::default());
     world.reload();
     assert_eq!(served(&world), [0]);
     world.run(ms(10_000));
@@ -378,7 +372,10 @@ fn a_planned_stop_extends_the_selection_once_and_a_crash_not_at_all() {
     world.run(ms(2000));
     world.prober_frozen_until = world.now() + ms(600_000);
     let lease = |world: &World| {
-        world.health_table.selections()[0]
+        world
+            .health_table
+            .selection("web")
+            .expect("a pool")
             .v4
             .lease
             .expect("a lease")
@@ -452,7 +449,7 @@ fn a_restart_leaves_when_empty_in_force_until_a_verdict_or_the_old_lease_ends() 
     for (when_empty, when_stale) in [(Policy::All, Policy::Reject), (Policy::Reject, Policy::All)] {
         let mut world = world(1, |backends, spec| {
             backends[0].listener = Listener::Silent;
-            (spec.when_empty, spec.when_stale) = (when_empty, when_stale);
+            (spec.pool.when_empty, spec.pool.when_stale) = (when_empty, when_stale);
         });
         world.run(ms(10_000));
         let before = served(&world);
@@ -501,9 +498,9 @@ fn a_silently_broken_uplink_neither_fails_a_backend_nor_keeps_one_down_and_is_us
 
 #[test]
 fn a_disabled_backend_is_not_probed_and_no_policy_serves_it() {
-    let mut world = world(3, |backends, spec| {
-        spec.when_empty = Policy::All;
-        spec.disabled.insert(backends[0].address);
+    let mut world = world(3, |_, spec| {
+        spec.pool.when_empty = Policy::All;
+        spec.pool.backends[0].enabled = false;
     });
     world.run(ms(3000));
     assert_eq!(
@@ -512,7 +509,7 @@ fn a_disabled_backend_is_not_probed_and_no_policy_serves_it() {
     );
     let status = world
         .health_table
-        .pool(0, world.now())
+        .pool("web", world.now())
         .map(|pool| pool.status);
     assert_eq!(status, Some(evpulse_engine::PoolStatus::Online));
 
@@ -521,14 +518,12 @@ fn a_disabled_backend_is_not_probed_and_no_policy_serves_it() {
     assert_eq!((world.reasons()[2], served(&world)), (Refused, vec![2]));
     assert!(world.network.sent.iter().all(|sent| sent.1 != 0));
 
-    world.pools[0].disabled.clear();
+    world.pools[0].pool.backends[0].enabled = true;
     world.reload();
     world.run(ms(1000));
     assert_eq!(served(&world), [0]);
-    world.pools[0].check = None;
-    world.pools[0]
-        .disabled
-        .insert(world.network.backends[0].address);
+    world.pools[0].pool.check = None;
+    world.pools[0].pool.backends[0].enabled = false;
     world.reload();
     assert_eq!(
         (world.health_table.monitor_count(), served(&world)),

@@ -3,14 +3,14 @@
 use std::collections::{BTreeSet, VecDeque};
 use std::time::Duration;
 
-use evpulse_engine::health_table::{BackendView, HealthTable, Order, PoolSpec};
+use evpulse_engine::health_table::{BackendView, HealthTable, PoolSpec, TableCommand};
 use evpulse_engine::message::{
     Instance, Notice, ProberCommand, ReportBatch, Route, Stage, Tally, TenantSettings,
 };
 use evpulse_engine::packet::Segment;
 use evpulse_engine::prober::{Prober, Setup};
-use evpulse_engine::selection::{Selection, Target};
-use evpulse_engine::{Check, Hop, Mac, Policy, Reason, SendMode, Time, Vteps};
+use evpulse_engine::selection::{SavedSelection, Selection, Target};
+use evpulse_engine::{Check, Hop, Mac, Pool, PoolName, Reason, SendMode, Time, Vteps};
 
 use crate::network::{Backend, HOP, Network, SOURCE, VNI, vtep};
 
@@ -25,41 +25,46 @@ pub struct World {
     pub network: Network,
     pub health_table: HealthTable,
     prober: Prober,
-    pub pools: Vec<PoolSpec>,
+    pub pools: Vec<TestPool>,
     /// What an output was last given.
     pub published: Vec<Selection>,
     /// The replies that the prober has been handed, with their times of arrival.
     pub delivered: Vec<(Time, usize, Segment)>,
     pub prober_frozen_until: Time,
-    pub board_frozen_until: Time,
+    pub control_frozen_until: Time,
     /// The rings drop every reply until then.
     pub overflowing_until: Time,
     /// As of the last report batch.
     pub tally: Tally,
     losses: u64,
-    plans: VecDeque<(Time, ProberCommand)>,
+    commands: VecDeque<(Time, ProberCommand)>,
     report_batches: VecDeque<(Time, ReportBatch)>,
+    /// The pools that the health table has.
+    configured: BTreeSet<PoolName>,
     runs: u8,
 }
 
-/// A pool of all the backends.
-pub fn pool(backends: &[Backend], check: Check, send: SendMode) -> PoolSpec {
-    let target = |backend: &Backend| Target {
-        address: backend.address,
-        weight: 1,
-    };
-    PoolSpec {
-        name: "web".into(),
-        vni: VNI,
-        send,
-        targets: backends.iter().map(target).collect(),
-        macs: Vec::new(),
-        check: Some(check),
-        when_empty: Policy::Reject,
-        when_stale: Policy::Reject,
-        drained: BTreeSet::new(),
-        disabled: BTreeSet::new(),
+/// A pool, and how its tenant sends.
+#[derive(Clone)]
+pub struct TestPool {
+    pub pool: Pool,
+    pub send: SendMode,
+}
+
+impl TestPool {
+    pub fn index_of(&self, target: &Target) -> Option<usize> {
+        (self.pool.backends.iter()).position(|it| it.address == target.address)
     }
+}
+
+/// A pool of all the backends.
+pub fn pool(backends: &[Backend], check: Check, send: SendMode) -> TestPool {
+    let addresses = backends.iter().map(|backend| backend.address);
+    let pool = Pool {
+        check: Some(check),
+        ..Pool::new("web".into(), "blue".into(), addresses)
+    };
+    TestPool { pool, send }
 }
 
 fn halves(run: u8, now: Time) -> (HealthTable, Prober) {
@@ -73,7 +78,7 @@ fn halves(run: u8, now: Time) -> (HealthTable, Prober) {
 }
 
 impl World {
-    pub fn new(seed: u64, backends: Vec<Backend>, pools: Vec<PoolSpec>) -> Self {
+    pub fn new(seed: u64, backends: Vec<Backend>, pools: Vec<TestPool>) -> Self {
         let network = Network::new(seed, backends);
         let (health_table, prober) = halves(0, network.now);
         let mut world = Self {
@@ -84,12 +89,13 @@ impl World {
             published: Vec::new(),
             delivered: Vec::new(),
             prober_frozen_until: Time::ZERO,
-            board_frozen_until: Time::ZERO,
+            control_frozen_until: Time::ZERO,
             overflowing_until: Time::ZERO,
             tally: Tally::default(),
             losses: 0,
-            plans: VecDeque::new(),
+            commands: VecDeque::new(),
             report_batches: VecDeque::new(),
+            configured: BTreeSet::new(),
             runs: 0,
         };
         world.restart();
@@ -102,18 +108,21 @@ impl World {
 
     /// Kills the daemon and starts another. The old one's report batches stay in the channel.
     pub fn restart(&mut self) {
-        let (now, memories) = (self.now(), self.health_table.memories());
+        let handovers = self
+            .configured
+            .iter()
+            .filter_map(|it| self.health_table.handover(it));
+        let (now, saved) = (self.now(), Vec::from_iter(handovers.map(|it| it.saved())));
         self.runs += 1;
         (self.health_table, self.prober) = halves(self.runs, now);
-        self.plans.clear();
-        self.health_table
-            .configure(self.pools.clone(), &memories, &self.network, now);
+        self.commands.clear();
+        self.configure(&saved);
         let route = Route {
             source: vtep(1),
             hops: vec![HOP, Hop { nic: 3, ..HOP }],
         };
         for host in 2..=4 {
-            self.plans
+            self.commands
                 .push_back((now, ProberCommand::Route(vtep(host), Some(route.clone()))));
         }
         self.advertise(now);
@@ -122,7 +131,7 @@ impl World {
     }
 
     pub fn advertise(&mut self, spread_by: Time) {
-        let plan = TenantSettings {
+        let command = TenantSettings {
             source: SOURCE,
             stage: Stage::Probing { spread_by },
             send: self.pools[0].send,
@@ -134,13 +143,31 @@ impl World {
             filtered: true,
             impaired: false,
         };
-        self.plans
-            .push_back((self.now(), ProberCommand::Tenant(VNI, Box::new(plan))));
+        self.commands
+            .push_back((self.now(), ProberCommand::Tenant(VNI, Box::new(command))));
+    }
+
+    fn configure(&mut self, saved: &[SavedSelection]) {
+        for name in std::mem::take(&mut self.configured) {
+            if self.pools.iter().all(|it| it.pool.name != name) {
+                self.health_table.remove_pool(&name);
+            }
+        }
+        for TestPool { pool, send } in self.pools.clone() {
+            self.configured.insert(pool.name.clone());
+            let saved = saved.iter().find(|saved| saved.pool == pool.name);
+            let spec = PoolSpec {
+                pool: pool.into(),
+                vni: VNI,
+                send,
+                drained: BTreeSet::new(),
+            };
+            (self.health_table).put_pool(spec, saved, &self.network, self.network.now);
+        }
     }
 
     pub fn reload(&mut self) {
-        self.health_table
-            .configure(self.pools.clone(), &[], &self.network, self.network.now);
+        self.configure(&[]);
         self.settle();
     }
 
@@ -159,7 +186,7 @@ impl World {
 
     pub fn backends(&self) -> Vec<BackendView> {
         self.health_table
-            .pool(0, self.now())
+            .pool(&self.pools[0].pool.name, self.now())
             .expect("a pool")
             .backends
     }
@@ -184,7 +211,7 @@ impl World {
         let prober = [
             Some(self.prober.next_wake()),
             arrival,
-            self.plans.front().map(|plan| plan.0),
+            self.commands.front().map(|command| command.0),
         ];
         let health_table = [
             self.health_table.next_wake(),
@@ -199,7 +226,7 @@ impl World {
         let health_table = health_table
             .into_iter()
             .flatten()
-            .map(|at| at.max(self.board_frozen_until));
+            .map(|at| at.max(self.control_frozen_until));
         let now = prober
             .chain(health_table)
             .fold(end, Time::min)
@@ -208,14 +235,14 @@ impl World {
         if now >= self.prober_frozen_until {
             self.probe(now);
         }
-        if now >= self.board_frozen_until {
+        if now >= self.control_frozen_until {
             self.control(now);
         }
     }
 
     fn probe(&mut self, now: Time) {
-        while let Some((_, plan)) = self.plans.pop_front_if(|plan| plan.0 <= now) {
-            self.prober.apply(plan, now, &mut self.network);
+        while let Some((_, command)) = self.commands.pop_front_if(|command| command.0 <= now) {
+            self.prober.apply(command, now, &mut self.network);
         }
         while let Some(entry) = self
             .network
@@ -258,8 +285,8 @@ impl World {
             self.health_table.read(&report_batch, now);
             self.tally = report_batch.tally;
             for notice in report_batch.notices {
-                if let Notice::Heard(news) = notice {
-                    self.health_table.heard(news, &self.network, now);
+                if let Notice::Heard(advert) = notice {
+                    self.health_table.take_advert(advert, &self.network, now);
                 }
             }
         }
@@ -267,13 +294,17 @@ impl World {
     }
 
     pub fn settle(&mut self) {
-        if self.health_table.settle(self.now()) {
-            self.published = self.health_table.selections();
+        self.health_table.settle(&self.network, self.network.now);
+        if !self.health_table.take_reviews().is_empty() {
+            let names = self.pools.iter().map(|it| &it.pool.name);
+            self.published = names
+                .filter_map(|it| self.health_table.selection(it))
+                .collect();
         }
-        self.health_table.transitions();
-        for order in self.health_table.orders(self.network.now) {
-            if let Order::ProberCommand(plan) = order {
-                self.plans.push_back((self.now() + LATENCY, plan));
+        self.health_table.take_transitions();
+        for command in self.health_table.take_commands(self.network.now) {
+            if let TableCommand::Prober(command) = command {
+                self.commands.push_back((self.now() + LATENCY, command));
             }
         }
     }

@@ -3,12 +3,13 @@
 
 use axum::extract::Query;
 use axum::http::Uri;
-use evpulse::api::{ProbeQuery, Selector, StatusQuery};
-use evpulse::config::{ConfigErrors, Document, Kind, Spec};
-use evpulse::store::Drains;
+use evpulse::schema::{ProbeQuery, Selector, StatusQuery};
+use evpulse::state::objects::Drains;
+use evpulse_config::{ConfigErrors, Document, Kind, Spec};
+use evpulse_engine::Origin;
 use serde::de::DeserializeOwned;
 
-use crate::config::{RUNNING, run, show};
+use crate::config::{catalog, run, show, small};
 
 pub fn request(input: &[u8]) -> bool {
     let written = |kind, body| write(kind, body).map_err(show).is_ok();
@@ -18,7 +19,12 @@ pub fn request(input: &[u8]) -> bool {
         (b"apply", body) => written(None, body),
         (b"status", text) => query::<StatusQuery>(text).is_some(),
         (b"probe", text) => query::<ProbeQuery>(text).is_some(),
-        (b"drain", text) => query::<Selector>(text).is_some_and(|it| it.find(&RUNNING.1).is_ok()),
+        (b"drain", text) => query::<Selector>(text).is_some_and(|it| {
+            small()
+                .pools
+                .iter()
+                .any(|pool| !it.backends_in(pool).is_empty())
+        }),
         _ => false,
     }
 }
@@ -29,18 +35,21 @@ fn query<T: DeserializeOwned>(text: &[u8]) -> Option<T> {
 }
 
 fn write(kind: Option<Kind>, body: &[u8]) -> Result<(), ConfigErrors> {
-    let (outline, config) = &*RUNNING;
-    let origin = Document::label("stored".into());
-    let running = || outline.specs(config, |_, _| Some(&origin));
-    let incoming = outline.read(kind, &Document::new("request", body.into())?, running)?;
-    let (outline, config) = outline.assemble([running()?, incoming].concat())?;
-    run(&config, &Drains::new(), &[]);
+    let mut running = catalog(Vec::new())?;
+    let mut incoming = running.read(kind, &Document::new("request", body.into())?)?;
+    // The API refuses to replace an object of the file before it gets this far.
+    incoming.retain(|it| running.origin(it.key().0, &it.key().1) != Some(Origin::File));
+    let proposal = running.propose(incoming)?;
+    running.commit(proposal);
+    run(&running.config(), &Drains::new(), &[]);
 
     // What was acknowledged must come back the same after a restart.
-    let restore = |spec: Spec| Spec::restore(spec.key().0, &spec.json(), &origin);
-    let stored = outline.specs(&config, |_, _| Some(&origin));
-    let restored = stored.and_then(|specs| specs.into_iter().map(restore).collect());
-    let restarted = restored.and_then(|specs| outline.assemble(specs));
-    assert_eq!(restarted.map(|it| it.1), Ok(config));
+    let origin = Document::label("stored".into());
+    let restore = |spec: Spec| Ok(Spec::restore(spec.key().0, &spec.json(), &origin)?.object);
+    let restored: Result<_, ConfigErrors> = running.stored().map(restore).collect();
+    assert_eq!(
+        restored.and_then(catalog).map(|it| it.config()),
+        Ok(running.config())
+    );
     Ok(())
 }

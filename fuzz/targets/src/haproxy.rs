@@ -5,15 +5,16 @@
 use std::sync::LazyLock;
 use std::time::Duration;
 
-use evpulse::output::Snapshot;
-use evpulse::output::haproxy::runtime::{refused, servers};
-use evpulse::output::haproxy::steering::Steering;
-use evpulse::output::octavia::agent;
+use evpulse::state::objects::Drains;
 use evpulse_engine::Time;
+use evpulse_engine::output::PoolState;
+use evpulse_outputs::haproxy::runtime::{refused, servers};
+use evpulse_outputs::haproxy::steering::Steering;
+use evpulse_outputs::octavia::agent;
 
-use crate::config::{RUNNING, snapshot};
+use crate::config::{run, small};
 
-static SNAPSHOT: LazyLock<Snapshot> = LazyLock::new(|| snapshot(RUNNING.1.clone()));
+static STATES: LazyLock<Vec<PoolState>> = LazyLock::new(|| run(small(), &Drains::new(), &[]));
 
 pub fn replies(input: &[u8]) -> bool {
     let text = String::from_utf8_lossy(input);
@@ -22,11 +23,13 @@ pub fn replies(input: &[u8]) -> bool {
         return agent::read(input).is_ok();
     };
     let mut steering = Steering::default();
-    steering.follow(&SNAPSHOT, Time::ZERO);
     let later = Time::ZERO + Duration::from_secs(3600);
-    let mut changes = steering.plan(&servers, later).changes;
-    steering.leave();
-    changes.extend(steering.plan(&servers, later).changes);
+    STATES
+        .iter()
+        .for_each(|it| steering.follow(&it.pool.name, Some(it), later));
+    let mut changes = steering.plan(&servers).changes;
+    steering.remove_all();
+    changes.extend(steering.plan(&servers).changes);
     // Names go back to an administrator's socket, where they must not start another command.
     for change in &changes {
         let name = change.server.strip_prefix("web/").expect("of the pool");

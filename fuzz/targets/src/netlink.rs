@@ -3,6 +3,7 @@
 
 use std::net::IpAddr;
 
+use evpulse_engine::{Fabric, FabricView};
 use evpulse_engine::{Location, Mac, Vni};
 use evpulse_netlink::View;
 
@@ -12,7 +13,7 @@ pub fn messages(input: &[u8]) -> bool {
     let view = View::replay(input, vni);
     drop((view.nics("eth0"), view.ports(), view.addresses(vni)));
     let known = view.known_vteps(vni);
-    assert!(view.vteps(vni).iter().all(|vtep| known.contains(vtep)));
+    assert!(view.flood_list(vni).iter().all(|vtep| known.contains(vtep)));
     assert!(
         !known
             .iter()

@@ -2,27 +2,27 @@
 
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener};
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
 
-use evpulse::config::ovn::Remote;
-use evpulse::config::{Config, Document, Draft, Kind, Ovn, Spec};
-use evpulse::imports::Importer;
-use evpulse::output::ovn::link::Progress;
-use evpulse::output::ovn::session::Session;
-use evpulse::output::ovn::zone_pools::ZonePools;
+use evpulse::clock;
+use evpulse::state::objects::Drains;
+use evpulse_config::ovn::Remote;
+use evpulse_config::{Config, pool_json, restore_pool};
+use evpulse_engine::output::{PoolUpdate, WriterRole};
+use evpulse_engine::{Origin, PoolOffer};
+use evpulse_outputs::ovn::exchange::{LinkExchange, Selections};
+use evpulse_outputs::ovn::session::Session;
+use evpulse_outputs::ovn::zone_pools::ZonePools;
+use evpulse_outputs::{Changes, Desired, Pools};
 use tokio::io::{self, AsyncWriteExt};
 use tokio::runtime::{Builder, Runtime};
-use tokio::sync::watch;
 
-use crate::config::{RUNNING, snapshot};
-
-const SECTION: &str = "[[ovn]]\nsouthbound = 'unix:/unused'\nzone = 'z'\ntenant = 'blue'";
+use crate::config::{importing_catalog, run};
 
 /// A server on an abstract socket of this process's own, which leaves no file behind.
 struct Server {
     listener: tokio::net::UnixListener,
     remote: Remote,
-    sections: Vec<Ovn>,
     runtime: Runtime,
 }
 
@@ -32,21 +32,21 @@ thread_local! {
 
 pub fn replies(input: &[u8]) -> bool {
     SERVER.with(|server| {
-        let (outline, config) = &*RUNNING;
-        let origin = Document::label("ovn".into());
+        let mut catalog = importing_catalog();
+        let offers = server.session(input, &catalog.config());
         // Whatever the rows hold, the pools that are made of them are well formed.
-        let read = |json: &String| match Spec::restore(Kind::Pool, json, &origin) {
-            Ok(Spec::Pool(pool)) => pool,
-            other => panic!("{json} is read as {other:?}"),
-        };
-        let offered = server.session(input, config.clone());
-        if offered.is_empty() {
+        for offer in &offers {
+            if let PoolOffer::Put(pool) = offer {
+                let restored = restore_pool(&pool_json(pool), "ovn").map(|it| it.object);
+                assert_eq!(restored.as_ref(), Ok(&**pool));
+            }
+        }
+        if offers.is_empty() {
             return false;
         }
-        let own = outline.specs(config, |_, _| Some(&origin)).unwrap();
-        let (joined, _) = outline.admit(own, offered.iter().map(read).collect(), |_| false);
+        catalog.import(offers.into_iter().map(|it| (Origin::Ovn, it)).collect());
         // With its pools running, a session has verdicts to write.
-        server.session(input, joined.expect("the host's own pools are left"));
+        server.session(input, &catalog.config());
         true
     })
 }
@@ -58,23 +58,37 @@ impl Server {
         let address = SocketAddr::from_abstract_name(&name).unwrap();
         let listener = UnixListener::bind_addr(&address).unwrap();
         listener.set_nonblocking(true).unwrap();
-        let document = Document::new("section", SECTION.into()).unwrap();
         Self {
             listener: runtime.block_on(async { listener.try_into() }).unwrap(),
             remote: Remote::Unix(format!("\0{name}").into()),
-            sections: Draft::config_of(&document).unwrap().ovn,
             runtime,
         }
     }
 
-    /// Says `input` and hangs up. It gives the pools that the session last offered.
-    fn session(&self, input: &[u8], config: Config) -> Vec<String> {
-        let importer = Importer::default();
-        let (_open, mut orders) = watch::channel((0, Arc::new(snapshot(config))));
+    /// Says `input` and hangs up. It gives what the session has offered.
+    fn session(&self, input: &[u8], config: &Config) -> Vec<PoolOffer> {
+        let (offer, offers) = mpsc::channel();
+        let zone_pools = ZonePools::new(Arc::new(move |it| drop(offer.send(it))), Vec::new());
+        let (mut pools, mut changes) = (Pools::default(), Changes::default());
+        for state in run(config, &Drains::new(), &[]) {
+            pools.apply(PoolUpdate::Put(state), &mut changes, clock::now());
+        }
+        let (host, pools, changes, role) = (&config.host, &pools, &changes, WriterRole::Alone);
+        let exchange = LinkExchange::default();
+        exchange.post(
+            Desired {
+                host,
+                pools,
+                changes,
+                role,
+            },
+            true,
+        );
         let client = async {
-            let mut session = Session::open(&self.remote, &self.sections).await?;
-            let (zone_pools, progress) = (ZonePools::new(importer.clone()), Progress::default());
-            session.run(&zone_pools, &mut orders, &progress).await
+            let mut session = Session::open(&self.remote, &host.ovn, clock::now).await?;
+            session
+                .run(&zone_pools, &exchange, &mut Selections::default())
+                .await
         };
         let server = async {
             let (mut stream, _) = self.listener.accept().await?;
@@ -89,7 +103,6 @@ impl Server {
             !format!("{error:#}").contains('\x1b'),
             "a peer reaches the terminal: {error:?}"
         );
-        let pools = importer.take().into_values().flatten();
-        pools.map(|pool| pool.to_string()).collect()
+        offers.try_iter().flatten().collect()
     }
 }

@@ -1,19 +1,18 @@
 //! What a daemon leaves in files for its next run, and in etcd for its fleet. An input is the file's
 //! name or the key, a newline, and the contents.
 
-use std::collections::BTreeMap;
+use std::sync::Arc;
 
-use evpulse::config::{Document, Kind, Spec};
-use evpulse::fleet::mirror::{Meta, Mirror};
-use evpulse::fleet::record::{Entry, Key};
-use evpulse::imports::Provider;
-use evpulse::run_dir::Handover;
-use evpulse::store::{Drains, Ledger};
-use evpulse_engine::Time;
+use evpulse::state::handover::Handover;
+use evpulse::state::objects::{Drains, Index};
+use evpulse_config::Document;
+use evpulse_engine::fleet::{Meta, Mirror, PoolRecord, Record};
 use evpulse_engine::message::Instance;
 use evpulse_engine::prober::{Prober, Setup};
+use evpulse_engine::{Pool, Time};
+use evpulse_fleet::{key, record};
 
-use crate::config::{RUNNING, run};
+use crate::config::{catalog, importing_catalog, run, small};
 
 pub fn file(input: &[u8]) -> bool {
     let read = match crate::split(input) {
@@ -26,42 +25,43 @@ pub fn file(input: &[u8]) -> bool {
 }
 
 fn record(key: &[u8], value: &[u8]) -> Option<()> {
-    let (key, mut mirror) = (Key::parse(key)?, Mirror::default());
-    mirror.apply(key.clone(), Some((Meta::default(), value)));
-    let readable = mirror.unreadable.is_empty();
-    let pool = br#"{"version":1,"observers":3,"stamp":"s",
-        "spec":{"name":"p","tenant":"t","backends":["10.0.0.1:80","10.0.0.2:80"]}}"#;
-    for row in mirror.ballots.values().flat_map(BTreeMap::values) {
-        let entry = Entry::decode("p", pool).unwrap();
-        let votes = row.value.as_ref().and_then(|ballot| ballot.votes(&entry));
-        assert!(votes.is_none_or(|votes| votes.len() == 2));
+    let (key, mut mirror) = (key::parse(key)?, Mirror::default());
+    let stored = record::stored(&key, Meta::default(), value);
+    let record = stored.record.clone();
+    mirror.apply(key.clone(), Some(stored));
+    mirror.apply(key.clone(), None);
+    assert!(mirror.get(&key).is_none());
+    let record = record?;
+    if let Record::Ballot(ballot) = &record {
+        let backends = ["10.0.0.1:80", "10.0.0.2:80"].map(|it| it.parse().unwrap());
+        let pool = Arc::new(Pool::new("p".into(), "t".into(), backends));
+        let pool = PoolRecord {
+            stamp: "s".into(),
+            ..PoolRecord::new(pool, None, 3)
+        };
+        assert!(ballot.votes(&pool).is_none_or(|votes| votes.len() == 2));
     }
-    for (name, row) in &mirror.pools {
-        let again = row
-            .value
-            .as_ref()
-            .map(|it| Entry::decode(name, &it.encode()).unwrap());
-        assert_eq!(again.as_ref(), row.value.as_deref());
+    if let Record::Pool(_) = &record {
+        assert_eq!(
+            record::decode(&key, &record::encode(&record)).unwrap().0,
+            record
+        );
     }
-    mirror.apply(key, None);
-    assert!(mirror.unreadable.is_empty() && mirror.pool_names().is_empty());
-    readable.then_some(())
+    Some(())
 }
 
 fn objects(text: &[u8]) -> Option<()> {
-    let (outline, config) = &*RUNNING;
     let origin = Document::label("stored".into());
-    let (ledger, stored) = Ledger::decode(text, &origin).ok()?;
-    let own = outline.specs(config, |_, _| Some(&origin)).unwrap();
-    let (_, config) = outline.assemble([&own[..], &stored].concat()).ok()?;
-    run(&config, &ledger.drained, &[]);
-    let (again, _) = Ledger::decode(&ledger.encode(&stored), &origin).unwrap();
-    assert_eq!(again, ledger);
+    let (index, stored) = Index::decode(text, &origin).ok()?;
+    run(&catalog(stored.clone()).ok()?.config(), index.drains(), &[]);
+    let snapshot = index.encode(stored.into_iter()).unwrap();
+    let (again, stored) = Index::decode(&snapshot, &origin).unwrap();
+    assert_eq!(again.encode(stored.into_iter()).unwrap(), snapshot);
     Some(())
 }
 
 fn handover(text: &[u8]) -> Option<()> {
-    let Handover { epoch, pools, .. } = serde_json::from_slice(text).ok()?;
+    let Handover { epoch, pools, .. } = Handover::decode(text).ok()?;
     let (instance, key) = (Instance(1), [0; 16]);
     let setup = Setup {
         instance,
@@ -69,25 +69,16 @@ fn handover(text: &[u8]) -> Option<()> {
         epoch,
     };
     Prober::new(setup, Time::from_nanos(1 << 40));
-    run(&RUNNING.1, &Drains::new(), &pools);
+    run(small(), &Drains::new(), &pools);
     Some(())
 }
 
 /// No offer may cost the host its own pools.
 fn imports(text: &[u8]) -> Option<()> {
-    let (outline, config) = &*RUNNING;
-    let origin = Document::label("imported".into());
-    let offers: BTreeMap<Provider, Vec<String>> = serde_json::from_slice(text).ok()?;
-    let guests = offers.values().flatten().filter_map(|json| {
-        match Spec::restore(Kind::Pool, json, &origin) {
-            Ok(Spec::Pool(pool)) => Some(pool),
-            _ => None,
-        }
-    });
-    let own = outline.specs(config, |_, _| Some(&origin)).unwrap();
-    let (joined, causes) = outline.admit(own, guests.collect(), |_| false);
-    let joined = joined.unwrap_or_else(|| panic!("no config is left: {causes:?}"));
-    assert_eq!(joined.pools[..config.pools.len()], config.pools);
+    let (mut catalog, own) = (importing_catalog(), &small().pools);
+    catalog.import(evpulse::state::imports::decode(text).ok()?);
+    let joined = catalog.config();
+    assert_eq!(joined.pools[..own.len()], *own);
     run(&joined, &Drains::new(), &[]);
-    (joined.pools.len() > config.pools.len()).then_some(())
+    (joined.pools.len() > own.len()).then_some(())
 }

@@ -32,9 +32,27 @@ const MAX_AUDIT_DELAY: Duration = Duration::from_secs(3600);
 const RTM_NEWVLAN: u16 = 112;
 const RTM_DELVLAN: u16 = 113;
 
-/// The kernel's tables, followed. It advances only while [`changed`](Self::changed) is polled.
-pub struct Fabric {
+#[derive(Debug)]
+pub enum Update {
+    /// The view already has these changes.
+    Changed(Vec<FabricChange>),
+    /// The view has every write that the kernel had acknowledged at [`Follower::request_sync`],
+    /// unless events were lost.
+    Synced,
+}
+
+/// What a sync is waiting for.
+#[derive(Clone, Copy, PartialEq)]
+enum SyncStage {
+    Events,
+    /// The reading of the devices that covers this ticket.
+    Devices(u64),
+}
+
+/// Follows the kernel's tables. It advances only while [`next`](Self::next) is polled.
+pub struct Follower {
     listener: Listener,
+    sync: Option<SyncStage>,
     /// Whether events may still be waiting.
     backlog: bool,
     /// Whether the runtime is owed a turn.
@@ -67,7 +85,7 @@ struct Audit {
     delay: Duration,
 }
 
-impl Fabric {
+impl Follower {
     /// `owner` tells this daemon's monitor ports from another's, and must survive a restart.
     pub async fn open(owner: &str) -> Result<Self> {
         // Subscribing first leaves no gap between the dumps and the events.
@@ -75,6 +93,7 @@ impl Fabric {
         let (survey, topology) = Survey::first().await?;
         let fabric = Self {
             listener,
+            sync: None,
             backlog: true,
             worked: false,
             tracker: Tracker {
@@ -114,36 +133,43 @@ impl Fabric {
         self.tracker.kernel.clone()
     }
 
-    /// Waits for changes, which the view already has. Cancel-safe.
-    pub async fn changed(&mut self) -> Vec<FabricChange> {
+    /// Waits for the next update. Cancel-safe.
+    pub async fn next(&mut self) -> Update {
         loop {
             self.be_fair().await;
             if !self.tracker.changes.is_empty() {
                 self.worked = true;
-                return self.tracker.changes.take_batch();
+                return Update::Changed(self.tracker.changes.take_batch());
+            }
+            if self.has_synced() {
+                return Update::Synced;
             }
             self.step().await;
         }
     }
 
-    /// Waits until the view has every write that the kernel has acknowledged, unless events were
-    /// lost. The changes stay queued for [`changed`](Self::changed). Cancel-safe.
+    /// Asks for an [`Update::Synced`]. It takes the place of one that is still to come.
+    pub fn request_sync(&mut self) {
+        (self.sync, self.backlog) = (Some(SyncStage::Events), true);
+    }
+
+    /// Waits for what [`Update::Synced`] promises, and leaves the changes for [`Self::next`].
     pub async fn sync(&mut self) {
-        self.sync_rows().await;
-        let ticket = self.tracker.survey.ticket();
-        while !self.tracker.survey.covers(ticket) {
+        self.request_sync();
+        while !self.has_synced() {
             self.be_fair().await;
             self.step().await;
         }
     }
 
-    /// As [`sync`](Self::sync), for rows and not devices. It never waits for the kernel's lock.
-    pub async fn sync_rows(&mut self) {
-        self.backlog = true;
-        while self.backlog {
-            self.be_fair().await;
-            self.step().await;
+    fn has_synced(&mut self) -> bool {
+        let survey = &self.tracker.survey;
+        if self.sync == Some(SyncStage::Events) && !self.backlog {
+            self.sync = Some(SyncStage::Devices(survey.ticket()));
         }
+        let is_read =
+            |it: &mut _| matches!(*it, SyncStage::Devices(ticket) if survey.covers(ticket));
+        self.sync.take_if(is_read).is_some()
     }
 
     async fn be_fair(&mut self) {

@@ -42,7 +42,7 @@ struct Call<'a> {
 }
 
 impl Kernel {
-    /// For use without a [`Fabric`](crate::Fabric), whose `open` explains `owner`.
+    /// For use without a [`Follower`](crate::Follower), whose `open` explains `owner`.
     pub fn open(owner: &str) -> Result<Self> {
         Ok(Self {
             worker: Worker::spawn("netlink-write")?,

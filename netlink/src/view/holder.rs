@@ -9,7 +9,7 @@ use crate::port_name;
 
 impl View {
     /// Whoever else has the source's MAC or an address of it, before or after we advertise.
-    pub fn holder(&self, vni: Vni, source: &Source) -> Option<SourceHolder> {
+    pub(super) fn find_holder(&self, vni: Vni, source: &Source) -> Option<SourceHolder> {
         let tenant = self.loaded(vni)?;
         self.mac_holder(vni, tenant, source.mac).or_else(|| {
             (source.ips()).find_map(|ip| self.address_holder(vni, tenant, ip, source.mac))
@@ -17,7 +17,7 @@ impl View {
     }
 
     /// Whether the source's FDB row and all its neighbours are in place.
-    pub fn is_advertised(&self, vni: Vni, source: &Source) -> bool {
+    pub(super) fn has_rows_of(&self, vni: Vni, source: &Source) -> bool {
         self.loaded(vni).is_some_and(|tenant| {
             let has_svi = matches!(&tenant.site.segment, Ok(segment) if segment.svi.is_some());
             let in_place = |ip| {

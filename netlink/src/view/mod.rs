@@ -10,15 +10,18 @@ mod update;
 use std::collections::{BTreeMap, HashMap};
 use std::net::IpAddr;
 
-use evpulse_engine::{DevicesError, Interface, Location, Mac, Nic, Vni, VniDevices, Vteps};
+use evpulse_engine::{
+    DevicesError, Fabric, FabricView, Interface, Location, Mac, Nic, Source, SourceHolder, Vni,
+    VniDevices, Vteps,
+};
 
 use nexthops::Nexthops;
 use rows::Rows;
 pub(crate) use rows::{Binding, Key, Origin};
 pub(crate) use update::Reading;
 
-use crate::Result;
-use crate::owner::{Owner, monitored_vni, owner_name};
+use crate::error::Error;
+use crate::owner::{Owner, monitored_vni, owner_name, port_name};
 use crate::topology::Topology;
 use crate::wire::{Address, Device};
 
@@ -55,7 +58,7 @@ struct Tenant {
 /// All that the topology says about a VNI.
 #[derive(PartialEq)]
 struct Site {
-    segment: std::result::Result<VniDevices, DevicesError>,
+    segment: Result<VniDevices, DevicesError>,
     port: Option<u32>,
     /// Whether some device has the monitor port's name, and if so whether it is ours.
     port_is_ours: Option<bool>,
@@ -90,51 +93,6 @@ impl View {
         self.tenants.get(&vni).filter(|tenant| tenant.loaded)
     }
 
-    /// Succeeds once the VNI is watched, its devices are up and its rows are read.
-    pub fn segment(&self, vni: Vni) -> std::result::Result<&VniDevices, DevicesError> {
-        let tenant = self.tenants.get(&vni).ok_or(DevicesError::NotRead(vni))?;
-        let segment = tenant.site.segment.as_ref().map_err(Clone::clone)?;
-        tenant
-            .loaded
-            .then_some(segment)
-            .ok_or(DevicesError::NotRead(vni))
-    }
-
-    /// The MAC that a routing daemon or an operator has installed for an address. What the kernel
-    /// learnt by itself is left out, since nothing keeps that current.
-    pub fn neighbour(&self, vni: Vni, ip: IpAddr) -> Option<Mac> {
-        let neighbour = self.loaded(vni)?.rows.neighbours.get(&ip)?;
-        (neighbour.origin != Origin::Learnt).then_some(neighbour.mac)
-    }
-
-    /// Where the bridge would send a MAC's frames. This host's own are at the bridge's index.
-    pub fn locate(&self, vni: Vni, mac: Mac) -> Option<Location> {
-        self.loaded(vni)?.locate(mac)
-    }
-
-    /// The flood list.
-    pub fn vteps(&self, vni: Vni) -> Vteps {
-        let tenant = self.loaded(vni);
-        tenant.map_or_else(Vteps::default, |tenant| tenant.flood_list.clone())
-    }
-
-    /// The flood list and every VTEP that a row names.
-    pub fn known_vteps(&self, vni: Vni) -> Vteps {
-        let tenant = self.loaded(vni);
-        tenant.map_or_else(Vteps::default, |tenant| tenant.known_vteps.clone())
-    }
-
-    /// Our monitor port, if it is up and in the VNI's bridge and VLAN.
-    pub fn port(&self, vni: Vni) -> Option<u32> {
-        self.tenants.get(&vni)?.site.port
-    }
-
-    /// The VNIs, watched or not, that have a monitor port of ours.
-    pub fn ports(&self) -> Vec<Vni> {
-        let ours = self.topology.all().filter(|device| self.owner.owns(device));
-        ours.filter_map(monitored_vni).collect()
-    }
-
     /// The VNIs that have another daemon's monitor port, each with that owner's name.
     pub fn foreign_ports(&self) -> Vec<(Vni, &str)> {
         let others = self.topology.all().filter(|it| !self.owner.owns(it));
@@ -155,13 +113,66 @@ impl View {
             .map(|address| (address.ip, address.prefix))
             .collect()
     }
+}
 
-    pub fn link(&self, name: &str) -> Option<Interface> {
+impl Fabric for View {
+    /// What the kernel learnt by itself is left out, since nothing keeps that current.
+    fn neighbour(&self, vni: Vni, ip: IpAddr) -> Option<Mac> {
+        let neighbour = self.loaded(vni)?.rows.neighbours.get(&ip)?;
+        (neighbour.origin != Origin::Learnt).then_some(neighbour.mac)
+    }
+
+    /// Where the bridge would send a MAC's frames. This host's own are at the bridge's index.
+    fn locate(&self, vni: Vni, mac: Mac) -> Option<Location> {
+        self.loaded(vni)?.locate(mac)
+    }
+}
+
+impl FabricView for View {
+    fn devices(&self, vni: Vni) -> Result<&VniDevices, DevicesError> {
+        let tenant = self.tenants.get(&vni).ok_or(DevicesError::NotRead(vni))?;
+        let devices = tenant.site.segment.as_ref().map_err(Clone::clone)?;
+        (tenant.loaded.then_some(devices)).ok_or(DevicesError::NotRead(vni))
+    }
+
+    fn flood_list(&self, vni: Vni) -> Vteps {
+        let tenant = self.loaded(vni);
+        tenant.map_or_else(Vteps::default, |tenant| tenant.flood_list.clone())
+    }
+
+    fn known_vteps(&self, vni: Vni) -> Vteps {
+        let tenant = self.loaded(vni);
+        tenant.map_or_else(Vteps::default, |tenant| tenant.known_vteps.clone())
+    }
+
+    fn holder(&self, vni: Vni, source: &Source) -> Option<SourceHolder> {
+        self.find_holder(vni, source)
+    }
+
+    fn is_advertised(&self, vni: Vni, source: &Source) -> bool {
+        self.has_rows_of(vni, source)
+    }
+
+    fn port(&self, vni: Vni) -> Option<u32> {
+        self.tenants.get(&vni)?.site.port
+    }
+
+    fn ports(&self) -> Vec<Vni> {
+        let ours = self.topology.all().filter(|device| self.owner.owns(device));
+        ours.filter_map(monitored_vni).collect()
+    }
+
+    fn port_obstacle(&self, vni: Vni) -> Option<String> {
+        let name = port_name(vni);
+        self.is_foreign(&name)
+            .then(|| Error::Foreign(name).to_string())
+    }
+
+    fn interface(&self, name: &str) -> Option<Interface> {
         self.topology.named(name).map(Device::interface)
     }
 
-    /// The NICs below an interface: itself, a VLAN's parent, or a bond's members.
-    pub fn nics(&self, name: &str) -> Result<Vec<Nic>> {
-        self.topology.nics(name)
+    fn nics(&self, name: &str) -> Result<Vec<Nic>, String> {
+        self.topology.nics(name).map_err(|error| error.to_string())
     }
 }

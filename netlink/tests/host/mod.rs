@@ -9,8 +9,9 @@ use std::process::{Command, Stdio};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
+use evpulse_engine::FabricView;
 use evpulse_engine::{FabricChange, Location, Mac, Source, UnderlayRoute, Vni, VniDevices};
-use evpulse_netlink::{Fabric, Kernel, View, port_name};
+use evpulse_netlink::{Follower, Kernel, Update, View, port_name};
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
 const DEADLINE: Duration = Duration::from_secs(60);
@@ -82,7 +83,7 @@ fn enter_namespace() {
 }
 
 pub struct Host {
-    pub fabric: Fabric,
+    pub fabric: Follower,
     pub kernel: Kernel,
     /// The changes told since the last `run`.
     pub told: HashSet<FabricChange>,
@@ -98,7 +99,7 @@ impl Host {
 
     /// Another daemon on this thread's host.
     pub async fn open(owner: &str, vnis: &[Vni]) -> Self {
-        let mut fabric = Fabric::open(owner).await.unwrap();
+        let mut fabric = Follower::open(owner).await.unwrap();
         fabric.watch(vnis.iter().copied());
         let (kernel, told) = (fabric.kernel(), HashSet::new());
         let mut host = Self {
@@ -115,19 +116,24 @@ impl Host {
     }
 
     pub fn index(&self, name: &str) -> u32 {
-        self.view().link(name).unwrap().index
+        self.view().interface(name).unwrap().index
     }
 
     pub fn segment(&self, vni: Vni) -> VniDevices {
-        self.view().segment(vni).unwrap().clone()
+        self.view().devices(vni).unwrap().clone()
+    }
+
+    pub async fn take_changes(&mut self) {
+        if let Update::Changed(changes) = self.fabric.next().await {
+            self.told.extend(changes);
+        }
     }
 
     /// Waits for a condition, and looks at it only when a change says to.
     pub async fn until(&mut self, what: &str, condition: impl Fn(&Self) -> bool) {
         let wait = async {
             while !condition(self) {
-                let changes = self.fabric.changed().await;
-                self.told.extend(changes);
+                self.take_changes().await;
             }
         };
         let result = tokio::time::timeout(DEADLINE, wait).await;
@@ -135,7 +141,7 @@ impl Host {
     }
 
     pub async fn until_read(&mut self, vnis: &[Vni]) {
-        let all_read = |host: &Self| vnis.iter().all(|&vni| host.view().segment(vni).is_ok());
+        let all_read = |host: &Self| vnis.iter().all(|&vni| host.view().devices(vni).is_ok());
         self.until("the segments", all_read).await;
     }
 
@@ -153,7 +159,7 @@ impl Host {
         loop {
             tokio::select! {
                 biased;
-                changes = self.fabric.changed() => self.told.extend(changes),
+                () = self.take_changes() => {}
                 () = async { for _ in 0..3 { tokio::task::yield_now().await } } => break,
             }
         }

@@ -1,6 +1,7 @@
 //! The monitor port.
 
 use evpulse_engine::FabricChange;
+use evpulse_engine::FabricView;
 use evpulse_netlink::{Error, Kernel};
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 
@@ -39,7 +40,7 @@ async fn joining_changes_nothing_about_a_bridge_without_a_pinned_mac() {
     host.kernel.remove_port(BLUE).await.unwrap();
     host.catch_up().await;
     assert_eq!(
-        (host.view().port(BLUE), host.view().link("evp10100")),
+        (host.view().port(BLUE), host.view().interface("evp10100")),
         (None, None)
     );
     assert_eq!(sh(bridge), before);

@@ -4,6 +4,7 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::ops::Range;
 use std::thread;
 
+use evpulse_engine::{Fabric, FabricView};
 use evpulse_engine::{FabricChange, Mac};
 use evpulse_netlink::View;
 
@@ -94,7 +95,7 @@ async fn a_resync_ends_at_the_kernels_state_deletions_included() {
         host.view().locate(BLUE, mac(BACKEND)),
         behind(&["192.0.2.9"])
     );
-    assert!(host.view().vteps(BLUE).is_empty());
+    assert!(host.view().flood_list(BLUE).is_empty());
     assert_eq!(host.segment(BLUE).mtu, 1400);
 }
 
@@ -107,7 +108,7 @@ async fn a_link_that_changes_while_the_backlog_drains_is_seen() {
     // The kernel tells of a loss once, and then drops events in silence until the socket is empty.
     // These pauses give a survey that began at the loss the time to end before that.
     for _ in 0..4 {
-        host.told.extend(host.fabric.changed().await);
+        host.take_changes().await;
         thread::sleep(std::time::Duration::from_millis(100));
     }
     assert!(

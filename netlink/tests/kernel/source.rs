@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 
+use evpulse_engine::FabricView;
 use evpulse_engine::Source;
 use evpulse_netlink::Error;
 

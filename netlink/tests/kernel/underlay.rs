@@ -1,5 +1,6 @@
 //! Routes to VTEPs.
 
+use evpulse_engine::FabricView;
 use evpulse_engine::{FabricChange, Hop};
 
 use crate::BRIDGE;

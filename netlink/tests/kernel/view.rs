@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 
+use evpulse_engine::{Fabric, FabricView};
 use evpulse_engine::{FabricChange, Location};
 
 use crate::host::{BACKEND, BLUE, Host, RED, behind, ip, mac};
@@ -37,7 +38,7 @@ async fn a_segment_says_what_it_is_waiting_for() {
         ),
     ] {
         host.run(script).await;
-        assert_eq!(host.view().segment(BLUE).unwrap_err().to_string(), error);
+        assert_eq!(host.view().devices(BLUE).unwrap_err().to_string(), error);
     }
     host.run("ip link set br0 up").await;
     host.until_read(&[BLUE]).await;
@@ -126,7 +127,7 @@ async fn known_vteps_are_the_flood_list_and_those_that_rows_name() {
     assert!(!host.told.contains(&FabricChange::Vteps(BLUE)));
     host.run(&flood("del", "192.0.2.2")).await;
     assert!(host.told.contains(&FabricChange::Vteps(BLUE)));
-    assert_eq!(*host.view().vteps(BLUE), [ip("192.0.2.3")]);
+    assert_eq!(*host.view().flood_list(BLUE), [ip("192.0.2.3")]);
     assert_eq!(
         *host.view().known_vteps(BLUE),
         [ip("192.0.2.2"), ip("192.0.2.3")]

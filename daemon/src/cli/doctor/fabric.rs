@@ -6,17 +6,19 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Context;
-use evpulse_engine::{DevicesError, Nic, Source, Vni};
-use evpulse_netlink::{Error, Fabric, View, port_name};
+use evpulse_engine::{DevicesError, FabricView, Nic, Source, Vni};
+use evpulse_netlink::{Error, Follower, View, port_name};
 
+use super::installation::Installation;
+use super::report::SEE_LOG;
 use super::report::{Check, Level, Report};
-use super::{Patient, SEE_LOG};
-use crate::cli::counted;
-use crate::config::XdpMode;
-use crate::status::{SourceState, TenantStatus};
+use crate::cli::output::counted;
+use crate::schema::TenantStatus;
+use evpulse_engine::SourceState;
+use evpulse_engine::XdpMode;
 
 /// For the kernel to list the tenants' rows.
-const PATIENCE: Duration = Duration::from_secs(30);
+const READ_TIMEOUT: Duration = Duration::from_secs(30);
 const RESERVE: &str = "give the tenant a source MAC and addresses that nothing else has, \
                        this host included, and one source for each host";
 
@@ -28,8 +30,11 @@ struct Tenant<'a> {
     live: Option<&'a TenantStatus>,
 }
 
-fn tenants(patient: &Patient) -> Vec<Tenant<'_>> {
-    let live = patient.status.iter().flat_map(|status| &status.tenants);
+fn tenants(installation: &Installation) -> Vec<Tenant<'_>> {
+    let live = installation
+        .status
+        .iter()
+        .flat_map(|status| &status.tenants);
     let live = live.filter(|tenant| tenant.source != SourceState::NotOwner);
     let live: BTreeMap<_, _> = live.map(|tenant| (tenant.vni, tenant)).collect();
     let tenant = |name, vni, source| Tenant {
@@ -38,7 +43,7 @@ fn tenants(patient: &Patient) -> Vec<Tenant<'_>> {
         source,
         live: live.get(&vni).copied(),
     };
-    let Some(config) = &patient.config else {
+    let Some(config) = &installation.config else {
         let running = live.values();
         return running.map(|it| tenant(&it.name, it.vni, None)).collect();
     };
@@ -48,21 +53,21 @@ fn tenants(patient: &Patient) -> Vec<Tenant<'_>> {
 
 /// Gives the NICs that face the fabric.
 pub async fn examine(
-    patient: &Patient,
+    installation: &Installation,
     run_dir: &Path,
     report: &mut Report,
 ) -> anyhow::Result<Vec<Nic>> {
-    let tenants = tenants(patient);
+    let tenants = tenants(installation);
     let owner = run_dir.canonicalize().unwrap_or_else(|_| run_dir.into());
-    let mut fabric = Fabric::open(&owner.to_string_lossy()).await?;
+    let mut fabric = Follower::open(&owner.to_string_lossy()).await?;
     fabric.watch(tenants.iter().map(|tenant| tenant.vni));
-    let unread = |view: &View, vni| matches!(view.segment(vni), Err(DevicesError::NotRead(_)));
+    let unread = |view: &View, vni| matches!(view.devices(vni), Err(DevicesError::NotRead(_)));
     let read = async {
         while tenants.iter().any(|it| unread(fabric.view(), it.vni)) {
-            fabric.changed().await;
+            fabric.next().await;
         }
     };
-    let read = tokio::time::timeout(PATIENCE, read).await;
+    let read = tokio::time::timeout(READ_TIMEOUT, read).await;
     read.context("cannot read the kernel's tables")?;
 
     let view = fabric.view();
@@ -70,7 +75,7 @@ pub async fn examine(
         let remedy = "give a config with a tenant for this host: --config FILE";
         report.add(Check::Devices, Level::Skipped, "there is no tenant", remedy);
     }
-    if !patient.running && !view.ports().is_empty() {
+    if !installation.running && !view.ports().is_empty() {
         let ports = counted(view.ports().len(), "monitor port");
         let message = format!("a daemon that has stopped left {ports}");
         let remedy = "start it again, or run `evpulse cleanup`";
@@ -80,12 +85,12 @@ pub async fn examine(
     for tenant in &tenants {
         if devices(tenant, view, report) {
             source(tenant, view, report);
-            let local = view.segment(tenant.vni).ok().and_then(|it| it.local);
+            let local = view.devices(tenant.vni).ok().and_then(|it| it.local);
             let known = view.known_vteps(tenant.vni);
             vteps.extend(known.iter().map(|&vtep| (vtep, local)));
         }
     }
-    Ok(uplinks(patient, &fabric, vteps, report).await)
+    Ok(uplinks(installation, &fabric, vteps, report).await)
 }
 
 /// Whether the tenant has a usable bridge and VXLAN device.
@@ -95,10 +100,10 @@ fn devices(tenant: &Tenant, view: &View, report: &mut Report) -> bool {
         let message = format!("tenant {name}: {what}");
         report.add(Check::Devices, level, message, remedy);
     };
-    let segment = match view.segment(vni) {
-        Ok(segment) => segment,
+    let devices = match view.devices(vni) {
+        Ok(devices) => devices,
         Err(error) => {
-            fault(Level::Broken, error.to_string(), &segment_remedy(&error));
+            fault(Level::Broken, error.to_string(), &devices_remedy(&error));
             return false;
         }
     };
@@ -110,12 +115,12 @@ fn devices(tenant: &Tenant, view: &View, report: &mut Report) -> bool {
     }
     let vteps = view.known_vteps(vni).len();
     if vteps == 0 {
-        let what = format!("{} knows no other VTEP", segment.vxlan.name);
+        let what = format!("{} knows no other VTEP", devices.vxlan.name);
         let remedy = "check that the BGP sessions are up and that the VNI is advertised \
                       (FRR: `show evpn vni`)";
         fault(Level::Warning, what, remedy);
     } else {
-        let (vxlan, bridge) = (&segment.vxlan.name, &segment.bridge.name);
+        let (vxlan, bridge) = (&devices.vxlan.name, &devices.bridge.name);
         let vteps = counted(vteps, "other VTEP");
         let message = format!("tenant {name}: VNI {vni} is {vxlan} in {bridge}, with {vteps}");
         report.ok(Check::Devices, message);
@@ -123,7 +128,7 @@ fn devices(tenant: &Tenant, view: &View, report: &mut Report) -> bool {
     true
 }
 
-fn segment_remedy(error: &DevicesError) -> String {
+fn devices_remedy(error: &DevicesError) -> String {
     match error {
         DevicesError::NoDevice { vni, .. } => {
             format!("correct `vni`, or make a bridge with a VXLAN device for VNI {vni}")
@@ -163,8 +168,8 @@ fn source(tenant: &Tenant, view: &View, report: &mut Report) {
 
 /// `vteps` has this host's own address towards each.
 async fn uplinks(
-    patient: &Patient,
-    fabric: &Fabric,
+    installation: &Installation,
+    fabric: &Follower,
     vteps: BTreeMap<IpAddr, Option<IpAddr>>,
     report: &mut Report,
 ) -> Vec<Nic> {
@@ -191,31 +196,31 @@ async fn uplinks(
         report.add(Check::Devices, level, failure, remedy);
     }
 
-    let configured = patient
+    let configured = installation
         .config
         .iter()
-        .flat_map(|it| &it.dataplane.interfaces);
+        .flat_map(|it| &it.host.dataplane.interfaces);
     let mut names: Vec<_> = configured.collect();
-    if names.is_empty() && patient.xdp_mode() != XdpMode::Off {
+    if names.is_empty() && installation.xdp_mode() != XdpMode::Off {
         for (name, reason) in unusable {
             let remedy = "name the NICs that face the fabric in dataplane.interfaces";
             report.add(
                 Check::Xdp,
-                patient.without_xdp(),
+                installation.without_xdp(),
                 Error::Uplink { name, reason },
                 remedy,
             );
         }
     }
     let mut nics = if names.is_empty() { routed } else { Vec::new() };
-    let live = patient.status.iter().flat_map(|status| &status.nics);
+    let live = installation.status.iter().flat_map(|status| &status.nics);
     names.extend(live.map(|nic| &nic.name));
     for name in names {
         match fabric.view().nics(name) {
             Ok(below) => nics.extend(below),
             Err(error) => {
                 let remedy = "correct dataplane.interfaces, or leave it out";
-                report.add(Check::Devices, patient.without_xdp(), error, remedy);
+                report.add(Check::Devices, installation.without_xdp(), error, remedy);
             }
         }
     }

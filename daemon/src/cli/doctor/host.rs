@@ -7,49 +7,59 @@ use evpulse_ebpf::{Filter, missing_capabilities, pin_dir};
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketType, socket};
 
-use super::Patient;
+use super::installation::Installation;
 use super::report::{Check, Level, Report};
-use crate::config::{Config, XdpMode};
-use crate::output;
-use crate::output::nftables::{nft, routing};
+use evpulse_config::Config;
+use evpulse_engine::XdpMode;
+use evpulse_outputs::nftables::{nft, routing};
 
 /// The share of the conntrack table, in percent, from which it is a warning and a fault.
 const CROWDED: u64 = 75;
 const FULL: u64 = 95;
 
-pub fn examine(patient: &Patient, report: &mut Report) {
+pub fn examine(installation: &Installation, report: &mut Report) {
     let release = rustix::system::uname();
     let release = release.release().to_string_lossy();
     report.ok(Check::Kernel, format!("Linux {release}"));
-    if patient.config.as_ref().is_some_and(Config::only_writes) {
+    if installation
+        .config
+        .as_ref()
+        .is_some_and(Config::only_writes)
+    {
         return report.ok(
             Check::Privileges,
             "a host that only writes for its fleet needs none",
         );
     }
-    privileges(patient, report);
-    if !patient.running {
+    privileges(installation, report);
+    if !installation.running {
         tun(report);
     }
-    if patient.xdp_mode() != XdpMode::Off {
-        xdp(patient, report);
+    if installation.xdp_mode() != XdpMode::Off {
+        xdp(installation, report);
     }
-    conntrack(patient, report);
-    if let Some(config) = &patient.config {
-        outputs(config, patient, report);
+    conntrack(installation, report);
+    if let Some(config) = &installation.config {
+        outputs(config, installation, report);
     }
 }
 
 /// A daemon reports on its own outputs, but `config` may be one that it has yet to load.
-fn outputs(config: &Config, patient: &Patient, report: &mut Report) {
+fn outputs(config: &Config, installation: &Installation, report: &mut Report) {
     let mut warnings = Vec::new();
-    if config.outputs.nftables.is_some() {
+    if config.host.outputs.nftables.is_some() {
         try_nft(report);
         let unreadable = |error| vec![format!("cannot read the routes: {error}")];
-        warnings = routing::warnings(config).unwrap_or_else(unreadable);
+        let mut destinations = routing::Destinations::default();
+        for pool in &config.pools {
+            if let Some(tenant) = config.tenant_of(pool) {
+                destinations.add(pool, tenant);
+            }
+        }
+        warnings = destinations.check()().unwrap_or_else(unreadable);
     }
-    warnings.extend(output::unattended(config));
-    if let Some(status) = &patient.status {
+    warnings.extend(evpulse_outputs::unattended(&config.host));
+    if let Some(status) = &installation.status {
         warnings.retain(|warning| !status.warnings.contains(warning));
     }
     for warning in warnings {
@@ -59,14 +69,14 @@ fn outputs(config: &Config, patient: &Patient, report: &mut Report) {
     }
 }
 
-fn privileges(patient: &Patient, report: &mut Report) {
-    let missing = missing_capabilities(patient.xdp_mode() != XdpMode::Off);
+fn privileges(installation: &Installation, report: &mut Report) {
+    let missing = missing_capabilities(installation.xdp_mode() != XdpMode::Off);
     if missing.is_empty() {
         return report.ok(Check::Privileges, "this user has the needed capabilities");
     }
     let (level, remedy) = match missing_capabilities(false).is_empty() {
-        _ if patient.running => (Level::Skipped, "run doctor with sudo to try the kernel too"),
-        true => (patient.without_xdp(), "grant them, or do without XDP"),
+        _ if installation.running => (Level::Skipped, "run doctor with sudo to try the kernel too"),
+        true => (installation.without_xdp(), "grant them, or do without XDP"),
         false => (
             Level::Broken,
             "use sudo; the packaged service is granted them by its unit",
@@ -88,7 +98,7 @@ fn tun(report: &mut Report) {
     }
 }
 
-fn xdp(patient: &Patient, report: &mut Report) {
+fn xdp(installation: &Installation, report: &mut Report) {
     if !missing_capabilities(true).is_empty() {
         return;
     }
@@ -99,7 +109,7 @@ fn xdp(patient: &Patient, report: &mut Report) {
         Err(message) => {
             let remedy = "use Linux 5.18 or later with CONFIG_XDP_SOCKETS, \
                           or set dataplane.xdp_mode = \"off\"";
-            report.add(Check::Kernel, patient.without_xdp(), message, remedy);
+            report.add(Check::Kernel, installation.without_xdp(), message, remedy);
         }
     }
     if pin_dir("").is_none() {
@@ -115,7 +125,7 @@ fn sysctl(name: &str) -> Option<u64> {
     fs::read_to_string(path).ok()?.trim().parse().ok()
 }
 
-fn conntrack(patient: &Patient, report: &mut Report) {
+fn conntrack(installation: &Installation, report: &mut Report) {
     const MAX: &str = "net.netfilter.nf_conntrack_max";
     let (Some(count), Some(max)) = (sysctl("net.netfilter.nf_conntrack_count"), sysctl(MAX)) else {
         return report.ok(Check::Conntrack, "not loaded");
@@ -132,9 +142,12 @@ fn conntrack(patient: &Patient, report: &mut Report) {
         _ => report.ok(Check::Conntrack, message),
     }
 
-    let config = patient.config.as_ref();
-    let mut outputs = patient.status.iter().flat_map(|status| &status.outputs);
-    let balances = config.is_some_and(|config| config.outputs.nftables.is_some())
+    let config = installation.config.as_ref();
+    let mut outputs = installation
+        .status
+        .iter()
+        .flat_map(|status| &status.outputs);
+    let balances = config.is_some_and(|config| config.host.outputs.nftables.is_some())
         || outputs.any(|output| output.name == "nftables");
     let switches = ["iptables", "ip6tables"].map(|it| format!("net.bridge.bridge-nf-call-{it}"));
     let on = switches.iter().filter(|name| sysctl(name) == Some(1));

@@ -2,6 +2,7 @@
 
 mod fabric;
 mod host;
+mod installation;
 mod nics;
 mod report;
 
@@ -12,16 +13,21 @@ use std::path::{Path, PathBuf};
 use anyhow::ensure;
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 
-use self::report::{Check, Level, Report};
+use self::installation::Installation;
+use self::report::{Check, Level, Report, SEE_LOG};
 use super::client::Client;
-use super::{Dirs, Reported, counted, print, print_json};
-use crate::api::{Failure, socket_path};
-use crate::config::{self, Config, XdpMode};
-use crate::status::Status;
-use crate::store::{self, Store};
+use super::output::Reported;
+use super::output::counted;
+use super::output::print;
+use super::output::print_json;
+use crate::api::socket_path;
+use crate::cli::dirs::Dirs;
+use crate::failure::Failure;
+use crate::schema::Status;
+use crate::state::Store;
+use evpulse_config::Config;
 
 const PACKAGED_CONFIG: &str = "/etc/evpulse/evpulse.toml";
-const SEE_LOG: &str = "see the daemon's log: `journalctl -u evpulse`";
 
 /// Check this host for what would stop evpulse, and say what to do
 ///
@@ -44,29 +50,6 @@ pub struct Args {
     json: bool,
 }
 
-/// What is known of how evpulse runs here, or is meant to.
-struct Patient {
-    config: Option<Config>,
-    /// Whether a daemon listens, even if it did not give its `status`.
-    running: bool,
-    status: Option<Status>,
-}
-
-impl Patient {
-    fn xdp_mode(&self) -> XdpMode {
-        let config = self.config.as_ref();
-        config.map_or(XdpMode::Auto, |config| config.dataplane.xdp_mode)
-    }
-
-    /// How bad it is to have no XDP: `auto` takes replies at the monitor port instead.
-    fn without_xdp(&self) -> Level {
-        match self.xdp_mode() {
-            XdpMode::Native | XdpMode::Generic => Level::Broken,
-            XdpMode::Auto | XdpMode::Off => Level::Warning,
-        }
-    }
-}
-
 impl Args {
     pub fn execute(self, dirs: &Dirs) -> anyhow::Result<()> {
         let mut report = Report::default();
@@ -74,18 +57,19 @@ impl Args {
         let packaged = Some(Path::new(PACKAGED_CONFIG));
         let packaged = packaged.filter(|path| status.is_none() && path.exists());
         let config = self.config.as_deref().or(packaged);
-        let patient = Patient {
+        let installation = Installation {
             config: load(config, &dirs.state_dir, &mut report)?,
             running,
             status,
         };
-        host::examine(&patient, &mut report);
+        host::examine(&installation, &mut report);
         give_up_net_admin()?;
         let runtime = tokio::runtime::Builder::new_current_thread()
             .enable_all()
             .build()?;
-        let uplinks = runtime.block_on(fabric::examine(&patient, &dirs.run_dir, &mut report))?;
-        nics::examine(&patient, &uplinks, &mut report);
+        let uplinks =
+            runtime.block_on(fabric::examine(&installation, &dirs.run_dir, &mut report))?;
+        nics::examine(&installation, &uplinks, &mut report);
 
         report.sort();
         match self.json {
@@ -107,9 +91,12 @@ fn load(
 ) -> anyhow::Result<Option<Config>> {
     let (alone, merged) = match file {
         Some(file) => {
-            let loaded = config::load_outlined(file)?;
-            let alone = Some(loaded.1.clone());
-            (alone, store::preview(state_dir, file, loaded).map(Some))
+            let loaded = evpulse_config::load(file)?;
+            let alone = Some(loaded.config.clone());
+            (
+                alone,
+                Store::open_with(state_dir, loaded).map(|it| Some(it.1.config())),
+            )
         }
         None => (None, Store::open(state_dir).map(|_| None)),
     };

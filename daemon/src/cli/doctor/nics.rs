@@ -3,30 +3,32 @@
 use evpulse_ebpf::{NicSurvey, other_xdp_users};
 use evpulse_engine::Nic;
 
+use super::installation::Installation;
+use super::report::SEE_LOG;
 use super::report::{Check, Level, Report};
-use super::{Patient, SEE_LOG};
-use crate::cli::counted;
-use crate::config::XdpMode;
-use crate::status::{NicStatus, Receive};
+use crate::cli::output::counted;
+use evpulse_engine::Receive;
+use evpulse_engine::XdpMode;
+use evpulse_engine::dataplane::NicState;
 
 const OTHER_MODES: &str = "set dataplane.xdp_mode = \"off\" to take replies at the monitor port, \
                            or \"generic\", which slows the uplink";
 const GENERIC: &str = "use dataplane.xdp_mode = \"auto\" unless this is a lab";
 
-pub fn examine(patient: &Patient, nics: &[Nic], report: &mut Report) {
-    if patient.xdp_mode() == XdpMode::Off {
+pub fn examine(installation: &Installation, nics: &[Nic], report: &mut Report) {
+    if installation.xdp_mode() == XdpMode::Off {
         return report.ok(Check::Xdp, "off: replies are taken at the monitor port");
     }
     for nic in nics {
-        let mut live = patient.status.iter().flat_map(|status| &status.nics);
+        let mut live = installation.status.iter().flat_map(|status| &status.nics);
         let live = live.find(|live| live.name == nic.name);
         // Without the config, a NIC that the daemon leaves alone is one that it is meant to.
-        if live.is_none() && patient.config.is_none() {
+        if live.is_none() && installation.config.is_none() {
             continue;
         }
         match NicSurvey::of(nic.index) {
             Ok(survey) => {
-                xdp(patient, nic, &survey, live, report);
+                xdp(installation, nic, &survey, live, report);
                 queues(nic, &survey, live, report);
             }
             Err(error) => {
@@ -38,10 +40,10 @@ pub fn examine(patient: &Patient, nics: &[Nic], report: &mut Report) {
 }
 
 fn xdp(
-    patient: &Patient,
+    installation: &Installation,
     nic: &Nic,
     survey: &NicSurvey,
-    live: Option<&NicStatus>,
+    live: Option<&NicState>,
     report: &mut Report,
 ) {
     let driver = survey.driver.as_deref().unwrap_or("unknown driver");
@@ -50,7 +52,10 @@ fn xdp(
         Level::Ok => report.ok(Check::Xdp, about(what)),
         _ => report.add(Check::Xdp, level, about(what), remedy),
     };
-    let (lost, slow) = (patient.without_xdp(), "generic XDP slows all its traffic");
+    let (lost, slow) = (
+        installation.without_xdp(),
+        "generic XDP slows all its traffic",
+    );
     let attached = live.is_some_and(|live| live.queues > 0);
     if let Some((id, name)) = &survey.program
         && !attached
@@ -62,10 +67,11 @@ fn xdp(
         let remedy = "have its owner detach it, or set dataplane.xdp_mode = \"off\"";
         return add(lost, &what, remedy);
     }
-    let config = patient.config.as_ref();
-    let zero_copy = config.is_some_and(|config| config.dataplane.zero_copy);
+    let config = installation.config.as_ref();
+    let zero_copy = config.is_some_and(|config| config.host.dataplane.zero_copy);
     let receive = live.map(|live| live.receive);
-    let generic = patient.xdp_mode() == XdpMode::Generic || receive == Some(Receive::XdpGeneric);
+    let generic =
+        installation.xdp_mode() == XdpMode::Generic || receive == Some(Receive::XdpGeneric);
     match (survey.features, live.and_then(|it| it.problem.as_ref())) {
         (Some(has), _) if !has.native && !generic && !attached => {
             add(lost, "the driver has no native XDP", OTHER_MODES);
@@ -86,7 +92,7 @@ fn xdp(
     }
 }
 
-fn queues(nic: &Nic, survey: &NicSurvey, live: Option<&NicStatus>, report: &mut Report) {
+fn queues(nic: &Nic, survey: &NicSurvey, live: Option<&NicState>, report: &mut Report) {
     let queues = format!(
         "{}: {}",
         nic.name,

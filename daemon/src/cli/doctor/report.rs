@@ -6,6 +6,8 @@ use serde::Serialize;
 
 use crate::cli::columns::{BAD, DOUBTFUL, FAINT, GOOD, STRONG, printable};
 
+pub const SEE_LOG: &str = "see the daemon's log: `journalctl -u evpulse`";
+
 /// A host may have thousands of tenants. The text counts the rest of a check's like findings.
 const SHOWN: usize = 8;
 

@@ -9,9 +9,9 @@ use std::time::{Duration, Instant};
 use ratatui::crossterm::event::{self, KeyEvent};
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::api::Event;
 use crate::cli::client::Client;
-use crate::status::Status;
+use crate::schema::Event;
+use crate::schema::Status;
 
 pub const BACKLOG: usize = 1024;
 const REFRESH: Duration = Duration::from_secs(1);

@@ -1,4 +1,4 @@
-//! `evpulse top`. Threads of `feed` bring keys and news, `tables` makes rows of the status, and
+//! `evpulse top`. Threads of `feed` bring keys and body, `tables` makes rows of the status, and
 //! `screen` keeps and draws them.
 
 mod feed;
@@ -17,7 +17,7 @@ use ratatui::DefaultTerminal;
 
 use self::feed::Input;
 use self::screen::Screen;
-use super::Dirs;
+use crate::cli::dirs::Dirs;
 
 /// Watch pools, VTEPs, round trips and events, with problems first
 ///

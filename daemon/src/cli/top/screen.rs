@@ -16,7 +16,7 @@ use ratatui::widgets::{Block, BorderType, Padding, Paragraph};
 use super::feed::Input;
 use super::tables::{self, BAD, DOUBTFUL, FAINT, PLAIN, Row, cell, state_style};
 use crate::cli::status::age;
-use crate::status::Status;
+use crate::schema::Status;
 
 const EVENTS_KEPT: usize = 500;
 /// A long name must not push the other columns off the screen.
@@ -87,7 +87,7 @@ impl Screen {
             Input::Status(status, at) => self.update(&status, at),
             Input::Lost(cause) => self.lost = Some(cause),
             Input::Event(event) => {
-                if let Some(text) = tables::event(&event.news) {
+                if let Some(text) = tables::event(&event.body) {
                     self.events.push_front((event.time_ms, text));
                     self.events.truncate(EVENTS_KEPT);
                 }

@@ -7,11 +7,13 @@ use evpulse_engine::{PoolStatus, Reason, State};
 use ratatui::style::Style;
 use ratatui::text::Span;
 
-use crate::api::News;
 use crate::cli::columns::printable;
 use crate::cli::events::describe;
 use crate::cli::status::{age, location, round_trip};
-use crate::status::{BackendStatus, Serving, Status};
+use crate::schema::BackendStatus;
+use crate::schema::EventBody;
+use crate::schema::Serving;
+use crate::schema::Status;
 
 pub const PLAIN: Style = Style::new();
 pub const FAINT: Style = Style::new().dim();
@@ -177,15 +179,15 @@ pub fn backends(status: &Status) -> Vec<Row> {
 }
 
 /// An event in the words of `evpulse events`.
-pub fn event(news: &News) -> Option<Span<'static>> {
-    let style = match news {
-        News::Backend { backend, .. } => state_style(backend.state),
-        News::Pool { status, .. } => pool_standing(*status).1,
-        News::Tenant { tenant } if tenant.problem.is_some() => DOUBTFUL,
-        News::Lagged { .. } | News::Heartbeat { .. } => DOUBTFUL,
+pub fn event(body: &EventBody) -> Option<Span<'static>> {
+    let style = match body {
+        EventBody::Backend { backend, .. } => state_style(backend.state),
+        EventBody::Pool { status, .. } => pool_standing(*status).1,
+        EventBody::Tenant { tenant } if tenant.problem.is_some() => DOUBTFUL,
+        EventBody::Lagged { .. } | EventBody::Heartbeat { .. } => DOUBTFUL,
         _ => PLAIN,
     };
-    Some(cell(strip_str(&describe(news)?), style))
+    Some(cell(strip_str(&describe(body)?), style))
 }
 
 /// What is wrong with the host itself.

@@ -9,7 +9,7 @@ use serde_json::json;
 
 use super::feed::Input;
 use super::screen::Screen;
-use crate::status::Status;
+use crate::schema::Status;
 
 /// 4,096 backends in 512 pools behind 64 VTEPs. Only the very last one is down.
 fn status() -> Status {

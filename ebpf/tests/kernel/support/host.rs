@@ -26,9 +26,13 @@ pub fn isolate() {
 
 /// Gives the filter the source and the backends of `Reply::new`, with no rate limit to speak of.
 pub fn add_tenant(filter: &mut Filter) {
-    filter.set_source(VNI, UDP_PORT, &SOURCE, u32::MAX).unwrap();
+    filter
+        .entries
+        .set_source(VNI, UDP_PORT, &SOURCE, u32::MAX)
+        .unwrap();
     for family in Family::BOTH {
         filter
+            .entries
             .set_backend(VNI, backend(family), BACKEND_MAC)
             .unwrap();
     }
@@ -37,9 +41,12 @@ pub fn add_tenant(filter: &mut Filter) {
 /// Makes the filter ready to redirect in test runs, for as long as the socket lives.
 pub fn serve_test_runs(filter: &mut Filter) -> Socket {
     add_tenant(filter);
-    filter.attach(LOOPBACK, false, AttachMode::Generic).unwrap();
+    filter
+        .attachments
+        .attach(LOOPBACK, false, AttachMode::Generic)
+        .unwrap();
     let socket = Socket::bind(LOOPBACK, 0, SMALL).unwrap();
-    filter.register(LOOPBACK, 0, &socket).unwrap();
+    filter.attachments.register(LOOPBACK, 0, &socket).unwrap();
     socket
 }
 

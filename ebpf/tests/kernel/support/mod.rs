@@ -106,9 +106,9 @@ pub fn receive(socket: &mut Socket, count: usize) -> Vec<(Vec<u8>, Time)> {
 /// Attaches the filter to `near`, and gives it the tenant and a socket on queue 0.
 pub fn serve(filter: &mut Filter, mode: AttachMode) -> Socket {
     add_tenant(filter);
-    filter.attach(NEAR, true, mode).unwrap();
+    filter.attachments.attach(NEAR, true, mode).unwrap();
     let socket = bind(NEAR, 0, SMALL);
-    filter.register(NEAR, 0, &socket).unwrap();
+    filter.attachments.register(NEAR, 0, &socket).unwrap();
     socket
 }
 

@@ -71,9 +71,9 @@ impl Rig {
 
     /// Also asserts that the frame is intact, but for a stamp, and that the counters agree.
     pub fn judge_bytes(&self, frame: &[u8]) -> Verdict {
-        let before = self.filter.counters();
+        let before = self.filter.entries.counters();
         let (code, left) = test_run(&self.object, frame);
-        let after = self.filter.counters();
+        let after = self.filter.entries.counters();
         let counted: Vec<Verdict> = DropReason::ALL
             .map(|reason| {
                 (

@@ -1,0 +1,74 @@
+//! The objects that new pools must be checked against.
+
+use std::collections::{BTreeSet, HashMap};
+
+use evpulse_engine::{Pool, TenantName};
+
+use super::index::{Entry, load_of};
+use super::{Catalog, TenantEntry, listed};
+
+impl Catalog {
+    /// The running pools that could clash with `incoming`, or cross a limit together with them.
+    pub(super) fn scope<'a>(&self, incoming: impl Iterator<Item = &'a Pool>) -> Vec<&Entry> {
+        let (mut load, mut usage) = (self.pools.load(), HashMap::new());
+        let mut scope = HashMap::new();
+        for pool in incoming {
+            load = load + load_of(pool);
+            let known = usage.entry(&pool.tenant);
+            known
+                .or_insert_with(|| self.pools.usage(&pool.tenant))
+                .add(pool);
+            scope.extend(self.neighbours(pool).map(|it| (&it.pool.name, it)));
+        }
+        // Near a limit, only a count of the distinct monitors tells whether it is crossed.
+        if load.is_too_many() || load.is_too_fast(self.settings.dataplane.max_rate) {
+            return listed(self.pools.all());
+        }
+        usage.retain(|tenant, usage| {
+            usage.may_exceed(
+                self.tenants
+                    .get(*tenant)
+                    .and_then(|it| it.spec.max_monitors),
+            )
+        });
+        let counted = self.pools.all().take_while(|_| !usage.is_empty());
+        let counted = counted.filter(|it| usage.contains_key(&it.pool.tenant));
+        listed(scope.into_values().chain(counted))
+    }
+
+    fn neighbours(&self, pool: &Pool) -> impl Iterator<Item = &Entry> {
+        let has_macs = |pool: &Pool| pool.backends.iter().any(|it| it.mac.is_some());
+        let balanced =
+            |pool: &Pool| self.settings.output.nftables.is_some() && !pool.frontends.is_empty();
+        let mark = |tenant: &TenantName| self.tenants.get(tenant).and_then(|it| it.spec.mark);
+        let (gives_macs, own_mark) = (has_macs(pool), mark(&pool.tenant));
+        let by_address = self.pools.sharing_an_address(pool).filter(move |other| {
+            let other = &other.pool;
+            match other.tenant == pool.tenant {
+                true => gives_macs && has_macs(other),
+                false => {
+                    let told_apart = own_mark
+                        .zip(mark(&other.tenant))
+                        .is_some_and(|(a, b)| a != b);
+                    balanced(pool) && balanced(other) && !told_apart
+                }
+            }
+        });
+        let by_name = self.pools.get(&pool.name);
+        by_address
+            .chain(self.pools.sharing_a_frontend(pool))
+            .chain(by_name)
+    }
+
+    /// The tenants with these names, in order. If one is missing it gives all, for a suggestion.
+    pub(super) fn tenants_named<'a>(
+        &self,
+        names: impl Iterator<Item = &'a str>,
+    ) -> Vec<&TenantEntry> {
+        let names: BTreeSet<_> = names.collect();
+        let found: Option<Vec<_>> = names.into_iter().map(|it| self.tenants.get(it)).collect();
+        let mut found = found.unwrap_or_else(|| self.tenants.values().collect());
+        found.sort_by_key(|it| it.listing);
+        found
+    }
+}

@@ -1,0 +1,51 @@
+//! A valid config, as it applies to this host, with every default filled in.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use evpulse_engine::{DataplaneSettings, Pool, Tenant};
+use serde::Serialize;
+
+use crate::fleet::Fleet;
+use crate::outputs::Outputs;
+use crate::ovn::Ovn;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Config {
+    pub host: Arc<HostSettings>,
+    pub tenants: Vec<Arc<Tenant>>,
+    pub pools: Vec<Arc<Pool>>,
+}
+
+impl Config {
+    /// Whether this host is in a fleet only to write outputs, which takes no privileges.
+    pub fn only_writes(&self) -> bool {
+        let probes = self.tenants.iter().any(|tenant| tenant.source.is_some());
+        self.host.fleet.is_some() && !probes && self.host.outputs.nftables.is_none()
+    }
+
+    pub fn tenant_of(&self, pool: &Pool) -> Option<&Arc<Tenant>> {
+        self.tenants.iter().find(|it| it.name == pool.tenant)
+    }
+}
+
+/// All of a config but its tenants and pools.
+#[derive(Clone, Debug, PartialEq)]
+pub struct HostSettings {
+    /// This host's name, which `owner` and `sources` refer to.
+    pub name: String,
+    pub restart_grace: Duration,
+    pub dataplane: DataplaneSettings,
+    pub http: Http,
+    pub outputs: Outputs,
+    pub ovn: Vec<Ovn>,
+    pub fleet: Option<Fleet>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+pub struct Http {
+    /// Where the API is served read-only.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub listen: Option<SocketAddr>,
+}

@@ -1,0 +1,192 @@
+//! One pool, as it is written.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use evpulse_engine::{Backend, Check, CheckType, Labels, Policy, Pool, Protocol, TenantName};
+use serde::Serialize;
+
+use crate::document::{Document, Span};
+use crate::error::{Fault, Problems};
+use crate::limits::MAX_WEIGHT;
+use crate::node::Node;
+use crate::table::{Located, Reader, Table, subject};
+use crate::{check, value};
+
+const POLICIES: &[(&str, Policy)] = &[
+    ("reject", Policy::Reject),
+    ("all", Policy::All),
+    ("last", Policy::Last),
+];
+const PROTOCOLS: &[(&str, Protocol)] = &[("tcp", Protocol::Tcp), ("udp", Protocol::Udp)];
+const DEFAULT_WEIGHT: u16 = 1;
+
+/// A pool that is right in itself. It serializes to JSON that reads back as the same pool.
+#[derive(Clone, Debug, Serialize)]
+pub struct PoolSpec {
+    #[serde(skip)]
+    pub(crate) document: Arc<Document>,
+    pub(crate) name: Located<String>,
+    pub(crate) tenant: Located<String>,
+    pub(crate) protocol: Protocol,
+    pub(crate) backends: Vec<Located<Backend>>,
+    pub(crate) frontends: Vec<Located<SocketAddr>>,
+    when_empty: Policy,
+    when_stale: Policy,
+    #[serde(with = "check")]
+    pub(crate) check: Option<Check>,
+    labels: Labels,
+}
+
+impl PoolSpec {
+    pub fn name(&self) -> &str {
+        &self.name.value
+    }
+
+    pub fn tenant(&self) -> &str {
+        &self.tenant.value
+    }
+
+    pub(crate) fn read(table: &mut Table<'_>) -> Option<Self> {
+        let reader = table.reader;
+        let name = table.name("pool");
+        table.require(&["tenant", "backends"]);
+        let tenant = table.located("tenant", value::name);
+        let backends = table.items("backends").into_iter();
+        let mut backends = backends.filter_map(|it| read_backend(reader, it)).collect();
+        reader.drop_repeats("backends", &mut backends, |backend| backend.address);
+        let frontends = table.set("frontends", value::endpoint);
+        let (when_empty, when_stale) = read_policies(table);
+        // Each of the protocol and the check's type is the default of the other.
+        let protocol = table.get("protocol", value::keyword(PROTOCOLS));
+        let kind = match protocol {
+            Some(Protocol::Udp) => CheckType::Udp,
+            Some(Protocol::Tcp) | None => CheckType::Tcp,
+        };
+        let check = table.table("check", |table| Some(check::read(table, kind)));
+        let check = check.unwrap_or(Some(Check {
+            kind: kind.into(),
+            ..Check::default()
+        }));
+        let protocol = protocol.unwrap_or(match check.map(|check| check.kind.check_type()) {
+            Some(CheckType::Udp) => Protocol::Udp,
+            _ => Protocol::Tcp,
+        });
+        let labels = read_labels(table);
+        Some(Self {
+            document: Arc::clone(reader.document),
+            name: name?,
+            tenant: tenant?,
+            protocol,
+            backends,
+            frontends,
+            when_empty,
+            when_stale,
+            check,
+            labels,
+        })
+    }
+
+    pub(crate) fn report(&self, problems: &Problems, span: Span, fault: impl FnOnce() -> Fault) {
+        let fault = || fault().of(&subject("pool", self.name()));
+        problems.at_with(&self.document, span, fault);
+        self.blame(problems);
+    }
+
+    /// Marks the pool as one with a problem, which need not be reported of it.
+    pub(crate) fn blame(&self, problems: &Problems) {
+        if !problems.blamed.borrow().contains(self.name()) {
+            problems.blamed.borrow_mut().insert(self.name().to_owned());
+        }
+    }
+
+    /// The spec that gave `pool`. Messages will place it in `origin`.
+    pub(crate) fn of(pool: &Pool, origin: &Arc<Document>) -> Self {
+        Self {
+            document: Arc::clone(origin),
+            name: Located::nowhere(pool.name.to_string()),
+            tenant: Located::nowhere(pool.tenant.to_string()),
+            protocol: pool.protocol,
+            backends: pool
+                .backends
+                .iter()
+                .cloned()
+                .map(Located::nowhere)
+                .collect(),
+            frontends: pool
+                .frontends
+                .iter()
+                .copied()
+                .map(Located::nowhere)
+                .collect(),
+            when_empty: pool.when_empty,
+            when_stale: pool.when_stale,
+            check: pool.check,
+            labels: pool.labels.clone(),
+        }
+    }
+
+    pub fn to_pool(&self) -> Pool {
+        self.in_tenant(self.tenant().into())
+    }
+
+    /// The pool, sharing the name of its tenant with the tenant's other pools.
+    pub(crate) fn in_tenant(&self, tenant: TenantName) -> Pool {
+        Pool {
+            name: self.name().into(),
+            tenant,
+            protocol: self.protocol,
+            backends: self.backends.iter().map(|it| it.value.clone()).collect(),
+            frontends: self.frontends.iter().map(|it| it.value).collect(),
+            when_empty: self.when_empty,
+            when_stale: self.when_stale,
+            check: self.check,
+            labels: self.labels.clone(),
+        }
+    }
+}
+
+/// `when_empty`, and `when_stale`, whose default it is.
+pub(crate) fn read_policies(table: &mut Table<'_>) -> (Policy, Policy) {
+    let when_empty = table.get("when_empty", value::keyword(POLICIES));
+    let when_empty = when_empty.unwrap_or_default();
+    let when_stale = table.get("when_stale", value::keyword(POLICIES));
+    (when_empty, when_stale.unwrap_or(when_empty))
+}
+
+fn read_backend<'a>(reader: &'a Reader<'a>, node: Node<'a>) -> Option<Located<Backend>> {
+    let value = if node.is_table() {
+        reader.table("backends", node, |table| {
+            table.require(&["address"]);
+            let address = table.get("address", value::endpoint);
+            let mac = table.get("mac", value::mac);
+            let weight = table.get("weight", value::integer(1..=MAX_WEIGHT));
+            let enabled = table.get("enabled", value::flag);
+            let labels = read_labels(table);
+            Some(Backend {
+                address: address?,
+                mac,
+                weight: weight.unwrap_or(DEFAULT_WEIGHT),
+                enabled: enabled.unwrap_or(true),
+                labels: (!labels.is_empty()).then(|| Box::new(labels)),
+            })
+        })?
+    } else {
+        Backend {
+            address: reader.parse("backends", node, value::endpoint)?.value,
+            mac: None,
+            weight: DEFAULT_WEIGHT,
+            enabled: true,
+            labels: None,
+        }
+    };
+    let span = node.span();
+    Some(Located { value, span })
+}
+
+fn read_labels(table: &mut Table<'_>) -> Labels {
+    let reader = table.reader;
+    table.map("labels", |node| {
+        Some(reader.parse("labels", node, value::label)?.value)
+    })
+}

@@ -1,0 +1,128 @@
+//! The session with etcd, which follows the config.
+
+use evpulse_config::{Fleet, HostSettings, Kind};
+use evpulse_engine::fleet::{FleetCommand, FleetUpdate};
+use evpulse_engine::node::FleetSettings;
+use evpulse_fleet::{Applied, FleetLink, PoolAction, Refusal, Request};
+
+use crate::clock;
+use crate::failure::{Cause, Failure};
+use crate::message::Reply;
+use crate::schema::{Action, Change, Outcome};
+
+pub struct FleetSession {
+    installation: String,
+    /// With the host's name and the settings that it was started with.
+    link: Option<(FleetLink, String, Fleet)>,
+    started: u64,
+}
+
+impl FleetSession {
+    pub fn new(installation: String) -> Self {
+        Self {
+            installation,
+            link: None,
+            started: 0,
+        }
+    }
+
+    /// Joins, leaves or changes fleets as `host` says, and gives the node's settings.
+    pub fn configure(&mut self, host: &HostSettings) -> Option<FleetSettings> {
+        self.link.take_if(|(_, name, old)| {
+            // The link has no use for these two, so a change of them does not end it.
+            let (observers, local_outputs) = (old.observers, old.local_outputs);
+            let new = host.fleet.clone().map(|it| Fleet {
+                observers,
+                local_outputs,
+                ..it
+            });
+            *name != host.name || new.as_ref() != Some(old)
+        });
+        let fleet = host.fleet.as_ref()?;
+        if self.link.is_none() {
+            let link = FleetLink::start(fleet, &host.name, self.installation.clone(), clock::now);
+            let link = link
+                .inspect_err(|error| tracing::error!("{error:#}"))
+                .ok()?;
+            self.link = Some((link, host.name.clone(), fleet.clone()));
+            self.started += 1;
+        }
+        Some(FleetSettings {
+            session: self.started,
+            observers: fleet.observers,
+            local_outputs: fleet.local_outputs,
+            lease: fleet.lease,
+        })
+    }
+
+    pub fn send(&self, commands: Vec<FleetCommand>) {
+        if let Some((link, ..)) = self.link.as_ref().filter(|_| !commands.is_empty()) {
+            link.send(commands);
+        }
+    }
+
+    /// It is safe to cancel.
+    pub async fn update(&self) -> FleetUpdate {
+        match &self.link {
+            Some((link, ..)) => link.update().await,
+            None => std::future::pending().await,
+        }
+    }
+
+    /// Replies when etcd has answered.
+    pub fn change(&self, request: Request, mut reply: Reply<Outcome>) {
+        let Some((link, ..)) = &self.link else {
+            return drop(reply.send(Err(Failure::no_fleet())));
+        };
+        let answer = link.request(request);
+        tokio::spawn(async move {
+            tokio::select! {
+                answer = answer => if let Ok(answer) = answer {
+                    let _ = reply.send(answer.map(outcome).map_err(failure));
+                },
+                () = reply.closed() => {}
+            }
+        });
+    }
+
+    pub async fn leave(self) {
+        if let Some((link, ..)) = self.link {
+            link.leave().await;
+        }
+    }
+}
+
+fn outcome(applied: Applied) -> Outcome {
+    let changes = applied.changes.into_iter().map(|change| {
+        let action = match change.action {
+            PoolAction::Created => Action::Created,
+            PoolAction::Updated => Action::Updated,
+            PoolAction::Unchanged => Action::Unchanged,
+            PoolAction::Deleted => Action::Deleted,
+        };
+        if action != Action::Unchanged {
+            tracing::info!(name = &*change.name, "pool {action} in the fleet");
+        }
+        let generation = change.generation;
+        Change {
+            generation,
+            ..Change::new(Kind::Pool, &change.name, action)
+        }
+    });
+    Outcome {
+        generation: applied.revision,
+        changes: changes.collect(),
+        pending: Vec::new(),
+    }
+}
+
+fn failure(refusal: Refusal) -> Failure {
+    let cause = match refusal {
+        Refusal::Unavailable(_) => Cause::Unavailable,
+        Refusal::TooLarge => Cause::TooLarge,
+        Refusal::Missing(_) => Cause::NotFound,
+        Refusal::FromHost(..) => Cause::ReadOnly,
+        Refusal::Conflict(_) => Cause::Conflict,
+    };
+    Failure::new(cause, refusal.to_string())
+}

@@ -1,0 +1,216 @@
+//! Carries out the node's commands to the kernel and to the probe thread.
+//!
+//! Whatever can wait for the kernel's network lock runs as a job on another thread, and comes back
+//! from [`Executor::next`].
+
+mod filter;
+mod source;
+
+use std::collections::VecDeque;
+use std::mem;
+use std::net::IpAddr;
+use std::path::PathBuf;
+
+use evpulse_ebpf::{Attachments, Entries, Tap};
+use evpulse_engine::dataplane::{Command, Completion, FilterJob, SourceJob, SourceOutcome};
+use evpulse_engine::message::{ProberCommand, ReportBatch};
+use evpulse_engine::prober::Setup;
+use evpulse_engine::{FabricChange, UnderlayRoute, Vni};
+use evpulse_netlink::{Follower, Kernel, Update, View};
+use tokio::sync::oneshot;
+use tokio::task::JoinSet;
+
+use self::filter::FilterWork;
+use crate::probe::{self, Probe};
+
+pub enum Event {
+    Fabric(Vec<FabricChange>),
+    Completed(Completion),
+    /// The probe thread may have reports, or room for commands.
+    Prober,
+}
+
+/// What a job comes back with.
+enum Finished {
+    Source(Vni, SourceOutcome, Option<Tap>),
+    Filter(Box<FilterWork>),
+    Routes(Vec<(IpAddr, Option<UnderlayRoute>)>),
+}
+
+pub struct Executor {
+    follower: Follower,
+    probe: Probe,
+    pin_dir: Option<PathBuf>,
+    /// The two parts of the filter, if it is loaded. A filter job takes the attachments with it.
+    entries: Option<Entries>,
+    attachments: Option<Attachments>,
+    jobs: JoinSet<Finished>,
+    /// Finished source jobs wait for the view to show what they did: some for the sync that has
+    /// been requested, and the later ones for the next.
+    syncing: Vec<Completion>,
+    unsynced: Vec<Completion>,
+    completed: VecDeque<Completion>,
+}
+
+impl Executor {
+    /// `owner` tells this daemon's ports and pins from another's.
+    pub async fn start(owner: &str, setup: Setup) -> anyhow::Result<Self> {
+        Ok(Self {
+            follower: Follower::open(owner).await?,
+            probe: Probe::start(setup)?,
+            pin_dir: evpulse_ebpf::pin_dir(owner),
+            entries: None,
+            attachments: None,
+            jobs: JoinSet::new(),
+            syncing: Vec::new(),
+            unsynced: Vec::new(),
+            completed: VecDeque::new(),
+        })
+    }
+
+    pub fn view(&self) -> &View {
+        self.follower.view()
+    }
+
+    pub fn filter(&self) -> Option<&Entries> {
+        self.entries.as_ref()
+    }
+
+    pub fn report_batch(&self) -> Option<ReportBatch> {
+        self.probe.report_batch()
+    }
+
+    /// It never waits for the kernel's lock. [`Self::flush`] must follow a run of commands.
+    pub fn execute(&mut self, command: Command) {
+        match command {
+            Command::Prober(command) => {
+                if let (ProberCommand::Session(_, session), Some(entries)) =
+                    (&command, &mut self.entries)
+                {
+                    let refusal = filter::admit(entries, session.vni, session.address, session.mac);
+                    self.completed.extend(refusal);
+                }
+                self.probe.command(command);
+            }
+            Command::Watch(vnis) => self.follower.watch(vnis),
+            Command::Filter(change) => {
+                let refusal = self
+                    .entries
+                    .as_mut()
+                    .and_then(|it| filter::change(it, change));
+                self.completed.extend(refusal);
+            }
+            Command::ClosePort(vni) => self.probe.send(probe::Command::ClosePort(vni)),
+            Command::CloseNic(nic) => self.probe.send(probe::Command::CloseNic(nic)),
+            Command::SourceJob(vni, job) => {
+                let (done, prober_synced) = oneshot::channel();
+                if job == SourceJob::Remove {
+                    self.probe.send(probe::Command::Sync(done));
+                }
+                let kernel = self.follower.kernel();
+                self.jobs.spawn(async move {
+                    let (outcome, tap) = source::run(&kernel, vni, job, prober_synced).await;
+                    Finished::Source(vni, outcome, tap)
+                });
+            }
+            Command::FilterJob(job) => {
+                if job == FilterJob::Unload {
+                    self.entries = None;
+                    self.probe.send(probe::Command::Intake(None));
+                }
+                let (attachments, pin_dir) = (self.attachments.take(), self.pin_dir.clone());
+                let run = move || filter::run(&job, attachments, pin_dir.as_deref());
+                self.jobs
+                    .spawn_blocking(|| Finished::Filter(Box::new(run())));
+            }
+            Command::LookUpRoutes(vteps) => {
+                self.jobs
+                    .spawn(look_up_routes(self.follower.kernel(), vteps));
+            }
+        }
+    }
+
+    pub fn flush(&mut self) {
+        self.probe.flush();
+    }
+
+    /// It is safe to cancel.
+    pub async fn next(&mut self) -> Event {
+        loop {
+            if let Some(completion) = self.completed.pop_front() {
+                return Event::Completed(completion);
+            }
+            if self.syncing.is_empty() && !self.unsynced.is_empty() {
+                self.syncing = mem::take(&mut self.unsynced);
+                self.follower.request_sync();
+            }
+            tokio::select! {
+                update = self.follower.next() => match update {
+                    Update::Changed(changes) => return Event::Fabric(changes),
+                    Update::Synced => self.completed.extend(self.syncing.drain(..)),
+                },
+                Some(Ok(finished)) = self.jobs.join_next() => self.finish(finished),
+                () = self.probe.ready() => return Event::Prober,
+            }
+        }
+    }
+
+    fn finish(&mut self, finished: Finished) {
+        match finished {
+            Finished::Source(vni, outcome, tap) => {
+                tap.into_iter()
+                    .for_each(|it| self.probe.send(probe::Command::OpenPort(vni, it)));
+                self.unsynced.push(Completion::SourceJob(vni, outcome));
+            }
+            Finished::Filter(work) => {
+                self.attachments = work.attachments;
+                if let Some(entries) = work.entries {
+                    self.probe
+                        .send(probe::Command::Intake(Some(entries.intake())));
+                    self.entries = Some(entries);
+                }
+                work.sockets.into_iter().for_each(|it| self.probe.send(it));
+                self.completed
+                    .push_back(Completion::FilterJob(work.outcome));
+            }
+            Finished::Routes(routes) => self.completed.push_back(Completion::Routes(routes)),
+        }
+        self.probe.flush();
+    }
+
+    /// Lets the jobs end, and stops the probes.
+    pub async fn stop(&mut self) {
+        while let Some(finished) = self.jobs.join_next().await {
+            finished.into_iter().for_each(|it| self.finish(it));
+        }
+        self.probe.stop().await;
+    }
+
+    /// Leaves the filter, the ports and the sources for the next run to adopt.
+    pub fn retain(self) {
+        self.attachments.into_iter().for_each(Attachments::retain);
+    }
+
+    /// If it fails, [`Self::remove`] tries again and reports.
+    pub async fn withdraw(&self, vni: Vni) {
+        let _ = self.follower.kernel().withdraw(vni).await;
+    }
+
+    pub async fn remove(self) -> anyhow::Result<()> {
+        let detached = self.attachments.map_or(Ok(()), Attachments::remove);
+        self.follower.kernel().cleanup().await?;
+        Ok(detached?)
+    }
+}
+
+async fn look_up_routes(kernel: Kernel, vteps: Vec<(IpAddr, Option<IpAddr>)>) -> Finished {
+    let mut routes = Vec::new();
+    for (vtep, local) in vteps {
+        let route = kernel.route(vtep, local).await;
+        routes.push((
+            vtep,
+            route.inspect_err(|error| tracing::debug!("{error}")).ok(),
+        ));
+    }
+    Finished::Routes(routes)
+}

@@ -1,0 +1,20 @@
+//! What control tells the probe thread.
+
+use evpulse_ebpf::{Intake, Socket, Tap};
+use evpulse_engine::Vni;
+use evpulse_engine::message::ProberCommand;
+use tokio::sync::oneshot;
+
+pub enum Command {
+    Prober(Vec<ProberCommand>),
+    OpenPort(Vni, Tap),
+    ClosePort(Vni),
+    /// Adds a socket of a NIC, with the size of its receive ring. A NIC's first socket also sends.
+    AddSocket(u32, Box<Socket>, u32),
+    CloseNic(u32),
+    Intake(Option<Intake>),
+    /// Answered when all earlier commands have been carried out.
+    Sync(oneshot::Sender<()>),
+    /// Resets the probes in flight, closes everything, and answers.
+    Stop(oneshot::Sender<()>),
+}

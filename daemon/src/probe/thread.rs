@@ -1,0 +1,252 @@
+//! The probe loop.
+
+use std::io;
+use std::ops::ControlFlow;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crossbeam_channel::{Receiver, Sender, TryRecvError};
+use evpulse_config::limits::MAX_TENANTS;
+use evpulse_ebpf::{Intake, MAX_FRAME};
+use evpulse_engine::message::ReportBatch;
+use evpulse_engine::prober::{Prober, Setup};
+use evpulse_engine::{Time, Vni};
+use rustix::event::{PollFd, PollFlags, Timespec, epoll, poll};
+use smallvec::SmallVec;
+use tokio::sync::{Notify, oneshot};
+
+use super::command::Command;
+use super::devices::{Devices, Queue};
+use crate::clock;
+
+/// Probes sent between two looks at the clock and the rings. Round trips include up to this many
+/// frames' time on the way out.
+const BATCH: usize = 128;
+/// Replies from the NIC carry their time of arrival, so they can wait in their ring for a timer
+/// that is this near, which saves a wake-up.
+const LINGER: Duration = Duration::from_millis(21);
+/// Frames read from one monitor port in one turn.
+const PORT_BUDGET: usize = 256;
+/// How long to wait when control has no room for a report batch.
+const BACK_OFF: Duration = Duration::from_millis(10);
+
+pub struct ProbeLoop {
+    prober: Prober,
+    devices: Devices,
+    intake: Option<Intake>,
+    commands: Receiver<Command>,
+    wakeup: Arc<OwnedFd>,
+    report_batches: Sender<ReportBatch>,
+    ready_signal: Arc<Notify>,
+    /// Frames copied out of a ring, so that its socket is free to send their RSTs.
+    replies: Vec<Reply>,
+}
+
+struct Reply {
+    bytes: [u8; MAX_FRAME],
+    length: usize,
+    stamp: Time,
+}
+
+impl ProbeLoop {
+    pub fn new(
+        setup: Setup,
+        commands: Receiver<Command>,
+        wakeup: Arc<OwnedFd>,
+        report_batches: Sender<ReportBatch>,
+        ready_signal: Arc<Notify>,
+    ) -> io::Result<Self> {
+        let empty = || Reply {
+            bytes: [0; MAX_FRAME],
+            length: 0,
+            stamp: Time::ZERO,
+        };
+        Ok(Self {
+            prober: Prober::new(setup, clock::now()),
+            devices: Devices::new()?,
+            intake: None,
+            commands,
+            wakeup,
+            report_batches,
+            ready_signal,
+            replies: std::iter::repeat_with(empty).take(BATCH).collect(),
+        })
+    }
+
+    pub fn run(mut self) {
+        let mut ports_ready = false;
+        let mut events = Vec::with_capacity(MAX_TENANTS);
+        let answer = loop {
+            let now = clock::now();
+            if let ControlFlow::Break(answer) = self.take_command(now) {
+                break answer;
+            }
+            self.read_queues(now);
+            if ports_ready || self.prober.has_expired(now) {
+                self.read_ports(&mut events);
+            }
+            self.expire(now);
+            self.prober.transmit(clock::now(), BATCH, &mut self.devices);
+            let intact = self.devices.flush();
+            let now = clock::now();
+            self.prober.transmitted(now, intact);
+            self.report(now);
+            ports_ready = self.sleep(now);
+        };
+        self.prober.stop(&mut self.devices);
+        self.devices.flush();
+        drop(self.devices);
+        drop(answer);
+    }
+
+    /// Carries out one command, if there is one.
+    fn take_command(&mut self, now: Time) -> ControlFlow<Option<oneshot::Sender<()>>> {
+        let command = match self.commands.try_recv() {
+            Ok(command) => command,
+            Err(TryRecvError::Empty) => return ControlFlow::Continue(()),
+            Err(TryRecvError::Disconnected) => return ControlFlow::Break(None),
+        };
+        if self.commands.is_empty() {
+            self.ready_signal.notify_one();
+        }
+        let devices = &mut self.devices;
+        match command {
+            Command::Prober(batch) => {
+                for command in batch {
+                    self.prober.apply(command, now, devices);
+                }
+            }
+            Command::OpenPort(vni, tap) => devices.ports.open(vni, tap),
+            Command::ClosePort(vni) => devices.close_port(vni),
+            Command::AddSocket(nic, socket, frames) => {
+                devices.queues.push(Queue::new(nic, socket, frames));
+            }
+            Command::CloseNic(nic) => devices.close_nic(nic),
+            Command::Intake(intake) => self.intake = intake,
+            Command::Sync(answer) => drop(answer),
+            Command::Stop(answer) => return ControlFlow::Break(Some(answer)),
+        }
+        ControlFlow::Continue(())
+    }
+
+    /// Empties each ring of what it held at `now`, however fast it is filling.
+    fn read_queues(&mut self, now: Time) {
+        if let Some(intake) = &self.intake {
+            intake.begin_reading(self.devices.ring_share());
+        }
+        for queue in 0..self.devices.queues.len() {
+            loop {
+                let mut slots = self.replies.iter_mut();
+                let socket = &mut self.devices.queues[queue].socket;
+                let count = socket.receive(BATCH, |frame, stamp| {
+                    if let Some(slot) = slots.next() {
+                        slot.length = frame.len().min(MAX_FRAME);
+                        slot.bytes[..slot.length].copy_from_slice(&frame[..slot.length]);
+                        slot.stamp = stamp;
+                    }
+                });
+                for reply in &self.replies[..count] {
+                    let frame = &reply.bytes[..reply.length];
+                    self.prober
+                        .receive_from_nic(frame, reply.stamp, now, &mut self.devices);
+                }
+                if count < BATCH || self.replies[count - 1].stamp > now {
+                    break;
+                }
+            }
+        }
+    }
+
+    fn read_ports(&mut self, events: &mut Vec<epoll::Event>) {
+        let ready = rustix::buffer::spare_capacity(events);
+        if epoll::wait(&self.devices.ports.epoll, ready, Some(&Timespec::default())).is_err() {
+            return;
+        }
+        for event in events.drain(..) {
+            if let Ok(vni) = Vni::new(event.data.u64() as u32) {
+                self.read_port(vni);
+            }
+        }
+    }
+
+    fn read_port(&mut self, vni: Vni) {
+        let Some(tap) = self.devices.ports.get_mut(vni).map(|port| port.tap.clone()) else {
+            return;
+        };
+        let mut buffer = [0; 2048];
+        for _ in 0..PORT_BUDGET {
+            match tap.receive(&mut buffer) {
+                Ok(Some(length)) => {
+                    let (frame, now) = (&buffer[..length], clock::now());
+                    self.prober
+                        .receive_from_port(vni, frame, now, &mut self.devices);
+                }
+                Ok(None) => return,
+                // The device was deleted. Control learns of that by netlink.
+                Err(_) => {
+                    drop(tap);
+                    return self.devices.close_port(vni);
+                }
+            }
+        }
+        if let Some(port) = self.devices.ports.get_mut(vni) {
+            port.backlogs += 1;
+        }
+    }
+
+    fn expire(&mut self, now: Time) {
+        if !self.prober.has_expired(now) {
+            return;
+        }
+        let queues = self.devices.queues.iter();
+        let mut shared: u64 = queues.filter_map(|queue| queue.socket.losses().ok()).sum();
+        shared += self.intake.as_ref().map_or(0, Intake::unbound);
+        let intake = self.intake.as_ref();
+        self.prober.expire(now, &mut self.devices, |devices, vni| {
+            let port = devices.ports.get_mut(vni);
+            let port = port.map_or(0, |port| port.backlogs + port.tap.overflows());
+            shared + port + intake.map_or(0, |intake| intake.rate_limited(vni))
+        });
+    }
+
+    fn report(&mut self, now: Time) {
+        if !self.report_batches.is_full()
+            && let Some(report_batch) = self.prober.report_batch(now)
+            && self.report_batches.try_send(report_batch).is_ok()
+        {
+            self.ready_signal.notify_one();
+        }
+    }
+
+    /// Waits for the next thing to do, and says whether a monitor port has frames.
+    fn sleep(&mut self, now: Time) -> bool {
+        let timer = self.prober.next_timer();
+        let mut wake = self.prober.next_wake();
+        if self.report_batches.is_full() {
+            wake = timer.unwrap_or(now + BACK_OFF).min(now + BACK_OFF);
+        }
+        if !self.commands.is_empty() {
+            wake = now;
+        }
+        let queues = &self.devices.queues;
+        // A UDP check can draw two replies.
+        let fits = 2 * self.prober.in_flight() < self.devices.ring_share() as usize;
+        let linger = wake <= now + LINGER && fits;
+
+        let mut watched = SmallVec::<[PollFd<'_>; 130]>::new();
+        watched.push(PollFd::new(&self.wakeup, PollFlags::IN));
+        watched.push(PollFd::new(&self.devices.ports.epoll, PollFlags::IN));
+        if !linger && wake > now {
+            let sockets = queues.iter().map(|queue| &queue.socket);
+            watched.extend(sockets.map(|socket| PollFd::new(socket, PollFlags::IN)));
+        }
+        let timeout = Timespec::try_from(wake.since(now)).unwrap_or_default();
+        // An interrupted wait is only an early turn of the loop.
+        let _ = poll(&mut watched, Some(&timeout));
+        if !watched[0].revents().is_empty() {
+            let _ = rustix::io::read(&self.wakeup, &mut [0; 8]);
+        }
+        !watched[1].revents().is_empty()
+    }
+}

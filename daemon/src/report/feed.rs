@@ -1,0 +1,209 @@
+//! Making events of what changes. It exists only while someone reads them.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::mem;
+use std::sync::Arc;
+use std::time::Duration;
+
+use evpulse_engine::health_table::{BackendView, PoolView};
+use evpulse_engine::node::{Node, RunningPool};
+use evpulse_engine::{Mac, Pool, PoolName, PoolStatus, Reason, Time, Vteps};
+use tokio::sync::broadcast;
+
+use super::pools;
+use crate::message::Subscription;
+use crate::schema::{Event, EventBody, Serving, Status, TenantStatus};
+
+/// A reader may be this many batches behind, each of up to `BATCH` events.
+const BACKLOG: usize = 1024;
+const BATCH: usize = 32;
+/// Tenants are compared at most once in this time for each of them, so that a reader does not slow
+/// the start of thousands of sources.
+const DEBOUNCE_PER_TENANT: Duration = Duration::from_micros(50);
+
+/// What readers have been told, and what may have changed since.
+pub struct Feed {
+    events: broadcast::Sender<Arc<[Event]>>,
+    sequence: u64,
+    generation: u64,
+    tenants: BTreeMap<String, TenantStatus>,
+    tenants_changed: bool,
+    tenants_not_before: Time,
+    pools: HashMap<PoolName, ToldPool>,
+    changed_pools: BTreeSet<PoolName>,
+}
+
+struct ToldPool {
+    definition: Arc<Pool>,
+    state: (PoolStatus, Serving),
+    backends: Vec<ToldBackend>,
+}
+
+/// All that makes an event when it changes. A round trip does not.
+#[derive(PartialEq)]
+struct ToldBackend {
+    reason: Reason,
+    selected: bool,
+    drained: bool,
+    mac: Option<Mac>,
+    vteps: Vteps,
+}
+
+impl ToldPool {
+    fn of(running: &RunningPool, view: &PoolView) -> Self {
+        let backend = |view: &BackendView| ToldBackend {
+            reason: view.reason,
+            selected: view.selected,
+            drained: view.drained,
+            mac: view.mac,
+            vteps: view.vteps.clone(),
+        };
+        Self {
+            definition: running.pool.clone(),
+            state: (view.status, view.serving.into()),
+            backends: view.backends.iter().map(backend).collect(),
+        }
+    }
+}
+
+impl Feed {
+    pub fn new(node: &Node, generation: u64, now: Time) -> Self {
+        let told = |it: &RunningPool| {
+            Some((
+                it.pool.name.clone(),
+                ToldPool::of(it, &node.pool_view(it, now)?),
+            ))
+        };
+        Self {
+            events: broadcast::Sender::new(BACKLOG),
+            sequence: 0,
+            generation,
+            tenants: pools::tenants(node)
+                .map(|it| (it.name.clone(), it))
+                .collect(),
+            tenants_changed: false,
+            tenants_not_before: now,
+            pools: node.pools(None).filter_map(told).collect(),
+            changed_pools: BTreeSet::new(),
+        }
+    }
+
+    /// Adds a reader, who starts with the `status` of `now`.
+    pub fn subscribe(&mut self, status: Status, node: &Node, now: Time) -> Subscription {
+        // Events go on from the snapshot only if everything is looked at as of the same moment.
+        self.changed_pools.extend(self.pools.keys().cloned());
+        (self.tenants_changed, self.tenants_not_before) = (true, now);
+        self.send(node, status.generation, now);
+        let status = Box::new(status);
+        Subscription {
+            snapshot: Event::now(self.sequence, EventBody::Snapshot { status }),
+            changes: self.events.subscribe(),
+        }
+    }
+
+    pub fn has_readers(&self) -> bool {
+        self.events.receiver_count() > 0
+    }
+
+    pub fn pool_changed(&mut self, name: PoolName) {
+        self.changed_pools.insert(name);
+    }
+
+    pub fn tenants_changed(&mut self) {
+        self.tenants_changed = true;
+    }
+
+    pub fn next_wake(&self) -> Option<Time> {
+        self.tenants_changed.then_some(self.tenants_not_before)
+    }
+
+    /// Tells readers what has changed.
+    pub fn send(&mut self, node: &Node, generation: u64, now: Time) {
+        let mut bodies = Vec::new();
+        let reconfigured = mem::replace(&mut self.generation, generation) != generation;
+        if reconfigured {
+            bodies.push(EventBody::Config { generation });
+        }
+        if self
+            .next_wake()
+            .is_some_and(|due| reconfigured || due <= now)
+        {
+            self.compare_tenants(node, &mut bodies);
+            self.tenants_not_before = now + DEBOUNCE_PER_TENANT * self.tenants.len() as u32;
+            self.tenants_changed = false;
+        }
+        // Pools come in the order of the status, and the removed ones last.
+        let mut names = Vec::from_iter(mem::take(&mut self.changed_pools));
+        names.sort_by_cached_key(|name| node.pool(name).map(|it| it.listing).ok_or(()));
+        for name in names {
+            self.compare_pool(name, node, &mut bodies, now);
+        }
+        let mut bodies = bodies.into_iter().peekable();
+        while bodies.peek().is_some() {
+            let batch = bodies.by_ref().take(BATCH).map(|body| {
+                self.sequence += 1;
+                Event::now(self.sequence, body)
+            });
+            // It never waits: a reader that is too far behind loses the oldest batch.
+            let _ = self.events.send(batch.collect());
+        }
+    }
+
+    fn compare_tenants(&mut self, node: &Node, bodies: &mut Vec<EventBody>) {
+        let mut old = mem::take(&mut self.tenants);
+        for tenant in pools::tenants(node) {
+            if old.remove(&tenant.name).as_ref() != Some(&tenant) {
+                let tenant = tenant.clone();
+                bodies.push(EventBody::Tenant { tenant });
+            }
+            self.tenants.insert(tenant.name.clone(), tenant);
+        }
+        bodies.extend(
+            old.into_keys()
+                .map(|name| EventBody::TenantRemoved { name }),
+        );
+    }
+
+    fn compare_pool(
+        &mut self,
+        name: PoolName,
+        node: &Node,
+        bodies: &mut Vec<EventBody>,
+        now: Time,
+    ) {
+        let old = self.pools.remove(&name);
+        let Some((running, view)) = node
+            .pool(&name)
+            .and_then(|it| Some((it, node.pool_view(it, now)?)))
+        else {
+            return bodies.extend(old.map(|_| EventBody::PoolRemoved {
+                name: name.to_string(),
+            }));
+        };
+        let new = ToldPool::of(running, &view);
+        match old.filter(|old| old.definition == new.definition) {
+            None => bodies.push(EventBody::PoolDefined {
+                pool: pools::pool(running, view, now),
+            }),
+            Some(old) => {
+                let backends = view.backends.into_iter().enumerate();
+                let changed =
+                    backends.filter(|&(index, _)| old.backends[index] != new.backends[index]);
+                bodies.extend(changed.map(|(index, view)| EventBody::Backend {
+                    pool: name.to_string(),
+                    was: old.backends[index].reason,
+                    backend: pools::backend(running, index, view, now),
+                }));
+                if old.state != new.state {
+                    let (name, (status, serving)) = (name.to_string(), new.state);
+                    bodies.push(EventBody::Pool {
+                        name,
+                        status,
+                        serving,
+                    });
+                }
+            }
+        }
+        self.pools.insert(name, new);
+    }
+}

@@ -1,0 +1,13 @@
+//! What the daemon tells of itself: the status, explanations, events, and the log of transitions.
+
+pub mod explain;
+mod feed;
+mod fleet;
+mod pools;
+mod rejections;
+mod reporter;
+mod transitions;
+
+pub use self::feed::Feed;
+pub use self::reporter::{Reporter, RunStatus};
+pub use self::transitions::TransitionLog;

@@ -1,0 +1,60 @@
+//! Tenants, pools and backends, as the status and the events show them.
+
+use evpulse_engine::Time;
+use evpulse_engine::health_table::{BackendView, PoolView};
+use evpulse_engine::node::{Node, RunningPool};
+
+use super::fleet;
+use crate::schema::{BackendStatus, PathStatus, PoolReport, TenantStatus};
+
+pub fn tenants(node: &Node) -> impl Iterator<Item = TenantStatus> {
+    let receive = node.dataplane().uplinks().receive();
+    node.tenants().into_iter().map(move |tenant| {
+        let (source, problem) = node.source_state(tenant);
+        TenantStatus {
+            name: tenant.name.to_string(),
+            vni: tenant.vni,
+            source,
+            receive,
+            send: tenant.send,
+            problem,
+        }
+    })
+}
+
+pub fn pool(running: &RunningPool, view: PoolView, now: Time) -> PoolReport {
+    let backends = view.backends.into_iter().enumerate();
+    PoolReport {
+        name: running.pool.name.to_string(),
+        tenant: running.pool.tenant.to_string(),
+        status: view.status,
+        serving: view.serving.into(),
+        backends: backends
+            .map(|(index, view)| backend(running, index, view, now))
+            .collect(),
+    }
+}
+
+pub fn backend(running: &RunningPool, index: usize, view: BackendView, now: Time) -> BackendStatus {
+    let paths = view.paths.into_iter().map(|(vtep, reason)| PathStatus {
+        vtep,
+        state: reason.state(),
+        reason,
+    });
+    BackendStatus {
+        address: view.address,
+        state: view.reason.state(),
+        reason: view.reason,
+        selected: view.selected,
+        drained: view.drained,
+        weight: view.weight,
+        mac: view.mac,
+        vteps: view.vteps,
+        rtt_us: view.rtt_us.map(u64::from),
+        age_ms: view.checked_at.map(|at| now.since(at).as_millis() as u64),
+        checks: view.checks,
+        transitions: view.transitions.into(),
+        paths: paths.collect(),
+        fleet: running.verdict.as_ref().map(|it| fleet::backend(it, index)),
+    }
+}

@@ -1,0 +1,67 @@
+//! Logging changes of health, so that the log stays readable when thousands change at once.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use evpulse_engine::health_table::Transition;
+use evpulse_engine::node::Node;
+use evpulse_engine::{State, Time};
+
+/// In each window this many changes get a line each, and the rest share one.
+const WINDOW: Duration = Duration::from_secs(5);
+const LINES: usize = 50;
+
+#[derive(Default)]
+pub struct TransitionLog {
+    window_ends: Time,
+    lines: usize,
+    /// Changes that got no line, by their state and reason.
+    skipped: BTreeMap<String, usize>,
+}
+
+impl TransitionLog {
+    pub fn next_wake(&self) -> Option<Time> {
+        (!self.skipped.is_empty()).then_some(self.window_ends)
+    }
+
+    pub fn record(&mut self, transitions: Vec<Transition>, node: &Node, now: Time) {
+        if now >= self.window_ends {
+            self.summarise();
+            (self.window_ends, self.lines) = (now + WINDOW, 0);
+        }
+        // One kind of unknown turning into another is not worth a line.
+        let is_logged = |change: &Transition| {
+            [change.from, change.to].map(|r| r.state()) != [State::Unknown; 2]
+        };
+        for change in transitions.into_iter().filter(is_logged) {
+            let (state, reason) = (change.to.state(), change.to);
+            self.lines += 1;
+            if self.lines > LINES {
+                *self.skipped.entry(format!("{state}/{reason}")).or_default() += 1;
+                continue;
+            }
+            let tenant = node.tenant_with_vni(change.vni).map_or("", |it| &it.name);
+            let backend = change.address;
+            match state {
+                State::Up => tracing::info!(tenant, %backend, %state, %reason, "backend is up"),
+                _ => tracing::warn!(tenant, %backend, %state, %reason, "backend is {state}"),
+            }
+        }
+    }
+
+    fn summarise(&mut self) {
+        let skipped = std::mem::take(&mut self.skipped);
+        let total: usize = skipped.values().sum();
+        let counts = skipped
+            .iter()
+            .map(|(what, count)| format!("{count} {what}"));
+        if total > 0 {
+            let changes = counts.collect::<Vec<_>>().join(", ");
+            tracing::warn!(
+                total,
+                changes,
+                "more backends changed than are logged one by one"
+            );
+        }
+    }
+}

@@ -1,0 +1,141 @@
+//! The bodies of the API's answers, but for the status and events. docs/openapi.json describes them.
+
+use std::net::{IpAddr, SocketAddr};
+
+use evpulse_config::{ConfigErrors, Kind};
+use evpulse_engine::{Mac, Origin, Reason, State};
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+
+use super::status::display_as_serialized;
+
+/// The body of every answer that is not a success.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ErrorBody {
+    pub error: String,
+    /// What is wrong with a config.
+    #[serde(flatten)]
+    pub details: Option<ConfigErrors>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Health {
+    pub healthy: bool,
+    /// Since the probe loop last made progress.
+    pub progress_age_ms: u64,
+}
+
+/// A tenant or a pool, as it is configured.
+#[derive(Debug, Serialize)]
+pub struct Object {
+    pub name: String,
+    pub origin: Origin,
+    /// `None` for an object of the config file.
+    pub generation: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub spec: Option<Box<RawValue>>,
+}
+
+/// What a write did. It is on disk, and in force in every local output that is not `pending`.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Outcome {
+    /// The status shows the write from this generation on.
+    pub generation: u64,
+    pub changes: Vec<Change>,
+    /// The outputs on this host that do not have the write yet. They keep trying.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub pending: Vec<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Change {
+    pub kind: Kind,
+    pub name: String,
+    pub action: Action,
+    /// The object's own, after a put.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub generation: Option<u64>,
+    /// The pool's backend that a drain concerns.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub backend: Option<SocketAddr>,
+}
+
+impl Change {
+    pub fn new(kind: Kind, name: &str, action: Action) -> Self {
+        Self {
+            kind,
+            name: name.to_owned(),
+            action,
+            generation: None,
+            backend: None,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Action {
+    Created,
+    Updated,
+    Unchanged,
+    Deleted,
+    Drained,
+    Undrained,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Explanations {
+    pub backends: Vec<Explanation>,
+    /// How many more matched.
+    pub omitted: usize,
+}
+
+/// Why one backend of one pool is in service, or is not.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Explanation {
+    pub backend: SocketAddr,
+    pub pool: String,
+    pub tenant: String,
+    pub state: State,
+    pub reason: Reason,
+    pub selected: bool,
+    /// The name of the first link that is broken.
+    pub broken: Option<String>,
+    pub chain: Vec<ChainLink>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ChainLink {
+    pub name: String,
+    pub verdict: Verdict,
+    pub detail: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Verdict {
+    Ok,
+    Broken,
+    /// It has not been reached, or does not apply.
+    Unused,
+}
+
+/// A line of the answer to `POST /v1/probe`.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "kebab-case")]
+pub enum ProbeLine {
+    Result {
+        sequence: u64,
+        /// `ok`, `refused` or `timeout`.
+        reason: Reason,
+        rtt_us: Option<u32>,
+        mac: Option<Mac>,
+        vteps: Vec<IpAddr>,
+        /// What was wrong with a reply that did not count.
+        rejected: Option<String>,
+    },
+    /// No more probes can be sent.
+    Failed { cause: String },
+}
+
+display_as_serialized!(Action, Verdict);

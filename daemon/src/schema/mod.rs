@@ -1,0 +1,11 @@
+//! The JSON that the API takes and gives, and that the commands print.
+
+mod bodies;
+mod events;
+mod query;
+mod status;
+
+pub use self::bodies::*;
+pub use self::events::*;
+pub use self::query::*;
+pub use self::status::*;

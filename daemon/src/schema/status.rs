@@ -1,0 +1,227 @@
+//! What the daemon reports about itself: the body of `GET /v1/status` and `evpulse status --json`.
+
+use std::collections::BTreeMap;
+use std::net::{IpAddr, SocketAddr};
+
+use evpulse_engine::dataplane::NicState;
+use evpulse_engine::fleet::Participation;
+use evpulse_engine::{Mac, PoolStatus, Reason, SendMode, State, Vni, Vteps};
+use evpulse_engine::{Policy, Receive, SourceState, selection};
+use serde::{Deserialize, Serialize};
+
+/// This host's view, at one moment.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Status {
+    /// Of this format: [`Self::VERSION`].
+    pub version: u32,
+    pub host: String,
+    /// Differs each time the daemon starts; in hexadecimal.
+    pub instance: String,
+    /// Counts the configs that this instance has applied.
+    pub generation: u64,
+    pub tenants: Vec<TenantStatus>,
+    pub pools: Vec<PoolReport>,
+    pub nics: Vec<NicState>,
+    /// Sent since the daemon started.
+    pub probes: u64,
+    pub lag: Lag,
+    pub replies: Replies,
+    /// Frames that were not taken as replies, by reason.
+    pub rejected: BTreeMap<String, u64>,
+    /// Checks that failed for want of an answer, whether or not they changed a state.
+    pub timeouts: u64,
+    /// Faults of this host's own, which count against no backend.
+    pub local_faults: u64,
+    pub outputs: Vec<OutputStatus>,
+    pub warnings: Vec<String>,
+    /// The cursor of the next page, if a limit cut this one short.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub next: Option<String>,
+}
+
+impl Status {
+    pub const VERSION: u32 = 1;
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct TenantStatus {
+    pub name: String,
+    pub vni: Vni,
+    pub source: SourceState,
+    pub receive: Receive,
+    pub send: SendMode,
+    /// What it waits for, or who holds its source.
+    pub problem: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct PoolReport {
+    pub name: String,
+    pub tenant: String,
+    pub status: PoolStatus,
+    pub serving: Serving,
+    pub backends: Vec<BackendStatus>,
+}
+
+/// What a pool's selection rests on: its results, or the policy for having none that qualify.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Serving {
+    Healthy,
+    Reject,
+    All,
+    Last,
+}
+
+impl From<selection::Serving> for Serving {
+    fn from(serving: selection::Serving) -> Self {
+        match serving {
+            selection::Serving::Healthy => Self::Healthy,
+            selection::Serving::Policy(Policy::Reject) => Self::Reject,
+            selection::Serving::Policy(Policy::All) => Self::All,
+            selection::Serving::Policy(Policy::Last) => Self::Last,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct BackendStatus {
+    pub address: SocketAddr,
+    pub state: State,
+    pub reason: Reason,
+    pub selected: bool,
+    /// An operator has taken it out of the selection.
+    pub drained: bool,
+    pub weight: u16,
+    pub mac: Option<Mac>,
+    /// Empty for a backend on this host, and for one with no path.
+    #[serde(with = "vteps")]
+    pub vteps: Vteps,
+    pub rtt_us: Option<u64>,
+    /// Since the last completed check.
+    pub age_ms: Option<u64>,
+    /// Completed since the monitor was made.
+    pub checks: u64,
+    /// Changes of state since the monitor was made.
+    pub transitions: u64,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub paths: Vec<PathStatus>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fleet: Option<FleetBackend>,
+}
+
+/// What the fleet says of a backend.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct FleetBackend {
+    pub state: State,
+    pub reason: FleetReason,
+    /// In shared outputs.
+    pub selected: bool,
+    /// By current observer.
+    pub votes: BTreeMap<String, State>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum FleetReason {
+    NoQuorum,
+    #[serde(untagged)]
+    Agreed(Reason),
+}
+
+/// The body of `GET /v1/fleet`. Unless this host is a `member`, it is what was last seen.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct FleetReport {
+    pub host: String,
+    pub member: bool,
+    pub hosts: Vec<FleetHost>,
+    /// The host that writes each shared output.
+    pub writers: BTreeMap<String, String>,
+    pub pools: usize,
+    pub backends: FleetTotals,
+    /// Keys that this host has sent to etcd.
+    pub writes: u64,
+    pub warnings: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct FleetHost {
+    pub name: String,
+    pub version: String,
+    pub tenants: BTreeMap<String, Participation>,
+    /// The shared outputs that it could write.
+    pub outputs: Vec<String>,
+    /// Those that it observes, and their backends.
+    pub pools: usize,
+    pub backends: usize,
+}
+
+/// The backends of all the fleet's pools, by verdict.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct FleetTotals {
+    pub up: usize,
+    pub down: usize,
+    pub no_quorum: usize,
+    pub unchecked: usize,
+    /// Of all those, the ones that one observer calls up and another down.
+    pub disputed: usize,
+}
+
+/// A backend's health by way of one of its VTEPs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PathStatus {
+    pub vtep: IpAddr,
+    pub state: State,
+    pub reason: Reason,
+}
+
+/// How long after their due time probes were sent.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Lag {
+    pub bounds_ms: Vec<u64>,
+    /// How many were within each bound and not the one before, and last how many beyond all.
+    pub counts: Vec<u64>,
+}
+
+/// Valid replies, by where they were taken.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Replies {
+    pub xdp: u64,
+    pub port: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct OutputStatus {
+    pub name: String,
+    /// Why its last reconciliation failed.
+    pub error: Option<String>,
+}
+
+/// Spells these keywords in tables and logs as they are spelled in JSON.
+macro_rules! display_as_serialized {
+    ($($name:ty),+) => {$(
+        impl std::fmt::Display for $name {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                self.serialize(f)
+            }
+        }
+    )+};
+}
+
+pub(super) use display_as_serialized;
+
+display_as_serialized!(Serving, FleetReason);
+
+mod vteps {
+    use serde::{Deserialize, Deserializer, Serializer};
+
+    use super::{IpAddr, Vteps};
+
+    pub fn serialize<S: Serializer>(vteps: &Vteps, out: S) -> Result<S::Ok, S::Error> {
+        out.collect_seq(vteps.iter())
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(input: D) -> Result<Vteps, D::Error> {
+        Vec::<IpAddr>::deserialize(input).map(Vteps::from_iter)
+    }
+}

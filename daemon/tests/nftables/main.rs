@@ -1,6 +1,0 @@
-//! The nftables output against the kernel, with real connections across the lab's fabric.
-
-mod balancing;
-mod changes;
-mod rig;
-mod tenants;

@@ -1,0 +1,53 @@
+//! The filter's entries for sources. Without a filter there is nothing to enter.
+
+use super::Uplinks;
+use crate::Vni;
+use crate::dataplane::{Command, Commands, FilterChange, SourceEntry};
+use crate::health_table::HealthTable;
+
+impl Uplinks {
+    /// Has the filter make room for this many backends at once, rather than grow step by step.
+    pub(in crate::dataplane) fn reserve(&mut self, backends: usize, commands: &mut Commands) {
+        self.backends = backends;
+        if self.loaded && backends > self.reserved {
+            self.reserved = backends;
+            commands.push_back(Command::Filter(FilterChange::Reserve(backends)));
+        }
+    }
+
+    /// Adds or updates a source, and says whether that changed the filter.
+    pub(in crate::dataplane) fn put_source(
+        &mut self,
+        vni: Vni,
+        entry: SourceEntry,
+        table: &HealthTable,
+        commands: &mut Commands,
+    ) -> bool {
+        if !self.loaded || self.outdated {
+            return false;
+        }
+        let backends = match self.entries.insert(vni, entry) {
+            Some(known) if known == entry => return false,
+            Some(_) => Vec::new(),
+            None => (table.backends(vni))
+                .filter_map(|(address, mac)| Some((address, mac?)))
+                .collect(),
+        };
+        commands.push_back(Command::Filter(FilterChange::PutSource(
+            vni, entry, backends,
+        )));
+        true
+    }
+
+    pub(in crate::dataplane) fn remove_source(
+        &mut self,
+        vni: Vni,
+        table: &HealthTable,
+        commands: &mut Commands,
+    ) {
+        if self.entries.remove(&vni).is_some() {
+            let backends = table.backends(vni).map(|(address, _)| address).collect();
+            commands.push_back(Command::Filter(FilterChange::RemoveSource(vni, backends)));
+        }
+    }
+}

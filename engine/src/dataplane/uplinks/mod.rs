@@ -1,0 +1,394 @@
+//! The NICs that face the fabric, and the filter on them.
+//!
+//! A NIC that has carried a route to a VTEP keeps the filter while it exists: replies may still come
+//! in on it, and detaching can reset it.
+
+mod entries;
+mod report;
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::time::Duration;
+
+use super::backoff::Backoff;
+use super::nic::{LONGEST_RETRY, Uplink};
+use super::routes::Routes;
+use super::{Command, Commands, FilterJob, FilterOutcome, SourceEntry};
+use crate::message::ProberCommand;
+use crate::{
+    DataplaneSettings, FabricChange, FabricView, Nic, Receive, SendMode, Time, UnderlayRoute, Vni,
+    XdpMode,
+};
+
+/// Frames sent directly do not keep the kernel's next hops fresh; looking them up does.
+const NEXT_HOP_REFRESH: Duration = Duration::from_secs(20);
+/// How long an earlier run's links are kept for NICs that this one has yet to find.
+const ADOPTION_TIMEOUT: Duration = Duration::from_secs(30);
+/// How long it is remembered that a reply got round the filter for no known reason. For that long,
+/// `auto` takes replies at the port.
+const BYPASS_HOLD: Duration = Duration::from_secs(60);
+/// Replies that passed just before a queue was covered may be reported this much later.
+const BYPASS_ALLOWANCE: Duration = Duration::from_secs(2);
+
+/// Whether a source may be advertised.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) enum Readiness {
+    Ready,
+    Settling,
+    Failed(String),
+}
+
+/// All that sources depend on.
+#[derive(Clone, Debug, PartialEq, Eq)]
+struct Summary {
+    readiness: Readiness,
+    receive: Receive,
+    filtered: bool,
+    cut_off: bool,
+    loaded: bool,
+}
+
+pub struct Uplinks {
+    settings: DataplaneSettings,
+    /// The tenants that have a source.
+    tenants: BTreeMap<Vni, SendMode>,
+    routes: Routes,
+    nics: BTreeMap<u32, Uplink>,
+
+    job: Option<FilterJob>,
+    loaded: bool,
+    /// The filter that is loaded, or being loaded, was made for other settings.
+    outdated: bool,
+    /// Why the filter is not loaded, or a configured interface not found.
+    problem: Option<String>,
+    backoff: Backoff,
+    /// The sources that the filter has, and the backends that it has room for.
+    entries: BTreeMap<Vni, SourceEntry>,
+    reserved: usize,
+    backends: usize,
+
+    due: bool,
+    /// The tenants, or their VTEPs, have changed.
+    regrouped: bool,
+    bypassed: bool,
+    bypassed_until: Option<Time>,
+    /// When the filter last came to cover more queues.
+    extended_at: Time,
+    refresh_at: Option<Time>,
+    adopt_until: Option<Time>,
+    /// As it stood after the last step.
+    announced: Option<Summary>,
+}
+
+impl Uplinks {
+    pub(super) fn new(now: Time) -> Self {
+        Self {
+            settings: DataplaneSettings::default(),
+            tenants: BTreeMap::new(),
+            routes: Routes::default(),
+            nics: BTreeMap::new(),
+            job: None,
+            loaded: false,
+            outdated: false,
+            problem: None,
+            backoff: Backoff::default(),
+            entries: BTreeMap::new(),
+            reserved: 0,
+            backends: 0,
+            due: true,
+            regrouped: false,
+            bypassed: false,
+            bypassed_until: None,
+            extended_at: Time::ZERO,
+            refresh_at: None,
+            adopt_until: Some(now + ADOPTION_TIMEOUT),
+            announced: None,
+        }
+    }
+
+    /// True if it takes a new filter, for which the sources must stand down.
+    pub(super) fn configure(&mut self, settings: &DataplaneSettings) -> bool {
+        let differs = self.settings.differs_in_filter(settings);
+        self.outdated |= differs;
+        (self.settings, self.due) = (settings.clone(), true);
+        differs
+    }
+
+    /// Says how a tenant sends, or that it has no source. True if the set of tenants has changed.
+    pub(super) fn serve(&mut self, vni: Vni, send: Option<SendMode>) -> bool {
+        let before = match send {
+            Some(send) => self.tenants.insert(vni, send),
+            None => self.tenants.remove(&vni),
+        };
+        self.due |= before != send;
+        self.regrouped |= before.is_some() != send.is_some();
+        before.is_some() != send.is_some()
+    }
+
+    pub(super) fn vnis(&self) -> impl Iterator<Item = Vni> {
+        self.tenants.keys().copied()
+    }
+
+    pub(super) fn fabric_changed(&mut self, change: FabricChange) {
+        match change {
+            FabricChange::Devices(_) | FabricChange::Vteps(_) => self.regrouped = true,
+            FabricChange::Underlay | FabricChange::Resynced => {
+                self.regrouped |= change == FabricChange::Resynced;
+                self.routes.invalidate();
+                self.recount();
+            }
+            FabricChange::Neighbour(..) | FabricChange::Mac(..) | FabricChange::Lost => return,
+        }
+        self.due = true;
+    }
+
+    fn recount(&mut self) {
+        self.nics.values_mut().for_each(|it| it.recount = true);
+    }
+
+    pub(super) fn bypassed(&mut self) {
+        // A NIC may have gained queues. If none has, the reply came some other way.
+        if !std::mem::replace(&mut self.bypassed, true) {
+            self.recount();
+        }
+        self.due = true;
+    }
+
+    pub(super) fn take_routes(
+        &mut self,
+        routes: Vec<(IpAddr, Option<UnderlayRoute>)>,
+        commands: &mut Commands,
+    ) {
+        self.routes.take(routes, commands);
+        self.due = true;
+    }
+
+    pub(super) fn complete(&mut self, outcome: FilterOutcome, now: Time) {
+        self.due = true;
+        match (self.job.take(), &outcome.failure) {
+            (Some(FilterJob::Load(reserved)), failure) => {
+                (self.loaded, self.reserved) = (failure.is_none(), reserved);
+                self.set_problem(failure.as_ref().map(|it| it.cause.clone()), now);
+            }
+            (Some(FilterJob::Attach { nic, .. }), _) => {
+                let uplink = self.nics.get_mut(&nic.index);
+                if uplink.is_some_and(|uplink| uplink.attached(outcome, now)) {
+                    self.extended_at = now;
+                }
+            }
+            (Some(FilterJob::Detach(nic)), Some(failure)) => {
+                tracing::warn!(nic = nic.name, "{}", failure.cause);
+            }
+            (Some(FilterJob::ReleaseInherited), Some(failure)) => {
+                tracing::warn!("cannot remove an earlier run's filter: {}", failure.cause);
+            }
+            _ => {}
+        }
+    }
+
+    pub(super) fn next_wake(&self) -> Option<Time> {
+        if self.due {
+            return Some(Time::ZERO);
+        }
+        let retries = self.nics.values().filter_map(Uplink::due);
+        let reload = self.problem.as_ref().map(|_| self.backoff.until());
+        // The completion of a job brings the next step.
+        let jobs = (retries.chain(reload).chain(self.adopt_until)).filter(|_| self.job.is_none());
+        jobs.chain(self.bypassed_until).chain(self.refresh_at).min()
+    }
+
+    /// True if anything has changed that sources depend on.
+    pub(super) fn step(
+        &mut self,
+        view: &impl FabricView,
+        commands: &mut Commands,
+        now: Time,
+    ) -> bool {
+        self.due = false;
+        self.bypassed_until.take_if(|until| *until <= now);
+        if std::mem::take(&mut self.regrouped) {
+            (self.routes).follow(self.tenants.keys().copied(), view, commands);
+        }
+        if self.refresh_at.take_if(|at| *at <= now).is_some() {
+            self.routes.invalidate();
+        }
+        if self.tenants.values().any(|&it| it == SendMode::Direct) {
+            self.refresh_at.get_or_insert(now + NEXT_HOP_REFRESH);
+        }
+        self.routes.look_up(commands);
+        if self.job.is_none() {
+            self.job = self.next_job(view, commands, now);
+            commands.extend(self.job.clone().map(Command::FilterJob));
+        }
+        if self.job.is_none()
+            && std::mem::take(&mut self.bypassed)
+            && now.since(self.extended_at) > BYPASS_ALLOWANCE
+            && self.bypassed_until.replace(now + BYPASS_HOLD).is_none()
+        {
+            tracing::warn!("{}", self.bypass_warning());
+        }
+        let can_send = |index| self.nics.get(&index).is_some_and(|it| it.queues > 0);
+        self.routes.tell(can_send, commands);
+        let summary = Some(self.summary());
+        std::mem::replace(&mut self.announced, summary) != self.announced
+    }
+
+    fn next_job(
+        &mut self,
+        view: &impl FabricView,
+        commands: &mut Commands,
+        now: Time,
+    ) -> Option<FilterJob> {
+        if std::mem::take(&mut self.outdated) {
+            (self.problem, self.backoff, self.entries) = Default::default();
+            while self.close_nic(|_| true, commands).is_some() {}
+            if std::mem::take(&mut self.loaded) {
+                return Some(FilterJob::Unload);
+            }
+        }
+        let needed = self.settings.xdp_mode != XdpMode::Off && !self.tenants.is_empty();
+        if let Some(nic) = self.close_nic(|nic| !needed || !exists(nic, view), commands) {
+            return Some(FilterJob::Detach(nic));
+        }
+        if (self.adopt_until)
+            .take_if(|until| !needed || *until <= now)
+            .is_some()
+        {
+            return Some(FilterJob::ReleaseInherited);
+        }
+        if !needed {
+            self.problem = None;
+            return None;
+        }
+        if !self.loaded {
+            return (self.backoff.until() <= now).then_some(FilterJob::Load(self.backends));
+        }
+        let problem = self.find_nics(view).err();
+        self.set_problem(problem, now);
+        let mut uplinks = self.nics.values_mut();
+        let uplink = uplinks.find(|uplink| uplink.due().is_some_and(|due| due <= now))?;
+        uplink.recount = false;
+        Some(FilterJob::Attach {
+            nic: uplink.nic.clone(),
+            queues: uplink.queues,
+            mode: self.settings.xdp_mode,
+            zero_copy: self.settings.zero_copy,
+        })
+    }
+
+    fn set_problem(&mut self, problem: Option<String>, now: Time) {
+        match &problem {
+            Some(cause) => {
+                if problem != self.problem {
+                    tracing::warn!("no XDP: {cause}");
+                }
+                self.backoff.fail(now, LONGEST_RETRY);
+            }
+            None => self.backoff = Backoff::default(),
+        }
+        self.problem = problem;
+    }
+
+    fn find_nics(&mut self, view: &impl FabricView) -> Result<(), String> {
+        let (mut found, mut outcome) = (Vec::new(), Ok(()));
+        for name in &self.settings.interfaces {
+            match view.nics(name) {
+                Ok(nics) => found.extend(nics),
+                Err(cause) => outcome = Err(cause),
+            }
+        }
+        if self.settings.interfaces.is_empty() {
+            found.extend(self.routes.nics().cloned());
+        }
+        for nic in found.into_iter().filter(|nic| exists(nic, view)) {
+            (self.nics.entry(nic.index)).or_insert_with(|| Uplink::new(nic));
+        }
+        outcome
+    }
+
+    /// Stops using one of the NICs that are `gone`, and gives it.
+    fn close_nic(&mut self, gone: impl Fn(&Nic) -> bool, commands: &mut Commands) -> Option<Nic> {
+        let (index, uplink) = self.nics.extract_if(.., |_, it| gone(&it.nic)).next()?;
+        commands.extend([
+            Command::CloseNic(index),
+            Command::Prober(ProberCommand::LocalFault),
+        ]);
+        Some(uplink.nic)
+    }
+
+    /// Whether a source may be advertised in a tenant that has these VTEPs.
+    pub(super) fn readiness(&self, vteps: &[IpAddr]) -> Readiness {
+        // The view can be ahead of the changes that have been reported.
+        match self.routes.follows(vteps) {
+            true => self.summary().readiness,
+            false => Readiness::Settling,
+        }
+    }
+
+    fn failure(&self) -> Option<&String> {
+        let mut problems = self.nics.values().filter_map(|it| it.problem.as_ref());
+        self.problem.as_ref().or_else(|| problems.next())
+    }
+
+    fn covers_all(&self) -> bool {
+        let mut uplinks = self.nics.values();
+        !self.outdated
+            && self.problem.is_none()
+            && uplinks.len() > 0
+            && uplinks.all(Uplink::is_covered)
+    }
+
+    fn summary(&self) -> Summary {
+        // A new try of what has failed before changes nothing until it succeeds.
+        let settling = self.due
+            || self.outdated
+            || !self.routes.is_current()
+            || (self.job.is_some() && self.failure().is_none())
+            || self.nics.values().any(|uplink| uplink.settling);
+        let readiness = match self.settings.xdp_mode {
+            XdpMode::Off => Readiness::Ready,
+            _ if self.covers_all() => Readiness::Ready,
+            _ if settling => Readiness::Settling,
+            XdpMode::Auto => Readiness::Ready,
+            XdpMode::Native | XdpMode::Generic => Readiness::Failed(self.failure().cloned().unwrap_or_else(|| {
+                "no route to a VTEP shows an uplink for the filter yet; dataplane.interfaces can name one".into()
+            })),
+        };
+        Summary {
+            readiness,
+            receive: self.receive(),
+            filtered: self.is_filtered(),
+            cut_off: self.is_cut_off(),
+            loaded: self.loaded,
+        }
+    }
+
+    /// Where replies from the fabric are taken.
+    pub fn receive(&self) -> Receive {
+        self.receive_where(self.covers_all())
+    }
+
+    fn receive_where(&self, covered: bool) -> Receive {
+        match self.settings.xdp_mode {
+            XdpMode::Auto | XdpMode::Native if covered => Receive::XdpNative,
+            XdpMode::Generic if covered => Receive::XdpGeneric,
+            _ => Receive::Port,
+        }
+    }
+
+    /// See [`crate::message::TenantSettings::filtered`].
+    pub(super) fn is_filtered(&self) -> bool {
+        let takes_bypassed =
+            self.bypassed_until.is_some() && self.settings.xdp_mode == XdpMode::Auto;
+        self.covers_all() && !takes_bypassed
+    }
+
+    pub(super) fn is_cut_off(&self) -> bool {
+        self.routes.cut_off()
+    }
+}
+
+/// False once the NIC has gone, even if another has taken its name.
+fn exists(nic: &Nic, view: &impl FabricView) -> bool {
+    (view.interface(&nic.name)).is_some_and(|interface| interface.index == nic.index)
+}

@@ -1,0 +1,54 @@
+//! What the uplinks tell an operator.
+
+use std::net::IpAddr;
+
+use super::{Readiness, Uplinks};
+use crate::dataplane::NicState;
+use crate::{Nic, XdpMode};
+
+const AT_PORT: &str =
+    "replies are taken at the monitor port, where the VTEP that sent them cannot be checked";
+const CUT_OFF: &str = "this host has no way to any VTEP, so timeouts count against no backend";
+
+impl Uplinks {
+    pub fn nics(&self) -> Vec<NicState> {
+        let nics = self.nics.values().map(|uplink| NicState {
+            name: uplink.nic.name.clone(),
+            receive: self.receive_where(uplink.is_covered()),
+            queues: uplink.queues,
+            problem: uplink.problem.clone(),
+        });
+        nics.collect()
+    }
+
+    pub(super) fn bypass_warning(&self) -> String {
+        let effect = match self.settings.xdp_mode {
+            XdpMode::Auto => "the VTEP that sent them cannot be checked",
+            _ => "they do not count",
+        };
+        format!(
+            "replies arrive on an interface without the filter, so {effect}; list every uplink in dataplane.interfaces"
+        )
+    }
+
+    pub fn warnings(&self) -> Vec<String> {
+        let summary = self.summary();
+        let unfiltered = self.settings.xdp_mode == XdpMode::Off || self.problem.is_some();
+        let unfiltered = unfiltered || self.nics.values().any(|uplink| !uplink.is_covered());
+        let at_port =
+            unfiltered && summary.readiness == Readiness::Ready && !self.tenants.is_empty();
+        let warnings = [
+            self.problem
+                .as_ref()
+                .map(|problem| format!("no XDP: {problem}")),
+            at_port.then(|| AT_PORT.into()),
+            self.bypassed_until.map(|_| self.bypass_warning()),
+            summary.cut_off.then(|| CUT_OFF.into()),
+        ];
+        warnings.into_iter().flatten().collect()
+    }
+
+    pub fn nics_towards(&self, vtep: IpAddr) -> Option<&[Nic]> {
+        self.routes.nics_towards(vtep)
+    }
+}

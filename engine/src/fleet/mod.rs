@@ -1,0 +1,29 @@
+//! A fleet of hosts that check pools together. etcd settles who is alive, who holds a source and
+//! who writes an output; every host works out the rest for itself, from the same records.
+//!
+//! ```text
+//!       FleetCommand                  RecordWriter: what to write
+//! Node --------------> Membership ----------------------------------> etcd
+//!      <--------------            <-- VoteCounter <-- Mirror <-- watch -+
+//!       FleetUpdate
+//! ```
+
+pub mod assign;
+mod counter;
+mod isolation;
+mod membership;
+mod message;
+mod mirror;
+mod quorum;
+mod record;
+#[cfg(test)]
+mod tests;
+mod verdict;
+mod writer;
+
+pub(crate) use self::isolation::VtepPeak;
+pub use self::membership::{Lease, Membership};
+pub use self::message::{Abilities, Claim, FleetCommand, FleetStatus, FleetUpdate};
+pub use self::mirror::{Meta, Mirror, Overfull, Stored};
+pub use self::record::*;
+pub use self::verdict::{Observer, PoolVerdict};

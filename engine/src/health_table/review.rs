@@ -1,0 +1,110 @@
+//! Reviewing a pool: expiring its old results, selecting anew, and renewing its lease.
+
+use std::time::Duration;
+
+use super::{EXPIRY_MARGIN, HealthTable, PoolId};
+use crate::Time;
+use crate::selection::{MemberResult, SelectionChange, Timing};
+
+/// Reviews of a large pool are this far apart for each member, which keeps them a small part of the
+/// time when thousands of backends change at once.
+const DEBOUNCE_PER_MEMBER: Duration = Duration::from_nanos(500);
+/// One settling renews the leases of about this many members, so that a new verdict never waits
+/// for the renewals of all pools.
+const RENEWALS_PER_TURN: usize = 4096;
+
+impl HealthTable {
+    pub(super) fn review_soon(&mut self, id: PoolId, now: Time) {
+        // A pool that is still being added is reviewed when it is whole.
+        if let Some(pool) = self.pools.get(id)
+            && self.changes_due.get(id).is_none()
+        {
+            self.changes_due.set(id, pool.debounced_until.max(now));
+        }
+    }
+
+    pub(super) fn review_due(&mut self, now: Time) {
+        while let Some((pool, _)) = self.changes_due.pop(now) {
+            self.review(pool, now);
+        }
+        let mut members = 0;
+        while members < RENEWALS_PER_TURN
+            && let Some((pool, _)) = self.renewals_due.pop(now)
+        {
+            members += 1 + self.pools[pool].spec.pool.backends.len();
+            self.review(pool, now);
+        }
+    }
+
+    pub(super) fn review(&mut self, id: PoolId, now: Time) {
+        let change = self.select(id, now);
+        (self.reviews).push((self.pools[id].spec.pool.name.clone(), change));
+    }
+
+    pub(super) fn select(&mut self, id: PoolId, now: Time) -> SelectionChange {
+        let count = self.pools[id].spec.pool.backends.len();
+        let results: Vec<_> = (0..count).map(|it| self.result(id, it, now)).collect();
+
+        let pool = &mut self.pools[id];
+        let horizon = (pool.spec.pool.check).map(|check| now + check.max_age + self.grace);
+        let timing = Timing {
+            cut_off: now + EXPIRY_MARGIN,
+            waits_from: now,
+            horizon,
+        };
+        let change = pool.selector.select(&results, timing);
+
+        pool.debounced_until = now + DEBOUNCE_PER_MEMBER * count as u32;
+        self.changes_due.cancel(id);
+        let expiries = results.iter().filter_map(|result| result.expires);
+        let ends = expiries
+            .chain(horizon)
+            .chain(pool.selector.inherited_until());
+        match ends.min() {
+            Some(end) => self.renewals_due.set(id, next_review(end, now)),
+            None => self.renewals_due.cancel(id),
+        }
+        change
+    }
+
+    fn result(&mut self, pool: PoolId, index: usize, now: Time) -> MemberResult {
+        let (reason, expires) = match self.pools[pool].monitor(index) {
+            Ok(id) => {
+                self.update_verdict(id, now);
+                let monitor = &self.monitors[id];
+                let expiry = monitor.best(now).and_then(|it| it.outcome.expiry());
+                let expiry = expiry.filter(|&at| at > now + EXPIRY_MARGIN);
+                (monitor.reason, expiry.map(|at| at + self.grace))
+            }
+            Err(reason) => (reason, None),
+        };
+        let spec = &self.pools[pool].spec;
+        MemberResult {
+            reason,
+            expires,
+            drained: spec.drained.contains(&spec.pool.backends[index].address),
+        }
+    }
+
+    /// Ends the health table's work, and sets what outputs are left with. With a `grace`, selections
+    /// stand that much longer than their results would. Waits get no longer, since one that came
+    /// from the last run has had its grace. Without, each pool falls to `when_stale` now.
+    pub fn hand_over(&mut self, grace: Option<Duration>, now: Time) {
+        self.grace = grace.unwrap_or_default();
+        for (name, id) in self.pools_by_name.clone() {
+            self.select(id, now);
+            if grace.is_none() {
+                self.pools[id].selector.lapse();
+            }
+            self.reviews.push((name, SelectionChange::Changed));
+        }
+    }
+}
+
+/// Early enough to renew a lease that ends at `expiry`, or to expire its result in time; and on a
+/// grid, so that pools are reviewed together and outputs are written once for many.
+fn next_review(expiry: Time, now: Time) -> Time {
+    let step = EXPIRY_MARGIN / 2;
+    let steps = (expiry.since(now).as_nanos() / step.as_nanos() / 3).clamp(1, 64) as u32;
+    (now + Duration::from_nanos(1)).rounded_up(step * (1 << steps.ilog2()))
+}

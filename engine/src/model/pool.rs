@@ -1,0 +1,105 @@
+//! A pool's definition, with every default filled in.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::SocketAddr;
+
+use serde::Serialize;
+
+use super::keywords::keywords;
+use super::{Check, Mac, Policy, PoolName, TenantName};
+
+pub type Labels = BTreeMap<String, String>;
+
+/// The backends of one pool that an operator has taken out of service.
+pub type Drained = BTreeSet<SocketAddr>;
+
+/// The config, the node, the fleet and the outputs all share one `Arc<Pool>`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Pool {
+    pub name: PoolName,
+    pub tenant: TenantName,
+    pub protocol: Protocol,
+    pub backends: Vec<Backend>,
+    pub frontends: Vec<SocketAddr>,
+    pub when_empty: Policy,
+    pub when_stale: Policy,
+    /// `None` for `type = "none"`.
+    pub check: Option<Check>,
+    pub labels: Labels,
+}
+
+impl Pool {
+    /// A TCP pool with the default check and policies, and no frontend.
+    pub fn new(
+        name: PoolName,
+        tenant: TenantName,
+        backends: impl IntoIterator<Item = SocketAddr>,
+    ) -> Self {
+        Self {
+            name,
+            tenant,
+            protocol: Protocol::Tcp,
+            backends: backends.into_iter().map(Backend::from).collect(),
+            frontends: Vec::new(),
+            when_empty: Policy::default(),
+            when_stale: Policy::default(),
+            check: Some(Check::default()),
+            labels: Labels::new(),
+        }
+    }
+
+    /// Whether each backend's result in this pool holds for the backend at the same index in `other`.
+    pub fn is_checked_like(&self, other: &Self) -> bool {
+        let probed = |backend: &Backend| (backend.address, backend.mac, backend.enabled);
+        let [ours, theirs] = [self, other].map(|pool| pool.backends.iter().map(probed));
+        (&self.tenant, self.check) == (&other.tenant, other.check) && ours.eq(theirs)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct Backend {
+    pub address: SocketAddr,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mac: Option<Mac>,
+    pub weight: u16,
+    /// A backend that is not enabled is neither probed nor selected.
+    #[serde(skip_serializing_if = "is_true")]
+    pub enabled: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub labels: Option<Box<Labels>>,
+}
+
+impl From<SocketAddr> for Backend {
+    /// The backend that is written as its address alone.
+    fn from(address: SocketAddr) -> Self {
+        Self {
+            address,
+            mac: None,
+            weight: 1,
+            enabled: true,
+            labels: None,
+        }
+    }
+}
+
+fn is_true(flag: &bool) -> bool {
+    *flag
+}
+
+keywords! {
+    /// What a pool's frontends and backends speak.
+    Protocol {
+        Tcp = "tcp",
+        Udp = "udp",
+    }
+}
+
+keywords! {
+    /// Where a pool or a tenant is defined.
+    Origin {
+        File = "file",
+        Api = "api",
+        Ovn = "ovn",
+        Fleet = "fleet",
+    }
+}

@@ -1,0 +1,199 @@
+//! Selecting for one address family of one pool.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::choice::{Choice, Overdue, Target};
+use super::wait::awaits_verdict;
+use crate::{Check, Family, Policy, Pool, Reason, Time};
+
+/// How much later than its check's interval and timeout a result may come and still be on time. It
+/// covers the prober's batching of reports.
+const REPORT_ALLOWANCE: Duration = Duration::from_millis(500);
+
+/// What decides the backends that a pool serves.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Serving {
+    Healthy,
+    Policy(Policy),
+}
+
+/// A member that is neither drained nor disabled.
+#[derive(Clone, Copy)]
+pub(super) struct Candidate {
+    pub target: Target,
+    pub reason: Reason,
+    pub selected: bool,
+    /// When its result ends, or its wait if that is why it is selected.
+    pub expires: Option<Time>,
+}
+
+impl Candidate {
+    /// Whether evpulse, rather than the backend, is why it has no result.
+    fn is_unobserved(&self) -> bool {
+        matches!(self.reason, Reason::Stale | Reason::SourceNotReady)
+    }
+
+    fn ends_before(&self, lease: Option<Time>) -> bool {
+        self.expires
+            .zip(lease)
+            .is_some_and(|(end, lease)| end < lease)
+    }
+}
+
+/// What a choice depends on beside its candidates.
+#[derive(Clone, Copy)]
+pub(super) struct Rules<'a> {
+    pub pool: &'a Pool,
+    /// All the pool's backends. A list that equals this one shares its memory.
+    pub targets: &'a Arc<[Target]>,
+    /// No lease lasts beyond this.
+    pub horizon: Option<Time>,
+    /// What ends by this time has ended.
+    pub cut_off: Time,
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct FamilySelector {
+    pub choice: Choice,
+    /// `None` if the pool has no backend of this family.
+    pub serving: Option<Serving>,
+    /// What the policy `last` serves.
+    pub last: Arc<[Target]>,
+    /// Every backend was down before a reload or a restart. That stands until this time, or until
+    /// they have verdicts.
+    pub empty_until: Option<Time>,
+    has_backends: bool,
+}
+
+impl FamilySelector {
+    /// `last` is in the pool's order.
+    pub fn new(family: Family, pool: &Pool, last: &[Target], empty_until: Option<Time>) -> Self {
+        let of_family = |target: &&Target| Family::of(target.address.ip()) == family;
+        let mut families = pool.backends.iter().map(|it| Family::of(it.address.ip()));
+        Self {
+            choice: Choice::default(),
+            serving: None,
+            last: last.iter().filter(of_family).copied().collect(),
+            empty_until,
+            has_backends: families.any(|it| it == family),
+        }
+    }
+
+    pub fn selected(&self) -> &[Target] {
+        match self.serving {
+            Some(Serving::Healthy) => &self.choice.serving,
+            _ => &[],
+        }
+    }
+
+    /// Whether it serves `when_empty`, and that differs from `when_stale`.
+    pub fn is_empty(&self) -> bool {
+        self.serving != Some(Serving::Healthy) && self.choice.lease.is_some()
+    }
+
+    /// `candidates` are this family's, in the pool's order.
+    pub fn choose(&mut self, candidates: &[Candidate], rules: Rules<'_>) {
+        if !self.has_backends {
+            return;
+        }
+        let Choice {
+            serving, fallback, ..
+        } = &self.choice;
+        let remaining = self.choice.overdue.as_ref().map(|it| &it.remaining);
+        let known = [serving, fallback, &self.last, rules.targets];
+        let list = |wanted: &mut dyn FnMut(&Candidate) -> bool| {
+            let targets = candidates.iter().filter(|it| wanted(it));
+            let targets: Vec<_> = targets.map(|it| it.target).collect();
+            let mut known = known.into_iter().chain(remaining);
+            let same = known.find(|list| ***list == *targets);
+            same.cloned().unwrap_or_else(|| targets.into())
+        };
+
+        let selected = list(&mut |it| it.selected);
+        // Results expire one by one, which must not reduce the last selection to one backend.
+        let mut was_last = in_list(&self.last, rules.targets);
+        let last = list(&mut |it| {
+            it.selected || ((selected.is_empty() || it.is_unobserved()) && was_last(it.target))
+        });
+        drop(was_last);
+        let under = |policy| match policy {
+            Policy::Reject => list(&mut |_| false),
+            Policy::All => list(&mut |_| true),
+            Policy::Last => last.clone(),
+        };
+
+        let reasons = || candidates.iter().map(|it| it.reason);
+        self.empty_until.take_if(|until| {
+            *until <= rules.cut_off
+                || !selected.is_empty()
+                || !reasons().any(awaits_verdict)
+                || reasons().any(|reason| reason == Reason::Stale)
+        });
+        let all_pending = !candidates.is_empty() && reasons().all(|it| it == Reason::Pending);
+        let stale = (all_pending || candidates.iter().any(Candidate::is_unobserved))
+            && self.empty_until.is_none();
+
+        let Pool {
+            when_empty,
+            when_stale,
+            ..
+        } = *rules.pool;
+        let mut choice = Choice {
+            fallback: under(when_stale),
+            ..Choice::default()
+        };
+        let serving = if !selected.is_empty() {
+            choice.serving = selected;
+            let lease = healthy_lease(candidates, rules.pool.check);
+            choice.lease = lease.into_iter().chain(rules.horizon).min();
+            let is_overdue = |it: &Candidate| it.selected && it.ends_before(choice.lease);
+            let overdue = candidates.iter().filter(|it| is_overdue(it));
+            let until = overdue.filter_map(|it| it.expires).min();
+            choice.overdue = until.map(|until| Overdue {
+                until,
+                remaining: list(&mut |it| it.selected && !is_overdue(it)),
+            });
+            Serving::Healthy
+        } else if stale || when_empty == when_stale {
+            choice.serving = choice.fallback.clone();
+            Serving::Policy(when_stale)
+        } else {
+            choice.serving = under(when_empty);
+            let expiries = candidates.iter().filter_map(|it| it.expires);
+            choice.lease = expiries.chain(rules.horizon).chain(self.empty_until).min();
+            Serving::Policy(when_empty)
+        };
+        (self.choice, self.serving, self.last) = (choice, Some(serving), last);
+    }
+
+    /// Ends the lease now.
+    pub fn lapse(&mut self) {
+        if self.choice.lease.take().is_some() {
+            self.choice.serving = self.choice.fallback.clone();
+            (self.choice.overdue, self.serving) = (None, None);
+        }
+    }
+}
+
+/// The first expiry among the selected members whose results are on time. A member whose result is
+/// late, or that is selected only while it waits, must not end the lease of the others.
+fn healthy_lease(candidates: &[Candidate], check: Option<Check>) -> Option<Time> {
+    let spread = check.map(|check| check.interval + check.timeout + REPORT_ALLOWANCE)?;
+    let selected = candidates.iter().filter(|it| it.selected);
+    let any_result = selected.clone().any(|it| it.reason == Reason::Ok);
+    let deciding = selected.filter(|it| it.reason == Reason::Ok || !any_result);
+    let expiries = deciding.filter_map(|it| it.expires);
+    let latest = expiries.clone().max()?;
+    expiries.filter(|&expiry| expiry + spread >= latest).min()
+}
+
+/// Tests whether targets are in `list`. They must be asked for in the order of `all`, which `list`
+/// has too, so that all the tests take one pass.
+fn in_list<'a>(list: &'a [Target], all: &'a [Target]) -> impl FnMut(Target) -> bool + 'a {
+    let (mut list, mut all) = (list.iter().peekable(), all.iter());
+    move |wanted| {
+        let mut passed = all.by_ref().map(|it| (*it, list.next_if_eq(&it).is_some()));
+        passed.find(|it| it.0 == wanted).is_some_and(|it| it.1)
+    }
+}

@@ -1,0 +1,279 @@
+//! Selecting for one pool, time after time, and across reloads and restarts.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use super::choice::{Choice, Target};
+use super::family::{Candidate, FamilySelector, Rules, Serving};
+use super::members::{Flags, Members, Service};
+use super::saved::SavedSelection;
+use super::wait::{Wait, WaitCause, awaits_verdict};
+use super::{Leases, Selection};
+use crate::{Family, Pool, Reason, Time, Vni};
+
+/// What the checks, or the votes, say of one member.
+#[derive(Clone, Copy, Debug)]
+pub struct MemberResult {
+    pub reason: Reason,
+    pub expires: Option<Time>,
+    pub drained: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Timing {
+    /// What ends by this time has ended.
+    pub cut_off: Time,
+    /// When a wait starts that is not running yet.
+    pub waits_from: Time,
+    /// No lease lasts beyond this; `None` if the selection needs no lease.
+    pub horizon: Option<Time>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum SelectionChange {
+    None,
+    /// Only the leases have moved.
+    Renewed,
+    Changed,
+}
+
+/// Clones share their memory.
+#[derive(Clone, Debug)]
+pub struct Selector {
+    pool: Arc<Pool>,
+    targets: Arc<[Target]>,
+    /// One for each of [`Family::BOTH`].
+    families: [FamilySelector; 2],
+    members: Members,
+}
+
+/// What a selector takes over from before a reload or a restart.
+#[derive(Default)]
+struct Inherited {
+    /// `None` is a member that had a verdict and was out. One that is absent is new.
+    waits: BTreeMap<SocketAddr, Option<Wait>>,
+    last: BTreeSet<SocketAddr>,
+    empty_until: [Option<Time>; 2],
+}
+
+fn is_healthy(reason: Reason) -> bool {
+    matches!(reason, Reason::Ok | Reason::Unmonitored)
+}
+
+fn addresses<'a>(targets: impl Iterator<Item = &'a Target>) -> impl Iterator<Item = SocketAddr> {
+    targets.map(|target| target.address)
+}
+
+impl Selector {
+    /// Its selection means nothing until the first [`Self::select`]. Its waits start at `start`.
+    pub fn new(pool: Arc<Pool>, start: Time) -> Self {
+        let wait = Wait::new(WaitCause::NewPool, &pool, start);
+        Self::inheriting(pool, &Inherited::default(), wait)
+    }
+
+    /// The selector for a new definition of the pool. What this one has selected stays selected
+    /// until it has a verdict, and a wait that is running gets no longer.
+    pub fn redefined(&self, pool: Arc<Pool>, start: Time) -> Self {
+        let wait = Wait::new(WaitCause::NewCheck, &pool, start);
+        let until = wait.until;
+        let waits = self.members.iter().map(|member| match member.service {
+            Service::Selected => Some(Wait::in_service(until)),
+            Service::Awaiting(wait) | Service::WaitEnded(wait) => Some(wait),
+            Service::Out => None,
+        });
+        let empty_until = |it: &FamilySelector| it.empty_until.or(it.is_empty().then_some(until));
+        let inherited = Inherited {
+            waits: addresses(self.targets.iter()).zip(waits).collect(),
+            last: addresses(self.families.iter().flat_map(|it| &*it.last)).collect(),
+            empty_until: self.families.each_ref().map(empty_until),
+        };
+        Self::inheriting(pool, &inherited, wait)
+    }
+
+    /// The selector that goes on from what an earlier run saved.
+    pub fn restored(pool: Arc<Pool>, saved: &SavedSelection, now: Time) -> Self {
+        let wait = Wait::new(WaitCause::NewCheck, &pool, now);
+        let until = saved.until.unwrap_or(wait.until);
+        let ends = saved.selected.iter().map(|&address| (address, until));
+        let ends = ends.chain(saved.overdue.iter().copied());
+        let waits = ends.map(|(address, until)| (address, Some(Wait::in_service(until))));
+        let last = saved.last.as_ref().unwrap_or(&saved.selected);
+        let inherited = Inherited {
+            waits: waits.collect(),
+            last: last.iter().copied().collect(),
+            empty_until: saved.empty.map(|empty| empty.then_some(until)),
+        };
+        Self::inheriting(pool, &inherited, wait)
+    }
+
+    /// The members that `inherited` does not know get the wait `new`.
+    fn inheriting(pool: Arc<Pool>, inherited: &Inherited, new: Wait) -> Self {
+        let targets = pool.backends.iter().map(|backend| Target {
+            address: backend.address,
+            weight: backend.weight,
+        });
+        let targets: Arc<[_]> = targets.collect();
+        let waits = (0..).zip(&*targets).filter_map(|(index, target)| {
+            Some((
+                index,
+                (*inherited.waits.get(&target.address).unwrap_or(&Some(new)))?,
+            ))
+        });
+        let last = targets
+            .iter()
+            .filter(|it| inherited.last.contains(&it.address));
+        let last: Vec<_> = last.copied().collect();
+        Self {
+            families: Family::BOTH.map(|family| {
+                FamilySelector::new(family, &pool, &last, inherited.empty_until[family as usize])
+            }),
+            members: Members {
+                flags: Arc::default(),
+                waits: waits.collect(),
+            },
+            targets,
+            pool,
+        }
+    }
+
+    pub fn pool(&self) -> &Arc<Pool> {
+        &self.pool
+    }
+
+    /// Whether the member at `index` is selected, if it now has `reason`.
+    pub fn would_select(&self, index: usize, reason: Reason, cut_off: Time) -> bool {
+        let wait = self.members.wait(index).filter(|_| awaits_verdict(reason));
+        is_healthy(reason) || wait.is_some_and(|wait| wait.selected && wait.until > cut_off)
+    }
+
+    /// Selects anew from one result for each of the pool's backends.
+    pub fn select(&mut self, results: &[MemberResult], timing: Timing) -> SelectionChange {
+        let before = self.selection();
+        let cut_off = timing.cut_off;
+        let mut earlier_waits = before.members.waits.iter().peekable();
+        let (mut waits, mut flags) = (Vec::new(), Vec::with_capacity(results.len()));
+        let mut candidates = [Vec::new(), Vec::new()];
+        for (index, (&target, result)) in (0..).zip(self.targets.iter().zip(results)) {
+            let earlier = earlier_waits.next_if(|it| it.0 == index).map(|it| it.1);
+            let mut wait = Wait::next(earlier, result.reason, &self.pool, timing.waits_from);
+            wait.take_if(|_| result.drained);
+            if let Some(wait) = &mut wait {
+                wait.selected &= wait.until > cut_off;
+                waits.push((index, *wait));
+            }
+            let held_until = wait.filter(|it| it.selected).map(|it| it.until);
+            let selected = !result.drained && (is_healthy(result.reason) || held_until.is_some());
+            flags.push(Flags {
+                reason: result.reason,
+                drained: result.drained,
+                selected,
+                overdue: false,
+            });
+            if !result.drained && result.reason != Reason::Disabled {
+                candidates[Family::of(target.address.ip()) as usize].push(Candidate {
+                    target,
+                    reason: result.reason,
+                    selected,
+                    expires: held_until.or(result.expires),
+                });
+            }
+        }
+
+        let rules = Rules {
+            pool: &self.pool,
+            targets: &self.targets,
+            horizon: timing.horizon,
+            cut_off,
+        };
+        for (family, candidates) in self.families.iter_mut().zip(&candidates) {
+            family.choose(candidates, rules);
+        }
+        self.mark_overdue(&mut flags);
+        if *self.members.flags != *flags {
+            self.members.flags = flags.into();
+        }
+        if *self.members.waits != *waits {
+            self.members.waits = waits.into();
+        }
+        self.change_since(before)
+    }
+
+    fn mark_overdue(&self, flags: &mut [Flags]) {
+        for (family, selector) in Family::BOTH.into_iter().zip(&self.families) {
+            let Some(overdue) = &selector.choice.overdue else {
+                continue;
+            };
+            let mut remaining = overdue.remaining.iter().peekable();
+            let members = self.targets.iter().zip(&mut *flags);
+            for (target, flags) in members.filter(|it| Family::of(it.0.address.ip()) == family) {
+                flags.overdue = flags.selected && remaining.next_if_eq(&target).is_none();
+            }
+        }
+    }
+
+    fn change_since(&self, mut before: Selection) -> SelectionChange {
+        let (leases, after) = (before.leases(), self.selection());
+        let leased = |leases: Leases| [leases.v4, leases.v6].map(|lease| lease.is_some());
+        before.renew(after.leases());
+        if before != after || leased(leases) != leased(after.leases()) {
+            SelectionChange::Changed
+        } else if leases != after.leases() {
+            SelectionChange::Renewed
+        } else {
+            SelectionChange::None
+        }
+    }
+
+    /// Hands the pool to `when_stale` at once.
+    pub fn lapse(&mut self) {
+        self.families.iter_mut().for_each(FamilySelector::lapse);
+        self.members = self.members.expired();
+    }
+
+    pub fn selection(&self) -> Selection {
+        let [v4, v6] = self.families.each_ref().map(|it| it.choice.clone());
+        let members = self.members.clone();
+        Selection { v4, v6, members }
+    }
+
+    pub fn members(&self) -> &Members {
+        &self.members
+    }
+
+    /// If the families differ, it is that of the one which has no healthy backend.
+    pub fn serving(&self) -> Serving {
+        let serving = self.families.iter().filter_map(|it| it.serving);
+        let serving = serving.max_by_key(|&serving| serving != Serving::Healthy);
+        serving.unwrap_or(Serving::Policy(self.pool.when_empty))
+    }
+
+    /// When the first thing ends that is served on the strength of an earlier definition or run.
+    pub fn inherited_until(&self) -> Option<Time> {
+        let held = self.members.waits().filter(|wait| wait.selected);
+        let empty = self.families.iter().filter_map(|it| it.empty_until);
+        held.map(|wait| wait.until).chain(empty).min()
+    }
+
+    /// What the next run of the daemon needs in order to leave the outputs as they are.
+    pub fn saved(&self, vni: Vni) -> SavedSelection {
+        let families = || self.families.iter();
+        let selection = self.selection();
+        let members = self.targets.iter().zip(&*self.members.flags);
+        let overdue = members.filter(|it| it.1.overdue).filter_map(|(target, _)| {
+            let Choice { overdue, .. } = selection.of(Family::of(target.address.ip()));
+            Some((target.address, overdue.as_ref()?.until))
+        });
+        let last_differs = families().any(|it| *it.last != *it.selected());
+        SavedSelection {
+            pool: self.pool.name.clone(),
+            vni,
+            selected: addresses(families().flat_map(FamilySelector::selected)).collect(),
+            until: selection.leases().earliest(),
+            overdue: overdue.collect(),
+            empty: self.families.each_ref().map(FamilySelector::is_empty),
+            last: last_differs.then(|| addresses(families().flat_map(|it| &*it.last)).collect()),
+            macs: Vec::new(),
+        }
+    }
+}

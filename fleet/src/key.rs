@@ -1,0 +1,53 @@
+//! How keys are spelled, without the fleet's prefix.
+
+use evpulse_engine::fleet::Key;
+
+/// `None` for a key that is not one of ours.
+pub fn parse(text: &[u8]) -> Option<Key> {
+    let mut parts = text.split(|&byte| byte == b'/');
+    let kind = parts.next()?;
+    let mut names = parts.map(|part| form_urlencoded::parse(part).next());
+    let mut name = || Some(names.next()??.0.into_owned());
+    let key = match kind {
+        b"epoch" => Key::Epoch,
+        b"hosts" => Key::Host(name()?),
+        b"sources" => Key::Source(name()?, name()?),
+        b"writers" => Key::Writer(name()?),
+        b"pools" => Key::Pool(name()?.into()),
+        b"votes" => Key::Ballot(name()?.into(), name()?),
+        b"drains" => Key::Drain(name()?.into(), name()?),
+        _ => return None,
+    };
+    // Two spellings of one key would be taken for each other.
+    (spell(&key).as_bytes() == text).then_some(key)
+}
+
+pub fn spell(key: &Key) -> String {
+    let (kind, names): (_, &[&str]) = match key {
+        Key::Epoch => ("epoch", &[]),
+        Key::Host(host) => ("hosts", &[host]),
+        Key::Source(vni, part) => ("sources", &[vni, part]),
+        Key::Writer(output) => ("writers", &[output]),
+        Key::Pool(pool) => ("pools", &[pool]),
+        Key::Ballot(pool, host) => ("votes", &[pool, host]),
+        Key::Drain(pool, host) => ("drains", &[pool, host]),
+    };
+    names.iter().fold(kind.to_owned(), |text, name| {
+        let escaped: String = form_urlencoded::byte_serialize(name.as_bytes()).collect();
+        format!("{text}/{}", escaped.replace("%3A", ":"))
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn any_name_survives_as_a_key() {
+        let key = Key::Ballot("a/b =&+%3A: é".into(), "hv1".into());
+        assert_eq!(parse(spell(&key).as_bytes()), Some(key));
+        for foreign in ["", "hosts", "hosts/", "hosts/a/b", "hosts/%61", "other/a"] {
+            assert_eq!(parse(foreign.as_bytes()), None, "{foreign}");
+        }
+    }
+}

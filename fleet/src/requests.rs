@@ -1,0 +1,181 @@
+//! Pools that an operator puts in the fleet, or takes from it.
+
+use std::sync::Arc;
+
+use evpulse_engine::fleet::{
+    Key, MAX_OPERATIONS, MAX_REQUEST_BYTES, Mirror, PoolRecord, Record, Write,
+};
+use evpulse_engine::{Pool, PoolName};
+
+use crate::etcd::Etcd;
+use crate::record;
+
+#[derive(Debug)]
+pub enum Request {
+    /// All of them, or none.
+    Apply(Vec<Pool>),
+    /// With a generation, only if the pool still has that one.
+    Delete(PoolName, Option<u64>),
+}
+
+#[derive(Debug)]
+pub struct Applied {
+    /// etcd's.
+    pub revision: u64,
+    pub changes: Vec<PoolChange>,
+}
+
+#[derive(Debug)]
+pub struct PoolChange {
+    pub name: PoolName,
+    pub action: PoolAction,
+    /// `None` for a pool that was deleted.
+    pub generation: Option<u64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PoolAction {
+    Created,
+    Updated,
+    Unchanged,
+    Deleted,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Refusal {
+    #[error("the fleet cannot be changed now: {0}")]
+    Unavailable(String),
+    #[error(
+        "etcd takes at most {MAX_OPERATIONS} pools and {} MiB at once; apply them in parts",
+        MAX_REQUEST_BYTES >> 20
+    )]
+    TooLarge,
+    #[error("there is no pool {0:?}")]
+    Missing(PoolName),
+    #[error("pool {0:?} comes from the host {1}; change it there")]
+    FromHost(PoolName, String),
+    #[error("{0}")]
+    Conflict(String),
+}
+
+/// Refuses a pool that no host would check, which is most likely a slip.
+fn require_observer(pool: &Pool, mirror: &Mirror) -> Result<(), Refusal> {
+    let (name, tenant) = (&pool.name, &pool.tenant);
+    let mut hosts = mirror
+        .live_hosts()
+        .filter_map(|it| it.1.tenants.get(tenant));
+    match hosts.any(|host| pool.check.is_none() || host.can_check(pool)) {
+        true => Ok(()),
+        false => Err(Refusal::Conflict(format!(
+            "pool {name:?}: no live host has a source in tenant {tenant:?} for all its backends"
+        ))),
+    }
+}
+
+/// What it takes to get from the record that etcd has to the `wanted` one.
+fn action(
+    name: &PoolName,
+    stored: Option<&[u8]>,
+    wanted: Option<&PoolRecord>,
+    mirror: &Mirror,
+) -> Result<PoolAction, Refusal> {
+    let known = match stored.map(|value| record::decode(&Key::Pool(name.clone()), value)) {
+        Some(Ok((Record::Pool(known), _))) => Some(known),
+        Some(Err(error)) => {
+            let cause = format!("the record of pool {name:?} cannot be read: {error:#}");
+            return Err(Refusal::Conflict(cause));
+        }
+        _ => None,
+    };
+    let author = known.as_ref().and_then(|it| it.host.as_ref());
+    if let Some(host) = author.filter(|host| mirror.has_host(host)) {
+        return Err(Refusal::FromHost(name.clone(), host.clone()));
+    }
+    Ok(match (&known, wanted) {
+        (None, None) => return Err(Refusal::Missing(name.clone())),
+        (None, Some(_)) => PoolAction::Created,
+        (Some(_), None) => PoolAction::Deleted,
+        (Some(known), Some(it))
+            if author.is_none() && known.newer.is_none() && known.is(&it.pool, it.observers) =>
+        {
+            PoolAction::Unchanged
+        }
+        (Some(_), Some(_)) => PoolAction::Updated,
+    })
+}
+
+impl Request {
+    pub(crate) async fn carry_out(
+        self,
+        etcd: &mut Etcd,
+        mirror: &Mirror,
+        observers: u8,
+    ) -> Result<Applied, Refusal> {
+        let (wanted, expected): (Vec<_>, _) = match self {
+            Self::Delete(name, expected) => (vec![(name, None)], expected),
+            Self::Apply(pools) if pools.len() > MAX_OPERATIONS => return Err(Refusal::TooLarge),
+            Self::Apply(pools) => {
+                pools
+                    .iter()
+                    .try_for_each(|it| require_observer(it, mirror))?;
+                let record = |pool| Arc::new(PoolRecord::new(Arc::new(pool), None, observers));
+                let records = pools
+                    .into_iter()
+                    .map(|it| (it.name.clone(), Some(record(it))));
+                (records.collect(), None)
+            }
+        };
+        let keys: Vec<_> = wanted.iter().map(|it| Key::Pool(it.0.clone())).collect();
+        let found = etcd.get(&keys).await;
+        let found = found.map_err(|error| Refusal::Unavailable(format!("{error:#}")))?;
+        let (mut writes, mut changes, mut sizes) = (Vec::new(), Vec::new(), Vec::new());
+        for (((name, wanted), key), pair) in wanted.into_iter().zip(keys).zip(found) {
+            let over = pair.as_ref().map_or(0, |pair| pair.mod_revision());
+            let action = action(
+                &name,
+                pair.as_ref().map(|it| it.value()),
+                wanted.as_deref(),
+                mirror,
+            )?;
+            if let Some(expected) = expected.filter(|&it| it != over as u64) {
+                let cause = format!("pool {name:?} has generation {over}, not {expected}");
+                return Err(Refusal::Conflict(cause));
+            }
+            if action != PoolAction::Unchanged {
+                let record = wanted.clone().map(Record::Pool);
+                sizes
+                    .extend(wanted.zip(record.as_ref().map(|it| record::encoded_length(&key, it))));
+                writes.push(Write {
+                    key,
+                    over,
+                    record,
+                    lease: 0,
+                });
+            }
+            let generation = (action == PoolAction::Unchanged).then_some(over as u64);
+            changes.push(PoolChange {
+                name,
+                action,
+                generation,
+            });
+        }
+        if sizes.iter().map(|it| it.1).sum::<usize>() > MAX_REQUEST_BYTES {
+            return Err(Refusal::TooLarge);
+        }
+        let room = mirror.check_room(sizes.iter().map(|(record, length)| (&**record, *length)));
+        room.map_err(Refusal::Conflict)?;
+        let revision = etcd.commit(writes).await.map_err(|error| {
+            Refusal::Unavailable(format!(
+                "{error:#}; the change may have been made, so repeat it"
+            ))
+        })?;
+        let raced = || Refusal::Conflict("another change came in between; try again".into());
+        let revision = revision.ok_or_else(raced)? as u64;
+        for change in &mut changes {
+            if matches!(change.action, PoolAction::Created | PoolAction::Updated) {
+                change.generation = Some(revision);
+            }
+        }
+        Ok(Applied { revision, changes })
+    }
+}

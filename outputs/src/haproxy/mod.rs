@@ -1,0 +1,117 @@
+//! Steering HAProxy's servers through its runtime API.
+//!
+//! HAProxy is asked what it has before anything is changed, so a reload, a restart and a server
+//! that leaves maintenance need no handling of their own.
+
+pub mod runtime;
+pub mod steering;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use evpulse_engine::{PoolName, Time};
+
+use self::steering::Steering;
+use crate::output::{Clock, Desired, Output, Progress};
+use crate::removal::CleanupRetry;
+
+pub const NAME: &str = "haproxy";
+
+/// All servers are surveyed no more often than this, unless many pools change at once.
+const SURVEY_INTERVAL: Duration = Duration::from_millis(500);
+/// Up to this many pools that have changed are surveyed one by one.
+const MAX_SINGLE_SURVEYS: usize = 16;
+
+pub struct Haproxy {
+    clock: Clock,
+    socket: Option<PathBuf>,
+    steering: Steering,
+    next_survey: Time,
+    /// Why the last survey, or what followed from it, failed.
+    failure: Option<String>,
+    warnings: Vec<String>,
+    cleanup: CleanupRetry,
+}
+
+impl Haproxy {
+    /// `inherited` are the pools that an earlier run steered.
+    pub fn new(clock: Clock, inherited: Vec<PoolName>) -> Self {
+        Self {
+            clock,
+            socket: None,
+            steering: Steering::inheriting(inherited),
+            next_survey: Time::ZERO,
+            failure: None,
+            warnings: Vec::new(),
+            cleanup: CleanupRetry::default(),
+        }
+    }
+
+    fn steer_all(&mut self, socket: &Path) -> Result<()> {
+        let survey = runtime::survey(socket)?;
+        let plan = self.steering.plan(&runtime::servers(&survey)?);
+        let refusals = runtime::apply(socket, &plan.changes)?;
+        self.steering.forget_removed();
+        self.warnings = plan.warnings;
+        self.warnings.extend(refusals);
+        Ok(())
+    }
+
+    /// The next survey of all servers gives the warnings.
+    fn steer(&self, socket: &Path, pools: &BTreeSet<PoolName>) -> Result<()> {
+        for pool in pools {
+            if let Some(survey) = runtime::survey_backend(socket, pool)? {
+                let plan = self.steering.plan(&runtime::servers(&survey)?);
+                runtime::apply(socket, &plan.changes)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Output for Haproxy {
+    fn reconcile(&mut self, desired: Desired<'_>) -> Result<Progress> {
+        let settings = desired.host.outputs.haproxy.as_ref();
+        let socket = &settings
+            .context("the config has no [output.haproxy]")?
+            .socket;
+        let (changed, now) = (&desired.changes.changed, (self.clock)());
+        for name in changed {
+            self.steering.follow(name, desired.pools.get(name), now);
+        }
+        self.cleanup = CleanupRetry::default();
+        let moved = self.socket.replace(socket.clone()).as_ref() != Some(socket);
+        let one_by_one = changed.len() <= MAX_SINGLE_SURVEYS && self.failure.is_none();
+        let steered =
+            changed.is_empty() || (one_by_one && !moved && self.steer(socket, changed).is_ok());
+        if moved || !steered || now >= self.next_survey {
+            self.failure = self
+                .steer_all(socket)
+                .err()
+                .map(|error| format!("{error:#}"));
+            self.next_survey = now + SURVEY_INTERVAL;
+        }
+        match &self.failure {
+            Some(failure) => bail!("{}: {failure}", socket.display()),
+            None => Ok(Progress::Done),
+        }
+    }
+
+    fn remove(&mut self) -> Result<()> {
+        self.steering.remove_all();
+        if let Some(socket) = self.socket.clone() {
+            let outcome = self.steer_all(&socket);
+            self.cleanup.tried(NAME, outcome, (self.clock)())?;
+        }
+        *self = Self::new(self.clock, Vec::new());
+        Ok(())
+    }
+
+    fn warnings(&self) -> Vec<String> {
+        self.warnings.clone()
+    }
+}

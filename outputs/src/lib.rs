@@ -1,0 +1,26 @@
+//! Outputs: each applies the selections to one kind of load balancer.
+//!
+//! To add one, implement [`Output`] in a module of its own, give it a section in the config, and
+//! list it in `kinds.rs`. [`Outputs`] then runs it on a thread of its own.
+
+pub mod haproxy;
+mod kinds;
+mod mailbox;
+pub mod nftables;
+pub mod octavia;
+mod output;
+pub mod ovn;
+mod pools;
+mod removal;
+mod runner;
+mod running;
+#[cfg(test)]
+mod testing;
+pub mod unix;
+
+pub use kinds::{balancing, has_local_outputs, shared_outputs, unattended};
+pub use mailbox::Mailbox;
+pub use output::{Clock, Desired, Importer, Output, Progress};
+pub use pools::{Changes, Pools};
+pub use runner::Condition;
+pub use running::{Outputs, Receipt};

@@ -1,0 +1,233 @@
+//! Finding out whether someone else has changed the table.
+//!
+//! It is read only after others' commits, and on a thread of its own, since the kernel's dump of a
+//! set takes time that grows with the square of its size. We go on writing meanwhile, so whatever
+//! differs there is looked up again before it counts.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use evpulse_engine::Time;
+
+use super::background::Background;
+use super::contents::Contents;
+use super::elements;
+use super::kernel::{Definition, Element, Kernel};
+use super::lease::Lease;
+use super::sets::{Frontend, Part, SetId, endpoint_bytes};
+use crate::output::Clock;
+
+/// While others keep committing to their own tables, audits take about 1 part in this of a core.
+const AUDIT_SHARE: u32 = 50;
+/// But the rules, frontends and leases are audited this often, however large the table.
+const LONGEST_QUICK_PAUSE: Duration = Duration::from_millis(900);
+
+/// One of the two kinds of audit.
+#[derive(Clone, Copy, Default)]
+struct Schedule {
+    /// Someone else has committed since the last one began.
+    is_owed: bool,
+    not_before: Time,
+}
+
+/// The keys that differed, and how long it took to read the small sets and the slots.
+struct Findings {
+    suspects: Vec<(SetId, Vec<u8>)>,
+    quick_time: Duration,
+    slots_time: Option<Duration>,
+}
+
+pub struct Audit {
+    clock: Clock,
+    /// What the last load left.
+    definition: Arc<Definition>,
+    sets: Vec<SetId>,
+    /// The ruleset's generation, if nobody else has committed since it was last read.
+    generation: u32,
+    quick: Schedule,
+    slots: Schedule,
+    job: Background<Option<Findings>>,
+}
+
+impl Audit {
+    pub fn new(clock: Clock) -> Self {
+        Self {
+            clock,
+            definition: Arc::default(),
+            sets: Vec::new(),
+            generation: 0,
+            quick: Schedule::default(),
+            slots: Schedule::default(),
+            job: Background::default(),
+        }
+    }
+
+    /// A new table is about to be loaded, when the ruleset has this generation.
+    pub fn restart(&mut self, generation: u32) {
+        *self = Self {
+            generation,
+            ..Self::new(self.clock)
+        };
+    }
+
+    /// We have committed a transaction.
+    pub fn committed(&mut self) {
+        self.generation = self.generation.wrapping_add(1);
+    }
+
+    /// We have changed the rules, which voids an audit that is running.
+    pub fn loaded(&mut self, definition: Definition, sets: Vec<SetId>) {
+        (self.definition, self.sets) = (Arc::new(definition), sets);
+        if std::mem::take(&mut self.job).is_running() {
+            (self.quick.is_owed, self.slots.is_owed) = (true, true);
+        }
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.job.is_running()
+    }
+
+    /// Takes the audit a step further. It fails if someone else has changed the table.
+    pub fn step(&mut self, contents: &Contents, kernel: &mut Kernel) -> Result<()> {
+        let (clock, now) = (self.clock, (self.clock)());
+        if let Some(findings) = self.job.finished() {
+            let findings = findings.ok().flatten();
+            let intact = findings.as_ref().is_some_and(|it| {
+                (it.suspects.iter()).all(|(set, key)| look_up(contents, kernel, (*set, key), clock))
+            });
+            ensure!(intact, "someone else changed it");
+            if let Some(Findings {
+                quick_time,
+                slots_time,
+                ..
+            }) = findings
+            {
+                self.quick.not_before = now + (quick_time * AUDIT_SHARE).min(LONGEST_QUICK_PAUSE);
+                slots_time.inspect(|&time| self.slots.not_before = now + time * AUDIT_SHARE);
+            }
+        }
+        if self.job.is_running() {
+            return Ok(());
+        }
+        let generation = kernel.generation()?;
+        if std::mem::replace(&mut self.generation, generation) != generation {
+            (self.quick.is_owed, self.slots.is_owed) = (true, true);
+        }
+        let [quick, slots] = [self.quick, self.slots].map(|it| it.is_owed && now >= it.not_before);
+        if quick || slots {
+            self.quick.is_owed = false;
+            self.slots.is_owed &= !slots;
+            let (definition, sets) = (self.definition.clone(), self.sets.clone());
+            let contents = contents.clone();
+            (self.job).start("nft-audit", move || {
+                read(&definition, &sets, &contents, slots, clock)
+            });
+        }
+        Ok(())
+    }
+}
+
+/// `None` if the rules differ.
+fn read(
+    definition: &Definition,
+    sets: &[SetId],
+    contents: &Contents,
+    with_slots: bool,
+    clock: Clock,
+) -> Result<Option<Findings>> {
+    let (mut kernel, start) = (Kernel::open()?, clock());
+    // A dump can skip entries while others commit, so one mismatch proves nothing.
+    if kernel.definition()? != *definition && kernel.definition()? != *definition {
+        return Ok(None);
+    }
+    let mut suspects = Vec::new();
+    let mut compare = |of_slots: bool| {
+        for &set in sets
+            .iter()
+            .filter(|it| matches!(it, SetId::Of(_, Part::Slots(_))) == of_slots)
+        {
+            let (from, seen, to) = (clock(), kernel.elements(&set.name())?, clock());
+            let wrong = seen
+                .iter()
+                .filter(|it| !agrees(contents, (set, &it.key), Some(it), [from, to]));
+            suspects.extend(wrong.map(|it| (set, it.key.clone())));
+            let is_missing = |key: &Vec<u8>| seen.binary_search_by_key(&key, |it| &it.key).is_err();
+            suspects.extend(
+                keys(contents, set)
+                    .into_iter()
+                    .filter(is_missing)
+                    .map(|key| (set, key)),
+            );
+        }
+        anyhow::Ok(clock())
+    };
+    let quick_end = compare(false)?;
+    let slots_end = with_slots.then(|| compare(true)).transpose()?;
+    Ok(Some(Findings {
+        suspects,
+        quick_time: quick_end.since(start),
+        slots_time: slots_end.map(|end| end.since(quick_end)),
+    }))
+}
+
+/// The keys that we have written to `set`.
+fn keys(contents: &Contents, set: SetId) -> Vec<Vec<u8>> {
+    let of_group = |group| {
+        contents
+            .frontends
+            .iter()
+            .filter(move |it| it.0.group() == group)
+    };
+    match set {
+        SetId::Of(group, Part::Slots(tier)) => of_group(group)
+            .flat_map(|(&frontend, held)| {
+                (held.slots[tier as usize].iter())
+                    .map(move |it| elements::slot(frontend, it.0, None).key)
+            })
+            .collect(),
+        SetId::Of(group, Part::Leases(tier)) => of_group(group)
+            .filter(|(_, held)| held.leases[tier as usize] != Lease::Absent)
+            .map(|(frontend, _)| frontend.key())
+            .collect(),
+        _ => contents.fixed_keys(set).cloned().collect(),
+    }
+}
+
+/// Whether the kernel now has what it should under one key.
+fn look_up(
+    contents: &Contents,
+    kernel: &mut Kernel,
+    (set, key): (SetId, &[u8]),
+    clock: Clock,
+) -> bool {
+    let (from, seen, to) = (clock(), kernel.element(&set.name(), key), clock());
+    seen.is_ok_and(|seen| agrees(contents, (set, key), seen.as_ref(), [from, to]))
+}
+
+/// Whether `contents` explains what was `seen` under a key between two times.
+fn agrees(
+    contents: &Contents,
+    (set, key): (SetId, &[u8]),
+    seen: Option<&Element>,
+    [from, to]: [Time; 2],
+) -> bool {
+    let held = |group| {
+        let (frontend, rest) = Frontend::of_key(group, key)?;
+        Some((contents.frontends.get(&frontend)?, rest))
+    };
+    let seen_data = seen.map(|it| &it.data);
+    match set {
+        SetId::Of(group, Part::Slots(tier)) => {
+            let backend = held(group).and_then(|(held, slot)| {
+                held.slots[tier as usize].get(u32::from_ne_bytes(slot.try_into().ok()?))
+            });
+            seen_data == backend.map(|it| Some(endpoint_bytes(it))).as_ref()
+        }
+        SetId::Of(group, Part::Leases(tier)) => {
+            let lease = held(group).map_or(Lease::Absent, |it| it.0.leases[tier as usize]);
+            lease.explains(seen.map(|it| it.timeout), from, to)
+        }
+        _ => seen_data == contents.fixed_element(set, key).map(|it| &it.data),
+    }
+}

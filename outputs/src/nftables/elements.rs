@@ -1,0 +1,63 @@
+//! The elements that a frontend takes.
+
+use std::net::SocketAddr;
+
+use super::kernel::Element;
+use super::layout::Service;
+use super::netlink::octets;
+use super::sets::{Frontend, Part, SetId, endpoint_bytes};
+
+/// `IFNAMSIZ`.
+const INTERFACE_BYTES: usize = 16;
+
+/// With no backend, it has only the key.
+pub fn slot(frontend: Frontend, slot: u32, backend: Option<SocketAddr>) -> Element {
+    let mut key = frontend.key();
+    key.extend(slot.to_ne_bytes());
+    Element::new(key, backend.map(endpoint_bytes))
+}
+
+/// Those that follow from the config alone. Several frontends may need the same one.
+pub fn fixed(frontend: Frontend, service: &Service) -> Vec<(SetId, Element)> {
+    let described = Element {
+        comment: Some(service.comment.clone()),
+        ..Element::new(frontend.key(), None)
+    };
+    let mut elements = vec![(frontend.set(Part::Frontends), described)];
+    let mut add = |set, key, data| elements.push((set, Element::new(key, data)));
+    let mark = service.mark.map(|mark| mark.to_ne_bytes().to_vec());
+    if let Some(mark) = &mark {
+        add(
+            frontend.set(Part::Marks),
+            frontend.key(),
+            Some(mark.clone()),
+        );
+        add(SetId::Marks, mark.clone(), None);
+    }
+    if let Some(zone) = frontend.zone {
+        let zone = || Some(zone.to_ne_bytes().to_vec());
+        let (to, ip) = (
+            endpoint_bytes(frontend.address),
+            octets(frontend.address.ip()),
+        );
+        for interface in &service.ingress {
+            let mut name = interface.clone().into_bytes();
+            name.resize(INTERFACE_BYTES, 0);
+            add(frontend.set(Part::Ingress), [&name[..], &to].concat(), None);
+            add(
+                frontend.set(Part::ZoneByInterface),
+                [&name[..], &to].concat(),
+                zone(),
+            );
+            add(
+                frontend.set(Part::ZoneOfErrors),
+                [&name[..], &ip].concat(),
+                zone(),
+            );
+        }
+        if let Some(mark) = mark {
+            add(frontend.set(Part::ZoneByMark), [mark, to].concat(), zone());
+        }
+    }
+    elements
+}

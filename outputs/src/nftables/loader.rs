@@ -1,0 +1,85 @@
+//! Changing the table's rules, which takes `nft`. This runs apart from the thread that renews leases.
+
+use anyhow::{Context, Result, ensure};
+
+use super::kernel::{Definition, Kernel};
+use super::rules::Rules;
+use super::sets::{Bank, SetId};
+use super::shape::Shape;
+use super::{nft, script};
+
+/// The steps that replace a table in service are `Stage`, `Install` and `Refresh`. Frontends move to
+/// the staging bank after the first, and back to the main one after the second.
+pub enum Load {
+    /// Adds an empty staging bank ahead of whatever the table has.
+    Stage,
+    /// Replaces all but this staging bank by an empty main bank.
+    Install(Bank, Shape),
+    /// Gives the main bank new rules, and removes all else.
+    Refresh,
+}
+
+pub enum Outcome {
+    /// This bank is empty, and what served before serves until it has been filled.
+    Added(Bank),
+    /// The table is an empty main bank. There was none, or none that could be built on.
+    Replaced,
+    Refreshed,
+}
+
+pub struct Loaded {
+    pub outcome: Outcome,
+    pub shape: Shape,
+    /// The sets of the main bank, and the table as it was read back if it has only that bank.
+    pub sets: Vec<SetId>,
+    pub definition: Option<Definition>,
+}
+
+pub fn run(load: Load, shape: Shape) -> Result<Loaded> {
+    let mut kernel = Kernel::open().context("this kernel has no nftables")?;
+    let existing = kernel
+        .parts()
+        .context("cannot read nftables, which takes CAP_NET_ADMIN")?;
+    let main = Rules::new(Bank::Main, &shape);
+    let step = match (load, existing) {
+        (_, None) => None,
+        (Load::Stage, Some(parts)) => {
+            let bank = Bank::unused(parts.sets.keys().chain(parts.chains.keys()));
+            Some((
+                script::add_ahead(&Rules::new(bank, &shape)),
+                Outcome::Added(bank),
+            ))
+        }
+        (Load::Install(bank, staged), Some(parts)) => {
+            let staging = Rules::new(bank, &staged);
+            let script = script::rewrite(&parts, &[&staging, &main], &staging);
+            Some((script, Outcome::Added(Bank::Main)))
+        }
+        (Load::Refresh, Some(parts)) => {
+            Some((script::rewrite(&parts, &[&main], &main), Outcome::Refreshed))
+        }
+    };
+    // A step fails if the table has a part with one of our names and another type.
+    let outcome = match step.map(|(script, outcome)| nft::run(&script).map(|()| outcome)) {
+        Some(Ok(outcome)) => outcome,
+        Some(Err(error)) if !error.is::<nft::Refused>() => return Err(error),
+        Some(Err(_)) | None => nft::run(&script::replace(&main)).map(|()| Outcome::Replaced)?,
+    };
+    let definition = match outcome {
+        Outcome::Added(_) => None,
+        Outcome::Replaced | Outcome::Refreshed => {
+            let definition = kernel.definition()?;
+            ensure!(
+                definition.rules.len() == main.count(),
+                "someone changed it while it was being loaded"
+            );
+            Some(definition)
+        }
+    };
+    Ok(Loaded {
+        outcome,
+        sets: main.sets.into_keys().collect(),
+        definition,
+        shape,
+    })
+}

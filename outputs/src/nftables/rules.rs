@@ -1,0 +1,305 @@
+//! The sets and rules of one bank, in nft's language.
+
+use std::collections::BTreeMap;
+
+use evpulse_engine::{Family, Protocol};
+
+use super::sets::{Bank, Group, Part, SetId, Tier};
+use super::shape::Shape;
+use super::slots::first_at;
+
+/// A draw misses with a chance of at most a half. After this many, it is made within the left half
+/// of the slots, which is full. So weights are off for at most 1 connection in 64.
+const DRAWS: u32 = 6;
+
+/// A chain that the kernel calls.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Hook {
+    pub chain: &'static str,
+    pub definition: &'static str,
+}
+
+const fn hook(chain: &'static str, definition: &'static str) -> Hook {
+    Hook { chain, definition }
+}
+
+const NAT_PREROUTING: Hook = hook("nat_prerouting", "nat hook prerouting priority -100");
+const NAT_OUTPUT: Hook = hook("nat_output", "nat hook output priority -100");
+const NAT_POSTROUTING: Hook = hook("nat_postrouting", "nat hook postrouting priority 100");
+const GUARD_PREROUTING: Hook = hook("guard_prerouting", "filter hook prerouting priority -90");
+const GUARD_OUTPUT: Hook = hook("guard_output", "filter hook output priority -90");
+const SCOPE_PREROUTING: Hook = hook("scope_prerouting", "filter hook prerouting priority -310");
+const SCOPE_OUTPUT: Hook = hook("scope_output", "filter hook output priority -310");
+const MARK_PREROUTING: Hook = hook("mark_prerouting", "filter hook prerouting priority -140");
+const MARK_OUTPUT: Hook = hook("mark_output", "filter hook output priority -140");
+const MARK_REPLIES: Hook = hook("mark_replies", "route hook output priority -140");
+const UNMARK: Hook = hook("unmark", "filter hook postrouting priority 110");
+
+pub struct Rules {
+    pub bank: Bank,
+    /// Each set's declaration.
+    pub sets: BTreeMap<SetId, String>,
+    /// The bank's own chains, and its rules in the chains that all banks share.
+    pub chains: BTreeMap<String, Vec<String>>,
+    pub hooks: BTreeMap<Hook, Vec<String>>,
+}
+
+/// The expressions that a group's rules are made of.
+struct Words {
+    /// `ip` or `ip6`.
+    ip: &'static str,
+    protocol: &'static str,
+    /// The zone and a dot, or nothing.
+    zone: &'static str,
+    destination: String,
+    key: String,
+}
+
+impl Words {
+    fn of(group: Group) -> Self {
+        let ip = match group.family {
+            Family::V4 => "ip",
+            Family::V6 => "ip6",
+        };
+        let protocol = group.protocol.word();
+        let zone = if group.scoped {
+            "ct original zone . "
+        } else {
+            ""
+        };
+        let destination = format!("{ip} daddr . {protocol} dport");
+        let key = format!("{zone}{destination}");
+        Self {
+            ip,
+            protocol,
+            zone,
+            destination,
+            key,
+        }
+    }
+}
+
+impl Rules {
+    pub fn new(bank: Bank, shape: &Shape) -> Self {
+        let mut rules = Self {
+            bank,
+            sets: BTreeMap::new(),
+            chains: BTreeMap::new(),
+            hooks: BTreeMap::new(),
+        };
+        rules.frame();
+        // Scoped groups sort last, and their frontends take precedence.
+        for (&group, &depth) in shape.depths.iter().rev() {
+            rules.balance(group, depth);
+            rules.guard(group);
+            if group.scoped {
+                rules.scope(group);
+            }
+            if shape.masquerade {
+                rules.masquerade(group);
+            }
+        }
+        if !shape.marked.is_empty() {
+            rules.mark(shape.marked.iter().copied());
+        }
+        rules
+    }
+
+    /// The part that stays with no frontend left. It keeps conntrack and NAT hooked into the
+    /// namespace, which the connections of removed frontends need.
+    fn frame(&mut self) {
+        let [balance, guard] = ["balance", "guard"].map(|it| self.bank.name(it));
+        for hook in [NAT_PREROUTING, NAT_OUTPUT] {
+            self.hook(hook, format!("jump {balance}"));
+        }
+        self.chains.entry(balance).or_default();
+        for hook in [GUARD_PREROUTING, GUARD_OUTPUT] {
+            self.hook(
+                hook,
+                format!("ct state != {{ established, related }} jump {guard}"),
+            );
+        }
+        // A backend may be another pool's frontend.
+        self.rule("guard", "ct status dnat return".into());
+    }
+
+    /// Before Linux 6.17, a lookup that races with a commit can miss both the old element and the
+    /// new. So whatever is rewritten in service is looked up twice.
+    fn balance(&mut self, group: Group, depth: u32) {
+        let (key, choose) = (Words::of(group).key, group.name("choose"));
+        let frontends = self.declare(SetId::Of(group, Part::Frontends), &key);
+        let jump = format!("{key} @{frontends} jump {}", self.bank.name(&choose));
+        for _ in 0..2 {
+            self.rule("balance", jump.clone());
+        }
+        for tier in Tier::ALL {
+            let slots = self.draw(group, tier, depth);
+            if Tier::LEASED.contains(&tier) {
+                let leases = SetId::Of(group, Part::Leases(tier));
+                let leases = self.declare(leases, &format!("{key}; flags timeout"));
+                for _ in 0..2 {
+                    self.rule(&choose, format!("{key} @{leases} goto {slots}"));
+                }
+            } else {
+                self.rule(&choose, format!("goto {slots}"));
+            }
+        }
+    }
+
+    /// The map of a tier's slots and the chain that draws from it, whose name it gives.
+    ///
+    /// A draw must use one random number for all its lookups, so it hashes the connection's id.
+    /// `jhash` scales a hash down to its modulus, which for `2^d` leaves its first `d` bits.
+    fn draw(&mut self, group: Group, tier: Tier, max_depth: u32) -> String {
+        let Words {
+            ip,
+            destination,
+            key,
+            ..
+        } = Words::of(group);
+        let id = SetId::Of(group, Part::Slots(tier));
+        let map = self.declare(id, &format!("{key} . numgen random mod 1 : {destination}"));
+        for draw in 0..DRAWS + 2 {
+            for depth in 0..=max_depth {
+                let bits = depth.saturating_sub((draw >= DRAWS).into());
+                let (modulus, first) = (1_u32 << bits, first_at(depth));
+                let slot = match bits {
+                    0 => format!("numgen random mod 1 offset {first}"),
+                    _ => format!("jhash ct id mod {modulus} seed {draw} offset {first}"),
+                };
+                self.rule(
+                    &id.name(),
+                    format!("dnat {ip} to {key} . {slot} map @{map}"),
+                );
+            }
+        }
+        // With no backend, the guard refuses it. No other bank may serve it instead.
+        self.rule(&id.name(), "accept".into());
+        map
+    }
+
+    /// Refuses what is for a frontend and was not translated.
+    fn guard(&mut self, group: Group) {
+        let Words {
+            protocol,
+            destination,
+            key,
+            ..
+        } = Words::of(group);
+        let frontends = self.set(SetId::Of(group, Part::Frontends));
+        // A reset for a stray packet could end the live connection that it belongs to. Such a
+        // packet has no zone, so a scoped one is known by its interface.
+        if group.scoped {
+            // Linux 6.1 cannot test for a key in a map, so this repeats the keys of one.
+            let ingress = SetId::Of(group, Part::Ingress);
+            let ingress = self.declare(ingress, &format!("iifname . {destination}"));
+            for side in ["iifname", "oifname"] {
+                let stray = "ct state { invalid, untracked }";
+                self.rule(
+                    "guard",
+                    format!("{stray} {side} . {destination} @{ingress} drop"),
+                );
+            }
+        } else {
+            self.rule("guard", format!("ct state invalid {key} @{frontends} drop"));
+        }
+        let refusal = match group.protocol {
+            Protocol::Tcp => "reject with tcp reset",
+            Protocol::Udp => "reject",
+        };
+        self.rule(
+            "guard",
+            format!("meta l4proto {protocol} {key} @{frontends} {refusal}"),
+        );
+    }
+
+    /// Only the original direction gets the zone. NAT keeps reply tuples unique across zones, so
+    /// a reply finds its connection on whichever interface it arrives.
+    fn scope(&mut self, group: Group) {
+        let Words {
+            ip, destination, ..
+        } = Words::of(group);
+        let errors = match group.family {
+            Family::V4 => "icmp type { destination-unreachable, time-exceeded }",
+            Family::V6 => "icmpv6 type { destination-unreachable, packet-too-big, time-exceeded }",
+        };
+        let mut set_zone = |part, key: String| {
+            let map = self.declare(SetId::Of(group, part), &format!("{key} : ct zone"));
+            format!("ct original zone set {key} map @{map}")
+        };
+        let by_interface = set_zone(Part::ZoneByInterface, format!("iifname . {destination}"));
+        let by_address = set_zone(Part::ZoneOfErrors, format!("iifname . {ip} daddr"));
+        let by_mark = set_zone(Part::ZoneByMark, format!("meta mark . {destination}"));
+        // The first zone that a packet is given stays.
+        self.hook(SCOPE_OUTPUT, by_mark);
+        self.hook(SCOPE_OUTPUT, by_interface.replace("iifname", "oifname"));
+        self.hook(SCOPE_PREROUTING, by_interface);
+        // Path MTU discovery needs errors about our replies to find the connection too.
+        self.hook(SCOPE_PREROUTING, format!("{errors} {by_address}"));
+    }
+
+    fn masquerade(&mut self, group: Group) {
+        let Words {
+            ip, protocol, zone, ..
+        } = Words::of(group);
+        let original = format!("{zone}ct original {ip} daddr . ct original proto-dst");
+        let frontends = self.set(SetId::Of(group, Part::Frontends));
+        let rule =
+            format!("meta l4proto {protocol} ct status dnat {original} @{frontends} masquerade");
+        self.hook(NAT_POSTROUTING, rule);
+    }
+
+    /// The connection keeps its tenant's mark, and lends it to each packet while that is routed.
+    fn mark(&mut self, groups: impl Iterator<Item = Group>) {
+        for group in groups {
+            let key = Words::of(group).key;
+            let map = self.declare(SetId::Of(group, Part::Marks), &format!("{key} : ct mark"));
+            self.rule("mark_packet", format!("ct mark set {key} map @{map}"));
+        }
+        let ours = format!("ct mark @{}", self.declare(SetId::Marks, "ct mark"));
+        self.rule("mark_packet", format!("{ours} meta mark set ct mark"));
+        let jump = format!("jump {}", self.bank.name("mark_packet"));
+        // Not a route chain, since the tenant's table need have no route to the frontend: NAT
+        // routes the packet again once it is addressed to the backend.
+        self.hook(MARK_OUTPUT, format!("ct direction original {jump}"));
+        self.hook(MARK_REPLIES, format!("ct direction reply {jump}"));
+        self.hook(MARK_PREROUTING, jump);
+        // VXLAN routes the outer packet by the inner one's mark, which would send it to the tenant.
+        self.hook(UNMARK, format!("{ours} meta mark set 0"));
+    }
+
+    pub fn set(&self, id: SetId) -> String {
+        self.bank.name(&id.name())
+    }
+
+    /// Gives the set's name. It is a map if its type has a colon.
+    fn declare(&mut self, id: SetId, type_of: &str) -> String {
+        let keyword = if type_of.contains(" : ") {
+            "map"
+        } else {
+            "set"
+        };
+        let declaration = format!("{keyword} {} {{\ntypeof {type_of}\n}}\n", self.set(id));
+        self.sets.insert(id, declaration);
+        self.set(id)
+    }
+
+    fn rule(&mut self, chain: &str, rule: String) {
+        self.chains
+            .entry(self.bank.name(chain))
+            .or_default()
+            .push(rule);
+    }
+
+    fn hook(&mut self, hook: Hook, rule: String) {
+        self.hooks.entry(hook).or_default().push(rule);
+    }
+
+    pub fn count(&self) -> usize {
+        self.chains
+            .values()
+            .chain(self.hooks.values())
+            .map(Vec::len)
+            .sum()
+    }
+}

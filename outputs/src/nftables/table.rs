@@ -1,0 +1,339 @@
+//! The table as a whole: which frontends to write next, and when its rules need loading.
+//!
+//! Every step here is short, so that a withdrawal or a renewal never waits for a load. A table whose
+//! contents are not known, after a restart or because someone changed it, is replaced frontend by
+//! frontend: each moves to a staging bank ahead of the old rules, and then to a new main bank.
+
+use std::collections::{BTreeSet, HashSet};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use evpulse_engine::Time;
+use evpulse_engine::selection::Choice;
+
+use super::audit::Audit;
+use super::background::Background;
+use super::contents::Contents;
+use super::kernel::{Batch, Element, Kernel};
+use super::layout::Layout;
+use super::lease::MARGINS;
+use super::loader::{self, Load, Loaded, Outcome};
+use super::sets::{Bank, Frontend, Part};
+use crate::output::Clock;
+use crate::pools::Pools;
+
+/// One transaction changes about this many elements, which takes the kernel a few milliseconds.
+const ELEMENTS_PER_COMMIT: usize = 2048;
+/// The least time from one attempt to replace the table to the next, and from a failed load to another.
+const LOAD_RETRY: Duration = Duration::from_millis(900);
+
+pub struct Table {
+    clock: Clock,
+    kernel: Option<Kernel>,
+    /// The bank that is written to. `None` while no bank's contents are known.
+    contents: Option<Contents>,
+    /// The staging bank while frontends move from it to the main one, and those that it still serves.
+    staged: Option<(Bank, HashSet<Frontend>)>,
+    needs_replacing: bool,
+    loader: Background<Loaded>,
+    next_load: Time,
+    /// Counts the times that a bank was started afresh.
+    pub replacements: u64,
+    failure: Option<String>,
+    audit: Audit,
+
+    /// The frontends to write, from the most urgent to the least.
+    renewed: BTreeSet<Frontend>,
+    changed: BTreeSet<Frontend>,
+    backlog: BTreeSet<Frontend>,
+    /// Those that need rules which the bank does not have yet.
+    awaiting_rules: BTreeSet<Frontend>,
+}
+
+fn choice<'a>(frontend: Frontend, layout: &Layout, pools: &'a Pools) -> Option<&'a Choice> {
+    let state = pools.get(&layout.service(frontend)?.pool)?;
+    Some(state.selection.of(frontend.group().family))
+}
+
+impl Table {
+    /// Touches nothing: a table that an earlier daemon left serves until each frontend is written.
+    pub fn new(clock: Clock) -> Self {
+        Self {
+            clock,
+            kernel: None,
+            contents: None,
+            staged: None,
+            needs_replacing: true,
+            loader: Background::default(),
+            next_load: Time::ZERO,
+            replacements: 0,
+            failure: None,
+            audit: Audit::new(clock),
+            renewed: BTreeSet::new(),
+            changed: BTreeSet::new(),
+            backlog: BTreeSet::new(),
+            awaiting_rules: BTreeSet::new(),
+        }
+    }
+
+    pub fn change(&mut self, frontends: &[Frontend]) {
+        self.changed.extend(frontends);
+    }
+
+    /// These go after the changed ones, of which some may be taking their place.
+    pub fn remove(&mut self, frontends: &[Frontend]) {
+        self.backlog.extend(frontends);
+    }
+
+    pub fn renew(&mut self, frontends: &[Frontend]) {
+        self.renewed.extend(frontends);
+    }
+
+    /// Whether the next step has elements to write.
+    pub fn has_writes(&self) -> bool {
+        let queues = [&self.renewed, &self.changed, &self.backlog];
+        self.contents.is_some() && queues.iter().any(|it| !it.is_empty())
+    }
+
+    /// Whether every frontend has its last selection.
+    pub fn is_current(&self) -> bool {
+        self.contents.is_some() && !self.has_writes() && self.awaiting_rules.is_empty()
+    }
+
+    pub fn is_loading(&self) -> bool {
+        self.loader.is_running()
+    }
+
+    pub fn is_auditing(&self) -> bool {
+        self.audit.is_running()
+    }
+
+    /// Whether it is all that `layout` asks for, and nothing more.
+    pub fn is_settled(&self, layout: &Layout) -> bool {
+        self.is_current() && !self.is_loading() && self.wanted_load(layout).is_none()
+    }
+
+    /// When a load that has been put off is due.
+    pub fn load_due(&self, layout: &Layout) -> Option<Time> {
+        (self.wanted_load(layout).filter(|_| !self.is_loading())).map(|_| self.next_load)
+    }
+
+    pub fn failure(&self) -> Option<&String> {
+        self.failure.as_ref()
+    }
+
+    /// Waits for `nft`, so that it cannot bring back a table which is then deleted.
+    pub fn stop(&mut self) {
+        self.loader.wait();
+    }
+
+    /// Makes at most one transaction of elements, and starts the load that is due.
+    pub fn step(&mut self, layout: &mut Layout, pools: &Pools) {
+        match self.loader.finished() {
+            Some(Ok(loaded)) => self.take_load(loaded, layout),
+            Some(Err(error)) => {
+                (self.failure, self.needs_replacing) = (Some(format!("{error:#}")), true);
+                self.next_load = (self.clock)() + LOAD_RETRY;
+            }
+            None => {}
+        }
+        let is_filling = !self.backlog.is_empty();
+        if let Err(error) = self.write(layout, pools) {
+            tracing::warn!("reloading the nftables table: {error:#}");
+            self.failure = self
+                .failure
+                .take()
+                .or(is_filling.then(|| format!("{error:#}")));
+            // The socket may hold stale answers.
+            (self.kernel, self.contents, self.needs_replacing) = (None, None, true);
+        }
+        if self.is_settled(layout) {
+            self.failure = None;
+            if let Some((contents, kernel)) = self.contents.as_ref().zip(self.kernel.as_mut())
+                && let Err(error) = self.audit.step(contents, kernel)
+            {
+                tracing::warn!("reloading the nftables table: {error:#}");
+                self.needs_replacing = true;
+            }
+        }
+        if let Err(error) = self.start_load(layout) {
+            self.failure = Some(format!("{error:#}"));
+        }
+    }
+
+    fn wanted_load(&self, layout: &Layout) -> Option<Load> {
+        let Some(contents) = self.contents.as_ref().filter(|_| !self.needs_replacing) else {
+            return Some(Load::Stage);
+        };
+        match contents.bank {
+            _ if !self.backlog.is_empty() => None,
+            Bank::Staging(_) => Some(Load::Install(contents.bank, contents.shape.clone())),
+            Bank::Main => {
+                (self.staged.is_some() || contents.shape != layout.shape).then_some(Load::Refresh)
+            }
+        }
+    }
+
+    fn start_load(&mut self, layout: &mut Layout) -> Result<()> {
+        let Some(load) = self.wanted_load(layout).filter(|_| !self.is_loading()) else {
+            return Ok(());
+        };
+        if let Load::Stage = load {
+            let now = (self.clock)();
+            if now < self.next_load {
+                return Ok(());
+            }
+            self.next_load = now + LOAD_RETRY;
+            layout.shrink();
+            let generation = self.kernel()?.generation();
+            (self.audit)
+                .restart(generation.context("cannot read nftables, which takes CAP_NET_ADMIN")?);
+        }
+        let shape = layout.shape.clone();
+        self.loader.start("nft", move || loader::run(load, shape));
+        Ok(())
+    }
+
+    fn take_load(&mut self, loaded: Loaded, layout: &Layout) {
+        self.audit.committed();
+        if let Some(definition) = loaded.definition {
+            self.audit.loaded(definition, loaded.sets);
+        }
+        self.changed.append(&mut self.awaiting_rules);
+        let old = self.contents.take();
+        let bank = match (loaded.outcome, old) {
+            (Outcome::Refreshed, old) => {
+                self.contents = old.map(|old| old.with_shape(loaded.shape));
+                self.staged = None;
+                return;
+            }
+            (Outcome::Added(Bank::Main), None) => return,
+            (Outcome::Added(Bank::Main), Some(old)) => {
+                self.staged = Some((old.bank, old.frontends.into_keys().collect()));
+                Bank::Main
+            }
+            (Outcome::Added(bank), _) => {
+                self.staged = None;
+                bank
+            }
+            (Outcome::Replaced, _) => {
+                self.staged = None;
+                Bank::Main
+            }
+        };
+        (self.contents, self.needs_replacing) = (Some(Contents::empty(bank, loaded.shape)), false);
+        self.backlog = layout.frontends().collect();
+        self.replacements += 1;
+    }
+
+    fn kernel(&mut self) -> Result<&mut Kernel> {
+        let kernel = self.kernel.take().map_or_else(Kernel::open, Ok);
+        Ok(self
+            .kernel
+            .insert(kernel.context("this kernel has no nftables")?))
+    }
+
+    fn write(&mut self, layout: &Layout, pools: &Pools) -> Result<()> {
+        let Some(mut contents) = self.contents.take() else {
+            return Ok(());
+        };
+        let (mut batch, mut leased) = (Batch::default(), Vec::new());
+        for frontend in std::mem::take(&mut self.renewed) {
+            let choice =
+                choice(frontend, layout, pools).filter(|_| !self.changed.contains(&frontend));
+            match choice.is_some_and(|choice| contents.renew(frontend, choice)) {
+                true => leased.push(frontend),
+                false => drop(self.changed.insert(frontend)),
+            }
+        }
+        while batch.size() < ELEMENTS_PER_COMMIT
+            && let Some(frontend) = self
+                .changed
+                .pop_first()
+                .or_else(|| self.backlog.pop_first())
+        {
+            self.backlog.remove(&frontend);
+            self.write_frontend(frontend, (layout, pools), &mut contents, &mut batch);
+            leased.push(frontend);
+        }
+        contents.write_fixed(&mut batch);
+        self.commit(&mut contents, batch, leased)?;
+        self.contents = Some(contents);
+        Ok(())
+    }
+
+    fn write_frontend(
+        &mut self,
+        frontend: Frontend,
+        (layout, pools): (&Layout, &Pools),
+        contents: &mut Contents,
+        batch: &mut Batch,
+    ) {
+        self.awaiting_rules.remove(&frontend);
+        match layout
+            .service(frontend)
+            .zip(choice(frontend, layout, pools))
+        {
+            // Its pool's new frontends, which await their rules, may be this one in another zone.
+            None if self.has_successors(frontend, layout, contents) => {
+                self.awaiting_rules.insert(frontend);
+                return;
+            }
+            None => contents.remove(frontend, batch),
+            Some((service, choice)) => {
+                let depth = contents
+                    .shape
+                    .depth_for(frontend.group(), service.mark.is_some());
+                if depth.is_none_or(|depth| depth < service.depth(frontend)) {
+                    self.awaiting_rules.insert(frontend);
+                }
+                // Until its rules come, one that is in service goes on with what the bank can do.
+                let held = contents.service(frontend).cloned();
+                let Some((service, depth)) = depth
+                    .map(|it| (service.clone(), it))
+                    .or_else(|| held.zip(contents.shape.depth_for(frontend.group(), false)))
+                else {
+                    return;
+                };
+                contents.put((frontend, &service), choice, depth, batch);
+            }
+        }
+        if let Some((bank, staged)) = &mut self.staged
+            && staged.remove(&frontend)
+        {
+            let changes = batch.set(*bank, frontend.set(Part::Frontends));
+            changes.revive.push(Element::new(frontend.key(), None));
+        }
+    }
+
+    fn has_successors(&self, frontend: Frontend, layout: &Layout, contents: &Contents) -> bool {
+        let pool = contents
+            .service(frontend)
+            .and_then(|it| layout.pool(&it.pool));
+        let mut frontends = pool.into_iter().flat_map(|it| &it.frontends);
+        frontends.any(|it| it.address == frontend.address && self.awaiting_rules.contains(it))
+    }
+
+    /// Commits `batch` with the leases of `frontends`, and writes those again that took too long.
+    fn commit(
+        &mut self,
+        contents: &mut Contents,
+        mut batch: Batch,
+        mut frontends: Vec<Frontend>,
+    ) -> Result<()> {
+        for margin in MARGINS {
+            contents.write_leases(&frontends, margin, &mut batch, (self.clock)());
+            if batch.size() == 0 {
+                return Ok(());
+            }
+            let committed = self.kernel()?.commit(&std::mem::take(&mut batch));
+            committed.context("the kernel refused a change of selection")?;
+            self.audit.committed();
+            contents.confirm_leases(&mut frontends, (self.clock)());
+            if frontends.is_empty() {
+                return Ok(());
+            }
+        }
+        bail!("this host is too busy to commit leases on time")
+    }
+}
