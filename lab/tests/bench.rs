@@ -61,7 +61,7 @@ fn figures(results: &Value, suite: &str, measure: &str, count: usize) -> Result<
 
 #[test]
 #[ignore = "slow: make matrix ARGS=bench-and-soak"]
-fn every_contender_is_measured_and_separate_runs_add_up() -> Result<()> {
+fn every_checker_is_measured_and_separate_runs_add_up() -> Result<()> {
     let out = empty_folder("bench-cost")?;
     measure(&out, "cpu")?;
     let results = measure(&out, "closed silent idle")?;
@@ -164,7 +164,7 @@ fn a_checker_that_gets_results_wrong_or_does_without_xdp_fails_the_benchmark() -
     let out = empty_folder("bench-wrong")?;
     let wrapper = out.join("evpulse");
     let real = evpulse_lab::evpulse_binary()?;
-    // It spoils the config: closed ports for one contender, and no XDP for the other.
+    // It spoils the config: closed ports for one checker, and no XDP for the other.
     let script = format!(
         r#"#!/bin/sh
         if [ "$5" = run ]; then
@@ -181,8 +181,8 @@ fn a_checker_that_gets_results_wrong_or_does_without_xdp_fails_the_benchmark() -
         .arg(&wrapper)
         .status()?;
 
-    for (contender, cause) in [("direct", "16 false results"), ("port", "by native XDP")] {
-        let mut command = bench(&out, &format!("cpu idle --only {contender}"));
+    for (checker, cause) in [("direct", "16 false results"), ("port", "by native XDP")] {
+        let mut command = bench(&out, &format!("cpu idle --only {checker}"));
         let output = output(command.env("EVPULSE_BIN", &wrapper))?;
         assert_eq!(output.status.code(), Some(1));
         for said in [cause, "not run: idle"] {

@@ -25,7 +25,7 @@ struct Restarted {
 
 impl Restarted {
     fn start() -> Result<Self> {
-        let lab = Lab::new()?;
+        let lab = Lab::simulated()?;
         let netns = lab.add_netns("alone")?;
         let southbound = format!("unix:{}", netns.path("absent.sock").display());
         let fleet = "[fleet]\netcd = ['http://127.0.0.1:2379']\n";
@@ -119,7 +119,7 @@ fn released_etcd(lab: &Lab) -> Result<Etcd> {
 
 #[test]
 fn etcd_records_give_the_same_verdicts_and_are_left_as_they_are() -> Result<()> {
-    let lab = Lab::new()?;
+    let lab = Lab::simulated()?;
     let etcd = released_etcd(&lab)?;
     let config = fixtures::follower_config(&lab.dir().join("absent.sock"), &etcd.config());
     let follower = lab.host(4).start_daemon(&config)?;
@@ -139,7 +139,7 @@ fn etcd_records_give_the_same_verdicts_and_are_left_as_they_are() -> Result<()> 
 
 #[test]
 fn a_source_that_a_released_host_has_claimed_is_not_taken() -> Result<()> {
-    let lab = Lab::new()?;
+    let lab = Lab::simulated()?;
     let etcd = released_etcd(&lab)?;
     let config = observer_config(2).replace("hv2", "newcomer") + &etcd.config();
     let newcomer = lab.host(4).start_daemon(&config)?;
