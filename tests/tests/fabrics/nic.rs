@@ -2,12 +2,9 @@
 
 use std::fs;
 use std::net::UdpSocket;
-use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-use evpulse_lab::{
-    Family, Host, Lab, Process, SOURCE_MAC, Signal, VNI, WAIT_TIMEOUT, evpulse_binary, wait_for,
-};
+use evpulse_lab::{Bpffs, Daemon, Family, Host, Lab, SOURCE_MAC, VNI, WAIT_TIMEOUT, wait_for};
 use serde_json::Value;
 
 use crate::rig::{DIRECT_VNI, NATIVE, PORT, Rig, addresses, stays_up, tenant, wait_nic, wait_up};
@@ -201,65 +198,33 @@ fn the_process_that_holds_the_queues_is_named_and_keeps_them() -> Result<()> {
     stays_up(&second, &wait_up(&second, NATIVE)?, NATIVE)
 }
 
-/// A mount namespace on `hv1` with a bpffs of its own, which outlives the daemons that run in it.
-struct Bpffs(Process);
-
-impl Bpffs {
-    fn mount(host: &Host) -> Result<Self> {
-        let script = "mount -t bpf bpf /sys/fs/bpf && echo mounted && exec sleep infinity";
-        let netns = host.netns();
-        let holder = netns.spawn("bpffs", netns.command("sh").args(["-c", script]))?;
-        wait_for("bpffs", WAIT_TIMEOUT, || {
-            ensure!(holder.log() == "mounted\n", "{}", holder.log());
-            Ok(())
-        })?;
-        Ok(Self(holder))
-    }
-
-    fn start_daemon(&self, rig: &Rig, args: &[&str]) -> Result<Process> {
-        let mut command = Command::new("nsenter");
-        command.args(["--mount", "--target", &self.0.pid().to_string()]);
-        command.arg(evpulse_binary()?).arg("run").args(args);
-        command.arg("--config").arg(rig.daemon.config_path());
-        command.arg("--run-dir").arg(rig.daemon.run_dir());
-        command.arg("--state-dir").arg(rig.daemon.state_dir());
-        let daemon = rig.host().netns().spawn("pinning", &mut command)?;
-        rig.settle(NATIVE)?;
-        Ok(daemon)
-    }
-
-    /// What evpulse has pinned, with inode numbers: a link that is made anew gets another.
-    fn pins(&self, host: &Host) -> Result<String> {
-        let root = format!("/proc/{}/root/sys/fs/bpf", self.0.pid());
-        host.netns().run(&format!(
-            "find {root} -mindepth 2 -type f -printf '%i %P\\n'"
-        ))
-    }
-}
-
 #[test]
 fn a_pinned_filter_outlives_its_daemon_harmlessly_and_is_swapped_in_place() -> Result<()> {
-    let rig = Rig::new(Lab::simulated_builder())?;
-    let (host, near) = (rig.host(), rig.lab.add_backend(1, 11)?);
-    let bpffs = Bpffs::mount(host)?;
-    let mut daemon = bpffs.start_daemon(&rig, &[])?;
-    let pins = bpffs.pins(host)?;
+    let mut rig = Rig::new(Lab::simulated_builder())?;
+    let (host, near) = (rig.lab.host(1), rig.lab.add_backend(1, 11)?);
+    let bpffs = Bpffs::mount(host.netns())?;
+    rig.daemon.set_launcher(bpffs.launcher());
+    rig.daemon.start(&[])?;
+    rig.settle(NATIVE)?;
+    let pins = bpffs.pins()?;
     assert_eq!(pins.lines().count(), 1, "{pins}");
 
     // A crash, then a planned stop.
-    for (signal, next_args) in [(Signal::KILL, &["--retain"][..]), (Signal::TERM, &[])] {
+    let ends = [Daemon::kill, Daemon::stop];
+    for (end, next_args) in ends.into_iter().zip([&["--retain"][..], &[]]) {
         let old = program(host)?.context("there is no filter")?;
-        daemon.end(signal)?;
+        end(&mut rig.daemon)?;
         assert_eq!(program(host)?, Some(old));
         for address in addresses(&rig.backends[0]) {
             assert_eq!(near.netns().request(address)?, "b12");
         }
-        daemon = bpffs.start_daemon(&rig, next_args)?;
+        rig.daemon.start(next_args)?;
+        rig.settle(NATIVE)?;
         assert_ne!(program(host)?, Some(old));
-        assert_eq!(bpffs.pins(host)?, pins);
+        assert_eq!(bpffs.pins()?, pins);
     }
 
-    assert!(daemon.end(Signal::TERM)?.success());
-    assert_eq!((program(host)?, bpffs.pins(host)?.as_str()), (None, ""));
+    rig.daemon.stop()?;
+    assert_eq!((program(host)?, bpffs.pins()?.as_str()), (None, ""));
     Ok(())
 }
