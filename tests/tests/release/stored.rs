@@ -99,7 +99,20 @@ fn a_write_to_the_released_store_gets_a_new_generation_and_loses_nothing() -> Re
         let new = reports::get(&host.daemon, "/v1/pools/new")?;
         ensure!(new["generation"].as_u64() > Some(last_given), "{new}");
         wait_as_released("objects", || reports::objects(&host.daemon))?;
+    }
+    Ok(())
+}
+
+#[test]
+fn saved_selections_outlast_further_restarts() -> Result<()> {
+    let mut host = Restarted::start()?;
+    // With this write, today's daemon has stored the drains too.
+    apply(&host.daemon, &[], &pool_config("new", "blue", &[]))?;
+    for end in [Daemon::kill, Daemon::stop] {
+        end(&mut host.daemon)?;
+        host.daemon.start(&["--retain"])?;
         wait_as_released("selections", || reports::selections(&host.daemon))?;
+        wait_as_released("nftables", || reports::nftables_backends(&host.netns))?;
     }
     Ok(())
 }
