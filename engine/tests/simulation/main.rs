@@ -4,6 +4,7 @@ mod adverts;
 mod chaos;
 mod kinds;
 mod network;
+mod node;
 mod referee;
 mod scripts;
 mod world;

@@ -1,0 +1,9 @@
+//! [`evpulse_engine::node::Node`] with a real prober, a simulated kernel and a simulated etcd.
+
+mod changes;
+mod cluster;
+mod fleet;
+mod host;
+mod kernel;
+mod seeded;
+mod sources;
