@@ -1,6 +1,6 @@
 //! What the local outputs and the next run of the daemon are told of each pool.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 
 use super::fleet::FleetView;
@@ -21,6 +21,7 @@ enum Published {
 #[derive(Default)]
 pub(super) struct Publisher {
     published: Map<PoolName, Published>,
+    saved: BTreeSet<PoolName>,
 }
 
 /// The pool as local outputs should have it. `None` if they should not have it.
@@ -62,6 +63,29 @@ pub(super) fn shared_state(verdict: &PoolVerdict) -> PoolState {
 }
 
 impl Publisher {
+    /// What the next run must be told of a pool. `table` is `None` if selections are not saved.
+    pub fn save(
+        &mut self,
+        name: &PoolName,
+        change: SelectionChange,
+        table: Option<&HealthTable>,
+    ) -> Option<Action> {
+        let known = table.and_then(|table| Some((table, table.selection(name)?)));
+        let change = match (known, change) {
+            (None, _) => self.saved.remove(name).then_some(HandoverChange::Remove)?,
+            (Some((table, _)), _)
+                if self.saved.insert(name.clone()) || change == SelectionChange::Changed =>
+            {
+                HandoverChange::Put(Box::new(table.handover(name)?))
+            }
+            (Some((_, own)), SelectionChange::Renewed) => {
+                HandoverChange::Renew(own.leases().earliest())
+            }
+            (Some(_), _) => return None,
+        };
+        Some(Action::Save(name.clone(), change))
+    }
+
     /// `change` is what has happened to this host's own selection, or to the pool's definition.
     pub fn publish(
         &mut self,
@@ -74,7 +98,6 @@ impl Publisher {
         let state = running.and_then(|it| local_state(it, table, fleet, now));
         let (Some(running), Some(state)) = (running, state) else {
             if self.published.remove(name).is_some() {
-                actions.push_back(Action::Save(name.clone(), HandoverChange::Remove));
                 actions.push_back(Action::Output(
                     Audience::Local,
                     PoolUpdate::Remove(name.clone()),
@@ -96,15 +119,6 @@ impl Publisher {
             _ => SelectionChange::Changed,
         };
         self.published.insert(name.clone(), source);
-        // The saved selection goes first, so that it seldom has a backend that an output has dropped.
-        let saved = match change {
-            SelectionChange::None => None,
-            SelectionChange::Renewed => {
-                (table.selection(name)).map(|own| HandoverChange::Renew(own.leases().earliest()))
-            }
-            SelectionChange::Changed => table.handover(name).map(Box::new).map(HandoverChange::Put),
-        };
-        actions.extend(saved.map(|saved| Action::Save(name.clone(), saved)));
         let update = match for_outputs {
             SelectionChange::None => return,
             SelectionChange::Renewed => PoolUpdate::Renew(name.clone(), state.selection.leases()),

@@ -189,7 +189,13 @@ impl Node {
                     .update(running.pool.name.clone(), SelectionChange::None);
             }
         }
+        let has_outputs =
+            self.settings.has_local_outputs || !self.settings.shared_outputs.is_empty();
         for (name, change) in std::mem::take(&mut self.due.updates) {
+            // The saved selection goes first, so that it seldom has a backend that an output has dropped.
+            let table = has_outputs.then_some(&self.health_table);
+            self.actions
+                .extend(self.publisher.save(&name, change, table));
             let running = self.pools.get(&name);
             let views = (&self.health_table, self.fleet.as_ref().map(|it| &it.view));
             (self.publisher).publish((&name, running), change, views, &mut self.actions, now);
