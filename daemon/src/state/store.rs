@@ -1,5 +1,6 @@
 //! `objects.json` in the state directory. A write is on disk before it is acknowledged.
 
+use std::collections::BTreeMap;
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
@@ -16,6 +17,8 @@ use crate::failure::Failure;
 
 /// Twice a config's limit, since a stored object has its defaults written out.
 const MAX_BYTES: usize = 256 << 20;
+/// A file smaller than this is written whole, since a line would cost the disk a block too.
+const WHOLE_FILE_BYTES: usize = 4096;
 
 /// Tells one version of a file from another.
 type Stamp = (u64, u64, i64, i64);
@@ -115,16 +118,11 @@ impl Store {
     /// Stores a write that `catalog` does not have yet. If it fails, nothing has changed.
     pub fn write(&mut self, write: &Write, catalog: &Catalog) -> anyhow::Result<()> {
         let line = self.index.encode_write(write)?;
-        let fits = |len: u64| len as usize + line.len() < MAX_BYTES;
-        if self.behind || !self.journal.len().is_some_and(fits) {
-            self.write_snapshot(catalog)?;
+        let takes_line =
+            |len: u64| (WHOLE_FILE_BYTES..MAX_BYTES - line.len()).contains(&(len as usize));
+        if self.behind || !self.journal.len().is_some_and(takes_line) {
+            return self.write_snapshot(write, catalog);
         }
-        let path = self.journal.path().display().to_string();
-        ensure!(
-            self.journal.len().is_some_and(fits),
-            "nothing was changed: {path} would be larger than {} MiB, which is the limit",
-            MAX_BYTES >> 20
-        );
         self.change_file(|journal| journal.append(&line))?;
         self.index.apply(write);
         Ok(())
@@ -145,18 +143,34 @@ impl Store {
     pub fn compact(&mut self, catalog: &Catalog, always: bool) {
         let is_due =
             self.journal.is_overgrown() || (always && (self.behind || self.journal.has_changes()));
-        if is_due && let Err(error) = self.write_snapshot(catalog) {
+        if is_due && let Err(error) = self.write_snapshot(&Write::default(), catalog) {
             tracing::warn!("the state file was not compacted: {error:#}");
         }
     }
 
-    fn write_snapshot(&mut self, catalog: &Catalog) -> anyhow::Result<()> {
-        let snapshot = self.index.encode(catalog.stored())?;
+    fn write_snapshot(&mut self, write: &Write, catalog: &Catalog) -> anyhow::Result<()> {
+        let mut index = self.index.clone();
+        index.apply(write);
+        let mut put: BTreeMap<_, _> = write.put.iter().map(|it| (it.key(), it)).collect();
+        let stored = catalog
+            .stored()
+            .map(|old| put.remove(&old.key()).cloned().unwrap_or(old));
+        let created = write
+            .put
+            .iter()
+            .filter(|it| self.index.generation_of(&it.key()).is_none());
+        let snapshot = index.encode(stored.chain(created.cloned()))?;
+        ensure!(
+            snapshot.len() < MAX_BYTES,
+            "nothing was changed: {} would be larger than {} MiB, which is the limit",
+            self.journal.path().display(),
+            MAX_BYTES >> 20
+        );
         self.change_file(|journal| {
             journal.path().parent().map_or(Ok(()), create_dir)?;
             journal.replace(&snapshot)
         })?;
-        self.behind = false;
+        (self.index, self.behind) = (index, false);
         Ok(())
     }
 
