@@ -49,6 +49,7 @@ impl Turn {
         // The work goes on if the client leaves, and so must the turn.
         let done = tokio::task::spawn_blocking(move || {
             let _turn = self.0;
+            let _ = rustix::thread::set_name(c"answers");
             priority::lower();
             work()
         });

@@ -24,6 +24,7 @@ type Finding = (Verdict, String);
 /// A backend that this host probes, or would.
 struct Target<'a> {
     tenant: &'a Tenant,
+    source: (SourceState, Option<String>),
     check: Option<Check>,
     /// The backends of its pool, any of which may give its MAC.
     siblings: &'a [Backend],
@@ -34,12 +35,14 @@ struct Target<'a> {
 impl<'a> Target<'a> {
     fn of(reading: &'a ProbeReading, now: Time) -> Self {
         let ProbeReading {
+            source,
             tenant,
             check,
             view,
         } = reading;
         Self {
             tenant,
+            source: source.clone(),
             check: Some(*check),
             siblings: &[],
             view,
@@ -95,6 +98,7 @@ pub fn explain(daemon: &Reporter<'_>, selector: &Selector) -> Result<Explanation
                         daemon,
                         &Target {
                             tenant,
+                            source: node.source_state(tenant),
                             check,
                             siblings,
                             view,
@@ -175,7 +179,7 @@ fn checking(daemon: &Reporter<'_>, it: &Target<'_>) -> Vec<ChainLink> {
 
 fn source_link(daemon: &Reporter<'_>, it: &Target<'_>) -> Finding {
     let vni = it.tenant.vni;
-    let detail = match (it.tenant.source, daemon.node.source_state(it.tenant)) {
+    let detail = match (it.tenant.source, &it.source) {
         (None, _) => "the tenant's owner or sources leave it to other hosts".to_owned(),
         (Some(source), (SourceState::Advertised, _)) => {
             let (port, receive) = (port_name(vni), daemon.node.dataplane().uplinks().receive());

@@ -8,7 +8,9 @@ use std::time::Duration;
 use super::desired::DesiredState;
 use crate::dataplane::Dataplane;
 use crate::health_table::{BackendView, HealthTable, MonitorId};
-use crate::{Check, CheckType, Fabric, Family, Reason, State, Tenant, TenantName, Time, Vni};
+use crate::{
+    Check, CheckType, Fabric, Family, Reason, SourceState, State, Tenant, TenantName, Time, Vni,
+};
 
 const MAX_PROBES: usize = 16;
 const DEFAULT_COUNT: u64 = 3;
@@ -62,6 +64,8 @@ pub struct ProbeReading {
     pub tenant: Arc<Tenant>,
     pub check: Check,
     pub view: BackendView,
+    /// As [`super::Node::source_state`] gave it then. The source may go when the probe ends.
+    pub source: (SourceState, Option<String>),
 }
 
 struct ManualProbe {
@@ -199,13 +203,15 @@ impl ManualProbes {
         for (&id, probe) in &mut self.running {
             let view = table.monitor_view(probe.monitor, &probe.backend.into(), now);
             let (checks, reason) = (view.checks, view.reason);
+            let source = dataplane.source(probe.tenant.vni);
+            let source = source.unwrap_or((SourceState::Waiting, None));
+            let blocked = source.1.is_some();
             let reading = Box::new(ProbeReading {
                 tenant: probe.tenant.clone(),
                 check: probe.check,
                 view,
+                source,
             });
-            let source = dataplane.source(probe.tenant.vni);
-            let blocked = source.is_some_and(|(_, cause)| cause.is_some());
             if checks > probe.checks && reason.state() != State::Unknown {
                 (probe.checks, probe.results) = (checks, probe.results + 1);
                 probe.overdue_at = now + probe.check.interval + RESULT_TIMEOUT;
