@@ -73,12 +73,23 @@ fn a_backend_that_one_observer_cannot_reach_stays_selected() -> Result<()> {
     wait_until("traffic to follow the fleet", WAIT_TIMEOUT, reaches_failing)?;
     assert_eq!(backend(&daemons[0], rig.failing)?["selected"], true);
 
-    // A drain on any host reaches the writer.
+    // A drain on any host reaches the writer, and the events of a host that follows the fleet.
+    let events = (rig.lab.host(1).netns())
+        .spawn("events", &mut daemons[0].command(&["events", "--json"]))?;
+    let said = |text| wait_until(text, WAIT_TIMEOUT, || Ok(events.log().contains(text)));
+    said("snapshot")?;
     daemons[2].cli(&["drain", &failing])?;
     for daemon in &daemons {
         wait_verdict(daemon, rig.failing, "/selected", json!(false))?;
     }
     rig.octavia.wait(&[("failing", "DRAINING")])?;
+    said(r#""selected":false,"drained":true"#)?;
+    // This host's own table has a drain only when etcd has.
+    assert!(
+        daemons[0]
+            .cli(&["undrain", &failing])?
+            .contains("nftables does not have the change yet")
+    );
     daemons[2].cli(&["undrain", &failing])?;
     wait_verdict(&daemons[0], rig.failing, "/selected", json!(true))
 }

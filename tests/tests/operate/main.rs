@@ -12,6 +12,7 @@ mod openapi;
 #[cfg(target_arch = "x86_64")]
 mod panic;
 mod service;
+mod store;
 
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};

@@ -1,28 +1,27 @@
 //! Writing tenants, pools and drains through the API, and what becomes of them.
 
 use std::fs;
-use std::process::Command;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use evpulse_lab::{Daemon, Lab, VNI, config, pool_config, tenant_config};
 use serde_json::{Value, json};
 
 use crate::api::{call, get, refused};
 use crate::{UNCHECKED, address, expect};
 
-fn pool(name: &str, ports: impl IntoIterator<Item = u16>) -> String {
+pub fn pool(name: &str, ports: impl IntoIterator<Item = u16>) -> String {
     let backends = ports.into_iter().map(|port| address(11, port));
     let backends: Vec<_> = backends.collect();
     json!({"name": name, "tenant": "blue", "backends": backends, "check": {"type": "none"}})
         .to_string()
 }
 
-fn pool_names(daemon: &Daemon) -> Result<Vec<String>> {
+pub fn pool_names(daemon: &Daemon) -> Result<Vec<String>> {
     let pools = daemon.status()?.pools.into_iter();
     Ok(pools.map(|pool| pool.name).collect())
 }
 
-fn file_with_web() -> String {
+pub fn file_with_web() -> String {
     config("web", &[address(11, 80)]) + UNCHECKED
 }
 
@@ -181,69 +180,6 @@ fn reload_reports_its_outcome_and_keeps_what_was_stored() -> Result<()> {
     daemon.kill()?;
     daemon.start(&[])?;
     assert!(daemon.backend(address(11, 80))?.selected);
-    assert_eq!(pool_names(daemon)?, ["web", "db"]);
-    Ok(())
-}
-
-#[test]
-fn a_full_disk_refuses_the_write_and_loses_nothing() -> Result<()> {
-    let lab = Lab::simulated()?;
-    let daemon = &lab.host(1).start_daemon(&file_with_web())?;
-    // In the daemon's own mount namespace, so that it goes with the process.
-    let (pid, dir) = (daemon.pid()?.to_string(), daemon.state_dir());
-    fs::create_dir(&dir)?;
-    let mut mount = Command::new("nsenter");
-    mount.args([
-        "-m", "-t", &pid, "mount", "-t", "tmpfs", "-o", "size=64k", "state",
-    ]);
-    ensure!(mount.arg(&dir).status()?.success(), "cannot mount a tmpfs");
-    let inside = |file| format!("/proc/{pid}/root{}/{file}", dir.display());
-
-    call(daemon, "PUT /v1/pools/db", &pool("db", [1]), 200)?;
-    let stored = fs::read(inside("objects.json"))?;
-    let large = pool("db", 1..5000);
-    refused(daemon, "PUT /v1/pools/db", &large, 507, "No space left")?;
-    assert_eq!(fs::read_dir(inside(""))?.count(), 1);
-    assert!(fs::write(inside("filler"), [0; 1 << 16]).is_err());
-    let drain = ["drain", "198.18.0.11:1"];
-    expect(daemon, &drain, 1, &["nothing was changed", "No space left"])?;
-    assert_eq!(fs::read(inside("objects.json"))?, stored);
-    let status = daemon.status()?;
-    assert!(matches!(&status.pool("db")?.backends[..], [only] if only.selected));
-
-    fs::remove_file(inside("filler"))?;
-    expect(daemon, &drain, 0, &["drained"]).map(drop)
-}
-
-#[test]
-fn a_damaged_state_file_is_named_and_never_overwritten() -> Result<()> {
-    let lab = Lab::simulated()?;
-    let daemon = &mut lab.host(1).start_daemon(&file_with_web())?;
-    call(daemon, "PUT /v1/pools/db", &pool("db", [1]), 200)?;
-    let path = daemon.state_dir().join("objects.json");
-    let good = fs::read_to_string(&path)?;
-    fs::write(&path, "damage")?;
-    refused(daemon, "DELETE /v1/pools/db", "", 507, "not overwritten")?;
-    assert_eq!(fs::read_to_string(&path)?, "damage");
-    daemon.stop()?;
-
-    let config = daemon.config_path();
-    let run = ["run", "--config", config.to_str().unwrap()];
-    for (damaged, cause) in [
-        (good[..good.len() / 2].to_owned(), "EOF"),
-        (String::new(), "EOF"),
-        (good.replace("\"version\":1", "\"version\":2"), "version 2"),
-        (good.replace("198.18.0.11", "198.18.0.1!"), "not an IP"),
-    ] {
-        fs::write(&path, &damaged)?;
-        let said = [path.to_str().unwrap(), cause];
-        expect(daemon, &run, 2, &said)?;
-        expect(daemon, &["validate", "--stored", "-c", run[2]], 2, &said)?;
-        assert_eq!(fs::read_to_string(&path)?, damaged);
-    }
-    expect(daemon, &["doctor"], 1, &["a start would fail"])?;
-    fs::write(&path, good)?;
-    daemon.start(&[])?;
     assert_eq!(pool_names(daemon)?, ["web", "db"]);
     Ok(())
 }

@@ -240,3 +240,23 @@ fn thousands_of_rows_are_written_in_a_few_transactions() -> Result<()> {
     assert!((3..=6).contains(&written), "it took {written} transactions");
     Ok(())
 }
+
+#[test]
+#[ignore = "needs Debian sid's OVN; `make matrix` runs it"]
+fn a_drain_outlasts_a_database_that_comes_back_empty() -> Result<()> {
+    let lab = Lab::simulated()?;
+    let ovn = Central::start(lab.host(1).netns())?;
+    let address = lab.add_backend(2, 11)?.address(Family::V4, 80);
+    let web = balancer("web", "tcp", "203.0.113.10:80", &[address]);
+    nbctl(&ovn, &web)?;
+    let daemon = lab.host(1).start_daemon(&config(ovn.unix()))?;
+    ovn.wait_status(address, ONLINE)?;
+    daemon.cli(&["drain", &address.to_string()])?;
+
+    nbctl(&ovn, "lb-del web")?;
+    daemon.wait_status("the pool to go", |status| Ok(status.pools.is_empty()))?;
+    nbctl(&ovn, &web)?;
+    assert!(!daemon.wait_backend(address, "up", "ok")?.selected);
+    assert!(!ovn.has_status(address, ONLINE)?);
+    Ok(())
+}

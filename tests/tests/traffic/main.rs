@@ -3,6 +3,7 @@
 mod acceptance;
 mod datagrams;
 mod incident;
+mod independence;
 mod mass_failure;
 mod policies;
 mod reloads;

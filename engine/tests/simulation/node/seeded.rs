@@ -102,7 +102,8 @@ impl Truth {
 
 #[test]
 fn routine_work_costs_no_request_and_the_output_ends_up_right() {
-    for seed in 0..40 {
+    let seeds = std::env::var("SEEDS").map_or(40, |it| it.parse().expect("SEEDS is a number"));
+    for seed in 0..seeds {
         println!("seed {seed}");
         let mut host = Host::running(seed, backends(BACKENDS), [pool("steady", STEADY)]);
         let (mut truth, mut random) = (Truth::default(), fastrand::Rng::with_seed(seed));
