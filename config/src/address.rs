@@ -4,6 +4,7 @@ use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 use std::str::FromStr;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::node::Value;
@@ -15,8 +16,9 @@ pub fn parse_endpoint(text: &str) -> Result<SocketAddr, String> {
 }
 
 /// One backend, or with no port every backend at an address.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(try_from = "String", into = "String")]
+#[schemars(inline)]
 pub struct BackendPattern {
     ip: IpAddr,
     port: Option<u16>,

@@ -1,7 +1,7 @@
 //! Durations: `"500ms"`, `"1.5 s"`, `"1m30s"`.
 //!
-//! No crate reads these as configs need: humantime and jiff add up `"1s 1s"`, which is a slip, and
-//! neither writes a duration back in the one unit that `validate --json` has.
+//! No crate reads what version 1 of the config accepts: humantime and jiff both refuse `".5s"`,
+//! humantime adds up `"1s 1s"`, which is a slip, and jiff refuses `"1.5m30s"`.
 
 use std::ops::RangeInclusive;
 use std::time::Duration;

@@ -6,6 +6,7 @@ use std::fmt;
 use std::ops::Range;
 
 use annotate_snippets::{AnnotationKind, Group, Level, Origin, Renderer, Snippet};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::document::{Document, Span};
@@ -85,10 +86,10 @@ pub(crate) fn quoted(text: &str) -> String {
 }
 
 /// One thing that is wrong.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Problem {
     pub file: String,
-    /// From 1; `None` when the file as a whole is at fault.
+    /// From 1; null when the file as a whole is at fault.
     pub line: Option<usize>,
     pub column: Option<usize>,
     pub message: String,
@@ -117,7 +118,7 @@ impl Problem {
 }
 
 /// Everything that is wrong with a config, in the order of its lines.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct ConfigErrors {
     pub problems: Vec<Problem>,
     /// How many more there are than `problems` lists.

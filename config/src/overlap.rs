@@ -34,14 +34,14 @@ pub(crate) fn check(tenants: &[TenantSpec], pools: &[(&PoolSpec, usize)], proble
             });
         };
         for frontend in &pool.frontends {
-            if let Some(other) = frontends.rival(&(pool.protocol, frontend.value), place) {
+            if let Some(other) = frontends.other_tenant(&(pool.protocol, frontend.value), place) {
                 let what = || format!("frontend {}", frontend.value);
                 collide(other, frontend.span, &what, OWN_INGRESS);
             }
         }
         for backend in &pool.backends {
             let ip = backend.value.address.ip();
-            if let Some(other) = backends.rival(&ip, place) {
+            if let Some(other) = backends.other_tenant(&ip, place) {
                 let what = || format!("backend address {ip}");
                 collide(other, backend.span, &what, OWN_MARK);
             }
@@ -92,7 +92,7 @@ impl<A: Hash + Eq> Claims<A> {
     }
 
     /// Another tenant that uses `address` in a scope of `tenant`.
-    fn rival(&self, address: &A, tenant: usize) -> Option<usize> {
+    fn other_tenant(&self, address: &A, tenant: usize) -> Option<usize> {
         let collides = |&other: &usize| match (&self.sharing[tenant], &self.sharing[other]) {
             _ if other == tenant => false,
             (Some(shares), Some(_)) => shares.get(other) == Some(&true),

@@ -4,6 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use evpulse_engine::Pool;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::document::Document;
@@ -14,7 +15,9 @@ use crate::settings::read_version;
 use crate::table::{Table, read_document};
 use crate::tenant::TenantSpec;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
 #[serde(rename_all = "kebab-case")]
 pub enum Kind {
     Tenant,

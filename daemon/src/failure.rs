@@ -11,7 +11,7 @@ pub struct Failure {
     pub body: ErrorBody,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Cause {
     /// Any daemon would refuse the request.
     Malformed,

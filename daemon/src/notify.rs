@@ -1,4 +1,7 @@
 //! Telling systemd how the daemon is doing: sd_notify(3). Without `NOTIFY_SOCKET` it does nothing.
+//!
+//! The sd-notify crate sends on a blocking socket, and the watchdog is fed from the thread that
+//! renews leases. It does not take an abstract address either.
 
 use std::env;
 use std::os::linux::net::SocketAddrExt;

@@ -11,10 +11,10 @@ mod tap;
 pub use error::{Error, Result};
 pub use filter::{
     AttachMode, Attachments, Counters, DropReason, Entries, Filter, Intake, MAX_BACKENDS,
-    MAX_FRAME, MAX_SOURCES, Rejected, pin_dir,
+    MAX_SOURCES, Rejected, pin_dir,
 };
 pub use nic::receive_queues;
 pub use nic::survey::{NicSurvey, XdpFeatures};
 pub use process::{keep_heap_small, missing_capabilities, other_xdp_users, release_free_memory};
-pub use socket::{Socket, SocketOptions};
+pub use socket::{MAX_FRAME, Socket, SocketOptions};
 pub use tap::Tap;

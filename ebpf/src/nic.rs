@@ -1,15 +1,17 @@
-//! Questions about a network interface. None goes to /sys, which may show another namespace.
+//! Queries about a network interface. None goes to /sys, which may show another namespace.
 
+mod netlink;
 pub mod survey;
 
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::{io, iter, mem};
+use std::{io, mem};
 
-use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, netdevice};
+use netlink_sys::protocols::NETLINK_ROUTE;
+use rustix::net::{self, AddressFamily, SocketFlags, SocketType, netdevice};
 
 use crate::error::checked;
 
-/// A routing netlink socket, which serves for interface ioctls too.
+/// A socket for interface ioctls.
 fn control_socket() -> io::Result<OwnedFd> {
     let family = AddressFamily::NETLINK;
     Ok(net::socket_with(
@@ -86,39 +88,13 @@ pub fn receive_queues(nic: u32) -> io::Result<u32> {
 pub fn xdp_program(nic: u32) -> io::Result<Option<u32>> {
     const IFLA_XDP_DRV_PROG_ID: u16 = 5;
     const IFLA_XDP_SKB_PROG_ID: u16 = 6;
-    /// An nlmsghdr and an ifinfomsg.
-    const HEADERS_LEN: usize = 32;
 
-    let mut question = [0; HEADERS_LEN];
-    question[..4].copy_from_slice(&(HEADERS_LEN as u32).to_ne_bytes());
-    question[4..6].copy_from_slice(&libc::RTM_GETLINK.to_ne_bytes());
-    question[6..8].copy_from_slice(&(libc::NLM_F_REQUEST as u16).to_ne_bytes());
-    question[20..24].copy_from_slice(&nic.to_ne_bytes());
-    let socket = control_socket()?;
-    net::send(&socket, &question, SendFlags::empty())?;
-    let mut answer = vec![0; 32 * 1024];
-    let (len, _) = net::recv(&socket, &mut answer[..], RecvFlags::empty())?;
-    if answer[4..6] != libc::RTM_NEWLINK.to_ne_bytes() {
-        let code = i32::from_ne_bytes([answer[16], answer[17], answer[18], answer[19]]);
-        return Err(io::Error::from_raw_os_error(-code));
-    }
-    Ok(attributes(answer.get(HEADERS_LEN..len).unwrap_or_default())
-        .filter(|&(kind, _)| kind == libc::IFLA_XDP)
-        .flat_map(|(_, nested)| attributes(nested))
-        .find(|&(kind, _)| matches!(kind, IFLA_XDP_DRV_PROG_ID | IFLA_XDP_SKB_PROG_ID))
-        .and_then(|(_, id)| Some(u32::from_ne_bytes(*id.first_chunk()?))))
-}
-
-/// Splits a run of netlink attributes into types and values.
-fn attributes(mut bytes: &[u8]) -> impl Iterator<Item = (u16, &[u8])> {
-    iter::from_fn(move || {
-        let &[a, b, c, d] = bytes.first_chunk()?;
-        let len = usize::from(u16::from_ne_bytes([a, b]));
-        let value = bytes.get(4..len)?;
-        bytes = bytes.get(len.next_multiple_of(4)..).unwrap_or_default();
-        Some((
-            u16::from_ne_bytes([c, d]) & libc::NLA_TYPE_MASK as u16,
-            value,
-        ))
-    })
+    // An ifinfomsg, which has the index in its second word.
+    let header = [0, nic, 0, 0].map(u32::to_ne_bytes).concat();
+    let link = netlink::query(NETLINK_ROUTE, libc::RTM_GETLINK, &header)?;
+    let xdp = netlink::attribute(&link, header.len(), libc::IFLA_XDP).unwrap_or_default();
+    let id = [IFLA_XDP_DRV_PROG_ID, IFLA_XDP_SKB_PROG_ID]
+        .into_iter()
+        .find_map(|kind| netlink::attribute(&xdp, 0, kind)?.try_into().ok());
+    Ok(id.map(u32::from_ne_bytes))
 }

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use criterion::{BenchmarkId, Criterion, criterion_group, criterion_main};
 use evpulse_engine::health_table::{HealthTable, PoolSpec, TableCommand};
 use evpulse_engine::message::{Instance, ProberCommand, Route, Stage, TenantSettings};
-use evpulse_engine::packet::{Ends, Envelope, Flags, Frame, Outer, Segment};
+use evpulse_engine::packet::{Ends, Envelope, Flags, Frame, Outer, TcpSegment};
 use evpulse_engine::prober::{Egress, Prober, Setup, Wire};
 use evpulse_engine::{Fabric, Hop, Location, Mac, Pool, SendMode, Source, Time, Vni, Vteps};
 
@@ -62,7 +62,7 @@ impl Wire for Ring {
     }
 }
 
-fn tunnelled(segment: &Segment, from: Ipv4Addr, to: Ipv4Addr) -> Frame {
+fn tunnelled(segment: &TcpSegment, from: Ipv4Addr, to: Ipv4Addr) -> Frame {
     let mut frame = segment.frame();
     frame.prepend_vxlan(VNI);
     frame.prepend_outer(&Outer {
@@ -74,12 +74,12 @@ fn tunnelled(segment: &Segment, from: Ipv4Addr, to: Ipv4Addr) -> Frame {
     frame
 }
 
-fn parse(frame: &[u8]) -> Segment {
+fn parse(frame: &[u8]) -> TcpSegment {
     let envelope = Envelope::parse(frame).expect("a VXLAN frame");
-    Segment::parse(envelope.inner).expect("a TCP segment").0
+    TcpSegment::parse(envelope.inner).expect("a TCP segment").0
 }
 
-fn answer(syn: Segment) -> Frame {
+fn answer(syn: TcpSegment) -> Frame {
     let reply = syn.reply(Flags::SynAck, 1);
     tunnelled(&reply, REMOTE, LOCAL)
 }
@@ -234,7 +234,7 @@ fn checks(criterion: &mut Criterion) {
 }
 
 fn frames(criterion: &mut Criterion) {
-    let syn = Segment {
+    let syn = TcpSegment {
         from_mac: SOURCE_MAC,
         to_mac: HOP.next_mac,
         ends: Ends::V4(SOURCE_IP, FIRST_BACKEND),
@@ -251,7 +251,7 @@ fn frames(criterion: &mut Criterion) {
     criterion.bench_function("parse a SYN-ACK in VXLAN", |bencher| {
         bencher.iter(|| {
             let envelope = Envelope::parse(black_box(&reply));
-            envelope.and_then(|envelope| Segment::parse(envelope.inner))
+            envelope.and_then(|envelope| TcpSegment::parse(envelope.inner))
         });
     });
 }

@@ -29,7 +29,7 @@ impl Health {
     }
 
     /// Whether it has failed, but not yet often enough for a verdict.
-    pub fn in_doubt(self) -> bool {
+    pub fn is_changing(self) -> bool {
         self.failures > 0 && !self.failed
     }
 

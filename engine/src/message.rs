@@ -155,7 +155,7 @@ pub struct Route {
     pub hops: Vec<Hop>,
 }
 
-/// A batch of news from the prober.
+/// The results and notices that the prober hands over at one time.
 #[derive(Clone, Debug)]
 pub struct ReportBatch {
     pub instance: Instance,
@@ -261,7 +261,7 @@ pub struct Tally {
     /// Probes whose silence was held against their backend.
     pub timeouts: u64,
     /// Probes repeated because of a fault of this host.
-    pub excused: u64,
+    pub local_faults: u64,
     /// How long after their due time probes were sent.
     pub lag: Lag,
 }

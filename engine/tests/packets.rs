@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use etherparse::{Icmpv6Type, NetSlice, SlicedPacket, TransportSlice};
 use evpulse_engine::packet::{
-    Checksum, Discovery, Ends, Envelope, Flags, Form, Frame, Message, Outer, Segment,
+    Checksum, Discovery, Ends, Envelope, Flags, Form, Frame, Message, Outer, TcpSegment,
 };
 use evpulse_engine::{Hop, Mac, Vni};
 
@@ -22,8 +22,8 @@ fn both_families() -> [Ends; 2] {
     ]
 }
 
-fn segment(ends: Ends, flags: Flags) -> Segment {
-    Segment {
+fn segment(ends: Ends, flags: Flags) -> TcpSegment {
+    TcpSegment {
         from_mac: OURS,
         to_mac: THEIRS,
         ends,
@@ -77,7 +77,7 @@ fn segments_carry_the_checksums_that_a_general_parser_computes() {
         for flags in [Flags::Syn, Flags::SynAck, Flags::Rst, Flags::RstAck] {
             let frame = segment(ends, flags).frame();
             assert_eq!(
-                Segment::parse(&frame),
+                TcpSegment::parse(&frame),
                 Some((segment(ends, flags), Checksum::Right))
             );
             let Some(TransportSlice::Tcp(tcp)) =
@@ -160,7 +160,7 @@ fn only_the_pseudo_header_sum_passes_as_an_unfinished_checksum() {
     let sum = (sum + (sum >> 16)) as u16;
     for (field, expected) in [(sum, Checksum::Unfinished), (sum + 1, Checksum::Wrong)] {
         frame[50..52].copy_from_slice(&field.to_be_bytes());
-        assert_eq!(Segment::parse(&frame).unwrap().1, expected);
+        assert_eq!(TcpSegment::parse(&frame).unwrap().1, expected);
     }
 }
 
@@ -193,10 +193,10 @@ fn encapsulation_works_in_all_four_pairings_with_and_without_a_tag() {
 }
 
 #[test]
-fn questions_and_answers_read_back_as_written() {
+fn solicitations_and_answers_read_back_as_written() {
     for ends in both_families() {
-        let question = Discovery::Question { mac: OURS, ends };
-        for message in [question, Discovery::answer(OURS, ends, THEIRS)] {
+        let solicitation = Discovery::Solicitation { mac: OURS, ends };
+        for message in [solicitation, Discovery::answer(OURS, ends, THEIRS)] {
             assert_eq!(Discovery::parse(&message.frame()), Some(message));
         }
     }
@@ -247,22 +247,25 @@ fn no_header_is_read_past_that_the_filter_would_stop_at() {
         frame
     };
     let reply = segment(v6, Flags::SynAck).frame();
-    let question = Discovery::probe(Mac([2; 6]), v6.to()).frame();
+    let solicitation = Discovery::probe(Mac([2; 6]), v6.to()).frame();
     for (kinds, taken) in [
         (&[OPTIONS; 4][..], true),
         (&[OPTIONS; 5], false),
         (&[FRAGMENT], false),
         (&[AUTHENTICATION], false),
     ] {
-        assert_eq!(Segment::parse(&behind(&reply, kinds)).is_some(), taken);
-        assert_eq!(Discovery::parse(&behind(&question, kinds)).is_some(), taken);
+        assert_eq!(TcpSegment::parse(&behind(&reply, kinds)).is_some(), taken);
+        assert_eq!(
+            Discovery::parse(&behind(&solicitation, kinds)).is_some(),
+            taken
+        );
     }
     let signed = behind(&segment(v4, Flags::SynAck).frame(), &[AUTHENTICATION]);
-    assert_eq!(Segment::parse(&signed), None);
+    assert_eq!(TcpSegment::parse(&signed), None);
 
     let mut unmeasured = reply.to_vec();
     unmeasured[19] = 0;
-    assert_eq!(Segment::parse(&unmeasured), None);
+    assert_eq!(TcpSegment::parse(&unmeasured), None);
 
     let mut optioned = message(v4, Form::Unreachable, 2).frame().to_vec();
     (optioned[17], optioned[42]) = (optioned[17] + 4, 0x46);
@@ -275,7 +278,7 @@ fn no_truncated_frame_parses_and_no_damaged_one_panics() {
     let mut random = fastrand::Rng::with_seed(1);
     let parses = |bytes: &[u8]| {
         [
-            Segment::parse(bytes).is_some(),
+            TcpSegment::parse(bytes).is_some(),
             Discovery::parse(bytes).is_some(),
             Envelope::parse(bytes).is_some(),
             Message::parse(bytes).is_some(),
@@ -283,8 +286,12 @@ fn no_truncated_frame_parses_and_no_damaged_one_panics() {
     };
     for ends in both_families() {
         let reply = segment(ends, Flags::SynAck).frame();
-        let question = Discovery::Question { mac: OURS, ends }.frame();
-        let frames = [encapsulated(reply.clone(), ends, Some(30)), reply, question];
+        let solicitation = Discovery::Solicitation { mac: OURS, ends }.frame();
+        let frames = [
+            encapsulated(reply.clone(), ends, Some(30)),
+            reply,
+            solicitation,
+        ];
         for frame in frames
             .into_iter()
             .chain(FORMS.map(|form| message(ends, form, 2).frame()))

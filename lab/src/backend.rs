@@ -6,8 +6,8 @@ use std::sync::{Arc, Mutex};
 
 use anyhow::{Result, ensure};
 
+use crate::fabric::Fabric;
 use crate::host::Host;
-use crate::lab::{Fabric, Lab};
 use crate::listener::Service;
 use crate::lock;
 use crate::netns::Netns;
@@ -26,10 +26,12 @@ const DROP_MLD_REPORTS: &str = "table ip6 silent {
     }
 }";
 
-/// Chooses how a backend starts; see [`Lab::backend`].
+/// Chooses how a backend starts; see [`Lab::backend`](crate::Lab::backend).
 #[must_use]
 pub struct BackendBuilder<'a> {
-    lab: &'a Lab,
+    fabric: &'a Arc<Fabric>,
+    /// The lab's backends, which this one joins.
+    started: &'a Mutex<Vec<Backend>>,
     host: u8,
     id: u8,
     vni: u32,
@@ -40,10 +42,16 @@ pub struct BackendBuilder<'a> {
 }
 
 impl<'a> BackendBuilder<'a> {
-    pub(crate) fn new(lab: &'a Lab, host: u8, id: u8) -> Self {
+    pub(crate) fn new(
+        fabric: &'a Arc<Fabric>,
+        started: &'a Mutex<Vec<Backend>>,
+        host: u8,
+        id: u8,
+    ) -> Self {
         let mac = plan::backend_mac(id);
         Self {
-            lab,
+            fabric,
+            started,
             host,
             id,
             vni: VNI,
@@ -92,14 +100,14 @@ impl<'a> BackendBuilder<'a> {
         });
         let attachment = Attachment::new(self.host, 0, self.mac);
         let backend = Backend(Arc::new(Inner {
-            fabric: Arc::clone(&self.lab.fabric),
-            netns: self.lab.add_netns(&name)?,
+            fabric: Arc::clone(self.fabric),
+            netns: self.fabric.claim.add_netns(&name)?,
             service: Service::new(&name),
             id: self.id,
             vni: self.vni,
             attachment: Mutex::new(attachment.clone()),
         }));
-        lock(&self.lab.backends).push(backend.clone());
+        lock(self.started).push(backend.clone());
         if self.silent {
             backend.netns().nft(DROP_MLD_REPORTS)?;
         }

@@ -5,24 +5,12 @@ use std::net::IpAddr;
 use anyhow::Result;
 
 use crate::netns::Netns;
-use crate::options::Options;
+use crate::options::{Bridging, Options, Routing};
 use crate::plan;
-use crate::routing::{Router, Routing};
+use crate::routing::Router;
 
 const SHARED_BRIDGE: &str = "br0";
 const SHARED_VXLAN: &str = "vx0";
-
-/// How tenants map to devices. All but the default need a kernel with bridge VLAN filtering.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Bridging {
-    /// A bridge and a VXLAN device for each tenant.
-    #[default]
-    PerTenant,
-    /// One VLAN-aware bridge, and a VXLAN device for each tenant.
-    VlanAware,
-    /// One VLAN-aware bridge, and one `external vnifilter` VXLAN device. FRR 8 lacks this.
-    SingleVxlan,
-}
 
 impl Bridging {
     /// The interface that has a tenant's addresses and neighbours: its bridge, or its VLAN on

@@ -9,7 +9,7 @@ use std::io::ErrorKind;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::sync::{Mutex, PoisonError, RwLock, RwLockReadGuard};
+use std::sync::Mutex;
 
 use anyhow::{Context, Result, bail, ensure};
 use rustix::process::{Pid, Signal, geteuid, getpid, kill_process};
@@ -17,6 +17,7 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
 use crate::netns::{NETNS_DIR, Netns};
+use crate::shutdown::{SHUTDOWN, delay_shutdown};
 use crate::wait::{WAIT_TIMEOUT, wait_until};
 use crate::{lock, process};
 
@@ -26,14 +27,6 @@ const SHOWN_LOG_LINES: usize = 40;
 
 /// The labs of this process; `None` until the signal handler is installed.
 static OWNED: Mutex<Option<HashSet<String>>> = Mutex::new(None);
-/// The signal handler locks this and never unlocks it, so that nothing is made during its clean-up.
-static SHUTDOWN: RwLock<()> = RwLock::new(());
-
-/// Delays the clean-up after a signal while a namespace or a process is made. A thread must not
-/// call this while it holds the guard.
-pub(crate) fn delay_shutdown() -> RwLockReadGuard<'static, ()> {
-    SHUTDOWN.read().unwrap_or_else(PoisonError::into_inner)
-}
 
 /// This process's ownership of a lab.
 pub(crate) struct Claim {

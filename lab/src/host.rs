@@ -5,13 +5,14 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Result, ensure};
 
-use crate::bridging::{self, Bridging};
+use crate::bridging;
 use crate::daemon::Daemon;
 use crate::netns::Netns;
-use crate::options::Options;
+use crate::options::{Bridging, Options};
 use crate::plan::{self, Family, Mac};
 use crate::routing::{Router, RouterSpec, SpineRouter};
-use crate::underlay::{self, Cabling, Uplink};
+use crate::underlay::{self, Cabling};
+use crate::uplink::Uplink;
 use crate::wait::{WAIT_TIMEOUT, wait_for};
 
 /// One of the hosts `hv1` to `hv4`.

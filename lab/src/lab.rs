@@ -9,12 +9,13 @@ use anyhow::{Result, ensure};
 use crate::backend::{Backend, BackendBuilder};
 use crate::claim::Claim;
 use crate::client::Client;
+use crate::fabric::Fabric;
 use crate::host::Host;
 use crate::lock;
 use crate::netns::Netns;
-use crate::options::{LabBuilder, Options};
+use crate::options::{Options, Routing};
 use crate::plan::{self, HOSTS, Mac, SPINE, VNI};
-use crate::routing::{Router, RouterSpec, Routing, SpineRouter};
+use crate::routing::{Router, RouterSpec, SpineRouter};
 use crate::underlay;
 use crate::wait::{WAIT_TIMEOUT, wait_for, wait_until};
 
@@ -31,53 +32,7 @@ pub struct Lab {
     closed: bool,
 }
 
-/// The part of a lab that its backends refer to.
-pub(crate) struct Fabric {
-    pub hosts: Vec<Host>,
-    pub options: Options,
-    pub claim: Claim,
-}
-
-impl Fabric {
-    pub fn host(&self, number: u8) -> &Host {
-        assert!(
-            (1..=HOSTS).contains(&number),
-            "the hosts are 1 to {HOSTS}, not {number}"
-        );
-        &self.hosts[usize::from(number - 1)]
-    }
-}
-
 impl Lab {
-    /// Builds a lab with the default options, and waits until it has converged.
-    pub fn new() -> Result<Self> {
-        Self::builder().build()
-    }
-
-    pub fn builder() -> LabBuilder {
-        LabBuilder::default()
-    }
-
-    /// As [`new`](Self::new), for a scenario that is not about BGP. The lab
-    /// [simulates BGP](LabBuilder::simulate_bgp), unless `ROUTING` names a daemon.
-    pub fn simulated() -> Result<Self> {
-        Self::simulated_builder().build()
-    }
-
-    /// As [`simulated`](Self::simulated), with choices.
-    pub fn simulated_builder() -> LabBuilder {
-        Self::builder().simulate_bgp(Routing::name_in_env().is_none())
-    }
-
-    /// A builder for what only FRR can do. It runs the FRR that `ROUTING` names, else the installed one.
-    pub fn frr() -> Result<LabBuilder> {
-        let routing = match Routing::from_env()? {
-            frr @ (Routing::Frr | Routing::Frr10) => frr,
-            Routing::ZebraRs => Routing::Frr,
-        };
-        Ok(Self::builder().routing(routing))
-    }
-
     pub(crate) fn build(name: Option<&str>, options: &Options) -> Result<Self> {
         let claim = Claim::new(name)?;
         let spine = claim.add_netns("spine")?;
@@ -207,7 +162,7 @@ impl Lab {
 
     /// As [`add_backend`](Self::add_backend), with choices.
     pub fn backend(&self, host: u8, id: u8) -> BackendBuilder<'_> {
-        BackendBuilder::new(self, host, id)
+        BackendBuilder::new(&self.fabric, &self.backends, host, id)
     }
 
     /// Adds a client whose default routes lead through a host.

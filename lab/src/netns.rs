@@ -9,8 +9,8 @@ use std::process::Command;
 use anyhow::{Context, Result};
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
-use crate::claim::delay_shutdown;
 use crate::process::{self, Process};
+use crate::shutdown::delay_shutdown;
 use crate::wire::Wire;
 
 pub(crate) const NETNS_DIR: &str = "/run/netns";

@@ -1,31 +1,10 @@
 //! The ways in which one lab can differ from another.
 
-use anyhow::{Result, ensure};
+use std::str::FromStr;
 
-use crate::bridging::Bridging;
-use crate::lab::Lab;
-use crate::plan::{Family, VXLAN_PORT};
-use crate::routing::Routing;
+use anyhow::{Result, bail};
 
-/// Chooses a lab's options; see [`Lab::builder`].
-#[derive(Clone, Debug, Default)]
-#[must_use]
-pub struct LabBuilder {
-    name: Option<String>,
-    routing: Option<Routing>,
-    simulate_bgp: bool,
-    vtep_family: Option<Family>,
-    backend_offload: bool,
-    queues: Option<u16>,
-    mtu: Option<u16>,
-    bfd: bool,
-    uplinks: Option<u8>,
-    unnumbered: bool,
-    bond: bool,
-    uplink_vlan: Option<u16>,
-    bridging: Bridging,
-    udp_port: Option<u16>,
-}
+use crate::plan::Family;
 
 /// A builder's choices, with the defaults filled in.
 #[derive(Clone, Debug)]
@@ -45,136 +24,82 @@ pub(crate) struct Options {
     pub udp_port: u16,
 }
 
-impl LabBuilder {
-    /// A fixed name, by which other processes can find the lab. Default: a random one.
-    pub fn name(mut self, name: &str) -> Self {
-        self.name = Some(name.to_owned());
-        self
-    }
-
-    /// The routing daemon. Default: the one that the environment's `ROUTING` names, else FRR.
-    pub fn routing(mut self, routing: Routing) -> Self {
-        self.routing = Some(routing);
-        self
-    }
-
-    /// Whether the lab itself writes the kernel rows that FRR would install, and starts no routing
-    /// daemon. It then has no BGP table. Default: it does not.
-    pub fn simulate_bgp(mut self, on: bool) -> Self {
-        self.simulate_bgp = on;
-        self
-    }
-
-    /// The family of the VTEPs and the underlay. Default: the routing daemon's choice.
-    pub fn vtep_family(mut self, family: Family) -> Self {
-        self.vtep_family = Some(family);
-        self
-    }
-
-    /// Whether backends leave their checksums unfinished, as containers do. Default: they do not.
-    pub fn backend_offload(mut self, on: bool) -> Self {
-        self.backend_offload = on;
-        self
-    }
-
-    /// The number of queues on each uplink. Default: 1.
-    pub fn queues(mut self, queues: u16) -> Self {
-        self.queues = Some(queues);
-        self
-    }
-
-    /// The underlay's MTU; tenants get what VXLAN leaves of it. Default: 1500.
-    pub fn mtu(mut self, mtu: u16) -> Self {
-        self.mtu = Some(mtu);
-        self
-    }
-
-    /// Whether BFD watches the BGP sessions, so that a dead host's routes go. Default: off.
-    pub fn bfd(mut self, on: bool) -> Self {
-        self.bfd = on;
-        self
-    }
-
-    /// The number of links from each host to the spine, which are equal paths. Default: 1.
-    pub fn uplinks(mut self, uplinks: u8) -> Self {
-        self.uplinks = Some(uplinks);
-        self
-    }
-
-    /// Whether BGP routes the underlay over link-local addresses, which needs FRR. Default: the
-    /// links have addresses and static routes.
-    pub fn unnumbered(mut self, on: bool) -> Self {
-        self.unnumbered = on;
-        self
-    }
-
-    /// Whether a host's uplinks form one LACP bond, `bond0`. Default: they do not.
-    pub fn bond(mut self, on: bool) -> Self {
-        self.bond = on;
-        self
-    }
-
-    /// Tags the underlay with this VLAN, on an interface such as `eth0.7`. Default: untagged.
-    pub fn uplink_vlan(mut self, id: u16) -> Self {
-        self.uplink_vlan = Some(id);
-        self
-    }
-
-    /// Default: [`Bridging::PerTenant`].
-    pub fn bridging(mut self, bridging: Bridging) -> Self {
-        self.bridging = bridging;
-        self
-    }
-
-    /// VXLAN's UDP port. Default: 4789.
-    pub fn udp_port(mut self, port: u16) -> Self {
-        self.udp_port = Some(port);
-        self
-    }
-
-    /// Builds the fabric and waits until it has converged.
-    pub fn build(self) -> Result<Lab> {
-        let routing = if self.simulate_bgp {
-            ensure!(
-                self.routing.is_none()
-                    && !self.bfd
-                    && !self.unnumbered
-                    && self.bridging == Bridging::PerTenant,
-                "a lab that simulates BGP has no routing daemon, BFD, unnumbered links or \
-                 VLAN-aware bridge; use Lab::builder() for those"
-            );
-            Routing::Frr
-        } else {
-            self.routing.map_or_else(Routing::from_env, Ok)?
-        };
-        let options = Options {
-            routing,
-            simulate_bgp: self.simulate_bgp,
-            vtep_family: self.vtep_family.unwrap_or(routing.vtep_family()),
-            backend_offload: self.backend_offload,
-            queues: self.queues.unwrap_or(1),
-            mtu: self.mtu.unwrap_or(1500),
-            bfd: self.bfd,
-            uplinks: self.uplinks.unwrap_or(1),
-            unnumbered: self.unnumbered,
-            bond: self.bond,
-            uplink_vlan: self.uplink_vlan,
-            bridging: self.bridging,
-            udp_port: self.udp_port.unwrap_or(VXLAN_PORT),
-        };
-        ensure!(
-            !(options.unnumbered && routing == Routing::ZebraRs),
-            "the lab runs an unnumbered underlay with FRR only"
-        );
-        Lab::build(self.name.as_deref(), &options)
-    }
-}
-
 impl Options {
     pub fn tenant_mtu(&self) -> u16 {
         self.mtu.saturating_sub(match self.vtep_family {
             Family::V4 => 50,
             Family::V6 => 70,
         })
+    }
+}
+
+/// How tenants map to devices. All but the default need a kernel with bridge VLAN filtering.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Bridging {
+    /// A bridge and a VXLAN device for each tenant.
+    #[default]
+    PerTenant,
+    /// One VLAN-aware bridge, and a VXLAN device for each tenant.
+    VlanAware,
+    /// One VLAN-aware bridge, and one `external vnifilter` VXLAN device. FRR 8 lacks this.
+    SingleVxlan,
+}
+
+/// The routing daemons that a lab can run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Routing {
+    /// The FRR that is installed on this machine.
+    Frr,
+    /// Debian sid's FRR, which `scripts/sid` unpacks.
+    Frr10,
+    /// The zebra-rs on `PATH`, or in the folder `ZEBRA_RS_DIR`.
+    ZebraRs,
+}
+
+impl Routing {
+    /// The daemon that the environment's `ROUTING` names; FRR if it names none.
+    pub fn from_env() -> Result<Self> {
+        Self::name_in_env().map_or(Ok(Self::Frr), |name| name.parse())
+    }
+
+    pub(crate) fn name_in_env() -> Option<String> {
+        std::env::var("ROUTING")
+            .ok()
+            .filter(|name| !name.is_empty())
+    }
+
+    /// Whether its Type-2 routes carry addresses, which then appear as neighbours on other hosts.
+    pub fn advertises_ips(self) -> bool {
+        match self {
+            Self::Frr | Self::Frr10 => true,
+            Self::ZebraRs => false,
+        }
+    }
+
+    /// Whether a MAC's FDB row outlives the withdrawal of one of its two routes, as in a move.
+    pub fn moves_without_a_gap(self) -> bool {
+        self != Self::ZebraRs
+    }
+
+    pub(crate) fn vtep_family(self) -> Family {
+        match self {
+            Self::Frr => Family::V4,
+            Self::Frr10 | Self::ZebraRs => Family::V6,
+        }
+    }
+}
+
+impl FromStr for Routing {
+    type Err = anyhow::Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        match name {
+            "frr" => Ok(Self::Frr),
+            "frr10" => Ok(Self::Frr10),
+            "zebra-rs" => Ok(Self::ZebraRs),
+            _ => bail!(
+                "the lab knows no routing daemon {name:?}; set ROUTING to frr, frr10 or zebra-rs"
+            ),
+        }
     }
 }

@@ -11,9 +11,10 @@ use anyhow::{Context, Result, ensure};
 use crate::backend::Backend;
 use crate::lab::Lab;
 use crate::netns::Netns;
+use crate::options::Routing;
 use crate::plan::{self, Family, VNI};
 use crate::process::Process;
-use crate::routing::{AS_NUMBER, Routing};
+use crate::routing::AS_NUMBER;
 use crate::wait::{WAIT_TIMEOUT, wait_for};
 
 /// The hosts to which a [`Pair`]'s backend is cabled.

@@ -32,6 +32,11 @@ pub(crate) trait Context<T> {
     fn to(self, action: impl FnOnce() -> String) -> Result<T>;
 }
 
+/// Names the failure to open either kind of socket.
+pub(crate) fn opened<T>(socket: io::Result<T>) -> Result<T> {
+    socket.to(|| "open a netlink socket".into())
+}
+
 impl<T> Context<T> for io::Result<T> {
     fn to(self, action: impl FnOnce() -> String) -> Result<T> {
         self.map_err(|cause| Error::Kernel {

@@ -6,7 +6,8 @@ use std::net::IpAddr;
 
 use evpulse_engine::Family;
 
-use crate::wire::Socket;
+use crate::requests::Requests;
+use crate::wire::TableReader;
 
 /// What the host's routing tables say about one destination.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -19,10 +20,10 @@ pub enum Reachability {
     NoSourceAddress,
 }
 
-/// Route lookups on the caller's thread. Each call blocks, for seconds if another process holds the
-/// kernel's routing lock.
+/// Route lookups on the caller's thread, which must not be a runtime's. Each call blocks, for seconds
+/// if another process holds the kernel's routing lock.
 pub struct HostRoutes {
-    socket: Socket,
+    requests: Requests,
     /// The interfaces that have a global address, with the address's family.
     addressed: HashSet<(u32, Family)>,
 }
@@ -30,18 +31,21 @@ pub struct HostRoutes {
 impl HostRoutes {
     /// Reads the host's addresses, which later lookups do not read again.
     pub fn read() -> io::Result<Self> {
-        let mut socket = Socket::open()?;
-        let addressed = (socket.addresses()?.into_iter())
+        let requests = Requests::open()?;
+        let addressed = (TableReader::open()?.addresses()?.into_iter())
             .filter(|address| address.is_global)
             .map(|address| (address.device, Family::of(address.ip)))
             .collect();
-        Ok(Self { socket, addressed })
+        Ok(Self {
+            requests,
+            addressed,
+        })
     }
 
     /// Looks up the route that a packet to `ip` with this firewall mark would take.
     pub fn reachability(&mut self, ip: IpAddr, mark: Option<u32>) -> Reachability {
         // The kernel answers with an error where it has no route, or one that rejects.
-        let Ok(Some(route)) = self.socket.matching_route(ip, mark.unwrap_or(0)) else {
+        let Ok(Some(route)) = self.requests.matching_route(ip, mark.unwrap_or(0)) else {
             return Reachability::NoRoute;
         };
         let lacks_address = |device| !self.addressed.contains(&(device, Family::of(ip)));

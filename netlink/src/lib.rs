@@ -1,24 +1,25 @@
 //! The kernel's view of an EVPN fabric, and the probe source's place in it.
 //!
 //! [`Follower`] keeps a [`View`] current from netlink events. [`Kernel`] writes the monitor port and
-//! the source's rows, and answers questions about the underlay. Whatever can wait on the kernel's
-//! routing lock runs on a worker thread, so the caller's runtime never does.
+//! the source's rows, and looks up routes in the underlay. Whatever can wait on the kernel's
+//! routing lock runs on a netlink thread, so the caller's runtime never does.
 
 mod change;
 mod error;
-mod fabric;
+mod follower;
 mod host_routes;
 mod kernel;
 mod owner;
-mod segment;
+mod requests;
+mod thread;
 mod topology;
 mod uplink;
 mod view;
+mod vni_devices;
 mod wire;
-mod worker;
 
 pub use error::{Error, Result};
-pub use fabric::{Follower, Update};
+pub use follower::{Follower, Update};
 pub use host_routes::{HostRoutes, Reachability};
 pub use kernel::Kernel;
 pub use owner::port_name;

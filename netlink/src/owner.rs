@@ -1,13 +1,10 @@
-//! The marks by which a daemon knows its own ports and neighbours, after a restart too.
+//! The names by which a daemon knows its own ports, after a restart too.
 
 use std::sync::Arc;
 
 use evpulse_engine::Vni;
 
 use crate::wire::{Device, Kind};
-
-/// The `NDA_PROTOCOL` of our neighbours. Neither Linux nor iproute2 assigns this number.
-pub(crate) const PROTOCOL: u8 = 229;
 
 pub(crate) const NAME_PREFIX: &str = "evp";
 const ALIAS_PREFIX: &str = "evpulse ";

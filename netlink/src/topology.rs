@@ -3,8 +3,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::error::{Context, Result};
-use crate::wire::{Address, Device, Kind, Socket, Vlans};
+use crate::error::{Context, Result, opened};
+use crate::wire::{Address, Device, Kind, TableReader, Vlans};
 
 #[derive(Default)]
 pub(crate) struct Topology {
@@ -14,16 +14,17 @@ pub(crate) struct Topology {
 }
 
 impl Topology {
-    pub fn read(socket: &mut Socket) -> Result<Self> {
+    pub fn read() -> Result<Self> {
+        let mut tables = opened(TableReader::open())?;
         let mut topology = Self::default();
-        topology.add(socket.devices(None).to(|| "list the interfaces".into())?);
+        topology.add(tables.devices(None).to(|| "list the interfaces".into())?);
         let vlan_aware = Kind::Bridge { vlan_aware: true };
         if topology.all().any(|device| device.kind == vlan_aware) {
-            let vlans = socket.vlans().to(|| "list the bridge VLANs".into())?;
+            let vlans = tables.vlans().to(|| "list the bridge VLANs".into())?;
             // A NIC with its own switch is listed again, after the bridge's account of it.
             topology.vlans.extend(vlans.into_iter().rev());
         }
-        topology.addresses = socket.addresses().to(|| "list the addresses".into())?;
+        topology.addresses = tables.addresses().to(|| "list the addresses".into())?;
         Ok(topology)
     }
 

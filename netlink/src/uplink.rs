@@ -4,7 +4,7 @@ use evpulse_engine::Nic;
 
 use crate::error::{Context, Error, Result};
 use crate::topology::{MAX_STACK, Topology};
-use crate::wire::{Device, Kind, Socket};
+use crate::wire::{Device, Kind, TableReader};
 
 /// A NIC as seen from an interface above it.
 pub(crate) struct Leg {
@@ -16,13 +16,13 @@ pub(crate) struct Leg {
 
 impl Topology {
     /// Reads just one interface and what is below it.
-    pub fn below(socket: &mut Socket, top: Device) -> Result<Self> {
+    pub fn below(tables: &mut TableReader, top: Device) -> Result<Self> {
         let mut topology = Self::default();
         let mut unexplored = vec![top];
         while let Some(device) = unexplored.pop() {
             let below = match (device.kind, device.lower) {
-                (Kind::Bond, _) => socket.devices(Some(device.index)),
-                (_, Some(lower)) => socket.device(lower).map(Vec::from_iter),
+                (Kind::Bond, _) => tables.devices(Some(device.index)),
+                (_, Some(lower)) => tables.device(lower).map(Vec::from_iter),
                 _ => Ok(Vec::new()),
             };
             let below = below.to(|| format!("find the devices below {}", device.name))?;

@@ -18,7 +18,7 @@ async fn tenants_stay_apart(devices: &str, rows: [(&str, &str); 2]) {
     let mut host = Host::new(&format!("{BRIDGE}{devices}"), &[BLUE, RED]).await;
     let tenants = [(BLUE, 100, "192.0.2.2"), (RED, 200, "192.0.2.3")];
     for ((vni, vlan, vtep), (device, scope)) in tenants.into_iter().zip(rows) {
-        assert_eq!(host.segment(vni).vlan, Some(vlan));
+        assert_eq!(host.devices(vni).vlan, Some(vlan));
         host.run(&format!(
             "bridge fdb add {BACKEND} dev {device} vlan {vlan} master extern_learn
              bridge fdb add {BACKEND} dev {device} dst {vtep} {scope} self extern_learn

@@ -57,7 +57,7 @@ struct Inbox {
     receipts: Vec<oneshot::Sender<bool>>,
     /// When the oldest change came that the thread has not taken, and that it has not applied.
     posted_at: Option<Time>,
-    owed_since: Option<Time>,
+    unapplied_since: Option<Time>,
     /// What the output wrote is still to be undone.
     removing: bool,
     stopping: bool,
@@ -144,7 +144,7 @@ impl Runner {
     pub fn condition(&self) -> Condition {
         let inbox = self.inbox.lock();
         let mut condition = inbox.condition.clone();
-        if let Some(since) = inbox.owed_since.or(inbox.posted_at) {
+        if let Some(since) = inbox.unapplied_since.or(inbox.posted_at) {
             condition.lag = condition.lag.max((self.clock)().since(since));
         }
         condition
@@ -164,7 +164,7 @@ fn run(name: &str, mut output: Box<dyn Output>, mailbox: &Mailbox<Inbox>, clock:
         let mut inbox = mailbox.wait(wait, |inbox| inbox.unread);
         inbox.unread = false;
         let posted_at = inbox.posted_at.take();
-        inbox.owed_since = inbox.owed_since.or(posted_at);
+        inbox.unapplied_since = inbox.unapplied_since.or(posted_at);
         receipts.append(&mut inbox.receipts);
         let (host, role) = (
             inbox.host.clone(),
@@ -174,7 +174,8 @@ fn run(name: &str, mut output: Box<dyn Output>, mailbox: &Mailbox<Inbox>, clock:
             inbox.updates.take(),
             std::mem::take(&mut inbox.replaces_all),
         );
-        let (owed_since, removing, stopping) = (inbox.owed_since, inbox.removing, inbox.stopping);
+        let (unapplied_since, removing, stopping) =
+            (inbox.unapplied_since, inbox.removing, inbox.stopping);
         drop(inbox);
 
         let (mut changes, now) = (Changes::default(), clock());
@@ -207,12 +208,12 @@ fn run(name: &str, mut output: Box<dyn Output>, mailbox: &Mailbox<Inbox>, clock:
                 Err(error) => Some(format!("{error:#}")),
             },
             warnings: output.warnings(),
-            lag: owed_since.map_or(condition.lag, |since| now.since(since)),
+            lag: unapplied_since.map_or(condition.lag, |since| now.since(since)),
         };
         log_changes(name, &condition, &next);
         condition = next;
         let mut inbox = mailbox.lock();
-        inbox.owed_since = owed_since.filter(|_| !done);
+        inbox.unapplied_since = unapplied_since.filter(|_| !done);
         inbox.condition = condition.clone();
         inbox.removing &= !(removing && done);
         drop(inbox);

@@ -14,7 +14,7 @@ use slab::Slab;
 use crate::limits::MAX_MONITORS_ON_PORT;
 use crate::quota::Load;
 
-pub(super) struct Entry {
+pub(super) struct IndexedPool {
     pub pool: Arc<Pool>,
     pub listing: Listing,
 }
@@ -69,7 +69,7 @@ pub(super) fn load_of(pool: &Pool) -> Load {
 
 #[derive(Default)]
 pub(super) struct PoolIndex {
-    entries: Slab<Entry>,
+    entries: Slab<IndexedPool>,
     by_name: HashMap<PoolName, u32>,
     /// The hash of each frontend, and of each subnet that has a backend, with the pool that has it.
     by_frontend: BTreeSet<(u32, u32)>,
@@ -113,10 +113,10 @@ impl PoolIndex {
             .add(&pool);
         self.load = self.load + load_of(&pool);
         self.by_name.insert(pool.name.clone(), id);
-        self.entries.insert(Entry { pool, listing });
+        self.entries.insert(IndexedPool { pool, listing });
     }
 
-    pub fn remove(&mut self, name: &str) -> Option<Entry> {
+    pub fn remove(&mut self, name: &str) -> Option<IndexedPool> {
         let id = self.by_name.remove(name)?;
         let entry = self.entries.remove(id as usize);
         let keys = self.keys(&entry.pool);
@@ -138,12 +138,12 @@ impl PoolIndex {
         Some(entry)
     }
 
-    pub fn get(&self, name: &str) -> Option<&Entry> {
+    pub fn get(&self, name: &str) -> Option<&IndexedPool> {
         Some(&self.entries[*self.by_name.get(name)? as usize])
     }
 
     /// In no particular order.
-    pub fn all(&self) -> impl Iterator<Item = &Entry> {
+    pub fn all(&self) -> impl Iterator<Item = &IndexedPool> {
         self.entries.iter().map(|(_, entry)| entry)
     }
 
@@ -151,18 +151,18 @@ impl PoolIndex {
         &'a self,
         index: &'a BTreeSet<(u32, u32)>,
         key: u32,
-    ) -> impl Iterator<Item = &'a Entry> {
+    ) -> impl Iterator<Item = &'a IndexedPool> {
         let found = index.range((key, 0)..=(key, u32::MAX));
         found.map(|&(_, id)| &self.entries[id as usize])
     }
 
     /// Every pool that has a backend at `ip`, and some that do not.
-    pub fn near(&self, ip: IpAddr) -> impl Iterator<Item = &Entry> {
+    pub fn near(&self, ip: IpAddr) -> impl Iterator<Item = &IndexedPool> {
         self.with_key(&self.by_subnet, self.subnet(ip))
     }
 
     /// Every pool that shares a frontend with `pool`, and some that do not.
-    pub fn sharing_a_frontend(&self, pool: &Pool) -> impl Iterator<Item = &Entry> + use<'_> {
+    pub fn sharing_a_frontend(&self, pool: &Pool) -> impl Iterator<Item = &IndexedPool> + use<'_> {
         let [frontends, _] = self.keys(pool);
         frontends
             .into_iter()
@@ -170,7 +170,7 @@ impl PoolIndex {
     }
 
     /// Every pool that shares a backend's address with `pool`, and some that do not.
-    pub fn sharing_an_address(&self, pool: &Pool) -> impl Iterator<Item = &Entry> + use<'_> {
+    pub fn sharing_an_address(&self, pool: &Pool) -> impl Iterator<Item = &IndexedPool> + use<'_> {
         let [_, subnets] = self.keys(pool);
         subnets
             .into_iter()

@@ -17,7 +17,7 @@ use std::sync::Arc;
 use evpulse_engine::{ConfigChange, Listing, Origin, Pool, PoolName, Tenant, TenantName};
 
 use self::imports::Imports;
-use self::index::{Entry, PoolIndex};
+use self::index::{IndexedPool, PoolIndex};
 pub use self::proposal::Proposal;
 use crate::document::Document;
 use crate::load::Loaded;
@@ -150,7 +150,7 @@ impl Catalog {
         }
     }
 
-    fn pool_spec(&self, entry: &Entry) -> PoolSpec {
+    fn pool_spec(&self, entry: &IndexedPool) -> PoolSpec {
         PoolSpec::of(&entry.pool, &self.document(entry.listing.origin))
     }
 
@@ -171,7 +171,7 @@ impl Catalog {
     }
 }
 
-fn listed<'a>(entries: impl Iterator<Item = &'a Entry>) -> Vec<&'a Entry> {
+fn listed<'a>(entries: impl Iterator<Item = &'a IndexedPool>) -> Vec<&'a IndexedPool> {
     let mut entries: Vec<_> = entries.collect();
     entries.sort_unstable_by_key(|it| (it.listing, &it.pool.name));
     entries.dedup_by_key(|it| &it.pool.name);

@@ -270,12 +270,12 @@ impl Catalog {
                 .pools
                 .iter()
                 .any(|it| self.pools.get(&it.0.name).is_some());
-        let mut doubtful = BTreeSet::new();
+        let mut to_readmit = BTreeSet::new();
         if !host_changed && self.imports.any() {
             let scope = self
                 .scope(proposal.pools.iter().map(|it| &*it.0))
                 .into_iter();
-            doubtful.extend(
+            to_readmit.extend(
                 scope
                     .filter(|it| is_imported(it.listing))
                     .map(|it| it.pool.name.clone()),
@@ -285,7 +285,7 @@ impl Catalog {
             changes.extend(self.remove_pool(name));
         }
         for (pool, listing) in proposal.pools {
-            doubtful.extend(self.imports.displace(&pool.name));
+            to_readmit.extend(self.imports.displace(&pool.name));
             changes.extend(self.put_pool(pool, listing));
         }
         if host_changed {
@@ -295,9 +295,9 @@ impl Catalog {
             if host != *self.host {
                 self.host = Arc::new(host);
             }
-            doubtful = self.imports.keep_configured(&self.host);
+            to_readmit = self.imports.keep_configured(&self.host);
         }
-        changes.extend(self.admit(doubtful, frees_room || host_changed));
+        changes.extend(self.admit(to_readmit, frees_room || host_changed));
         changes
     }
 }

@@ -4,12 +4,12 @@ use std::collections::{BTreeSet, HashMap};
 
 use evpulse_engine::{Pool, TenantName};
 
-use super::index::{Entry, load_of};
+use super::index::{IndexedPool, load_of};
 use super::{Catalog, TenantEntry, listed};
 
 impl Catalog {
     /// The running pools that could clash with `incoming`, or cross a limit together with them.
-    pub(super) fn scope<'a>(&self, incoming: impl Iterator<Item = &'a Pool>) -> Vec<&Entry> {
+    pub(super) fn scope<'a>(&self, incoming: impl Iterator<Item = &'a Pool>) -> Vec<&IndexedPool> {
         let (mut load, mut usage) = (self.pools.load(), HashMap::new());
         let mut scope = HashMap::new();
         for pool in incoming {
@@ -36,7 +36,7 @@ impl Catalog {
         listed(scope.into_values().chain(counted))
     }
 
-    fn neighbours(&self, pool: &Pool) -> impl Iterator<Item = &Entry> {
+    fn neighbours(&self, pool: &Pool) -> impl Iterator<Item = &IndexedPool> {
         let has_macs = |pool: &Pool| pool.backends.iter().any(|it| it.mac.is_some());
         let balanced =
             |pool: &Pool| self.settings.output.nftables.is_some() && !pool.frontends.is_empty();

@@ -22,6 +22,11 @@ const STATUS_CODES: [(Cause, StatusCode); 10] = [
     (Cause::Storage, StatusCode::INSUFFICIENT_STORAGE),
 ];
 
+pub(super) fn status_code(cause: Cause) -> StatusCode {
+    let known = STATUS_CODES.iter().find(|it| it.0 == cause);
+    known.map_or(StatusCode::INTERNAL_SERVER_ERROR, |it| it.1)
+}
+
 /// What an answer with this status code means.
 pub fn cause_of(code: u16) -> Cause {
     let known = STATUS_CODES.iter().find(|it| it.1 == code);
@@ -36,9 +41,7 @@ pub fn body_too_large() -> Failure {
 
 impl IntoResponse for Failure {
     fn into_response(self) -> Response {
-        let known = STATUS_CODES.iter().find(|it| it.0 == self.cause);
-        let status = known.map_or(StatusCode::INTERNAL_SERVER_ERROR, |it| it.1);
-        (status, Json(self.body)).into_response()
+        (status_code(self.cause), Json(self.body)).into_response()
     }
 }
 

@@ -5,6 +5,9 @@ mod bulk;
 pub mod connections;
 mod events;
 mod failure;
+mod handlers;
+mod openapi;
+mod route;
 mod routes;
 mod tcp;
 
@@ -20,6 +23,7 @@ use tokio::runtime::{Builder, Runtime};
 
 use self::connections::LIMITS;
 pub use self::failure::{MAX_BODY_BYTES, body_too_large, cause_of};
+pub use self::openapi::openapi;
 pub use self::tcp::Listener;
 use crate::message::Daemon;
 

@@ -1,65 +1,166 @@
-//! The API's routes.
+//! The API's routes. The router and docs/openapi.json are both made from this one list.
 
-use std::convert::Infallible;
 use std::sync::Arc;
 
-use axum::body::{Body, Bytes};
-use axum::extract::rejection::{PathRejection, QueryRejection};
-use axum::extract::{self, DefaultBodyLimit, FromRequest, FromRequestParts, State};
-use axum::http::request::Parts;
-use axum::http::{HeaderMap, Method, Uri, header};
+use axum::extract::{self, DefaultBodyLimit};
+use axum::http::{Method, Uri};
 use axum::middleware::{self, Next};
-use axum::response::{IntoResponse, Response};
-use axum::routing::{self, get, post};
-use axum::{Extension, Json, Router};
-use evpulse_config::{Document, Kind, read_fleet_pools};
-use futures_util::{Stream, StreamExt, stream};
-use serde::Deserialize;
+use axum::response::IntoResponse;
+use axum::{Extension, Router};
+use evpulse_config::Kind;
+use schemars::JsonSchema;
 use tokio::sync::Semaphore;
 
-use super::bulk::{Queue, rows};
-use super::connections::LIMITS;
-use super::events::{Reader, lines};
+use super::bulk::Queue;
 use super::failure::MAX_BODY_BYTES;
-use crate::failure::{Cause, Failure};
-use crate::message::{Daemon, Edit, Job, Named, Request};
-use crate::metrics::{self, Detail, Format};
+use super::handlers::{self, BodyName, Expected, MAX_READERS, NDJSON, Parser, Scrape};
+use super::route::Route;
+use crate::failure::Cause::{
+    self, Conflict, InvalidConfig, NotFound, ReadOnly, Storage, TooManyClients,
+};
+use crate::failure::Failure;
+use crate::message::Daemon;
 use crate::schema::{
-    Explanations, FleetReport, Object, Outcome, ProbeQuery, Selector, StatusQuery, any_case,
+    Event, Explanations, FleetReport, Health, Object, ProbeLine, ProbeQuery, Selector, Spec,
+    Status, StatusQuery,
 };
 
-/// Of events, on each listener. One that stalls holds on to a whole snapshot.
-const MAX_READERS: usize = 8;
+pub(super) fn all() -> Vec<Route> {
+    let tenants = objects(Kind::Tenant, "Tenant");
+    let pools = objects(Kind::Pool, "Pool");
+    let groups = [reports(), tenants, pools, changes(), fleet()];
+    groups.into_iter().flatten().collect()
+}
 
-// Handlers unwrap these themselves, so that every refusal is in JSON.
-type Query<T> = Result<extract::Query<T>, QueryRejection>;
-type Name = Result<extract::Path<String>, PathRejection>;
-type Answer<T> = Result<Json<T>, Failure>;
+fn reports() -> Vec<Route> {
+    vec![
+        Route::new(Method::GET, "/healthz", handlers::health)
+            .named("health", "Whether the probe loop is making progress")
+            .answers::<Health>("It is"),
+        Route::new(Method::GET, "/metrics", handlers::scrape)
+            .named("metrics", "The metrics")
+            .query::<Scrape>()
+            .answers_in::<String>(
+                &["application/openmetrics-text", "text/plain"],
+                "In the format that Accept asks for",
+            ),
+        Route::new(Method::GET, "/v1/status", handlers::status)
+            .named("status", "This host's view")
+            .query::<StatusQuery>()
+            .answers::<Status>("The status, or a page of it")
+            .fails([NotFound, Conflict]),
+        Route::new(Method::GET, "/v1/events", handlers::events)
+            .named("events", "A snapshot, then changes and heartbeats")
+            .answers_in::<Event>(&[NDJSON], "One event a line")
+            .fails([TooManyClients]),
+        Route::new(Method::GET, "/v1/explain", handlers::explain)
+            .named("explain", "Why a backend is in service or out")
+            .query::<Selector>()
+            .answers::<Explanations>("A chain for each pool that lists it")
+            .fails([NotFound]),
+        Route::new(Method::POST, "/v1/probe", handlers::probe)
+            .named("probe", "Ping a port or a host from a tenant's source")
+            .query::<ProbeQuery>()
+            .answers_in::<ProbeLine>(&[NDJSON], "One result a line")
+            .fails([NotFound, Conflict, TooManyClients]),
+    ]
+}
+
+/// `title` is the kind as it stands in the names of operations.
+fn objects(kind: Kind, title: &str) -> Vec<Route> {
+    let (all, one) = (format!("/v1/{kind}s"), format!("/v1/{kind}s/{{name}}"));
+    let routes = [
+        Route::new(Method::GET, &all, handlers::list)
+            .named(
+                format!("list{title}s"),
+                format!("The {kind}s, without their specs"),
+            )
+            .answers::<Vec<Object>>("In the order of the status"),
+        Route::new(Method::GET, &one, handlers::show)
+            .named(format!("get{title}"), format!("A {kind}"))
+            .answers::<Object>("With every default filled in")
+            .fails([NotFound]),
+        Route::new(Method::PUT, &one, handlers::put)
+            .named(format!("put{title}"), format!("Add or replace a {kind}"))
+            .query::<Expected>()
+            .body::<Spec>()
+            .fails([Conflict, Storage]),
+        Route::new(Method::DELETE, &one, handlers::delete)
+            .named(format!("delete{title}"), format!("Remove a {kind}"))
+            .query::<Expected>()
+            .fails([NotFound, Conflict, Storage]),
+    ];
+    routes.map(|route| route.with(kind)).into()
+}
+
+// The config reader takes these two bodies, so that errors have lines and columns.
+#[derive(JsonSchema)]
+#[schemars(inline)]
+#[expect(dead_code, reason = "only its schema is used")]
+struct AppliedObjects {
+    tenant: Option<Vec<Spec>>,
+    pool: Option<Vec<Spec>>,
+}
+
+#[derive(JsonSchema)]
+#[schemars(inline)]
+#[expect(dead_code, reason = "only its schema is used")]
+struct FleetPools {
+    pool: Vec<Spec>,
+}
+
+fn changes() -> Vec<Route> {
+    vec![
+        Route::new(Method::POST, "/v1/apply", handlers::apply)
+            .named("apply", "Put several objects, all or none")
+            .query::<BodyName>()
+            .body::<AppliedObjects>()
+            .fails([Storage]),
+        Route::new(Method::POST, "/v1/drain", handlers::drain::<true>)
+            .named("drain", "Take a backend out of the selection")
+            .query::<Selector>()
+            .fails([NotFound, Conflict, Storage]),
+        Route::new(Method::POST, "/v1/undrain", handlers::drain::<false>)
+            .named("undrain", "Let a backend be selected again")
+            .query::<Selector>()
+            .fails([NotFound, Conflict, Storage]),
+        Route::new(Method::POST, "/v1/reload", handlers::reload)
+            .named("reload", "Read the config file again")
+            .fails([Conflict, InvalidConfig]),
+    ]
+}
+
+fn fleet() -> Vec<Route> {
+    vec![
+        Route::new(Method::GET, "/v1/fleet", handlers::fleet)
+            .named("fleet", "The fleet's hosts, their load, and the writers")
+            .answers::<FleetReport>("The fleet as this host sees it")
+            .fails([Conflict]),
+        Route::new(Method::POST, "/v1/fleet/apply", handlers::apply_to_fleet)
+            .named(
+                "applyToFleet",
+                "Put up to 100 pools in the fleet, all or none. Generations are etcd's revisions",
+            )
+            .query::<BodyName>()
+            .body::<FleetPools>()
+            .fails([Conflict]),
+        Route::new(
+            Method::DELETE,
+            "/v1/fleet/pools/{name}",
+            handlers::delete_from_fleet,
+        )
+        .named("deleteFleetPool", "Remove a pool from the fleet")
+        .query::<Expected>()
+        .fails([NotFound, Conflict]),
+    ]
+}
 
 pub(super) fn router(daemon: Daemon, queue: Queue) -> Router {
-    let object = |kind: Kind| get(show).put(put).delete(delete).layer(Extension(kind));
-    let objects = |kind: Kind| get(list).layer(Extension(kind));
-    Router::new()
-        .route("/healthz", get(health))
-        .route("/metrics", get(scrape))
-        .route("/v1/status", get(status))
-        .route("/v1/events", get(events))
-        .route("/v1/explain", get(explain))
-        .route("/v1/probe", post(probe))
-        .route("/v1/tenants", objects(Kind::Tenant))
-        .route("/v1/tenants/{name}", object(Kind::Tenant))
-        .route("/v1/pools", objects(Kind::Pool))
-        .route("/v1/pools/{name}", object(Kind::Pool))
-        .route("/v1/apply", post(apply))
-        .route("/v1/drain", post(drain::<true>))
-        .route("/v1/undrain", post(drain::<false>))
-        .route("/v1/reload", post(reload))
-        .route("/v1/fleet", get(fleet))
-        .route("/v1/fleet/apply", post(apply_to_fleet))
-        .route("/v1/fleet/pools/{name}", routing::delete(delete_from_fleet))
+    let add = |router: Router<Daemon>, route: Route| router.route(&route.path, route.handler);
+    (all().into_iter().fold(Router::new(), add))
         .fallback(async |uri: Uri| {
             let message = format!("there is nothing at {}", uri.path());
-            Failure::new(Cause::NotFound, message)
+            Failure::new(NotFound, message)
         })
         .method_not_allowed_fallback(async |method: Method, uri: Uri| {
             let message = format!("{} does not take {method}", uri.path());
@@ -79,247 +180,8 @@ pub(super) fn read_only(router: Router) -> Router {
             Method::GET | Method::HEAD => next.run(request).await,
             _ => {
                 let message = "this listener is read-only; use the daemon's Unix socket";
-                Failure::new(Cause::ReadOnly, message).into_response()
+                Failure::new(ReadOnly, message).into_response()
             }
         },
     ))
-}
-
-struct Upload(Vec<u8>);
-
-impl FromRequest<Daemon> for Upload {
-    type Rejection = Failure;
-
-    async fn from_request(request: extract::Request, _: &Daemon) -> Result<Self, Failure> {
-        let body = tokio::time::timeout(LIMITS.stall, Bytes::from_request(request, &())).await;
-        let late = format!("the body did not come within {:?}", LIMITS.stall);
-        let body = body.map_err(|_| Failure::malformed(late))?;
-        Ok(Self(body?.into()))
-    }
-}
-
-async fn health(daemon: State<Daemon>, _: NoQuery) -> Result<Response, Failure> {
-    let health = daemon.ask(Request::Health).await?;
-    if health.healthy {
-        return Ok(Json(health).into_response());
-    }
-    let age = health.progress_age_ms;
-    let message = format!("the probe loop has made no progress for {age} ms");
-    Err(Failure::new(Cause::Unavailable, message))
-}
-
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Scrape {
-    #[serde(default, deserialize_with = "any_case")]
-    detail: Detail,
-}
-
-async fn scrape(
-    daemon: State<Daemon>,
-    queue: Extension<Queue>,
-    headers: HeaderMap,
-    query: Query<Scrape>,
-) -> Result<Response, Failure> {
-    let detail = query?.detail;
-    let accept = headers.get(header::ACCEPT).and_then(|it| it.to_str().ok());
-    let format = Format::accepted(accept.unwrap_or_default());
-    let read = daemon.ask(|it| Request::Metrics(detail, it));
-    let text = if detail == Detail::Host {
-        metrics::render(&read.await?, detail, format)
-    } else {
-        let turn = queue.turn().await?;
-        let readings = read.await?;
-        let rows = rows(&readings.status);
-        let render = move || metrics::render(&readings, detail, format);
-        turn.write(rows, render).await?
-    };
-    Ok(([(header::CONTENT_TYPE, format.media_type())], text).into_response())
-}
-
-async fn status(
-    daemon: State<Daemon>,
-    queue: Extension<Queue>,
-    query: Query<StatusQuery>,
-) -> Result<Response, Failure> {
-    let query = query?.0;
-    let turn = queue.turn().await?;
-    let status = daemon.ask(|it| Request::Status(query, it)).await?;
-    let rows = rows(&status);
-    turn.write(rows, || Json(status).into_response()).await
-}
-
-async fn explain(daemon: State<Daemon>, query: Query<Selector>) -> Answer<Explanations> {
-    let query = query?.0;
-    daemon.ask(|it| Request::Explain(query, it)).await.map(Json)
-}
-
-/// For a route that takes no parameter: one that is given was meant to do something.
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct NoQuery {}
-
-impl FromRequestParts<Daemon> for NoQuery {
-    type Rejection = Failure;
-
-    async fn from_request_parts(request: &mut Parts, _: &Daemon) -> Result<Self, Failure> {
-        Ok(extract::Query::try_from_uri(&request.uri)?.0)
-    }
-}
-
-async fn events(
-    State(daemon): State<Daemon>,
-    Extension(queue): Extension<Queue>,
-    Extension(readers): Extension<Arc<Semaphore>>,
-    _: NoQuery,
-) -> Result<Response, Failure> {
-    let permit = readers.try_acquire_owned().map_err(|_| {
-        let message = format!("{MAX_READERS} clients are reading events, which is the limit");
-        Failure::new(Cause::TooManyClients, message)
-    })?;
-    let (reader, snapshot) = Reader::start(daemon, queue).await?;
-    let rest = stream::unfold((reader, permit), |(mut reader, permit)| async {
-        Some((reader.next().await?, (reader, permit)))
-    });
-    Ok(streamed(stream::iter([snapshot]).chain(rest)))
-}
-
-async fn probe(daemon: State<Daemon>, query: Query<ProbeQuery>) -> Result<Response, Failure> {
-    let query = query?.0;
-    let results = daemon.ask(|it| Request::Probe(query, it)).await?;
-    Ok(streamed(stream::unfold(results, |mut results| async {
-        Some((lines(&[results.recv().await?]), results))
-    })))
-}
-
-fn streamed(lines: impl Stream<Item = Vec<u8>> + Send + 'static) -> Response {
-    let body = Body::from_stream(lines.map(Ok::<_, Infallible>));
-    ([(header::CONTENT_TYPE, "application/x-ndjson")], body).into_response()
-}
-
-async fn list(
-    daemon: State<Daemon>,
-    Extension(kind): Extension<Kind>,
-    _: NoQuery,
-) -> Answer<Vec<Object>> {
-    daemon
-        .submit(|reply| Job::List(kind, reply))
-        .await
-        .map(Json)
-}
-
-async fn show(
-    daemon: State<Daemon>,
-    kind: Extension<Kind>,
-    name: Name,
-    _: NoQuery,
-) -> Answer<Object> {
-    let name = name?.0;
-    daemon
-        .submit(|reply| Job::Get(*kind, name, reply))
-        .await
-        .map(Json)
-}
-
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Expected {
-    generation: Option<u64>,
-}
-
-fn named(kind: Kind, name: Name, query: Query<Expected>) -> Result<Named, Failure> {
-    Ok(Named {
-        kind,
-        name: name?.0,
-        expected: query?.generation,
-    })
-}
-
-async fn put(
-    daemon: State<Daemon>,
-    kind: Extension<Kind>,
-    name: Name,
-    query: Query<Expected>,
-    body: Upload,
-) -> Answer<Outcome> {
-    let edit = Edit::Put(named(*kind, name, query)?, body.0);
-    daemon.edit(edit).await.map(Json)
-}
-
-async fn delete(
-    daemon: State<Daemon>,
-    kind: Extension<Kind>,
-    name: Name,
-    query: Query<Expected>,
-) -> Answer<Outcome> {
-    daemon
-        .edit(Edit::Delete(named(*kind, name, query)?))
-        .await
-        .map(Json)
-}
-
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Source {
-    file: Option<String>,
-}
-
-impl Source {
-    /// What messages call the body.
-    fn name(self) -> String {
-        self.file.unwrap_or_else(|| "request".to_owned())
-    }
-}
-
-/// Bodies for the fleet are parsed one at a time, as the editor's are, since that takes many times
-/// their size in memory.
-#[derive(Clone, Default)]
-struct Parser(Queue);
-
-async fn apply(daemon: State<Daemon>, query: Query<Source>, body: Upload) -> Answer<Outcome> {
-    let file = query?.0.name();
-    daemon.edit(Edit::Apply(file, body.0)).await.map(Json)
-}
-
-async fn fleet(daemon: State<Daemon>, _: NoQuery) -> Answer<FleetReport> {
-    daemon.ask(Request::Fleet).await.map(Json)
-}
-
-async fn apply_to_fleet(
-    daemon: State<Daemon>,
-    Extension(Parser(queue)): Extension<Parser>,
-    query: Query<Source>,
-    body: Upload,
-) -> Answer<Outcome> {
-    let file = query?.0.name();
-    let read = || read_fleet_pools(&Document::new(file, body.0)?);
-    let pools = queue.turn().await?.run(read).await??;
-    if pools.is_empty() {
-        return Err(Failure::malformed("there is no pool to apply"));
-    }
-    let request = evpulse_fleet::Request::Apply(pools);
-    daemon
-        .ask(|it| Request::ChangeFleet(request, it))
-        .await
-        .map(Json)
-}
-
-async fn delete_from_fleet(
-    daemon: State<Daemon>,
-    name: Name,
-    query: Query<Expected>,
-) -> Answer<Outcome> {
-    let request = evpulse_fleet::Request::Delete(name?.0.into(), query?.generation);
-    daemon
-        .ask(|it| Request::ChangeFleet(request, it))
-        .await
-        .map(Json)
-}
-
-async fn drain<const ON: bool>(daemon: State<Daemon>, query: Query<Selector>) -> Answer<Outcome> {
-    daemon.edit(Edit::Drain(query?.0, ON)).await.map(Json)
-}
-
-async fn reload(daemon: State<Daemon>, _: NoQuery) -> Answer<Outcome> {
-    daemon.edit(Edit::Reload).await.map(Json)
 }

@@ -19,13 +19,13 @@ use crate::schema::Outcome;
 use evpulse_config::Kind;
 
 #[derive(Debug, clap::Args)]
-struct Report {
+struct OutcomeOutput {
     /// Print the outcome, or the refusal, as JSON
     #[arg(long)]
     json: bool,
 }
 
-impl Report {
+impl OutcomeOutput {
     fn of(&self, outcome: anyhow::Result<Outcome>) -> anyhow::Result<()> {
         self.of_either(outcome, false)
     }
@@ -67,7 +67,7 @@ Examples:
   evpulse reload --json | jq '.problems // .changes'")]
 pub struct Reload {
     #[command(flatten)]
-    report: Report,
+    report: OutcomeOutput,
 }
 
 impl Reload {
@@ -93,7 +93,7 @@ pub struct Apply {
     #[arg(long)]
     fleet: bool,
     #[command(flatten)]
-    report: Report,
+    report: OutcomeOutput,
 }
 
 impl Apply {
@@ -142,7 +142,7 @@ pub struct Delete {
     #[arg(long)]
     fleet: bool,
     #[command(flatten)]
-    report: Report,
+    report: OutcomeOutput,
 }
 
 fn root(fleet: bool) -> &'static str {
@@ -188,7 +188,7 @@ pub struct Drain {
     #[command(flatten)]
     selector: SelectorArgs,
     #[command(flatten)]
-    report: Report,
+    report: OutcomeOutput,
 }
 
 impl Drain {

@@ -9,7 +9,7 @@ pub const PLAIN: Style = Style::new();
 pub const STRONG: Style = Style::new().bold();
 pub const FAINT: Style = Style::new().dimmed();
 pub const GOOD: Style = AnsiColor::Green.on_default();
-pub const DOUBTFUL: Style = AnsiColor::Yellow.on_default();
+pub const WARNING: Style = AnsiColor::Yellow.on_default();
 pub const BAD: Style = AnsiColor::Red.on_default().bold();
 
 pub struct Cell {
@@ -60,14 +60,14 @@ impl<const N: usize> Columns<N> {
         let titles = self.titles.map(|title| cell(title, FAINT));
         for row in std::iter::once(titles).chain(rows) {
             write!(out, "{indent}")?;
-            // Padding is owed until there is text to put after it, so no line ends in spaces.
-            let mut owed = 0;
+            // Padding is held back until there is text to put after it, so no line ends in spaces.
+            let mut padding = 0;
             for (Cell { text, style }, width) in row.iter().zip(self.widths) {
                 if !text.is_empty() {
-                    write!(out, "{}{style}{text}{style:#}", " ".repeat(owed))?;
-                    owed = 0;
+                    write!(out, "{}{style}{text}{style:#}", " ".repeat(padding))?;
+                    padding = 0;
                 }
-                owed += width.saturating_sub(text.width()) + 2;
+                padding += width.saturating_sub(text.width()) + 2;
             }
             writeln!(out)?;
         }

@@ -6,7 +6,7 @@ use anyhow::bail;
 use evpulse_engine::State;
 
 use super::client::Client;
-use super::columns::{BAD, DOUBTFUL, FAINT, printable};
+use super::columns::{BAD, FAINT, WARNING, printable};
 use super::dirs::Dirs;
 use super::output::counted;
 use super::output::print_more;
@@ -53,7 +53,7 @@ pub fn describe(body: &EventBody) -> Option<String> {
             let pools = counted(status.pools.len(), "pool");
             format!("snapshot: {pools}; backends: {up} up, {down} down, {unknown} unknown")
         }
-        EventBody::Lagged { missed } => format!("{DOUBTFUL}too slow: missed {missed}{DOUBTFUL:#}"),
+        EventBody::Lagged { missed } => format!("{WARNING}too slow: missed {missed}{WARNING:#}"),
         EventBody::Config { generation } => format!("config generation {generation}"),
         EventBody::Tenant { tenant } => {
             let problem = tenant.problem.as_ref().map(|it| format!(": {it}"));
@@ -74,7 +74,7 @@ pub fn describe(body: &EventBody) -> Option<String> {
         EventBody::Backend { pool, was, backend } => {
             let was = (*was != backend.reason).then(|| format!(" (was {}/{was})", was.state()));
             let was = was.unwrap_or_default();
-            format!("pool {pool}: {}{was}", standing(backend))
+            format!("pool {pool}: {}{was}", backend_summary(backend))
         }
     })
 }
@@ -91,7 +91,7 @@ fn write_event(out: &mut dyn Write, event: &Event) -> io::Result<()> {
     )
 }
 
-fn standing(backend: &BackendStatus) -> String {
+fn backend_summary(backend: &BackendStatus) -> String {
     let (address, state, reason) = (backend.address, backend.state, backend.reason);
     let style = state_style(state);
     let place = location(backend).map(|place| format!(" at {place}"));

@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 
 use super::client::Client;
-use super::columns::{BAD, Cell, Columns, DOUBTFUL, FAINT, GOOD, PLAIN, STRONG, cell, printable};
+use super::columns::{BAD, Cell, Columns, FAINT, GOOD, PLAIN, STRONG, WARNING, cell, printable};
 use super::dirs::Dirs;
 use super::output::counted;
 use super::output::print;
@@ -47,7 +47,7 @@ fn write_fleet(out: &mut dyn Write, fleet: &FleetReport) -> io::Result<()> {
         it.up, it.down, it.no_quorum, it.disputed
     )?;
     for warning in fleet.warnings.iter().cloned().map(printable) {
-        writeln!(out, "{DOUBTFUL}warning{DOUBTFUL:#}: {warning}")?;
+        writeln!(out, "{WARNING}warning{WARNING:#}: {warning}")?;
     }
     Ok(())
 }
@@ -59,7 +59,7 @@ fn row(host: &FleetHost, fleet: &FleetReport) -> [Cell; 7] {
         cell(&host.name, STRONG),
         match host.tenants.values().max() {
             Some(part @ Participation::Observing) => cell(part, GOOD),
-            Some(part @ Participation::Waiting) => cell(part, DOUBTFUL),
+            Some(part @ Participation::Waiting) => cell(part, WARNING),
             Some(part @ Participation::Isolated) => cell(part, BAD),
             None => cell("-", FAINT),
         },

@@ -6,7 +6,7 @@ use anstyle::Style;
 use evpulse_engine::{PoolStatus, Reason, SendMode, State};
 
 use super::client::Client;
-use super::columns::{BAD, Cell, Columns, DOUBTFUL, FAINT, GOOD, PLAIN, STRONG, cell, printable};
+use super::columns::{BAD, Cell, Columns, FAINT, GOOD, PLAIN, STRONG, WARNING, cell, printable};
 use super::dirs::Dirs;
 use super::output::print;
 use super::output::print_json;
@@ -99,7 +99,7 @@ fn write_status(out: &mut dyn Write, status: &Status, whole: bool) -> io::Result
     let warnings = nics.chain(outputs).chain(status.warnings.iter().cloned());
     for (index, warning) in warnings.map(printable).enumerate() {
         let gap = if index == 0 { "\n" } else { "" };
-        writeln!(out, "{gap}{DOUBTFUL}warning{DOUBTFUL:#}: {warning}")?;
+        writeln!(out, "{gap}{WARNING}warning{WARNING:#}: {warning}")?;
     }
     Ok(())
 }
@@ -107,7 +107,7 @@ fn write_status(out: &mut dyn Write, status: &Status, whole: bool) -> io::Result
 fn tenant_row(tenant: &TenantStatus) -> [Cell; 6] {
     let style = match tenant.source {
         SourceState::Advertised => GOOD,
-        SourceState::Waiting => DOUBTFUL,
+        SourceState::Waiting => WARNING,
         SourceState::Conflict => BAD,
         SourceState::NotOwner | SourceState::Idle => FAINT,
     };
@@ -135,7 +135,7 @@ fn write_heading(out: &mut dyn Write, pool: &PoolReport, whole: bool) -> io::Res
     } = pool;
     let style = match status {
         PoolStatus::Online => GOOD,
-        PoolStatus::Degraded | PoolStatus::Unknown => DOUBTFUL,
+        PoolStatus::Degraded | PoolStatus::Unknown => WARNING,
         PoolStatus::Error => BAD,
     };
     let selected = backends.iter().filter(|backend| backend.selected).count();
@@ -174,7 +174,7 @@ fn backend_row(backend: &BackendStatus) -> [Cell; 10] {
         cell(backend.state, state_style(backend.state)),
         cell(backend.reason, PLAIN),
         match (backend.drained, backend.selected) {
-            (true, _) => cell("drained", DOUBTFUL),
+            (true, _) => cell("drained", WARNING),
             (_, selected) => cell(if selected { "yes" } else { "no" }, PLAIN),
         },
         optional(backend.mac.map(String::from)),
@@ -182,7 +182,7 @@ fn backend_row(backend: &BackendStatus) -> [Cell; 10] {
         optional(backend.rtt_us.map(round_trip)),
         optional(backend.age_ms.map(age)),
         match &backend.fleet {
-            Some(it) if it.state == State::Unknown => cell(it.reason, DOUBTFUL),
+            Some(it) if it.state == State::Unknown => cell(it.reason, WARNING),
             Some(it) => cell(it.state, state_style(it.state)),
             None => cell("", PLAIN),
         },
@@ -194,7 +194,7 @@ pub fn state_style(state: State) -> Style {
     match state {
         State::Up => GOOD,
         State::Down => BAD,
-        State::Unknown => DOUBTFUL,
+        State::Unknown => WARNING,
     }
 }
 

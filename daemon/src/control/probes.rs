@@ -13,7 +13,7 @@ use crate::schema::{ProbeLine, ProbeQuery};
 /// A client that falls this many lines behind is dropped.
 const QUEUED_LINES: usize = 64;
 
-enum Client {
+enum ProbeClient {
     Starting(Reply<mpsc::Receiver<ProbeLine>>),
     Reading(mpsc::Sender<ProbeLine>),
     Dropped,
@@ -21,7 +21,7 @@ enum Client {
 
 #[derive(Default)]
 pub struct ProbeClients {
-    clients: BTreeMap<ProbeId, Client>,
+    clients: BTreeMap<ProbeId, ProbeClient>,
     started: u64,
 }
 
@@ -33,7 +33,7 @@ impl ProbeClients {
     ) -> (ProbeId, ProbeRequest) {
         self.started += 1;
         let id = ProbeId(self.started);
-        self.clients.insert(id, Client::Starting(reply));
+        self.clients.insert(id, ProbeClient::Starting(reply));
         let request = ProbeRequest {
             vni: query.vni,
             backend: query.backend,
@@ -48,28 +48,28 @@ impl ProbeClients {
     /// A probe whose client no longer reads.
     pub fn take_abandoned(&mut self) -> Option<ProbeId> {
         let mut abandoned = self.clients.extract_if(.., |_, client| match client {
-            Client::Starting(_) => false,
-            Client::Reading(lines) => lines.is_closed(),
-            Client::Dropped => true,
+            ProbeClient::Starting(_) => false,
+            ProbeClient::Reading(lines) => lines.is_closed(),
+            ProbeClient::Dropped => true,
         });
         abandoned.next().map(|it| it.0)
     }
 
     pub fn pass_on(&mut self, id: ProbeId, event: ProbeEvent, daemon: &Reporter<'_>) {
         let client = match (self.clients.remove(&id), event) {
-            (Some(Client::Starting(reply)), ProbeEvent::Refused(refusal)) => {
+            (Some(ProbeClient::Starting(reply)), ProbeEvent::Refused(refusal)) => {
                 return drop(reply.send(Err(failure(&refusal))));
             }
-            (Some(Client::Starting(reply)), _) => {
+            (Some(ProbeClient::Starting(reply)), _) => {
                 let (lines, receiver) = mpsc::channel(QUEUED_LINES);
                 let _ = reply.send(Ok(receiver));
-                Client::Reading(lines)
+                ProbeClient::Reading(lines)
             }
-            (Some(Client::Reading(lines)), ProbeEvent::Result(sequence, reading)) => {
+            (Some(ProbeClient::Reading(lines)), ProbeEvent::Result(sequence, reading)) => {
                 let sent = lines.try_send(explain::probe_result(daemon, sequence, &reading));
-                sent.map_or(Client::Dropped, |()| Client::Reading(lines))
+                sent.map_or(ProbeClient::Dropped, |()| ProbeClient::Reading(lines))
             }
-            (Some(Client::Reading(lines)), last) => {
+            (Some(ProbeClient::Reading(lines)), last) => {
                 let cause = match last {
                     ProbeEvent::Refused(refusal) => refusal.to_string(),
                     ProbeEvent::NoResult(reading) => explain::probe_failure(daemon, &reading),
@@ -77,7 +77,7 @@ impl ProbeClients {
                 };
                 return drop(lines.try_send(ProbeLine::Failed { cause }));
             }
-            (Some(Client::Dropped), _) => Client::Dropped,
+            (Some(ProbeClient::Dropped), _) => ProbeClient::Dropped,
             (None, _) => return,
         };
         self.clients.insert(id, client);

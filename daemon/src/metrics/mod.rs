@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use evpulse_engine::message::{Lag, Tally};
 use evpulse_engine::{PoolStatus, Receive, SourceState, State};
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 pub use self::meter::{BackendCounts, Meter};
@@ -19,7 +20,7 @@ use self::text::Text;
 use crate::schema::{BackendStatus, FleetReport, Health, Serving, Status};
 
 /// The smallest thing that gets series of its own.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum Detail {
     #[default]

@@ -47,7 +47,7 @@ impl Ports {
 }
 
 /// An AF_XDP socket.
-pub struct Queue {
+pub struct NicQueue {
     pub nic: u32,
     pub socket: Box<Socket>,
     pub frames: u32,
@@ -55,7 +55,7 @@ pub struct Queue {
     used: bool,
 }
 
-impl Queue {
+impl NicQueue {
     pub fn new(nic: u32, socket: Box<Socket>, frames: u32) -> Self {
         let used = false;
         Self {
@@ -70,7 +70,7 @@ impl Queue {
 pub struct Devices {
     pub ports: Ports,
     /// Each NIC's first queue is the one that sends.
-    pub queues: Vec<Queue>,
+    pub queues: Vec<NicQueue>,
     /// UDP sockets, by the address that they are bound to.
     tunnels: BTreeMap<IpAddr, UdpSocket>,
     /// A frame was lost since the last flush.

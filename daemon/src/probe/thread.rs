@@ -17,7 +17,7 @@ use smallvec::SmallVec;
 use tokio::sync::{Notify, oneshot};
 
 use super::command::Command;
-use super::devices::{Devices, Queue};
+use super::devices::{Devices, NicQueue};
 use crate::clock;
 
 /// Probes sent between two looks at the clock and the rings. Round trips include up to this many
@@ -120,7 +120,7 @@ impl ProbeLoop {
             Command::OpenPort(vni, tap) => devices.ports.open(vni, tap),
             Command::ClosePort(vni) => devices.close_port(vni),
             Command::AddSocket(nic, socket, frames) => {
-                devices.queues.push(Queue::new(nic, socket, frames));
+                devices.queues.push(NicQueue::new(nic, socket, frames));
             }
             Command::CloseNic(nic) => devices.close_nic(nic),
             Command::Intake(intake) => self.intake = intake,

@@ -212,7 +212,7 @@ impl Reporter<'_> {
             },
             rejected,
             timeouts: tally.timeouts,
-            local_faults: tally.excused,
+            local_faults: tally.local_faults,
             outputs: outputs.collect(),
             warnings,
             next: None,

@@ -1,16 +1,19 @@
-//! The bodies of the API's answers, but for the status and events. docs/openapi.json describes them.
+//! The bodies of the API's answers, but for the status and events.
 
 use std::net::{IpAddr, SocketAddr};
 
 use evpulse_config::{ConfigErrors, Kind};
 use evpulse_engine::{Mac, Origin, Reason, State};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
+use serde_json::{Map, Value};
 
 use super::status::display_as_serialized;
 
 /// The body of every answer that is not a success.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+#[schemars(rename = "Error")]
 pub struct ErrorBody {
     pub error: String,
     /// What is wrong with a config.
@@ -18,7 +21,7 @@ pub struct ErrorBody {
     pub details: Option<ConfigErrors>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Health {
     pub healthy: bool,
     /// Since the probe loop last made progress.
@@ -26,18 +29,23 @@ pub struct Health {
 }
 
 /// A tenant or a pool, as it is configured.
-#[derive(Debug, Serialize)]
+#[derive(Debug, Serialize, JsonSchema)]
 pub struct Object {
     pub name: String,
     pub origin: Origin,
-    /// `None` for an object of the config file.
+    /// Null for an object of the config file.
     pub generation: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<Spec>")]
     pub spec: Option<Box<RawValue>>,
 }
 
+/// The keys of a tenant or a pool, as configuration.md lists them.
+#[derive(JsonSchema)]
+pub struct Spec(pub Map<String, Value>);
+
 /// What a write did. It is on disk, and in force in every local output that is not `pending`.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Outcome {
     /// The status shows the write from this generation on.
     pub generation: u64,
@@ -47,7 +55,7 @@ pub struct Outcome {
     pub pending: Vec<String>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Change {
     pub kind: Kind,
     pub name: String,
@@ -72,7 +80,7 @@ impl Change {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum Action {
     Created,
@@ -83,7 +91,7 @@ pub enum Action {
     Undrained,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Explanations {
     pub backends: Vec<Explanation>,
     /// How many more matched.
@@ -91,7 +99,7 @@ pub struct Explanations {
 }
 
 /// Why one backend of one pool is in service, or is not.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Explanation {
     pub backend: SocketAddr,
     pub pool: String,
@@ -104,14 +112,18 @@ pub struct Explanation {
     pub chain: Vec<ChainLink>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+#[schemars(rename = "Link")]
 pub struct ChainLink {
+    #[schemars(extend("enum" = [
+        "source", "mac", "vtep", "underlay", "replies", "probes", "fleet", "selection", "outputs",
+    ]))]
     pub name: String,
     pub verdict: Verdict,
     pub detail: String,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum Verdict {
     Ok,
@@ -121,7 +133,7 @@ pub enum Verdict {
 }
 
 /// A line of the answer to `POST /v1/probe`.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(tag = "type", rename_all = "kebab-case")]
 pub enum ProbeLine {
     Result {

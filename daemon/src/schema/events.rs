@@ -3,11 +3,12 @@
 use std::time::SystemTime;
 
 use evpulse_engine::{PoolStatus, Reason};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::status::{BackendStatus, PoolReport, Serving, Status, TenantStatus};
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Event {
     /// A change has the next number. Any other line has that of the last change before it.
     pub sequence: u64,
@@ -17,7 +18,7 @@ pub struct Event {
     pub body: EventBody,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(tag = "type", rename_all = "kebab-case")]
 pub enum EventBody {
     Snapshot {

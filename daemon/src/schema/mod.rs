@@ -1,4 +1,5 @@
-//! The JSON that the API takes and gives, and that the commands print.
+//! The JSON that the API takes and gives, and that the commands print. The comments on these types
+//! become the descriptions in docs/openapi.json.
 
 mod bodies;
 mod events;

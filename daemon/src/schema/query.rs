@@ -4,32 +4,44 @@ use std::net::SocketAddr;
 
 use evpulse_config::{BackendPattern, parse_endpoint};
 use evpulse_engine::{Pool, State, Vni};
+use schemars::JsonSchema;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct StatusQuery {
+    /// Only this pool.
     pub pool: Option<String>,
+    /// Only this tenant.
     pub tenant: Option<String>,
+    /// Only backends in this state.
     #[serde(default, deserialize_with = "any_case")]
     pub state: Option<State>,
+    /// Only this ADDRESS:PORT, or all ports of this ADDRESS.
     pub backend: Option<BackendPattern>,
+    /// The most backends in a page.
     pub limit: Option<std::num::NonZeroUsize>,
+    /// The `next` of the page before.
     pub cursor: Option<String>,
 }
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct ProbeQuery {
+    /// The tenant's.
     pub vni: Vni,
+    /// ADDRESS:PORT. With `icmp`, any port will do.
     #[serde(deserialize_with = "endpoint")]
     pub backend: SocketAddr,
     /// By default TCP.
     #[serde(rename = "type")]
     pub kind: Option<evpulse_engine::CheckType>,
+    /// By default 3.
     pub count: Option<std::num::NonZeroU32>,
+    /// 500 to 60000; by default 1000.
     pub interval_ms: Option<u64>,
+    /// At most the interval; by default at most 1000.
     pub timeout_ms: Option<u64>,
 }
 
@@ -48,11 +60,14 @@ fn endpoint<'de, D: serde::Deserializer<'de>>(input: D) -> Result<SocketAddr, D:
 }
 
 /// Which backends are meant.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Selector {
+    /// ADDRESS:PORT, or ADDRESS for all its ports.
     pub backend: BackendPattern,
+    /// Only in this pool.
     pub pool: Option<String>,
+    /// Only in this tenant.
     pub tenant: Option<String>,
 }
 

@@ -7,12 +7,13 @@ use evpulse_engine::dataplane::NicState;
 use evpulse_engine::fleet::Participation;
 use evpulse_engine::{Mac, PoolStatus, Reason, SendMode, State, Vni, Vteps};
 use evpulse_engine::{Policy, Receive, SourceState, selection};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 /// This host's view, at one moment.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Status {
-    /// Of this format: [`Self::VERSION`].
+    /// Of this format.
     pub version: u32,
     pub host: String,
     /// Differs each time the daemon starts; in hexadecimal.
@@ -43,7 +44,8 @@ impl Status {
     pub const VERSION: u32 = 1;
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[schemars(rename = "Tenant")]
 pub struct TenantStatus {
     pub name: String,
     pub vni: Vni,
@@ -54,7 +56,8 @@ pub struct TenantStatus {
     pub problem: Option<String>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[schemars(rename = "Pool")]
 pub struct PoolReport {
     pub name: String,
     pub tenant: String,
@@ -64,7 +67,7 @@ pub struct PoolReport {
 }
 
 /// What a pool's selection rests on: its results, or the policy for having none that qualify.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum Serving {
     Healthy,
@@ -84,7 +87,8 @@ impl From<selection::Serving> for Serving {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[schemars(rename = "Backend")]
 pub struct BackendStatus {
     pub address: SocketAddr,
     pub state: State,
@@ -96,6 +100,7 @@ pub struct BackendStatus {
     pub mac: Option<Mac>,
     /// Empty for a backend on this host, and for one with no path.
     #[serde(with = "vteps")]
+    #[schemars(with = "Vec<IpAddr>")]
     pub vteps: Vteps,
     pub rtt_us: Option<u64>,
     /// Since the last completed check.
@@ -111,7 +116,8 @@ pub struct BackendStatus {
 }
 
 /// What the fleet says of a backend.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[schemars(rename = "FleetVerdict")]
 pub struct FleetBackend {
     pub state: State,
     pub reason: FleetReason,
@@ -121,7 +127,7 @@ pub struct FleetBackend {
     pub votes: BTreeMap<String, State>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum FleetReason {
     NoQuorum,
@@ -130,7 +136,8 @@ pub enum FleetReason {
 }
 
 /// The body of `GET /v1/fleet`. Unless this host is a `member`, it is what was last seen.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[schemars(rename = "Fleet")]
 pub struct FleetReport {
     pub host: String,
     pub member: bool,
@@ -144,7 +151,7 @@ pub struct FleetReport {
     pub warnings: Vec<String>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct FleetHost {
     pub name: String,
     pub version: String,
@@ -157,7 +164,7 @@ pub struct FleetHost {
 }
 
 /// The backends of all the fleet's pools, by verdict.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct FleetTotals {
     pub up: usize,
     pub down: usize,
@@ -168,7 +175,8 @@ pub struct FleetTotals {
 }
 
 /// A backend's health by way of one of its VTEPs.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[schemars(rename = "Path")]
 pub struct PathStatus {
     pub vtep: IpAddr,
     pub state: State,
@@ -176,7 +184,7 @@ pub struct PathStatus {
 }
 
 /// How long after their due time probes were sent.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Lag {
     pub bounds_ms: Vec<u64>,
     /// How many were within each bound and not the one before, and last how many beyond all.
@@ -184,13 +192,14 @@ pub struct Lag {
 }
 
 /// Valid replies, by where they were taken.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Replies {
     pub xdp: u64,
     pub port: u64,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[schemars(rename = "Output")]
 pub struct OutputStatus {
     pub name: String,
     /// Why its last reconciliation failed.

@@ -40,7 +40,7 @@ pub struct Handover<P = Vec<SavedSelection>> {
 
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
-struct Line {
+struct HandoverLine {
     #[serde(skip_serializing_if = "Vec::is_empty")]
     put: Vec<SavedSelection>,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
@@ -68,7 +68,7 @@ impl Handover {
         let keyed = |it: SavedSelection| (it.pool.clone(), it);
         let mut pools: BTreeMap<_, _> = handover.pools.into_iter().map(keyed).collect();
         for line in file.changes {
-            let line: Line = serde_json::from_str(line)?;
+            let line: HandoverLine = serde_json::from_str(line)?;
             pools.extend(line.put.into_iter().map(keyed));
             for (name, until) in line.until {
                 pools.entry(name).and_modify(|it| it.until = until);
@@ -211,7 +211,7 @@ fn run(mut journal: Journal, mut handover: Handover<SavedPools>, mailbox: &Mailb
 
         let is_line = !stopping && outputs.is_none();
         handover.outputs = outputs.unwrap_or(handover.outputs);
-        let (pools, mut line) = (&mut handover.pools.0, Line::default());
+        let (pools, mut line) = (&mut handover.pools.0, HandoverLine::default());
         for (name, change) in changes {
             match change {
                 SavedPool {

@@ -43,7 +43,7 @@ struct Entry<S> {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Line<S> {
+struct JournalLine<S> {
     #[serde(default = "Vec::new", skip_serializing_if = "Vec::is_empty")]
     put: Vec<Entry<S>>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -90,7 +90,7 @@ impl Index {
                 .collect(),
             ..Self::default()
         };
-        let first = Line {
+        let first = JournalLine {
             put: snapshot.objects,
             deleted: Vec::new(),
             drained: snapshot.drained,
@@ -99,7 +99,7 @@ impl Index {
         // An object keeps its place in the order when it is replaced.
         let (mut objects, mut count) = (BTreeMap::new(), 0);
         for line in std::iter::once(Ok(first)).chain(lines) {
-            let line: Line<&RawValue> = line?;
+            let line: JournalLine<&RawValue> = line?;
             for entry in line.put {
                 let restored = Spec::restore(entry.kind, entry.spec.get(), origin)
                     .map_err(|errors| anyhow!(errors.lines().join("; ")))?;
@@ -181,7 +181,7 @@ impl Index {
             generation: self.next_generation(),
             spec,
         };
-        serde_json::to_vec(&Line {
+        serde_json::to_vec(&JournalLine {
             put: write.put.iter().map(entry).collect(),
             deleted: write.deleted.clone(),
             drained: write.drained.clone(),

@@ -10,8 +10,6 @@ use super::DropReason;
 pub const MAX_SOURCES: usize = 4096;
 pub const MAX_NICS: u32 = 32;
 pub const MAX_QUEUES: u32 = 1024;
-/// The longest frame that the filter redirects or a socket sends, outer headers included.
-pub const MAX_FRAME: usize = 256;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(C)]

@@ -25,7 +25,7 @@ use self::backends::Backends;
 pub use self::backends::MAX_BACKENDS;
 pub use self::counters::{Counters, DropReason, Rejected};
 pub use self::entries::Entries;
-pub use self::layout::{MAX_FRAME, MAX_SOURCES};
+pub use self::layout::MAX_SOURCES;
 pub use self::links::AttachMode;
 use self::links::Links;
 pub use self::pins::pin_dir;

@@ -1,11 +1,12 @@
 //! What can be learnt about a NIC's XDP without attaching anything to it.
 
 use std::io;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::AsRawFd;
 
-use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, netlink};
+use netlink_packet_core::{DefaultNla, Emitable};
+use netlink_sys::protocols::NETLINK_GENERIC;
 
-use super::{attributes, control_socket, name, receive_queues, request, xdp_program};
+use super::{control_socket, name, netlink, receive_queues, request, xdp_program};
 use crate::error::checked;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -70,12 +71,10 @@ fn features(nic: u32) -> Option<XdpFeatures> {
     const BASIC_AND_REDIRECT: u64 = 0b11;
     const ZERO_COPY: u64 = 0b1000;
 
-    let (family, flags) = (AddressFamily::NETLINK, SocketFlags::CLOEXEC);
-    let socket = net::socket_with(family, SocketType::RAW, flags, Some(netlink::GENERIC)).ok()?;
     let key = (FAMILY_NAME, &b"netdev\0"[..]);
-    let netdev = u16::from_ne_bytes(ask(&socket, CONTROL, GET_FAMILY, key, FAMILY_ID)?);
+    let netdev = u16::from_ne_bytes(generic_query(CONTROL, GET_FAMILY, key, FAMILY_ID)?);
     let key = (IFINDEX, &nic.to_ne_bytes()[..]);
-    let bits = u64::from_ne_bytes(ask(&socket, netdev, GET_DEVICE, key, XDP_FEATURES)?);
+    let bits = u64::from_ne_bytes(generic_query(netdev, GET_DEVICE, key, XDP_FEATURES)?);
     Some(XdpFeatures {
         native: bits & BASIC_AND_REDIRECT == BASIC_AND_REDIRECT,
         zero_copy: bits & ZERO_COPY != 0,
@@ -83,35 +82,19 @@ fn features(nic: u32) -> Option<XdpFeatures> {
 }
 
 /// Sends a generic netlink command with one attribute, and gives one attribute of the answer.
-fn ask<const N: usize>(
-    socket: &OwnedFd,
+fn generic_query<const N: usize>(
     family: u16,
     command: u8,
     (key, value): (u16, &[u8]),
     wanted: u16,
 ) -> Option<[u8; N]> {
-    /// An nlmsghdr and a genlmsghdr.
-    const HEADERS_LEN: usize = 20;
-    let attribute_len = 4 + value.len();
-    let len = HEADERS_LEN + attribute_len.next_multiple_of(4);
-    let mut question = [
-        &(len as u32).to_ne_bytes()[..],
-        &family.to_ne_bytes(),
-        &(libc::NLM_F_REQUEST as u16).to_ne_bytes(),
-        &[0; 8],
-        &[command, 1, 0, 0],
-        &(attribute_len as u16).to_ne_bytes(),
-        &key.to_ne_bytes(),
-        value,
-    ]
-    .concat();
-    question.resize(len, 0);
-    net::send(socket, &question, SendFlags::empty()).ok()?;
-    let mut answer = [0; 8192];
-    let (len, _) = net::recv(socket, &mut answer[..], RecvFlags::empty()).ok()?;
-    // An error has a type of its own.
-    let body = answer.get(HEADERS_LEN..len);
-    let body = body.filter(|_| answer[4..6] == family.to_ne_bytes())?;
-    let (_, value) = attributes(body).find(|&(kind, _)| kind == wanted)?;
-    value.try_into().ok()
+    // A genlmsghdr: the command and its version.
+    let header = [command, 1, 0, 0];
+    let attribute = DefaultNla::new(key, value.to_vec());
+    let mut payload = [&header[..], &vec![0; attribute.buffer_len()]].concat();
+    attribute.emit(&mut payload[header.len()..]);
+    let reply = netlink::query(NETLINK_GENERIC, family, &payload).ok()?;
+    netlink::attribute(&reply, header.len(), wanted)?
+        .try_into()
+        .ok()
 }

@@ -13,9 +13,10 @@ use rustix::net::xdp::{self, SocketAddrXdp, SocketAddrXdpFlags};
 use rustix::net::{self, AddressFamily, SendFlags, SocketFlags, SocketType, sockopt};
 
 use self::ring::Ring;
+pub use self::umem::MAX_FRAME;
 use self::umem::Umem;
 use crate::error::{Context, Error, Result};
-use crate::{MAX_FRAME, nic};
+use crate::nic;
 
 const MAX_FRAMES: u32 = 1 << 20;
 /// What one system call sends on a kernel that cannot be told to send more.

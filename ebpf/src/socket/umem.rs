@@ -6,9 +6,10 @@ use std::os::fd::BorrowedFd;
 use rustix::net::sockopt::set_xdp_umem_reg;
 use rustix::net::xdp::{XdpUmemReg, XdpUmemRegFlags};
 
-use crate::MAX_FRAME;
 use crate::mapping::Mapping;
 
+/// The longest frame that the filter redirects or a socket sends, outer headers included.
+pub const MAX_FRAME: usize = 256;
 /// The most that the kernel may write to one receive buffer, headroom included.
 const CHUNK: usize = 4096;
 

@@ -10,7 +10,7 @@ use std::collections::BTreeMap;
 use std::net::SocketAddr;
 
 use evpulse_ebpf::{DropReason, MAX_FRAME};
-use evpulse_engine::packet::{Checksum, Ends, Envelope, Flags, Form, Message, Segment};
+use evpulse_engine::packet::{Checksum, Ends, Envelope, Flags, Form, Message, TcpSegment};
 use evpulse_engine::{Family, PROBE_PORTS};
 use fastrand::Rng;
 
@@ -68,7 +68,7 @@ fn the_filter_redirects_what_the_engine_takes_for_a_reply() {
 /// The kind of reply that the engine reads, if it is one that a probe of the rig could have drawn.
 fn engine(frame: &[u8]) -> Option<&'static str> {
     let inner = Envelope::parse(frame).filter(|it| it.vni == VNI)?.inner;
-    let (kind, macs, ends, ports) = match (Segment::parse(inner), Message::parse(inner)) {
+    let (kind, macs, ends, ports) = match (TcpSegment::parse(inner), Message::parse(inner)) {
         (Some((it, Checksum::Right)), _) => {
             let kind = match it.flags {
                 Flags::SynAck => "syn-ack",

@@ -10,7 +10,7 @@ use crate::support::frame::{BACKEND_MAC, Reply, SOURCE, UDP_PORT, VNI, backend};
 use crate::support::rig::Rig;
 use crate::support::rig::Verdict::{self, Drop, Pass, Redirect};
 
-/// Runs `test` in all four pairings, with the way from the backend to the source and a judge of
+/// Runs `test` in all four pairings, with the way from the backend to the source and a run_filter of
 /// inner frames.
 fn in_every_pairing(rig: &Rig, test: impl Fn(Ends, &dyn Fn(&[u8]) -> Verdict)) {
     for (outer, inner) in Family::BOTH
@@ -50,9 +50,9 @@ fn icmp_offset(ends: Ends) -> usize {
 
 #[test]
 fn echo_replies_and_refusals_get_the_checks_that_tcp_gets() {
-    in_every_pairing(&Rig::new(), |ends, judge| {
+    in_every_pairing(&Rig::new(), |ends, run_filter| {
         for good in [Form::EchoReply, Form::Unreachable].map(|form| message(ends, form)) {
-            assert_eq!(judge(&good.frame()), Redirect);
+            assert_eq!(run_filter(&good.frame()), Redirect);
             let between = |from, to| Message {
                 ends: Ends::new(from, to).unwrap(),
                 ..good
@@ -88,7 +88,7 @@ fn echo_replies_and_refusals_get_the_checks_that_tcp_gets() {
                     DropReason::SourceAddress,
                 ),
             ] {
-                assert_eq!(judge(&wrong.frame()), Drop(reason), "{wrong:?}");
+                assert_eq!(run_filter(&wrong.frame()), Drop(reason), "{wrong:?}");
             }
             let frame = good.frame();
             for at in icmp_offset(ends) + 1..frame.len() {
@@ -105,13 +105,13 @@ fn echo_replies_and_refusals_get_the_checks_that_tcp_gets() {
                     true => Pass,
                     false => Drop(DropReason::IcmpChecksum),
                 };
-                assert_eq!(judge(&damaged), expected, "byte {at} of {good:?}");
+                assert_eq!(run_filter(&damaged), expected, "byte {at} of {good:?}");
             }
             for length in 14..frame.len() {
-                assert_ne!(judge(&frame[..length]), Redirect, "{length} bytes");
+                assert_ne!(run_filter(&frame[..length]), Redirect, "{length} bytes");
             }
             assert_eq!(
-                judge(&[&frame[..], &[0; 200]].concat()),
+                run_filter(&[&frame[..], &[0; 200]].concat()),
                 Drop(DropReason::Oversized)
             );
         }
@@ -120,8 +120,8 @@ fn echo_replies_and_refusals_get_the_checks_that_tcp_gets() {
 
 #[test]
 fn other_icmp_and_datagrams_for_the_source_pass() {
-    in_every_pairing(&Rig::new(), |ends, judge| {
-        assert_eq!(judge(&message(ends, Form::Datagram).frame()), Pass);
+    in_every_pairing(&Rig::new(), |ends, run_filter| {
+        assert_eq!(run_filter(&message(ends, Form::Datagram).frame()), Pass);
         let ours = if ends.to().is_ipv4() {
             [0, 3]
         } else {
@@ -130,7 +130,7 @@ fn other_icmp_and_datagrams_for_the_source_pass() {
         let mut frame = message(ends, Form::Unreachable).frame().to_vec();
         for kind in (0..=u8::MAX).filter(|kind| !ours.contains(kind)) {
             frame[icmp_offset(ends)] = kind;
-            assert_eq!(judge(&frame), Pass, "type {kind}");
+            assert_eq!(run_filter(&frame), Pass, "type {kind}");
         }
     });
 }
@@ -139,30 +139,33 @@ fn other_icmp_and_datagrams_for_the_source_pass() {
 fn arp_and_nd_are_taken_only_on_request_and_only_for_the_source() {
     let mut rig = Rig::new();
     let expect = |rig: &Rig, verdict: Verdict| {
-        in_every_pairing(rig, |ends, judge| {
+        in_every_pairing(rig, |ends, run_filter| {
             let mac = BACKEND_MAC;
             let answer = |to| Discovery::answer(mac, ends, to).frame();
-            assert_eq!(judge(&Discovery::Question { mac, ends }.frame()), verdict);
-            assert_eq!(judge(&answer(SOURCE.mac)), verdict);
-            assert_eq!(judge(&answer(Mac([2; 6]))), Pass);
+            assert_eq!(
+                run_filter(&Discovery::Solicitation { mac, ends }.frame()),
+                verdict
+            );
+            assert_eq!(run_filter(&answer(SOURCE.mac)), verdict);
+            assert_eq!(run_filter(&answer(Mac([2; 6]))), Pass);
             let other = Ends::new(ends.from(), next_to(ends.to())).unwrap();
             assert_eq!(
-                judge(&Discovery::Question { mac, ends: other }.frame()),
+                run_filter(&Discovery::Solicitation { mac, ends: other }.frame()),
                 Pass
             );
             // A holder defends an address by telling everyone.
             let defence = |ends| Discovery::answer(mac, ends, Mac::BROADCAST).frame();
-            assert_eq!(judge(&defence(ends.reversed())), verdict);
-            assert_eq!(judge(&defence(other.reversed())), Pass);
-            let asks = Discovery::Question {
+            assert_eq!(run_filter(&defence(ends.reversed())), verdict);
+            assert_eq!(run_filter(&defence(other.reversed())), Pass);
+            let asks = Discovery::Solicitation {
                 mac,
                 ends: ends.reversed(),
             };
-            assert_eq!(judge(&asks.frame()), Pass);
+            assert_eq!(run_filter(&asks.frame()), Pass);
             // A group's MAC admits nothing else, and the source's own admits what it did.
             let reply = message(ends, Form::EchoReply);
             assert_eq!(
-                judge(
+                run_filter(
                     &Message {
                         to_mac: Mac::BROADCAST,
                         ..reply
@@ -171,7 +174,7 @@ fn arp_and_nd_are_taken_only_on_request_and_only_for_the_source() {
                 ),
                 Pass
             );
-            assert_eq!(judge(&reply.frame()), Redirect);
+            assert_eq!(run_filter(&reply.frame()), Redirect);
         });
     };
     expect(&rig, Pass);
@@ -181,10 +184,13 @@ fn arp_and_nd_are_taken_only_on_request_and_only_for_the_source() {
     expect(&rig, Pass);
 
     rig.filter.entries.set_discovery(VNI, true).unwrap();
-    let questions_pass = |rig: &Rig| {
-        in_every_pairing(rig, |ends, judge| {
+    let solicitations_pass = |rig: &Rig| {
+        in_every_pairing(rig, |ends, run_filter| {
             let mac = BACKEND_MAC;
-            assert_eq!(judge(&Discovery::Question { mac, ends }.frame()), Pass);
+            assert_eq!(
+                run_filter(&Discovery::Solicitation { mac, ends }.frame()),
+                Pass
+            );
         });
     };
     let moved = Source {
@@ -196,18 +202,18 @@ fn arp_and_nd_are_taken_only_on_request_and_only_for_the_source() {
         .entries
         .set_source(VNI, UDP_PORT, &moved, u32::MAX)
         .unwrap();
-    questions_pass(&rig);
+    solicitations_pass(&rig);
     rig.filter
         .entries
         .set_source(VNI, UDP_PORT, &SOURCE, u32::MAX)
         .unwrap();
     expect(&rig, Redirect);
     rig.filter.entries.remove_source(VNI).unwrap();
-    questions_pass(&rig);
+    solicitations_pass(&rig);
 }
 
 #[test]
-fn many_questions_leave_the_allowance_for_replies_alone() {
+fn many_solicitations_leave_the_allowance_for_replies_alone() {
     let mut rig = Rig::new();
     rig.filter
         .entries
@@ -216,8 +222,8 @@ fn many_questions_leave_the_allowance_for_replies_alone() {
     rig.filter.entries.set_discovery(VNI, true).unwrap();
     let reply = Reply::new(Family::V4, Family::V4);
     let ends = Ends::new(reply.inner.from, reply.inner.to).unwrap();
-    let question = reply.around(
-        &Discovery::Question {
+    let solicitation = reply.around(
+        &Discovery::Solicitation {
             mac: BACKEND_MAC,
             ends,
         }
@@ -228,10 +234,13 @@ fn many_questions_leave_the_allowance_for_replies_alone() {
         redirected.count()
     };
     rig.filter.entries.intake().begin_reading(20);
-    assert_eq!((taken(&question, 30), taken(&reply.bytes(), 30)), (10, 20));
+    assert_eq!(
+        (taken(&solicitation, 30), taken(&reply.bytes(), 30)),
+        (10, 20)
+    );
 
     rig.filter.entries.intake().begin_reading(10_000);
-    let taken = 30 + taken(&question, 2000);
+    let taken = 30 + taken(&solicitation, 2000);
     assert!((1024..1200).contains(&taken), "{taken}");
     rig.expect(&reply, Redirect);
 }

@@ -206,7 +206,7 @@ fn the_backend_table_grows_without_losing_a_reply_or_an_entry() {
             .map(|number| flood(rig, &reply_from(number), 1))
             .sum::<u64>()
     };
-    assert_eq!(known(&rig), COUNT.into());
+    assert_eq!(known(&rig), u64::from(COUNT));
 
     rig.filter.entries.remove_source(VNI).unwrap();
     add_tenant(&mut rig.filter);

@@ -11,7 +11,10 @@ pub(super) const LONGEST_RETRY: Duration = Duration::from_secs(30);
 const TRIES_WHILE_TAKEN: u32 = 6;
 
 /// What an operator is told of a NIC.
-#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[derive(
+    Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize, schemars::JsonSchema,
+)]
+#[schemars(rename = "Nic")]
 pub struct NicState {
     pub name: String,
     pub receive: Receive,

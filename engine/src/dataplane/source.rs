@@ -74,7 +74,7 @@ pub(super) struct Context<'a> {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Stage {
+enum SetupStep {
     Down,
     /// It has sent this many address probes, and listens for an answer until then.
     Asking {
@@ -106,7 +106,7 @@ struct MonitorPort {
 pub(super) struct TenantSource {
     vni: Vni,
     wanted: Option<WantedSource>,
-    stage: Stage,
+    stage: SetupStep,
     port: Option<MonitorPort>,
     /// What the prober was last told.
     settings: Option<TenantSettings>,
@@ -134,7 +134,7 @@ impl TenantSource {
         Self {
             vni,
             wanted: None,
-            stage: Stage::Down,
+            stage: SetupStep::Down,
             port: None,
             settings: None,
             claimant: None,
@@ -167,7 +167,7 @@ impl TenantSource {
     }
 
     pub fn report_claim(&mut self, holder: String, now: Time) {
-        if self.stage != Stage::Down {
+        if self.stage != SetupStep::Down {
             self.claimant = Some(holder);
             self.wake(now);
         }
@@ -192,7 +192,7 @@ impl TenantSource {
         Some(match (self.problem.clone(), self.stage) {
             (Some(Problem::Conflict(holder)), _) => (SourceState::Conflict, Some(holder)),
             (Some(Problem::Waiting(cause)), _) => (SourceState::Waiting, Some(cause)),
-            (None, Stage::Advertised { .. }) => (SourceState::Advertised, None),
+            (None, SetupStep::Advertised { .. }) => (SourceState::Advertised, None),
             (None, _) => (SourceState::Waiting, None),
         })
     }
@@ -242,7 +242,7 @@ impl TenantSource {
     ) {
         let (vni, now) = (self.vni, context.now);
         let in_place = fabric.is_advertised(vni, &wanted.source);
-        let advertised = matches!(self.stage, Stage::Advertised { .. });
+        let advertised = matches!(self.stage, SetupStep::Advertised { .. });
         // Rows go with their device, and the view learns of rows first.
         if !std::mem::take(&mut self.reread) && advertised && !in_place {
             return self.start(SourceJob::Reread, context);
@@ -253,7 +253,7 @@ impl TenantSource {
             return self.set_up_port(wanted, devices, fabric, context);
         };
         let (sent, until) = match self.stage {
-            Stage::Advertised { .. } if in_place => {
+            SetupStep::Advertised { .. } if in_place => {
                 match wanted.receive_problem(devices, context.uplinks) {
                     Some(cause) => self.report(Problem::Waiting(cause)),
                     None => self.problem = None,
@@ -261,15 +261,15 @@ impl TenantSource {
                 self.enter_filter(wanted, devices, context);
                 return;
             }
-            Stage::Advertised { .. } => {
+            SetupStep::Advertised { .. } => {
                 let tenant = &*wanted.tenant;
                 tracing::warn!(tenant, "the source's rows were removed; restoring them");
                 self.stand_down(context);
                 (0, now)
             }
-            Stage::Down if in_place => (ADDRESS_PROBE_WAITS.len(), now),
-            Stage::Down | Stage::Advertising { .. } => (0, now),
-            Stage::Asking { sent, until } => (sent, until),
+            SetupStep::Down if in_place => (ADDRESS_PROBE_WAITS.len(), now),
+            SetupStep::Down | SetupStep::Advertising { .. } => (0, now),
+            SetupStep::Asking { sent, until } => (sent, until),
         };
         if now < until {
             self.next_wake = Some(until);
@@ -277,12 +277,12 @@ impl TenantSource {
             // Without the kernel's device, only the filter can bring the answers.
             if !wanted.is_own_vtep() || self.listen(wanted, devices, fabric, context) {
                 let (sent, until) = (sent + 1, now + wait);
-                (self.stage, self.next_wake) = (Stage::Asking { sent, until }, Some(until));
+                (self.stage, self.next_wake) = (SetupStep::Asking { sent, until }, Some(until));
                 self.update_prober(fabric, context);
                 (context.commands).push_back(Command::Prober(ProberCommand::AddressProbe(vni)));
             }
         } else if self.listen(wanted, devices, fabric, context) {
-            (self.stage, self.has_rows) = (Stage::Advertising { adopted: in_place }, true);
+            (self.stage, self.has_rows) = (SetupStep::Advertising { adopted: in_place }, true);
             let (source, devices) = (wanted.source, Box::new(devices.clone()));
             self.start(
                 SourceJob::Advertise {
@@ -414,7 +414,7 @@ impl TenantSource {
     fn advertised(&mut self, source: Source, fabric: &impl FabricView, context: &mut Context<'_>) {
         let wanted = self.wanted.as_ref().filter(|it| it.source == source);
         // It may have stood down while the job ran.
-        let (Some(wanted), Stage::Advertising { adopted }) = (wanted, self.stage) else {
+        let (Some(wanted), SetupStep::Advertising { adopted }) = (wanted, self.stage) else {
             return;
         };
         let (tenant, receive, now) = (&*wanted.tenant, context.uplinks.receive(), context.now);
@@ -424,7 +424,7 @@ impl TenantSource {
         } else {
             now + ROUTE_PROPAGATION
         };
-        self.stage = Stage::Advertised { spread_by };
+        self.stage = SetupStep::Advertised { spread_by };
         (self.problem, self.backoff) = Default::default();
         self.update_prober(fabric, context);
         context.health_table.set_ready(self.vni, true, now);
@@ -432,9 +432,9 @@ impl TenantSource {
 
     fn update_prober(&mut self, fabric: &impl FabricView, context: &mut Context<'_>) {
         let stage = match self.stage {
-            Stage::Down | Stage::Advertising { .. } => return,
-            Stage::Asking { .. } => message::Stage::Asking,
-            Stage::Advertised { spread_by } => message::Stage::Probing { spread_by },
+            SetupStep::Down | SetupStep::Advertising { .. } => return,
+            SetupStep::Asking { .. } => message::Stage::Asking,
+            SetupStep::Advertised { spread_by } => message::Stage::Probing { spread_by },
         };
         let (Some(wanted), Ok(devices)) = (&self.wanted, fabric.devices(self.vni)) else {
             return;
@@ -471,7 +471,7 @@ impl TenantSource {
 
     /// Stops probing and answering.
     fn suspend(&mut self, context: &mut Context<'_>) {
-        self.stage = Stage::Down;
+        self.stage = SetupStep::Down;
         context.health_table.set_ready(self.vni, false, context.now);
         self.tell(None, context);
     }

@@ -18,7 +18,7 @@ pub(super) const VERDICT_LIFETIME: Duration = Duration::from_secs(4);
 pub(super) const REMOVAL_DELAY: Duration = Duration::from_secs(2);
 
 #[derive(PartialEq)]
-struct Candidate {
+struct ObserverCandidate {
     name: Arc<str>,
     hash: u64,
     ipv4: bool,
@@ -26,7 +26,7 @@ struct Candidate {
 }
 
 /// The hosts that may observe in a tenant.
-fn eligible(mut hosts: Vec<(&Presence, Candidate)>) -> Vec<Candidate> {
+fn eligible(mut hosts: Vec<(&Presence, ObserverCandidate)>) -> Vec<ObserverCandidate> {
     if hosts.iter().any(|it| it.0.part == Participation::Observing) {
         hosts.retain(|it| it.0.part == Participation::Observing);
     } else {
@@ -70,7 +70,7 @@ struct PoolVotes {
 pub(super) struct VoteCounter {
     host: String,
     /// The hosts that observe in each tenant.
-    candidates: Map<TenantName, Vec<Candidate>>,
+    candidates: Map<TenantName, Vec<ObserverCandidate>>,
     pools: Map<PoolName, PoolVotes>,
     verdicts: BTreeMap<PoolName, Arc<PoolVerdict>>,
     /// The verdicts that have changed since they were last taken.
@@ -121,7 +121,7 @@ impl VoteCounter {
         for (name, host) in mirror.live_hosts() {
             let (name, hash) = (Arc::<str>::from(&**name), assign::hash(name));
             for (tenant, presence) in &host.tenants {
-                let candidate = Candidate {
+                let candidate = ObserverCandidate {
                     name: name.clone(),
                     hash,
                     ipv4: presence.ipv4,

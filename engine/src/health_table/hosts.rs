@@ -25,7 +25,7 @@ pub(super) struct ConfiguredMac {
     uses: u32,
 }
 
-pub(super) struct Host {
+pub(super) struct BackendAddress {
     pub vni: Vni,
     pub ip: IpAddr,
     configured: Option<Mac>,
@@ -46,7 +46,7 @@ pub(super) struct Host {
     pub monitors: SmallVec<[(u16, MonitorId); 2]>,
 }
 
-impl Host {
+impl BackendAddress {
     pub fn path(&self) -> Option<Path> {
         Some(Path::new(self.mac?, self.location.clone()?))
     }
@@ -197,7 +197,7 @@ impl HealthTable {
         if let Some(id) = self.find_host(vni, ip) {
             return id;
         }
-        let id = self.hosts.insert(Host {
+        let id = self.hosts.insert(BackendAddress {
             vni,
             ip,
             configured: self.configured_macs.get(&(vni, ip)).map(|it| it.mac),
@@ -274,7 +274,7 @@ impl HealthTable {
         }
     }
 
-    fn needs_soliciting(&self, host: &Host) -> bool {
+    fn needs_soliciting(&self, host: &BackendAddress) -> bool {
         (host.location.is_none() || host.mac_is_stale) && self.ready.contains(&host.vni)
     }
 
@@ -289,7 +289,7 @@ impl HealthTable {
         if !self.needs_soliciting(&self.hosts[id]) {
             return;
         }
-        let Host { vni, ip, .. } = self.hosts[id];
+        let BackendAddress { vni, ip, .. } = self.hosts[id];
         self.command(ProberCommand::Resolve(vni, ip));
         let host = &mut self.hosts[id];
         self.solicitation_limit.take(now);

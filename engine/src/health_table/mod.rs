@@ -15,7 +15,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
-use self::hosts::{ConfiguredMac, Host};
+use self::hosts::{BackendAddress, ConfiguredMac};
 use self::monitors::Monitor;
 use self::pools::CheckedPool;
 pub use self::pools::PoolSpec;
@@ -63,7 +63,7 @@ pub struct HealthTable {
     /// Netlink events were lost, so a missing path may not be missing.
     suspect: bool,
 
-    hosts: Arena<HostId, Host>,
+    hosts: Arena<HostId, BackendAddress>,
     hosts_by_ip: BTreeMap<Vni, Map<IpAddr, HostId>>,
     hosts_by_mac: BTreeSet<(Vni, Mac, HostId)>,
     configured_macs: Map<(Vni, IpAddr), ConfiguredMac>,

@@ -31,7 +31,7 @@ pub(super) struct Monitor {
     shared: bool,
     definition: Generation,
     /// None without a path. In direct mode, one for each of the path's VTEPs, in their order.
-    pub sessions: SmallVec<[ProbeSession; 1]>,
+    pub sessions: SmallVec<[MonitorSession; 1]>,
     /// What the next sessions start from, while there are none.
     last_health: Health,
     /// The verdict as last announced.
@@ -42,7 +42,7 @@ pub(super) struct Monitor {
 }
 
 #[derive(Clone, Copy)]
-pub struct ProbeSession {
+pub struct MonitorSession {
     id: SessionId,
     path: Generation,
     pub outcome: Outcome,
@@ -50,7 +50,7 @@ pub struct ProbeSession {
 
 impl Monitor {
     /// The session whose result is the monitor's: one path that works is enough.
-    pub fn best(&self, now: Time) -> Option<&ProbeSession> {
+    pub fn best(&self, now: Time) -> Option<&MonitorSession> {
         self.sessions.iter().max_by_key(|session| {
             let rank = match session.outcome.reason(now + EXPIRY_MARGIN).state() {
                 State::Up => 2,
@@ -85,7 +85,7 @@ impl HealthTable {
         };
         let monitor = &mut self.monitors[id];
         let definition = monitor.definition;
-        let current = |session: &&mut ProbeSession| {
+        let current = |session: &&mut MonitorSession| {
             let path = session.path;
             session.id == report.session && report.identity == Identity { definition, path }
         };
@@ -99,7 +99,7 @@ impl HealthTable {
         }
         // The prober can count a failure just before an expiry that has been announced here.
         let let_go = session.outcome.reason(now + EXPIRY_MARGIN) == Reason::Stale;
-        if let_go && outcome.health.in_doubt() {
+        if let_go && outcome.health.is_changing() {
             outcome.health = outcome.health.stale();
         }
         session.outcome = outcome;
@@ -330,8 +330,8 @@ impl HealthTable {
         self.update_verdict(id, now);
     }
 
-    fn new_session(&mut self, monitor: MonitorId, outcome: Outcome) -> ProbeSession {
-        ProbeSession {
+    fn new_session(&mut self, monitor: MonitorId, outcome: Outcome) -> MonitorSession {
+        MonitorSession {
             id: self.sessions.insert(monitor.into()),
             path: self.next_generation(),
             outcome,
@@ -341,7 +341,7 @@ impl HealthTable {
     fn start_session(
         &mut self,
         id: MonitorId,
-        session: ProbeSession,
+        session: MonitorSession,
         path: &Path,
         via: u8,
         seed: Seed,
@@ -367,7 +367,7 @@ impl HealthTable {
         self.command(ProberCommand::Session(session.id, spec));
     }
 
-    fn retire(&mut self, sessions: &[ProbeSession]) {
+    fn retire(&mut self, sessions: &[MonitorSession]) {
         for session in sessions {
             self.sessions.remove(session.id);
             self.command(ProberCommand::Retire(session.id));

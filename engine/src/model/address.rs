@@ -5,14 +5,18 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::ops::RangeInclusive;
 use std::str::FromStr;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 /// The source ports of probes. A source is no kernel address, so it shares them with nobody.
 pub const PROBE_PORTS: RangeInclusive<u16> = 1024..=u16::MAX;
 
 /// A VXLAN network identifier. It identifies a tenant, too.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
 #[serde(try_from = "u32")]
+#[schemars(inline)]
 pub struct Vni(u32);
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -47,8 +51,9 @@ impl fmt::Display for Vni {
 }
 
 /// An Ethernet address.
-#[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 #[serde(try_from = "String", into = "String")]
+#[schemars(inline)]
 pub struct Mac(pub [u8; 6]);
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]

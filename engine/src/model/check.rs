@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 /// How a backend is probed, with the settings that only that kind of check has.
@@ -19,7 +20,7 @@ pub enum CheckKind {
 }
 
 /// The word that names a [`CheckKind`] in a config or a request.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum CheckType {
     Tcp,
@@ -102,7 +103,7 @@ impl Default for Check {
 }
 
 /// Which way a tenant's probes leave this host.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum SendMode {
     /// From the monitor port, through the tenant's bridge and its policy.

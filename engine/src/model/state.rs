@@ -28,7 +28,7 @@ keywords! {
 }
 
 keywords! {
-    /// Why a backend is in its state. Each reason belongs to one state, so only reasons are stored.
+    /// Why a backend is in its state. Each reason belongs to one state.
     Reason {
         Ok = "ok",
         Refused = "refused",

@@ -23,9 +23,9 @@ const ALL_NODES: Ipv6Addr = Ipv6Addr::new(0xff02, 0, 0, 0, 0, 0, 0, 1);
 pub enum Discovery {
     /// `mac` asks who has `ends.to()`. Its own address is unspecified if it asks in order to take
     /// that address: an ARP probe, or Duplicate Address Detection.
-    Question { mac: Mac, ends: Ends },
+    Solicitation { mac: Mac, ends: Ends },
     /// `mac` has `ends.from()`, and says so to `to`, which may be everyone.
-    Answer {
+    Advertisement {
         mac: Mac,
         ends: Ends,
         to: Mac,
@@ -43,13 +43,13 @@ impl Discovery {
             // Not from `::`, since a bridge with neigh_suppress swallows the multicast answer.
             IpAddr::V6(ip) => Ends::V6(link_local(mac), ip),
         };
-        Self::Question { mac, ends }
+        Self::Solicitation { mac, ends }
     }
 
     /// The answer of the address's owner.
     pub fn answer(mac: Mac, ends: Ends, to: Mac) -> Self {
         let overrides = true;
-        Self::Answer {
+        Self::Advertisement {
             mac,
             ends,
             to,
@@ -59,7 +59,7 @@ impl Discovery {
 
     /// The MAC that speaks, and the address that it speaks from.
     pub fn speaker(self) -> (Mac, IpAddr) {
-        let (Self::Question { mac, ends } | Self::Answer { mac, ends, .. }) = self;
+        let (Self::Solicitation { mac, ends } | Self::Advertisement { mac, ends, .. }) = self;
         (mac, ends.from())
     }
 
@@ -74,7 +74,7 @@ impl Discovery {
 
     pub fn frame(self) -> Frame {
         match self {
-            Self::Question { mac, ends } => match ends {
+            Self::Solicitation { mac, ends } => match ends {
                 Ends::V4(from, target) => arp(ArpOperation::REQUEST, mac, from, None, target),
                 Ends::V6(from, target) => {
                     let group = solicited_node(target);
@@ -84,7 +84,7 @@ impl Discovery {
                     neighbour_discovery(head, target, option, ends, mac, multicast_mac(group))
                 }
             },
-            Self::Answer {
+            Self::Advertisement {
                 mac,
                 ends,
                 to,
@@ -117,7 +117,7 @@ fn parse_arp(ethernet: &Ethernet2Header, bytes: &[u8]) -> Option<Discovery> {
     match arp.operation {
         // A request for the sender's own address is an announcement (RFC 5227 2.3).
         ArpOperation::REQUEST if arp.sender_ipv4 != arp.target_ipv4 => {
-            Some(Discovery::Question { mac, ends })
+            Some(Discovery::Solicitation { mac, ends })
         }
         ArpOperation::REQUEST | ArpOperation::REPLY => Some(Discovery::answer(mac, ends, to)),
         _ => None,
@@ -144,14 +144,14 @@ fn parse_neighbour_discovery(ethernet: &Ethernet2Header, bytes: &[u8]) -> Option
             let stated = link_address(options, SOURCE_ADDRESS_OPTION)?;
             let well_formed =
                 !from.is_unspecified() || (stated.is_none() && to == solicited_node(target));
-            well_formed.then_some(Discovery::Question {
+            well_formed.then_some(Discovery::Solicitation {
                 mac: stated.unwrap_or(sender),
                 ends: Ends::V6(from, target),
             })
         }
         ADVERTISEMENT if valid && !(to.is_multicast() && flags & SOLICITED != 0) => {
             let stated = link_address(options, TARGET_ADDRESS_OPTION)?;
-            Some(Discovery::Answer {
+            Some(Discovery::Advertisement {
                 mac: stated.unwrap_or(sender),
                 overrides: stated.is_some() && flags & OVERRIDE != 0,
                 ends: Ends::V6(target, to),

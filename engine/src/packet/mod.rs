@@ -8,6 +8,6 @@ mod vxlan;
 
 pub use discovery::Discovery;
 pub use frame::{Ends, Frame};
-pub use tcp::{Checksum, Flags, Segment};
+pub use tcp::{Checksum, Flags, TcpSegment};
 pub use udp_icmp::{Form, Message};
 pub use vxlan::{Envelope, Outer};

@@ -31,7 +31,7 @@ pub enum Checksum {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Segment {
+pub struct TcpSegment {
     pub from_mac: Mac,
     pub to_mac: Mac,
     pub ends: Ends,
@@ -42,7 +42,7 @@ pub struct Segment {
     pub flags: Flags,
 }
 
-impl Segment {
+impl TcpSegment {
     /// What a backend sends back to this SYN.
     #[must_use]
     pub fn reply(&self, flags: Flags, sequence: u32) -> Self {

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::sessions::{Activity, ProbeSession};
-use super::tenant::Tenant;
+use super::tenant::ProberTenant;
 use super::wire::{Sender, Wire};
 use super::{Prober, schedule};
 use crate::message::{
@@ -18,22 +18,22 @@ pub fn limit(per_second: u32) -> Rate {
 }
 
 impl Prober {
-    pub fn apply(&mut self, plan: ProberCommand, now: Time, wire: &mut impl Wire) {
-        match plan {
-            ProberCommand::Tenant(vni, plan) => self.set_tenant(vni, *plan, now, wire),
+    pub fn apply(&mut self, settings: ProberCommand, now: Time, wire: &mut impl Wire) {
+        match settings {
+            ProberCommand::Tenant(vni, settings) => self.set_tenant(vni, *settings, now, wire),
             ProberCommand::Suspend(vni) => {
                 self.abandon_tenant(vni, wire);
                 self.tenants.remove(&vni);
             }
-            ProberCommand::Session(id, plan) => self.set_session(id, plan, now, wire),
+            ProberCommand::Session(id, settings) => self.set_session(id, settings, now, wire),
             ProberCommand::Retire(id) => self.retire(id, wire),
             ProberCommand::Resolve(vni, ip) => self.resolve(vni, ip, wire),
-            ProberCommand::AddressProbe(vni) => self.challenge(vni, wire),
+            ProberCommand::AddressProbe(vni) => self.probe_own_addresses(vni, wire),
             ProberCommand::Route(vtep, Some(route)) => drop(self.routes.insert(vtep, route)),
             ProberCommand::Route(vtep, None) => drop(self.routes.remove(&vtep)),
             ProberCommand::LocalFault => {
                 for tenant in self.tenants.values_mut() {
-                    tenant.excused_until = now;
+                    tenant.local_fault_until = now;
                 }
             }
             ProberCommand::Limit(per_second) => self.limit = limit(per_second),
@@ -47,18 +47,19 @@ impl Prober {
         }
     }
 
-    fn set_tenant(&mut self, vni: Vni, plan: TenantSettings, now: Time, wire: &mut impl Wire) {
-        let continues =
-            |old: &Tenant| (old.plan.source, old.plan.stage) == (plan.source, plan.stage);
+    fn set_tenant(&mut self, vni: Vni, settings: TenantSettings, now: Time, wire: &mut impl Wire) {
+        let continues = |old: &ProberTenant| {
+            (old.settings.source, old.settings.stage) == (settings.source, settings.stage)
+        };
         if let Some(tenant) = self.tenants.get_mut(&vni).filter(|old| continues(old)) {
-            if tenant.plan.impaired || tenant.plan.filtered != plan.filtered {
-                tenant.excused_until = now;
+            if tenant.settings.impaired || tenant.settings.filtered != settings.filtered {
+                tenant.local_fault_until = now;
             }
-            tenant.plan = plan;
+            tenant.settings = settings;
             return;
         }
         self.abandon_tenant(vni, wire);
-        let tenant = Tenant::new(plan);
+        let tenant = ProberTenant::new(settings);
         if tenant.is_probing() {
             let parked = self.parked.remove(&vni).unwrap_or_default();
             let window = first_round(parked.len());
@@ -78,7 +79,7 @@ impl Prober {
 
     /// Ends the tenant's probes in flight. Its other sessions are parked as they fall due.
     fn abandon_tenant(&mut self, vni: Vni, wire: &mut impl Wire) {
-        if !self.tenants.get(&vni).is_some_and(Tenant::is_probing) {
+        if !self.tenants.get(&vni).is_some_and(ProberTenant::is_probing) {
             return;
         }
         let of_tenant = self
@@ -109,39 +110,45 @@ impl Prober {
         parked.push(id);
     }
 
-    fn set_session(&mut self, id: SessionId, plan: SessionSpec, now: Time, wire: &mut impl Wire) {
+    fn set_session(
+        &mut self,
+        id: SessionId,
+        settings: SessionSpec,
+        now: Time,
+        wire: &mut impl Wire,
+    ) {
         let current = self.sessions.get(id);
-        if current.is_some_and(|session| session.identity == plan.identity) {
-            return self.set_vteps(id, plan);
+        if current.is_some_and(|session| session.identity == settings.identity) {
+            return self.set_vteps(id, settings);
         }
-        let outcome = match plan.seed {
+        let outcome = match settings.seed {
             Seed::Fresh(health) => Outcome::fresh(health),
-            Seed::Session(model) => match self.sessions.get(model) {
-                Some(model) => model.outcome.retimed(plan.check.max_age, now),
+            Seed::Session(replaced) => match self.sessions.get(replaced) {
+                Some(replaced) => replaced.outcome.retimed(settings.check.max_age, now),
                 None => Outcome::fresh(Health::PENDING),
             },
         };
         self.retire(id, wire);
-        let mut due = schedule::turn_within(id, plan.check.interval, plan.within, now);
-        // An heir has a turn of its own, which must not put off the check that its model owed.
-        if let Seed::Session(model) = plan.seed {
+        let mut due = schedule::turn_within(id, settings.check.interval, settings.within, now);
+        // A session that replaces another probes no later than the old one would have.
+        if let Seed::Session(replaced) = settings.seed {
             let in_flight = self
                 .sessions
-                .get(model)
+                .get(replaced)
                 .is_some_and(ProbeSession::in_flight);
-            let owed = self.due.get(model).or(in_flight.then_some(now));
-            due = owed.map_or(due, |owed| owed.min(due));
+            let old_due = self.due.get(replaced).or(in_flight.then_some(now));
+            due = old_due.map_or(due, |old_due| old_due.min(due));
         }
         let mut session = ProbeSession {
-            identity: plan.identity,
-            vni: plan.vni,
-            ip: plan.address.ip(),
-            port: plan.address.port(),
-            mac: plan.mac,
-            vteps: plan.vteps,
-            via: plan.via,
+            identity: settings.identity,
+            vni: settings.vni,
+            ip: settings.address.ip(),
+            port: settings.address.port(),
+            mac: settings.mac,
+            vteps: settings.vteps,
+            via: settings.via,
             hop: id as u8,
-            check: plan.check,
+            check: settings.check,
             outcome,
             activity: Activity::Idle,
             slot: 0,
@@ -151,26 +158,26 @@ impl Prober {
             shared: false,
             unreported: false,
         };
-        if matches!(plan.seed, Seed::Session(_)) {
-            // The model's last report may have been on its way, and is void now.
+        if matches!(settings.seed, Seed::Session(_)) {
+            // The replaced session's last report may have been on its way, and is void now.
             self.outbox.report(id, &mut session, true);
         }
         if matches!(session.check.kind, CheckKind::Udp { .. }) {
-            self.silence.insert(id, &session);
+            self.icmp_rate.insert(id, &session);
         }
         self.sessions.insert(id, session);
         self.due.set(id, due);
     }
 
-    fn set_vteps(&mut self, id: SessionId, plan: SessionSpec) {
+    fn set_vteps(&mut self, id: SessionId, settings: SessionSpec) {
         let Some(mut session) = self.sessions.remove(id) else {
             return;
         };
         // The probe may have gone to a VTEP that has just been withdrawn.
         if session.in_flight() {
-            session.activity = Activity::Excused;
+            session.activity = Activity::LocalFault;
         }
-        (session.vteps, session.via) = (plan.vteps, plan.via);
+        (session.vteps, session.via) = (settings.vteps, settings.via);
         self.sessions.insert(id, session);
     }
 
@@ -179,7 +186,7 @@ impl Prober {
         self.due.cancel(id);
         if let Some(session) = self.sessions.remove(id) {
             self.spent_slot = self.spent_slot.max(session.slot);
-            self.silence.remove(id, &session);
+            self.icmp_rate.remove(id, &session);
         }
     }
 
@@ -195,9 +202,14 @@ impl Prober {
         session.activity = Activity::Idle;
         self.in_flight -= 1;
         self.deadlines.cancel(id);
-        if let Some(Tenant { plan, .. }) = self.tenants.get(&session.vni) {
+        if let Some(ProberTenant { settings, .. }) = self.tenants.get(&session.vni) {
             let routes = &self.routes;
-            Sender { plan, routes, wire }.give_up(session);
+            Sender {
+                settings,
+                routes,
+                wire,
+            }
+            .give_up(session);
         }
     }
 }

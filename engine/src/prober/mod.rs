@@ -10,13 +10,13 @@
 //! 5. Pass on the [`Prober::report batch`], and sleep until [`Prober::next_wake`] or the next frame.
 
 mod commands;
+mod icmp_rate;
 mod outbox;
 mod probes;
 mod replies;
 mod responder;
 mod schedule;
 mod sessions;
-mod silence;
 mod tenant;
 mod tuples;
 mod udp_icmp;
@@ -27,10 +27,10 @@ mod wrap;
 use std::net::IpAddr;
 use std::time::Duration;
 
+use self::icmp_rate::IcmpRateTracker;
 use self::outbox::Outbox;
 use self::sessions::Sessions;
-use self::silence::Silence;
-use self::tenant::Tenant;
+use self::tenant::ProberTenant;
 use self::tuples::{RUN_AHEAD, Slot, Tuples};
 pub use self::wire::{Egress, Wire};
 use crate::message::{Instance, ReportBatch, Route, SessionId, Tally};
@@ -57,10 +57,10 @@ pub struct Prober {
     tuples: Tuples,
     /// No probe may use this slot or an earlier one: a forgotten session, or an earlier run, may have.
     spent_slot: Slot,
-    tenants: Map<Vni, Tenant>,
+    tenants: Map<Vni, ProberTenant>,
     routes: Map<IpAddr, Route>,
     sessions: Sessions,
-    silence: Silence,
+    icmp_rate: IcmpRateTracker,
     parked: Map<Vni, Vec<SessionId>>,
     due: Timetable,
     deadlines: Timetable,
@@ -84,7 +84,7 @@ impl Prober {
             tenants: Map::default(),
             routes: Map::default(),
             sessions: Sessions::default(),
-            silence: Silence::new(now),
+            icmp_rate: IcmpRateTracker::new(now),
             parked: Map::default(),
             due: Timetable::default(),
             deadlines: Timetable::default(),
@@ -113,7 +113,7 @@ impl Prober {
         self.outbox.wake(self.next_timer())
     }
 
-    /// The news, if any is due. Ask only when there is room to pass it on; until then each session's
+    /// The next batch, if one is due. Ask only when there is room to pass it on; until then each session's
     /// newer results replace its older ones.
     pub fn report_batch(&mut self, now: Time) -> Option<ReportBatch> {
         let (reports, notices) = self.outbox.take(&mut self.sessions, now)?;

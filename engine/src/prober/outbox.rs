@@ -1,4 +1,4 @@
-//! News that waits for the next report batch.
+//! Results and notices that wait for the next report batch.
 
 use std::collections::VecDeque;
 use std::time::Duration;

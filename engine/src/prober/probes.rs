@@ -18,11 +18,6 @@ const AUDIT_EVERY: Duration = Duration::from_secs(1);
 const HURRY_EVERY: Duration = Duration::from_secs(1);
 const HURRY_SPACING: Duration = Duration::from_micros(50);
 
-/// In microseconds, and never zero, for a reply to the session's latest probe that came `at` this time.
-pub fn round_trip(session: &ProbeSession, at: Time) -> u32 {
-    u32::try_from(at.since(session.sent_at).as_micros().max(1)).unwrap_or(u32::MAX)
-}
-
 impl Prober {
     /// Sends up to `most` of the probes that are due, and says how many.
     pub fn transmit(&mut self, now: Time, most: usize, wire: &mut impl Wire) -> usize {
@@ -41,7 +36,7 @@ impl Prober {
         for id in self.batch.drain(..) {
             let session = &mut self.sessions[id];
             if !intact {
-                session.activity = Activity::Excused;
+                session.activity = Activity::LocalFault;
             }
             let timeout = session.check.timeout;
             self.deadlines
@@ -71,17 +66,21 @@ impl Prober {
         session.sequence = self.tuples.sequence(session.vni, session.address(), slot);
         session.sent_at = now;
         session.hurried = session.activity == Activity::Hurried;
-        let (plan, routes) = (&tenant.plan, &self.routes);
-        let mut sender = Sender { plan, routes, wire };
+        let (settings, routes) = (&tenant.settings, &self.routes);
+        let mut sender = Sender {
+            settings,
+            routes,
+            wire,
+        };
         let sent = match session.check.kind {
             CheckKind::Tcp => sender.syn(session),
-            CheckKind::Udp { .. } => udp_icmp::send_udp(sender, &mut self.silence, id, session),
+            CheckKind::Udp { .. } => udp_icmp::send_udp(sender, &mut self.icmp_rate, id, session),
             CheckKind::Icmp => sender.message(session, Form::EchoRequest),
         };
         session.activity = if sent {
             Activity::InFlight
         } else {
-            Activity::Excused
+            Activity::LocalFault
         };
         self.limit.take(now);
         self.in_flight += 1;
@@ -116,16 +115,20 @@ impl Prober {
         while let Some((id, deadline)) = self.deadlines.pop(now) {
             let session = &self.sessions[id];
             let is_udp = matches!(session.check.kind, CheckKind::Udp { .. });
-            let echoed = is_udp && self.silence.echo(id).is_some();
+            let echoed = is_udp && self.icmp_rate.echo(id).is_some();
             // Every UDP success waits for its deadline, so stalls would expire a healthy backend.
             let stays_up = echoed && session.outcome.reason(deadline) == Reason::Ok;
             let stalled = now.since(deadline) > STALL && !stays_up;
-            let mut excused = session.activity == Activity::Excused || stalled;
+            let mut local_fault = session.activity == Activity::LocalFault || stalled;
             if let Some(tenant) = self.tenants.get_mut(&session.vni) {
                 tenant.count_losses(losses(wire, session.vni), now);
-                excused |= tenant.excuses(session);
-                let (plan, routes) = (&tenant.plan, &self.routes);
-                let mut sender = Sender { plan, routes, wire };
+                local_fault |= tenant.has_local_fault(session);
+                let (settings, routes) = (&tenant.settings, &self.routes);
+                let mut sender = Sender {
+                    settings,
+                    routes,
+                    wire,
+                };
                 if sender.uses_port(session) {
                     sender.give_up(session);
                 }
@@ -134,7 +137,7 @@ impl Prober {
             if !echoed {
                 self.sessions[id].hop = self.sessions[id].hop.wrapping_add(1);
             }
-            match (excused, is_udp) {
+            match (local_fault, is_udp) {
                 (true, _) => self.repeat(id, now),
                 (false, true) => self.complete_silent(id, deadline, now),
                 (false, false) => self.complete(id, Reason::Timeout, deadline, now),
@@ -146,8 +149,8 @@ impl Prober {
     fn repeat(&mut self, id: SessionId, now: Time) {
         let session = &self.sessions[id];
         let left = session.activity == Activity::InFlight;
-        self.silence.excused(id, session, left, now);
-        self.tally.excused += 1;
+        self.icmp_rate.end_with_local_fault(id, session, left, now);
+        self.tally.local_faults += 1;
         let session = self.land(id);
         let (interval, retry) = (session.check.interval, session.check.retry);
         self.due
@@ -166,7 +169,7 @@ impl Prober {
     pub(super) fn complete(&mut self, id: SessionId, result: Reason, at: Time, now: Time) {
         let rtt_us = match result {
             Reason::Timeout => 0,
-            _ => round_trip(&self.sessions[id], at),
+            _ => self.sessions[id].round_trip(at),
         };
         self.conclude(id, Some(result), rtt_us, at, now);
     }
@@ -208,7 +211,7 @@ impl Prober {
             session.hop = session.hop.wrapping_add(1);
         }
 
-        let due = if health.in_doubt() {
+        let due = if health.is_changing() {
             schedule::batched(at + check.retry, check.retry)
         } else {
             let turn = schedule::next_turn(id, check.interval, session.sent_at);
@@ -234,7 +237,7 @@ impl Prober {
             for &id in &neighbours {
                 let session = &mut self.sessions[id];
                 let health = session.outcome.health;
-                let settled = health.reason() == Reason::Ok && !health.in_doubt();
+                let settled = health.reason() == Reason::Ok && !health.is_changing();
                 if !settled || session.hurried || session.activity != Activity::Idle {
                     continue;
                 }

@@ -5,11 +5,11 @@ use std::net::{IpAddr, SocketAddr};
 use super::Prober;
 use super::outbox::Outbox;
 use super::sessions::{Activity, ProbeSession};
-use super::tenant::Tenant;
+use super::tenant::ProberTenant;
 use super::tuples::Tuples;
 use super::wire::{Sender, Wire};
 use crate::message::{Notice, Reject, Rejection};
-use crate::packet::{Checksum, Discovery, Envelope, Flags, Message, Segment};
+use crate::packet::{Checksum, Discovery, Envelope, Flags, Message, TcpSegment};
 use crate::{CheckKind, Mac, Reason, Time, Vni};
 
 /// Where a frame was taken.
@@ -23,7 +23,7 @@ pub enum Arrival {
 /// Whether a reply from `mac` came from where the session's backend is.
 #[inline]
 pub fn check_origin(
-    tenant: &Tenant,
+    tenant: &ProberTenant,
     session: &ProbeSession,
     mac: Mac,
     arrival: Arrival,
@@ -33,7 +33,7 @@ pub fn check_origin(
     }
     if let Arrival::Nic(vtep, _) = arrival {
         let trusted =
-            || !session.vteps.is_empty() && tenant.plan.trusted.binary_search(&vtep).is_ok();
+            || !session.vteps.is_empty() && tenant.settings.trusted.binary_search(&vtep).is_ok();
         if !(session.vteps.contains(&vtep) || trusted()) {
             return Err(Reject::Vtep);
         }
@@ -72,7 +72,7 @@ impl Prober {
     /// Parses the frame again, so that a good reply pays nothing for the record of a bad one.
     #[cold]
     fn reject(&mut self, reason: Reject, vni: Vni, frame: &[u8], vtep: Option<IpAddr>, at: Time) {
-        let sender = match (Segment::parse(frame), Message::parse(frame)) {
+        let sender = match (TcpSegment::parse(frame), Message::parse(frame)) {
             (_, Some((it, _))) if self.is_service_answer(vni, &it) => return,
             (_, Some((it, _))) => Some((it.from_mac, it.ends.from(), it.from_port)),
             (segment, None) => segment.map(|(it, _)| (it.from_mac, it.ends.from(), it.from_port)),
@@ -102,11 +102,11 @@ impl Prober {
         now: Time,
         wire: &mut impl Wire,
     ) -> Result<(), Reject> {
-        let Some((segment, checksum)) = Segment::parse(frame) else {
+        let Some((segment, checksum)) = TcpSegment::parse(frame) else {
             return self.message(vni, frame, arrival, now);
         };
         let tenant = self.tenants.get_mut(&vni).ok_or(Reject::Malformed)?;
-        let source = &tenant.plan.source;
+        let source = &tenant.settings.source;
         let result = match segment.flags {
             _ if segment.to_mac != source.mac || !source.has(segment.ends.to()) => None,
             Flags::SynAck => Some(Reason::Ok),
@@ -137,8 +137,12 @@ impl Prober {
                 .ok_or(Reject::Acknowledgement)?,
         };
 
-        let (plan, routes) = (&tenant.plan, &self.routes);
-        let mut sender = Sender { plan, routes, wire };
+        let (settings, routes) = (&tenant.settings, &self.routes);
+        let mut sender = Sender {
+            settings,
+            routes,
+            wire,
+        };
         let in_flight = awaiting.is_some();
         // A refusal taken at the NIC never reaches conntrack, which would keep the entry.
         let tracked = in_flight && sender.uses_port(session) && matches!(arrival, Arrival::Nic(..));
@@ -162,7 +166,7 @@ impl Prober {
 /// When a genuine reply came, if it counts. There is a `deadline` only while its probe is in flight.
 #[inline]
 pub fn arrived(
-    tenant: &mut Tenant,
+    tenant: &mut ProberTenant,
     session: &mut ProbeSession,
     outbox: &mut Outbox,
     deadline: Option<Time>,
@@ -173,8 +177,8 @@ pub fn arrived(
     let at = match arrival {
         Arrival::Nic(_, stamp) if stamp > deadline => return Err(Reject::Late),
         Arrival::Nic(_, stamp) => stamp,
-        Arrival::Port if !session.vteps.is_empty() && tenant.plan.filtered => {
-            session.activity = Activity::Excused;
+        Arrival::Port if !session.vteps.is_empty() && tenant.settings.filtered => {
+            session.activity = Activity::LocalFault;
             outbox.notice(Notice::Bypassed);
             return Err(Reject::Bypassed);
         }

@@ -13,26 +13,31 @@ impl Prober {
         let Some(tenant) = self.tenants.get(&vni).filter(|tenant| tenant.is_probing()) else {
             return;
         };
-        let source = tenant.plan.source;
+        let source = tenant.settings.source;
         let from = source.ip(Family::of(ip));
         if let Some(ends) = from.and_then(|from| Ends::new(from, ip)) {
-            let question = Discovery::Question {
+            let solicitation = Discovery::Solicitation {
                 mac: source.mac,
                 ends,
             };
-            match tenant.plan.peers {
-                Some(_) => broadcast(vni, &tenant.plan, question, wire),
-                None => drop(wire.send(Egress::Port(vni), &question.frame())),
+            match tenant.settings.peers {
+                Some(_) => broadcast(vni, &tenant.settings, solicitation, wire),
+                None => drop(wire.send(Egress::Port(vni), &solicitation.frame())),
             }
         }
     }
 
-    pub(super) fn challenge(&mut self, vni: Vni, wire: &mut impl Wire) {
-        let Some(plan) = self.tenants.get(&vni).map(|tenant| &tenant.plan) else {
+    pub(super) fn probe_own_addresses(&mut self, vni: Vni, wire: &mut impl Wire) {
+        let Some(settings) = self.tenants.get(&vni).map(|tenant| &tenant.settings) else {
             return;
         };
-        for ip in plan.source.ips() {
-            broadcast(vni, plan, Discovery::probe(plan.source.mac, ip), wire);
+        for ip in settings.source.ips() {
+            broadcast(
+                vni,
+                settings,
+                Discovery::probe(settings.source.mac, ip),
+                wire,
+            );
         }
     }
 
@@ -48,13 +53,13 @@ impl Prober {
         let Some(tenant) = self.tenants.get_mut(&vni) else {
             return;
         };
-        let peers = tenant.plan.peers.as_deref().unwrap_or_default();
+        let peers = tenant.settings.peers.as_deref().unwrap_or_default();
         // An answer goes back to it, so it must not be just anybody.
         if vtep.is_some_and(|vtep| peers.binary_search(&vtep).is_err()) {
             self.tally.rejected[Reject::Vtep as usize] += 1;
             return;
         }
-        let source = tenant.plan.source;
+        let source = tenant.settings.source;
         let (speaker, address) = message.speaker();
         let twin = speaker == source.mac;
         let notice = match message {
@@ -65,18 +70,18 @@ impl Prober {
             _ if twin => {
                 (!tenant.is_probing()).then_some(Notice::AddressConflict(vni, None, speaker))
             }
-            Discovery::Answer { overrides, .. } => Some(Notice::Heard(NeighbourAdvert {
+            Discovery::Advertisement { overrides, .. } => Some(Notice::Heard(NeighbourAdvert {
                 vni,
                 ip: address,
                 mac: speaker,
                 overrides,
             })),
-            // It is about to take the address, and would ignore our own question (RFC 5227 2.1.1).
-            Discovery::Question { ends, .. } if address.is_unspecified() => {
+            // It is about to take the address, and would ignore our own solicitation (RFC 5227 2.1.1).
+            Discovery::Solicitation { ends, .. } if address.is_unspecified() => {
                 let contested = !tenant.is_probing() && source.has(ends.to());
                 contested.then_some(Notice::AddressConflict(vni, Some(ends.to()), speaker))
             }
-            Discovery::Question { .. } => None,
+            Discovery::Solicitation { .. } => None,
         };
         if let Some(notice) = notice {
             if tenant.notices.take(now) {
@@ -85,7 +90,7 @@ impl Prober {
             return;
         }
 
-        let Discovery::Question { ends, .. } = message else {
+        let Discovery::Solicitation { ends, .. } = message else {
             return;
         };
         if !tenant.is_probing() || !source.has(ends.to()) {
@@ -104,13 +109,18 @@ impl Prober {
         }
         if to_everyone {
             let to = Mac::BROADCAST;
-            broadcast(vni, &tenant.plan, Discovery::answer(mac, ends, to), wire);
+            broadcast(
+                vni,
+                &tenant.settings,
+                Discovery::answer(mac, ends, to),
+                wire,
+            );
         } else {
             let to = speaker;
             let mut frame = Discovery::answer(mac, ends, to).frame();
             let egress = vtep.map_or(Egress::Port(vni), |vtep| {
                 frame.prepend_vxlan(vni);
-                tunnel(&tenant.plan, vtep)
+                tunnel(&tenant.settings, vtep)
             });
             wire.send(egress, &frame);
         }
@@ -119,11 +129,11 @@ impl Prober {
 
 /// With `neigh_suppress`, the bridge keeps ARP probes and unsolicited advertisements off its VXLAN
 /// port. So these go to this host's stations by the port, and to each VTEP by a tunnel of our own.
-fn broadcast(vni: Vni, plan: &TenantSettings, message: Discovery, wire: &mut impl Wire) {
+fn broadcast(vni: Vni, settings: &TenantSettings, message: Discovery, wire: &mut impl Wire) {
     let mut frame = message.frame();
     wire.send(Egress::Port(vni), &frame);
     frame.prepend_vxlan(vni);
-    for &vtep in plan.flood.iter() {
-        wire.send(tunnel(plan, vtep), &frame);
+    for &vtep in settings.flood.iter() {
+        wire.send(tunnel(settings, vtep), &frame);
     }
 }

@@ -48,16 +48,21 @@ pub enum Activity {
     Parked,
     InFlight,
     /// In flight, but known to have met a fault of this host.
-    Excused,
+    LocalFault,
 }
 
 impl ProbeSession {
+    /// In microseconds, and never zero, for a reply to its latest probe that came `at` this time.
+    pub fn round_trip(&self, at: Time) -> u32 {
+        u32::try_from(at.since(self.sent_at).as_micros().max(1)).unwrap_or(u32::MAX)
+    }
+
     pub fn address(&self) -> SocketAddr {
         SocketAddr::new(self.ip, self.port)
     }
 
     pub fn in_flight(&self) -> bool {
-        matches!(self.activity, Activity::InFlight | Activity::Excused)
+        matches!(self.activity, Activity::InFlight | Activity::LocalFault)
     }
 
     /// The VTEP that direct mode sends to; `None` for a backend on this host.
@@ -68,7 +73,7 @@ impl ProbeSession {
 
 /// The sessions whose backends are behind one VTEP.
 #[derive(Default)]
-pub struct Behind {
+pub struct VtepSessions {
     pub sessions: BTreeSet<SessionId>,
     /// They are not brought forward again before this.
     pub calm_until: Time,
@@ -78,7 +83,7 @@ pub struct Behind {
 pub struct Sessions {
     by_id: Vec<Option<ProbeSession>>,
     by_backend: HashTable<SessionId>,
-    by_vtep: Map<IpAddr, Behind>,
+    by_vtep: Map<IpAddr, VtepSessions>,
 }
 
 fn hash(vni: Vni, ip: IpAddr, port: u16) -> u64 {
@@ -111,7 +116,7 @@ impl Sessions {
             .filter(move |(_, session)| (session.vni, session.ip, session.port) == key)
     }
 
-    pub fn behind(&mut self, vtep: IpAddr) -> Option<&mut Behind> {
+    pub fn behind(&mut self, vtep: IpAddr) -> Option<&mut VtepSessions> {
         self.by_vtep.get_mut(&vtep)
     }
 

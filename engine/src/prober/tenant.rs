@@ -8,12 +8,12 @@ use crate::Time;
 use crate::message::{Stage, TenantSettings};
 use crate::rate::Rate;
 
-pub struct Tenant {
-    pub plan: TenantSettings,
+pub struct ProberTenant {
+    pub settings: TenantSettings,
     /// The last count seen of frames that this host may have lost.
     losses: u64,
     /// Probes sent up to this time are not blamed for silence.
-    pub excused_until: Time,
+    pub local_fault_until: Time,
     /// VTEPs that have shown, by a reply, that the source's route has reached them.
     pub reached: BTreeSet<IpAddr>,
     pub answers: Rate,
@@ -22,12 +22,12 @@ pub struct Tenant {
     pub notices: Rate,
 }
 
-impl Tenant {
-    pub fn new(plan: TenantSettings) -> Self {
+impl ProberTenant {
+    pub fn new(settings: TenantSettings) -> Self {
         Self {
-            plan,
+            settings,
             losses: 0,
-            excused_until: Time::ZERO,
+            local_fault_until: Time::ZERO,
             reached: BTreeSet::new(),
             answers: Rate::new(5000, 4096),
             broadcasts: Rate::new(5, 10),
@@ -37,25 +37,25 @@ impl Tenant {
 
     pub fn count_losses(&mut self, losses: u64, now: Time) {
         if std::mem::replace(&mut self.losses, losses) != losses {
-            self.excused_until = now;
+            self.local_fault_until = now;
         }
     }
 
     pub fn is_probing(&self) -> bool {
-        matches!(self.plan.stage, Stage::Probing { .. })
+        matches!(self.settings.stage, Stage::Probing { .. })
     }
 
     pub fn is_spreading(&self, at: Time) -> bool {
-        matches!(self.plan.stage, Stage::Probing { spread_by } if at < spread_by)
+        matches!(self.settings.stage, Stage::Probing { spread_by } if at < spread_by)
     }
 
     /// Whether this host may be the reason that the session's probe had no reply.
-    pub fn excuses(&self, session: &ProbeSession) -> bool {
+    pub fn has_local_fault(&self, session: &ProbeSession) -> bool {
         let unreached = || !session.vteps.iter().any(|vtep| self.reached.contains(vtep));
-        let remote_doubt =
-            self.plan.impaired || (self.is_spreading(session.sent_at) && unreached());
-        session.sent_at <= self.excused_until
+        let underlay_suspect =
+            self.settings.impaired || (self.is_spreading(session.sent_at) && unreached());
+        session.sent_at <= self.local_fault_until
             || !self.is_probing()
-            || (!session.vteps.is_empty() && remote_doubt)
+            || (!session.vteps.is_empty() && underlay_suspect)
     }
 }

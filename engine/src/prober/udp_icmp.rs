@@ -3,10 +3,9 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use super::probes::round_trip;
+use super::icmp_rate::{IcmpRateTracker, SilentCheck};
 use super::replies::{Arrival, arrived, check_origin};
 use super::sessions::ProbeSession;
-use super::silence::{Meaning, Silence};
 use super::tuples::Tuples;
 use super::wire::{Sender, Wire};
 use super::{Prober, schedule};
@@ -17,11 +16,11 @@ use crate::{CheckKind, Reason, Time, Vni};
 /// Sends a UDP check; false if part of it was lost on this host.
 pub fn send_udp<W: Wire>(
     mut sender: Sender<'_, W>,
-    silence: &mut Silence,
+    icmp_rate: &mut IcmpRateTracker,
     id: SessionId,
     session: &ProbeSession,
 ) -> bool {
-    let datagram = silence.start(id, session, session.sent_at);
+    let datagram = icmp_rate.start(id, session, session.sent_at);
     (session.check.kind == CheckKind::Udp { echo: false }
         || sender.message(session, Form::EchoRequest))
         && (!datagram || sender.message(session, Form::Datagram))
@@ -47,7 +46,7 @@ impl Prober {
     ) -> Result<(), Reject> {
         let (message, checksum) = Message::parse(frame).ok_or(Reject::Malformed)?;
         let tenant = self.tenants.get_mut(&vni).ok_or(Reject::Malformed)?;
-        let source = &tenant.plan.source;
+        let source = &tenant.settings.source;
         let is_reply = matches!(message.form, Form::EchoReply | Form::Unreachable);
         if !is_reply || message.to_mac != source.mac || !source.has(message.ends.to()) {
             return Err(Reject::Malformed);
@@ -91,7 +90,7 @@ impl Prober {
                 false => arrived(tenant, session, &mut self.outbox, deadline, arrival, now)?,
             };
             return self
-                .silence
+                .icmp_rate
                 .echoed(id, at)
                 .then_some(())
                 .ok_or(Reject::Late);
@@ -99,7 +98,7 @@ impl Prober {
         let at = arrived(tenant, session, &mut self.outbox, deadline, arrival, now)?;
         let result = match message.form {
             Form::Unreachable => {
-                self.silence.refused(id, session, now);
+                self.icmp_rate.refused(id, session, now);
                 Reason::Refused
             }
             _ => Reason::Ok,
@@ -120,24 +119,24 @@ impl Prober {
     pub(super) fn complete_silent(&mut self, id: SessionId, deadline: Time, now: Time) {
         let session = &self.sessions[id];
         let echo = self
-            .silence
+            .icmp_rate
             .echo(id)
-            .map_or(0, |at| round_trip(session, at));
+            .map_or(0, |at| session.round_trip(at));
         let (retry, last) = (session.check.retry, session.outcome.rtt_us);
-        match self.silence.weigh(id, session, deadline) {
-            Meaning::Counts(Reason::Refused) => {
+        match self.icmp_rate.end_silent_check(id, session, deadline) {
+            SilentCheck::Counts(Reason::Refused) => {
                 self.conclude(id, Some(Reason::Refused), last.max(1), deadline, now);
             }
-            Meaning::Counts(result) => self.conclude(id, Some(result), echo, deadline, now),
-            Meaning::StillDown => self.conclude(id, None, last, deadline, now),
-            Meaning::Nothing => {
+            SilentCheck::Counts(result) => self.conclude(id, Some(result), echo, deadline, now),
+            SilentCheck::StillDown => self.conclude(id, None, last, deadline, now),
+            SilentCheck::Nothing => {
                 self.land(id);
                 self.due.set(id, schedule::batched(now + retry, retry));
             }
         }
         // Its host's other ports wait for it, so it must not be idle or in flight when its time comes.
         let session = &self.sessions[id];
-        if let Some(clear) = self.silence.clear_at(id, session, now)
+        if let Some(clear) = self.icmp_rate.retest_at(id, session, now)
             && self
                 .due
                 .get(id)

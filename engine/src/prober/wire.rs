@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use super::sessions::ProbeSession;
 use super::tuples::{Slot, Tuples};
 use crate::message::{Route, TenantSettings};
-use crate::packet::{Ends, Flags, Form, Frame, Message, Outer, Segment};
+use crate::packet::{Ends, Flags, Form, Frame, Message, Outer, TcpSegment};
 use crate::{CheckKind, Family, Map, SendMode, Vni};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,17 +27,17 @@ pub trait Wire {
     fn send(&mut self, egress: Egress, frame: &[u8]) -> bool;
 }
 
-pub fn tunnel(plan: &TenantSettings, vtep: IpAddr) -> Egress {
+pub fn tunnel(settings: &TenantSettings, vtep: IpAddr) -> Egress {
     let same_family = |&local: &IpAddr| Family::of(local) == Family::of(vtep);
     Egress::Tunnel {
-        from: plan.local.filter(same_family),
-        to: SocketAddr::new(vtep, plan.udp_port),
+        from: settings.local.filter(same_family),
+        to: SocketAddr::new(vtep, settings.udp_port),
     }
 }
 
 /// Sends packets along sessions.
 pub struct Sender<'a, W> {
-    pub plan: &'a TenantSettings,
+    pub settings: &'a TenantSettings,
     pub routes: &'a Map<IpAddr, Route>,
     pub wire: &'a mut W,
 }
@@ -66,7 +66,7 @@ impl<W: Wire> Sender<'_, W> {
             return false;
         };
         let message = Message {
-            from_mac: self.plan.source.mac,
+            from_mac: self.settings.source.mac,
             to_mac: session.mac,
             ends,
             from_port: Tuples::port(session.slot),
@@ -79,19 +79,19 @@ impl<W: Wire> Sender<'_, W> {
 
     /// Whether the session's packets cross this host's bridge, where conntrack may see them.
     pub fn uses_port(&self, session: &ProbeSession) -> bool {
-        self.plan.send == SendMode::Port || session.vteps.is_empty()
+        self.settings.send == SendMode::Port || session.vteps.is_empty()
     }
 
     fn ends(&self, session: &ProbeSession) -> Option<Ends> {
-        Ends::new(self.plan.source.ip(Family::of(session.ip))?, session.ip)
+        Ends::new(self.settings.source.ip(Family::of(session.ip))?, session.ip)
     }
 
     fn segment(&mut self, session: &ProbeSession, slot: Slot, sequence: u32, flags: Flags) -> bool {
         let Some(ends) = self.ends(session) else {
             return false;
         };
-        let segment = Segment {
-            from_mac: self.plan.source.mac,
+        let segment = TcpSegment {
+            from_mac: self.settings.source.mac,
             to_mac: session.mac,
             ends,
             from_port: Tuples::port(slot),
@@ -114,11 +114,11 @@ impl<W: Wire> Sender<'_, W> {
     fn encapsulate(&self, frame: &mut Frame, session: &ProbeSession, vtep: IpAddr) -> Egress {
         frame.prepend_vxlan(session.vni);
         let outer = self.routes.get(&vtep).and_then(|route| {
-            let local = self.plan.local.and_then(|local| Ends::new(local, vtep));
+            let local = self.settings.local.and_then(|local| Ends::new(local, vtep));
             Some(Outer {
                 hop: route.hops[usize::from(session.hop).checked_rem(route.hops.len())?],
                 ends: local.or_else(|| Ends::new(route.source, vtep))?,
-                udp_port: self.plan.udp_port,
+                udp_port: self.settings.udp_port,
                 entropy: session.sequence as u16 ^ (session.sequence >> 16) as u16,
             })
         });
@@ -127,7 +127,7 @@ impl<W: Wire> Sender<'_, W> {
                 frame.prepend_outer(&outer);
                 Egress::Nic(outer.hop.nic)
             }
-            None => tunnel(self.plan, vtep),
+            None => tunnel(self.settings, vtep),
         }
     }
 }

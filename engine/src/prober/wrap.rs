@@ -7,7 +7,7 @@ use super::sessions::ProbeSession;
 use super::{Egress, Prober, Setup, Wire};
 use crate::health_table::{BackendView, HealthTable, PoolSpec, TableCommand};
 use crate::message::{Instance, ProberCommand, ReportBatch, Stage, TenantSettings};
-use crate::packet::{Flags, Segment};
+use crate::packet::{Flags, TcpSegment};
 use crate::{Fabric, Generation, Location, Mac, Pool, Reason, SendMode, Source, Time, Vni, Vteps};
 
 const BACKEND: IpAddr = IpAddr::V4(Ipv4Addr::new(198, 18, 0, 11));
@@ -15,7 +15,7 @@ const BACKEND: IpAddr = IpAddr::V4(Ipv4Addr::new(198, 18, 0, 11));
 /// The tenant's network: one backend, behind this VTEP.
 struct Network {
     vtep: u8,
-    sent: Vec<Segment>,
+    sent: Vec<TcpSegment>,
 }
 
 impl Fabric for Network {
@@ -31,7 +31,7 @@ impl Fabric for Network {
 
 impl Wire for Network {
     fn send(&mut self, _: Egress, frame: &[u8]) -> bool {
-        self.sent.extend(Segment::parse(frame).map(|it| it.0));
+        self.sent.extend(TcpSegment::parse(frame).map(|it| it.0));
         true
     }
 }
@@ -109,7 +109,7 @@ impl Rig {
     }
 
     /// Runs until the next SYN has left.
-    fn probe(&mut self) -> Segment {
+    fn probe(&mut self) -> TcpSegment {
         for command in self.health_table.take_commands(self.now) {
             if let TableCommand::Prober(command) = command {
                 self.prober.apply(command, self.now, &mut self.network);
@@ -127,10 +127,10 @@ impl Rig {
     }
 
     /// Answers a SYN, and gives the report batch that follows.
-    fn answer(&mut self, syn: &Segment, flags: Flags) -> ReportBatch {
+    fn answer(&mut self, syn: &TcpSegment, flags: Flags) -> ReportBatch {
         let reply = syn.reply(flags, 0);
         (self.prober).receive_from_port(self.vni, &reply.frame(), self.now, &mut self.network);
-        // By then even a result that is no news is due.
+        // By then even a result that changes nothing is due.
         self.now = self.now + Duration::from_millis(250);
         self.prober.report_batch(self.now).unwrap()
     }

@@ -48,7 +48,7 @@ impl MemberState {
 
 /// A member's state without its wait, which few members have.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Flags {
+pub(super) struct MemberFlags {
     pub reason: Reason,
     pub drained: bool,
     pub selected: bool,
@@ -59,7 +59,7 @@ pub(super) struct Flags {
 /// One state for each of the pool's backends, in their order. Clones share their memory.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Members {
-    pub(super) flags: Arc<[Flags]>,
+    pub(super) flags: Arc<[MemberFlags]>,
     /// Sorted by the member's index. A wait that has run out stays, so that it does not start again.
     pub(super) waits: Arc<[(u32, Wait)]>,
 }
@@ -113,12 +113,15 @@ impl Members {
 
     /// The same members when all their results have expired.
     pub(super) fn expired(&self) -> Self {
-        let flags = self.iter().map(MemberState::expired).map(|state| Flags {
-            reason: state.reason,
-            drained: state.drained,
-            selected: state.is_selected(),
-            overdue: false,
-        });
+        let flags = self
+            .iter()
+            .map(MemberState::expired)
+            .map(|state| MemberFlags {
+                reason: state.reason,
+                drained: state.drained,
+                selected: state.is_selected(),
+                overdue: false,
+            });
         Self {
             flags: flags.collect(),
             waits: Arc::default(),

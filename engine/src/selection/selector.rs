@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::choice::{Choice, Target};
 use super::family::{Candidate, FamilySelector, Rules, Serving};
-use super::members::{Flags, Members, Service};
+use super::members::{MemberFlags, Members, Service};
 use super::saved::SavedSelection;
 use super::wait::{Wait, WaitCause, awaits_verdict};
 use super::{Leases, Selection};
@@ -164,7 +164,7 @@ impl Selector {
             }
             let held_until = wait.filter(|it| it.selected).map(|it| it.until);
             let selected = !result.drained && (is_healthy(result.reason) || held_until.is_some());
-            flags.push(Flags {
+            flags.push(MemberFlags {
                 reason: result.reason,
                 drained: result.drained,
                 selected,
@@ -199,7 +199,7 @@ impl Selector {
         self.change_since(before)
     }
 
-    fn mark_overdue(&self, flags: &mut [Flags]) {
+    fn mark_overdue(&self, flags: &mut [MemberFlags]) {
         for (family, selector) in Family::BOTH.into_iter().zip(&self.families) {
             let Some(overdue) = &selector.choice.overdue else {
                 continue;

@@ -76,7 +76,7 @@ fn a_late_result_ends_alone() {
         services(&selector, 5)[..2],
         [Service::Out, Service::Selected]
     );
-    assert_eq!(served(&selector, 8), []);
+    assert_eq!(served(&selector, 8), [0_u16; 0]);
 }
 
 #[test]

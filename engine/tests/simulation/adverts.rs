@@ -25,7 +25,7 @@ fn claim(world: &mut World, mac: Mac, overrides: bool) -> Option<Mac> {
     let ip = world.network.backends[1].address.ip();
     let ends = Ends::new(ip, SOURCE.ip(Family::V6).unwrap()).unwrap();
     let to = SOURCE.mac;
-    let frame = Discovery::Answer {
+    let frame = Discovery::Advertisement {
         mac,
         ends,
         to,
@@ -63,13 +63,13 @@ fn an_advertisement_replaces_a_mac_unasked_only_if_it_overrides() {
 }
 
 #[test]
-fn of_two_answers_to_a_question_the_first_stands_unless_the_second_overrides() {
+fn of_two_answers_to_a_solicitation_the_first_stands_unless_the_second_overrides() {
     for (owner_answers, wins) in [(true, None), (false, Some(STRANGER))] {
         let mut world = world();
-        let (own, asked) = (world.network.backends[1].mac, world.network.questions);
+        let (own, asked) = (world.network.backends[1].mac, world.network.solicitations);
         world.network.backends[1].listener = Listener::Silent;
         world.network.backends[1].routed = owner_answers;
-        while world.network.questions == asked {
+        while world.network.solicitations == asked {
             world.run(ms(10));
         }
         world.run(ms(10));

@@ -1,11 +1,11 @@
-//! Seeded faults, with the referee looking on after every event.
+//! Seeded faults, with the invariants checked after every event.
 
 use std::time::Duration;
 
 use evpulse_engine::{Check, SendMode};
 
+use crate::invariants::Invariants;
 use crate::network::{Backend, Listener};
-use crate::referee::Referee;
 use crate::world::{World, ms, pool};
 
 /// The first backends always answer in time; the next fail cleanly; the last lose and delay frames.
@@ -26,7 +26,7 @@ fn timing(random: &mut fastrand::Rng, rise: u8, fall: u8) -> Check {
     }
 }
 
-fn simulate(seed: u64, span: Duration) -> Referee {
+fn simulate(seed: u64, span: Duration) -> Invariants {
     println!("seed {seed}");
     let mut random = fastrand::Rng::with_seed(seed);
     let mut backends: Vec<_> = (0..BACKENDS as u16)
@@ -44,25 +44,25 @@ fn simulate(seed: u64, span: Duration) -> Referee {
     let send = [SendMode::Port, SendMode::Direct][random.usize(..2)];
     let pools = vec![pool(&backends, timing(&mut random, rise, fall), send)];
     let mut world = World::new(seed, backends, pools);
-    let mut referee = Referee::new(&world, STEADY);
+    let mut invariants = Invariants::new(&world, STEADY);
 
     let end = world.now() + span;
     while world.now() < end {
         let next = world.now().max(world.control_frozen_until) + ms(random.u64(1..600));
         while world.now() < next {
             world.step(next.min(world.now() + ms(50)));
-            referee.judge(&mut world);
+            invariants.judge(&mut world);
         }
         match random.u8(..100) {
-            0..12 => disturb_daemon(&mut world, &mut referee, &mut random),
-            _ => disturb_backend(&mut world, &mut referee, &mut random),
+            0..12 => disturb_daemon(&mut world, &mut invariants, &mut random),
+            _ => disturb_backend(&mut world, &mut invariants, &mut random),
         }
-        referee.judge(&mut world);
+        invariants.judge(&mut world);
     }
-    referee
+    invariants
 }
 
-fn disturb_backend(world: &mut World, referee: &mut Referee, random: &mut fastrand::Rng) {
+fn disturb_backend(world: &mut World, invariants: &mut Invariants, random: &mut fastrand::Rng) {
     let (now, place) = (world.now(), random.usize(..BACKENDS));
     match random.u8(..10) {
         0..2 => {
@@ -83,16 +83,16 @@ fn disturb_backend(world: &mut World, referee: &mut Referee, random: &mut fastra
                 Listener::Silent,
             ];
             world.network.backends[place].listener = listeners[random.usize(..4)];
-            return referee.listener_changed(place, now);
+            return invariants.listener_changed(place, now);
         }
         _ => return,
     }
-    referee.path_changed(place, now);
+    invariants.path_changed(place, now);
 }
 
-fn disturb_daemon(world: &mut World, referee: &mut Referee, random: &mut fastrand::Rng) {
+fn disturb_daemon(world: &mut World, invariants: &mut Invariants, random: &mut fastrand::Rng) {
     let now = world.now();
-    if now < referee.disturbed_until {
+    if now < invariants.disturbed_until {
         return;
     }
     let check = world.pools[0].pool.check.expect("a check");
@@ -117,18 +117,18 @@ fn disturb_daemon(world: &mut World, referee: &mut Referee, random: &mut fastran
             let check = timing(random, check.rise, check.fall);
             world.pools[0].pool.check = Some(check);
             world.reload();
-            referee.retimed(&check);
+            invariants.retimed(&check);
             until = now + ms(10);
         }
         _ => {
             world.restart();
             for place in 0..BACKENDS {
-                referee.path_changed(place, now);
+                invariants.path_changed(place, now);
             }
             until = now + ms(10);
         }
     }
-    referee.disturbed_until = until;
+    invariants.disturbed_until = until;
 }
 
 /// `SEEDS=1000` searches further.
@@ -137,10 +137,10 @@ fn results_obey_their_invariants_under_faults() {
     let seeds =
         std::env::var("SEEDS").map_or(24, |seeds| seeds.parse().expect("SEEDS is a number"));
     let referees: Vec<_> = (0..seeds).map(|seed| simulate(seed, ms(60_000))).collect();
-    let total = |count: fn(&Referee) -> usize| referees.iter().map(count).sum::<usize>();
-    assert!(total(|referee| referee.detections) > 1000);
-    assert!(total(|referee| referee.recoveries) > 1000);
-    assert!(total(|referee| referee.expiries) > 100);
+    let total = |count: fn(&Invariants) -> usize| referees.iter().map(count).sum::<usize>();
+    assert!(total(|invariants| invariants.detections) > 1000);
+    assert!(total(|invariants| invariants.recoveries) > 1000);
+    assert!(total(|invariants| invariants.expiries) > 100);
 }
 
 #[test]

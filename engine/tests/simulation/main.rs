@@ -2,9 +2,9 @@
 
 mod adverts;
 mod chaos;
+mod invariants;
 mod kinds;
 mod network;
 mod node;
-mod referee;
 mod scripts;
 mod world;

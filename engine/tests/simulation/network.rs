@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use evpulse_engine::Fabric;
 use evpulse_engine::packet::{
-    Discovery, Ends, Envelope, Flags, Form, Frame, Message, Outer, Segment,
+    Discovery, Ends, Envelope, Flags, Form, Frame, Message, Outer, TcpSegment,
 };
 use evpulse_engine::prober::{Egress, Wire};
 use evpulse_engine::{Hop, Location, Mac, Source, Time, Vni};
@@ -91,7 +91,7 @@ impl Backend {
 pub struct Arrival {
     pub frame: Frame,
     pub at_nic: bool,
-    pub answers: Option<(usize, Segment)>,
+    pub answers: Option<(usize, TcpSegment)>,
 }
 
 pub struct Network {
@@ -106,8 +106,8 @@ pub struct Network {
     /// By time of arrival, then in the order made.
     pub arrivals: BTreeMap<(Time, u64), Arrival>,
     /// Every segment that the prober sent, with the place of its backend.
-    pub sent: Vec<(Time, usize, Segment)>,
-    pub questions: usize,
+    pub sent: Vec<(Time, usize, TcpSegment)>,
+    pub solicitations: usize,
     pub last_message: Option<Message>,
     pub refusals: usize,
     made: u64,
@@ -124,7 +124,7 @@ impl Network {
             nics_used: BTreeSet::new(),
             arrivals: BTreeMap::new(),
             sent: Vec::new(),
-            questions: 0,
+            solicitations: 0,
             last_message: None,
             refusals: 0,
             made: 0,
@@ -144,8 +144,8 @@ impl Network {
         Some(usize::from(number)).filter(|&place| place < self.backends.len())
     }
 
-    fn question(&mut self, mac: Mac, ends: Ends) {
-        self.questions += 1;
+    fn solicitation(&mut self, mac: Mac, ends: Ends) {
+        self.solicitations += 1;
         let Some(place) = self.place_of(ends.to()) else {
             return;
         };
@@ -189,7 +189,7 @@ impl Network {
     }
 
     /// `via` is the VTEP that direct mode chose; otherwise the bridge follows the route.
-    fn segment(&mut self, probe: Segment, via: Option<IpAddr>) {
+    fn segment(&mut self, probe: TcpSegment, via: Option<IpAddr>) {
         let place = self.place_of(probe.ends.to()).expect("a known backend");
         self.sent.push((self.now, place, probe));
         let backend = &self.backends[place];
@@ -219,7 +219,7 @@ impl Network {
 }
 
 /// A reply as it comes from `host`.
-pub fn arrival(place: usize, reply: Segment, host: u8) -> Arrival {
+pub fn arrival(place: usize, reply: TcpSegment, host: u8) -> Arrival {
     Arrival {
         answers: Some((place, reply)),
         ..carried(reply.frame(), host)
@@ -257,9 +257,9 @@ impl Wire for Network {
             }
         };
         match Discovery::parse(frame) {
-            Some(Discovery::Question { mac, ends }) => self.question(mac, ends),
-            Some(Discovery::Answer { .. }) => {}
-            None => match Segment::parse(frame) {
+            Some(Discovery::Solicitation { mac, ends }) => self.solicitation(mac, ends),
+            Some(Discovery::Advertisement { .. }) => {}
+            None => match TcpSegment::parse(frame) {
                 Some((segment, _)) => self.segment(segment, via),
                 None => self.message(Message::parse(frame).expect("a probe").0),
             },

@@ -172,9 +172,9 @@ fn a_backend_without_a_route_is_pending_until_resolution_fails() {
     assert_eq!(world.reasons(), [Ok, Pending]);
     world.run(ms(1000));
     assert_eq!(world.reasons(), [Ok, NoRoute]);
-    world.network.questions = 0;
+    world.network.solicitations = 0;
     world.run(ms(60_000));
-    assert!((5..=12).contains(&world.network.questions));
+    assert!((5..=12).contains(&world.network.solicitations));
 }
 
 #[test]
@@ -302,7 +302,7 @@ fn each_policy_applies_to_its_own_cause() {
         (world.control_frozen_until, world.prober_frozen_until) =
             (world.now() + ms(9000), world.now() + ms(9000));
         world.run(ms(5000));
-        assert_eq!(served(&world), []);
+        assert_eq!(served(&world), [0_usize; 0]);
     }
 }
 
@@ -332,7 +332,7 @@ fn a_first_check_drops_a_backend_only_on_its_verdict_or_at_max_age() {
         assert_eq!((world.reasons()[0], served(&world)), (Pending, vec![0]));
         world.run(ms(1000));
     }
-    assert_eq!(served(&world), []);
+    assert_eq!(served(&world), [0_usize; 0]);
 }
 
 #[test]
@@ -395,7 +395,7 @@ fn a_planned_stop_extends_the_selection_once_and_a_crash_not_at_all() {
         assert_eq!(served(&world), [0]);
     }
     world.run((stopped + ms(35_000)).since(world.now()));
-    assert_eq!(served(&world), []);
+    assert_eq!(served(&world), [0_usize; 0]);
 }
 
 #[test]

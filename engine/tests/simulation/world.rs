@@ -7,7 +7,7 @@ use evpulse_engine::health_table::{BackendView, HealthTable, PoolSpec, TableComm
 use evpulse_engine::message::{
     Instance, Notice, ProberCommand, ReportBatch, Route, Stage, Tally, TenantSettings,
 };
-use evpulse_engine::packet::Segment;
+use evpulse_engine::packet::TcpSegment;
 use evpulse_engine::prober::{Prober, Setup};
 use evpulse_engine::selection::{SavedSelection, Selection, Target};
 use evpulse_engine::{Check, Hop, Mac, Pool, PoolName, Reason, SendMode, Time, Vteps};
@@ -29,7 +29,7 @@ pub struct World {
     /// What an output was last given.
     pub published: Vec<Selection>,
     /// The replies that the prober has been handed, with their times of arrival.
-    pub delivered: Vec<(Time, usize, Segment)>,
+    pub delivered: Vec<(Time, usize, TcpSegment)>,
     pub prober_frozen_until: Time,
     pub control_frozen_until: Time,
     /// The rings drop every reply until then.

@@ -27,7 +27,7 @@ pub struct Watch {
     heard: i64,
     heard_at: Instant,
     /// A revision that etcd has reached and the watch has not, and since when that is known.
-    owed: Option<(i64, Instant)>,
+    awaited: Option<(i64, Instant)>,
     check: Option<StallCheck>,
 }
 
@@ -45,7 +45,7 @@ impl Watch {
             stream: etcd.watch(revision).await?,
             heard: revision,
             heard_at: Instant::now(),
-            owed: None,
+            awaited: None,
             check: None,
         })
     }
@@ -56,7 +56,7 @@ impl Watch {
         if revision <= self.heard {
             return Ok(());
         }
-        self.owed.get_or_insert((revision, Instant::now()));
+        self.awaited.get_or_insert((revision, Instant::now()));
         if self.heard_at.elapsed() > QUIET_LIMIT && self.check.is_none() {
             self.check = Some(StallCheck {
                 stream: etcd.watch(self.heard).await?,
@@ -80,7 +80,7 @@ impl Watch {
             self.reach(last.mod_revision());
             (self.heard_at, self.check) = (Instant::now(), None);
             ensure!(
-                self.owed
+                self.awaited
                     .is_none_or(|(_, since)| since.elapsed() < LONGEST_LAG),
                 "its watch is over {LONGEST_LAG:?} behind"
             );
@@ -90,7 +90,7 @@ impl Watch {
 
     fn reach(&mut self, revision: i64) {
         self.heard = revision;
-        self.owed.take_if(|(owed, _)| *owed <= revision);
+        self.awaited.take_if(|(awaited, _)| *awaited <= revision);
     }
 
     fn finish_check(&mut self) -> Result<()> {

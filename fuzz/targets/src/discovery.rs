@@ -23,7 +23,7 @@ pub fn messages(input: &[u8]) -> bool {
         let message = genuine[usize::from(edit.choice) % genuine.len()];
         if let Some(it) = rig.deliver(Vni::new(1).unwrap(), message.frame(), &edit) {
             let asked = match Discovery::parse(&it.frame) {
-                Some(Discovery::Question { ends, .. }) => Some(ends.to()),
+                Some(Discovery::Solicitation { ends, .. }) => Some(ends.to()),
                 _ => None,
             };
             assert!(it.answers.len() <= BROADCAST);
@@ -47,7 +47,7 @@ fn genuine() -> Vec<Discovery> {
         let ends = source.and_then(|to| Ends::new(from, to)).unwrap();
         for mac in [BACKEND_MAC, SOURCE.mac] {
             let answer = |to| Discovery::answer(mac, ends, to);
-            messages.push(Discovery::Question { mac, ends });
+            messages.push(Discovery::Solicitation { mac, ends });
             messages.extend([SOURCE.mac, Mac::BROADCAST].map(answer));
         }
     }

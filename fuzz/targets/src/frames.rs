@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use evpulse_engine::packet::{Checksum, Discovery, Ends, Flags, Form, Frame, Message, Segment};
+use evpulse_engine::packet::{Checksum, Discovery, Ends, Flags, Form, Frame, Message, TcpSegment};
 use evpulse_engine::{CheckKind, Vni};
 
 use crate::edit::Edit;
@@ -51,7 +51,7 @@ pub fn replies(input: &[u8]) -> bool {
 }
 
 fn replies_to(probe: &[u8]) -> Vec<Frame> {
-    if let Some((syn, _)) = Segment::parse(probe).filter(|(it, _)| it.flags == Flags::Syn) {
+    if let Some((syn, _)) = TcpSegment::parse(probe).filter(|(it, _)| it.flags == Flags::Syn) {
         let reply = |flags| syn.reply(flags, 1);
         return vec![reply(Flags::SynAck).frame(), reply(Flags::RstAck).frame()];
     }
@@ -63,7 +63,7 @@ fn replies_to(probe: &[u8]) -> Vec<Frame> {
 }
 
 fn tie(vni: Vni, frame: &[u8]) -> Option<Tie> {
-    match (Segment::parse(frame), Message::parse(frame)) {
+    match (TcpSegment::parse(frame), Message::parse(frame)) {
         (Some((it, Checksum::Right | Checksum::Unfinished)), _) => {
             Some((vni, it.ends, it.from_port, it.to_port, it.acknowledgement))
         }

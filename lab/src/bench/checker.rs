@@ -6,10 +6,6 @@ use std::time::Duration;
 use anyhow::Result;
 use clap::ValueEnum;
 
-use super::Bench;
-use super::evpulse::Evpulse;
-use super::haproxy::Haproxy;
-
 /// The backends in a pool.
 pub const POOL_SIZE: usize = 64;
 
@@ -30,14 +26,6 @@ impl CheckerKind {
             Self::Direct => "evpulse direct",
             Self::Haproxy => "HAProxy",
         }
-    }
-
-    /// Starts it on the checker's core.
-    pub fn start(self, bench: &Bench, job: &Job) -> Result<Box<dyn Checker>> {
-        Ok(match self {
-            Self::Haproxy => Box::new(Haproxy::start(bench, job)?),
-            _ => Box::new(Evpulse::start(bench, &Evpulse::config(self, job))?),
-        })
     }
 }
 

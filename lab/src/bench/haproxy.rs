@@ -11,14 +11,14 @@ use super::checker::{Answer, Checker, Job, POOL_SIZE};
 use super::{Bench, CHECKER};
 use crate::{Process, Signal, WAIT_TIMEOUT, wait_for};
 
-pub struct Haproxy {
+pub struct HaproxyChecker {
     process: Process,
     socket: PathBuf,
     /// The connections that the host had opened before HAProxy started.
     opened_before: u64,
 }
 
-impl Haproxy {
+impl HaproxyChecker {
     pub fn start(bench: &Bench, job: &Job) -> Result<Self> {
         let netns = bench.lab.host(CHECKER).netns();
         let (file, socket) = (netns.path("haproxy.cfg"), netns.path("haproxy.sock"));
@@ -66,7 +66,7 @@ impl Haproxy {
     }
 }
 
-impl Checker for Haproxy {
+impl Checker for HaproxyChecker {
     fn pid(&self) -> Result<u32> {
         Ok(self.process.pid())
     }

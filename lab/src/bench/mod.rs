@@ -9,6 +9,7 @@ mod cores;
 mod drops;
 pub(crate) mod events;
 mod evpulse;
+mod figures;
 mod haproxy;
 mod meter;
 mod nftables;
@@ -31,8 +32,9 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use self::backends::{Backends, MAX_BACKENDS};
 use self::checker::CheckerKind;
 use self::cores::Cores;
+use self::figures::Figures;
 use self::meter::Meter;
-use self::results::{Figures, Results};
+use self::results::Results;
 use self::suites::Suite;
 use crate::{Lab, Routing, VNI, evpulse_binary, process};
 
@@ -131,7 +133,7 @@ pub fn run(options: Options) -> Result<()> {
         };
         let outcome = bench.run(suite, &mut figures);
         if !figures.rows.is_empty() {
-            (bench.progress).suspend(|| println!("{}", figures.markdown(suite)));
+            (bench.progress).suspend(|| println!("{}", figures.markdown(&suite.title())));
         }
         outcome.with_context(|| format!("the suite {} failed", suite.name()))?;
         if !figures.rows.is_empty() {

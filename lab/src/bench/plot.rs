@@ -1,7 +1,9 @@
 //! The headline figures as an SVG bar chart.
 
+use std::collections::BTreeMap;
+
 use super::checker::CheckerKind;
-use super::results::{Results, figure};
+use super::figures::{Figures, figure};
 use super::suites::{CPU_PER_CHECK, MEMORY, Suite, TOP_RATE};
 
 const WIDTH: u32 = 760;
@@ -17,7 +19,7 @@ const STYLE: &str = "text{font:14px system-ui,sans-serif;fill:#1f2328}\
     .card{fill:#0d1117;stroke:#30363d}.haproxy{fill:#6e7681}line{stroke:#e6edf3}}";
 
 /// `None` until there is something to show.
-pub fn draw(results: &Results) -> Option<String> {
+pub fn draw(results: &BTreeMap<Suite, Figures>) -> Option<String> {
     let panels = [
         (
             Suite::Cpu,
@@ -33,7 +35,7 @@ pub fn draw(results: &Results) -> Option<String> {
     ];
     let (mut body, mut y) = (String::new(), 0);
     for (suite, measure, note) in panels {
-        let Some(figures) = results.0.get(&suite) else {
+        let Some(figures) = results.get(&suite) else {
             continue;
         };
         let rows = figures.rows.iter().filter(|row| row.measure == measure);

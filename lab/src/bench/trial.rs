@@ -9,6 +9,8 @@ use anyhow::{Context, Result, ensure};
 use super::Bench;
 use super::checker::{Answer, Checker, CheckerKind, Job};
 use super::drops::Drops;
+use super::evpulse::Evpulse;
+use super::haproxy::HaproxyChecker;
 use super::meter::{ResourceUse, process_time};
 use crate::{WAIT_TIMEOUT, process, wait_until};
 
@@ -76,7 +78,7 @@ impl Trial {
     pub fn run(bench: &Bench, kind: CheckerKind, job: &Job) -> Result<Self> {
         let size = job.targets.len();
         bench.show(&format!("{}, {size} monitors", kind.name()));
-        let checker = kind.start(bench, job)?;
+        let checker = start_checker(kind, bench, job)?;
         Self::of(bench, checker, job, &format!("{kind:?}-{size}"))
     }
 
@@ -145,4 +147,12 @@ fn profile(bench: &Bench, name: &str) -> Result<()> {
         .args(["sleep", &bench.options.seconds.min(5).to_string()]);
     process::run(&mut perf, "").context("--perf needs the package linux-perf")?;
     Ok(())
+}
+
+/// Starts a checker on its core.
+fn start_checker(kind: CheckerKind, bench: &Bench, job: &Job) -> Result<Box<dyn Checker>> {
+    Ok(match kind {
+        CheckerKind::Haproxy => Box::new(HaproxyChecker::start(bench, job)?),
+        _ => Box::new(Evpulse::start(bench, &Evpulse::config(kind, job))?),
+    })
 }

@@ -17,7 +17,7 @@ use crate::lock;
 use crate::netns::Netns;
 use crate::plan::{self, Family, HOSTS};
 use crate::process::{self, Process};
-use crate::underlay::{MAX_UPLINKS, Uplink};
+use crate::uplink::{MAX_UPLINKS, Uplink};
 use crate::wait::{WAIT_TIMEOUT, wait_for};
 
 const DAEMONS_DIR: &str = "/usr/lib/frr";
@@ -38,10 +38,10 @@ pub(super) struct Frr {
     programs: PathBuf,
     share: PathBuf,
     netns: Netns,
-    daemons: Mutex<Vec<Running>>,
+    daemons: Mutex<Vec<FrrProcesses>>,
 }
 
-struct Running {
+struct FrrProcesses {
     name: &'static str,
     command: Command,
     process: Process,
@@ -125,7 +125,7 @@ impl Frr {
             },
         )?;
         ensure!(exit.is_none(), "{name} ended on {role}: {}", daemon.log());
-        lock(&self.daemons).push(Running {
+        lock(&self.daemons).push(FrrProcesses {
             name,
             command,
             process: daemon,

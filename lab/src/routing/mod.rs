@@ -7,28 +7,16 @@ mod simulated;
 mod zebra_rs;
 
 use std::net::IpAddr;
-use std::str::FromStr;
 use std::sync::Arc;
 
 use anyhow::{Result, bail};
 
 use self::simulated::{RouteReflector, SimulatedRouter};
 use crate::netns::Netns;
-use crate::options::Options;
+use crate::options::{Options, Routing};
 use crate::plan::{self, Family, HOSTS, SPINE};
 
 pub(crate) const AS_NUMBER: u32 = 65000;
-
-/// The routing daemons that a lab can run.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Routing {
-    /// The FRR that is installed on this machine.
-    Frr,
-    /// Debian sid's FRR, which `scripts/sid` unpacks.
-    Frr10,
-    /// The zebra-rs on `PATH`, or in the folder `ZEBRA_RS_DIR`.
-    ZebraRs,
-}
 
 /// A routing daemon that runs on one node. Dropping it ends the daemon.
 pub trait Router: Send + Sync {
@@ -145,56 +133,10 @@ impl SpineRouter {
 }
 
 impl Routing {
-    /// The daemon that the environment's `ROUTING` names; FRR if it names none.
-    pub fn from_env() -> Result<Self> {
-        Self::name_in_env().map_or(Ok(Self::Frr), |name| name.parse())
-    }
-
-    pub(crate) fn name_in_env() -> Option<String> {
-        std::env::var("ROUTING")
-            .ok()
-            .filter(|name| !name.is_empty())
-    }
-
-    /// Whether its Type-2 routes carry addresses, which then appear as neighbours on other hosts.
-    pub fn advertises_ips(self) -> bool {
-        match self {
-            Self::Frr | Self::Frr10 => true,
-            Self::ZebraRs => false,
-        }
-    }
-
-    /// Whether a MAC's FDB row outlives the withdrawal of one of its two routes, as in a move.
-    pub fn moves_without_a_gap(self) -> bool {
-        self != Self::ZebraRs
-    }
-
-    pub(crate) fn vtep_family(self) -> Family {
-        match self {
-            Self::Frr => Family::V4,
-            Self::Frr10 | Self::ZebraRs => Family::V6,
-        }
-    }
-
     fn start(self, node: &RouterSpec<'_>) -> Result<Box<dyn Router>> {
         match self {
             Self::Frr | Self::Frr10 => Ok(Box::new(frr::Frr::start(node)?)),
             Self::ZebraRs => Ok(Box::new(zebra_rs::ZebraRs::start(node)?)),
-        }
-    }
-}
-
-impl FromStr for Routing {
-    type Err = anyhow::Error;
-
-    fn from_str(name: &str) -> Result<Self> {
-        match name {
-            "frr" => Ok(Self::Frr),
-            "frr10" => Ok(Self::Frr10),
-            "zebra-rs" => Ok(Self::ZebraRs),
-            _ => bail!(
-                "the lab knows no routing daemon {name:?}; set ROUTING to frr, frr10 or zebra-rs"
-            ),
         }
     }
 }

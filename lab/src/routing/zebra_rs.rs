@@ -25,7 +25,7 @@ pub(super) struct ZebraRs {
 
 /// A row of `show bgp evpn`.
 #[derive(Deserialize)]
-struct Route {
+struct BgpRoute {
     prefix: String,
     next_hop: String,
 }
@@ -71,8 +71,8 @@ impl ZebraRs {
 
 impl Router for ZebraRs {
     fn mac_routes(&self) -> Result<Vec<MacRoute>> {
-        let routes: Vec<Route> = self.show("show bgp evpn")?;
-        Ok(routes.iter().filter_map(Route::mac_route).collect())
+        let routes: Vec<BgpRoute> = self.show("show bgp evpn")?;
+        Ok(routes.iter().filter_map(BgpRoute::mac_route).collect())
     }
 
     fn bfd_sessions_up(&self) -> Result<usize> {
@@ -122,7 +122,7 @@ impl Router for ZebraRs {
     }
 }
 
-impl Route {
+impl BgpRoute {
     /// A Type-2 prefix reads `[2]:[TAG]:[48]:[MAC]`, then `:[LENGTH]:[IP]` if it has an address.
     fn mac_route(&self) -> Option<MacRoute> {
         let fields = self.prefix.strip_prefix("[2]:[")?.strip_suffix(']')?;

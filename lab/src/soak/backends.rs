@@ -4,7 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use anyhow::Result;
 
-use super::lab_state::{Fact, Service};
+use super::lab_state::{Fact, PortBehaviour};
 use super::listeners::Listeners;
 use crate::bench::backends::{BACKEND_HOSTS, BackendId, Backends};
 use crate::{Family, Lab, Netns, VNI, plan};
@@ -40,25 +40,25 @@ pub fn id_with(mac: &[u8]) -> Option<usize> {
     id_at([a, b, c, d].into())
 }
 
-struct Backend {
+struct FaultyBackend {
     /// Its place in [`BACKEND_HOSTS`].
     home: usize,
-    service: Service,
+    service: PortBehaviour,
 }
 
 pub struct FaultyBackends<'a> {
     lab: &'a Lab,
     shared: Backends,
     listeners: Listeners,
-    backends: Vec<Backend>,
+    backends: Vec<FaultyBackend>,
 }
 
 impl<'a> FaultyBackends<'a> {
     pub fn start(lab: &'a Lab, size: u32) -> Result<Self> {
         let shared = Backends::start(lab, size)?;
-        let backend = |id: BackendId| Backend {
+        let backend = |id: BackendId| FaultyBackend {
             home: BACKEND_HOSTS.partition_point(|&home| home < id.host()),
-            service: Service::Open,
+            service: PortBehaviour::Open,
         };
         let backends = shared.ids().map(backend).collect();
         let faulty = Self {
@@ -79,20 +79,24 @@ impl<'a> FaultyBackends<'a> {
 
     /// What is so of a backend, unless the lab is `changing` it.
     pub fn fact(&self, id: usize, changing: bool) -> Fact {
-        let Backend { home, service, .. } = self.backends[id];
-        let service = if changing { Service::Changing } else { service };
+        let FaultyBackend { home, service, .. } = self.backends[id];
+        let service = if changing {
+            PortBehaviour::Changing
+        } else {
+            service
+        };
         Fact::Service(id, BACKEND_HOSTS[home], service)
     }
 
     /// Gives open backends another service, or makes them open again.
-    pub fn set(&mut self, ids: &[usize], service: Service, on: bool) -> Result<()> {
+    pub fn set(&mut self, ids: &[usize], service: PortBehaviour, on: bool) -> Result<()> {
         for &id in ids {
-            self.backends[id].service = if on { service } else { Service::Open };
+            self.backends[id].service = if on { service } else { PortBehaviour::Open };
         }
         match (service, on) {
-            (Service::Closed, true) => self.listeners.close(ids),
-            (Service::Closed, false) => self.listen(ids)?,
-            (Service::Silent, _) => {
+            (PortBehaviour::Closed, true) => self.listeners.close(ids),
+            (PortBehaviour::Closed, false) => self.listen(ids)?,
+            (PortBehaviour::Silent, _) => {
                 let verb = if on { "add" } else { "delete" };
                 let line =
                     |id: BackendId| format!("{verb} element ip soak silent {{ {} }}\n", id.ip());
@@ -100,9 +104,9 @@ impl<'a> FaultyBackends<'a> {
                     self.shared.stacks[home].nft(&script)?;
                 }
             }
-            (Service::Leaving, true) => self.withdraw(ids)?,
-            (Service::Leaving, false) => self.announce(ids)?,
-            (Service::Open | Service::Changing, _) => {}
+            (PortBehaviour::Leaving, true) => self.withdraw(ids)?,
+            (PortBehaviour::Leaving, false) => self.announce(ids)?,
+            (PortBehaviour::Open | PortBehaviour::Changing, _) => {}
         }
         Ok(())
     }
@@ -122,7 +126,7 @@ impl<'a> FaultyBackends<'a> {
     pub fn advertise_again(&self, ids: &[usize]) -> Result<()> {
         self.withdraw(ids)?;
         let mut staying = ids.to_vec();
-        staying.retain(|&id| self.backends[id].service != Service::Leaving);
+        staying.retain(|&id| self.backends[id].service != PortBehaviour::Leaving);
         self.announce(&staying)
     }
 

@@ -14,7 +14,7 @@ use rustix::net::sockopt::{self, Timeout};
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 
 use super::backends::{self, POOL_SIZE};
-use super::connections::{Connection, Outcome};
+use super::connections::{ConnectionRecord, Outcome};
 use crate::bench::CHECKER;
 use crate::{Lab, Netns};
 
@@ -46,12 +46,12 @@ struct Attempt {
 }
 
 /// It connects until it is dropped.
-pub struct Client {
-    connections: Receiver<Result<Connection>>,
+pub struct VipClient {
+    connections: Receiver<Result<ConnectionRecord>>,
     _running: Arc<()>,
 }
 
-impl Client {
+impl VipClient {
     pub fn start(lab: &Lab, backends: usize) -> Result<Self> {
         let client = lab.add_client(CHECKER)?;
         let balancer = lab.host(CHECKER).netns().clone();
@@ -74,7 +74,7 @@ impl Client {
     }
 
     /// The connections that have ended so far, except those of the last second.
-    pub fn take(&self) -> Result<Vec<Connection>> {
+    pub fn take(&self) -> Result<Vec<ConnectionRecord>> {
         let connections: Result<_> = self.connections.try_iter().collect();
         connections.context("the client has stopped")
     }
@@ -83,7 +83,7 @@ impl Client {
 fn keep_connecting(
     pools: usize,
     balancer: &Netns,
-    sender: &Sender<Result<Connection>>,
+    sender: &Sender<Result<ConnectionRecord>>,
     running: &Weak<()>,
 ) -> Result<()> {
     let (finished, attempts) = mpsc::channel();
@@ -121,7 +121,7 @@ fn keep_connecting(
                 (None, Some(&id)) => Outcome::Failed(id),
                 (None, None) => Outcome::NotForwarded,
             };
-            let _ = sender.send(Ok(Connection {
+            let _ = sender.send(Ok(ConnectionRecord {
                 time,
                 pool,
                 outcome,

@@ -7,7 +7,7 @@ use super::allowances::Allowances;
 use super::backends::POOL_SIZE;
 use super::bounds::{MARGIN, MAX_AGE};
 use super::history::{BackendState, History, Reported};
-use super::results::{Failure, Results};
+use super::results::{Failure, SoakResults};
 
 /// How long nftables may take to follow an event.
 const OUTPUT_DELAY: Duration = Duration::from_millis(500);
@@ -23,13 +23,13 @@ pub enum Outcome {
 }
 
 #[derive(Clone, Debug)]
-pub struct Connection {
+pub struct ConnectionRecord {
     pub time: Range<Instant>,
     pub pool: usize,
     pub outcome: Outcome,
 }
 
-impl Connection {
+impl ConnectionRecord {
     /// What is wrong with it, if nftables may be `delay` behind evpulse's events.
     fn failure(&self, history: &History, delay: Duration) -> Option<Failure> {
         let window = self.time.start - delay..self.time.end + MARGIN;
@@ -67,7 +67,7 @@ impl Connection {
 
 #[derive(Default)]
 pub struct ConnectionCheck {
-    pub unchecked: Vec<Connection>,
+    pub unchecked: Vec<ConnectionRecord>,
 }
 
 impl ConnectionCheck {
@@ -78,13 +78,13 @@ impl ConnectionCheck {
         until: Instant,
         allowances: &Allowances,
         outages: &[Range<Instant>],
-        results: &mut Results,
+        results: &mut SoakResults,
     ) {
         for connection in self
             .unchecked
             .extract_if(.., |it| it.time.end + MARGIN < until)
         {
-            let Connection {
+            let ConnectionRecord {
                 time,
                 pool,
                 outcome,
@@ -122,20 +122,20 @@ impl ConnectionCheck {
 #[cfg(test)]
 mod tests {
     use super::super::history::{Entry, Reason};
-    use super::super::lab_state::Service;
+    use super::super::lab_state::PortBehaviour;
     use super::super::testing::{Scenario, reports_out, serves};
     use super::*;
 
     /// The backend closes at 10 s and is out from 11 s. evpulse is dead from 30 s to 50 s.
     fn failure(at: u64, outcome: Outcome) -> Option<Failure> {
         let mut scenario = Scenario::new([
-            (10_000, serves(Service::Closed)),
+            (10_000, serves(PortBehaviour::Closed)),
             (11_000, reports_out(Reason::Refused)),
             (30_000, Entry::Reported(0, Reported::Unknown)),
         ]);
         let (mut results, history) = scenario.check_verdicts();
         let time = scenario.time(at)..scenario.time(at + 1);
-        let unchecked = vec![Connection {
+        let unchecked = vec![ConnectionRecord {
             time,
             pool: 0,
             outcome,

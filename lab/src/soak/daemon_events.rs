@@ -15,7 +15,7 @@ use super::lab_state::Fact;
 use crate::{BackendStatus, Daemon, PoolStatus, Status, TenantStatus, WAIT_TIMEOUT};
 
 #[derive(Deserialize)]
-struct Event {
+struct EventLine {
     time_ms: u64,
     #[serde(flatten)]
     body: EventBody,
@@ -98,7 +98,7 @@ impl Reader {
         let (mut last, mut heartbeat) = (since, None);
         while !next()?.is_empty() {}
         loop {
-            let Event { time_ms, body } = serde_json::from_str(&next()?)?;
+            let EventLine { time_ms, body } = serde_json::from_str(&next()?)?;
             let (at, last_heartbeat) = (instant(time_ms), heartbeat.take());
             match body {
                 // One overtakes the changes that wait. Only a second shows that there were none.

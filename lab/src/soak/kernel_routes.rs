@@ -6,7 +6,7 @@ use std::time::Instant;
 use anyhow::{Context, Result};
 
 use super::backends;
-use super::lab_state::{Fact, Row};
+use super::lab_state::{Fact, FdbRowKind};
 use crate::bench::CHECKER;
 use crate::bench::events::{DELETE_NEIGHBOUR, Event, Events, LINK_ADDRESS, NEIGHBOUR_HEADER, find};
 use crate::{Lab, SOURCE_MAC, VNI, plan};
@@ -75,10 +75,10 @@ impl KernelRoutes {
             return None;
         }
         let row = match attribute(MASTER) {
-            Some(_) => Row::Bridge(present && header[4..8] == watch.vxlan.to_ne_bytes()),
+            Some(_) => FdbRowKind::Bridge(present && header[4..8] == watch.vxlan.to_ne_bytes()),
             None => {
                 let host = (1..).zip(&self.vteps).find(|it| Some(*it.1) == address)?;
-                Row::Tunnel(present.then_some(host.0))
+                FdbRowKind::Tunnel(present.then_some(host.0))
             }
         };
         match watch.host {

@@ -7,7 +7,7 @@ use crate::plan::HOSTS;
 
 /// What a backend does with a SYN.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Service {
+pub enum PortBehaviour {
     Open,
     Closed,
     Silent,
@@ -18,7 +18,7 @@ pub enum Service {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Link {
+pub enum LinkState {
     Up,
     Cut,
     Changing,
@@ -26,7 +26,7 @@ pub enum Link {
 
 /// The two rows that a MAC's route becomes in a host's FDB.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Row {
+pub enum FdbRowKind {
     /// Whether the bridge sends it to the VXLAN device.
     Bridge(bool),
     /// The host to which the VXLAN device sends it.
@@ -36,16 +36,16 @@ pub enum Row {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fact {
     /// A backend, its host, and what it does there.
-    Service(usize, u8, Service),
+    Service(usize, u8, PortBehaviour),
     /// A row for a backend, on the checking host.
-    Route(usize, Row),
+    Route(usize, FdbRowKind),
     /// Whether the checking host knows a backend's MAC.
     Neighbour(usize, bool),
     /// A row for evpulse's source, on a host with backends.
-    Return(u8, Row),
+    Return(u8, FdbRowKind),
     /// A row for the checking host's own MAC, to which replies to connections go.
-    ClientReturn(u8, Row),
-    Link(u8, Link),
+    ClientReturn(u8, FdbRowKind),
+    Link(u8, LinkState),
     /// Whether evpulse runs, and has advertised its source since it started.
     Started(bool),
     /// Whether the machine is keeping evpulse from running at all.
@@ -79,16 +79,16 @@ pub struct Causes {
 }
 
 #[derive(Clone, Copy, Default)]
-struct Route {
+struct RouteState {
     bridged: bool,
     host: Option<u8>,
 }
 
-impl Route {
-    fn set(&mut self, row: Row) {
+impl RouteState {
+    fn set(&mut self, row: FdbRowKind) {
         match row {
-            Row::Bridge(bridged) => self.bridged = bridged,
-            Row::Tunnel(host) => self.host = host,
+            FdbRowKind::Bridge(bridged) => self.bridged = bridged,
+            FdbRowKind::Tunnel(host) => self.host = host,
         }
     }
 
@@ -98,36 +98,36 @@ impl Route {
 }
 
 #[derive(Clone, Copy)]
-struct Backend {
+struct BackendFacts {
     home: u8,
-    service: Service,
-    route: Route,
+    service: PortBehaviour,
+    route: RouteState,
     neighbour: bool,
 }
 
 pub struct LabState {
-    backends: Vec<Backend>,
+    backends: Vec<BackendFacts>,
     /// By host number, as the next two are.
-    returns: [Route; HOSTS as usize + 1],
-    client_returns: [Route; HOSTS as usize + 1],
-    links: [Link; HOSTS as usize + 1],
+    returns: [RouteState; HOSTS as usize + 1],
+    client_returns: [RouteState; HOSTS as usize + 1],
+    links: [LinkState; HOSTS as usize + 1],
     started: bool,
     stalled: bool,
 }
 
 impl LabState {
     pub fn new(backends: usize) -> Self {
-        let backend = Backend {
+        let backend = BackendFacts {
             home: 0,
-            service: Service::Changing,
-            route: Route::default(),
+            service: PortBehaviour::Changing,
+            route: RouteState::default(),
             neighbour: false,
         };
         Self {
             backends: vec![backend; backends],
             returns: Default::default(),
             client_returns: Default::default(),
-            links: [Link::Up; _],
+            links: [LinkState::Up; _],
             started: false,
             stalled: false,
         }
@@ -159,27 +159,29 @@ impl LabState {
         match (backend.route.host, links, backend.service) {
             _ if self.stalled => Condition::Unsettled,
             (None, ..) => Condition::Withdrawn,
-            (_, [Link::Cut, _], _) => Condition::CheckerCut,
-            (_, [Link::Changing, _], _) | (.., Service::Changing) => Condition::Unsettled,
+            (_, [LinkState::Cut, _], _) => Condition::CheckerCut,
+            (_, [LinkState::Changing, _], _) | (.., PortBehaviour::Changing) => {
+                Condition::Unsettled
+            }
             (Some(host), ..) if host != backend.home => Condition::Moved,
-            (_, [_, Link::Cut], _) => Condition::HostCut,
-            (.., Service::Silent) => Condition::Silent,
+            (_, [_, LinkState::Cut], _) => Condition::HostCut,
+            (.., PortBehaviour::Silent) => Condition::Silent,
             // Without a route, replies are flooded, or lost if the flood list has gone too.
-            (_, [_, Link::Changing], _) => Condition::Unsettled,
+            (_, [_, LinkState::Changing], _) => Condition::Unsettled,
             _ if !self.returns[usize::from(backend.home)].leads_to(CHECKER) => Condition::Unsettled,
-            (.., Service::Closed) => Condition::Closed,
-            (.., Service::Open) if self.started && self.is_routed(id) => Condition::Healthy,
+            (.., PortBehaviour::Closed) => Condition::Closed,
+            (.., PortBehaviour::Open) if self.started && self.is_routed(id) => Condition::Healthy,
             _ => Condition::Unsettled,
         }
     }
 
     pub fn causes(&self, id: usize) -> Causes {
         let backend = self.backends[id];
-        let is_up = |host: u8| self.links[usize::from(host)] == Link::Up;
+        let is_up = |host: u8| self.links[usize::from(host)] == LinkState::Up;
         let replies_return = self.returns[usize::from(backend.home)].leads_to(CHECKER);
         Causes {
-            port_closed: backend.service == Service::Closed,
-            packets_lost: backend.service == Service::Silent
+            port_closed: backend.service == PortBehaviour::Closed,
+            packets_lost: backend.service == PortBehaviour::Silent
                 || !(is_up(CHECKER) && is_up(backend.home) && replies_return),
             no_route: !(backend.route.host.is_some() && backend.route.bridged && backend.neighbour),
             moved: backend.route.host.is_some_and(|host| host != backend.home),
@@ -188,7 +190,7 @@ impl LabState {
     }
 
     pub fn is_changing(&self, id: usize) -> bool {
-        self.backends[id].service == Service::Changing
+        self.backends[id].service == PortBehaviour::Changing
     }
 
     /// Whether a connection that the checking host sends to a backend must get its answer.
@@ -201,7 +203,7 @@ impl LabState {
     pub fn has_converged(&self, id: usize) -> bool {
         let backend = self.backends[id];
         match backend.service {
-            Service::Leaving => backend.route.host.is_none(),
+            PortBehaviour::Leaving => backend.route.host.is_none(),
             _ => self.is_routed(id),
         }
     }

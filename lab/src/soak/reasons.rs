@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use super::allowances::{Allowances, MAX_BOUND_WITH_LOCAL_FAULTS};
 use super::bounds::{MARGIN, MAX_AGE};
 use super::history::{BackendState, History, Reason, Reported};
-use super::results::{Failure, Results};
+use super::results::{Failure, SoakResults};
 
 /// No result lasts longer than `max_age`, so every reason has had its cause within that time.
 const LOOK_BACK: Duration = MAX_AGE.saturating_add(MARGIN);
@@ -43,7 +43,7 @@ impl ReasonCheck {
         history: &History,
         until: Instant,
         allowances: &Allowances,
-        results: &mut Results,
+        results: &mut SoakResults,
     ) {
         // The lab may learn of a cause a moment after evpulse has reported its effect.
         let due = self.checked_until..until - MARGIN;
@@ -74,7 +74,7 @@ fn check_one(
     reason: Reason,
     at: Instant,
     allowances: &Allowances,
-    results: &mut Results,
+    results: &mut SoakResults,
 ) {
     let has_cause =
         |window: &Range<Instant>| history.during(id, window).any(|it| explains(it, reason));
@@ -99,7 +99,7 @@ fn check_one(
 #[cfg(test)]
 mod tests {
     use super::super::history::Entry;
-    use super::super::lab_state::{Fact, Link, Row, Service};
+    use super::super::lab_state::{Fact, FdbRowKind, LinkState, PortBehaviour};
     use super::super::testing::{Scenario, reports_out, serves};
     use super::*;
 
@@ -115,11 +115,11 @@ mod tests {
     fn each_fault_admits_only_its_own_reason() {
         use Reason::*;
 
-        let withdrawn = Entry::Fact(Fact::Route(0, Row::Tunnel(None)));
+        let withdrawn = Entry::Fact(Fact::Route(0, FdbRowKind::Tunnel(None)));
         for (fault, right) in [
-            (serves(Service::Closed), Refused),
-            (serves(Service::Silent), Timeout),
-            (Entry::Fact(Fact::Link(2, Link::Cut)), Timeout),
+            (serves(PortBehaviour::Closed), Refused),
+            (serves(PortBehaviour::Silent), Timeout),
+            (Entry::Fact(Fact::Link(2, LinkState::Cut)), Timeout),
             (withdrawn, NoRoute),
         ] {
             for reason in [Refused, Timeout, NoRoute, Stale, Other] {
@@ -133,9 +133,9 @@ mod tests {
     fn a_reason_may_outlast_its_cause_by_max_age() {
         for (changed_at, accepted) in [(25_000, true), (25_500, false)] {
             let entries = [
-                (10_000, serves(Service::Closed)),
+                (10_000, serves(PortBehaviour::Closed)),
                 (11_000, reports_out(Reason::Refused)),
-                (20_000, serves(Service::Silent)),
+                (20_000, serves(PortBehaviour::Silent)),
                 (changed_at, reports_out(Reason::Timeout)),
             ];
             assert_eq!(is_accepted(entries), accepted);
@@ -144,9 +144,12 @@ mod tests {
 
     #[test]
     fn a_reason_that_is_given_during_a_change_must_fit_its_outcome() {
-        for (outcome, accepted) in [(Service::Closed, true), (Service::Silent, false)] {
+        for (outcome, accepted) in [
+            (PortBehaviour::Closed, true),
+            (PortBehaviour::Silent, false),
+        ] {
             let entries = [
-                (10_000, serves(Service::Changing)),
+                (10_000, serves(PortBehaviour::Changing)),
                 (11_000, reports_out(Reason::Refused)),
                 (13_000, serves(outcome)),
             ];

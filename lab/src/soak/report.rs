@@ -3,9 +3,9 @@
 use super::bounds::bound;
 use super::lab_state::Condition;
 use super::resource_counts::Trend;
-use super::results::{Failure, Results};
+use super::results::{Failure, SoakResults};
 
-pub fn markdown(results: &Results, trends: &[Trend]) -> String {
+pub fn markdown(results: &SoakResults, trends: &[Trend]) -> String {
     let mut lines = vec!["| Result | Count |\n|---|---|".to_owned()];
     lines.extend(Failure::ALL.map(|it| format!("| {} | {} |", it.name(), results.count(it))));
     let decided = results.decided_backend_time.as_secs_f64();

@@ -50,7 +50,7 @@ pub struct ConnectionCounts {
     pub not_forwarded: u64,
 }
 
-pub struct Results {
+pub struct SoakResults {
     /// Verdicts, reasons and connections that would have been failures without an allowance.
     pub needed_allowance: u64,
     pub long_stalls: Duration,
@@ -67,7 +67,7 @@ pub struct Results {
     origin: Instant,
 }
 
-impl Results {
+impl SoakResults {
     pub fn new(origin: Instant) -> Self {
         Self {
             needed_allowance: 0,
@@ -141,8 +141,8 @@ mod tests {
     use super::*;
 
     /// A run of 100 s with 32 backends, 10,000 verdicts and 100 answered connections.
-    fn passes(change: impl FnOnce(&mut Results)) -> bool {
-        let mut results = Results::new(Instant::now());
+    fn passes(change: impl FnOnce(&mut SoakResults)) -> bool {
+        let mut results = SoakResults::new(Instant::now());
         let delays = vec![Duration::ZERO; 10_000];
         results.delays.insert(Condition::Closed, delays);
         results.connections.answered = 100;

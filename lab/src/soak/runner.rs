@@ -9,16 +9,16 @@ use anyhow::{Result, ensure};
 use super::Options;
 use super::backends::{self, FaultyBackends};
 use super::bounds::MAX_AGE;
-use super::client::Client;
+use super::client::VipClient;
 use super::connections::ConnectionCheck;
 use super::daemon::SoakedDaemon;
 use super::faults::{Fault, Kind};
 use super::history::Entry;
 use super::kernel_routes::KernelRoutes;
-use super::lab_state::{Condition, Fact, LabState, Link, Service};
+use super::lab_state::{Condition, Fact, LabState, LinkState, PortBehaviour};
 use super::reasons::ReasonCheck;
 use super::resource_counts::ResourceCounts;
-use super::results::Results;
+use super::results::SoakResults;
 use super::verdicts::VerdictCheck;
 use crate::bench::CHECKER;
 use crate::plan::SPINE;
@@ -30,7 +30,7 @@ const STATUS_INTERVAL: Duration = Duration::from_millis(500);
 const READVERTISE_AFTER: Duration = Duration::from_secs(15);
 
 pub struct Runner<'a> {
-    pub results: Results,
+    pub results: SoakResults,
     /// How many have begun.
     pub faults: usize,
     lab: &'a Lab,
@@ -39,7 +39,7 @@ pub struct Runner<'a> {
     evpulse: SoakedDaemon,
     backends: FaultyBackends<'a>,
     routes: KernelRoutes,
-    client: Client,
+    client: VipClient,
     verdicts: VerdictCheck,
     reasons: ReasonCheck,
     connections: ConnectionCheck,
@@ -54,7 +54,7 @@ impl<'a> Runner<'a> {
         let routes = KernelRoutes::watch(lab, size)?;
         checker.add_svi(VNI)?;
         let mut runner = Self {
-            results: Results::new(origin),
+            results: SoakResults::new(origin),
             verdicts: VerdictCheck::new(size, origin),
             reasons: ReasonCheck::new(origin),
             connections: ConnectionCheck::default(),
@@ -65,7 +65,7 @@ impl<'a> Runner<'a> {
             routes,
             backends: FaultyBackends::start(lab, options.backends)?,
             evpulse: SoakedDaemon::start(checker.netns(), options)?,
-            client: Client::start(lab, size)?,
+            client: VipClient::start(lab, size)?,
             lab_state: LabState::new(size),
         };
         runner.change(&Vec::from_iter(0..size), |_| Ok(()))?;
@@ -187,13 +187,15 @@ impl<'a> Runner<'a> {
         self.log_step(&format!("{kind:?} {verb} for {} backends", ids.len()));
         self.faults += usize::from(on);
         match (kind, on) {
-            (Kind::Close, _) => self.change(ids, |backends| backends.set(ids, Service::Closed, on)),
+            (Kind::Close, _) => {
+                self.change(ids, |backends| backends.set(ids, PortBehaviour::Closed, on))
+            }
             (Kind::Silence, _) => {
-                self.change(ids, |backends| backends.set(ids, Service::Silent, on))
+                self.change(ids, |backends| backends.set(ids, PortBehaviour::Silent, on))
             }
-            (Kind::Withdraw, _) => {
-                self.change(ids, |backends| backends.set(ids, Service::Leaving, on))
-            }
+            (Kind::Withdraw, _) => self.change(ids, |backends| {
+                backends.set(ids, PortBehaviour::Leaving, on)
+            }),
             (Kind::Move(steps), true) => self.change(ids, |backends| backends.migrate(ids, steps)),
             (Kind::Unlist, _) => {
                 let unlisted = &mut self.evpulse.settings.unlisted;
@@ -230,14 +232,14 @@ impl<'a> Runner<'a> {
 
     fn cut(&mut self, number: u8, on: bool) -> Result<()> {
         let host = self.lab.host(number);
-        self.note(Instant::now(), Fact::Link(number, Link::Changing));
+        self.note(Instant::now(), Fact::Link(number, LinkState::Changing));
         if on {
             host.cut_uplink(&host.uplinks()[0])?;
         } else {
             host.mend_uplink(&host.uplinks()[0])?;
             self.wait_reachable(number)?;
         }
-        let link = if on { Link::Cut } else { Link::Up };
+        let link = if on { LinkState::Cut } else { LinkState::Up };
         self.note(Instant::now(), Fact::Link(number, link));
         Ok(())
     }

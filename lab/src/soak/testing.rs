@@ -4,11 +4,11 @@ use std::time::{Duration, Instant};
 
 use super::allowances::Allowances;
 use super::history::{Entry, History, Reason, Reported};
-use super::lab_state::{Fact, Row, Service};
-use super::results::Results;
+use super::lab_state::{Fact, FdbRowKind, PortBehaviour};
+use super::results::SoakResults;
 use super::verdicts::VerdictCheck;
 
-pub fn serves(service: Service) -> Entry {
+pub fn serves(service: PortBehaviour) -> Entry {
     Entry::Fact(Fact::Service(0, 2, service))
 }
 
@@ -33,15 +33,15 @@ impl Scenario {
         let facts = [
             Fact::Started(true),
             Fact::Neighbour(0, true),
-            Fact::Route(0, Row::Bridge(true)),
-            Fact::Route(0, Row::Tunnel(Some(2))),
-            Fact::Return(2, Row::Bridge(true)),
-            Fact::Return(2, Row::Tunnel(Some(1))),
-            Fact::ClientReturn(2, Row::Bridge(true)),
-            Fact::ClientReturn(2, Row::Tunnel(Some(1))),
+            Fact::Route(0, FdbRowKind::Bridge(true)),
+            Fact::Route(0, FdbRowKind::Tunnel(Some(2))),
+            Fact::Return(2, FdbRowKind::Bridge(true)),
+            Fact::Return(2, FdbRowKind::Tunnel(Some(1))),
+            Fact::ClientReturn(2, FdbRowKind::Bridge(true)),
+            Fact::ClientReturn(2, FdbRowKind::Tunnel(Some(1))),
         ];
         let start =
-            (facts.map(Entry::Fact).into_iter()).chain([serves(Service::Open), reports_up()]);
+            (facts.map(Entry::Fact).into_iter()).chain([serves(PortBehaviour::Open), reports_up()]);
         let entries = start.map(|entry| (0, entry)).chain(entries);
         let timed = |(millis, entry)| (origin + Duration::from_millis(millis), entry);
         Self {
@@ -59,9 +59,11 @@ impl Scenario {
         self.time(60_000)
     }
 
-    pub fn check_verdicts(&mut self) -> (Results, History) {
-        let (mut check, mut results) =
-            (VerdictCheck::new(1, self.origin), Results::new(self.origin));
+    pub fn check_verdicts(&mut self) -> (SoakResults, History) {
+        let (mut check, mut results) = (
+            VerdictCheck::new(1, self.origin),
+            SoakResults::new(self.origin),
+        );
         let end = self.end();
         check.check(&mut self.log, end, &self.allowances, &mut results);
         (results, check.history)

@@ -6,7 +6,7 @@ use super::allowances::Allowances;
 use super::bounds::{MARGIN, MAX_AGE, bound};
 use super::history::{BackendState, Entry, History, Reported};
 use super::lab_state::{Condition, LabState};
-use super::results::{Failure, Results};
+use super::results::{Failure, SoakResults};
 
 /// A period in which neither a backend's condition nor evpulse's report of it has changed.
 #[derive(Clone)]
@@ -48,7 +48,7 @@ impl Period {
         self.agreed = !self.is_wrong();
     }
 
-    fn set_reported(&mut self, reported: Reported, results: &mut Results) {
+    fn set_reported(&mut self, reported: Reported, results: &mut SoakResults) {
         let was = std::mem::replace(&mut self.reported, reported);
         let is_verdict = |it| matches!(it, Reported::In | Reported::Out(_));
         if !is_verdict(was) || !is_verdict(reported) {
@@ -67,7 +67,7 @@ impl Period {
         at: Instant,
         unchecked: Duration,
         allowances: &Allowances,
-        results: &mut Results,
+        results: &mut SoakResults,
     ) {
         let began = std::mem::replace(&mut self.began, at);
         results.backend_time += at - began;
@@ -126,7 +126,7 @@ impl VerdictCheck {
         log: &mut Vec<(Instant, Entry)>,
         until: Instant,
         allowances: &Allowances,
-        results: &mut Results,
+        results: &mut SoakResults,
     ) {
         log.sort_by_key(|(at, _)| *at);
         let due = log.partition_point(|(at, _)| *at < until);
@@ -164,7 +164,7 @@ mod tests {
     use std::ops::Range;
 
     use super::super::history::Reason;
-    use super::super::lab_state::{Fact, Link, Row, Service};
+    use super::super::lab_state::{Fact, FdbRowKind, LinkState, PortBehaviour};
     use super::super::testing::{Scenario, reports_out, reports_up, serves};
     use super::*;
 
@@ -180,7 +180,7 @@ mod tests {
     fn results(
         entries: impl IntoIterator<Item = (u64, Entry)>,
         allow: impl FnOnce(&mut Allowances, Range<Instant>),
-    ) -> Results {
+    ) -> SoakResults {
         let mut scenario = Scenario::new(entries);
         let period = scenario.time(10_500)..scenario.time(11_000);
         allow(&mut scenario.allowances, period);
@@ -199,12 +199,12 @@ mod tests {
     fn each_fault_has_its_bound() {
         let faults = || {
             [
-                (Entry::Fact(Fact::Route(0, Row::Tunnel(None))), 250),
-                (serves(Service::Closed), 1650),
-                (serves(Service::Silent), 3150),
-                (Entry::Fact(Fact::Service(0, 3, Service::Open)), 3150),
-                (Entry::Fact(Fact::Link(2, Link::Cut)), 3150),
-                (Entry::Fact(Fact::Link(1, Link::Cut)), 5250),
+                (Entry::Fact(Fact::Route(0, FdbRowKind::Tunnel(None))), 250),
+                (serves(PortBehaviour::Closed), 1650),
+                (serves(PortBehaviour::Silent), 3150),
+                (Entry::Fact(Fact::Service(0, 3, PortBehaviour::Open)), 3150),
+                (Entry::Fact(Fact::Link(2, LinkState::Cut)), 3150),
+                (Entry::Fact(Fact::Link(1, LinkState::Cut)), 5250),
             ]
         };
         for late in [0, 1] {
@@ -213,18 +213,24 @@ mod tests {
                 assert_eq!(false_results(entries), (late, 0), "{bound}");
             }
         }
-        assert_eq!(false_results([(10_000, serves(Service::Closed))]), (1, 0));
+        assert_eq!(
+            false_results([(10_000, serves(PortBehaviour::Closed))]),
+            (1, 0)
+        );
     }
 
     #[test]
     fn a_flap_is_false_however_short_and_so_is_a_late_recovery() {
         let flap = [(10_000, says(false)), (10_001, says(true))];
         assert_eq!(false_results(flap), (0, 1));
-        let outage = || [(5000, serves(Service::Closed)), (6000, says(false))];
+        let outage = || [(5000, serves(PortBehaviour::Closed)), (6000, says(false))];
         let flap = [(10_000, says(true)), (10_001, says(false))];
         assert_eq!(false_results(outage().into_iter().chain(flap)), (1, 0));
         for late in [0, 1] {
-            let recovery = [(10_000, serves(Service::Open)), (13_750 + late, says(true))];
+            let recovery = [
+                (10_000, serves(PortBehaviour::Open)),
+                (13_750 + late, says(true)),
+            ];
             assert_eq!(
                 false_results(outage().into_iter().chain(recovery)),
                 (0, late)
@@ -237,7 +243,10 @@ mod tests {
         for late in [0, 1] {
             let entries = [
                 (10_000, Entry::Reported(0, Reported::Held)),
-                (11_000, Entry::Fact(Fact::Route(0, Row::Tunnel(None)))),
+                (
+                    11_000,
+                    Entry::Fact(Fact::Route(0, FdbRowKind::Tunnel(None))),
+                ),
                 (15_250 + late, says(false)),
             ];
             assert_eq!(false_results(entries), (late, 0));
@@ -246,7 +255,7 @@ mod tests {
 
     /// The results that needed an allowance, and the false ups, if a fault is found `after` ms.
     fn late(
-        service: Service,
+        service: PortBehaviour,
         after: u64,
         allow: impl FnOnce(&mut Allowances, Range<Instant>),
     ) -> (u64, u64) {
@@ -260,17 +269,17 @@ mod tests {
         for (millis, added) in [(400, 400), (9000, 2000)] {
             let length = Duration::from_millis(millis);
             let stall = |it: &mut Allowances, period| it.delays.push((period, length));
-            assert_eq!(late(Service::Closed, 1650 + added, stall), (1, 0));
-            assert_eq!(late(Service::Closed, 1651 + added, stall), (0, 1));
+            assert_eq!(late(PortBehaviour::Closed, 1650 + added, stall), (1, 0));
+            assert_eq!(late(PortBehaviour::Closed, 1651 + added, stall), (0, 1));
         }
     }
 
     #[test]
     fn a_local_fault_adds_one_check_and_only_for_silence() {
         let fault = |it: &mut Allowances, period| it.local_faults.push(period);
-        assert_eq!(late(Service::Silent, 4650, fault), (1, 0));
-        assert_eq!(late(Service::Silent, 4651, fault), (0, 1));
-        assert_eq!(late(Service::Closed, 1651, fault), (0, 1));
+        assert_eq!(late(PortBehaviour::Silent, 4650, fault), (1, 0));
+        assert_eq!(late(PortBehaviour::Silent, 4651, fault), (0, 1));
+        assert_eq!(late(PortBehaviour::Closed, 1651, fault), (0, 1));
     }
 
     #[test]
@@ -279,13 +288,16 @@ mod tests {
             let starts = (0..40).map(|second| period.start + Duration::from_secs(second));
             it.local_faults.extend(starts.map(|start| start..start));
         };
-        assert_eq!(late(Service::Silent, 15_250, endless), (1, 0));
-        assert_eq!(late(Service::Silent, 15_251, endless), (0, 1));
+        assert_eq!(late(PortBehaviour::Silent, 15_250, endless), (1, 0));
+        assert_eq!(late(PortBehaviour::Silent, 15_251, endless), (0, 1));
     }
 
     #[test]
     fn the_time_to_each_verdict_is_recorded() {
-        let entries = [(10_000, serves(Service::Closed)), (10_700, says(false))];
+        let entries = [
+            (10_000, serves(PortBehaviour::Closed)),
+            (10_700, says(false)),
+        ];
         let delays = results(entries, |_, _| ()).delays;
         assert_eq!(delays[&Condition::Closed], [Duration::from_millis(700)]);
     }

@@ -1,4 +1,4 @@
-//! Writes to the kernel, and questions that the view does not keep the answers to.
+//! Writes to the kernel, and lookups of what the view does not keep.
 
 mod port;
 mod source;
@@ -11,16 +11,17 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use evpulse_engine::{Source, UnderlayRoute, Vni, VniDevices};
 
 use self::underlay::Interest;
-use crate::error::Result;
+use crate::error::{Result, opened};
 use crate::owner::Owner;
-use crate::wire::Socket;
-use crate::worker::{Job, Worker};
+use crate::requests::Requests;
+use crate::thread::{Job, NetlinkThread};
+use crate::wire::TableReader;
 
 /// A handle, cheap to clone. Calls run one at a time and end with the kernel's acknowledgement.
 /// One that has started runs to its end even if its future is dropped.
 #[derive(Clone)]
 pub struct Kernel {
-    worker: Worker,
+    thread: NetlinkThread,
     shared: Arc<Shared>,
 }
 
@@ -35,9 +36,10 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// One call, on the worker thread.
+/// One call, on the netlink thread.
 struct Call<'a> {
-    socket: &'a mut Socket,
+    requests: Requests,
+    tables: TableReader,
     shared: &'a Shared,
 }
 
@@ -45,7 +47,7 @@ impl Kernel {
     /// For use without a [`Follower`](crate::Follower), whose `open` explains `owner`.
     pub fn open(owner: &str) -> Result<Self> {
         Ok(Self {
-            worker: Worker::spawn("netlink-write")?,
+            thread: NetlinkThread::spawn("netlink-write")?,
             shared: Arc::new(Shared {
                 owner: Owner::new(owner),
                 interest: Mutex::default(),
@@ -59,9 +61,12 @@ impl Kernel {
         body: impl FnOnce(&mut Call) -> Result<T> + Send + 'static,
     ) -> Job<T> {
         let shared = Arc::clone(&self.shared);
-        self.worker.run(move |socket| {
-            let shared = &shared;
-            body(&mut Call { socket, shared })
+        self.thread.run(move || {
+            body(&mut Call {
+                requests: opened(Requests::open())?,
+                tables: opened(TableReader::open())?,
+                shared: &shared,
+            })
         })
     }
 
@@ -69,11 +74,11 @@ impl Kernel {
         lock(&self.shared.interest)
     }
 
-    /// Marks a tap as our monitor port, puts it in the segment and brings it up. Repeating it
+    /// Marks a tap as our monitor port, puts it in the VNI's bridge and brings it up. Repeating it
     /// disturbs nothing. The bridge keeps its MAC, MTU and neighbours.
-    pub async fn join(&self, port: u32, segment: &VniDevices) -> Result<()> {
-        let segment = segment.clone();
-        self.call(move |call| call.join(port, &segment)).await
+    pub async fn join(&self, port: u32, devices: &VniDevices) -> Result<()> {
+        let devices = devices.clone();
+        self.call(move |call| call.join(port, &devices)).await
     }
 
     /// Deletes the VNI's monitor port, if there is one and it is ours. Withdraw first.
@@ -83,9 +88,9 @@ impl Kernel {
 
     /// Writes the rows from which a routing daemon makes the source's Type-2 routes. Ours that are
     /// already there stay untouched, and an older source's go. A failure leaves nothing new behind.
-    pub async fn advertise(&self, port: u32, segment: &VniDevices, source: &Source) -> Result<()> {
-        let (segment, source) = (segment.clone(), *source);
-        self.call(move |call| call.advertise(port, segment, source))
+    pub async fn advertise(&self, port: u32, devices: &VniDevices, source: &Source) -> Result<()> {
+        let (devices, source) = (devices.clone(), *source);
+        self.call(move |call| call.advertise(port, devices, source))
             .await
     }
 

@@ -1,18 +1,17 @@
 //! Puts the monitor port in its bridge, and takes it away.
 
 use evpulse_engine::{Mac, Vni, VniDevices};
-use netlink_packet_route::AddressFamily;
 use netlink_packet_route::RouteNetlinkMessage::{DelLink, NewLink, SetLink};
 use netlink_packet_route::link::{
-    AfSpecBridge, AfSpecInet6, AfSpecUnspec, BridgeMulticastRouterType, BridgeVlanInfo,
-    BridgeVlanInfoFlags, In6AddrGenMode, InfoBridgePort, InfoPortData, InfoPortKind, LinkAttribute,
-    LinkFlags, LinkInfo, LinkMessage,
+    AfSpecInet6, AfSpecUnspec, BridgeMulticastRouterType, BridgeVlanInfoFlags, In6AddrGenMode,
+    LinkAttribute,
 };
+use rtnetlink::{LinkBridgePort, LinkBridgeVlan, LinkMessageBuilder, LinkUnspec};
 
 use super::Call;
 use crate::error::{Context, Error, Result};
-use crate::port_name;
-use crate::wire::{Device, errno, link_message};
+use crate::owner::port_name;
+use crate::wire::{Device, errno};
 
 /// A bridge with no MAC of its own takes the lowest of its ports', and no unicast MAC is higher.
 const PORT_MAC: Mac = Mac([0xfe, 0xff, 0xff, 0xff, 0xff, 0xff]);
@@ -20,99 +19,80 @@ const QUEUE_LENGTH: u32 = 4096;
 /// A tap's limit is 65,535 bytes with the Ethernet header.
 const MAX_MTU: u32 = 65_521;
 
-fn flag_message(port: u32, flag: LinkFlags, on: bool) -> LinkMessage {
-    let mut message = link_message(port, []);
-    message.header.change_mask = flag;
-    message.header.flags.set(flag, on);
-    message
-}
-
-fn vlan_message(port: u32, vlans: &[u16], flags: BridgeVlanInfoFlags) -> LinkMessage {
-    let vlans = (vlans.iter()).map(|&vid| AfSpecBridge::VlanInfo(BridgeVlanInfo { flags, vid }));
-    let mut message = link_message(port, [LinkAttribute::AfSpecBridge(vlans.collect())]);
-    message.header.interface_family = AddressFamily::Bridge;
-    message
+fn link(index: u32) -> LinkMessageBuilder<LinkUnspec> {
+    LinkUnspec::new_with_index(index)
 }
 
 impl Call<'_> {
     /// The device that has the name of the VNI's monitor port, ours or not.
     pub(super) fn named_port(&mut self, vni: Vni) -> Result<Option<Device>> {
         let name = port_name(vni);
-        self.socket
+        self.tables
             .device_named(&name)
             .to(|| format!("find {name}"))
     }
 
-    pub(super) fn join(&mut self, index: u32, segment: &VniDevices) -> Result<()> {
-        let name = port_name(segment.vni);
-        let port = self.named_port(segment.vni)?;
+    pub(super) fn join(&mut self, index: u32, devices: &VniDevices) -> Result<()> {
+        let name = port_name(devices.vni);
+        let port = self.named_port(devices.vni)?;
         let port = (port.filter(|port| port.index == index)).ok_or(Error::NoInterface(name))?;
         if !self.shared.owner.may_take(&port) {
             return Err(Error::Foreign(port.name));
         }
-        let has_joined = port.master == Some(segment.bridge.index);
-        let result = self.configure(&port, segment, has_joined);
+        let has_joined = port.master == Some(devices.bridge.index);
+        let result = self.configure(&port, devices, has_joined);
         if result.is_err() && !has_joined {
-            let _ = self.set(link_message(index, [LinkAttribute::Controller(0)]));
+            let _ = self.set(link(index).nocontroller());
         }
-        result.to(|| format!("add {} to bridge {}", port.name, segment.bridge.name))
+        result.to(|| format!("add {} to bridge {}", port.name, devices.bridge.name))
     }
 
-    fn set(&mut self, message: LinkMessage) -> std::io::Result<()> {
-        self.socket.change(SetLink(message), 0)
+    fn set<T>(&mut self, settings: LinkMessageBuilder<T>) -> std::io::Result<()> {
+        self.requests.change(SetLink(settings.build()), 0)
     }
 
     /// The port stays down until the bridge has every setting, so no frame meets a default.
     fn configure(
         &mut self,
         port: &Device,
-        segment: &VniDevices,
+        devices: &VniDevices,
         has_joined: bool,
     ) -> std::io::Result<()> {
         if port.up && !has_joined {
-            self.set(flag_message(port.index, LinkFlags::Up, false))?;
+            self.set(link(port.index).down())?;
         }
-        // With neigh_suppress the bridge answers some of our questions itself, and it sends no ARP
+        // With neigh_suppress the bridge answers some of our solicitations itself, and it sends no ARP
         // through a port that is NOARP.
-        let mut device = flag_message(port.index, LinkFlags::Noarp, false);
-        device.attributes = vec![
-            LinkAttribute::IfAlias(self.shared.owner.alias().to_owned()),
-            LinkAttribute::Mtu(segment.port_mtu.min(MAX_MTU)),
-            LinkAttribute::TxQueueLen(QUEUE_LENGTH),
-        ];
+        let mut device = link(port.index)
+            .arp(true)
+            .alias(self.shared.owner.alias())
+            .mtu(devices.port_mtu.min(MAX_MTU))
+            .txqueuelen(QUEUE_LENGTH);
         if port.mac != Some(PORT_MAC) {
-            device
-                .attributes
-                .push(LinkAttribute::Address(PORT_MAC.0.into()));
+            device = device.address(PORT_MAC.0.into());
         }
         self.set(device)?;
-        self.silence_ipv6(port)?;
+        self.disable_ipv6(port)?;
 
-        let bridge = LinkAttribute::Controller(segment.bridge.index);
-        self.set(link_message(port.index, [bridge]))?;
-        let options = LinkAttribute::LinkInfo(vec![
-            LinkInfo::PortKind(InfoPortKind::Bridge),
-            LinkInfo::PortData(InfoPortData::BridgePort(vec![
-                InfoBridgePort::Learning(false),
-                InfoBridgePort::UnicastFlood(true),
-                InfoBridgePort::MulticastFlood(true),
-                InfoBridgePort::BroadcastFlood(true),
-                // We join no groups, and a snooping bridge would keep solicitations from us.
-                InfoBridgePort::MulticastRouter(BridgeMulticastRouterType::Permanent),
-            ])),
-        ]);
-        self.socket
-            .change(NewLink(link_message(port.index, [options])), 0)?;
-        if let Some(vlan) = segment.vlan {
-            self.confine(port.index, vlan)?;
+        self.set(link(port.index).controller(devices.bridge.index))?;
+        let options = LinkBridgePort::new(port.index)
+            .learning(false)
+            .flood(true)
+            .mcast_flood(true)
+            .bcast_flood(true)
+            // We join no groups, and a snooping bridge would keep solicitations from us.
+            .mcast_router(BridgeMulticastRouterType::Permanent);
+        self.requests.change(NewLink(options.build()), 0)?;
+        if let Some(vlan) = devices.vlan {
+            self.set_only_vlan(port.index, vlan)?;
         }
-        self.set(flag_message(port.index, LinkFlags::Up, true))
+        self.set(link(port.index).up())
     }
 
-    fn silence_ipv6(&mut self, port: &Device) -> std::io::Result<()> {
+    fn disable_ipv6(&mut self, port: &Device) -> std::io::Result<()> {
         let no_address = AfSpecUnspec::Inet6(vec![AfSpecInet6::AddrGenMode(In6AddrGenMode::None)]);
-        let request = link_message(port.index, [LinkAttribute::AfSpecUnspec(vec![no_address])]);
-        match self.set(request) {
+        let no_address = LinkAttribute::AfSpecUnspec(vec![no_address]);
+        match self.set(link(port.index).append_extra_attribute(no_address)) {
             // The host has no IPv6, or the MTU is too small for it.
             Err(error) if errno(&error) == Some(libc::EAFNOSUPPORT) => return Ok(()),
             result => result?,
@@ -127,10 +107,10 @@ impl Call<'_> {
     }
 
     /// Makes `vlan` the port's only VLAN, untagged.
-    fn confine(&mut self, port: u32, vlan: u16) -> std::io::Result<()> {
+    fn set_only_vlan(&mut self, port: u32, vlan: u16) -> std::io::Result<()> {
         let access = BridgeVlanInfoFlags::Pvid | BridgeVlanInfoFlags::Untagged;
-        self.set(vlan_message(port, &[vlan], access))?;
-        let others: Vec<u16> = (self.socket.vlans()?.into_iter())
+        self.set(LinkBridgeVlan::new(port).vlan(vlan, access))?;
+        let others: Vec<u16> = (self.tables.vlans()?.into_iter())
             .filter(|(device, _)| *device == port)
             .flat_map(|(_, vlans)| vlans.members)
             .filter(|&member| member != vlan)
@@ -138,14 +118,16 @@ impl Call<'_> {
         if others.is_empty() {
             return Ok(());
         }
-        let request = vlan_message(port, &others, BridgeVlanInfoFlags::empty());
-        self.socket.change(DelLink(request), 0)
+        let others = (others.into_iter()).fold(LinkBridgeVlan::new(port), |request, vlan| {
+            request.vlan(vlan, BridgeVlanInfoFlags::empty())
+        });
+        self.requests.change(DelLink(others.build()), 0)
     }
 
     pub(super) fn remove_port(&mut self, vni: Vni) -> Result<()> {
         match self.named_port(vni)? {
-            Some(port) if self.shared.owner.owns(&port) => (self.socket)
-                .delete(DelLink(link_message(port.index, [])))
+            Some(port) if self.shared.owner.owns(&port) => (self.requests)
+                .delete(DelLink(link(port.index).build()))
                 .to(|| format!("delete {}", port.name)),
             _ => Ok(()),
         }

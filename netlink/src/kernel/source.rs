@@ -11,11 +11,11 @@ use netlink_packet_route::neighbour::{NeighbourAttribute, NeighbourFlags, Neighb
 
 use super::{Call, lock};
 use crate::error::{Context, Error, Result};
-use crate::owner::{PROTOCOL, monitored_vni};
-use crate::segment::{RowSelectors, Segments};
+use crate::owner::monitored_vni;
 use crate::topology::Topology;
 use crate::view::{Binding, Origin};
-use crate::wire::{Entry, Kind, Selector};
+use crate::vni_devices::{RowSelectors, VniIndex};
+use crate::wire::{Entry, Kind, PROTOCOL, Selector};
 
 const EXCLUSIVE: u16 = NLM_F_CREATE | NLM_F_EXCL;
 const REPLACE: u16 = NLM_F_CREATE | NLM_F_REPLACE;
@@ -42,11 +42,11 @@ fn usable_vteps(row: Option<Entry>) -> Vteps {
 
 impl Call<'_> {
     fn look_up(&mut self, row: Selector) -> Result<Option<Entry>> {
-        self.socket.entry(row).to(|| format!("look up {row}"))
+        self.requests.entry(row).to(|| format!("look up {row}"))
     }
 
     fn delete(&mut self, row: Selector) -> Result<()> {
-        (self.socket.delete(DelNeighbour(row.message()))).to(|| format!("delete {row}"))
+        (self.requests.delete(DelNeighbour(row.message()))).to(|| format!("delete {row}"))
     }
 
     fn put_neighbour(
@@ -62,36 +62,36 @@ impl Call<'_> {
             NeighbourAttribute::LinkLayerAddress(mac.0.into()),
             NeighbourAttribute::Protocol(protocol.into()),
         ]);
-        self.socket.change(NewNeighbour(message), flags)
+        self.requests.change(NewNeighbour(message), flags)
     }
 
     pub(super) fn advertise(
         &mut self,
         port: u32,
-        segment: VniDevices,
+        devices: VniDevices,
         source: Source,
     ) -> Result<()> {
-        let svi = segment.svi.as_ref().map(|svi| svi.index);
-        let previous = lock(&self.shared.advertised).insert(segment.vni, (segment.clone(), source));
+        let svi = devices.svi.as_ref().map(|svi| svi.index);
+        let previous = lock(&self.shared.advertised).insert(devices.vni, (devices.clone(), source));
         let old_svi = previous.and_then(|(old, _)| Some(old.svi?.index));
         let svis = svi.into_iter().chain(old_svi).collect();
         let neighbours = self.marked_on(&svis)?;
         self.remove_rows(Some(port), neighbours, |row| {
             row.mac == Some(source.mac)
                 && match row.is_fdb {
-                    true => segment.vlan.is_none() || row.vlan == segment.vlan,
+                    true => devices.vlan.is_none() || row.vlan == devices.vlan,
                     false => Some(row.device) == svi && row.ip.is_some_and(|ip| source.has(ip)),
                 }
         })?;
 
         // Looking first means that a known conflict causes no route, not even for an instant.
         let mut missing = Vec::new();
-        let has_mac = self.check_mac(port, &segment, source.mac)?;
+        let has_mac = self.check_mac(port, &devices, source.mac)?;
         for ip in source.ips() {
-            missing.extend(self.check_address(&segment, ip, source.mac)?);
+            missing.extend(self.check_address(&devices, ip, source.mac)?);
         }
         let mut added = Vec::new();
-        let result = self.add_rows(port, &segment, source.mac, has_mac, &missing, &mut added);
+        let result = self.add_rows(port, &devices, source.mac, has_mac, &missing, &mut added);
         if result.is_err() {
             for &row in added.iter().rev() {
                 if let Err(error) = self.delete(row) {
@@ -105,7 +105,7 @@ impl Call<'_> {
     fn add_rows(
         &mut self,
         port: u32,
-        segment: &VniDevices,
+        devices: &VniDevices,
         mac: Mac,
         has_mac: bool,
         neighbours: &[(IpAddr, Selector, u16)],
@@ -115,37 +115,37 @@ impl Call<'_> {
             (result.as_ref()).is_err_and(|error| error.kind() == io::ErrorKind::AlreadyExists)
         };
         if !has_mac {
-            let vlan = segment.vlan;
+            let vlan = devices.vlan;
             let row = Selector::Bridged { port, vlan, mac };
             let mut message = row.message();
             message.header.state = NeighbourState::Noarp;
             message.header.flags |= NeighbourFlags::Sticky;
-            let result = self.socket.change(NewNeighbour(message), EXCLUSIVE);
+            let result = self.requests.change(NewNeighbour(message), EXCLUSIVE);
             if lost_race(&result) {
-                self.check_mac(port, segment, mac)?;
+                self.check_mac(port, devices, mac)?;
             }
-            result.to(|| format!("add {row} to {}", segment.bridge.name))?;
+            result.to(|| format!("add {row} to {}", devices.bridge.name))?;
             added.push(row);
         }
         for &(ip, row, flags) in neighbours {
             let result = self.put_neighbour(row, mac, PROTOCOL, flags);
             if lost_race(&result) {
-                self.check_address(segment, ip, mac)?;
+                self.check_address(devices, ip, mac)?;
             }
-            result.to(|| format!("add {row} to {}", segment.bridge.name))?;
+            result.to(|| format!("add {row} to {}", devices.bridge.name))?;
             added.push(row);
         }
         Ok(())
     }
 
     /// Whether our port has the MAC already. It is a conflict if another place has.
-    fn check_mac(&mut self, port: u32, segment: &VniDevices, mac: Mac) -> Result<bool> {
-        let holder = match self.look_up(segment.bridged(mac))? {
+    fn check_mac(&mut self, port: u32, devices: &VniDevices, mac: Mac) -> Result<bool> {
+        let holder = match self.look_up(devices.bridged(mac))? {
             Some(row) if row.device == port && Binding::of(&row) == Binding::Pinned => {
                 return Ok(true);
             }
             Some(row) if row.device == port && Binding::of(&row) == Binding::Learnt => {
-                let vlan = segment.vlan;
+                let vlan = devices.vlan;
                 self.delete(Selector::Bridged { port, vlan, mac })?;
                 return Ok(false);
             }
@@ -153,11 +153,11 @@ impl Call<'_> {
                 let device = self.device_name(row.device);
                 SourceHolder::HostMac { mac, device }
             }
-            Some(row) if row.device != segment.vxlan.index => {
+            Some(row) if row.device != devices.vxlan.index => {
                 let port = self.device_name(row.device);
                 SourceHolder::Port { mac, port }
             }
-            bridged => match self.look_up(segment.tunnelled(mac))? {
+            bridged => match self.look_up(devices.tunnelled(mac))? {
                 None if bridged.is_none() => return Ok(false),
                 tunnelled => {
                     let vteps = usable_vteps(tunnelled);
@@ -169,22 +169,22 @@ impl Call<'_> {
     }
 
     fn device_name(&mut self, index: u32) -> String {
-        let device = self.socket.device(index).ok().flatten();
+        let device = self.tables.device(index).ok().flatten();
         device.map_or_else(|| format!("#{index}"), |device| device.name)
     }
 
     /// The neighbour to write and the flags to write it with, unless it is in place.
     fn check_address(
         &mut self,
-        segment: &VniDevices,
+        devices: &VniDevices,
         ip: IpAddr,
         ours: Mac,
     ) -> Result<Option<(IpAddr, Selector, u16)>> {
-        let Some(row) = segment.neighbour(ip) else {
+        let Some(row) = devices.neighbour(ip) else {
             return Ok(None);
         };
-        let addresses = self.socket.addresses().to(|| "list the addresses".into())?;
-        let svi = segment.svi.as_ref();
+        let addresses = self.tables.addresses().to(|| "list the addresses".into())?;
+        let svi = devices.svi.as_ref();
         if let Some(svi) = svi.filter(|svi| {
             addresses
                 .iter()
@@ -199,9 +199,9 @@ impl Call<'_> {
         match (entry.resolved(), Origin::of(&entry)) {
             (Some(mac), Origin::Marked | Origin::Permanent) if mac == ours => Ok(None),
             (Some(mac), origin) if mac != ours => {
-                let tunnelled = self.look_up(segment.tunnelled(mac))?;
+                let tunnelled = self.look_up(devices.tunnelled(mac))?;
                 let is_present =
-                    tunnelled.is_some() || self.look_up(segment.bridged(mac))?.is_some();
+                    tunnelled.is_some() || self.look_up(devices.bridged(mac))?.is_some();
                 if origin == Origin::Learnt && !is_present {
                     return Ok(Some((ip, row, REPLACE)));
                 }
@@ -222,7 +222,7 @@ impl Call<'_> {
     }
 
     fn marked(&mut self, device: Option<u32>) -> Result<Vec<Entry>> {
-        (self.socket.marked_neighbours(device)).to(|| "list the neighbours".into())
+        (self.tables.marked_neighbours(device)).to(|| "list the neighbours".into())
     }
 
     /// Removes these marked neighbours and then the port's static rows, except those to `keep`.
@@ -232,7 +232,7 @@ impl Call<'_> {
         neighbours: Vec<Entry>,
         keep: impl Fn(&Entry) -> bool,
     ) -> Result<()> {
-        let pinned = port.map(|port| self.socket.static_rows(port)).transpose();
+        let pinned = port.map(|port| self.tables.static_rows(port)).transpose();
         let pinned = pinned
             .to(|| "list the monitor port's FDB rows".into())?
             .unwrap_or_default();
@@ -268,8 +268,8 @@ impl Call<'_> {
         let advertised = lock(&self.shared.advertised).get(&vni).cloned();
         let neighbours = match advertised {
             // Asking for each is quicker than a dump, and cannot skip one.
-            Some((segment, source)) => {
-                let rows = source.ips().filter_map(|ip| segment.neighbour(ip));
+            Some((devices, source)) => {
+                let rows = source.ips().filter_map(|ip| devices.neighbour(ip));
                 let found: Result<Vec<_>> = rows.map(|row| self.look_up(row)).collect();
                 found?
                     .into_iter()
@@ -278,8 +278,8 @@ impl Call<'_> {
                     .collect()
             }
             None => {
-                let topology = Topology::read(self.socket)?;
-                let mut svis: BTreeSet<u32> = Segments::new(&topology).svis(vni).collect();
+                let topology = Topology::read()?;
+                let mut svis: BTreeSet<u32> = VniIndex::new(&topology).svis(vni).collect();
                 let bridge = port
                     .as_ref()
                     .filter(|_| is_ours)
@@ -297,15 +297,15 @@ impl Call<'_> {
     }
 
     pub(super) fn cleanup(&mut self) -> Result<Vec<Vni>> {
-        let topology = Topology::read(self.socket)?;
-        let segments = Segments::new(&topology);
+        let topology = Topology::read()?;
+        let by_vni = VniIndex::new(&topology);
         let mut neighbours = self.marked(None)?;
         let mut removed = Vec::new();
         for (port, vni) in topology
             .all()
             .filter_map(|port| Some((port, monitored_vni(port)?)))
         {
-            let svis: BTreeSet<u32> = segments.svis(vni).collect();
+            let svis: BTreeSet<u32> = by_vni.svis(vni).collect();
             let its_own = neighbours
                 .extract_if(.., |entry| svis.contains(&entry.device))
                 .collect();

@@ -10,6 +10,7 @@ use netlink_packet_route::neighbour::NeighbourFlags;
 
 use super::{Call, lock};
 use crate::error::{Context, Result};
+use crate::requests::NextHops;
 use crate::topology::Topology;
 use crate::wire::{Entry, Gateway, Selector};
 
@@ -38,10 +39,13 @@ impl Call<'_> {
         lock(&self.shared.interest).vteps.insert(vtep);
         let action = || format!("find a route to VTEP {vtep}");
         let local = local.filter(|&local| Family::of(local) == Family::of(vtep));
-        let gateways = self.socket.gateways(vtep, local).to(action)?;
+        let gateways = match self.requests.next_hops(vtep, local).to(action)? {
+            NextHops::Listed(gateways) => gateways,
+            NextHops::Object(id) => self.tables.nexthop_gateways(id).to(action)?,
+        };
         let mut route = UnderlayRoute {
             source: local
-                .map_or_else(|| self.socket.source_towards(vtep), Ok)
+                .map_or_else(|| self.requests.source_towards(vtep), Ok)
                 .to(action)?,
             hops: Vec::new(),
             nics: Vec::new(),
@@ -55,11 +59,11 @@ impl Call<'_> {
     }
 
     fn follow(&mut self, gateway: Gateway, vtep: IpAddr, route: &mut UnderlayRoute) -> Result<()> {
-        let device = self.socket.device(gateway.device);
+        let device = self.tables.device(gateway.device);
         let Some(device) = device.to(|| format!("find the interface towards VTEP {vtep}"))? else {
             return Ok(());
         };
-        let legs = Topology::below(self.socket, device.clone())?.legs(&device)?;
+        let legs = Topology::below(&mut self.tables, device.clone())?.legs(&device)?;
         let active = || legs.iter().filter(|leg| leg.active && gateway.live);
         if active().next().is_some()
             && let Some(source_mac) = device.mac
@@ -83,14 +87,14 @@ impl Call<'_> {
             .next_hops
             .entry((device, ip))
             .or_default();
-        let entry = self.socket.entry(row).to(|| format!("look up {row}"))?;
+        let entry = self.requests.entry(row).to(|| format!("look up {row}"))?;
         let mac = entry.as_ref().and_then(Entry::resolved);
         lock(&self.shared.interest).update(device, ip, mac);
         if entry.as_ref().is_none_or(Entry::is_idle) {
             let mut request = row.message();
             request.header.flags = NeighbourFlags::Use;
             // The answer is true without it, and it needs a privilege that asking does not.
-            if let Err(error) = self.socket.change(NewNeighbour(request), NLM_F_CREATE) {
+            if let Err(error) = self.requests.change(NewNeighbour(request), NLM_F_CREATE) {
                 tracing::debug!(%error, next_hop = %ip, "cannot resolve a next hop");
             }
         }

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use evpulse_engine::{Location, Mac, Source, SourceHolder, Vni, Vteps};
 
 use super::{Binding, Origin, Tenant, View};
-use crate::port_name;
+use crate::owner::port_name;
 
 impl View {
     /// Whoever else has the source's MAC or an address of it, before or after we advertise.
@@ -19,7 +19,7 @@ impl View {
     /// Whether the source's FDB row and all its neighbours are in place.
     pub(super) fn has_rows_of(&self, vni: Vni, source: &Source) -> bool {
         self.loaded(vni).is_some_and(|tenant| {
-            let has_svi = matches!(&tenant.site.segment, Ok(segment) if segment.svi.is_some());
+            let has_svi = matches!(&tenant.site.devices, Ok(devices) if devices.svi.is_some());
             let in_place = |ip| {
                 tenant.rows.neighbours.get(&ip).is_some_and(|neighbour| {
                     neighbour.mac == source.mac
@@ -51,7 +51,7 @@ impl View {
             return Some(SourceHolder::HostMac { mac, device });
         }
         let rows = tenant.rows.macs.get(&mac)?;
-        let vxlan = tenant.site.segment.as_ref().ok()?.vxlan.index;
+        let vxlan = tenant.site.devices.as_ref().ok()?.vxlan.index;
         let remote = || {
             let vteps = tenant.behind(mac).cloned().unwrap_or_default();
             SourceHolder::Remote { mac, vteps }

@@ -58,7 +58,7 @@ struct Tenant {
 /// All that the topology says about a VNI.
 #[derive(PartialEq)]
 struct Site {
-    segment: Result<VniDevices, DevicesError>,
+    devices: Result<VniDevices, DevicesError>,
     port: Option<u32>,
     /// Whether some device has the monitor port's name, and if so whether it is ours.
     port_is_ours: Option<bool>,
@@ -69,14 +69,14 @@ struct Site {
 
 impl Tenant {
     fn locate(&self, mac: Mac) -> Option<Location> {
-        let segment = self.site.segment.as_ref().ok()?;
+        let devices = self.site.devices.as_ref().ok()?;
         let rows = self.rows.macs.get(&mac).copied().unwrap_or_default();
         let is_own = self.site.own_macs.iter().any(|&(own, _)| own == mac);
         match rows.port.map(u32::from) {
             _ if is_own || rows.binding == Binding::Own => {
-                Some(Location::Local(segment.bridge.index))
+                Some(Location::Local(devices.bridge.index))
             }
-            Some(port) if port != segment.vxlan.index => Some(Location::Local(port)),
+            Some(port) if port != devices.vxlan.index => Some(Location::Local(port)),
             _ => self.behind(mac).cloned().map(Location::Remote),
         }
     }
@@ -131,7 +131,7 @@ impl Fabric for View {
 impl FabricView for View {
     fn devices(&self, vni: Vni) -> Result<&VniDevices, DevicesError> {
         let tenant = self.tenants.get(&vni).ok_or(DevicesError::NotRead(vni))?;
-        let devices = tenant.site.segment.as_ref().map_err(Clone::clone)?;
+        let devices = tenant.site.devices.as_ref().map_err(Clone::clone)?;
         (tenant.loaded.then_some(devices)).ok_or(DevicesError::NotRead(vni))
     }
 

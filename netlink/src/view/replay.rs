@@ -9,7 +9,7 @@ use crate::change::Changes;
 use crate::owner::Owner;
 use crate::topology::Topology;
 use crate::wire::{
-    Address, Device, Entry, Nexthop, RTM_DELNEXTHOP, RTM_NEWNEXTHOP, RouteEntry, Vlans, messages,
+    Address, Device, Entry, Nexthop, RTM_DELNEXTHOP, RTM_NEWNEXTHOP, Vlans, messages, route_span,
 };
 
 impl View {
@@ -43,10 +43,7 @@ impl View {
             }
             RTM_NEWNEXTHOP => self.put_nexthop(Nexthop::parse(payload)?),
             RTM_DELNEXTHOP => self.remove_nexthop(Nexthop::parse(payload)?.id),
-            libc::RTM_NEWROUTE => {
-                let route = RouteEntry::new(payload);
-                black_box((route.span(), route.gateways()));
-            }
+            libc::RTM_NEWROUTE => _ = black_box(route_span(payload)),
             _ => {}
         }
         Some(())

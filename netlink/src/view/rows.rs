@@ -1,7 +1,7 @@
 //! One VNI's FDB rows and neighbours.
 //!
 //! They are kept in B-trees, which grow without the pause of a rehash and shrink again. Each row
-//! has a `suspect` mark: a re-read sets it, news of the row clears it, and what keeps it is gone.
+//! has a `suspect` mark: a dump sets it, an event or a dumped row clears it, and the rest are removed.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::mem;

@@ -7,10 +7,9 @@ use evpulse_engine::{DevicesError, FabricChange, Mac, Vni, VniDevices, Vteps};
 
 use super::{Key, Nexthops, Rows, Site, Table, Tenant, View};
 use crate::change::Changes;
-use crate::owner::Owner;
-use crate::port_name;
-use crate::segment::{RowSelectors, Segments};
+use crate::owner::{Owner, port_name};
 use crate::topology::Topology;
+use crate::vni_devices::{RowSelectors, VniIndex};
 use crate::wire::{Device, Entry, Kind, Nexthop, Selector};
 
 /// How far the dump of a VNI's rows has come.
@@ -22,20 +21,20 @@ pub(crate) enum Reading {
 }
 
 impl Table {
-    fn fdb(segment: &VniDevices) -> [Self; 2] {
+    fn fdb(devices: &VniDevices) -> [Self; 2] {
         let bridge = Self::Bridge {
-            index: segment.bridge.index,
-            vlan: segment.vlan,
+            index: devices.bridge.index,
+            vlan: devices.vlan,
         };
         let vxlan = Self::Vxlan {
-            index: segment.vxlan.index,
-            vni: segment.external.then_some(segment.vni.get()),
+            index: devices.vxlan.index,
+            vni: devices.external.then_some(devices.vni.get()),
         };
         [bridge, vxlan]
     }
 
-    fn neighbours(segment: &VniDevices) -> Option<Self> {
-        let index = segment.svi.as_ref()?.index;
+    fn neighbours(devices: &VniDevices) -> Option<Self> {
+        let index = devices.svi.as_ref()?.index;
         Some(Self::Neighbours { index })
     }
 
@@ -59,7 +58,7 @@ impl Table {
 impl Site {
     fn without(error: DevicesError) -> Self {
         Self {
-            segment: Err(error),
+            devices: Err(error),
             port: None,
             port_is_ours: None,
             own_macs: Vec::new(),
@@ -71,7 +70,7 @@ impl Site {
 /// A topology, indexed for finding many sites.
 struct Sites<'a> {
     topology: &'a Topology,
-    segments: Segments<'a>,
+    by_vni: VniIndex<'a>,
     names: HashMap<&'a str, &'a Device>,
     macvlans: Vec<&'a Device>,
 }
@@ -80,47 +79,47 @@ impl<'a> Sites<'a> {
     fn new(topology: &'a Topology) -> Self {
         Self {
             topology,
-            segments: Segments::new(topology),
+            by_vni: VniIndex::new(topology),
             names: topology.all().map(|d| (d.name.as_str(), d)).collect(),
             macvlans: topology.all().filter(|d| d.kind == Kind::Macvlan).collect(),
         }
     }
 
     fn find(&self, vni: Vni, owner: &Owner) -> Site {
-        let segment = match self.segments.find(vni) {
-            Ok(segment) => segment,
+        let devices = match self.by_vni.find(vni) {
+            Ok(devices) => devices,
             Err(error) => return Site::without(error),
         };
-        let svi = segment.svi.as_ref().map(|svi| svi.index);
+        let svi = devices.svi.as_ref().map(|svi| svi.index);
         let macvlans = (self.macvlans.iter()).filter(|d| svi.is_some() && d.lower == svi);
         let routed: Vec<u32> = svi.into_iter().chain(macvlans.map(|d| d.index)).collect();
         let named = self.names.get(port_name(vni).as_str());
-        let port = named.filter(|port| owner.owns(port) && self.has_joined(port, &segment));
+        let port = named.filter(|port| owner.owns(port) && self.has_joined(port, &devices));
         Site {
             port: port.map(|port| port.index),
             port_is_ours: named.map(|port| owner.owns(port)),
-            own_macs: ([segment.bridge.index].iter().chain(&routed))
+            own_macs: ([devices.bridge.index].iter().chain(&routed))
                 .filter_map(|index| Some((self.topology.devices.get(index)?.mac?, *index)))
                 .collect(),
             addresses: (self.topology.addresses.iter().copied())
                 .filter(|address| routed.contains(&address.device))
                 .collect(),
-            segment: Ok(segment),
+            devices: Ok(devices),
         }
     }
 
-    fn has_joined(&self, port: &Device, segment: &VniDevices) -> bool {
+    fn has_joined(&self, port: &Device, devices: &VniDevices) -> bool {
         let pvid = self.topology.vlans.get(&port.index).and_then(|v| v.pvid);
         port.up
-            && port.master == Some(segment.bridge.index)
-            && (segment.vlan.is_none() || segment.vlan == pvid)
+            && port.master == Some(devices.bridge.index)
+            && (devices.vlan.is_none() || devices.vlan == pvid)
     }
 }
 
 impl Tenant {
     fn new(site: Site) -> Self {
         Self {
-            reading: match site.segment {
+            reading: match site.devices {
                 Ok(_) => Reading::Wanted,
                 Err(_) => Reading::Done,
             },
@@ -133,7 +132,7 @@ impl Tenant {
     }
 
     fn move_to(&mut self, site: Site) {
-        match (&self.site.segment, &site.segment) {
+        match (&self.site.devices, &site.devices) {
             (Ok(old), Ok(new)) if Table::fdb(old) == Table::fdb(new) => {
                 if Table::neighbours(old) != Table::neighbours(new) {
                     self.reading = Reading::Wanted;
@@ -181,9 +180,9 @@ impl View {
         self.tables.clear();
         for (&vni, tenant) in &mut self.tenants {
             let site = sites.find(vni, &self.owner);
-            if let Ok(segment) = &site.segment {
-                let tables = Table::fdb(segment).into_iter();
-                let tables = tables.chain(Table::neighbours(segment));
+            if let Ok(devices) = &site.devices {
+                let tables = Table::fdb(devices).into_iter();
+                let tables = tables.chain(Table::neighbours(devices));
                 self.tables.extend(tables.map(|table| (table, vni)));
             }
             if tenant.site != site {
@@ -191,7 +190,7 @@ impl View {
                 changes.push(FabricChange::Devices(vni));
             }
         }
-        self.wants_reading = self.segments(Reading::Wanted).count() > 0;
+        self.wants_reading = self.devices_in(Reading::Wanted).count() > 0;
     }
 
     /// The watched VNI that a row belongs to, and its name there.
@@ -286,15 +285,15 @@ impl View {
         }
     }
 
-    /// The segments whose dump is in this state.
-    pub(crate) fn segments(&self, reading: Reading) -> impl Iterator<Item = &VniDevices> {
+    /// The devices of the VNIs whose dump is in this state.
+    pub(crate) fn devices_in(&self, reading: Reading) -> impl Iterator<Item = &VniDevices> {
         let tenants = self.tenants.values().filter(move |t| t.reading == reading);
-        tenants.filter_map(|tenant| tenant.site.segment.as_ref().ok())
+        tenants.filter_map(|tenant| tenant.site.devices.as_ref().ok())
     }
 
     pub(crate) fn want_reading(&mut self, which: impl Fn(Vni, Reading) -> bool) {
         for (&vni, tenant) in &mut self.tenants {
-            if tenant.site.segment.is_ok() && which(vni, tenant.reading) {
+            if tenant.site.devices.is_ok() && which(vni, tenant.reading) {
                 (tenant.reading, self.wants_reading) = (Reading::Wanted, true);
             }
         }
@@ -349,11 +348,11 @@ impl View {
 
     /// How to ask the kernel for just this row. The flood list can only be dumped.
     pub(crate) fn selector(&self, (vni, key): (Vni, Key)) -> Option<Selector> {
-        let segment = self.tenants.get(&vni)?.site.segment.as_ref().ok()?;
+        let devices = self.tenants.get(&vni)?.site.devices.as_ref().ok()?;
         match key {
-            Key::Bridged(mac) => Some(segment.bridged(mac)),
-            Key::Tunnelled(mac) => Some(segment.tunnelled(mac)),
-            Key::Neighbour(ip) => segment.neighbour(ip),
+            Key::Bridged(mac) => Some(devices.bridged(mac)),
+            Key::Tunnelled(mac) => Some(devices.tunnelled(mac)),
+            Key::Neighbour(ip) => devices.neighbour(ip),
             Key::Flood(_) => None,
         }
     }

@@ -9,7 +9,9 @@ use netlink_packet_core::{
 
 use super::attributes::Bytes;
 
-pub(super) const HEADER: usize = 16;
+pub(crate) const HEADER: usize = 16;
+/// Dumps come in 32 KiB pieces, but one link with many VLANs can be larger.
+pub(super) const MAX_DATAGRAM: usize = 256 << 10;
 const NLMSGERR_ATTR_MSG: u16 = 1;
 
 #[derive(Clone, Copy)]
@@ -39,6 +41,16 @@ pub fn attributes(bytes: &[u8]) -> impl Iterator<Item = (u16, &[u8])> {
     Bytes(bytes)
         .attributes()
         .map(|(kind, value)| (kind, value.0))
+}
+
+/// Prepares a socket for queries and changes.
+pub(crate) fn configure(socket: &mut netlink_sys::Socket) -> io::Result<()> {
+    socket.bind_auto()?;
+    // An error then has the kernel's explanation, and does not quote the request.
+    socket.set_cap_ack(true)?;
+    socket.set_ext_ack(true)?;
+    // Without this the kernel ignores the filters of a dump.
+    socket.set_netlink_get_strict_chk(true)
 }
 
 /// Opens a blocking socket whose errors do not quote the request, and so always come whole.
@@ -71,18 +83,19 @@ impl Message<'_> {
         if code >= 0 {
             return Ok(());
         }
-        let error = io::Error::from_raw_os_error(code.saturating_neg());
         let echoed = if self.kind == NLMSG_ERROR { HEADER } else { 0 };
-        match payload.skip(4 + echoed).get(NLMSGERR_ATTR_MSG) {
-            Some(text) if self.flags & NLM_F_ACK_TLVS != 0 => Err(io::Error::new(
-                error.kind(),
-                Explained {
-                    error,
-                    text: text.text().to_string(),
-                },
-            )),
-            _ => Err(error),
+        Err(refusal(code, self.flags, payload.skip(4 + echoed).0))
+    }
+}
+
+/// The error for a negative `code`. `details` are the attributes of an extended acknowledgement.
+pub(crate) fn refusal(code: i32, flags: u16, details: &[u8]) -> io::Error {
+    let error = io::Error::from_raw_os_error(code.saturating_neg());
+    match Bytes(details).get(NLMSGERR_ATTR_MSG).map(Bytes::text) {
+        Some(text) if flags & NLM_F_ACK_TLVS != 0 => {
+            io::Error::new(error.kind(), Explained { error, text })
         }
+        _ => error,
     }
 }
 
@@ -102,4 +115,12 @@ pub(crate) fn errno(error: &io::Error) -> Option<i32> {
     explained
         .map_or(error, |explained| &explained.error)
         .raw_os_error()
+}
+
+/// Takes "no such object" and "no such device" for a success with no result.
+pub(crate) fn unless_absent<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if matches!(errno(&error), Some(libc::ENOENT | libc::ENODEV)) => Ok(None),
+        result => result.map(Some),
+    }
 }

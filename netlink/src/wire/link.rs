@@ -9,8 +9,8 @@ use netlink_packet_route::RouteNetlinkMessage::{GetAddress, GetLink};
 use netlink_packet_route::address::AddressMessage;
 use netlink_packet_route::link::{LinkAttribute, LinkExtentMask, LinkMessage};
 
-use super::Socket;
 use super::attributes::Bytes;
+use super::tables::TableReader;
 
 const IFINFOMSG: usize = 16;
 const IFADDRMSG: usize = 8;
@@ -225,10 +225,7 @@ impl Address {
     }
 }
 
-pub(crate) fn link_message(
-    index: u32,
-    attributes: impl IntoIterator<Item = LinkAttribute>,
-) -> LinkMessage {
+fn link_message(index: u32, attributes: impl IntoIterator<Item = LinkAttribute>) -> LinkMessage {
     let mut message = LinkMessage::default();
     message.header.index = index;
     message.attributes.extend(attributes);
@@ -239,7 +236,7 @@ fn without_statistics() -> LinkAttribute {
     LinkAttribute::ExtMask(vec![LinkExtentMask::SkipStats])
 }
 
-impl Socket {
+impl TableReader {
     pub fn device(&mut self, index: u32) -> io::Result<Option<Device>> {
         let request = link_message(index, [without_statistics()]);
         self.get(GetLink(request), Device::parse)

@@ -1,27 +1,32 @@
-//! Netlink messages in and out.
+//! The parser of the kernel's events, and of the tables that the view is filled from.
 //!
-//! Requests are built with netlink-packet-route. Replies and events are read in place instead: its
-//! parser allocates for each attribute, knows no nexthop objects, and rejects a whole message for
-//! one attribute that a newer kernel has changed.
+//! Changes and lookups go through rtnetlink, in [`crate::requests`]. Events and tables do not:
+//!
+//! - BENCH
+//! - rtnetlink drops a whole message, with no error, for one attribute that it cannot decode. A
+//!   bridge whose alias is not UTF-8 would be missing from the list of devices.
+//! - rtnetlink has no nexthop objects, which EVPN multihoming uses.
 
 mod attributes;
 pub mod framing;
 mod link;
+mod listener;
 mod neighbour;
 mod route;
-mod socket;
+mod tables;
 
 pub(crate) use framing::{Message, errno, messages};
-pub(crate) use link::{Address, Device, Kind, Vlans, Vxlan, link_message};
-pub(crate) use neighbour::{Entry, Selector, Target};
-pub(crate) use route::{Gateway, Nexthop, RTM_DELNEXTHOP, RTM_NEWNEXTHOP, RouteEntry};
-pub(crate) use socket::{Listener, Socket};
+pub(crate) use link::{Address, Device, Kind, Vlans, Vxlan};
+pub(crate) use listener::Listener;
+pub(crate) use neighbour::{Entry, PROTOCOL, Selector, Target};
+pub(crate) use route::{Gateway, Nexthop, RTM_DELNEXTHOP, RTM_NEWNEXTHOP, route_span};
+pub(crate) use tables::TableReader;
 
 #[cfg(test)]
 mod tests {
     use evpulse_engine::Mac;
     use netlink_packet_core::{DefaultNla, Emitable};
-    use netlink_packet_route::neighbour::{NeighbourAttribute, NeighbourState};
+    use netlink_packet_route::neighbour::{NeighbourAddress, NeighbourAttribute, NeighbourState};
 
     use super::*;
 
@@ -47,6 +52,39 @@ mod tests {
     #[test]
     fn an_unknown_attribute_hides_no_other() {
         assert_eq!(resolved(&neighbour(&MAC.0)), Some(MAC));
+    }
+
+    #[test]
+    fn a_lookup_and_an_event_give_the_same_entry() {
+        let ip = [198, 18, 0, 1].into();
+        let vtep = NeighbourAddress::Other(vec![192, 0, 2, 2]);
+        let nexthop = DefaultNla::new(neighbour::NDA_NH_ID, 5u32.to_ne_bytes().into());
+        let (port, vlan, mac) = (7, Some(100), MAC);
+        for (row, more) in [
+            (
+                Selector::Neighbour { device: 7, ip },
+                vec![
+                    NeighbourAttribute::LinkLayerAddress(MAC.0.into()),
+                    NeighbourAttribute::Protocol(PROTOCOL.into()),
+                ],
+            ),
+            (
+                Selector::Bridged { port, vlan, mac },
+                vec![
+                    NeighbourAttribute::Controller(3),
+                    NeighbourAttribute::Destination(vtep),
+                    NeighbourAttribute::SourceVni(10100),
+                    NeighbourAttribute::Other(nexthop),
+                ],
+            ),
+        ] {
+            let mut message = row.message();
+            message.header.state = NeighbourState::Permanent;
+            message.attributes.extend(more);
+            let mut bytes = vec![0; message.buffer_len()];
+            message.emit(&mut bytes);
+            assert_eq!(Entry::parse(&bytes), Some(Entry::from(message)));
+        }
     }
 
     #[test]

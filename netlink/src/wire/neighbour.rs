@@ -5,21 +5,24 @@ use std::ops::ControlFlow;
 use std::{fmt, io};
 
 use evpulse_engine::Mac;
+use netlink_packet_core::Nla;
 use netlink_packet_route::AddressFamily;
 use netlink_packet_route::RouteNetlinkMessage::GetNeighbour;
 use netlink_packet_route::neighbour::{
     NeighbourAddress, NeighbourAttribute, NeighbourFlags, NeighbourMessage,
 };
 
-use super::Socket;
 use super::attributes::Bytes;
-use crate::owner::PROTOCOL;
+use super::tables::TableReader;
+
+/// The `NDA_PROTOCOL` of our neighbours. Neither Linux nor iproute2 assigns this number.
+pub(crate) const PROTOCOL: u8 = 229;
 
 const NDMSG: usize = 12;
 const NDA_MASTER: u16 = 9;
 const NDA_SRC_VNI: u16 = 11;
 const NDA_PROTOCOL: u16 = 12;
-const NDA_NH_ID: u16 = 13;
+pub(super) const NDA_NH_ID: u16 = 13;
 const NUD_VALID: u16 = libc::NUD_PERMANENT
     | libc::NUD_NOARP
     | libc::NUD_REACHABLE
@@ -35,7 +38,7 @@ pub(crate) enum Target {
 }
 
 /// A row of the neighbour table, of a bridge's FDB or of a VXLAN device's.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) struct Entry {
     pub is_fdb: bool,
     pub device: u32,
@@ -117,6 +120,39 @@ impl Entry {
     }
 }
 
+/// The answer to a lookup, as rtnetlink has decoded it.
+impl From<NeighbourMessage> for Entry {
+    fn from(message: NeighbourMessage) -> Self {
+        let mut entry = Self {
+            is_fdb: message.header.family == AddressFamily::Bridge,
+            device: message.header.ifindex,
+            state: message.header.state.into(),
+            flags: message.header.flags,
+            ..Self::default()
+        };
+        for attribute in message.attributes {
+            match attribute {
+                // An FDB row's VTEP comes as bytes, since the row has no IP family.
+                NeighbourAttribute::Destination(_) => entry.ip = Bytes(&value(&attribute)).ip(),
+                NeighbourAttribute::LinkLayerAddress(bytes) => entry.mac = Bytes(&bytes).mac(),
+                NeighbourAttribute::Vlan(vlan) if vlan != 0 => entry.vlan = Some(vlan),
+                NeighbourAttribute::Controller(bridge) => entry.master = Some(bridge),
+                NeighbourAttribute::SourceVni(vni) => entry.source_vni = Some(vni),
+                NeighbourAttribute::Protocol(protocol) => entry.protocol = protocol.into(),
+                other if other.kind() == NDA_NH_ID => entry.nexthop = Bytes(&value(&other)).u32(),
+                _ => {}
+            }
+        }
+        entry
+    }
+}
+
+fn value(attribute: &NeighbourAttribute) -> Vec<u8> {
+    let mut value = vec![0; attribute.value_len()];
+    attribute.emit_value(&mut value);
+    value
+}
+
 /// Names one row.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Selector {
@@ -187,11 +223,7 @@ fn fdb_dump(bridge: Option<u32>) -> NeighbourMessage {
     message
 }
 
-impl Socket {
-    pub fn entry(&mut self, row: Selector) -> io::Result<Option<Entry>> {
-        self.get(GetNeighbour(row.message()), Entry::parse)
-    }
-
+impl TableReader {
     /// The neighbours that bear our mark, on one device or on all.
     pub fn marked_neighbours(&mut self, device: Option<u32>) -> io::Result<Vec<Entry>> {
         self.dump(GetNeighbour(neighbour_dump(device)), |payload| {

@@ -119,7 +119,7 @@ impl Host {
         self.view().interface(name).unwrap().index
     }
 
-    pub fn segment(&self, vni: Vni) -> VniDevices {
+    pub fn devices(&self, vni: Vni) -> VniDevices {
         self.view().devices(vni).unwrap().clone()
     }
 
@@ -142,7 +142,7 @@ impl Host {
 
     pub async fn until_read(&mut self, vnis: &[Vni]) {
         let all_read = |host: &Self| vnis.iter().all(|&vni| host.view().devices(vni).is_ok());
-        self.until("the segments", all_read).await;
+        self.until("the devices", all_read).await;
     }
 
     /// Runs a script, and has the view and `told` catch up with it.
@@ -169,7 +169,7 @@ impl Host {
         let name = port_name(vni);
         self.run(&format!("ip tuntap add {name} mode tap")).await;
         let port = self.index(&name);
-        self.kernel.join(port, &self.segment(vni)).await.unwrap();
+        self.kernel.join(port, &self.devices(vni)).await.unwrap();
         self.catch_up().await;
         port
     }
@@ -178,7 +178,7 @@ impl Host {
         let port = self.view().port(vni).unwrap();
         let result = self
             .kernel
-            .advertise(port, &self.segment(vni), source)
+            .advertise(port, &self.devices(vni), source)
             .await;
         self.catch_up().await;
         result

@@ -1,6 +1,7 @@
 //! How the host itself would forward to an address.
 
 use evpulse_netlink::{HostRoutes, Reachability};
+use tokio::task::spawn_blocking;
 
 use crate::host::{Host, ip};
 
@@ -13,6 +14,10 @@ async fn each_kind_of_route_has_its_own_answer() {
         ip route add unreachable 198.18.2.0/24
         ip rule add fwmark 7 table 7; ip route add default dev svi table 7";
     let _host = Host::new(script, &[]).await;
+    spawn_blocking(assert_answers).await.unwrap();
+}
+
+fn assert_answers() {
     let mut routes = HostRoutes::read().unwrap();
     for (to, mark, expected) in [
         ("198.18.0.1", None, Reachability::Reachable),

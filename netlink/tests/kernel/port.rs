@@ -52,9 +52,9 @@ async fn joining_again_keeps_the_advertisement_and_lets_the_bridges_mtu_grow() {
     let port = host.join(BLUE).await;
     host.advertise(BLUE, &source()).await.unwrap();
     host.run("ip link del vm0; ip link set vx0 mtu 9000").await;
-    host.kernel.join(port, &host.segment(BLUE)).await.unwrap();
+    host.kernel.join(port, &host.devices(BLUE)).await.unwrap();
     host.catch_up().await;
-    assert_eq!(host.segment(BLUE).mtu, 9000);
+    assert_eq!(host.devices(BLUE).mtu, 9000);
     assert!(host.view().is_advertised(BLUE, &source()));
 }
 
@@ -67,7 +67,7 @@ async fn a_device_that_only_has_the_name_is_never_touched() {
     assert!(host.view().is_foreign("evp10100"));
     let result = host
         .kernel
-        .join(host.index("evp10100"), &host.segment(BLUE))
+        .join(host.index("evp10100"), &host.devices(BLUE))
         .await;
     assert!(matches!(result, Err(Error::Foreign(_))), "{result:?}");
     host.kernel.remove_port(BLUE).await.unwrap();
@@ -85,7 +85,7 @@ async fn another_daemons_port_and_rows_are_left_alone() {
         (host.view().ports(), other.view().ports()),
         (vec![BLUE], vec![])
     );
-    assert!(other.kernel.join(port, &other.segment(BLUE)).await.is_err());
+    assert!(other.kernel.join(port, &other.devices(BLUE)).await.is_err());
     other.kernel.withdraw(BLUE).await.unwrap();
     other.kernel.remove_port(BLUE).await.unwrap();
     other.kernel.cleanup().await.unwrap();

@@ -96,7 +96,7 @@ async fn a_resync_ends_at_the_kernels_state_deletions_included() {
         behind(&["192.0.2.9"])
     );
     assert!(host.view().flood_list(BLUE).is_empty());
-    assert_eq!(host.segment(BLUE).mtu, 1400);
+    assert_eq!(host.devices(BLUE).mtu, 1400);
 }
 
 #[tokio::test]
@@ -116,7 +116,7 @@ async fn a_link_that_changes_while_the_backlog_drains_is_seen() {
     );
     sh("ip link set vx0 mtu 1400");
     until_resynced(&mut host).await;
-    assert_eq!(host.segment(BLUE).mtu, 1400);
+    assert_eq!(host.devices(BLUE).mtu, 1400);
 }
 
 #[tokio::test]

@@ -22,7 +22,7 @@ async fn joined_host() -> Host {
 }
 
 /// Ways in which somebody else can have the source, and how each is named.
-fn rivals() -> [(String, String); 6] {
+fn conflicts() -> [(String, String); 6] {
     let remote = format!("{SOURCE} is behind VTEP 192.0.2.3");
     [
         (frr_route(SOURCE, "dst 192.0.2.3"), remote.clone()),
@@ -81,7 +81,7 @@ async fn a_source_is_a_sticky_row_and_permanent_neighbours_until_withdrawn() {
 
 #[tokio::test]
 async fn a_held_source_is_refused_and_nothing_is_written() {
-    for (script, expected) in rivals() {
+    for (script, expected) in conflicts() {
         let mut host = joined_host().await;
         host.run(&script).await;
         assert_eq!(holder(&host), Some(expected.clone()));
@@ -96,8 +96,8 @@ async fn a_held_source_is_refused_and_nothing_is_written() {
 }
 
 #[tokio::test]
-async fn a_later_rival_is_noticed_and_its_rows_survive_our_withdrawal() {
-    for (script, expected) in rivals() {
+async fn a_later_conflict_is_noticed_and_its_rows_survive_our_withdrawal() {
+    for (script, expected) in conflicts() {
         let mut host = joined_host().await;
         host.advertise(BLUE, &source()).await.unwrap();
         host.run(&script).await;

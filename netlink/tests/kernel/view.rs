@@ -1,4 +1,4 @@
-//! Segments, neighbours and MACs, followed by event.
+//! Devices, neighbours and MACs, followed by event.
 
 use std::collections::HashSet;
 
@@ -19,7 +19,14 @@ async fn moves(host: &mut Host, script: &str, expected: Option<Location>) {
 }
 
 #[tokio::test]
-async fn a_segment_says_what_it_is_waiting_for() {
+async fn a_device_whose_alias_is_not_utf_8_is_found() {
+    let alias = r#"ip link set br0 alias "$(printf 'B\374ro')""#;
+    let host = Host::new(&[BRIDGE, alias].concat(), &[BLUE]).await;
+    assert_eq!(host.devices(BLUE).bridge.name, "br0");
+}
+
+#[tokio::test]
+async fn a_vni_says_what_it_is_waiting_for() {
     let mut host = Host::new("", &[]).await;
     host.fabric.watch([BLUE]);
     for (script, error) in [
@@ -42,16 +49,16 @@ async fn a_segment_says_what_it_is_waiting_for() {
     }
     host.run("ip link set br0 up").await;
     host.until_read(&[BLUE]).await;
-    let segment = host.segment(BLUE);
+    let devices = host.devices(BLUE);
     assert_eq!(
-        (&*segment.bridge.name, &*segment.vxlan.name),
+        (&*devices.bridge.name, &*devices.vxlan.name),
         ("br0", "vx0")
     );
     assert_eq!(
-        (segment.vlan, segment.mtu, segment.udp_port),
+        (devices.vlan, devices.mtu, devices.udp_port),
         (None, 9000, 8472)
     );
-    assert_eq!(segment.local, Some(ip("2001:db8::1")));
+    assert_eq!(devices.local, Some(ip("2001:db8::1")));
 }
 
 #[tokio::test]
@@ -184,11 +191,11 @@ async fn recreated_devices_start_with_their_own_rows() {
     let mut host = blue_host().await;
     host.run(&(frr_route(BACKEND, "dst 192.0.2.2") + &frr_neighbour("198.18.0.11", BACKEND)))
         .await;
-    let (old, route) = (host.segment(BLUE), frr_route(BACKEND, "dst 192.0.2.3"));
+    let (old, route) = (host.devices(BLUE), frr_route(BACKEND, "dst 192.0.2.3"));
     host.run(&format!("ip link del vx0; ip link del br0 {BRIDGE}{route}"))
         .await;
     host.until_read(&[BLUE]).await;
-    assert_ne!(host.segment(BLUE), old);
+    assert_ne!(host.devices(BLUE), old);
     assert_eq!(
         host.view().locate(BLUE, mac(BACKEND)),
         behind(&["192.0.2.3"])

@@ -27,7 +27,7 @@ const LONGEST_QUICK_PAUSE: Duration = Duration::from_millis(900);
 #[derive(Clone, Copy, Default)]
 struct Schedule {
     /// Someone else has committed since the last one began.
-    is_owed: bool,
+    is_due: bool,
     not_before: Time,
 }
 
@@ -80,7 +80,7 @@ impl Audit {
     pub fn loaded(&mut self, definition: Definition, sets: Vec<SetId>) {
         (self.definition, self.sets) = (Arc::new(definition), sets);
         if std::mem::take(&mut self.job).is_running() {
-            (self.quick.is_owed, self.slots.is_owed) = (true, true);
+            (self.quick.is_due, self.slots.is_due) = (true, true);
         }
     }
 
@@ -112,12 +112,12 @@ impl Audit {
         }
         let generation = kernel.generation()?;
         if std::mem::replace(&mut self.generation, generation) != generation {
-            (self.quick.is_owed, self.slots.is_owed) = (true, true);
+            (self.quick.is_due, self.slots.is_due) = (true, true);
         }
-        let [quick, slots] = [self.quick, self.slots].map(|it| it.is_owed && now >= it.not_before);
+        let [quick, slots] = [self.quick, self.slots].map(|it| it.is_due && now >= it.not_before);
         if quick || slots {
-            self.quick.is_owed = false;
-            self.slots.is_owed &= !slots;
+            self.quick.is_due = false;
+            self.slots.is_due &= !slots;
             let (definition, sets) = (self.definition.clone(), self.sets.clone());
             let contents = contents.clone();
             (self.job).start("nft-audit", move || {

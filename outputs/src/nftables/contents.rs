@@ -11,13 +11,13 @@ use super::elements;
 use super::kernel::{Batch, Element};
 use super::layout::Service;
 use super::lease::Lease;
-use super::sets::{Bank, Frontend, Part, SetId, Tier};
+use super::sets::{Frontend, Part, SetId, TableCopy, Tier};
 use super::shape::Shape;
 use super::slots::Slots;
 
 /// What the kernel holds for one frontend.
 #[derive(Clone)]
-pub struct Held {
+pub struct InstalledFrontend {
     service: Arc<Service>,
     /// One for each of [`Tier::ALL`], and of [`Tier::LEASED`].
     pub slots: [Slots; 3],
@@ -32,9 +32,9 @@ type SetKey = (SetId, Vec<u8>);
 /// After a commit has failed it no longer tells what the kernel holds.
 #[derive(Clone)]
 pub struct Contents {
-    pub bank: Bank,
+    pub bank: TableCopy,
     pub shape: Shape,
-    pub frontends: HashMap<Frontend, Held>,
+    pub frontends: HashMap<Frontend, InstalledFrontend>,
     /// The elements that frontends want for each key, and how many want each. The kernel has the first.
     fixed: HashMap<SetKey, Vec<(Element, u32)>>,
     /// What the kernel has for the keys of `fixed` that have changed since the last commit.
@@ -49,7 +49,7 @@ fn wanted_leases(choice: &Choice) -> [Option<Time>; 2] {
 }
 
 impl Contents {
-    pub fn empty(bank: Bank, shape: Shape) -> Self {
+    pub fn empty(bank: TableCopy, shape: Shape) -> Self {
         Self {
             bank,
             shape,
@@ -100,7 +100,7 @@ impl Contents {
                 *old = new;
             }
         }
-        let held = Held {
+        let held = InstalledFrontend {
             service: service.clone(),
             slots,
             leases,
@@ -224,7 +224,7 @@ impl Contents {
 }
 
 fn change_lease(
-    bank: Bank,
+    bank: TableCopy,
     (frontend, tier): (Frontend, Tier),
     [old, new]: [Lease; 2],
     batch: &mut Batch,

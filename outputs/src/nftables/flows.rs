@@ -45,8 +45,8 @@ fn keeping_flows(state: &PoolState, now: Time) -> Backends {
 pub struct Flows {
     pools: HashMap<PoolName, (Vec<Frontend>, Backends)>,
     changed: BTreeSet<PoolName>,
-    /// How many sweeps are owed, and when the next may start.
-    owed: u8,
+    /// How many sweeps remain, and when the next may start.
+    sweeps_left: u8,
     not_before: Time,
     second_sweep_at: Time,
     /// It gives how long it took.
@@ -61,7 +61,7 @@ impl Flows {
 
     /// Flows may have begun while the table was not translating them.
     pub fn sweep_all(&mut self) {
-        self.owed = if self.pools.is_empty() { 0 } else { 2 };
+        self.sweeps_left = if self.pools.is_empty() { 0 } else { 2 };
     }
 
     pub fn is_sweeping(&self) -> bool {
@@ -69,7 +69,7 @@ impl Flows {
     }
 
     pub fn next_sweep(&self) -> Option<Time> {
-        match self.owed {
+        match self.sweeps_left {
             0 => None,
             1 => Some(self.not_before.max(self.second_sweep_at)),
             _ => Some(self.not_before),
@@ -87,7 +87,7 @@ impl Flows {
             if let Some((placed, state)) = placed.zip(pools.get(&name)) {
                 let new = (placed.frontends.clone(), keeping_flows(state, now));
                 if old.is_none_or(|old| old.0 != new.0 || !old.1.is_subset(&new.1)) {
-                    self.owed = 2;
+                    self.sweeps_left = 2;
                 }
                 self.pools.insert(name, new);
             }
@@ -95,10 +95,10 @@ impl Flows {
         if let Some(outcome) = self.sweep.finished() {
             self.not_before = now + *outcome.as_ref().unwrap_or(&SECOND_SWEEP) * SWEEP_SHARE;
             self.failure = outcome.err().map(|error| format!("{error:#}"));
-            self.owed = self.owed.max(self.failure.is_some().into());
+            self.sweeps_left = self.sweeps_left.max(self.failure.is_some().into());
         }
         if !self.is_sweeping() && self.next_sweep().is_some_and(|due| due <= now) {
-            (self.owed, self.second_sweep_at) = (self.owed - 1, now + SECOND_SWEEP);
+            (self.sweeps_left, self.second_sweep_at) = (self.sweeps_left - 1, now + SECOND_SWEEP);
             let frontends = self.pools.values().flat_map(|(frontends, backends)| {
                 frontends
                     .iter()

@@ -7,7 +7,7 @@ use std::io;
 use std::time::Duration;
 
 use super::netlink::{CREATE, DUMP, Request, Socket, array, attribute, attributes};
-use super::sets::{Bank, SetId};
+use super::sets::{SetId, TableCopy};
 
 pub const TABLE: &str = "evpulse";
 
@@ -83,10 +83,10 @@ pub struct Changes {
 
 /// One transaction.
 #[derive(Default)]
-pub struct Batch(BTreeMap<(Bank, SetId), Changes>);
+pub struct Batch(BTreeMap<(TableCopy, SetId), Changes>);
 
 impl Batch {
-    pub fn set(&mut self, bank: Bank, set: SetId) -> &mut Changes {
+    pub fn set(&mut self, bank: TableCopy, set: SetId) -> &mut Changes {
         self.0.entry((bank, set)).or_default()
     }
 

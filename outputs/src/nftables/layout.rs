@@ -30,7 +30,7 @@ impl Service {
 }
 
 /// A pool that has frontends, as it was laid out.
-pub struct Placed {
+pub struct LaidOutPool {
     pub pool: Arc<Pool>,
     pub tenant: Arc<Tenant>,
     pub frontends: Vec<Frontend>,
@@ -38,7 +38,7 @@ pub struct Placed {
 
 #[derive(Default)]
 pub struct Layout {
-    pools: HashMap<PoolName, Placed>,
+    pools: HashMap<PoolName, LaidOutPool>,
     services: HashMap<Frontend, Arc<Service>>,
     /// The tenant that has each scoped frontend's zone.
     zones: HashMap<Frontend, Vni>,
@@ -49,7 +49,7 @@ pub struct Layout {
 }
 
 impl Layout {
-    pub fn pool(&self, name: &str) -> Option<&Placed> {
+    pub fn pool(&self, name: &str) -> Option<&LaidOutPool> {
         self.pools.get(name)
     }
 
@@ -110,7 +110,7 @@ impl Layout {
             let (pool, tenant) = (pool.clone(), tenant.clone());
             self.pools.insert(
                 name.clone(),
-                Placed {
+                LaidOutPool {
                     pool,
                     tenant,
                     frontends,

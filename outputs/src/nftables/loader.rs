@@ -4,7 +4,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::kernel::{Definition, Kernel};
 use super::rules::Rules;
-use super::sets::{Bank, SetId};
+use super::sets::{SetId, TableCopy};
 use super::shape::Shape;
 use super::{nft, script};
 
@@ -14,14 +14,14 @@ pub enum Load {
     /// Adds an empty staging bank ahead of whatever the table has.
     Stage,
     /// Replaces all but this staging bank by an empty main bank.
-    Install(Bank, Shape),
+    Install(TableCopy, Shape),
     /// Gives the main bank new rules, and removes all else.
     Refresh,
 }
 
 pub enum Outcome {
     /// This bank is empty, and what served before serves until it has been filled.
-    Added(Bank),
+    Added(TableCopy),
     /// The table is an empty main bank. There was none, or none that could be built on.
     Replaced,
     Refreshed,
@@ -40,11 +40,11 @@ pub fn run(load: Load, shape: Shape) -> Result<Loaded> {
     let existing = kernel
         .parts()
         .context("cannot read nftables, which takes CAP_NET_ADMIN")?;
-    let main = Rules::new(Bank::Main, &shape);
+    let main = Rules::new(TableCopy::Main, &shape);
     let step = match (load, existing) {
         (_, None) => None,
         (Load::Stage, Some(parts)) => {
-            let bank = Bank::unused(parts.sets.keys().chain(parts.chains.keys()));
+            let bank = TableCopy::unused(parts.sets.keys().chain(parts.chains.keys()));
             Some((
                 script::add_ahead(&Rules::new(bank, &shape)),
                 Outcome::Added(bank),
@@ -53,7 +53,7 @@ pub fn run(load: Load, shape: Shape) -> Result<Loaded> {
         (Load::Install(bank, staged), Some(parts)) => {
             let staging = Rules::new(bank, &staged);
             let script = script::rewrite(&parts, &[&staging, &main], &staging);
-            Some((script, Outcome::Added(Bank::Main)))
+            Some((script, Outcome::Added(TableCopy::Main)))
         }
         (Load::Refresh, Some(parts)) => {
             Some((script::rewrite(&parts, &[&main], &main), Outcome::Refreshed))

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use evpulse_engine::{Family, Protocol};
 
-use super::sets::{Bank, Group, Part, SetId, Tier};
+use super::sets::{Group, Part, SetId, TableCopy, Tier};
 use super::shape::Shape;
 use super::slots::first_at;
 
@@ -36,7 +36,7 @@ const MARK_REPLIES: Hook = hook("mark_replies", "route hook output priority -140
 const UNMARK: Hook = hook("unmark", "filter hook postrouting priority 110");
 
 pub struct Rules {
-    pub bank: Bank,
+    pub bank: TableCopy,
     /// Each set's declaration.
     pub sets: BTreeMap<SetId, String>,
     /// The bank's own chains, and its rules in the chains that all banks share.
@@ -45,7 +45,7 @@ pub struct Rules {
 }
 
 /// The expressions that a group's rules are made of.
-struct Words {
+struct RuleExpressions {
     /// `ip` or `ip6`.
     ip: &'static str,
     protocol: &'static str,
@@ -55,7 +55,7 @@ struct Words {
     key: String,
 }
 
-impl Words {
+impl RuleExpressions {
     fn of(group: Group) -> Self {
         let ip = match group.family {
             Family::V4 => "ip",
@@ -80,7 +80,7 @@ impl Words {
 }
 
 impl Rules {
-    pub fn new(bank: Bank, shape: &Shape) -> Self {
+    pub fn new(bank: TableCopy, shape: &Shape) -> Self {
         let mut rules = Self {
             bank,
             sets: BTreeMap::new(),
@@ -126,7 +126,7 @@ impl Rules {
     /// Before Linux 6.17, a lookup that races with a commit can miss both the old element and the
     /// new. So whatever is rewritten in service is looked up twice.
     fn balance(&mut self, group: Group, depth: u32) {
-        let (key, choose) = (Words::of(group).key, group.name("choose"));
+        let (key, choose) = (RuleExpressions::of(group).key, group.name("choose"));
         let frontends = self.declare(SetId::Of(group, Part::Frontends), &key);
         let jump = format!("{key} @{frontends} jump {}", self.bank.name(&choose));
         for _ in 0..2 {
@@ -151,12 +151,12 @@ impl Rules {
     /// A draw must use one random number for all its lookups, so it hashes the connection's id.
     /// `jhash` scales a hash down to its modulus, which for `2^d` leaves its first `d` bits.
     fn draw(&mut self, group: Group, tier: Tier, max_depth: u32) -> String {
-        let Words {
+        let RuleExpressions {
             ip,
             destination,
             key,
             ..
-        } = Words::of(group);
+        } = RuleExpressions::of(group);
         let id = SetId::Of(group, Part::Slots(tier));
         let map = self.declare(id, &format!("{key} . numgen random mod 1 : {destination}"));
         for draw in 0..DRAWS + 2 {
@@ -180,12 +180,12 @@ impl Rules {
 
     /// Refuses what is for a frontend and was not translated.
     fn guard(&mut self, group: Group) {
-        let Words {
+        let RuleExpressions {
             protocol,
             destination,
             key,
             ..
-        } = Words::of(group);
+        } = RuleExpressions::of(group);
         let frontends = self.set(SetId::Of(group, Part::Frontends));
         // A reset for a stray packet could end the live connection that it belongs to. Such a
         // packet has no zone, so a scoped one is known by its interface.
@@ -216,9 +216,9 @@ impl Rules {
     /// Only the original direction gets the zone. NAT keeps reply tuples unique across zones, so
     /// a reply finds its connection on whichever interface it arrives.
     fn scope(&mut self, group: Group) {
-        let Words {
+        let RuleExpressions {
             ip, destination, ..
-        } = Words::of(group);
+        } = RuleExpressions::of(group);
         let errors = match group.family {
             Family::V4 => "icmp type { destination-unreachable, time-exceeded }",
             Family::V6 => "icmpv6 type { destination-unreachable, packet-too-big, time-exceeded }",
@@ -239,9 +239,9 @@ impl Rules {
     }
 
     fn masquerade(&mut self, group: Group) {
-        let Words {
+        let RuleExpressions {
             ip, protocol, zone, ..
-        } = Words::of(group);
+        } = RuleExpressions::of(group);
         let original = format!("{zone}ct original {ip} daddr . ct original proto-dst");
         let frontends = self.set(SetId::Of(group, Part::Frontends));
         let rule =
@@ -252,7 +252,7 @@ impl Rules {
     /// The connection keeps its tenant's mark, and lends it to each packet while that is routed.
     fn mark(&mut self, groups: impl Iterator<Item = Group>) {
         for group in groups {
-            let key = Words::of(group).key;
+            let key = RuleExpressions::of(group).key;
             let map = self.declare(SetId::Of(group, Part::Marks), &format!("{key} : ct mark"));
             self.rule("mark_packet", format!("ct mark set {key} map @{map}"));
         }

@@ -86,13 +86,13 @@ impl SetId {
 
 /// The table has a second copy of its sets and chains while it is being replaced.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Bank {
+pub enum TableCopy {
     Main,
     /// An interrupted load leaves its bank behind, so each has a number.
     Staging(u32),
 }
 
-impl Bank {
+impl TableCopy {
     const SUFFIX: &str = "_staging";
 
     /// What this bank calls a set or a chain.

@@ -18,7 +18,7 @@ use super::kernel::{Batch, Element, Kernel};
 use super::layout::Layout;
 use super::lease::MARGINS;
 use super::loader::{self, Load, Loaded, Outcome};
-use super::sets::{Bank, Frontend, Part};
+use super::sets::{Frontend, Part, TableCopy};
 use crate::output::Clock;
 use crate::pools::Pools;
 
@@ -33,7 +33,7 @@ pub struct Table {
     /// The bank that is written to. `None` while no bank's contents are known.
     contents: Option<Contents>,
     /// The staging bank while frontends move from it to the main one, and those that it still serves.
-    staged: Option<(Bank, HashSet<Frontend>)>,
+    staged: Option<(TableCopy, HashSet<Frontend>)>,
     needs_replacing: bool,
     loader: Background<Loaded>,
     next_load: Time,
@@ -167,8 +167,8 @@ impl Table {
         };
         match contents.bank {
             _ if !self.backlog.is_empty() => None,
-            Bank::Staging(_) => Some(Load::Install(contents.bank, contents.shape.clone())),
-            Bank::Main => {
+            TableCopy::Staging(_) => Some(Load::Install(contents.bank, contents.shape.clone())),
+            TableCopy::Main => {
                 (self.staged.is_some() || contents.shape != layout.shape).then_some(Load::Refresh)
             }
         }
@@ -207,10 +207,10 @@ impl Table {
                 self.staged = None;
                 return;
             }
-            (Outcome::Added(Bank::Main), None) => return,
-            (Outcome::Added(Bank::Main), Some(old)) => {
+            (Outcome::Added(TableCopy::Main), None) => return,
+            (Outcome::Added(TableCopy::Main), Some(old)) => {
                 self.staged = Some((old.bank, old.frontends.into_keys().collect()));
-                Bank::Main
+                TableCopy::Main
             }
             (Outcome::Added(bank), _) => {
                 self.staged = None;
@@ -218,7 +218,7 @@ impl Table {
             }
             (Outcome::Replaced, _) => {
                 self.staged = None;
-                Bank::Main
+                TableCopy::Main
             }
         };
         (self.contents, self.needs_replacing) = (Some(Contents::empty(bank, loaded.shape)), false);

@@ -19,7 +19,7 @@ const MAX_LENGTH_BYTES: u64 = 20;
 const MAX_ANSWER_BYTES: usize = 64 * 1024;
 
 #[derive(Debug, PartialEq, Eq)]
-pub enum Outcome {
+pub enum AgentAnswer {
     Applied,
     /// Octavia has no object for the update at this place. It applied only those before it.
     NotFound(usize),
@@ -40,7 +40,7 @@ pub fn send(
     socket: &Path,
     updates: &[(Object, Status)],
     allowed: impl Fn() -> bool,
-) -> Result<Outcome> {
+) -> Result<AgentAnswer> {
     let request = encode(updates);
     let mut exchange = Exchange::open(socket, EXCHANGE_TIMEOUT)
         .map_err(|error| unix::unreachable(&error, NAME))?;
@@ -51,7 +51,7 @@ pub fn send(
     let answer = read(exchange).context("the driver agent gave no answer; see its log")?;
     match allowed {
         true => answer.outcome(updates),
-        false => Ok(Outcome::Withheld),
+        false => Ok(AgentAnswer::Withheld),
     }
 }
 
@@ -81,9 +81,9 @@ pub fn read(source: impl Read) -> Result<Answer> {
 }
 
 impl Answer {
-    fn outcome(self, updates: &[(Object, Status)]) -> Result<Outcome> {
+    fn outcome(self, updates: &[(Object, Status)]) -> Result<AgentAnswer> {
         if self.status_code == 200 {
-            return Ok(Outcome::Applied);
+            return Ok(AgentAnswer::Applied);
         }
         let fault = self.fault_string.unwrap_or_default();
         let blamed = updates.iter().position(|(object, _)| {
@@ -95,7 +95,7 @@ impl Answer {
             updates[place].0.level == Level::Listener && fault.ends_with("not found.")
         };
         if let Some(place) = blamed.filter(gone) {
-            return Ok(Outcome::NotFound(place));
+            return Ok(AgentAnswer::NotFound(place));
         }
         // The further lines of a database's error hold the statement, which differs each time.
         let line = excerpt(&fault);

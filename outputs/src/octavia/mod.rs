@@ -1,10 +1,10 @@
 //! Operating statuses for Octavia, sent to its driver agent.
 //!
-//! `statuses` decides what each labelled object should show, `ledger` knows what is left to send,
+//! `statuses` decides what each labelled object should show, `sent` knows what is left to send,
 //! and `agent` sends it.
 
 pub mod agent;
-mod ledger;
+mod sent;
 mod status;
 mod statuses;
 #[cfg(test)]
@@ -19,8 +19,8 @@ use evpulse_config as config;
 use evpulse_engine::output::WriterRole;
 use evpulse_engine::{PoolName, Time};
 
-use self::agent::Outcome;
-use self::ledger::{Batch, Ledger};
+use self::agent::AgentAnswer;
+use self::sent::{Batch, SentStatuses};
 use self::statuses::Statuses;
 use crate::output::{Clock, Desired, Output, Progress, SHOWN_WARNINGS};
 use crate::pools::Pools;
@@ -49,7 +49,7 @@ struct Writer {
     role: WriterRole,
     term: u64,
     statuses: Statuses,
-    ledger: Ledger,
+    sent: SentStatuses,
     /// Why the last request failed, and when to try again.
     failure: Option<(String, Time)>,
 }
@@ -57,7 +57,7 @@ struct Writer {
 impl Writer {
     fn follow(&mut self, changed: &BTreeSet<PoolName>, pools: &Pools) {
         if !changed.is_empty() {
-            (self.ledger).want(self.statuses.update(changed, pools, (self.clock)()));
+            (self.sent).want(self.statuses.update(changed, pools, (self.clock)()));
             // It may be the last change, so it gets a try of its own.
             self.failure = None;
         }
@@ -75,18 +75,16 @@ impl Writer {
         outcome
     }
 
-    /// Sends what is owed, and then one batch of repeats, so that those hold up no change for long.
+    /// Sends what is unsent, and then one batch of repeats, so that those hold up no change for long.
     fn take_turn(&mut self) -> Result<()> {
         let end = (self.clock)() + TURN;
         while (self.clock)() < end {
-            let owed = self.ledger.next_owed();
-            if owed.is_empty() {
-                let repeats = self
-                    .ledger
-                    .next_repeats(self.settings.resend, (self.clock)());
+            let unsent = self.sent.next_unsent();
+            if unsent.is_empty() {
+                let repeats = self.sent.next_repeats(self.settings.resend, (self.clock)());
                 return self.send(&repeats, end).map(drop);
             }
-            if !self.send(&owed, end)? {
+            if !self.send(&unsent, end)? {
                 break;
             }
         }
@@ -99,15 +97,15 @@ impl Writer {
         let allowed = || role.term(clock()).is_some();
         while !rest.is_empty() && allowed() && (self.clock)() < end {
             let outcome = agent::send(&self.settings.socket, rest, allowed);
-            let (applied, missing) = match outcome.inspect_err(|_| self.ledger.failed(rest))? {
-                Outcome::Applied => (rest.len(), 0),
-                Outcome::NotFound(place) => (place, 1),
-                Outcome::Withheld => break,
+            let (applied, missing) = match outcome.inspect_err(|_| self.sent.failed(rest))? {
+                AgentAnswer::Applied => (rest.len(), 0),
+                AgentAnswer::NotFound(place) => (place, 1),
+                AgentAnswer::Withheld => break,
             };
             let (done, later) = rest.split_at(applied + missing);
             let (applied, missing) = done.split_at(applied);
-            self.ledger.acknowledged(applied, true, (self.clock)());
-            self.ledger.acknowledged(missing, false, (self.clock)());
+            self.sent.acknowledged(applied, true, (self.clock)());
+            self.sent.acknowledged(missing, false, (self.clock)());
             rest = later;
         }
         Ok(rest.is_empty())
@@ -117,7 +115,7 @@ impl Writer {
 impl Drop for Writer {
     fn drop(&mut self) {
         // In a fleet, the next writer sends them.
-        let unsent = self.ledger.owed();
+        let unsent = self.sent.unsent();
         if unsent > 0 && self.role == WriterRole::Alone {
             tracing::warn!(unsent, "Octavia is left with statuses that are out of date");
         }
@@ -155,7 +153,7 @@ impl Octavia {
                 role: desired.role,
                 term,
                 statuses: Statuses::default(),
-                ledger: Ledger::new(desired.role != WriterRole::Alone),
+                sent: SentStatuses::new(desired.role != WriterRole::Alone),
                 failure: None,
             });
             (writer.role, writer.settings.resend) = (desired.role, settings.resend);
@@ -193,9 +191,9 @@ impl Output for Octavia {
         if let Some(writer) = &mut self.writer
             && writer.role == WriterRole::Alone
         {
-            writer.ledger.want(writer.statuses.release_all());
+            writer.sent.want(writer.statuses.release_all());
             let outcome = writer.flush().and_then(|()| {
-                ensure!(writer.ledger.owed() == 0, "some statuses are not yet reset");
+                ensure!(writer.sent.unsent() == 0, "some statuses are not yet reset");
                 Ok(())
             });
             self.cleanup.tried(NAME, outcome, (self.clock)())?;
@@ -208,12 +206,12 @@ impl Output for Octavia {
         let labels = self.label_warnings.values().flatten();
         let mut warnings: Vec<_> = labels.take(SHOWN_WARNINGS).cloned().collect();
         if let Some(writer) = &self.writer {
-            let missing = writer.ledger.not_found().take(SHOWN_WARNINGS);
+            let missing = writer.sent.not_found().take(SHOWN_WARNINGS);
             warnings.extend(missing.map(|listener| {
                 let id = &listener.id;
                 format!("Octavia has no listener {id}; correct or remove that octavia_listener")
             }));
-            if writer.failure.is_none() && writer.ledger.owed() > ledger::BATCH {
+            if writer.failure.is_none() && writer.sent.unsent() > sent::BATCH {
                 warnings.push("Octavia is behind: its agent is still taking statuses".into());
             }
         }

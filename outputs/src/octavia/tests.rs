@@ -170,23 +170,23 @@ fn members(statuses: &[Status]) -> StatusChanges {
 
 #[test]
 fn changes_go_first_and_then_failures() {
-    let (mut ledger, mut statuses) = (Ledger::new(true), [Status::Online; 3 * ledger::BATCH]);
-    statuses[..=ledger::BATCH].fill(Status::Error);
-    ledger.want(members(&statuses));
+    let (mut sent, mut statuses) = (SentStatuses::new(true), [Status::Online; 3 * sent::BATCH]);
+    statuses[..=sent::BATCH].fill(Status::Error);
+    sent.want(members(&statuses));
     statuses[0] = Status::Draining;
-    ledger.want(members(&statuses));
-    let batch = ledger.next_owed();
+    sent.want(members(&statuses));
+    let batch = sent.next_unsent();
     let count = |status| batch.iter().filter(|update| update.1 == status).count();
     let counts = [Status::Draining, Status::Error].map(count);
-    assert_eq!(counts, [1, ledger::BATCH - 1]);
+    assert_eq!(counts, [1, sent::BATCH - 1]);
 }
 
 #[test]
 fn parents_are_in_the_first_request_however_many_members_change() {
-    let pools = [(LINKED, &[Stale; 2 * ledger::BATCH][..])];
-    let mut ledger = Ledger::new(false);
-    ledger.want(Rig::default().put(states(&pools, Policy::Reject, 0), 0));
-    let batch = ledger.next_owed();
+    let pools = [(LINKED, &[Stale; 2 * sent::BATCH][..])];
+    let mut sent = SentStatuses::new(false);
+    sent.want(Rig::default().put(states(&pools, Policy::Reject, 0), 0));
+    let batch = sent.next_unsent();
     let parents = batch.iter().filter(|(it, _)| it.level != Level::Member);
     assert_eq!(parents.count(), 3);
 }
@@ -194,22 +194,22 @@ fn parents_are_in_the_first_request_however_many_members_change() {
 #[test]
 fn what_a_late_request_may_overwrite_is_sent_twice() {
     let resend = Duration::from_secs(60);
-    let settle = |ledger: &mut Ledger, now| {
-        let due = [ledger.next_owed(), ledger.next_repeats(resend, at(now))].concat();
-        ledger.acknowledged(&due, true, at(now));
+    let settle = |sent: &mut SentStatuses, now| {
+        let due = [sent.next_unsent(), sent.next_repeats(resend, at(now))].concat();
+        sent.acknowledged(&due, true, at(now));
         due.len()
     };
-    let mut ledger = Ledger::new(true);
-    ledger.want(members(&[Status::Online]));
-    let sent = [0, 9, 10, 69, 70].map(|now| settle(&mut ledger, now));
-    assert_eq!(sent, [1, 0, 1, 0, 1]);
+    let mut sent = SentStatuses::new(true);
+    sent.want(members(&[Status::Online]));
+    let counts = [0, 9, 10, 69, 70].map(|now| settle(&mut sent, now));
+    assert_eq!(counts, [1, 0, 1, 0, 1]);
 
     // The request for ERROR got no answer, so Octavia may have either.
-    ledger.want(members(&[Status::Error]));
-    ledger.failed(&ledger.next_owed());
-    ledger.want(members(&[Status::Online]));
-    let sent = [71, 80, 81, 100].map(|now| settle(&mut ledger, now));
-    assert_eq!(sent, [1, 0, 1, 0]);
+    sent.want(members(&[Status::Error]));
+    sent.failed(&sent.next_unsent());
+    sent.want(members(&[Status::Online]));
+    let counts = [71, 80, 81, 100].map(|now| settle(&mut sent, now));
+    assert_eq!(counts, [1, 0, 1, 0]);
 }
 
 /// Accepts every request at `socket`, and tells of each before it answers.
@@ -283,7 +283,7 @@ fn only_the_current_writer_writes_and_a_new_term_sends_all_again() {
             .zip([Status::Error]),
     );
     let outcome = agent::send(&socket, &updates, || false).unwrap();
-    assert_eq!(outcome, Outcome::Withheld);
+    assert_eq!(outcome, AgentAnswer::Withheld);
     assert_eq!(requests.try_iter().collect::<Vec<_>>(), [json!({})]);
 }
 

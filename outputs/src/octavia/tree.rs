@@ -11,21 +11,21 @@ use super::status::{Level, Object, Status, Wanted, of_member};
 #[derive(Default)]
 pub struct Tree<'a> {
     wanted: Wanted,
-    pools: BTreeMap<Group<'a>, Vec<Option<Status>>>,
-    listeners: BTreeMap<Object, BTreeSet<Group<'a>>>,
-    balancers: BTreeMap<Object, Balancer<'a>>,
+    pools: BTreeMap<PoolNode<'a>, Vec<Option<Status>>>,
+    listeners: BTreeMap<Object, BTreeSet<PoolNode<'a>>>,
+    balancers: BTreeMap<Object, BalancerNode<'a>>,
 }
 
 /// A pool. One with no label is not written, but its parents still count it.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-enum Group<'a> {
+enum PoolNode<'a> {
     Labelled(Object),
     Unlabelled(&'a str),
 }
 
 #[derive(Default)]
-struct Balancer<'a> {
-    pools: BTreeSet<Group<'a>>,
+struct BalancerNode<'a> {
+    pools: BTreeSet<PoolNode<'a>>,
     listeners: BTreeSet<Object>,
 }
 
@@ -51,7 +51,7 @@ impl<'a> Tree<'a> {
 
     fn add_parents(&mut self, ours: &'a Pool, members: Vec<Option<Status>>) {
         let [pool, listener, balancer] = Level::OF_POOL.map(|level| level.named_in(&ours.labels));
-        let pool = pool.map_or(Group::Unlabelled(&ours.name), Group::Labelled);
+        let pool = pool.map_or(PoolNode::Unlabelled(&ours.name), PoolNode::Labelled);
         self.pools.entry(pool.clone()).or_default().extend(members);
         if let Some(listener) = &listener {
             let pools = self.listeners.entry(listener.clone()).or_default();
@@ -82,8 +82,8 @@ impl<'a> Tree<'a> {
                 false => of_pool(members),
             };
             let status = match pool {
-                Group::Labelled(object) => settle(object, status),
-                Group::Unlabelled(_) => status,
+                PoolNode::Labelled(object) => settle(object, status),
+                PoolNode::Unlabelled(_) => status,
             };
             pools.insert(pool, status);
         }

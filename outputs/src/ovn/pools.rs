@@ -102,12 +102,12 @@ impl RowGroup {
 
 /// Why a row is in a pool.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-enum Home {
+enum Membership {
     Vip(SocketAddr),
     Spare { ipv6: bool, number: u8 },
 }
 
-impl Home {
+impl Membership {
     fn spare(ip: IpAddr) -> Self {
         let last = match ip {
             IpAddr::V4(ip) => ip.octets()[3],
@@ -152,8 +152,11 @@ fn group_within(
             }
         };
         let (mut vips, options) = (replica.vips(service).peekable(), Options::of(&row.options));
-        let spare = vips.peek().is_none().then(|| Home::spare(address.ip()));
-        for home in vips.map(Home::Vip).chain(spare) {
+        let spare = vips
+            .peek()
+            .is_none()
+            .then(|| Membership::spare(address.ip()));
+        for home in vips.map(Membership::Vip).chain(spare) {
             let rows = homes
                 .entry((protocol, home))
                 .or_default()
@@ -176,7 +179,7 @@ fn group_within(
         // of them keep the plain name, and with it their history, when the options change.
         let mut checks = Vec::from_iter(checks);
         checks.sort_by_key(|(_, rows)| Reverse(rows.len()));
-        let whole = checks.len() == 1 && matches!(home, Home::Vip(_));
+        let whole = checks.len() == 1 && matches!(home, Membership::Vip(_));
         for (number, (options, mut rows)) in (1..).zip(checks) {
             rows.sort_unstable();
             let mut name = format!("ovn-{}-{}-{}", section.name, protocol.word(), home.name());

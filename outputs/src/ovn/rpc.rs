@@ -124,7 +124,7 @@ impl Rpc {
         let mut request = json!({"id": self.calls, "method": method});
         request["params"] = params;
         self.send(&request);
-        let patience = self.timeout * CALL_TIMEOUTS;
+        let limit = self.timeout * CALL_TIMEOUTS;
         let answer = async {
             let mut held = 0;
             loop {
@@ -138,8 +138,8 @@ impl Rpc {
                 );
             }
         };
-        let reply = (timeout(patience, answer).await)
-            .with_context(|| format!("no answer to {method} came in {patience:?}"))??;
+        let reply = (timeout(limit, answer).await)
+            .with_context(|| format!("no answer to {method} came in {limit:?}"))??;
         let error = value(&reply.error)?;
         ensure!(error.is_null(), "it refused {method}: {}", describe(&error));
         Ok(reply.result)
@@ -185,7 +185,7 @@ impl Rpc {
     }
 
     /// Reads once, or finishes sending. It must do both at a time: a server that has something
-    /// for us reads nothing. Silence is counted from our question, so that a pause of our own is
+    /// for us reads nothing. Silence is counted from our echo request, so that a pause of our own is
     /// not held against the server.
     async fn exchange(&mut self) -> Result<()> {
         let limit = self.timeout;

@@ -100,7 +100,7 @@ impl<'a> Session<'a> {
         selections: &mut Selections,
     ) -> Result<Infallible> {
         loop {
-            self.take_news()?;
+            self.take_notifications()?;
             if std::mem::take(&mut self.redefined) {
                 self.regroup(zone_pools).await?;
             }
@@ -131,12 +131,12 @@ impl<'a> Session<'a> {
         }
     }
 
-    fn take_news(&mut self) -> Result<()> {
-        while let Some(news) = self.rpc.take_notification() {
-            match news.method.as_str() {
-                "update2" => self.take_update(&news.params)?,
-                "locked" => self.tell_fence(&news.params, Fence::on_locked)?,
-                "stolen" => self.tell_fence(&news.params, Fence::on_stolen)?,
+    fn take_notifications(&mut self) -> Result<()> {
+        while let Some(notification) = self.rpc.take_notification() {
+            match notification.method.as_str() {
+                "update2" => self.take_update(&notification.params)?,
+                "locked" => self.tell_fence(&notification.params, Fence::on_locked)?,
+                "stolen" => self.tell_fence(&notification.params, Fence::on_stolen)?,
                 _ => {}
             }
         }
@@ -187,7 +187,7 @@ impl<'a> Session<'a> {
             && let Ok(notified) = timeout_at(batched_until, self.rpc.notified()).await
         {
             notified?;
-            self.take_news()?;
+            self.take_notifications()?;
         }
         Ok(())
     }

@@ -129,7 +129,7 @@ fn a_backend_comes_up_when_only_the_bridge_answers_for_it() -> Result<()> {
     let (host, backend) = (lab.host(1), lab.backend(2, 12).silent().start()?);
     let web = addresses(&[&backend], OPEN);
     // This host's kernel learns the backend's addresses, which no route gives. From then on its
-    // bridge answers questions about them, and floods none.
+    // bridge answers solicitations for them, and floods none.
     host.add_svi(VNI)?;
     for &address in &web {
         wait_for("a connection", WAIT_TIMEOUT, || {

@@ -44,11 +44,23 @@ pub fn check(request: &str, code: u16, media_type: &str, body: &Value) -> Result
     conforms(body, schema.context("that answer is not documented")?)
 }
 
+/// One of the choices of `parent`, with the properties that all of them have.
+fn with_common_properties(choice: &Value, parent: &Value) -> Value {
+    let mut choice = resolved(choice).clone();
+    for (name, schema) in entries(&parent["properties"]) {
+        choice["properties"][name] = schema.clone();
+    }
+    let required = items(&choice["required"]).chain(items(&parent["required"]));
+    choice["required"] = required.cloned().collect();
+    choice
+}
+
 /// Stricter than JSON Schema: an object that lists properties has no others.
 fn conforms(value: &Value, schema: &Value) -> Result<()> {
     let schema = resolved(schema);
-    if let Some(choices) = schema.get("oneOf") {
-        let outcomes: Vec<_> = items(choices).map(|it| conforms(value, it)).collect();
+    if let Some(choices) = schema.get("oneOf").or(schema.get("anyOf")) {
+        let conforms_to = |choice| conforms(value, &with_common_properties(choice, schema));
+        let outcomes: Vec<_> = items(choices).map(conforms_to).collect();
         let fits = outcomes.iter().filter(|outcome| outcome.is_ok()).count();
         ensure!(fits == 1, "{fits} of the choices fit: {outcomes:#?}");
         return Ok(());
@@ -64,6 +76,7 @@ fn conforms(value: &Value, schema: &Value) -> Result<()> {
     });
     let fits = match schema.get("enum") {
         Some(words) => items(words).any(|word| word == value),
+        None if schema.get("const").is_some() => schema["const"] == *value,
         None => schema["type"] == kind || items(&schema["type"]).any(|it| *it == kind),
     };
     ensure!(fits, "{value} is not {schema}");
@@ -97,16 +110,10 @@ fn an_answer_that_differs_from_the_document_is_noticed() {
 }
 
 #[test]
-fn the_document_has_exactly_the_daemons_paths_methods_and_parameters() -> Result<()> {
-    let source = fs::read_to_string(repository("daemon/src/api/routes.rs"))?;
-    let routes = source.split(".route(\"").skip(1);
-    let routes: BTreeSet<_> = routes.filter_map(|rest| rest.split('"').next()).collect();
-    let paths = || entries(&DOCUMENT["paths"]);
-    assert_eq!(routes, paths().map(|(path, _)| path.as_str()).collect());
-
+fn the_document_has_exactly_the_methods_and_parameters_that_each_path_takes() -> Result<()> {
     let lab = Lab::simulated()?;
     let daemon = lab.host(1).start_daemon("version = 1")?;
-    for (path, operations) in paths() {
+    for (path, operations) in entries(&DOCUMENT["paths"]) {
         for method in ["get", "put", "post", "delete"] {
             let target = path.replace("{name}", "x");
             let request = format!("{} {target}?nonsense=1", method.to_uppercase());

@@ -14,7 +14,7 @@ use evpulse_engine::XdpMode;
 use evpulse_outputs::nftables::{nft, routing};
 
 /// The share of the conntrack table, in percent, from which it is a warning and a fault.
-const CROWDED: u64 = 75;
+const WARNING_PERCENT: u64 = 75;
 const FULL: u64 = 95;
 
 pub fn examine(installation: &Installation, report: &mut Report) {
@@ -138,7 +138,7 @@ fn conntrack(installation: &Installation, report: &mut Report) {
     // A limit of zero is none.
     match (count * 100).checked_div(max).unwrap_or(0) {
         FULL.. => report.add(Check::Conntrack, Level::Broken, message, &remedy),
-        CROWDED.. => report.add(Check::Conntrack, Level::Warning, message, &remedy),
+        WARNING_PERCENT.. => report.add(Check::Conntrack, Level::Warning, message, &remedy),
         _ => report.ok(Check::Conntrack, message),
     }
 

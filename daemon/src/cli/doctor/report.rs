@@ -4,7 +4,7 @@ use std::io::{self, Write};
 
 use serde::Serialize;
 
-use crate::cli::columns::{BAD, DOUBTFUL, FAINT, GOOD, STRONG, printable};
+use crate::cli::columns::{BAD, FAINT, GOOD, STRONG, WARNING, printable};
 
 pub const SEE_LOG: &str = "see the daemon's log: `journalctl -u evpulse`";
 
@@ -84,7 +84,7 @@ impl Report {
             let style = match group[0].level {
                 Level::Ok => GOOD,
                 Level::Skipped => FAINT,
-                Level::Warning => DOUBTFUL,
+                Level::Warning => WARNING,
                 Level::Broken => BAD,
             };
             let level = format!("{:?}", group[0].level).to_lowercase();

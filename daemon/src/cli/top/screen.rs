@@ -14,7 +14,7 @@ use ratatui::text::{Line, Span};
 use ratatui::widgets::{Block, BorderType, Padding, Paragraph};
 
 use super::feed::Input;
-use super::tables::{self, BAD, DOUBTFUL, FAINT, PLAIN, Row, cell, state_style};
+use super::tables::{self, BAD, FAINT, PLAIN, Row, WARNING, cell, state_style};
 use crate::cli::status::age;
 use crate::schema::Status;
 
@@ -173,10 +173,10 @@ impl Screen {
         let alert = match (&self.lost, self.problems.as_slice()) {
             (Some(cause), _) => Some(cell(format!("not current: {cause}"), BAD.reversed())),
             (None, []) => None,
-            (None, [only]) => Some(cell(only, DOUBTFUL)),
+            (None, [only]) => Some(cell(only, WARNING)),
             (None, [first, ..]) => {
                 let count = self.problems.len();
-                Some(cell(format!("1 of {count} problems: {first}"), DOUBTFUL))
+                Some(cell(format!("1 of {count} problems: {first}"), WARNING))
             }
         };
         // A table's frame and titles take three lines.

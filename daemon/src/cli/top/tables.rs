@@ -18,7 +18,7 @@ use crate::schema::Status;
 pub const PLAIN: Style = Style::new();
 pub const FAINT: Style = Style::new().dim();
 pub const GOOD: Style = Style::new().green();
-pub const DOUBTFUL: Style = Style::new().yellow();
+pub const WARNING: Style = Style::new().yellow();
 pub const BAD: Style = Style::new().red().bold();
 
 pub const POOLS: &[&str] = &["POOL", "TENANT", "STATUS", "UP", "MEDIAN", "MAX", "SERVING"];
@@ -42,16 +42,16 @@ pub fn state_style(state: State) -> Style {
     match state {
         State::Up => GOOD,
         State::Down => BAD,
-        State::Unknown => DOUBTFUL,
+        State::Unknown => WARNING,
     }
 }
 
 /// Its rank, with the worst lowest, and its style.
-fn pool_standing(status: PoolStatus) -> (u8, Style) {
+fn pool_rank_and_style(status: PoolStatus) -> (u8, Style) {
     match status {
         PoolStatus::Error => (0, BAD),
-        PoolStatus::Degraded => (1, DOUBTFUL),
-        PoolStatus::Unknown => (2, DOUBTFUL),
+        PoolStatus::Degraded => (1, WARNING),
+        PoolStatus::Unknown => (2, WARNING),
         PoolStatus::Online => (3, GOOD),
     }
 }
@@ -87,7 +87,7 @@ impl Tally {
         let style = match self.up {
             up if up == self.all => PLAIN,
             0 => BAD,
-            _ => DOUBTFUL,
+            _ => WARNING,
         };
         [
             cell(format_args!("{}/{}", self.up, self.all), style),
@@ -99,14 +99,14 @@ impl Tally {
 
 pub fn pools(status: &Status) -> Vec<Row> {
     let mut pools: Vec<_> = status.pools.iter().collect();
-    pools.sort_by_key(|pool| pool_standing(pool.status).0);
+    pools.sort_by_key(|pool| pool_rank_and_style(pool.status).0);
     let rows = pools.into_iter().map(|pool| {
         let mut tally = Tally::default();
         pool.backends.iter().for_each(|it| tally.add(it, it.state));
         let mut row = vec![
             cell(&pool.name, PLAIN),
             cell(&pool.tenant, PLAIN),
-            cell(pool.status, pool_standing(pool.status).1),
+            cell(pool.status, pool_rank_and_style(pool.status).1),
         ];
         row.extend(tally.cells());
         row.push(cell(pool.serving, serving_style(pool.serving)));
@@ -118,7 +118,7 @@ pub fn pools(status: &Status) -> Vec<Row> {
 fn serving_style(serving: Serving) -> Style {
     match serving {
         Serving::Healthy => PLAIN,
-        Serving::All | Serving::Last => DOUBTFUL,
+        Serving::All | Serving::Last => WARNING,
         Serving::Reject => BAD,
     }
 }
@@ -164,7 +164,7 @@ pub fn backends(status: &Status) -> Vec<Row> {
             cell(it.state, state_style(it.state)),
             cell(it.reason, PLAIN),
             match (it.drained, it.selected) {
-                (true, _) => cell("drained", DOUBTFUL),
+                (true, _) => cell("drained", WARNING),
                 (_, true) => cell("yes", PLAIN),
                 (_, false) => cell("no", PLAIN),
             },
@@ -182,9 +182,9 @@ pub fn backends(status: &Status) -> Vec<Row> {
 pub fn event(body: &EventBody) -> Option<Span<'static>> {
     let style = match body {
         EventBody::Backend { backend, .. } => state_style(backend.state),
-        EventBody::Pool { status, .. } => pool_standing(*status).1,
-        EventBody::Tenant { tenant } if tenant.problem.is_some() => DOUBTFUL,
-        EventBody::Lagged { .. } | EventBody::Heartbeat { .. } => DOUBTFUL,
+        EventBody::Pool { status, .. } => pool_rank_and_style(*status).1,
+        EventBody::Tenant { tenant } if tenant.problem.is_some() => WARNING,
+        EventBody::Lagged { .. } | EventBody::Heartbeat { .. } => WARNING,
         _ => PLAIN,
     };
     Some(cell(strip_str(&describe(body)?), style))

@@ -35,7 +35,7 @@ fn steps(host: &Host) -> Vec<&'static str> {
 }
 
 #[test]
-fn no_probe_goes_before_the_port_the_question_the_filter_and_the_advertisement() {
+fn no_probe_goes_before_the_port_the_solicitation_the_filter_and_the_advertisement() {
     for seed in 0..20 {
         let mut host = Host::new(
             Network::new(seed, backends(2)),

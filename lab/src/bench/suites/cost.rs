@@ -8,7 +8,7 @@ use super::{ALL_CHECKERS, CORE_BUSY, CPU_PER_CHECK, MEMORY, SCALES};
 use crate::bench::backends::{BACKEND_HOSTS, CLOSED_PORT, OPEN_PORT, SILENT_PORT};
 use crate::bench::checker::{Answer, CheckerKind, Job};
 use crate::bench::evpulse::Evpulse;
-use crate::bench::results::{Figures, Measure, figure};
+use crate::bench::figures::{Figures, Measure, figure};
 use crate::bench::trial::{Trial, Window};
 use crate::bench::{Bench, CHECKER};
 use crate::plan::{self, Family, Mac};

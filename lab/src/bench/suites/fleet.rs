@@ -11,8 +11,8 @@ use serde_json::Value;
 
 use super::MEMORY;
 use crate::bench::backends::attach;
+use crate::bench::figures::{Figures, figure};
 use crate::bench::meter::{ResourceUse, process_time};
-use crate::bench::results::{Figures, figure};
 use crate::bench::{Bench, bpf};
 use crate::etcd::{Etcd, observer_config};
 use crate::{Daemon, WAIT_TIMEOUT, pool_config, wait_for};

@@ -10,7 +10,7 @@ use crate::bench::Bench;
 use crate::bench::backends::OPEN_PORT;
 use crate::bench::checker::{Checker, CheckerKind, Job};
 use crate::bench::evpulse::Evpulse;
-use crate::bench::results::{Figures, figure};
+use crate::bench::figures::{Figures, figure};
 use crate::bench::trial::warm_up;
 use crate::{WAIT_TIMEOUT, wait_until};
 

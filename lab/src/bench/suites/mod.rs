@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Bench;
 use super::checker::{Answer, CheckerKind};
-use super::results::{Figures, Measure};
+use super::figures::{Figures, Measure};
 
 pub const CPU_PER_CHECK: Measure<'_> = ("CPU per check", "µs");
 pub const MEMORY: Measure<'_> = ("Memory", "MB");
@@ -67,6 +67,10 @@ impl Suite {
     pub fn name(self) -> String {
         let value = self.to_possible_value();
         value.map_or_else(String::new, |value| value.get_name().to_owned())
+    }
+
+    pub fn title(self) -> String {
+        format!("{}: {}", self.name(), self.about())
     }
 
     pub fn about(self) -> String {

@@ -8,7 +8,7 @@ use super::{CORE_BUSY, CPU_PER_CHECK, TOP_RATE};
 use crate::bench::Bench;
 use crate::bench::backends::OPEN_PORT;
 use crate::bench::checker::{CheckerKind, Job};
-use crate::bench::results::Figures;
+use crate::bench::figures::Figures;
 use crate::bench::trial::Trial;
 
 /// The shortest that leaves the timeout at its default.

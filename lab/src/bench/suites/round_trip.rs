@@ -13,7 +13,7 @@ use super::EVPULSE;
 use crate::bench::backends::OPEN_PORT;
 use crate::bench::checker::{Checker, Job};
 use crate::bench::evpulse::Evpulse;
-use crate::bench::results::{Figures, percentile};
+use crate::bench::figures::{Figures, percentile};
 use crate::bench::trial::warm_up;
 use crate::bench::{Bench, CHECKER};
 use crate::plan::VXLAN_PORT;

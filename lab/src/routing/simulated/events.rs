@@ -1,39 +1,23 @@
 //! Waking a host's thread when the kernel's tables change, or when another thread asks.
 
 use std::os::fd::OwnedFd;
-use std::sync::Arc;
 
 use anyhow::Result;
 use nix::libc::{
     AF_BRIDGE, NTF_EXT_LEARNED, RTM_DELNEIGH, RTM_NEWNEIGH, RTMGRP_IPV4_IFADDR, RTMGRP_IPV6_IFADDR,
     RTMGRP_LINK, RTMGRP_NEIGH,
 };
-use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
+use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::{self, Errno};
 use rustix::net::netlink::SocketAddrNetlink;
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 
 use super::tables::HostTables;
+use super::waker::Waker;
 use crate::netns::Netns;
 
 /// A `struct nlmsghdr` and a `struct ndmsg`. The rest of an event is not read.
 const EVENT_HEADERS: usize = 28;
-
-/// Ends a wait of [`KernelEvents`] from another thread.
-#[derive(Clone)]
-pub(super) struct Waker(Arc<OwnedFd>);
-
-impl Waker {
-    pub fn new() -> Result<Self> {
-        let flags = EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK;
-        Ok(Self(Arc::new(eventfd(0, flags)?)))
-    }
-
-    pub fn wake(&self) {
-        // This fails only if the counter is full, and then the thread wakes anyway.
-        let _ = io::write(&self.0, &1_u64.to_ne_bytes());
-    }
-}
 
 /// A subscription to changes of a namespace's links, addresses, FDB and neighbours.
 pub(super) struct KernelEvents {

@@ -7,6 +7,7 @@ mod events;
 mod reflector;
 mod rows;
 mod tables;
+mod waker;
 
 use std::fs::File;
 use std::io::Write;
@@ -18,10 +19,11 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 
-use self::events::{KernelEvents, Waker};
+use self::events::KernelEvents;
 pub(crate) use self::reflector::RouteReflector;
 use self::rows::InstalledRows;
 use self::tables::HostTables;
+use self::waker::Waker;
 use super::{MacRoute, Router, RouterSpec};
 use crate::netns::Netns;
 

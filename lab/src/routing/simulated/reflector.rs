@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::sync::Mutex;
 
-use super::events::Waker;
+use super::waker::Waker;
 use crate::lock;
 
 /// What a Type-2 route says about a MAC, apart from its VTEP.

@@ -2,24 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::io::Write;
-use std::net::IpAddr;
 
 use anyhow::Result;
 
 use super::reflector::RemoteRoutes;
-use super::tables::{HostTables, TenantTables};
+use super::tables::{FLOOD_MAC, HostTables, RowKey, TenantTables};
 use crate::netns::Netns;
-
-pub(super) const FLOOD_MAC: &str = "00:00:00:00:00:00";
-
-/// What the kernel tells rows apart by. Rows are written in this order.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum RowKey {
-    Flood { vxlan: String, vtep: IpAddr },
-    BridgeMac { vxlan: String, mac: String },
-    VxlanMac { vxlan: String, mac: String },
-    Neighbour { bridge: String, ip: IpAddr },
-}
 
 /// The command that installs each row that the lab has installed on one host.
 #[derive(Default)]

@@ -8,8 +8,18 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 
 use super::reflector::{LocalRoutes, MacAdvertisement};
-use super::rows::{FLOOD_MAC, RowKey};
 use crate::netns::Netns;
+
+pub(super) const FLOOD_MAC: &str = "00:00:00:00:00:00";
+
+/// What the kernel tells rows apart by. Rows are written in this order.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum RowKey {
+    Flood { vxlan: String, vtep: IpAddr },
+    BridgeMac { vxlan: String, mac: String },
+    VxlanMac { vxlan: String, mac: String },
+    Neighbour { bridge: String, ip: IpAddr },
+}
 
 /// What a routing daemon would know of its host.
 pub(super) struct HostTables {
@@ -29,7 +39,7 @@ pub(super) struct TenantTables {
 }
 
 #[derive(Deserialize)]
-struct Link {
+struct LinkJson {
     ifindex: u32,
     ifname: String,
     flags: Vec<String>,
@@ -70,13 +80,13 @@ impl HostTables {
         let script = "address show\nneighbour show nud all";
         let json = netns.tool("ip -json -details -batch -", script)?;
         let (links, neighbours) = json.split_once('\n').context("ip printed one table")?;
-        let links: Vec<Link> = serde_json::from_str(links)?;
+        let links: Vec<LinkJson> = serde_json::from_str(links)?;
         let neighbours: Vec<Neighbour> = serde_json::from_str(neighbours)?;
         let fdb: Vec<FdbRow> = serde_json::from_str(&netns.tool("bridge -json fdb show", "")?)?;
 
         let up = links.iter().filter(|link| has(&link.flags, "UP"));
-        let up: HashMap<&str, &Link> = up.map(|link| (link.ifname.as_str(), link)).collect();
-        let tenant = |vxlan: &&Link| {
+        let up: HashMap<&str, &LinkJson> = up.map(|link| (link.ifname.as_str(), link)).collect();
+        let tenant = |vxlan: &&LinkJson| {
             let bridge = up.get(vxlan.master.as_deref()?)?;
             let vni = vxlan.vni()?;
             Some((vni, TenantTables::new(vxlan, bridge, &fdb, &neighbours)))
@@ -98,7 +108,7 @@ impl HostTables {
 }
 
 impl TenantTables {
-    fn new(vxlan: &Link, bridge: &Link, fdb: &[FdbRow], neighbours: &[Neighbour]) -> Self {
+    fn new(vxlan: &LinkJson, bridge: &LinkJson, fdb: &[FdbRow], neighbours: &[Neighbour]) -> Self {
         let mut local_macs = BTreeMap::<_, MacAdvertisement>::new();
         for row in fdb {
             // A permanent row is the address of a port, and not of a station behind it.
@@ -135,7 +145,7 @@ impl TenantTables {
     }
 }
 
-impl Link {
+impl LinkJson {
     fn vni(&self) -> Option<u32> {
         let vni = self.linkinfo["info_data"]["id"].as_u64();
         let vni = vni.filter(|_| self.linkinfo["info_kind"] == "vxlan");

@@ -15,8 +15,8 @@ use self::pools::{Pools, RARE_INTERVAL};
 use super::reaction::{MAX_WITHDRAWALS, record_delays, time_withdrawals};
 use crate::bench::Bench;
 use crate::bench::checker::CheckerKind;
+use crate::bench::figures::{Figures, figure};
 use crate::bench::process_cost::BytesWritten;
-use crate::bench::results::{Figures, figure};
 
 /// The most checks a second beside which withdrawals are timed.
 const BUSY_CHECK_RATE: u32 = 40_960;

@@ -9,16 +9,15 @@ use std::{io, thread};
 use tokio::sync::oneshot;
 
 use crate::error::{Context, Result};
-use crate::wire::Socket;
 
 /// Runs jobs in the order given. The thread ends with the last clone.
 #[derive(Clone)]
-pub(crate) struct Worker(mpsc::Sender<Box<dyn FnOnce() + Send>>);
+pub(crate) struct NetlinkThread(mpsc::Sender<Box<dyn FnOnce() + Send>>);
 
 /// A job's result. The job runs to its end even if this is dropped.
 pub(crate) struct Job<T>(oneshot::Receiver<Result<T>>);
 
-impl Worker {
+impl NetlinkThread {
     pub fn spawn(name: &str) -> Result<Self> {
         let (jobs, queue) = mpsc::channel::<Box<dyn FnOnce() + Send>>();
         thread::Builder::new()
@@ -28,16 +27,15 @@ impl Worker {
         Ok(Self(jobs))
     }
 
-    /// Each job gets a new socket, so that none meets the rest of another's abandoned dump.
+    /// A job opens its own sockets, so that none meets the rest of another's abandoned dump.
     pub fn run<T: Send + 'static>(
         &self,
-        job: impl FnOnce(&mut Socket) -> Result<T> + Send + 'static,
+        job: impl FnOnce() -> Result<T> + Send + 'static,
     ) -> Job<T> {
         let (reply, result) = oneshot::channel();
         // If the thread is gone, `reply` is dropped, and the `Job` reports that.
         let _ = self.0.send(Box::new(move || {
-            let socket = Socket::open().to(|| "open a netlink socket".into());
-            let _ = reply.send(socket.and_then(|mut socket| job(&mut socket)));
+            let _ = reply.send(job());
         }));
         Job(result)
     }

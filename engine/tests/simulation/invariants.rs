@@ -47,7 +47,7 @@ struct Record {
     ports: HashMap<u16, Time>,
 }
 
-pub struct Referee {
+pub struct Invariants {
     records: Vec<Record>,
     /// The backends before this place always answer in time.
     steady: usize,
@@ -59,7 +59,7 @@ pub struct Referee {
     pub expiries: usize,
 }
 
-impl Referee {
+impl Invariants {
     pub fn new(world: &World, steady: usize) -> Self {
         Self {
             records: vec![Record::default(); world.network.backends.len()],

@@ -1,4 +1,4 @@
-//! What Octavia has been told, and what it is still owed. Its socket cannot be read back.
+//! What Octavia has been told, and what is still to be sent. Its socket cannot be read back.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
@@ -17,12 +17,12 @@ const REPEAT_DELAY: Duration = Duration::from_secs(10);
 pub type Batch = Vec<(Object, Status)>;
 
 #[derive(Default)]
-pub struct Ledger {
+pub struct SentStatuses {
     entries: BTreeMap<Object, Entry>,
     /// Another host may have written any object before.
     succeeds: bool,
-    /// The entries that are owed, in the order of [`Entry::priority`].
-    owed: BTreeSet<([bool; 2], Reverse<Object>)>,
+    /// The entries that are unsent, in the order of [`Entry::priority`].
+    unsent: BTreeSet<([bool; 2], Reverse<Object>)>,
     /// The entries by when they were last acknowledged, and by when they are to be repeated.
     told: BTreeSet<(Time, Object)>,
     repeats: BTreeSet<(Time, Object)>,
@@ -54,7 +54,7 @@ impl Entry {
         [!self.changed, !failing]
     }
 
-    fn is_owed(&self) -> bool {
+    fn is_unsent(&self) -> bool {
         self.told.is_none_or(|(told, _)| told != self.status)
     }
 }
@@ -69,7 +69,7 @@ fn set<K: Ord>(index: &mut BTreeSet<K>, key: Option<K>, present: bool) {
     }
 }
 
-impl Ledger {
+impl SentStatuses {
     pub fn new(succeeds: bool) -> Self {
         Self {
             succeeds,
@@ -88,10 +88,10 @@ impl Ledger {
     }
 
     fn index(&mut self, object: &Object, entry: &Entry, present: bool) {
-        let owed = entry
-            .is_owed()
+        let unsent = entry
+            .is_unsent()
             .then(|| (entry.priority(), Reverse(object.clone())));
-        set(&mut self.owed, owed, present);
+        set(&mut self.unsent, unsent, present);
         set(
             &mut self.told,
             entry.told.map(|it| (it.1, object.clone())),
@@ -115,7 +115,7 @@ impl Ledger {
                 let mut entry = entry?;
                 entry.want(entry.status.released(object.level));
                 entry.leaving = true;
-                (entry.is_owed() && !entry.not_found).then_some(entry)
+                (entry.is_unsent() && !entry.not_found).then_some(entry)
             });
         }
         let contested = self.succeeds;
@@ -143,14 +143,14 @@ impl Ledger {
     }
 
     /// How many statuses Octavia has yet to acknowledge.
-    pub fn owed(&self) -> usize {
-        self.owed.len()
+    pub fn unsent(&self) -> usize {
+        self.unsent.len()
     }
 
     /// The next of those: changes, then failures, then the rest. In each, load balancers go before
     /// their parts, in case a stop leaves no time for all.
-    pub fn next_owed(&self) -> Batch {
-        self.batch(self.owed.iter().map(|(_, Reverse(object))| object))
+    pub fn next_unsent(&self) -> Batch {
+        self.batch(self.unsent.iter().map(|(_, Reverse(object))| object))
     }
 
     /// The statuses that are to be sent again, the longest due first.

@@ -17,15 +17,16 @@ use tokio::sync::mpsc;
 
 use crate::change::Changes;
 use crate::error::{Context, Result};
+use crate::requests::Requests;
+use crate::thread::{Job, NetlinkThread};
 use crate::view::{Key, Reading, View};
-use crate::wire::{Entry, Nexthop, Socket};
-use crate::worker::{Job, Worker};
+use crate::wire::{Entry, Nexthop, TableReader};
 
-/// Rows handled between two turns of the runtime.
+/// Rows handled before the follower yields to the runtime.
 const CHUNK: usize = 512;
 const MAX_DUMPS: u8 = 2;
 
-pub(super) enum Piece {
+pub(super) enum DumpPart {
     Nexthops(Vec<Nexthop>),
     Entries(Vec<Entry>),
     /// Whether the kernel took the dump to be whole.
@@ -33,13 +34,13 @@ pub(super) enum Piece {
 }
 
 enum Phase {
-    Receiving(mpsc::Receiver<Piece>, Job<bool>),
+    Receiving(mpsc::Receiver<DumpPart>, Job<bool>),
     /// Waiting for the events that were sent during the dump.
     Received,
     Sweeping(Vec<(Vni, Key)>),
 }
 
-pub(super) struct Round {
+pub(super) struct RowDump {
     phase: Phase,
     dumps: u8,
     /// Whether the last dump may have skipped rows.
@@ -50,15 +51,15 @@ pub(super) struct Round {
     deleted_nexthops: BTreeSet<u32>,
 }
 
-/// The worker's end of the channel. It breaks off once the round is dropped.
+/// The thread's end of the channel. It breaks off once the `RowDump` is dropped.
 struct Outbox {
-    pieces: mpsc::Sender<Piece>,
+    parts: mpsc::Sender<DumpPart>,
     entries: Vec<Entry>,
 }
 
 impl Outbox {
-    fn send(&self, piece: Piece) -> ControlFlow<()> {
-        match self.pieces.blocking_send(piece) {
+    fn send(&self, part: DumpPart) -> ControlFlow<()> {
+        match self.parts.blocking_send(part) {
             Ok(()) => ControlFlow::Continue(()),
             Err(_) => ControlFlow::Break(()),
         }
@@ -74,44 +75,46 @@ impl Outbox {
 
     fn flush(&mut self) -> ControlFlow<()> {
         let entries = mem::take(&mut self.entries);
-        self.send(Piece::Entries(entries))
+        self.send(DumpPart::Entries(entries))
     }
 }
 
 impl Phase {
     fn receive(
-        worker: &Worker,
-        read: impl FnOnce(&mut Socket, &mut Outbox) -> std::io::Result<bool> + Send + 'static,
+        thread: &NetlinkThread,
+        read: impl FnOnce(&mut Outbox) -> std::io::Result<bool> + Send + 'static,
     ) -> Self {
-        let (pieces, inbox) = mpsc::channel(4);
-        let job = worker.run(move |socket| {
+        let (parts, inbox) = mpsc::channel(4);
+        let job = thread.run(move || {
             let entries = Vec::new();
-            let mut outbox = Outbox { pieces, entries };
-            let whole = read(socket, &mut outbox).to(|| "read the FDB and neighbours".into())?;
+            let mut outbox = Outbox { parts, entries };
+            let whole = read(&mut outbox).to(|| "read the FDB and neighbours".into())?;
             Ok(outbox.flush().is_continue() && whole)
         });
         Self::Receiving(inbox, job)
     }
 
-    fn dump(view: &View, worker: &Worker) -> Self {
-        let segments = || view.segments(Reading::Running);
-        let bridge = only(segments().map(|segment| segment.bridge.index));
-        let svi = only(segments().filter_map(|segment| Some(segment.svi.as_ref()?.index)));
-        Self::receive(worker, move |socket, outbox| {
-            let nexthops = Piece::Nexthops(socket.fdb_nexthops()?);
+    fn dump(view: &View, thread: &NetlinkThread) -> Self {
+        let read = || view.devices_in(Reading::Running);
+        let bridge = only(read().map(|devices| devices.bridge.index));
+        let svi = only(read().filter_map(|devices| Some(devices.svi.as_ref()?.index)));
+        Self::receive(thread, move |outbox| {
+            let mut tables = TableReader::open()?;
+            let nexthops = DumpPart::Nexthops(tables.fdb_nexthops()?);
             if outbox.send(nexthops).is_break() {
                 return Ok(true);
             }
-            socket.stream_entries(bridge, svi, |entry| outbox.push(entry))
+            tables.stream_entries(bridge, svi, |entry| outbox.push(entry))
         })
     }
 
-    fn verify(view: &View, worker: &Worker) -> Self {
+    fn verify(view: &View, thread: &NetlinkThread) -> Self {
         let suspects = view.suspects().into_iter();
         let rows: Vec<_> = suspects.filter_map(|row| view.selector(row)).collect();
-        Self::receive(worker, move |socket, outbox| {
+        Self::receive(thread, move |outbox| {
+            let mut requests = Requests::open()?;
             for row in rows {
-                if (socket.entry(row)?).is_some_and(|entry| outbox.push(entry).is_break()) {
+                if (requests.entry(row)?).is_some_and(|entry| outbox.push(entry).is_break()) {
                     break;
                 }
             }
@@ -126,12 +129,12 @@ fn only(mut devices: impl Iterator<Item = u32>) -> Option<u32> {
     devices.all(|other| other == first).then_some(first)
 }
 
-impl Round {
+impl RowDump {
     /// No event may be waiting: it would pass for newer than the dump.
-    pub fn start(view: &mut View, worker: &Worker) -> Self {
+    pub fn start(view: &mut View, thread: &NetlinkThread) -> Self {
         view.begin_reading();
         Self {
-            phase: Phase::dump(view, worker),
+            phase: Phase::dump(view, thread),
             dumps: 1,
             disturbed: false,
             verified: false,
@@ -162,25 +165,25 @@ impl Round {
         }
     }
 
-    /// Whether it has work to do without hearing from the worker.
+    /// Whether it has work to do without hearing from the thread.
     pub fn is_ready(&self) -> bool {
         !matches!(self.phase, Phase::Receiving(..))
     }
 
-    pub async fn next_piece(&mut self) -> Piece {
+    pub async fn next_part(&mut self) -> DumpPart {
         let Phase::Receiving(inbox, job) = &mut self.phase else {
             return pending().await;
         };
         match inbox.recv().await {
-            Some(piece) => piece,
-            None => Piece::End(job.await),
+            Some(part) => part,
+            None => DumpPart::End(job.await),
         }
     }
 
-    pub fn take(&mut self, piece: Piece, view: &mut View, changes: &mut Changes) -> Result<()> {
-        match piece {
-            Piece::Nexthops(nexthops) => view.set_nexthops(nexthops, &self.newer_nexthops),
-            Piece::Entries(entries) => {
+    pub fn take(&mut self, part: DumpPart, view: &mut View, changes: &mut Changes) -> Result<()> {
+        match part {
+            DumpPart::Nexthops(nexthops) => view.set_nexthops(nexthops, &self.newer_nexthops),
+            DumpPart::Entries(entries) => {
                 for entry in &entries {
                     let orphan =
                         (entry.nexthop).is_some_and(|id| self.deleted_nexthops.contains(&id));
@@ -193,7 +196,7 @@ impl Round {
                     }
                 }
             }
-            Piece::End(whole) => {
+            DumpPart::End(whole) => {
                 self.phase = Phase::Received;
                 self.disturbed |= !whole?;
             }
@@ -201,17 +204,22 @@ impl Round {
         Ok(())
     }
 
-    /// Takes the next step, with no event waiting. Returns whether the round is over.
-    pub fn advance(&mut self, view: &mut View, worker: &Worker, changes: &mut Changes) -> bool {
+    /// Takes the next step, with no event waiting. Returns whether the dump is over.
+    pub fn advance(
+        &mut self,
+        view: &mut View,
+        thread: &NetlinkThread,
+        changes: &mut Changes,
+    ) -> bool {
         match &mut self.phase {
             Phase::Receiving(..) => {}
             Phase::Received if self.disturbed && self.dumps < MAX_DUMPS => {
                 (self.dumps, self.disturbed) = (self.dumps + 1, false);
-                self.phase = Phase::dump(view, worker);
+                self.phase = Phase::dump(view, thread);
             }
             Phase::Received if self.disturbed && !self.verified => {
                 self.verified = true;
-                self.phase = Phase::verify(view, worker);
+                self.phase = Phase::verify(view, thread);
             }
             Phase::Received => self.phase = Phase::Sweeping(view.suspects()),
             Phase::Sweeping(suspects) if suspects.is_empty() => return true,

@@ -1,7 +1,7 @@
 //! Keeps the view current: events as they come, and dumps where events cannot tell.
 
-mod round;
-mod survey;
+mod row_dump;
+mod topology_reader;
 
 use std::collections::BTreeSet;
 use std::future::pending;
@@ -11,22 +11,22 @@ use std::{io, mem};
 use evpulse_engine::{FabricChange, Vni};
 use tokio::time::{Instant, sleep_until};
 
-use self::round::{Piece, Round};
-use self::survey::Survey;
-use crate::Kernel;
+use self::row_dump::{DumpPart, RowDump};
+use self::topology_reader::{RETRY_DELAY, TopologyReader};
 use crate::change::Changes;
 use crate::error::{Context, Result};
+use crate::kernel::Kernel;
 use crate::owner::Owner;
+use crate::thread::NetlinkThread;
 use crate::view::{Reading, View};
-use crate::wire::{Entry, Listener, Message, Nexthop, RTM_DELNEXTHOP, RTM_NEWNEXTHOP, RouteEntry};
-use crate::worker::Worker;
+use crate::wire::{Entry, Listener, Message, Nexthop, RTM_DELNEXTHOP, RTM_NEWNEXTHOP, route_span};
 
 /// Room for about 150,000 events. The kernel uses the memory only while they wait.
 const RECEIVE_BUFFER: usize = 64 << 20;
-/// Events handled between two turns of the runtime.
+/// Events handled before the follower yields to the runtime.
 const EVENTS_PER_STEP: usize = 512;
-/// The least time from one resync to the next, and the wait after a failed dump.
-const RETRY: Duration = Duration::from_secs(1);
+/// The least time from one resync to the next.
+const RESYNC_INTERVAL: Duration = Duration::from_secs(1);
 const MAX_AUDIT_DELAY: Duration = Duration::from_secs(3600);
 
 const RTM_NEWVLAN: u16 = 112;
@@ -45,7 +45,7 @@ pub enum Update {
 #[derive(Clone, Copy, PartialEq)]
 enum SyncStage {
     Events,
-    /// The reading of the devices that covers this ticket.
+    /// A reading of the devices that includes this change.
     Devices(u64),
 }
 
@@ -55,22 +55,22 @@ pub struct Follower {
     sync: Option<SyncStage>,
     /// Whether events may still be waiting.
     backlog: bool,
-    /// Whether the runtime is owed a turn.
-    worked: bool,
-    tracker: Tracker,
+    /// Whether it has worked since it last yielded to the runtime.
+    should_yield: bool,
+    state: FollowerState,
 }
 
 /// Everything that events act on.
-struct Tracker {
+struct FollowerState {
     view: View,
     changes: Changes,
     kernel: Kernel,
-    survey: Survey,
-    dumper: Worker,
-    round: Option<Round>,
-    next_round: Instant,
+    topology_reader: TopologyReader,
+    dump_thread: NetlinkThread,
+    dump: Option<RowDump>,
+    next_dump: Instant,
     last_resync: Option<Instant>,
-    /// While the view is suspect: the survey that has to finish before it is not.
+    /// After lost events: the change of devices that must be read before the view is current.
     lost: Option<u64>,
     /// The kernel reports a loss once, and drops events in silence until the socket is empty.
     congested: bool,
@@ -90,28 +90,28 @@ impl Follower {
     pub async fn open(owner: &str) -> Result<Self> {
         // Subscribing first leaves no gap between the dumps and the events.
         let listener = Listener::open().to(|| "subscribe to netlink events".into())?;
-        let (survey, topology) = Survey::first().await?;
-        let fabric = Self {
+        let (topology_reader, topology) = TopologyReader::first().await?;
+        let follower = Self {
             listener,
             sync: None,
             backlog: true,
-            worked: false,
-            tracker: Tracker {
+            should_yield: false,
+            state: FollowerState {
                 view: View::new(Owner::new(owner), topology),
                 changes: Changes::default(),
                 kernel: Kernel::open(owner)?,
-                survey,
-                dumper: Worker::spawn("netlink-dump")?,
-                round: None,
-                next_round: Instant::now(),
+                topology_reader,
+                dump_thread: NetlinkThread::spawn("netlink-dump")?,
+                dump: None,
+                next_dump: Instant::now(),
                 last_resync: None,
                 lost: None,
                 congested: false,
                 audit: Audit::default(),
             },
         };
-        fabric.set_receive_buffer(RECEIVE_BUFFER)?;
-        Ok(fabric)
+        follower.set_receive_buffer(RECEIVE_BUFFER)?;
+        Ok(follower)
     }
 
     /// Sets how many bytes of events the kernel queues before it drops them.
@@ -121,25 +121,25 @@ impl Follower {
 
     /// Sets the VNIs whose rows are kept. A [`FabricChange::Devices`] follows for each new one.
     pub fn watch(&mut self, vnis: impl IntoIterator<Item = Vni>) {
-        let Tracker { view, changes, .. } = &mut self.tracker;
+        let FollowerState { view, changes, .. } = &mut self.state;
         view.watch(&vnis.into_iter().collect(), changes);
     }
 
     pub fn view(&self) -> &View {
-        &self.tracker.view
+        &self.state.view
     }
 
     pub fn kernel(&self) -> Kernel {
-        self.tracker.kernel.clone()
+        self.state.kernel.clone()
     }
 
     /// Waits for the next update. Cancel-safe.
     pub async fn next(&mut self) -> Update {
         loop {
-            self.be_fair().await;
-            if !self.tracker.changes.is_empty() {
-                self.worked = true;
-                return Update::Changed(self.tracker.changes.take_batch());
+            self.yield_after_work().await;
+            if !self.state.changes.is_empty() {
+                self.should_yield = true;
+                return Update::Changed(self.state.changes.take_batch());
             }
             if self.has_synced() {
                 return Update::Synced;
@@ -157,58 +157,57 @@ impl Follower {
     pub async fn sync(&mut self) {
         self.request_sync();
         while !self.has_synced() {
-            self.be_fair().await;
+            self.yield_after_work().await;
             self.step().await;
         }
     }
 
     fn has_synced(&mut self) -> bool {
-        let survey = &self.tracker.survey;
+        let topology_reader = &self.state.topology_reader;
         if self.sync == Some(SyncStage::Events) && !self.backlog {
-            self.sync = Some(SyncStage::Devices(survey.ticket()));
+            self.sync = Some(SyncStage::Devices(topology_reader.last_change()));
         }
-        let is_read =
-            |it: &mut _| matches!(*it, SyncStage::Devices(ticket) if survey.covers(ticket));
+        let is_read = |it: &mut _| matches!(*it, SyncStage::Devices(change) if topology_reader.has_read(change));
         self.sync.take_if(is_read).is_some()
     }
 
-    async fn be_fair(&mut self) {
-        if mem::take(&mut self.worked) {
+    async fn yield_after_work(&mut self) {
+        if mem::take(&mut self.should_yield) {
             tokio::task::yield_now().await;
         }
     }
 
     /// Waits until there is work, and does a bounded amount of it.
     async fn step(&mut self) {
-        let tracker = &mut self.tracker;
-        let ready = self.backlog || tracker.round.as_ref().is_some_and(Round::is_ready);
-        let due = tracker.due();
+        let state = &mut self.state;
+        let ready = self.backlog || state.dump.as_ref().is_some_and(RowDump::is_ready);
+        let due = state.due();
         tokio::select! {
             biased;
-            topology = tracker.survey.next() => {
-                tracker.view.set_topology(topology, &mut tracker.changes);
+            topology = state.topology_reader.next() => {
+                state.view.set_topology(topology, &mut state.changes);
             }
-            piece = or_never(tracker.round.as_mut().map(Round::next_piece)) => tracker.take(piece),
+            part = or_never(state.dump.as_mut().map(RowDump::next_part)) => state.take(part),
             () = async {}, if ready => {}
             () = self.listener.wait() => {}
             () = or_never(due.map(sleep_until)) => {}
         }
         self.backlog = !self.read_events();
-        let tracker = &mut self.tracker;
+        let state = &mut self.state;
         if !self.backlog {
-            tracker.advance();
+            state.advance();
         }
-        tracker.view.settle(&mut tracker.changes);
-        self.worked = true;
+        state.view.settle(&mut state.changes);
+        self.should_yield = true;
     }
 
     /// Returns whether it read all there were.
     fn read_events(&mut self) -> bool {
         for _ in 0..EVENTS_PER_STEP {
             match self.listener.receive() {
-                Ok(messages) => messages.for_each(|message| self.tracker.handle(message)),
+                Ok(messages) => messages.for_each(|message| self.state.handle(message)),
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return true,
-                Err(error) => self.tracker.lose(&error),
+                Err(error) => self.state.note_lost_events(&error),
             }
         }
         false
@@ -222,7 +221,7 @@ async fn or_never<T>(future: Option<impl Future<Output = T>>) -> T {
     }
 }
 
-impl Tracker {
+impl FollowerState {
     fn handle(&mut self, message: Message) {
         let underlay_changed = match message.kind {
             libc::RTM_NEWNEIGH | libc::RTM_DELNEIGH => Entry::parse(message.payload)
@@ -232,7 +231,7 @@ impl Tracker {
                     self.handle_nexthop(nexthop, message.kind == RTM_DELNEXTHOP)
                 })
             }
-            libc::RTM_NEWROUTE | libc::RTM_DELROUTE => (RouteEntry::new(message.payload).span())
+            libc::RTM_NEWROUTE | libc::RTM_DELROUTE => route_span(message.payload)
                 .is_some_and(|span| self.kernel.interest().has_vtep_in(span)),
             libc::RTM_NEWRULE | libc::RTM_DELRULE => true,
             libc::RTM_NEWLINK
@@ -241,7 +240,7 @@ impl Tracker {
             | libc::RTM_DELADDR
             | RTM_NEWVLAN
             | RTM_DELVLAN => {
-                self.survey.request();
+                self.topology_reader.request();
                 false
             }
             _ => false,
@@ -253,8 +252,8 @@ impl Tracker {
 
     /// Returns whether it changes the underlay.
     fn handle_entry(&mut self, entry: &Entry, deleted: bool) -> bool {
-        if let Some(round) = &mut self.round {
-            round.note_entry(&self.view, entry, deleted);
+        if let Some(dump) = &mut self.dump {
+            dump.note_entry(&self.view, entry, deleted);
         }
         let present = (!deleted).then_some(entry);
         if let Some(row) = self.view.place(entry) {
@@ -271,8 +270,8 @@ impl Tracker {
         if !nexthop.is_fdb {
             return true;
         }
-        if let Some(round) = &mut self.round {
-            round.note_nexthop(nexthop.id, deleted);
+        if let Some(dump) = &mut self.dump {
+            dump.note_nexthop(nexthop.id, deleted);
         }
         if deleted {
             self.view.remove_nexthop(nexthop.id);
@@ -282,29 +281,33 @@ impl Tracker {
         false
     }
 
-    fn lose(&mut self, cause: &io::Error) {
+    fn note_lost_events(&mut self, cause: &io::Error) {
         self.congested = true;
-        self.survey.request();
-        if self.lost.replace(self.survey.ticket()).is_none() {
+        self.topology_reader.request();
+        if self
+            .lost
+            .replace(self.topology_reader.last_change())
+            .is_none()
+        {
             tracing::warn!(%cause, "netlink events were lost; reading the kernel's tables again");
             self.changes.cancel(FabricChange::Resynced);
             self.changes.push(FabricChange::Lost);
         }
-        self.round = None;
+        self.dump = None;
         self.audit = Audit::default();
         self.view.want_reading(|_, _| true);
         if let Some(last) = self.last_resync {
-            self.next_round = self.next_round.max(last + RETRY);
+            self.next_dump = self.next_dump.max(last + RESYNC_INTERVAL);
         }
     }
 
-    fn take(&mut self, piece: Piece) {
-        if let Some(round) = &mut self.round
-            && let Err(error) = round.take(piece, &mut self.view, &mut self.changes)
+    fn take(&mut self, part: DumpPart) {
+        if let Some(dump) = &mut self.dump
+            && let Err(error) = dump.take(part, &mut self.view, &mut self.changes)
         {
-            tracing::warn!(%error, "trying again");
-            self.round = None;
-            self.next_round = Instant::now() + RETRY;
+            tracing::warn!(%error, "a dump failed, and will be repeated");
+            self.dump = None;
+            self.next_dump = Instant::now() + RETRY_DELAY;
             self.view
                 .want_reading(|_, reading| reading == Reading::Running);
         }
@@ -312,9 +315,9 @@ impl Tracker {
 
     /// When `advance` next has something to start.
     fn due(&self) -> Option<Instant> {
-        match self.round {
+        match self.dump {
             Some(_) => None,
-            None if self.view.wants_reading() => Some(self.next_round),
+            None if self.view.wants_reading() => Some(self.next_dump),
             None => self.audit.due,
         }
     }
@@ -322,18 +325,18 @@ impl Tracker {
     /// Moves the dumps along. No event may be waiting.
     fn advance(&mut self) {
         if mem::take(&mut self.congested) {
-            self.survey.request();
-            self.lost = Some(self.survey.ticket());
+            self.topology_reader.request();
+            self.lost = Some(self.topology_reader.last_change());
         }
-        if let Some(round) = &mut self.round {
-            if !round.advance(&mut self.view, &self.dumper, &mut self.changes) {
+        if let Some(dump) = &mut self.dump {
+            if !dump.advance(&mut self.view, &self.dump_thread, &mut self.changes) {
                 return;
             }
-            let read = self.view.segments(Reading::Running);
+            let read = self.view.devices_in(Reading::Running);
             self.audit
-                .record(read.map(|segment| segment.vni), round.disturbed);
+                .record(read.map(|devices| devices.vni), dump.disturbed);
             self.view.finish_reading(&mut self.changes);
-            self.round = None;
+            self.dump = None;
         }
         let now = Instant::now();
         if self.audit.due.take_if(|due| *due <= now).is_some() {
@@ -341,13 +344,13 @@ impl Tracker {
             self.view.want_reading(|vni, _| vnis.contains(&vni));
         }
         if self.view.wants_reading() {
-            if now >= self.next_round {
-                self.round = Some(Round::start(&mut self.view, &self.dumper));
+            if now >= self.next_dump {
+                self.dump = Some(RowDump::start(&mut self.view, &self.dump_thread));
                 self.last_resync = self.lost.map(|_| now).or(self.last_resync);
             }
         } else if self
             .lost
-            .take_if(|ticket| self.survey.covers(*ticket))
+            .take_if(|change| self.topology_reader.has_read(*change))
             .is_some()
         {
             tracing::info!("the view of the kernel's tables is current again");
@@ -362,7 +365,7 @@ impl Audit {
         if disturbed {
             self.vnis.extend(read);
             if self.due.is_none() {
-                self.delay = (2 * self.delay).clamp(RETRY, MAX_AUDIT_DELAY);
+                self.delay = (2 * self.delay).clamp(RESYNC_INTERVAL, MAX_AUDIT_DELAY);
                 self.due = Some(Instant::now() + self.delay);
             }
         } else if self.vnis.is_empty() {

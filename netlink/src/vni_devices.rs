@@ -15,31 +15,31 @@ struct Carrier<'a> {
     vlan: Option<u16>,
 }
 
-/// A topology, indexed for finding many segments.
-pub(crate) struct Segments<'a> {
+/// A topology, indexed for finding the devices of many VNIs.
+pub(crate) struct VniIndex<'a> {
     topology: &'a Topology,
     carriers: BTreeMap<Vni, Vec<Carrier<'a>>>,
     /// VLAN devices, by the device below and their VLAN.
     vlan_devices: BTreeMap<(u32, u16), &'a Device>,
 }
 
-impl<'a> Segments<'a> {
+impl<'a> VniIndex<'a> {
     pub fn new(topology: &'a Topology) -> Self {
-        let mut segments = Self {
+        let mut index = Self {
             topology,
             carriers: BTreeMap::new(),
             vlan_devices: BTreeMap::new(),
         };
         for device in topology.all() {
             match (device.kind, device.lower) {
-                (Kind::Vxlan(vxlan), _) => segments.add_carrier(device, vxlan),
+                (Kind::Vxlan(vxlan), _) => index.add_carrier(device, vxlan),
                 (Kind::Vlan { id, .. }, Some(lower)) => {
-                    segments.vlan_devices.insert((lower, id), device);
+                    index.vlan_devices.insert((lower, id), device);
                 }
                 _ => {}
             }
         }
-        segments
+        index
     }
 
     fn add_carrier(&mut self, device: &'a Device, vxlan: Vxlan) {
@@ -68,7 +68,7 @@ impl<'a> Segments<'a> {
     pub fn find(&self, vni: Vni) -> Result<VniDevices, DevicesError> {
         let usable = self
             .candidates(vni)
-            .map(|segment| self.require_up(segment?));
+            .map(|devices| self.require_up(devices?));
         usable.min_by_key(Result::is_err).unwrap_or_else(|| {
             let found = self.carriers.keys().copied().collect();
             Err(DevicesError::NoDevice { vni, found })
@@ -78,25 +78,25 @@ impl<'a> Segments<'a> {
     /// The devices on which the VNI can have neighbours, up or not.
     pub fn svis(&self, vni: Vni) -> impl Iterator<Item = u32> {
         self.candidates(vni)
-            .filter_map(|segment| Some(segment.ok()?.svi?.index))
+            .filter_map(|devices| Some(devices.ok()?.svi?.index))
     }
 
     fn candidates(&self, vni: Vni) -> impl Iterator<Item = Result<VniDevices, DevicesError>> {
         let carriers = self.carriers.get(&vni).into_iter().flatten();
-        carriers.map(move |carrier| self.segment(vni, carrier))
+        carriers.map(move |carrier| self.devices(vni, carrier))
     }
 
-    fn require_up(&self, segment: VniDevices) -> Result<VniDevices, DevicesError> {
-        for link in [&segment.bridge, &segment.vxlan] {
+    fn require_up(&self, devices: VniDevices) -> Result<VniDevices, DevicesError> {
+        for link in [&devices.bridge, &devices.vxlan] {
             let device = self.topology.devices.get(&link.index);
             if !device.is_some_and(|device| device.up) {
                 return Err(DevicesError::Down(link.name.clone()));
             }
         }
-        Ok(segment)
+        Ok(devices)
     }
 
-    fn segment(&self, vni: Vni, carrier: &Carrier) -> Result<VniDevices, DevicesError> {
+    fn devices(&self, vni: Vni, carrier: &Carrier) -> Result<VniDevices, DevicesError> {
         let device = carrier.device;
         let master = self.topology.master(device);
         let Some((bridge, Kind::Bridge { vlan_aware })) = master.map(|m| (m, m.kind)) else {

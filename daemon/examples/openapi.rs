@@ -1,0 +1,5 @@
+//! Prints docs/openapi.json.
+
+fn main() {
+    print!("{}", evpulse::api::openapi());
+}

@@ -1,0 +1,22 @@
+//! The part of a lab that its backends refer to.
+
+use crate::claim::Claim;
+use crate::host::Host;
+use crate::options::Options;
+use crate::plan::HOSTS;
+
+pub(crate) struct Fabric {
+    pub hosts: Vec<Host>,
+    pub options: Options,
+    pub claim: Claim,
+}
+
+impl Fabric {
+    pub fn host(&self, number: u8) -> &Host {
+        assert!(
+            (1..=HOSTS).contains(&number),
+            "the hosts are 1 to {HOSTS}, not {number}"
+        );
+        &self.hosts[usize::from(number - 1)]
+    }
+}
