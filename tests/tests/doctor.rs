@@ -77,17 +77,18 @@ fn a_sound_host_passes_with_and_without_a_daemon_and_is_left_as_it_was() -> Resu
         .build()?;
     lab.add_backend(2, 12)?;
     let host = lab.host(1).netns();
-    // A next hop that nothing uses, which a route lookup with privileges would resolve.
+    // A next hop that nothing uses, which a route lookup with privileges would resolve. Its VTEP is
+    // not on the flood list, where the host's own multicast would resolve it too.
     host.ip("route add 192.0.2.99 via 198.51.100.1 dev eth0 onlink")?;
-    host.bridge("fdb append 00:00:00:00:00:00 dev vx10100 dst 192.0.2.99")?;
+    host.bridge("fdb add 02:00:00:00:00:99 dev vx10100 dst 192.0.2.99")?;
     let picture = || host.run("ip link; nft list ruleset; ip neighbour show nud all 198.51.100.1");
     let before = picture()?;
     Diagnosis::after(host, "", &checking())?
         .is_sound()?
         .has("ok", "kernel", "takes the XDP filter")?
-        .has("ok", "devices", "vx10100 in br10100")?
+        .has("ok", "devices", "vx10100 in br10100, with 4 other VTEPs")?
         .has("ok", "queues", "eth0: 2 receive queues")?;
-    ensure!(picture()? == before);
+    assert_eq!(picture()?, before);
 
     let mut daemon = lab.host(1).start_daemon(&checking())?;
     daemon.wait_all_up()?;
