@@ -9,7 +9,7 @@ use std::fs;
 use std::time::{Duration, Instant};
 
 use evpulse_engine::{Fabric, FabricChange, Mac};
-use futures_util::{StreamExt, TryStreamExt};
+use futures_util::{FutureExt, StreamExt, TryStreamExt};
 use netlink_packet_route::AddressFamily;
 use netlink_sys::AsyncSocket;
 use rtnetlink::MulticastGroup;
@@ -72,7 +72,7 @@ async fn main() {
     install_rows();
 
     measure("events, follower", host.fabric.sync()).await;
-    host.take_changes().await;
+    host.take_changes().now_or_never();
     assert!(!host.told.contains(&FabricChange::Lost));
     let second = measure("dump, follower", Host::open("bench", &[BLUE])).await;
     assert!((0..BACKENDS).all(|it| second.view().locate(BLUE, mac(it)).is_some()));

@@ -2,7 +2,9 @@
 //!
 //! Changes and lookups go through rtnetlink, in [`crate::requests`]. Events and tables do not:
 //!
-//! - BENCH
+//! - rtnetlink queues whatever it reads, without a limit. In `benches/rows.rs` a dump of 90,000
+//!   rows takes it 21 MiB, against 2.6 MiB here, and half as long again.
+//!   An event takes it a quarter longer.
 //! - rtnetlink drops a whole message, with no error, for one attribute that it cannot decode. A
 //!   bridge whose alias is not UTF-8 would be missing from the list of devices.
 //! - rtnetlink has no nexthop objects, which EVPN multihoming uses.
