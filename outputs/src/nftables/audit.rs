@@ -7,7 +7,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result};
 use evpulse_engine::Time;
 
 use super::background::Background;
@@ -23,19 +23,19 @@ const AUDIT_SHARE: u32 = 50;
 /// But the rules, frontends and leases are audited this often, however large the table.
 const LONGEST_QUICK_PAUSE: Duration = Duration::from_millis(900);
 
-/// One of the two kinds of audit.
-#[derive(Clone, Copy, Default)]
-struct Schedule {
+/// An audit of the slots, or of all else. They run apart, since the first can take long.
+#[derive(Default)]
+struct Reader {
     /// Someone else has committed since the last one began.
     is_due: bool,
     not_before: Time,
+    job: Background<Option<Findings>>,
 }
 
-/// The keys that differed, and how long it took to read the small sets and the slots.
+/// The keys that differed, and how long it took to read them.
 struct Findings {
     suspects: Vec<(SetId, Vec<u8>)>,
-    quick_time: Duration,
-    slots_time: Option<Duration>,
+    time: Duration,
 }
 
 pub struct Audit {
@@ -45,9 +45,8 @@ pub struct Audit {
     sets: Vec<SetId>,
     /// The ruleset's generation, if nobody else has committed since it was last read.
     generation: u32,
-    quick: Schedule,
-    slots: Schedule,
-    job: Background<Option<Findings>>,
+    quick: Reader,
+    slots: Reader,
 }
 
 impl Audit {
@@ -57,9 +56,8 @@ impl Audit {
             definition: Arc::default(),
             sets: Vec::new(),
             generation: 0,
-            quick: Schedule::default(),
-            slots: Schedule::default(),
-            job: Background::default(),
+            quick: Reader::default(),
+            slots: Reader::default(),
         }
     }
 
@@ -79,50 +77,43 @@ impl Audit {
     /// We have changed the rules, which voids an audit that is running.
     pub fn loaded(&mut self, definition: Definition, sets: Vec<SetId>) {
         (self.definition, self.sets) = (Arc::new(definition), sets);
-        if std::mem::take(&mut self.job).is_running() {
-            (self.quick.is_due, self.slots.is_due) = (true, true);
+        for reader in [&mut self.quick, &mut self.slots] {
+            reader.is_due |= std::mem::take(&mut reader.job).is_running();
         }
     }
 
     pub fn is_running(&self) -> bool {
-        self.job.is_running()
+        self.quick.job.is_running() || self.slots.job.is_running()
     }
 
     /// Takes the audit a step further. It fails if someone else has changed the table.
     pub fn step(&mut self, contents: &Contents, kernel: &mut Kernel) -> Result<()> {
         let (clock, now) = (self.clock, (self.clock)());
-        if let Some(findings) = self.job.finished() {
-            let findings = findings.ok().flatten();
-            let intact = findings.as_ref().is_some_and(|it| {
-                (it.suspects.iter()).all(|(set, key)| look_up(contents, kernel, (*set, key), clock))
-            });
-            ensure!(intact, "someone else changed it");
-            if let Some(Findings {
-                quick_time,
-                slots_time,
-                ..
-            }) = findings
-            {
-                self.quick.not_before = now + (quick_time * AUDIT_SHARE).min(LONGEST_QUICK_PAUSE);
-                slots_time.inspect(|&time| self.slots.not_before = now + time * AUDIT_SHARE);
-            }
-        }
-        if self.job.is_running() {
-            return Ok(());
-        }
         let generation = kernel.generation()?;
-        if std::mem::replace(&mut self.generation, generation) != generation {
-            (self.quick.is_due, self.slots.is_due) = (true, true);
-        }
-        let [quick, slots] = [self.quick, self.slots].map(|it| it.is_due && now >= it.not_before);
-        if quick || slots {
-            self.quick.is_due = false;
-            self.slots.is_due &= !slots;
-            let (definition, sets) = (self.definition.clone(), self.sets.clone());
-            let contents = contents.clone();
-            (self.job).start("nft-audit", move || {
-                read(&definition, &sets, &contents, slots, clock)
-            });
+        let others_committed = std::mem::replace(&mut self.generation, generation) != generation;
+        let readers = [
+            (&mut self.quick, false, LONGEST_QUICK_PAUSE),
+            (&mut self.slots, true, Duration::MAX),
+        ];
+        for (reader, of_slots, longest_pause) in readers {
+            if let Some(findings) = reader.job.finished() {
+                let agrees =
+                    |(set, key): &(_, Vec<_>)| look_up(contents, kernel, (*set, key), clock);
+                let findings = findings.ok().flatten();
+                let intact = findings.filter(|it| it.suspects.iter().all(agrees));
+                let time = intact.context("someone else changed it")?.time;
+                reader.not_before = now + (time * AUDIT_SHARE).min(longest_pause);
+            }
+            reader.is_due |= others_committed;
+            if reader.is_due && now >= reader.not_before && !reader.job.is_running() {
+                reader.is_due = false;
+                let is_slots = |set: &SetId| matches!(set, SetId::Of(_, Part::Slots(_)));
+                let sets = self.sets.iter().copied();
+                let sets: Vec<_> = sets.filter(|it| is_slots(it) == of_slots).collect();
+                let (definition, contents) = (self.definition.clone(), contents.clone());
+                let audit = move || read(&definition, &sets, &contents, clock);
+                reader.job.start("nft-audit", audit);
+            }
         }
         Ok(())
     }
@@ -133,7 +124,6 @@ fn read(
     definition: &Definition,
     sets: &[SetId],
     contents: &Contents,
-    with_slots: bool,
     clock: Clock,
 ) -> Result<Option<Findings>> {
     let (mut kernel, start) = (Kernel::open()?, clock());
@@ -142,33 +132,18 @@ fn read(
         return Ok(None);
     }
     let mut suspects = Vec::new();
-    let mut compare = |of_slots: bool| {
-        for &set in sets
+    for &set in sets {
+        let (from, seen, to) = (clock(), kernel.elements(&set.name())?, clock());
+        let wrong = seen
             .iter()
-            .filter(|it| matches!(it, SetId::Of(_, Part::Slots(_))) == of_slots)
-        {
-            let (from, seen, to) = (clock(), kernel.elements(&set.name())?, clock());
-            let wrong = seen
-                .iter()
-                .filter(|it| !agrees(contents, (set, &it.key), Some(it), [from, to]));
-            suspects.extend(wrong.map(|it| (set, it.key.clone())));
-            let is_missing = |key: &Vec<u8>| seen.binary_search_by_key(&key, |it| &it.key).is_err();
-            suspects.extend(
-                keys(contents, set)
-                    .into_iter()
-                    .filter(is_missing)
-                    .map(|key| (set, key)),
-            );
-        }
-        anyhow::Ok(clock())
-    };
-    let quick_end = compare(false)?;
-    let slots_end = with_slots.then(|| compare(true)).transpose()?;
-    Ok(Some(Findings {
-        suspects,
-        quick_time: quick_end.since(start),
-        slots_time: slots_end.map(|end| end.since(quick_end)),
-    }))
+            .filter(|it| !agrees(contents, (set, &it.key), Some(it), [from, to]));
+        suspects.extend(wrong.map(|it| (set, it.key.clone())));
+        let is_missing = |key: &Vec<u8>| seen.binary_search_by_key(&key, |it| &it.key).is_err();
+        let missing = keys(contents, set).into_iter().filter(is_missing);
+        suspects.extend(missing.map(|key| (set, key)));
+    }
+    let time = clock().since(start);
+    Ok(Some(Findings { suspects, time }))
 }
 
 /// The keys that we have written to `set`.

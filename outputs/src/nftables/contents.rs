@@ -1,4 +1,4 @@
-//! What we have put in the sets of one bank, and the changes that bring a frontend up to date.
+//! What we have put in the sets of one copy, and the changes that bring a frontend up to date.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -29,10 +29,10 @@ pub struct InstalledFrontend {
 /// A key of one set.
 type SetKey = (SetId, Vec<u8>);
 
-/// After a commit has failed it no longer tells what the kernel holds.
+/// After a commit has failed, it is wrong about the frontends that the commit was to change.
 #[derive(Clone)]
 pub struct Contents {
-    pub bank: TableCopy,
+    pub copy: TableCopy,
     pub shape: Shape,
     pub frontends: HashMap<Frontend, InstalledFrontend>,
     /// The elements that frontends want for each key, and how many want each. The kernel has the first.
@@ -49,9 +49,9 @@ fn wanted_leases(choice: &Choice) -> [Option<Time>; 2] {
 }
 
 impl Contents {
-    pub fn empty(bank: TableCopy, shape: Shape) -> Self {
+    pub fn empty(copy: TableCopy, shape: Shape) -> Self {
         Self {
-            bank,
+            copy,
             shape,
             frontends: HashMap::new(),
             fixed: HashMap::new(),
@@ -109,7 +109,7 @@ impl Contents {
         self.frontends.insert(frontend, held);
     }
 
-    /// False if the bank does not have the frontend.
+    /// False if the copy does not have the frontend.
     pub fn renew(&mut self, frontend: Frontend, choice: &Choice) -> bool {
         let held = self.frontends.get_mut(&frontend);
         held.map(|held| held.wanted = wanted_leases(choice))
@@ -125,7 +125,7 @@ impl Contents {
             self.change_slots(frontend, tier, [old, &Slots::default()], batch);
         }
         for (tier, old) in Tier::LEASED.into_iter().zip(held.leases) {
-            change_lease(self.bank, (frontend, tier), [old, Lease::Absent], batch);
+            change_lease(self.copy, (frontend, tier), [old, Lease::Absent], batch);
         }
     }
 
@@ -136,7 +136,7 @@ impl Contents {
         [old, new]: [&Slots; 2],
         batch: &mut Batch,
     ) {
-        let changes = batch.set(self.bank, frontend.set(Part::Slots(tier)));
+        let changes = batch.set(self.copy, frontend.set(Part::Slots(tier)));
         let gone = old
             .iter()
             .filter(|&(slot, backend)| new.get(slot) != Some(backend));
@@ -170,7 +170,7 @@ impl Contents {
                 self.fixed.remove(&key);
             }
             if old != new {
-                let changes = batch.set(self.bank, key.0);
+                let changes = batch.set(self.copy, key.0);
                 changes
                     .delete
                     .extend(old.map(|old| Element::new(old.key, None)));
@@ -206,7 +206,7 @@ impl Contents {
                 let wanted = held.wanted[tier as usize];
                 if lease.is_due(wanted, now) {
                     let old = std::mem::replace(lease, Lease::new(wanted, now, margin));
-                    change_lease(self.bank, (*frontend, tier), [old, *lease], batch);
+                    change_lease(self.copy, (*frontend, tier), [old, *lease], batch);
                 }
             }
         }
@@ -224,7 +224,7 @@ impl Contents {
 }
 
 fn change_lease(
-    bank: TableCopy,
+    copy: TableCopy,
     (frontend, tier): (Frontend, Tier),
     [old, new]: [Lease; 2],
     batch: &mut Batch,
@@ -232,7 +232,7 @@ fn change_lease(
     if old == new {
         return;
     }
-    let changes = batch.set(bank, frontend.set(Part::Leases(tier)));
+    let changes = batch.set(copy, frontend.set(Part::Leases(tier)));
     let element = |timeout| Element {
         timeout,
         ..Element::new(frontend.key(), None)

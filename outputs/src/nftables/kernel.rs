@@ -86,8 +86,8 @@ pub struct Changes {
 pub struct Batch(BTreeMap<(TableCopy, SetId), Changes>);
 
 impl Batch {
-    pub fn set(&mut self, bank: TableCopy, set: SetId) -> &mut Changes {
-        self.0.entry((bank, set)).or_default()
+    pub fn set(&mut self, copy: TableCopy, set: SetId) -> &mut Changes {
+        self.0.entry((copy, set)).or_default()
     }
 
     /// How many elements it changes.
@@ -131,8 +131,8 @@ impl Kernel {
 
     pub fn commit(&mut self, batch: &Batch) -> io::Result<()> {
         self.transaction(|request| {
-            for ((bank, set), changes) in &batch.0 {
-                let set = &bank.name(&set.name());
+            for ((copy, set), changes) in &batch.0 {
+                let set = &copy.name(&set.name());
                 put_elements(request, NEW_ELEMENTS, set, &changes.revive);
                 put_elements(request, DELETE_ELEMENTS, set, &changes.revive);
                 put_elements(request, DELETE_ELEMENTS, set, &changes.delete);

@@ -9,20 +9,20 @@ use super::shape::Shape;
 use super::{nft, script};
 
 /// The steps that replace a table in service are `Stage`, `Install` and `Refresh`. Frontends move to
-/// the staging bank after the first, and back to the main one after the second.
+/// the staging copy after the first, and back to the main one after the second.
 pub enum Load {
-    /// Adds an empty staging bank ahead of whatever the table has.
+    /// Adds an empty staging copy ahead of whatever the table has.
     Stage,
-    /// Replaces all but this staging bank by an empty main bank.
+    /// Replaces all but this staging copy by an empty main copy.
     Install(TableCopy, Shape),
-    /// Gives the main bank new rules, and removes all else.
+    /// Gives the main copy new rules, and removes all else.
     Refresh,
 }
 
 pub enum Outcome {
-    /// This bank is empty, and what served before serves until it has been filled.
+    /// This copy is empty, and what served before serves until it has been filled.
     Added(TableCopy),
-    /// The table is an empty main bank. There was none, or none that could be built on.
+    /// The table is an empty main copy. There was none, or none that could be built on.
     Replaced,
     Refreshed,
 }
@@ -30,7 +30,7 @@ pub enum Outcome {
 pub struct Loaded {
     pub outcome: Outcome,
     pub shape: Shape,
-    /// The sets of the main bank, and the table as it was read back if it has only that bank.
+    /// The sets of the main copy, and the table as it was read back if it has only that copy.
     pub sets: Vec<SetId>,
     pub definition: Option<Definition>,
 }
@@ -44,14 +44,14 @@ pub fn run(load: Load, shape: Shape) -> Result<Loaded> {
     let step = match (load, existing) {
         (_, None) => None,
         (Load::Stage, Some(parts)) => {
-            let bank = TableCopy::unused(parts.sets.keys().chain(parts.chains.keys()));
+            let copy = TableCopy::unused(parts.sets.keys().chain(parts.chains.keys()));
             Some((
-                script::add_ahead(&Rules::new(bank, &shape)),
-                Outcome::Added(bank),
+                script::add_ahead(&Rules::new(copy, &shape)),
+                Outcome::Added(copy),
             ))
         }
-        (Load::Install(bank, staged), Some(parts)) => {
-            let staging = Rules::new(bank, &staged);
+        (Load::Install(copy, staged), Some(parts)) => {
+            let staging = Rules::new(copy, &staged);
             let script = script::rewrite(&parts, &[&staging, &main], &staging);
             Some((script, Outcome::Added(TableCopy::Main)))
         }

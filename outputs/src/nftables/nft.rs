@@ -41,6 +41,7 @@ pub fn run(script: &str) -> Result<()> {
             spawned => spawned.with_context(|| format!("cannot run {program}"))?,
         };
         let status = wait(child)?;
+        ensure!(status.code().is_some(), "nft was ended ({status})");
         let mut complaint = Vec::new();
         errors.rewind()?;
         errors.read_to_end(&mut complaint)?;

@@ -1,4 +1,4 @@
-//! The sets and rules of one bank, in nft's language.
+//! The sets and rules of one copy, in nft's language.
 
 use std::collections::BTreeMap;
 
@@ -36,10 +36,10 @@ const MARK_REPLIES: Hook = hook("mark_replies", "route hook output priority -140
 const UNMARK: Hook = hook("unmark", "filter hook postrouting priority 110");
 
 pub struct Rules {
-    pub bank: TableCopy,
+    pub copy: TableCopy,
     /// Each set's declaration.
     pub sets: BTreeMap<SetId, String>,
-    /// The bank's own chains, and its rules in the chains that all banks share.
+    /// The copy's own chains, and its rules in the chains that all copies share.
     pub chains: BTreeMap<String, Vec<String>>,
     pub hooks: BTreeMap<Hook, Vec<String>>,
 }
@@ -80,9 +80,9 @@ impl RuleExpressions {
 }
 
 impl Rules {
-    pub fn new(bank: TableCopy, shape: &Shape) -> Self {
+    pub fn new(copy: TableCopy, shape: &Shape) -> Self {
         let mut rules = Self {
-            bank,
+            copy,
             sets: BTreeMap::new(),
             chains: BTreeMap::new(),
             hooks: BTreeMap::new(),
@@ -108,7 +108,7 @@ impl Rules {
     /// The part that stays with no frontend left. It keeps conntrack and NAT hooked into the
     /// namespace, which the connections of removed frontends need.
     fn frame(&mut self) {
-        let [balance, guard] = ["balance", "guard"].map(|it| self.bank.name(it));
+        let [balance, guard] = ["balance", "guard"].map(|it| self.copy.name(it));
         for hook in [NAT_PREROUTING, NAT_OUTPUT] {
             self.hook(hook, format!("jump {balance}"));
         }
@@ -128,7 +128,7 @@ impl Rules {
     fn balance(&mut self, group: Group, depth: u32) {
         let (key, choose) = (RuleExpressions::of(group).key, group.name("choose"));
         let frontends = self.declare(SetId::Of(group, Part::Frontends), &key);
-        let jump = format!("{key} @{frontends} jump {}", self.bank.name(&choose));
+        let jump = format!("{key} @{frontends} jump {}", self.copy.name(&choose));
         for _ in 0..2 {
             self.rule("balance", jump.clone());
         }
@@ -173,7 +173,7 @@ impl Rules {
                 );
             }
         }
-        // With no backend, the guard refuses it. No other bank may serve it instead.
+        // With no backend, the guard refuses it. No other copy may serve it instead.
         self.rule(&id.name(), "accept".into());
         map
     }
@@ -258,7 +258,7 @@ impl Rules {
         }
         let ours = format!("ct mark @{}", self.declare(SetId::Marks, "ct mark"));
         self.rule("mark_packet", format!("{ours} meta mark set ct mark"));
-        let jump = format!("jump {}", self.bank.name("mark_packet"));
+        let jump = format!("jump {}", self.copy.name("mark_packet"));
         // Not a route chain, since the tenant's table need have no route to the frontend: NAT
         // routes the packet again once it is addressed to the backend.
         self.hook(MARK_OUTPUT, format!("ct direction original {jump}"));
@@ -269,7 +269,7 @@ impl Rules {
     }
 
     pub fn set(&self, id: SetId) -> String {
-        self.bank.name(&id.name())
+        self.copy.name(&id.name())
     }
 
     /// Gives the set's name. It is a map if its type has a colon.
@@ -286,7 +286,7 @@ impl Rules {
 
     fn rule(&mut self, chain: &str, rule: String) {
         self.chains
-            .entry(self.bank.name(chain))
+            .entry(self.copy.name(chain))
             .or_default()
             .push(rule);
     }

@@ -5,18 +5,18 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::kernel::{Parts, TABLE};
 use super::rules::{Hook, Rules};
 
-/// The table with the sets and chains of `banks`. Its hooks have the rules of `hooked`, in order.
-fn table(banks: &[&Rules], hooked: &[&Rules]) -> String {
+/// The table with the sets and chains of `copies`. Its hooks have the rules of `hooked`, in order.
+fn table(copies: &[&Rules], hooked: &[&Rules]) -> String {
     let mut text = format!("table inet {TABLE} {{\n");
     let mut hooks = BTreeMap::<Hook, Vec<&str>>::new();
-    for bank in banks {
-        text.extend(bank.sets.values().map(String::as_str));
-        for (name, rules) in &bank.chains {
+    for copy in copies {
+        text.extend(copy.sets.values().map(String::as_str));
+        for (name, rules) in &copy.chains {
             text += &format!("chain {name} {{\n{}\n}}\n", rules.join("\n"));
         }
-        hooks.extend(bank.hooks.keys().map(|&hook| (hook, Vec::new())));
+        hooks.extend(copy.hooks.keys().map(|&hook| (hook, Vec::new())));
     }
-    for (hook, rules) in hooked.iter().flat_map(|bank| &bank.hooks) {
+    for (hook, rules) in hooked.iter().flat_map(|copy| &copy.hooks) {
         hooks
             .entry(*hook)
             .or_default()
@@ -34,7 +34,7 @@ pub fn replace(main: &Rules) -> String {
     format!("add table inet {TABLE}\ndelete table inet {TABLE}\n") + &table(&[main], &[main])
 }
 
-/// Adds a bank ahead of whatever the table has.
+/// Adds a copy ahead of whatever the table has.
 pub fn add_ahead(staging: &Rules) -> String {
     let mut text = table(&[staging], &[]);
     for (hook, rules) in &staging.hooks {
@@ -45,17 +45,17 @@ pub fn add_ahead(staging: &Rules) -> String {
     text
 }
 
-/// Leaves the `existing` table with `banks` and nothing else. Only the sets of `kept`
+/// Leaves the `existing` table with `copies` and nothing else. Only the sets of `kept`
 /// keep their elements. Hooks stay, so that a packet which is under way during the commit cannot
 /// slip between an old chain and a new one.
-pub fn rewrite(existing: &Parts, banks: &[&Rules], kept: &Rules) -> String {
+pub fn rewrite(existing: &Parts, copies: &[&Rules], kept: &Rules) -> String {
     let mut text = format!("flush table inet {TABLE}\n");
     let kept_sets: BTreeSet<_> = kept.sets.keys().map(|&id| kept.set(id)).collect();
     let is_wanted = |chain: &String| {
-        let has = |bank: &&Rules| {
-            bank.chains.contains_key(chain) || bank.hooks.keys().any(|it| it.chain == chain)
+        let has = |copy: &&Rules| {
+            copy.chains.contains_key(chain) || copy.hooks.keys().any(|it| it.chain == chain)
         };
-        banks.iter().any(has)
+        copies.iter().any(has)
     };
     // By handle, because others chose the names of some.
     for (_, handle) in existing.sets.iter().filter(|it| !kept_sets.contains(it.0)) {
@@ -64,5 +64,5 @@ pub fn rewrite(existing: &Parts, banks: &[&Rules], kept: &Rules) -> String {
     for (_, handle) in existing.chains.iter().filter(|it| !is_wanted(it.0)) {
         text += &format!("delete chain inet {TABLE} handle {handle}\n");
     }
-    text + &table(banks, banks)
+    text + &table(copies, copies)
 }

@@ -88,14 +88,14 @@ impl SetId {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum TableCopy {
     Main,
-    /// An interrupted load leaves its bank behind, so each has a number.
+    /// An interrupted load leaves its copy behind, so each has a number.
     Staging(u32),
 }
 
 impl TableCopy {
     const SUFFIX: &str = "_staging";
 
-    /// What this bank calls a set or a chain.
+    /// What this copy calls a set or a chain.
     pub fn name(self, name: &str) -> String {
         match self {
             Self::Main => name.to_owned(),
@@ -103,7 +103,7 @@ impl TableCopy {
         }
     }
 
-    /// A staging bank that has none of these names.
+    /// A staging copy that has none of these names.
     pub fn unused<'a>(names: impl Iterator<Item = &'a String>) -> Self {
         let numbers =
             names.filter_map(|name| name.rsplit_once(Self::SUFFIX)?.1.parse::<u32>().ok());

@@ -2,12 +2,13 @@
 //!
 //! Every step here is short, so that a withdrawal or a renewal never waits for a load. A table whose
 //! contents are not known, after a restart or because someone changed it, is replaced frontend by
-//! frontend: each moves to a staging bank ahead of the old rules, and then to a new main bank.
+//! frontend: each moves to a staging copy of the sets, ahead of the old rules, and then to a
+//! new main copy.
 
 use std::collections::{BTreeSet, HashSet};
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use evpulse_engine::Time;
 use evpulse_engine::selection::Choice;
 
@@ -30,14 +31,14 @@ const LOAD_RETRY: Duration = Duration::from_millis(900);
 pub struct Table {
     clock: Clock,
     kernel: Option<Kernel>,
-    /// The bank that is written to. `None` while no bank's contents are known.
+    /// The copy that is written to. `None` while no copy's contents are known.
     contents: Option<Contents>,
-    /// The staging bank while frontends move from it to the main one, and those that it still serves.
+    /// The staging copy while frontends move from it to the main one, and those that it still serves.
     staged: Option<(TableCopy, HashSet<Frontend>)>,
     needs_replacing: bool,
     loader: Background<Loaded>,
     next_load: Time,
-    /// Counts the times that a bank was started afresh.
+    /// Counts the times that a copy was started afresh.
     pub replacements: u64,
     failure: Option<String>,
     audit: Audit,
@@ -45,9 +46,13 @@ pub struct Table {
     /// The frontends to write, from the most urgent to the least.
     renewed: BTreeSet<Frontend>,
     changed: BTreeSet<Frontend>,
+    /// Those of the backlog whose lease has been renewed, which the old copy does not learn of.
+    expiring: BTreeSet<Frontend>,
     backlog: BTreeSet<Frontend>,
-    /// Those that need rules which the bank does not have yet.
+    /// Those that need rules which the copy does not have yet.
     awaiting_rules: BTreeSet<Frontend>,
+    /// Those whose change the kernel refused. They get no further lease in this copy.
+    unwritable: HashSet<Frontend>,
 }
 
 fn choice<'a>(frontend: Frontend, layout: &Layout, pools: &'a Pools) -> Option<&'a Choice> {
@@ -71,13 +76,18 @@ impl Table {
             audit: Audit::new(clock),
             renewed: BTreeSet::new(),
             changed: BTreeSet::new(),
+            expiring: BTreeSet::new(),
             backlog: BTreeSet::new(),
             awaiting_rules: BTreeSet::new(),
+            unwritable: HashSet::new(),
         }
     }
 
     pub fn change(&mut self, frontends: &[Frontend]) {
-        self.changed.extend(frontends);
+        // At a start every frontend is new, and the first copy's backlog will have them all.
+        if self.replacements > 0 {
+            self.changed.extend(frontends);
+        }
     }
 
     /// These go after the changed ones, of which some may be taking their place.
@@ -91,13 +101,14 @@ impl Table {
 
     /// Whether the next step has elements to write.
     pub fn has_writes(&self) -> bool {
-        let queues = [&self.renewed, &self.changed, &self.backlog];
+        let queues = [&self.renewed, &self.changed, &self.expiring, &self.backlog];
         self.contents.is_some() && queues.iter().any(|it| !it.is_empty())
     }
 
     /// Whether every frontend has its last selection.
     pub fn is_current(&self) -> bool {
-        self.contents.is_some() && !self.has_writes() && self.awaiting_rules.is_empty()
+        let all_written = self.awaiting_rules.is_empty() && self.unwritable.is_empty();
+        self.contents.is_some() && !self.has_writes() && all_written
     }
 
     pub fn is_loading(&self) -> bool {
@@ -145,7 +156,7 @@ impl Table {
                 .take()
                 .or(is_filling.then(|| format!("{error:#}")));
             // The socket may hold stale answers.
-            (self.kernel, self.contents, self.needs_replacing) = (None, None, true);
+            (self.kernel, self.needs_replacing) = (None, true);
         }
         if self.is_settled(layout) {
             self.failure = None;
@@ -165,9 +176,9 @@ impl Table {
         let Some(contents) = self.contents.as_ref().filter(|_| !self.needs_replacing) else {
             return Some(Load::Stage);
         };
-        match contents.bank {
+        match contents.copy {
             _ if !self.backlog.is_empty() => None,
-            TableCopy::Staging(_) => Some(Load::Install(contents.bank, contents.shape.clone())),
+            TableCopy::Staging(_) => Some(Load::Install(contents.copy, contents.shape.clone())),
             TableCopy::Main => {
                 (self.staged.is_some() || contents.shape != layout.shape).then_some(Load::Refresh)
             }
@@ -201,7 +212,7 @@ impl Table {
         }
         self.changed.append(&mut self.awaiting_rules);
         let old = self.contents.take();
-        let bank = match (loaded.outcome, old) {
+        let copy = match (loaded.outcome, old) {
             (Outcome::Refreshed, old) => {
                 self.contents = old.map(|old| old.with_shape(loaded.shape));
                 self.staged = None;
@@ -209,19 +220,20 @@ impl Table {
             }
             (Outcome::Added(TableCopy::Main), None) => return,
             (Outcome::Added(TableCopy::Main), Some(old)) => {
-                self.staged = Some((old.bank, old.frontends.into_keys().collect()));
+                self.staged = Some((old.copy, old.frontends.into_keys().collect()));
                 TableCopy::Main
             }
-            (Outcome::Added(bank), _) => {
+            (Outcome::Added(copy), _) => {
                 self.staged = None;
-                bank
+                copy
             }
             (Outcome::Replaced, _) => {
                 self.staged = None;
                 TableCopy::Main
             }
         };
-        (self.contents, self.needs_replacing) = (Some(Contents::empty(bank, loaded.shape)), false);
+        (self.contents, self.needs_replacing) = (Some(Contents::empty(copy, loaded.shape)), false);
+        self.unwritable.clear();
         self.backlog = layout.frontends().collect();
         self.replacements += 1;
     }
@@ -237,29 +249,45 @@ impl Table {
         let Some(mut contents) = self.contents.take() else {
             return Ok(());
         };
-        let (mut batch, mut leased) = (Batch::default(), Vec::new());
+        let (mut batch, mut renewed, mut changed) = (Batch::default(), Vec::new(), Vec::new());
         for frontend in std::mem::take(&mut self.renewed) {
-            let choice =
-                choice(frontend, layout, pools).filter(|_| !self.changed.contains(&frontend));
-            match choice.is_some_and(|choice| contents.renew(frontend, choice)) {
-                true => leased.push(frontend),
-                false => drop(self.changed.insert(frontend)),
+            if self.changed.contains(&frontend) || self.unwritable.contains(&frontend) {
+                continue;
+            }
+            match choice(frontend, layout, pools).is_some_and(|it| contents.renew(frontend, it)) {
+                true => renewed.push(frontend),
+                false => drop(self.expiring.insert(frontend)),
             }
         }
         while batch.size() < ELEMENTS_PER_COMMIT
-            && let Some(frontend) = self
-                .changed
-                .pop_first()
-                .or_else(|| self.backlog.pop_first())
+            && let Some(frontend) = self.next_to_write()
         {
-            self.backlog.remove(&frontend);
-            self.write_frontend(frontend, (layout, pools), &mut contents, &mut batch);
-            leased.push(frontend);
+            if !self.unwritable.contains(&frontend) {
+                self.write_frontend(frontend, (layout, pools), &mut contents, &mut batch);
+                changed.push(frontend);
+            }
         }
         contents.write_fixed(&mut batch);
-        self.commit(&mut contents, batch, leased)?;
+        let committed = self.commit(&mut contents, batch, [&renewed[..], &changed].concat());
+        // A transaction fails whole, so the other frontends are as they were. If it had only
+        // leases, the sets themselves have gone.
+        if committed.is_err() {
+            self.contents = (!changed.is_empty()).then_some(contents);
+            self.unwritable.extend(changed);
+            self.renewed.extend(renewed);
+            return committed;
+        }
         self.contents = Some(contents);
         Ok(())
+    }
+
+    fn next_to_write(&mut self) -> Option<Frontend> {
+        let mut queues = [&mut self.changed, &mut self.expiring, &mut self.backlog];
+        let frontend = *queues.iter().find_map(|queue| queue.first())?;
+        for queue in &mut queues {
+            queue.remove(&frontend);
+        }
+        Some(frontend)
     }
 
     fn write_frontend(
@@ -287,7 +315,7 @@ impl Table {
                 if depth.is_none_or(|depth| depth < service.depth(frontend)) {
                     self.awaiting_rules.insert(frontend);
                 }
-                // Until its rules come, one that is in service goes on with what the bank can do.
+                // Until its rules come, one that is in service goes on with what the copy can do.
                 let held = contents.service(frontend).cloned();
                 let Some((service, depth)) = depth
                     .map(|it| (service.clone(), it))
@@ -298,10 +326,10 @@ impl Table {
                 contents.put((frontend, &service), choice, depth, batch);
             }
         }
-        if let Some((bank, staged)) = &mut self.staged
+        if let Some((copy, staged)) = &mut self.staged
             && staged.remove(&frontend)
         {
-            let changes = batch.set(*bank, frontend.set(Part::Frontends));
+            let changes = batch.set(*copy, frontend.set(Part::Frontends));
             changes.revive.push(Element::new(frontend.key(), None));
         }
     }
@@ -334,6 +362,8 @@ impl Table {
                 return Ok(());
             }
         }
-        bail!("this host is too busy to commit leases on time")
+        tracing::warn!("this host is too busy to commit nftables leases on time");
+        self.renewed.extend(frontends);
+        Ok(())
     }
 }
