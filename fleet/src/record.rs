@@ -167,7 +167,13 @@ fn decode_ballot(
 fn decode_pool(name: &str, json: PoolJson) -> Result<(Record, Option<String>)> {
     let text = json.spec.get();
     let (restored, check_is_known) = match restore_pool(text, "spec") {
-        Ok(restored) => (restored, true),
+        // A check that was made without one of its keys would be a weaker one.
+        Ok(restored) => {
+            let unknown = restored.unknown_keys.len();
+            let in_check = unknown > 0
+                && without_check(text).is_some_and(|it| it.unknown_keys.len() < unknown);
+            (restored, !in_check)
+        }
         Err(errors) => (
             without_check(text).ok_or_else(|| anyhow!(errors.lines().join("; ")))?,
             false,
@@ -207,6 +213,7 @@ fn without_check(spec: &str) -> Option<Restored<Pool>> {
 
 #[cfg(test)]
 mod tests {
+    use evpulse_engine::fleet::{Participation, Presence};
     use serde_json::json;
 
     use super::*;
@@ -245,6 +252,13 @@ mod tests {
     }
 
     #[test]
+    fn a_host_with_a_new_part_in_a_tenant_is_waiting_there() {
+        let blue = json!({"part": "resting", "ipv4": true, "ipv6": false, "vteps": 3});
+        let presence: Presence = serde_json::from_value(blue).unwrap();
+        assert_eq!(presence.part, Participation::Waiting);
+    }
+
+    #[test]
     fn a_pool_with_a_new_key_or_check_is_kept_and_written_back_whole() {
         let cases = [
             (
@@ -254,6 +268,11 @@ mod tests {
             ),
             (
                 pool(|it| it["check"] = json!({"type": "http", "path": "/"})),
+                false,
+                "a check",
+            ),
+            (
+                pool(|it| it["check"] = json!({"type": "tcp", "expect": "220"})),
                 false,
                 "a check",
             ),

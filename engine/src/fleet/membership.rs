@@ -356,6 +356,7 @@ impl Membership {
             Some((output.clone(), (row.holder()?.clone(), term)))
         });
         status.writers = writers.collect();
+        status.newer_pools = self.mirror.newer_pools();
         let unreadable = self
             .mirror
             .warnings()

@@ -1,6 +1,6 @@
 //! What the node and the fleet's thread tell each other.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::record::{Ballot, HostRecord, Presence};
@@ -60,6 +60,8 @@ pub struct FleetStatus {
     /// Every member of etcd has failed it.
     pub unreachable: bool,
     pub warnings: Vec<String>,
+    /// The pools whose record, or whose check, this host does not understand.
+    pub newer_pools: BTreeSet<PoolName>,
     pub hosts: Arc<BTreeMap<String, Arc<HostRecord>>>,
     /// The median of how many VTEPs the hosts know, by tenant.
     pub usual_vteps: Arc<BTreeMap<TenantName, u32>>,

@@ -154,6 +154,18 @@ impl Mirror {
         (self.flagged.iter()).filter_map(|key| self.rows[key].warning.as_deref())
     }
 
+    /// The pools that this host cannot check, because it does not understand their record.
+    pub(super) fn newer_pools(&self) -> BTreeSet<PoolName> {
+        let is_known = |key: &Key| self.rows[key].pool().is_some_and(|it| it.check_is_known());
+        let pools = self
+            .flagged
+            .iter()
+            .filter(|key| matches!(key, Key::Pool(_)));
+        (pools.filter(|key| !is_known(key)).filter_map(Key::pool))
+            .cloned()
+            .collect()
+    }
+
     fn size(&self) -> [usize; 4] {
         [self.rows.len(), self.pools, self.backends, self.bytes]
     }

@@ -4,7 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
+use serde::de::value::StringDeserializer;
+use serde::{Deserialize, Deserializer, Serialize};
 use siphasher::sip::SipHasher13;
 
 use crate::keywords::keywords;
@@ -83,11 +84,18 @@ pub struct HostRecord {
 /// A host in a tenant.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Presence {
+    #[serde(deserialize_with = "known_or_waiting")]
     pub part: Participation,
     pub ipv4: bool,
     pub ipv6: bool,
     /// How many it knows, its own included.
     pub vteps: u32,
+}
+
+/// A word of a newer release must not cost the host its votes in other tenants.
+fn known_or_waiting<'de, D: Deserializer<'de>>(word: D) -> Result<Participation, D::Error> {
+    let word = StringDeserializer::<D::Error>::new(String::deserialize(word)?);
+    Ok(Participation::deserialize(word).unwrap_or(Participation::Waiting))
 }
 
 impl Presence {

@@ -295,8 +295,8 @@ impl Node {
         }
         let old = fleet.view.set_status(update.status);
         let new = fleet.view.status();
-        if new.has_joined && !old.has_joined {
-            fleet.offers.start();
+        if new.has_joined && !(old.has_joined && old.newer_pools.is_subset(&new.newer_pools)) {
+            fleet.offers.review_inherited();
         }
         let sources_changed = (&old.claims, old.unreachable) != (&new.claims, new.unreachable);
         if sources_changed || old.usual_vteps != new.usual_vteps {

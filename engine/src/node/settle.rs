@@ -43,8 +43,8 @@ impl Node {
                 let role = fleet.view.role(&self.settings.host, output);
                 self.actions.extend(fleet.set_role(output, role));
             }
-            self.actions
-                .extend(fleet.offers.finish_start().map(Action::Offer));
+            let withdrawal = (fleet.offers).withdraw_inherited(&fleet.view.status().newer_pools);
+            self.actions.extend(withdrawal.map(Action::Offer));
             let (state, checks) = (
                 (&self.desired, &self.pools),
                 (&self.health_table, &self.dataplane),

@@ -1,6 +1,7 @@
 //! The fleet's pools that this host asks to run. The editor holds them to this host's limits, and
 //! keeps them across a restart.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use crate::fleet::PoolVerdict;
@@ -24,7 +25,7 @@ pub struct Offers {
     offered: Map<PoolName, Offer>,
     /// The fleet's name for each pool that runs under another.
     renamed: Map<PoolName, PoolName>,
-    is_starting: bool,
+    review_due: bool,
 }
 
 impl Offers {
@@ -36,15 +37,17 @@ impl Offers {
         self.offered.get(fleet_name).map(|offer| &offer.runs_as)
     }
 
-    /// The fleet has told of all its pools for the first time.
-    pub fn start(&mut self) {
-        self.is_starting = true;
+    /// What an earlier run offered is to be compared with what the fleet has now.
+    pub fn review_inherited(&mut self) {
+        self.review_due = true;
     }
 
-    /// Once after the start, withdraws what an earlier run offered and this one does not.
-    pub fn finish_start(&mut self) -> Option<PoolOffer> {
-        let names = self.offered.values().map(|it| it.runs_as.clone());
-        std::mem::take(&mut self.is_starting).then(|| PoolOffer::KeepOnly(names.collect()))
+    /// Withdraws what an earlier run offered and this one does not. Of `newer_pools`, the
+    /// definition that it understood goes on running.
+    pub fn withdraw_inherited(&mut self, newer_pools: &BTreeSet<PoolName>) -> Option<PoolOffer> {
+        let offered = self.offered.values().map(|it| it.runs_as.clone());
+        let kept = offered.chain(newer_pools.iter().cloned());
+        std::mem::take(&mut self.review_due).then(|| PoolOffer::KeepOnly(kept.collect()))
     }
 
     /// Decides anew on the fleet's pool `name`. `differs` says that this host defines it otherwise.

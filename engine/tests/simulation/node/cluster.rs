@@ -1,8 +1,9 @@
 //! Hosts in a fleet, and an etcd that applies writes at once.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use evpulse_engine::PoolName;
 use evpulse_engine::fleet::{Key, Lease, Membership, Meta, Mirror, Stored, Transaction};
 use evpulse_engine::node::{Action, FleetSettings, Follow, Input, NodeSettings};
 use evpulse_engine::output::WriterRole;
@@ -21,6 +22,8 @@ pub struct Member {
     session: Membership,
     pub alive: bool,
     pub role: WriterRole,
+    /// Of what an earlier run imported, these may go on running.
+    pub kept_imports: BTreeSet<PoolName>,
     /// How far it has read etcd's history.
     seen: usize,
 }
@@ -125,6 +128,7 @@ impl Cluster {
                 session,
                 alive: true,
                 role: WriterRole::Standby,
+                kept_imports: BTreeSet::new(),
                 seen: 0,
             }
         });
@@ -143,6 +147,11 @@ impl Cluster {
     /// Every write that etcd has taken.
     pub fn history(&self) -> impl Iterator<Item = &Key> {
         self.etcd.history.iter().map(|it| &it.0)
+    }
+
+    /// Writes a key, or deletes it, as a host of another release would.
+    pub fn set(&mut self, key: Key, stored: Option<Stored>) {
+        self.etcd.set(key, stored);
     }
 
     pub fn now(&self) -> Time {
@@ -197,6 +206,7 @@ impl Member {
                 Action::Offer(PoolOffer::Withdraw(name)) => {
                     self.host.configure([ConfigChange::RemovePool(name)])
                 }
+                Action::Offer(PoolOffer::KeepOnly(names)) => self.kept_imports = names,
                 _ => {}
             }
         }

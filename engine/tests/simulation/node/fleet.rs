@@ -1,6 +1,6 @@
 //! Nodes that check pools together.
 
-use evpulse_engine::fleet::Key;
+use evpulse_engine::fleet::{Key, Meta, Stored};
 
 use super::cluster::{Cluster, LEASE};
 use super::host::*;
@@ -89,4 +89,23 @@ fn a_new_definition_keeps_the_backends_that_stay_in_service() {
         );
     });
     assert_eq!(cluster.written("web").unwrap(), [1, 2, 3, 4, 5]);
+}
+
+#[test]
+fn a_restart_keeps_the_import_of_a_pool_that_it_cannot_read_until_that_is_deleted() {
+    let (mut cluster, key) = (cluster(1), Key::Pool("new".into()));
+    let unreadable = Stored {
+        meta: Meta::default(),
+        record: None,
+        bytes: 100,
+        warning: Some("it has version 2".into()),
+    };
+    cluster.set(key.clone(), Some(unreadable));
+    cluster.run_checking(seconds(1), |_| {});
+    cluster.members[1].host.restart();
+    cluster.run_checking(seconds(2), |_| {});
+    assert!(cluster.members[1].kept_imports.contains("new"));
+    cluster.set(key, None);
+    cluster.run_checking(seconds(1), |_| {});
+    assert!(!cluster.members[1].kept_imports.contains("new"));
 }
