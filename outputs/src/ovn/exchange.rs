@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
-use evpulse_engine::PoolName;
 use evpulse_engine::output::{PoolState, WriterRole};
+use evpulse_engine::{PoolName, Time};
 
 use crate::mailbox::Mailbox;
 use crate::output::Desired;
@@ -76,21 +76,44 @@ impl LinkExchange {
         self.posted.lock().number
     }
 
-    /// Brings `selections` up to date, and gives the pools that have changed.
-    pub(super) fn take(&self, selections: &mut Selections) -> BTreeSet<PoolName> {
+    /// Brings `selections` up to date, and gives the pools that have changed. So has one whose
+    /// lease ended in `selections` before its renewal was taken.
+    pub(super) fn take(&self, selections: &mut Selections, now: Time) -> BTreeSet<PoolName> {
         let mut posted = self.posted.lock();
         selections.number = posted.number;
         selections.role = posted.role.unwrap_or(selections.role);
         for (name, state) in std::mem::take(&mut posted.states) {
-            match state {
-                Some(state) => selections.pools.insert(name, state),
+            let old = match state {
+                Some(state) => selections.pools.insert(name.clone(), state),
                 None => selections.pools.remove(&name),
             };
+            let lease = old.and_then(|it| it.selection.leases().earliest());
+            (posted.changed).extend(lease.is_some_and(|end| end <= now).then_some(name));
         }
         std::mem::take(&mut posted.changed)
     }
 
     pub(super) async fn posted(&self) {
         self.posted.posted().await;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use evpulse_engine::Reason;
+
+    use super::*;
+    use crate::testing::{Script, at};
+
+    #[test]
+    fn a_renewal_that_is_taken_late_is_a_change() {
+        let (exchange, mut selections) = (LinkExchange::default(), Selections::default());
+        let mut script = Script::new("web", 1);
+        let mut renew = |now| {
+            let state = Some(script.select(&[Reason::Ok], now));
+            (exchange.posted).post(|it| drop(it.states.insert("web".into(), state)));
+            exchange.take(&mut selections, at(now)).len()
+        };
+        assert_eq!([0, 1, 60, 61].map(&mut renew), [0, 0, 1, 0]);
     }
 }

@@ -104,10 +104,13 @@ impl<'a> Session<'a> {
             if std::mem::take(&mut self.redefined) {
                 self.regroup(zone_pools).await?;
             }
-            let changed = exchange.take(selections);
-            let mut unfinished = false;
+            self.take_selections(exchange, selections);
+            let (done, mut unfinished) = (selections.number, false);
             for index in 0..self.zones.len() {
-                self.zones[index].rows.recheck_pools(&changed);
+                let fence = &mut self.zones[index].fence;
+                (fence.follow(&mut self.rpc, selections.role, (self.clock)())).await?;
+                // The server may have taken longer than a lease lasts.
+                self.take_selections(exchange, selections);
                 unfinished |= self.reconcile(index, selections).await?;
             }
             if unfinished {
@@ -115,13 +118,13 @@ impl<'a> Session<'a> {
             }
             let warnings = self.zones.iter().filter_map(|zone| zone.warning.clone());
             let report = Report {
-                done: selections.number,
+                done,
                 error: self.error(),
                 warnings: warnings.collect(),
                 ..Report::default()
             };
             exchange.report.post(|last| *last = report);
-            if self.redefined {
+            if self.redefined || done != selections.number {
                 continue;
             }
             tokio::select! {
@@ -129,6 +132,11 @@ impl<'a> Session<'a> {
                 () = exchange.posted() => {}
             }
         }
+    }
+
+    fn take_selections(&mut self, exchange: &LinkExchange, selections: &mut Selections) {
+        let changed = exchange.take(selections, (self.clock)());
+        (self.zones.iter_mut()).for_each(|zone| zone.rows.recheck_pools(&changed));
     }
 
     fn take_notifications(&mut self) -> Result<()> {
@@ -195,9 +203,6 @@ impl<'a> Session<'a> {
     /// Writes one batch of a zone's changes. True if there is more to do at once.
     async fn reconcile(&mut self, index: usize, selections: &Selections) -> Result<bool> {
         let (zone, clock) = (&mut self.zones[index], self.clock);
-        zone.fence
-            .follow(&mut self.rpc, selections.role, clock())
-            .await?;
         let now = clock();
         let allowed = zone.fence.is_held() && selections.role.term(now).is_some();
         let writing = allowed && zone.excess.is_none();
@@ -384,6 +389,8 @@ mod tests {
         stream
             .write_all(br#"{"id":4,"result":{"locked":true}}"#)
             .await?;
+        let fence = &mut session.zones[0].fence;
+        (fence.follow(&mut session.rpc, selections.role, real_clock())).await?;
         session.reconcile(0, &selections).await?;
         assert!(session.zones[0].fence.is_held() && !session.zones[0].writing);
         let cause = "zone \"large\": its pools have over 1048576 backends";
