@@ -48,7 +48,7 @@ bench: deps ## Measure a release build beside HAProxy; ARGS=--help lists the opt
 	cargo build --locked --workspace --bins --release
 	@cargo run $(LAB) --release -- bench $(ARGS)
 
-soak: deps ## Judge a release build for 30 minutes under faults; ARGS=--help lists the options
+soak: deps ## Test a release build for 30 minutes under faults; ARGS=--help lists the options
 	cargo build --locked --workspace --bins --release
 	@cargo run $(LAB) --release -- soak $(ARGS)
 

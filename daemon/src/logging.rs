@@ -1,13 +1,21 @@
-//! The daemon's log, on standard error.
+//! The daemon's log, on standard error. A thread of its own writes it, so that a reader or a disk
+//! that stalls holds up no lease.
 
 use std::io;
+use std::sync::OnceLock;
 
 use anstream::{AutoStream, ColorChoice};
 use tracing::level_filters::LevelFilter;
+use tracing_appender::non_blocking::{ErrorCounter, NonBlockingBuilder, WorkerGuard};
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::layer::SubscriberExt;
 use tracing_subscriber::util::SubscriberInitExt;
 use tracing_subscriber::{Layer, fmt};
+
+/// Lines beyond these are dropped while standard error takes none.
+const QUEUED_LINES: usize = 8192;
+
+static DROPPED: OnceLock<ErrorCounter> = OnceLock::new();
 
 #[derive(Clone, Copy, Debug, clap::ValueEnum)]
 pub enum Format {
@@ -26,7 +34,14 @@ pub enum Level {
     Trace,
 }
 
-pub fn init(format: Format, level: Level) -> anyhow::Result<()> {
+/// A warning for the status, if lines have been lost.
+pub fn loss() -> Option<String> {
+    let lines = DROPPED.get()?.dropped_lines();
+    (lines > 0).then(|| format!("standard error was too slow; log lines lost: {lines}"))
+}
+
+/// Dropping the result writes what is queued.
+pub fn init(format: Format, level: Level) -> anyhow::Result<WorkerGuard> {
     let ours = match level {
         Level::Error => LevelFilter::ERROR,
         Level::Warn => LevelFilter::WARN,
@@ -43,9 +58,14 @@ pub fn init(format: Format, level: Level) -> anyhow::Result<()> {
     let filter = Targets::new()
         .with_target("evpulse", ours)
         .with_default(theirs);
+    let (writer, flush) = NonBlockingBuilder::default()
+        .buffered_lines_limit(QUEUED_LINES)
+        .thread_name("log")
+        .finish(io::stderr());
+    DROPPED.get_or_init(|| writer.error_counter());
     // A failed write would be reported with `eprintln!`, which panics when the log's pipe is closed.
     let layer = fmt::layer()
-        .with_writer(io::stderr)
+        .with_writer(writer)
         .log_internal_errors(false)
         .with_target(false);
     let layer = match format {
@@ -55,8 +75,9 @@ pub fn init(format: Format, level: Level) -> anyhow::Result<()> {
         }
         Format::Json => layer.json().flatten_event(true).boxed(),
     };
-    Ok(tracing_subscriber::registry()
+    tracing_subscriber::registry()
         .with(layer)
         .with(filter)
-        .try_init()?)
+        .try_init()?;
+    Ok(flush)
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use evpulse_config::{HostSettings, Kind};
-use evpulse_engine::{ConfigChange, Origin, PoolName, PoolOffer};
+use evpulse_engine::{ConfigChange, Origin, PoolOffer};
 use evpulse_outputs::Receipt;
 use tokio::sync::{broadcast, mpsc, oneshot};
 
@@ -37,8 +37,8 @@ pub enum Request {
     Fleet(Reply<FleetReport>),
     /// It is answered when etcd has answered.
     ChangeFleet(evpulse_fleet::Request, Reply<Outcome>),
-    /// For every change so far, of which the last drained or undrained backends of these pools.
-    Receipt(Vec<PoolName>, Reply<Receipt>),
+    /// For every change so far. It says whether the last was a drain or an undrain.
+    Receipt(bool, Reply<Receipt>),
     Configure(Configuration),
     /// Why the config file is not the running one, or `None` if it is.
     ReloadRefusal(Option<String>),
@@ -112,13 +112,12 @@ impl Daemon {
 
     /// Has the editor make a change, and waits a short while for it to be in force.
     pub async fn edit(&self, edit: Edit) -> Result<Outcome, Failure> {
+        let is_drain = matches!(edit, Edit::Drain(..));
         let mut outcome = self.submit(|reply| Job::Edit(edit, reply)).await?;
-        let drains = outcome.changes.iter().filter(|it| it.backend.is_some());
-        let pools = drains.map(|it| it.name.as_str().into()).collect();
         // The editor has sent control the change already, so this request comes after it.
         let receipt = exchange(
             &self.control,
-            |it| Request::Receipt(pools, it),
+            |it| Request::Receipt(is_drain, it),
             EDIT_TIMEOUT,
         )
         .await?;

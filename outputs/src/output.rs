@@ -33,6 +33,8 @@ pub struct Desired<'a> {
 pub enum Progress {
     /// The load balancer has every change.
     Done,
+    /// It has refused some, as the warnings say, and has the rest.
+    Incomplete,
     Working,
 }
 

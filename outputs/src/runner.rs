@@ -199,11 +199,15 @@ fn run(name: &str, mut output: Box<dyn Output>, mailbox: &Mailbox<Inbox>, clock:
             None => Ok(Progress::Done),
         };
 
-        let (done, now) = (matches!(outcome, Ok(Progress::Done)), clock());
+        let in_force = matches!(outcome, Ok(Progress::Done));
+        let (done, now) = (
+            in_force || matches!(outcome, Ok(Progress::Incomplete)),
+            clock(),
+        );
         let is_working = matches!(outcome, Ok(Progress::Working));
         let next = Condition {
             error: match outcome {
-                Ok(Progress::Done) => None,
+                Ok(Progress::Done | Progress::Incomplete) => None,
                 Ok(Progress::Working) => condition.error.clone(),
                 Err(error) => Some(format!("{error:#}")),
             },
@@ -218,7 +222,7 @@ fn run(name: &str, mut output: Box<dyn Output>, mailbox: &Mailbox<Inbox>, clock:
         inbox.removing &= !(removing && done);
         drop(inbox);
         for receipt in receipts.extract_if(.., |it| !is_working || it.is_closed()) {
-            let _ = receipt.send(done);
+            let _ = receipt.send(in_force);
         }
         if stopping && !is_working {
             return;
@@ -302,7 +306,11 @@ mod tests {
 
     #[test]
     fn a_receipt_waits_while_the_output_works_and_tells_of_a_failure() {
-        for (last, in_force) in [(Some(Progress::Done), true), (None, false)] {
+        for (last, in_force) in [
+            (Some(Progress::Done), true),
+            (Some(Progress::Incomplete), false),
+            (None, false),
+        ] {
             let outcomes = [vec![Some(Progress::Working); 50], vec![last]].concat();
             let runner = Runner::start("test", Box::new(Scripted(outcomes)), real_clock).unwrap();
             runner.deliver(Delivery {

@@ -164,6 +164,11 @@ impl Outputs {
         self.present().map(|it| it.kind.name.to_owned()).collect()
     }
 
+    pub fn local_names(&self) -> Vec<String> {
+        let local = self.present().filter(|it| !it.kind.shared);
+        local.map(|it| it.kind.name.to_owned()).collect()
+    }
+
     /// The outputs that the fleet decides for, and whether each works.
     pub fn shared(&self) -> BTreeMap<&'static str, bool> {
         let shared = self

@@ -92,7 +92,7 @@ mod tests {
     #[test]
     fn a_peer_that_neither_answers_nor_accepts_is_given_up() {
         let folder = tempfile::tempdir().unwrap();
-        let path = folder.path().join("deaf.sock");
+        let path = folder.path().join("unread.sock");
         let listener = UnixListener::bind(&path).unwrap();
         rustix::net::listen(&listener, 0).unwrap();
         let timeout = Duration::from_millis(500);

@@ -38,7 +38,7 @@ impl Args {
     pub fn execute(self, dirs: &Dirs) -> anyhow::Result<()> {
         evpulse_ebpf::keep_heap_small();
         let loaded = evpulse_config::load(&self.config)?;
-        logging::init(self.log_format, self.log_level)?;
+        let _log = logging::init(self.log_format, self.log_level)?;
         let options = RunOptions {
             config_path: self.config,
             run_dir: dirs.run_dir.clone(),

@@ -69,8 +69,8 @@ impl FleetSession {
         }
     }
 
-    /// Replies when etcd has answered.
-    pub fn change(&self, request: Request, mut reply: Reply<Outcome>) {
+    /// Replies when etcd has answered, which is before `local_outputs` have the change.
+    pub fn change(&self, request: Request, local_outputs: Vec<String>, mut reply: Reply<Outcome>) {
         let Some((link, ..)) = &self.link else {
             return drop(reply.send(Err(Failure::no_fleet())));
         };
@@ -78,7 +78,8 @@ impl FleetSession {
         tokio::spawn(async move {
             tokio::select! {
                 answer = answer => if let Ok(answer) = answer {
-                    let _ = reply.send(answer.map(outcome).map_err(failure));
+                    let answer = answer.map(|it| outcome(it, local_outputs));
+                    let _ = reply.send(answer.map_err(failure));
                 },
                 () = reply.closed() => {}
             }
@@ -92,7 +93,12 @@ impl FleetSession {
     }
 }
 
-fn outcome(applied: Applied) -> Outcome {
+fn outcome(applied: Applied, local_outputs: Vec<String>) -> Outcome {
+    let mut actions = applied.changes.iter().map(|it| &it.action);
+    let pending = match actions.all(|it| matches!(it, PoolAction::Unchanged)) {
+        true => Vec::new(),
+        false => local_outputs,
+    };
     let changes = applied.changes.into_iter().map(|change| {
         let action = match change.action {
             PoolAction::Created => Action::Created,
@@ -112,7 +118,7 @@ fn outcome(applied: Applied) -> Outcome {
     Outcome {
         generation: applied.revision,
         changes: changes.collect(),
-        pending: Vec::new(),
+        pending,
     }
 }
 

@@ -175,6 +175,11 @@ impl Control {
         }
         let now = clock::now();
         if self.node.next_timer().is_some_and(|due| due <= now) {
+            // A source that has entered the filter learns of a refusal before its next step.
+            self.carry_out();
+            while let Some(completion) = self.executor.take_completed() {
+                self.handle(Input::Completed(completion));
+            }
             self.handle(Input::Timer);
         }
         self.carry_out();
@@ -303,10 +308,13 @@ impl Control {
             Request::Fleet(reply) => {
                 drop(reply.send(self.reporter().fleet().ok_or_else(Failure::no_fleet)))
             }
-            Request::ChangeFleet(request, reply) => self.fleet.change(request, reply),
-            Request::Receipt(drained, reply) => {
+            Request::ChangeFleet(request, reply) => {
+                self.fleet
+                    .change(request, self.outputs.local_names(), reply)
+            }
+            Request::Receipt(is_drain, reply) => {
                 let receipt = self.outputs.receipt();
-                let waits_for_etcd = drained.iter().any(|pool| self.node.follows_fleet(pool));
+                let waits_for_etcd = is_drain && self.node.drains_through_fleet();
                 let _ = reply.send(Ok(if waits_for_etcd {
                     receipt.void()
                 } else {

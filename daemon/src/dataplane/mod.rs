@@ -137,7 +137,7 @@ impl Executor {
     /// It is safe to cancel.
     pub async fn next(&mut self) -> Event {
         loop {
-            if let Some(completion) = self.completed.pop_front() {
+            if let Some(completion) = self.take_completed() {
                 return Event::Completed(completion);
             }
             if self.syncing.is_empty() && !self.unsynced.is_empty() {
@@ -153,6 +153,10 @@ impl Executor {
                 () = self.probe.ready() => return Event::Prober,
             }
         }
+    }
+
+    pub fn take_completed(&mut self) -> Option<Completion> {
+        self.completed.pop_front()
     }
 
     fn finish(&mut self, finished: Finished) {

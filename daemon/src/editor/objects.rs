@@ -70,13 +70,12 @@ impl Objects {
         self.store.index().generation_of(&(kind, name.to_owned()))
     }
 
+    pub fn drains(&self) -> &Drains {
+        self.store.index().drains()
+    }
+
     pub fn drained(&self, pool: &str) -> Drained {
-        self.store
-            .index()
-            .drains()
-            .get(pool)
-            .cloned()
-            .unwrap_or_default()
+        self.drains().get(pool).cloned().unwrap_or_default()
     }
 
     /// What has changed since the last call.

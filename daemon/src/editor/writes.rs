@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashSet};
 use std::path::Path;
 
 use evpulse_config::{Document, Kind, Spec};
-use evpulse_engine::Origin;
+use evpulse_engine::{Drained, Origin};
 
 use super::objects::Objects;
 use crate::failure::{Cause, Failure};
@@ -81,6 +81,36 @@ pub fn delete(objects: &mut Objects, file: &Path, named: &Named) -> Changes {
 
 /// Drains, or with `false` undrains.
 pub fn drain(objects: &mut Objects, selector: &Selector, on: bool) -> Changes {
+    match drain_listed(objects, selector, on) {
+        Err(unlisted) if !on && unlisted.cause == Cause::NotFound => {
+            let changes = undrain_absent(objects, selector)?;
+            (!changes.is_empty()).then_some(changes).ok_or(unlisted)
+        }
+        changes => changes,
+    }
+}
+
+/// An imported pool keeps its drains while it is away. Its tenant is not known then.
+fn undrain_absent(objects: &mut Objects, selector: &Selector) -> Changes {
+    let (mut changes, mut drains) = (Vec::new(), Drains::new());
+    for (pool, drained) in objects.drains() {
+        let is_meant =
+            selector.tenant.is_none() && selector.pool.as_ref().is_none_or(|it| **it == **pool);
+        let (undrained, kept): (Drained, _) =
+            (drained.iter()).partition(|&&it| is_meant && selector.backend.matches(it));
+        drains.extend((!undrained.is_empty()).then(|| (pool.clone(), kept)));
+        changes.extend(undrained.into_iter().map(|address| Change {
+            backend: Some(address),
+            ..Change::new(Kind::Pool, pool, Action::Undrained)
+        }));
+    }
+    if !drains.is_empty() {
+        objects.set_drains(drains)?;
+    }
+    Ok(changes)
+}
+
+fn drain_listed(objects: &mut Objects, selector: &Selector, on: bool) -> Changes {
     let catalog = objects.catalog();
     let exists = |kind, name: &str| catalog.origin(kind, name).is_some();
     Failure::unless_known(&selector.pool, &selector.tenant, exists)?;

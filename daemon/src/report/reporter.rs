@@ -231,6 +231,7 @@ impl Reporter<'_> {
             stalled,
             self.run.reload_refusal.clone(),
             self.handover_error.clone(),
+            crate::logging::loss(),
         ];
         own.into_iter()
             .flatten()

@@ -19,6 +19,8 @@ use crate::failure::Failure;
 const MAX_BYTES: usize = 256 << 20;
 /// A file smaller than this is written whole, since a line would cost the disk a block too.
 const WHOLE_FILE_BYTES: usize = 4096;
+/// A compaction that has failed is tried again when the file has grown by this much.
+const COMPACTION_RETRY_BYTES: u64 = 1 << 20;
 
 /// Tells one version of a file from another.
 type Stamp = (u64, u64, i64, i64);
@@ -41,8 +43,10 @@ pub struct Store {
     index: Index,
     /// The file as this daemon last read or wrote it.
     known: Option<Stamp>,
-    /// The index has a change that the file lacks.
+    /// The index has a change that the file lacks, or the file ends in half a write.
     behind: bool,
+    /// The file's length when it last could not be compacted.
+    uncompacted: Option<u64>,
     /// Where messages place a stored object.
     origin: Arc<Document>,
 }
@@ -58,6 +62,7 @@ impl Store {
             index: Index::default(),
             known: stamp(&path),
             behind: false,
+            uncompacted: None,
             origin: Document::label(name.clone()),
         };
         let objects = match read_at_most(&path, MAX_BYTES) {
@@ -79,6 +84,7 @@ impl Store {
         if !text[decoded.len..].trim_ascii().is_empty() {
             let path = self.journal.path().display();
             tracing::warn!(%path, "the state file ends in half a write, which is left out");
+            self.behind = true;
         }
         self.journal.resume(&decoded);
         let (index, objects) = Index::replay(&decoded, &self.origin)?;
@@ -141,9 +147,13 @@ impl Store {
     /// Keeps the file in proportion to its objects. With `always`, it leaves only a snapshot, which
     /// every release can read.
     pub fn compact(&mut self, catalog: &Catalog, always: bool) {
-        let is_due =
-            self.journal.is_overgrown() || (always && (self.behind || self.journal.has_changes()));
+        let retry_at = self.uncompacted.map(|len| len + COMPACTION_RETRY_BYTES);
+        let is_due = match always {
+            true => self.behind || self.journal.has_changes(),
+            false => self.journal.is_overgrown() && self.journal.len() >= retry_at,
+        };
         if is_due && let Err(error) = self.write_snapshot(&Write::default(), catalog) {
+            self.uncompacted = self.journal.len();
             tracing::warn!("the state file was not compacted: {error:#}");
         }
     }
@@ -170,7 +180,7 @@ impl Store {
             journal.path().parent().map_or(Ok(()), create_dir)?;
             journal.replace(&snapshot)
         })?;
-        (self.index, self.behind) = (index, false);
+        (self.index, self.behind, self.uncompacted) = (index, false, None);
         Ok(())
     }
 

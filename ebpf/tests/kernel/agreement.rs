@@ -42,7 +42,7 @@ fn the_filter_redirects_what_the_engine_takes_for_a_reply() {
     let mut counts = BTreeMap::<String, usize>::new();
     for _ in 0..FRAMES {
         let frame = generate(&mut rng);
-        let (verdict, reply) = (rig.judge_bytes(&frame), engine(&frame));
+        let (verdict, reply) = (rig.verdict_on(&frame), engine(&frame));
         let class = match (verdict, reply) {
             (Verdict::Redirect, Some(kind)) => Some(kind.to_owned()),
             (Verdict::Redirect, None) => only_the_engine_checks(&frame).map(|it| format!("{it:?}")),

@@ -19,7 +19,7 @@ fn in_every_pairing(rig: &Rig, test: impl Fn(Ends, &dyn Fn(&[u8]) -> Verdict)) {
     {
         let tunnel = Reply::new(outer, inner).with(|reply| reply.vlan = Some(100));
         let ends = Ends::new(tunnel.inner.from, tunnel.inner.to).unwrap();
-        test(ends, &|frame| rig.judge_bytes(&tunnel.around(frame)));
+        test(ends, &|frame| rig.verdict_on(&tunnel.around(frame)));
     }
 }
 
@@ -230,7 +230,7 @@ fn many_solicitations_leave_the_allowance_for_replies_alone() {
         .frame(),
     );
     let taken = |frame: &[u8], count| {
-        let redirected = (0..count).filter(|_| rig.judge_bytes(frame) == Redirect);
+        let redirected = (0..count).filter(|_| rig.verdict_on(frame) == Redirect);
         redirected.count()
     };
     rig.filter.entries.intake().begin_reading(20);

@@ -158,7 +158,7 @@ fn damage_to_any_checksummed_byte_is_caught() {
         let damaged = |at: usize| {
             let mut frame = good.bytes();
             frame[at] ^= 0x80;
-            rig.judge_bytes(&frame)
+            rig.verdict_on(&frame)
         };
         rig.expect(&good, Redirect);
         let (ip, end) = (inner_offset(&good), good.bytes().len());
@@ -216,7 +216,7 @@ fn a_reply_cut_at_any_length_is_not_redirected() {
                 Drop(DropReason::Malformed)
             };
             assert_eq!(
-                rig.judge_bytes(&frame[..len]),
+                rig.verdict_on(&frame[..len]),
                 verdict,
                 "{len} bytes of {good:?}"
             );
@@ -251,7 +251,7 @@ fn impossible_versions_and_lengths_are_malformed() {
         {
             let mut frame = good.bytes();
             frame[at] = value;
-            let verdict = rig.judge_bytes(&frame);
+            let verdict = rig.verdict_on(&frame);
             assert_eq!(
                 verdict,
                 Drop(DropReason::Malformed),
@@ -291,7 +291,7 @@ fn options_extension_headers_and_padding_are_stepped_over() {
             rig.expect(&forged, Drop(DropReason::BackendMac));
         }
         assert_eq!(
-            rig.judge_bytes(&[good.bytes(), vec![0xee; 5]].concat()),
+            rig.verdict_on(&[good.bytes(), vec![0xee; 5]].concat()),
             Redirect
         );
     });
@@ -351,9 +351,9 @@ fn other_traffic_passes_byte_for_byte() {
         for ether_type in [12, inner_offset(&good) - 2] {
             let mut frame = good.bytes();
             frame[ether_type..][..2].copy_from_slice(&[0x08, 0x06]);
-            assert_eq!(rig.judge_bytes(&frame), Pass);
+            assert_eq!(rig.verdict_on(&frame), Pass);
         }
-        assert_eq!(rig.judge_bytes(&good.inner_frame()), Pass);
+        assert_eq!(rig.verdict_on(&good.inner_frame()), Pass);
     });
 }
 
@@ -363,7 +363,7 @@ fn without_a_socket_everything_passes_and_good_replies_are_counted() {
         rig.socket = None;
         // Another test's child process may hold the descriptor between its fork and exec.
         wait_until("the socket is closed", || {
-            rig.judge_bytes(&good.bytes()) == Pass
+            rig.verdict_on(&good.bytes()) == Pass
         });
         let before = rig.filter.entries.intake().unbound();
         rig.expect(&good, Pass);

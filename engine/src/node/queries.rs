@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::message::Follow;
 use super::{FleetView, Node, RunningPool, publisher};
 use crate::dataplane::Dataplane;
 use crate::health_table::{BackendView, PoolView};
@@ -80,9 +81,13 @@ impl Node {
         Some(view)
     }
 
-    /// Whether local outputs have the fleet's selection for the pool, so that a drain reaches them
-    /// only through etcd.
-    pub fn follows_fleet(&self, pool: &str) -> bool {
+    /// Whether local outputs may take the fleet's selections, which a drain reaches only through etcd.
+    pub fn drains_through_fleet(&self) -> bool {
+        (self.fleet()).is_some_and(|it| it.settings().local_outputs == Follow::Fleet)
+    }
+
+    /// Whether local outputs have the fleet's selection for the pool.
+    fn follows_fleet(&self, pool: &str) -> bool {
         let known = self.fleet().zip(self.pools.get(pool));
         known.is_some_and(|(fleet, running)| fleet.followed(running).is_some())
     }

@@ -98,8 +98,8 @@ impl Prober {
     /// Ends the probes whose deadline has passed.
     ///
     /// `losses` gives a count that moves whenever this host may have dropped a tenant's replies. It
-    /// is asked when a backend is about to be blamed, and now and then, so that an old loss excuses
-    /// no new failure.
+    /// is asked when a backend is about to fail a check, and now and then, so that an old loss
+    /// hides no new failure.
     pub fn expire<W: Wire>(
         &mut self,
         now: Time,

@@ -51,13 +51,13 @@ fn simulate(seed: u64, span: Duration) -> Invariants {
         let next = world.now().max(world.control_frozen_until) + ms(random.u64(1..600));
         while world.now() < next {
             world.step(next.min(world.now() + ms(50)));
-            invariants.judge(&mut world);
+            invariants.check(&mut world);
         }
         match random.u8(..100) {
             0..12 => disturb_daemon(&mut world, &mut invariants, &mut random),
             _ => disturb_backend(&mut world, &mut invariants, &mut random),
         }
-        invariants.judge(&mut world);
+        invariants.check(&mut world);
     }
     invariants
 }

@@ -1,4 +1,4 @@
-//! The invariants, judged from what crossed the wire and not from the engine's own books.
+//! The invariants, checked against what crossed the wire and not against the engine's own state.
 
 use std::collections::HashMap;
 use std::time::Duration;
@@ -53,7 +53,7 @@ pub struct Invariants {
     steady: usize,
     /// The last time at which the daemon was in trouble, or being reconfigured.
     pub disturbed_until: Time,
-    /// How often each invariant had something to judge.
+    /// How often each invariant had something to check.
     pub detections: usize,
     pub recoveries: usize,
     pub expiries: usize,
@@ -157,7 +157,7 @@ impl Invariants {
         }
     }
 
-    pub fn judge(&mut self, world: &mut World) {
+    pub fn check(&mut self, world: &mut World) {
         let check = world.pools[0].pool.check.expect("a check");
         self.observe(world, &check);
         let now = world.now();

@@ -12,7 +12,7 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use evpulse_engine::{PoolName, Time};
 
 use self::steering::Steering;
@@ -33,6 +33,7 @@ pub struct Haproxy {
     next_survey: Time,
     /// Why the last survey, or what followed from it, failed.
     failure: Option<String>,
+    has_refusals: bool,
     warnings: Vec<String>,
     cleanup: CleanupRetry,
 }
@@ -46,6 +47,7 @@ impl Haproxy {
             steering: Steering::inheriting(inherited),
             next_survey: Time::ZERO,
             failure: None,
+            has_refusals: false,
             warnings: Vec::new(),
             cleanup: CleanupRetry::default(),
         }
@@ -56,7 +58,7 @@ impl Haproxy {
         let plan = self.steering.plan(&runtime::servers(&survey)?);
         let refusals = runtime::apply(socket, &plan.changes)?;
         self.steering.forget_removed();
-        self.warnings = plan.warnings;
+        (self.has_refusals, self.warnings) = (!refusals.is_empty(), plan.warnings);
         self.warnings.extend(refusals);
         Ok(())
     }
@@ -66,7 +68,8 @@ impl Haproxy {
         for pool in pools {
             if let Some(survey) = runtime::survey_backend(socket, pool)? {
                 let plan = self.steering.plan(&runtime::servers(&survey)?);
-                runtime::apply(socket, &plan.changes)?;
+                let refusals = runtime::apply(socket, &plan.changes)?;
+                ensure!(refusals.is_empty(), "HAProxy refused a change");
             }
         }
         Ok(())
@@ -97,6 +100,7 @@ impl Output for Haproxy {
         }
         match &self.failure {
             Some(failure) => bail!("{}: {failure}", socket.display()),
+            None if self.has_refusals => Ok(Progress::Incomplete),
             None => Ok(Progress::Done),
         }
     }

@@ -197,7 +197,7 @@ fn a_reply_with_one_wrong_field_or_a_replay_neither_raises_nor_lowers_a_backend(
     wait_verdicts(&daemon, &cases, |case| case.open)?;
 
     backend.netns().nft(
-        "table inet deaf {
+        "table inet blocked {
             chain input { type filter hook input priority 0; meta l4proto tcp drop; }
         }",
     )?;

@@ -100,7 +100,7 @@ fn a_host_catches_up_with_changes_whose_history_was_compacted() -> Result<()> {
     let hv3 = lab.host(3).netns();
     let ports = format!("{CLIENT_PORT}-{}", CLIENT_PORT + 2);
     hv3.nft(&format!(
-        "table inet deaf {{ chain out {{
+        "table inet blocked {{ chain out {{
            type filter hook output priority 0; tcp dport {ports} reject with tcp reset; }}; }}"
     ))?;
     wait_fleet(&daemons[2], "/member", json!(false))?;
@@ -108,7 +108,7 @@ fn a_host_catches_up_with_changes_whose_history_was_compacted() -> Result<()> {
     apply(&daemons[0], &pool("new", new))?;
     wait_verdict(&daemons[0], new, "/state", json!("up"))?;
     compact()?;
-    hv3.nft("delete table inet deaf")?;
+    hv3.nft("delete table inet blocked")?;
     wait_verdict(&daemons[2], new, "/votes", all_up)?;
     wait_fleet(&daemons[2], "/pools", json!(1))?;
 

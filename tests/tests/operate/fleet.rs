@@ -11,13 +11,16 @@ fn the_api_shows_and_changes_a_fleet() -> Result<()> {
     let lab = Lab::simulated()?;
     let mut etcd = Etcd::start(&lab)?;
     lab.add_backend(2, 12)?;
-    let config = observer_config(1) + &etcd.config();
+    let config = observer_config(1) + &etcd.config() + "[output.nftables]\n";
     let daemon = &lab.host(1).start_daemon(&config)?;
     let pool = |name: &str| pool_config(name, "blue", &[address(12, 80)]);
     let apply = |body: &str, code| api::call(daemon, "POST /v1/fleet/apply", body, code);
     let applied = wait_for("the host to join", WAIT_TIMEOUT, || {
         apply(&pool("a/b"), 200)
     })?;
+
+    assert_eq!(applied["pending"][0], "nftables");
+    assert!(apply(&pool("a/b"), 200)?["pending"].is_null());
 
     wait_for("a verdict", WAIT_TIMEOUT, || {
         let status = api::call(daemon, "GET /v1/status", "", 200)?;

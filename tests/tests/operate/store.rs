@@ -102,6 +102,33 @@ fn a_write_adds_one_line_and_a_stop_leaves_one_snapshot() -> Result<()> {
     let snapshot: Value = serde_json::from_slice(&fs::read(&path)?)?;
     assert_eq!(snapshot["objects"].as_array().map(Vec::len), Some(1));
     assert_eq!(snapshot["drained"]["db"][0], "198.18.0.11:1");
+
+    let whole = fs::read_to_string(&path)?;
+    fs::write(&path, whole + r#"{"half":"#)?;
+    daemon.start(&[])?;
+    daemon.stop()?;
+    assert_eq!(
+        serde_json::from_slice::<Value>(&fs::read(&path)?)?,
+        snapshot
+    );
+    Ok(())
+}
+
+#[test]
+fn a_compaction_that_fails_is_not_tried_after_every_write() -> Result<()> {
+    let lab = Lab::simulated()?;
+    let daemon = &mut lab.host(1).start_daemon(&file_with_web())?;
+    let path = daemon.state_dir().join("objects.json");
+    assert_eq!(put_numbered(daemon, 0, 1000)?, 200);
+    fs::create_dir(path.with_extension("new"))?;
+    for backends in 1001.. {
+        assert_eq!(put_numbered(daemon, 0, backends)?, 200);
+        if fs::metadata(&path)?.len() > 3 << 19 {
+            break;
+        }
+    }
+    daemon.kill()?;
+    assert_eq!(daemon.log().matches("was not compacted").count(), 1);
     Ok(())
 }
 

@@ -258,5 +258,10 @@ fn a_drain_outlasts_a_database_that_comes_back_empty() -> Result<()> {
     nbctl(&ovn, &web)?;
     assert!(!daemon.wait_backend(address, "up", "ok")?.selected);
     assert!(!ovn.has_status(address, ONLINE)?);
-    Ok(())
+
+    nbctl(&ovn, "lb-del web")?;
+    daemon.wait_status("the pool to go", |status| Ok(status.pools.is_empty()))?;
+    daemon.cli(&["undrain", &address.to_string()])?;
+    nbctl(&ovn, &web)?;
+    ovn.wait_status(address, ONLINE)
 }

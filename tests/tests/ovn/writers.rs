@@ -152,6 +152,7 @@ fn a_fleet_outlives_its_writer_and_expires_what_dead_observers_said() -> Result<
     observers[0].start(&[])?;
     wait_error(&observers[0], "cannot connect")?;
     wait_more_checks(&observers[0], steady)?;
+    observers[0].stop()?;
     let cache = std::fs::read_to_string(observers[0].run_dir().join("imports.json"))?;
     let cache: serde_json::Value = serde_json::from_str(&cache)?;
     assert_eq!(cache["ovn"].as_array().map(Vec::len), Some(1));

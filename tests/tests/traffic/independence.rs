@@ -1,12 +1,15 @@
 //! Slow work elsewhere in the daemon, or beside other pools, costs a VIP no request.
 
 use std::fs;
+use std::io::Write;
 use std::net::{Ipv4Addr, SocketAddr};
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use evpulse_lab::{Backend, Daemon, Family, VNI, WAIT_TIMEOUT, holds_for, pool_config, wait_until};
+use nix::libc::O_NONBLOCK;
 use serde_json::{Value, json};
 
 use crate::support::*;
@@ -73,30 +76,46 @@ fn held_netlink_requests_and_a_tenant_in_conflict_cost_no_request() -> Result<()
     Ok(())
 }
 
-#[test]
-fn leases_and_drains_go_on_while_nft_hangs_and_a_write_that_needs_it_is_pending() -> Result<()> {
-    let (rig, [first, second]) = Rig::new([(2, 11), (3, 12)])?;
-    let (bin, hold) = (rig.lab.dir().join("bin"), rig.lab.dir().join("hold"));
+const HANGS: &str = r#"while [ -e "$fault" ]; do sleep 0.1; done"#;
+const IS_KILLED_ONCE: &str = r#"rm "$fault" 2>/dev/null && kill $$"#;
+
+/// The daemon's `nft` first runs `command`, in which `$fault` is the path that this gives.
+fn start_with_faulty_nft(rig: &Rig, pools: &str, command: &str) -> Result<(Daemon, PathBuf)> {
+    let (bin, fault) = (rig.lab.dir().join("bin"), rig.lab.dir().join("fault"));
     let path = std::env::var("PATH")?;
     fs::create_dir(&bin)?;
     let script = format!(
-        "#!/bin/sh\nPATH='{path}'\nwhile [ -e '{}' ]; do sleep 0.1; done\nexec nft \"$@\"\n",
-        hold.display()
+        "#!/bin/sh\nPATH='{path}' fault='{}'\n{command}\nexec nft \"$@\"\n",
+        fault.display()
     );
     fs::write(bin.join("nft"), script)?;
     fs::set_permissions(bin.join("nft"), fs::Permissions::from_mode(0o755))?;
-    let mut daemon = Daemon::new(
-        rig.host().netns(),
-        &balancer(&pool("web", 1, &[&first, &second], QUICK)),
-    )?;
+    let mut daemon = Daemon::new(rig.host().netns(), &balancer(pools))?;
     daemon.set_env("PATH", &format!("{}:{path}", bin.display()));
     daemon.start(&[])?;
+    Ok((daemon, fault))
+}
+
+/// The first UDP frontend takes new rules.
+fn udp_pool(backend: &Backend) -> String {
+    checked("dns", &addresses(&[backend], 53), "type = 'none'") + &frontends(2) + "protocol = 'udp'"
+}
+
+/// Repeats a write until it is in force.
+fn wait_applied(daemon: &Daemon, objects: &str) -> Result<()> {
+    wait_until("the load", WAIT_TIMEOUT, || {
+        Ok(apply(daemon, objects)?["pending"].is_null())
+    })
+}
+
+#[test]
+fn leases_and_drains_go_on_while_nft_hangs_and_a_write_that_needs_it_is_pending() -> Result<()> {
+    let (rig, [first, second]) = Rig::new([(2, 11), (3, 12)])?;
+    let pools = pool("web", 1, &[&first, &second], QUICK);
+    let (daemon, hold) = start_with_faulty_nft(&rig, &pools, HANGS)?;
     rig.vip(1).wait_serves(&[&first, &second])?;
 
-    // The first UDP frontend takes new rules.
-    let dns = checked("dns", &addresses(&[&first], 53), "type = 'none'")
-        + &frontends(2)
-        + "protocol = 'udp'";
+    let dns = udp_pool(&first);
     under_requests(&[rig.vip(1)], &[&first, &second], |_| {
         fs::write(&hold, "")?;
         let start = Instant::now();
@@ -105,9 +124,7 @@ fn leases_and_drains_go_on_while_nft_hangs_and_a_write_that_needs_it_is_pending(
         rig.vip(1).wait_serves(&[&first])?;
         sleep_past(start, HOLD);
         fs::remove_file(&hold)?;
-        wait_until("the load", WAIT_TIMEOUT, || {
-            Ok(apply(&daemon, &dns)?["pending"].is_null())
-        })
+        wait_applied(&daemon, &dns)
     })?;
     let frontends = rig
         .host()
@@ -115,6 +132,78 @@ fn leases_and_drains_go_on_while_nft_hangs_and_a_write_that_needs_it_is_pending(
         .nft("list set inet evpulse udp4_frontends")?;
     assert!(frontends.contains("pool dns"), "{frontends}");
     Ok(())
+}
+
+#[test]
+fn a_change_that_the_kernel_refuses_ends_no_other_lease_while_nft_hangs() -> Result<()> {
+    let (rig, [first, second]) = Rig::new([(2, 11), (3, 12)])?;
+    let pools = pool("web", 1, &[&first], QUICK) + &pool("db", 2, &[&second], QUICK);
+    let (daemon, hold) = start_with_faulty_nft(&rig, &pools, HANGS)?;
+    rig.vip(2).wait_serves(&[&second])?;
+    rig.vip(1).wait_serves(&[&first])?;
+    let drain = || write(&daemon, &["drain", &second.ip(Family::V4).to_string()]);
+    wait_applied(&daemon, &udp_pool(&first))?;
+
+    under_requests(&[rig.vip(1)], &[&first], |_| {
+        fs::write(&hold, "")?;
+        let (start, vip) = (Instant::now(), frontend(Family::V4, 2));
+        let slot = format!("{} . {} . 0", vip.ip(), vip.port());
+        (rig.host().netns()).nft(&format!(
+            "delete element inet evpulse tcp4_serving {{ {slot} }}"
+        ))?;
+        assert_eq!(drain()?["pending"], json!(["nftables"]));
+        sleep_past(start, HOLD);
+        fs::remove_file(&hold)?;
+        wait_until("the repair", WAIT_TIMEOUT, || {
+            Ok(drain()?["pending"].is_null())
+        })
+    })
+    .map(drop)
+}
+
+#[test]
+fn a_killed_nft_is_run_again_and_the_table_stays() -> Result<()> {
+    let (rig, [backend]) = Rig::new([(2, 11)])?;
+    let pools = pool("web", 1, &[&backend], QUICK);
+    let (daemon, fault) = start_with_faulty_nft(&rig, &pools, IS_KILLED_ONCE)?;
+    rig.vip(1).wait_serves(&[&backend])?;
+    let handle = || {
+        let table = rig.host().netns().run("nft -a list table inet evpulse")?;
+        anyhow::Ok(table.lines().next().map(str::to_owned))
+    };
+    let before = handle()?;
+    under_requests(&[rig.vip(1)], &[&backend], |_| {
+        fs::write(&fault, "")?;
+        wait_applied(&daemon, &udp_pool(&backend))
+    })?;
+    assert!(!fault.exists());
+    assert_eq!(handle()?, before);
+    Ok(())
+}
+
+#[test]
+fn a_log_that_nobody_reads_costs_no_request() -> Result<()> {
+    let (rig, [first, second]) = Rig::new([(2, 11), (3, 12)])?;
+    let pipe = rig.lab.dir().join("pipe");
+    rig.host()
+        .netns()
+        .run(&format!("mkfifo {}", pipe.display()))?;
+    let mut options = fs::File::options();
+    options.read(true).write(true).custom_flags(O_NONBLOCK);
+    let mut unread = options.open(&pipe)?;
+    while unread.write(&[0; 4096]).is_ok() {}
+
+    let pools = pool("web", 1, &[&first, &second], QUICK);
+    let mut daemon = Daemon::new(rig.host().netns(), &balancer(&pools))?;
+    let redirect = format!("exec \"$@\" 2>{}", pipe.display());
+    daemon.set_launcher(["sh", "-c", &redirect, "sh"].map(String::from).into());
+    daemon.start(&[])?;
+    rig.vip(1).wait_serves(&[&first, &second])?;
+    under_requests(&[rig.vip(1)], &[&first, &second], |_| {
+        assert!(drain(&daemon, &second)?.is_null());
+        rig.vip(1).wait_serves(&[&first])
+    })?;
+    daemon.stop()
 }
 
 #[test]

@@ -66,7 +66,7 @@ fn a_frozen_or_starved_daemon_lets_results_expire_and_blames_nobody() -> Result<
 }
 
 #[test]
-fn one_tenant_cannot_fill_a_ring_and_a_reply_that_two_crowd_out_is_excused() -> Result<()> {
+fn one_tenant_cannot_fill_a_ring_and_a_reply_lost_to_two_is_a_local_fault() -> Result<()> {
     /// The number of frames that a receive ring holds.
     const RING_FRAMES: usize = 4096;
     let (rig, [backend]) = Rig::new([(2, 11)])?;
@@ -103,7 +103,7 @@ fn one_tenant_cannot_fill_a_ring_and_a_reply_that_two_crowd_out_is_excused() -> 
     checked_times(1)?;
 
     // Copies of other tenants' old replies arrive while nobody reads the ring, and then a new one.
-    let mut crowd = |tenants: usize| {
+    let mut flood = |tenants: usize| {
         last = replies.next_after(&last)?;
         freeze(&daemon)?;
         for (other, old) in &floods[..tenants] {
@@ -112,14 +112,14 @@ fn one_tenant_cannot_fill_a_ring_and_a_reply_that_two_crowd_out_is_excused() -> 
         replies.deliver([&last])?;
         daemon.resume()
     };
-    crowd(1)?;
+    flood(1)?;
     assert_eq!(web(&checked_times(2)?)?.state, "up");
     assert!(counter(&daemon, "/rejected/rate-limit")? >= RING_FRAMES as u64);
 
-    let excused = counter(&daemon, "/local_faults")?;
-    crowd(2)?;
-    wait_until("the probe to be excused", WAIT_TIMEOUT, || {
-        Ok(counter(&daemon, "/local_faults")? > excused)
+    let faults = counter(&daemon, "/local_faults")?;
+    flood(2)?;
+    wait_until("a local fault", WAIT_TIMEOUT, || {
+        Ok(counter(&daemon, "/local_faults")? > faults)
     })?;
     let after = web(&daemon.wait_status("the check to be repeated", |status| {
         replies.release()?;

@@ -70,7 +70,7 @@ impl Rig {
     }
 
     /// Also asserts that the frame is intact, but for a stamp, and that the counters agree.
-    pub fn judge_bytes(&self, frame: &[u8]) -> Verdict {
+    pub fn verdict_on(&self, frame: &[u8]) -> Verdict {
         let before = self.filter.entries.counters();
         let (code, left) = test_run(&self.object, frame);
         let after = self.filter.entries.counters();
@@ -97,6 +97,6 @@ impl Rig {
 
     #[track_caller]
     pub fn expect(&self, reply: &Reply, verdict: Verdict) {
-        assert_eq!(self.judge_bytes(&reply.bytes()), verdict, "{reply:?}");
+        assert_eq!(self.verdict_on(&reply.bytes()), verdict, "{reply:?}");
     }
 }

@@ -39,7 +39,7 @@ enum Command {
     Down(Which),
     /// Measure evpulse beside HAProxy
     Bench(bench::Options),
-    /// Judge evpulse against the truth, under seeded faults
+    /// Compare evpulse with the true state of the backends, under seeded faults
     Soak(soak::Options),
 }
 
