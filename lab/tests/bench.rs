@@ -118,6 +118,7 @@ fn changes_withdrawals_and_starts_are_measured_at_each_size() -> Result<()> {
     }
     for (measure, count) in [
         ("CPU from start to all in nftables", 2),
+        ("Of that, loading nftables", 2),
         ("Withdrawn to out, idle, 99th percentile of 1", 2),
         ("Withdrawn to out, while checking, 99th percentile of 1", 2),
         ("CPU to add them one by one", 1),

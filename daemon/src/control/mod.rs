@@ -161,8 +161,11 @@ impl Control {
 
     /// Gives the node the reports and the timers that are due, and carries out what follows.
     fn catch_up(&mut self) {
-        while let Some(batch) = self.executor.report_batch() {
-            self.handle(Input::Reports(&batch));
+        let batches = self.executor.report_batches();
+        if !batches.is_empty() {
+            self.handle(Input::Reports(&batches));
+        }
+        for batch in batches {
             self.run.record(&batch);
             self.meter.time(&batch.reports);
             if let Some(progress) = batch.progress {

@@ -76,8 +76,8 @@ impl Executor {
         self.entries.as_ref()
     }
 
-    pub fn report_batch(&self) -> Option<ReportBatch> {
-        self.probe.report_batch()
+    pub fn report_batches(&self) -> Vec<ReportBatch> {
+        self.probe.report_batches()
     }
 
     /// It never waits for the kernel's lock. [`Self::flush`] must follow a run of commands.

@@ -103,8 +103,12 @@ impl Probe {
         self.ready.notified().await;
     }
 
-    pub fn report_batch(&self) -> Option<ReportBatch> {
-        self.report_batches.try_recv().ok()
+    /// Those that are waiting. It ends however fast more come, and those wake [`Self::ready`].
+    pub fn report_batches(&self) -> Vec<ReportBatch> {
+        self.report_batches
+            .try_iter()
+            .take(REPORT_BATCHES)
+            .collect()
     }
 
     /// Sends a [`Command::Stop`], and waits a short while for the answer.

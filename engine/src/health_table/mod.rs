@@ -82,6 +82,7 @@ pub struct HealthTable {
     /// When each pool is next reviewed because a verdict has changed, or else to renew its lease.
     changes_due: Timetable<PoolId>,
     renewals_due: Timetable<PoolId>,
+    recoveries_paced_until: Time,
     /// How much longer than their results the selections stand, once the daemon is stopping.
     grace: Duration,
 
@@ -113,6 +114,7 @@ impl HealthTable {
             retired: Vec::new(),
             changes_due: Timetable::default(),
             renewals_due: Timetable::default(),
+            recoveries_paced_until: Time::ZERO,
             grace: Duration::ZERO,
             start_window_ends: Time::ZERO,
             commands: Vec::new(),

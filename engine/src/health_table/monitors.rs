@@ -161,7 +161,7 @@ impl HealthTable {
                 to,
             }));
         for pool in monitor.pools.clone().iter() {
-            self.review_soon(pool, now);
+            self.review_soon(pool, to, now);
         }
     }
 

@@ -3,23 +3,37 @@
 use std::time::Duration;
 
 use super::{EXPIRY_MARGIN, HealthTable, PoolId};
-use crate::Time;
 use crate::selection::{MemberResult, SelectionChange, Timing};
+use crate::{Reason, Time};
 
 /// Reviews of a large pool are this far apart for each member, which keeps them a small part of the
 /// time when thousands of backends change at once.
 const DEBOUNCE_PER_MEMBER: Duration = Duration::from_nanos(500);
+/// When backends come up in many pools at once, as at a start, the reviews of those pools are spaced
+/// by this for each member, after a burst. Each then takes in several, and no failure waits for them.
+const RECOVERY_PACE_PER_MEMBER: Duration = Duration::from_micros(4);
+const RECOVERY_BURST: Duration = Duration::from_millis(50);
+const MAX_RECOVERY_DELAY: Duration = Duration::from_secs(1);
 /// One settling renews the leases of about this many members, so that a new verdict never waits
 /// for the renewals of all pools.
 const RENEWALS_PER_TURN: usize = 4096;
 
 impl HealthTable {
-    pub(super) fn review_soon(&mut self, id: PoolId, now: Time) {
+    /// A member of the pool has a new verdict, which is `reason`.
+    pub(super) fn review_soon(&mut self, id: PoolId, reason: Reason, now: Time) {
         // A pool that is still being added is reviewed when it is whole.
-        if let Some(pool) = self.pools.get(id)
-            && self.changes_due.get(id).is_none()
-        {
-            self.changes_due.set(id, pool.debounced_until.max(now));
+        let Some(pool) = self.pools.get(id) else {
+            return;
+        };
+        let (planned, mut due) = (self.changes_due.get(id), pool.debounced_until.max(now));
+        if reason == Reason::Ok && planned.is_none() {
+            let backlog_ends = (self.recoveries_paced_until).clamp(now, now + MAX_RECOVERY_DELAY);
+            due = due.max(Time::ZERO + backlog_ends.since(Time::ZERO + RECOVERY_BURST));
+            let members = pool.spec.pool.backends.len() as u32;
+            self.recoveries_paced_until = backlog_ends + RECOVERY_PACE_PER_MEMBER * members;
+        }
+        if planned.is_none_or(|planned| reason != Reason::Ok && due < planned) {
+            self.changes_due.set(id, due);
         }
     }
 

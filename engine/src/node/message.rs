@@ -19,7 +19,7 @@ pub enum Input<'a> {
     Configure(Option<NodeSettings>, Vec<ConfigChange>),
     /// The view of the fabric already has these changes.
     Fabric(Vec<FabricChange>),
-    Reports(&'a ReportBatch),
+    Reports(&'a [ReportBatch]),
     Completed(Completion),
     Fleet(FleetUpdate),
     /// Whether each shared output works.

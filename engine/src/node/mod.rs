@@ -98,7 +98,9 @@ impl Node {
         match input {
             Input::Configure(settings, changes) => self.configure(settings, changes, fabric, now),
             Input::Fabric(changes) => self.follow_fabric(changes, fabric, now),
-            Input::Reports(batch) => self.read_reports(batch, fabric, now),
+            Input::Reports(batches) => batches
+                .iter()
+                .for_each(|it| self.read_reports(it, fabric, now)),
             Input::Completed(completion) => {
                 self.dataplane.complete(completion, table, fabric, now);
                 self.tenants_changed();

@@ -3,7 +3,7 @@
 use std::fs;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use nix::time::clock_getcpuclockid;
 use nix::unistd::Pid;
 
@@ -18,12 +18,30 @@ const CHILDREN_SYSTEM_TICKS: usize = 14;
 ///
 /// It is exact, except that the sum for children that have ended is rounded down to 10 ms.
 pub fn cpu_time(pid: u32) -> Result<Duration> {
+    let children = children_cpu_time(pid)?;
+    let own = clock_getcpuclockid(Pid::from_raw(pid.try_into()?))?.now()?;
+    Ok(Duration::from(own) + children)
+}
+
+/// The CPU time of the process's running thread with this name.
+pub fn thread_cpu_time(pid: u32, name: &str) -> Result<Duration> {
+    for thread in fs::read_dir(format!("/proc/{pid}/task"))? {
+        let thread = thread?.path();
+        if fs::read_to_string(thread.join("comm")).is_ok_and(|it| it.trim_end() == name) {
+            let times = fs::read_to_string(thread.join("schedstat"))?;
+            let nanos = times.split(' ').next().unwrap_or_default();
+            return Ok(Duration::from_nanos(nanos.parse()?));
+        }
+    }
+    bail!("process {pid} has no thread {name}")
+}
+
+pub fn children_cpu_time(pid: u32) -> Result<Duration> {
     let children = running_children(pid)?.into_iter();
     // A child that has ended meanwhile is in its parent's sum, which is read afterwards.
     let running: Duration = children.filter_map(|child| cpu_time(child).ok()).sum();
     let ended = stat_field(pid, CHILDREN_USER_TICKS)? + stat_field(pid, CHILDREN_SYSTEM_TICKS)?;
-    let own = clock_getcpuclockid(Pid::from_raw(pid.try_into()?))?.now()?;
-    Ok(Duration::from(own) + running + USER_TICK * ended)
+    Ok(running + USER_TICK * ended)
 }
 
 fn running_children(pid: u32) -> Result<Vec<u32>> {

@@ -1,10 +1,11 @@
 //! Writes, reloads, drains and restarts: what each costs, and what it leaves alone.
 
 use evpulse_engine::node::{Action, Input, ProbeEvent, ProbeId, ProbeRequest};
+use evpulse_engine::output::PoolUpdate;
 use evpulse_engine::{Check, ConfigChange, Pool, Reason};
 
 use super::host::*;
-use crate::network::{Backend, Listener, VNI};
+use crate::network::{Backend, Listener, Network, VNI};
 use crate::world::ms;
 
 /// `count` pools of four backends each, and a backend that is in none.
@@ -36,6 +37,27 @@ fn a_change_to_one_pool_takes_as_many_actions_beside_200_pools_as_beside_2() {
     });
     assert_eq!(counts[0], counts[1]);
     assert!(counts[1].iter().all(|it| it.1));
+}
+
+#[test]
+fn recoveries_in_many_pools_are_taken_together_and_hold_up_no_withdrawal() {
+    const POOLS: usize = 1500;
+    let pools = (0..POOLS).map(|it| put(pool(&format!("p{it}"), 0..64)));
+    let network = Network::new(1, backends(64));
+    let mut host = Host::new(network, balancing_alone(), pools.collect());
+    while !host.served("p0").contains(&0) {
+        host.run(ms(10));
+    }
+    host.change(0, |it| it.routed = false);
+    host.run(ms(1));
+    let served = |host: &Host| Vec::from_iter(host.local.keys().map(|it| host.served(it)));
+    assert!(served(&host).iter().all(|it| !it.contains(&0)));
+
+    host.run(seconds(2));
+    assert_eq!(served(&host), vec![Vec::from_iter(1..64); POOLS]);
+    let is_put = |it: &&Action| matches!(it, Action::Output(_, PoolUpdate::Put(_)));
+    let puts = host.actions.iter().filter(is_put).count();
+    assert!(puts < 8 * POOLS, "{puts}");
 }
 
 #[test]

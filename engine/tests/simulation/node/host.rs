@@ -287,7 +287,7 @@ impl Host {
         self.prober.transmit(now, 128, network);
         self.prober.transmitted(now, true);
         if let Some(batch) = self.prober.report_batch(now) {
-            self.handle(Input::Reports(&batch));
+            self.handle(Input::Reports(&[batch]));
         }
         let completion = self.kernel.complete();
         if !self.kernel.changes.is_empty() {

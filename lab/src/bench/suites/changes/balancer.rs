@@ -54,6 +54,12 @@ impl<'a> Balancer<'a> {
         process_cost::cpu_time(self.evpulse.daemon.pid()?)
     }
 
+    /// The part of it that the output's thread and `nft` have used.
+    pub fn nftables_cpu_time(&self) -> Result<Duration> {
+        let pid = self.evpulse.daemon.pid()?;
+        Ok(process_cost::thread_cpu_time(pid, "nftables")? + process_cost::children_cpu_time(pid)?)
+    }
+
     /// Adds a pool through the API, and gives its backends.
     pub fn put_pool(&self, pools: &Pools, number: u16) -> Result<Vec<SocketAddr>> {
         let name = format!("new{number}");

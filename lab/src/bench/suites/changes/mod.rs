@@ -65,6 +65,11 @@ fn at_size(bench: &Bench, figures: &mut Figures, pools: &Pools, size: u32) -> Re
     );
     figures.record(
         &label,
+        ("Of that, loading nftables", "s"),
+        balancer.nftables_cpu_time()?.as_secs_f64(),
+    );
+    figures.record(
+        &label,
         ("Time from start to all in nftables", "s"),
         took.as_secs_f64(),
     );
