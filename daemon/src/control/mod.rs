@@ -10,11 +10,11 @@
 
 mod fleet;
 mod probes;
+mod trim;
 
 use std::mem;
 use std::pin::pin;
 use std::sync::Arc;
-use std::time::Duration;
 
 use evpulse_engine::message::Instance;
 use evpulse_engine::node::{Action, Input, Node, NodeSettings};
@@ -26,6 +26,7 @@ use tokio::sync::mpsc;
 
 use self::fleet::FleetSession;
 use self::probes::ProbeClients;
+use self::trim::TrimTimer;
 use crate::dataplane::{Event, Executor};
 use crate::failure::Failure;
 use crate::message::{Configuration, Importer, Request, Subscription};
@@ -36,11 +37,6 @@ use crate::schema::StatusQuery;
 use crate::state::RunDir;
 use crate::state::handover::{Handover, HandoverWriter};
 use crate::{clock, process};
-
-/// A turn with this many actions has worked in much memory, which is given back after a delay. By
-/// then the probe thread and the outputs have done their part.
-const MANY_ACTIONS: usize = 1000;
-const TRIM_DELAY: Duration = Duration::from_secs(2);
 
 pub struct Control {
     node: Node,
@@ -56,7 +52,7 @@ pub struct Control {
     log: TransitionLog,
     meter: Meter,
     watchdog: Watchdog,
-    trim_at: Option<Time>,
+    trim: TrimTimer,
 }
 
 impl Control {
@@ -100,7 +96,7 @@ impl Control {
             log: TransitionLog::default(),
             meter: Meter::default(),
             watchdog: Watchdog::from_environment(),
-            trim_at: None,
+            trim: TrimTimer::default(),
         };
         control.configure(first);
         control.carry_out();
@@ -150,7 +146,7 @@ impl Control {
             self.node.next_timer(),
             self.log.next_wake(),
             feed,
-            self.trim_at,
+            self.trim.next_wake(),
         ];
         wakes.into_iter().flatten().min()
     }
@@ -186,7 +182,7 @@ impl Control {
             self.handle(Input::Timer);
         }
         self.carry_out();
-        if self.trim_at.take_if(|at| *at <= now).is_some() {
+        if self.trim.take_due(now) {
             tokio::task::spawn_blocking(evpulse_ebpf::release_free_memory);
         }
     }
@@ -221,9 +217,7 @@ impl Control {
         self.handover.save(saves, self.outputs.names());
         self.outputs.flush();
         let now = clock::now();
-        if commands.len() > MANY_ACTIONS {
-            self.trim_at = Some(now + TRIM_DELAY);
-        }
+        self.trim.count(commands.len() + transitions.len(), now);
         commands
             .into_iter()
             .for_each(|it| self.executor.execute(it));
@@ -273,7 +267,8 @@ impl Control {
             .configure(&host, |it| self.node.pool_states(it, now));
         configured.unwrap_or_else(|error| tracing::error!("{error:#}"));
         self.report_shared_outputs();
-        (self.run.host, self.trim_at) = (host, Some(now + TRIM_DELAY));
+        self.run.host = host;
+        self.trim.start(now);
     }
 
     fn reporter(&self) -> Reporter<'_> {
@@ -326,8 +321,8 @@ impl Control {
             }
             Request::Configure(configuration) => self.configure(configuration),
             Request::ReloadRefusal(refusal) => {
-                (self.run.reload_refusal, self.trim_at) =
-                    (refusal, Some(clock::now() + TRIM_DELAY));
+                self.run.reload_refusal = refusal;
+                self.trim.start(clock::now());
             }
         }
     }
