@@ -42,8 +42,10 @@ impl Backends {
             let (what, limit) = ("backends", MAX_BACKENDS);
             return Err(Error::TooMany { what, limit });
         }
-        // The spare room keeps small steps from copying the table each time.
+        // The spare room keeps small steps from copying the table each time. It stops at a power of
+        // two, past which the kernel doubles the table's buckets.
         let capacity = (total + total / 16)
+            .min(total.next_power_of_two())
             .max(self.capacity * 3 / 2)
             .min(MAX_BACKENDS);
         let action = &format!("grow the filter's table to {capacity} backends");
