@@ -14,8 +14,8 @@ const DEBOUNCE_PER_MEMBER: Duration = Duration::from_nanos(500);
 const RECOVERY_PACE_PER_MEMBER: Duration = Duration::from_micros(4);
 const RECOVERY_BURST: Duration = Duration::from_millis(50);
 const MAX_RECOVERY_DELAY: Duration = Duration::from_secs(1);
-/// One settling renews the leases of about this many members, so that a new verdict never waits
-/// for the renewals of all pools.
+/// The leases of about this many members are renewed together, so that a new verdict never waits
+/// for the renewals of all pools, here or in an output.
 const RENEWALS_PER_TURN: usize = 4096;
 
 impl HealthTable {
@@ -74,8 +74,9 @@ impl HealthTable {
         let ends = expiries
             .chain(horizon)
             .chain(pool.selector.inherited_until());
+        let group = u32::from(id) as usize * (1 + count) / RENEWALS_PER_TURN;
         match ends.min() {
-            Some(end) => self.renewals_due.set(id, next_review(end, now)),
+            Some(end) => self.renewals_due.set(id, next_review(end, group, now)),
             None => self.renewals_due.cancel(id),
         }
         change
@@ -115,10 +116,12 @@ impl HealthTable {
     }
 }
 
-/// Early enough to renew a lease that ends at `expiry`, or to expire its result in time; and on a
-/// grid, so that pools are reviewed together and outputs are written once for many.
-fn next_review(expiry: Time, now: Time) -> Time {
-    let step = EXPIRY_MARGIN / 2;
-    let steps = (expiry.since(now).as_nanos() / step.as_nanos() / 3).clamp(1, 64) as u32;
-    (now + Duration::from_nanos(1)).rounded_up(step * (1 << steps.ilog2()))
+/// Early enough to renew a lease that ends at `expiry`, or to expire its result in time. It is on a
+/// grid, so that outputs are written once for a `group` of pools, and each group's grid is a step
+/// from the last one's.
+fn next_review(expiry: Time, group: usize, now: Time) -> Time {
+    let step = (EXPIRY_MARGIN / 2).as_nanos() as u64;
+    let steps = (expiry.since(now).as_nanos() as u64 / step / 3).clamp(1, 64);
+    let grid = step << steps.ilog2();
+    now + Duration::from_nanos(grid - (now.nanos() + group as u64 * step) % grid)
 }

@@ -61,6 +61,22 @@ fn recoveries_in_many_pools_are_taken_together_and_hold_up_no_withdrawal() {
 }
 
 #[test]
+fn the_leases_of_many_pools_are_renewed_in_groups() {
+    const POOLS: usize = 256;
+    let pools = (0..POOLS).map(|it| pool(&format!("p{it}"), 0..63));
+    let mut host = Host::running(1, backends(63), pools);
+    let mut renewals = Vec::new();
+    for _ in 0..100 {
+        host.actions.clear();
+        host.run(ms(100));
+        let is_renewal = |it: &&Action| matches!(it, Action::Output(_, PoolUpdate::Renew(..)));
+        renewals.push(host.actions.iter().filter(is_renewal).count());
+    }
+    assert!(renewals.iter().sum::<usize>() >= 2 * POOLS, "{renewals:?}");
+    assert!(renewals.iter().all(|&it| it <= POOLS / 4), "{renewals:?}");
+}
+
+#[test]
 fn a_verdict_touches_its_pools_alone_and_a_renewal_touches_none() {
     let mut host = many_pools(20);
     host.run(seconds(10));
