@@ -74,7 +74,8 @@ impl HealthTable {
         let ends = expiries
             .chain(horizon)
             .chain(pool.selector.inherited_until());
-        let group = u32::from(id) as usize * (1 + count) / RENEWALS_PER_TURN;
+        // Pool ids are dense, so pools of one size fill a group before the next begins.
+        let group = (u32::from(id) as usize * (1 + count) / RENEWALS_PER_TURN) as u32;
         match ends.min() {
             Some(end) => self.renewals_due.set(id, next_review(end, group, now)),
             None => self.renewals_due.cancel(id),
@@ -119,9 +120,10 @@ impl HealthTable {
 /// Early enough to renew a lease that ends at `expiry`, or to expire its result in time. It is on a
 /// grid, so that outputs are written once for a `group` of pools, and each group's grid is a step
 /// from the last one's.
-fn next_review(expiry: Time, group: usize, now: Time) -> Time {
-    let step = (EXPIRY_MARGIN / 2).as_nanos() as u64;
-    let steps = (expiry.since(now).as_nanos() as u64 / step / 3).clamp(1, 64);
-    let grid = step << steps.ilog2();
-    now + Duration::from_nanos(grid - (now.nanos() + group as u64 * step) % grid)
+fn next_review(expiry: Time, group: u32, now: Time) -> Time {
+    let step = EXPIRY_MARGIN / 2;
+    let steps = (expiry.since(now).as_nanos() / step.as_nanos() / 3).clamp(1, 64) as u32;
+    let shifted = now + step * group;
+    let due = (shifted + Duration::from_nanos(1)).rounded_up(step * (1 << steps.ilog2()));
+    now + due.since(shifted)
 }
