@@ -1,11 +1,11 @@
 //! Stopping the whole daemon or one of its threads, and waiting for a lease to end.
 
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail};
-use evpulse_lab::{Daemon, WAIT_TIMEOUT, wait_until};
+use anyhow::{Context, Result};
+use evpulse_lab::{Daemon, WAIT_TIMEOUT, wait_for, wait_until};
 use nix::sys::ptrace;
 use nix::sys::wait::{WaitPidFlag, waitpid};
 use nix::unistd::Pid;
@@ -35,15 +35,17 @@ pub struct FrozenThread(Pid);
 
 impl FrozenThread {
     pub fn new(daemon: &Daemon, name: &str) -> Result<Self> {
-        for (thread, dir) in threads(daemon)? {
-            if fs::read_to_string(dir.join("comm")).is_ok_and(|comm| comm.trim() == name) {
-                ptrace::seize(thread, ptrace::Options::empty())?;
-                ptrace::interrupt(thread)?;
-                waitpid(thread, Some(WaitPidFlag::__WALL))?;
-                return Ok(Self(thread));
-            }
-        }
-        bail!("evpulse has no thread named {name}")
+        let is_named =
+            |dir: &Path| fs::read_to_string(dir.join("comm")).is_ok_and(|it| it.trim() == name);
+        // A new thread has no name of its own until it first runs.
+        let (thread, _) = wait_for(&format!("evpulse's thread {name}"), WAIT_TIMEOUT, || {
+            let found = threads(daemon)?.into_iter().find(|it| is_named(&it.1));
+            found.context("no thread has that name")
+        })?;
+        ptrace::seize(thread, ptrace::Options::empty())?;
+        ptrace::interrupt(thread)?;
+        waitpid(thread, Some(WaitPidFlag::__WALL))?;
+        Ok(Self(thread))
     }
 
     /// Lets it go on, as if its `epoll_wait` had failed with `errno`. False if it was not in one.

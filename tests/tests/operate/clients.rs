@@ -1,5 +1,8 @@
 //! Clients that are too many, or that leave.
 
+use std::io::Read;
+use std::net::Shutdown;
+
 use anyhow::Result;
 use evpulse_lab::{Lab, WAIT_TIMEOUT, config, wait_for, wait_until};
 use evpulse_tests::FrozenThread;
@@ -38,10 +41,13 @@ fn a_queued_write_is_skipped_once_its_client_has_gone() -> Result<()> {
     let pools = config("web", &[address(11, 80)]) + UNCHECKED;
     let daemon = &lab.host(1).start_daemon(&pools)?;
     let editor = FrozenThread::new(daemon, "editor")?;
-    let leaver = api::begin(daemon, "POST /v1/drain?backend=198.18.0.11")?;
+    let mut leaver = api::begin(daemon, "POST /v1/drain?backend=198.18.0.11")?;
     // The API has one thread, so a later request's answer shows that it has seen what came before.
     get(daemon, "/v1/status")?;
-    drop(leaver);
+    // A request can overtake a close, so wait until the daemon has closed its end too.
+    leaver.shutdown(Shutdown::Write)?;
+    leaver.set_read_timeout(Some(WAIT_TIMEOUT))?;
+    assert_eq!(leaver.read(&mut [0])?, 0);
     get(daemon, "/v1/status")?;
     drop(editor);
     wait_until("the skip", WAIT_TIMEOUT, || {
