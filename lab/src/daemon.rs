@@ -165,7 +165,8 @@ impl Daemon {
         self.spawn(args)?;
         let exit = wait_for("evpulse to answer", WAIT_TIMEOUT, || {
             match self.process()?.exit_status()? {
-                None => self.status_from_api().map(|_| None),
+                // A whole status is written at a low priority, and may not come on a busy machine.
+                None => self.get("/v1/status?limit=1", STATUS_TIMEOUT).map(|_| None),
                 exit => Ok(exit),
             }
         })?;
@@ -233,7 +234,9 @@ impl Daemon {
     }
 
     pub fn status(&self) -> Result<Status> {
-        serde_json::from_str(&self.status_from_api()?).context("status is not as documented")
+        // Tests poll the status often, and a request costs far less CPU than a process.
+        let status = self.get("/v1/status", STATUS_TIMEOUT)?;
+        serde_json::from_str(&status).context("status is not as documented")
     }
 
     /// All that `evpulse status --json` prints.
@@ -294,11 +297,6 @@ impl Daemon {
         wait_until(&format!("evpulse to log {text:?}"), WAIT_TIMEOUT, || {
             Ok(self.log().contains(text))
         })
-    }
-
-    /// Tests poll the status often, and a request costs far less CPU than a process.
-    fn status_from_api(&self) -> Result<String> {
-        self.get("/v1/status", STATUS_TIMEOUT)
     }
 
     /// The command needs only the socket, so it runs outside the namespace.

@@ -10,4 +10,4 @@ pub use daemon::{DaemonExt, QUICK, QUICK_MAX_AGE, SEND_MODES, addresses, config_
 pub use frame::{Flags, TcpSegment, Tunnelled, tap_uplink};
 pub use guide::{Guide, relocate, repository};
 pub use host::{Recorder, Snapshot};
-pub use pause::{FrozenThread, freeze, sleep_past};
+pub use pause::{FrozenThread, freeze, named_thread, sleep_past};

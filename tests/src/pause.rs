@@ -35,12 +35,9 @@ pub struct FrozenThread(Pid);
 
 impl FrozenThread {
     pub fn new(daemon: &Daemon, name: &str) -> Result<Self> {
-        let is_named =
-            |dir: &Path| fs::read_to_string(dir.join("comm")).is_ok_and(|it| it.trim() == name);
         // A new thread has no name of its own until it first runs.
         let (thread, _) = wait_for(&format!("evpulse's thread {name}"), WAIT_TIMEOUT, || {
-            let found = threads(daemon)?.into_iter().find(|it| is_named(&it.1));
-            found.context("no thread has that name")
+            named_thread(daemon, name)?.context("no thread has that name")
         })?;
         ptrace::seize(thread, ptrace::Options::empty())?;
         ptrace::interrupt(thread)?;
@@ -66,6 +63,13 @@ impl Drop for FrozenThread {
     fn drop(&mut self) {
         let _ = ptrace::detach(self.0, None);
     }
+}
+
+/// The daemon's thread of this name, with its folder in `/proc`.
+pub fn named_thread(daemon: &Daemon, name: &str) -> Result<Option<(Pid, PathBuf)>> {
+    let is_named =
+        |dir: &Path| fs::read_to_string(dir.join("comm")).is_ok_and(|it| it.trim() == name);
+    Ok(threads(daemon)?.into_iter().find(|it| is_named(&it.1)))
 }
 
 /// Each thread, with its folder in `/proc`.

@@ -5,7 +5,7 @@ use std::net::Shutdown;
 
 use anyhow::Result;
 use evpulse_lab::{Lab, WAIT_TIMEOUT, config, wait_for, wait_until};
-use evpulse_tests::FrozenThread;
+use evpulse_tests::{FrozenThread, named_thread};
 
 use crate::api::{self, call, get, refused};
 use crate::{UNCHECKED, address};
@@ -16,6 +16,8 @@ fn readers_of_events_are_limited_and_large_answers_give_way() -> Result<()> {
     let many: Vec<_> = (1..=2500).map(|port| address(11, port)).collect();
     let pools = config("web", &many) + UNCHECKED;
     let daemon = &lab.host(1).start_daemon(&pools)?;
+    // The lab must not need a large answer to see that the daemon is up.
+    assert_eq!(named_thread(daemon, "answers")?, None);
     let readers = (0..8).map(|_| {
         let mut reader = api::open(daemon, "GET /v1/events", "")?;
         // The daemon disconnects a reader that leaves its snapshot unread for 30 s.
@@ -28,9 +30,8 @@ fn readers_of_events_are_limited_and_large_answers_give_way() -> Result<()> {
     readers.pop();
     wait_for("a free place", WAIT_TIMEOUT, || get(daemon, "/v1/events"))?;
 
-    let threads = std::fs::read_dir(format!("/proc/{}/task", daemon.pid()?))?.flatten();
-    let mut stats = threads.flat_map(|it| std::fs::read_to_string(it.path().join("stat")));
-    let writer = stats.find(|stat| stat.contains("(answers)")).unwrap();
+    let (_, dir) = named_thread(daemon, "answers")?.unwrap();
+    let writer = std::fs::read_to_string(dir.join("stat"))?;
     assert_eq!(writer.split(' ').nth(18), Some("15"), "{writer}");
     Ok(())
 }
