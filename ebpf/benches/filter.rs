@@ -4,31 +4,24 @@
 mod frame;
 #[path = "../tests/kernel/support/host.rs"]
 mod host;
+#[path = "../tests/kernel/support/test_run.rs"]
+mod test_run;
 
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 
 use evpulse_ebpf::Filter;
 use evpulse_engine::{Family, Mac};
-use libbpf_rs::libbpf_sys::{bpf_prog_test_run_opts, bpf_test_run_opts};
 
 use self::frame::Reply;
+use self::test_run::Buffers;
 
 const ROUNDS: usize = 11;
 const REPEATS: i32 = 500_000;
 
 /// The kernel's own mean over many runs, in nanoseconds.
-fn mean_time(program: BorrowedFd<'_>, frame: &[u8]) -> i64 {
-    let mut run = bpf_test_run_opts {
-        sz: size_of::<bpf_test_run_opts>() as _,
-        data_in: frame.as_ptr().cast(),
-        data_size_in: frame.len() as u32,
-        repeat: REPEATS,
-        ..bpf_test_run_opts::default()
-    };
-    // SAFETY: `run` points only at `frame`, with its length.
-    let result = unsafe { bpf_prog_test_run_opts(program.as_raw_fd(), &mut run) };
-    assert_eq!(result, 0);
-    run.duration.into()
+fn mean_time(program: BorrowedFd<'_>, frame: &[u8], buffers: Buffers) -> i64 {
+    let run = test_run::run(program, frame, buffers, REPEATS).unwrap();
+    run.nanos.into()
 }
 
 fn main() {
@@ -54,18 +47,27 @@ fn main() {
         ("a valid reply, IPv4 in IPv4", ipv4),
         ("a valid reply, IPv6 in IPv6", ipv6),
     ];
+    let program = filter.attachments.as_fd();
+    let mut layouts = vec![("All in the linear part", Buffers::One)];
+    match test_run::can_split(program) && test_run::kernel_version() >= (6, 6) {
+        true => layouts.push(("With an empty linear part", Buffers::SplitAt(0))),
+        false => println!("Only linear frames are measured on this kernel"),
+    }
     println!("Nanoseconds over an empty program: median (range) of {ROUNDS} rounds");
-    for (name, reply) in frames {
-        let frame = reply.bytes();
-        let extra =
-            |_| mean_time(filter.attachments.as_fd(), &frame) - mean_time(empty.as_fd(), &frame);
-        let mut rounds: [i64; ROUNDS] = std::array::from_fn(extra);
-        rounds.sort_unstable();
-        let (least, median, most) = (rounds[0], rounds[ROUNDS / 2], rounds[ROUNDS - 1]);
-        println!("{name:<46}{median:>4} ({least} to {most})");
+    for &(layout, buffers) in &layouts {
+        println!("{layout}");
+        for (name, reply) in &frames {
+            let frame = reply.bytes();
+            let time = |program| mean_time(program, &frame, buffers);
+            let mut rounds: [i64; ROUNDS] =
+                std::array::from_fn(|_| time(program) - time(empty.as_fd()));
+            rounds.sort_unstable();
+            let (least, median, most) = (rounds[0], rounds[ROUNDS / 2], rounds[ROUNDS - 1]);
+            println!("  {name:<46}{median:>4} ({least} to {most})");
+        }
     }
     assert_eq!(
         filter.entries.counters().redirected,
-        2 * ROUNDS as u64 * REPEATS as u64
+        (2 * layouts.len() * ROUNDS) as u64 * REPEATS as u64
     );
 }

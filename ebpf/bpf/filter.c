@@ -68,13 +68,28 @@ static __always_inline void stamp(struct xdp_md *ctx, __u64 now)
 
 	if ((void *)(start + 1) <= (void *)(long)ctx->data_end)
 		*start = now;
+	else
+		bpf_xdp_store_bytes(ctx, 0, &now, sizeof(now));
+}
+
+/* Whether a redirect would bring the frame to a socket, rather than lose it uncounted. */
+static __always_inline bool can_deliver(struct xdp_md *ctx, __u32 queue, __u32 socket,
+					const struct globals *shared)
+{
+	void *data = (void *)(long)ctx->data;
+	void *end = (void *)(long)ctx->data_end;
+
+	if (!shared->sockets_take_multi_buffer && bpf_xdp_get_buff_len(ctx) != (__u64)(end - data))
+		return false;
+	return queue < MAX_QUEUES && bpf_map_lookup_elem(&sockets, &socket);
 }
 
 SEC("xdp.frags")
 int evpulse(struct xdp_md *ctx)
 {
 	__u32 inner_offset;
-	struct tunnel *tunnel = find_tunnel(ctx, &inner_offset);
+	union header_copy copy;
+	struct tunnel *tunnel = find_tunnel(ctx, &copy, &inner_offset);
 
 	if (!tunnel)
 		return XDP_PASS;
@@ -107,7 +122,7 @@ int evpulse(struct xdp_md *ctx)
 		return XDP_PASS;
 
 	/* Without a socket nothing is dropped, so a filter that outlives its daemon is harmless. */
-	if (queue >= MAX_QUEUES || !bpf_map_lookup_elem(&sockets, &socket)) {
+	if (!can_deliver(ctx, queue, socket, shared)) {
 		if (finding == VALID)
 			__sync_fetch_and_add(&shared->unbound, 1);
 		return XDP_PASS;

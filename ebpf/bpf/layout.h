@@ -96,6 +96,8 @@ struct globals {
 	__u32 reading;
 	/* How many frames one source may add to a ring between two readings; 0 for any number. */
 	__u32 ring_share;
+	/* Whether the kernel can give a socket a frame that is not all in its linear part. */
+	__u64 sockets_take_multi_buffer;
 	/* One bit for each value of a MAC's last two bytes, set if a source's MAC ends so. */
 	__u64 mac_endings[65536 / 64];
 };

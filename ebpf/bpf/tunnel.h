@@ -1,5 +1,7 @@
-/* The outer headers. Every frame on the NIC pays for this file, so it calls no helper. */
+/* The outer headers. Every frame on the NIC pays for this file, so it reads them in place if it can. */
 #pragma once
+
+#include <stdbool.h>
 
 #include <linux/bpf.h>
 #include <linux/if_ether.h>
@@ -26,47 +28,84 @@ struct tunnel {
 	struct ethhdr inner;
 } __attribute__((packed, aligned(2)));
 
+/* The shortest frame that shows an inner IP header. No shorter one can be ours. */
+#define MIN_FRAME (ETH_HLEN + 2 * sizeof(struct iphdr) + sizeof(struct tunnel))
+
+/* Room for headers that cannot be read in place. */
+union header_copy {
+	__u8 frame_start[MIN_FRAME];
+	struct tunnel tunnel;
+} __attribute__((aligned(8)));
+
 /*
- * Finds the headers of what may be a VXLAN frame, and the offset of the inner packet.
+ * The offset of the UDP header, from a frame's first MIN_FRAME bytes; zero if it has none.
  * Outer fragments and IPv6 extension headers are left to the kernel.
  */
-static __always_inline struct tunnel *find_tunnel(struct xdp_md *ctx, __u32 *inner_offset)
+static __always_inline __u64 find_udp(const void *start)
 {
-	void *data = (void *)(long)ctx->data;
-	void *end = (void *)(long)ctx->data_end;
+	__be16 type = ((const struct ethhdr *)start)->h_proto;
 	__u64 offset = ETH_HLEN;
 
-	/* The shortest VXLAN frame is longer than any outer header read below. */
-	if (data + ETH_HLEN + sizeof(struct iphdr) + sizeof(struct tunnel) > end)
-		return NULL;
-
-	__be16 type = ((struct ethhdr *)data)->h_proto;
-
 	if (type == bpf_htons(ETH_P_8021Q)) {
-		type = *(__be16 *)(data + ETH_HLEN + 2);
+		type = *(const __be16 *)(start + ETH_HLEN + 2);
 		offset += VLAN_TAG_LEN;
 	}
 
 	if (type == bpf_htons(ETH_P_IP)) {
-		struct iphdr *ip = data + offset;
+		const struct iphdr *ip = start + offset;
 
 		if (ip->protocol != IPPROTO_UDP || ip->frag_off & IPV4_FRAGMENT_BITS || ip->ihl < 5)
-			return NULL;
-		offset += ip->ihl * 4;
-	} else if (type == bpf_htons(ETH_P_IPV6)) {
-		struct ipv6hdr *ip = data + offset;
-
-		if (ip->nexthdr != IPPROTO_UDP)
-			return NULL;
-		offset += sizeof(*ip);
-	} else {
-		return NULL;
+			return 0;
+		return offset + ip->ihl * 4;
 	}
+	if (type == bpf_htons(ETH_P_IPV6)) {
+		const struct ipv6hdr *ip = start + offset;
 
-	struct tunnel *tunnel = data + offset;
+		return ip->nexthdr == IPPROTO_UDP ? offset + sizeof(*ip) : 0;
+	}
+	return 0;
+}
 
-	if ((void *)(tunnel + 1) > end || !(tunnel->flags & VXLAN_HAS_VNI))
-		return NULL;
+static __always_inline struct tunnel *load_tunnel(struct xdp_md *ctx, __u32 offset,
+						  union header_copy *copy)
+{
+	return bpf_xdp_load_bytes(ctx, offset, copy, sizeof(copy->tunnel)) ? NULL : &copy->tunnel;
+}
+
+/*
+ * Finds the headers of what may be a VXLAN frame, and the offset of the inner packet.
+ *
+ * Only a frame's linear part can be read in place, and a driver may put some of the headers there,
+ * or none: mlx5 leaves it empty at a jumbo MTU. The headers are then read into `copy`.
+ */
+static __always_inline struct tunnel *find_tunnel(struct xdp_md *ctx, union header_copy *copy,
+						  __u32 *inner_offset)
+{
+	void *data = (void *)(long)ctx->data;
+	void *end = (void *)(long)ctx->data_end;
+	struct tunnel *tunnel;
+	__u64 offset;
+
+	if (__builtin_expect(data + MIN_FRAME <= end, true)) {
+		offset = find_udp(data);
+		if (!offset)
+			return NULL;
+		tunnel = data + offset;
+		if ((void *)(tunnel + 1) > end)
+			tunnel = load_tunnel(ctx, offset, copy);
+	} else {
+		if (bpf_xdp_load_bytes(ctx, 0, copy->frame_start, MIN_FRAME))
+			return NULL;
+		offset = find_udp(copy->frame_start);
+		if (!offset)
+			return NULL;
+		/* Otherwise clang may compare another register than the one that it adds. */
+		asm volatile("" : "+r"(offset));
+		if (offset > MIN_FRAME - sizeof(*tunnel))
+			tunnel = load_tunnel(ctx, offset, copy);
+		else
+			tunnel = (void *)copy->frame_start + offset;
+	}
 	*inner_offset = offset + sizeof(*tunnel);
-	return tunnel;
+	return tunnel && tunnel->flags & VXLAN_HAS_VNI ? tunnel : NULL;
 }

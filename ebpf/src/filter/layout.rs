@@ -102,5 +102,6 @@ pub struct Globals {
     pub unbound: AtomicU64,
     pub reading: AtomicU32,
     pub ring_share: AtomicU32,
+    pub sockets_take_multi_buffer: AtomicU64,
     pub mac_endings: [AtomicU64; 65536 / 64],
 }

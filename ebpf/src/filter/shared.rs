@@ -7,6 +7,9 @@ use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize};
 
 use aya::maps::MapData;
 use evpulse_engine::{Time, Vni};
+use rustix::io::Errno;
+use rustix::net::xdp::{SocketAddrXdp, SocketAddrXdpFlags};
+use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 
 use super::layout::{BackendKey, Globals, MAX_SOURCES, SourceState};
 use super::{Counters, DropReason, Rejected};
@@ -25,17 +28,30 @@ pub struct Shared {
     reach: AtomicUsize,
 }
 
+/// Whether the kernel joins the buffers of a short frame as it copies them to a socket. Before Linux
+/// 6.6 it drops such a frame. The socket needs no `XDP_USE_SG` for that, but both came together, and
+/// a kernel that knows the flag goes on to find that no interface has the index zero.
+fn sockets_take_multi_buffer() -> bool {
+    let nowhere = SocketAddrXdp::new(SocketAddrXdpFlags::XDP_USE_SG, 0, 0);
+    let flags = SocketFlags::CLOEXEC;
+    let socket = net::socket_with(AddressFamily::XDP, SocketType::RAW, flags, None);
+    socket.and_then(|socket| net::bind(socket, &nowhere)) == Err(Errno::NODEV)
+}
+
 impl Shared {
     pub fn map(globals: &MapData, states: &MapData) -> Result<Self> {
         let map = |map: &MapData, len| {
             Mapping::of(map.fd().as_fd(), 0, len).doing("map the filter's counters")
         };
-        Ok(Self {
+        let shared = Self {
             globals: map(globals, size_of::<Globals>())?,
             states: map(states, size_of::<[SourceState; MAX_SOURCES]>())?,
             owners: (0..MAX_SOURCES).map(|_| VACANT.into()).collect(),
             reach: 0.into(),
-        })
+        };
+        let flag = &shared.globals().sockets_take_multi_buffer;
+        flag.store(sockets_take_multi_buffer().into(), Relaxed);
+        Ok(shared)
     }
 
     pub fn globals(&self) -> &Globals {

@@ -15,7 +15,7 @@ use evpulse_engine::{Family, PROBE_PORTS};
 use fastrand::Rng;
 
 use crate::support::frame::{BACKEND_MAC, Reply, SOURCE, SYN_ACK, UDP_PORT, VNI, backend};
-use crate::support::rig::{Rig, Verdict};
+use crate::support::rig::{Rig, Verdict, in_every_layout};
 
 const FRAMES: usize = 100_000;
 const ETHERNET: usize = 14;
@@ -35,10 +35,9 @@ enum Difference {
     Oversized,
 }
 
-#[test]
-fn the_filter_redirects_what_the_engine_takes_for_a_reply() {
+fn the_filter_redirects_what_the_engine_takes_for_a_reply(rig: Rig) {
     let seed = std::env::var("SEED").map_or(1, |seed| seed.parse().unwrap());
-    let (rig, mut rng) = (Rig::new(), Rng::with_seed(seed));
+    let mut rng = Rng::with_seed(seed);
     let mut counts = BTreeMap::<String, usize>::new();
     for _ in 0..FRAMES {
         let frame = generate(&mut rng);
@@ -243,3 +242,5 @@ fn mutate(frame: &mut Vec<u8>, rng: &mut Rng) {
         _ => frame[at] ^= 1 << rng.u8(..8),
     }
 }
+
+in_every_layout!(the_filter_redirects_what_the_engine_takes_for_a_reply,);

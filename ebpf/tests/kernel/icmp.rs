@@ -7,8 +7,8 @@ use evpulse_engine::packet::{Discovery, Ends, Form, Message};
 use evpulse_engine::{Family, Mac, PROBE_PORTS, Source};
 
 use crate::support::frame::{BACKEND_MAC, Reply, SOURCE, UDP_PORT, VNI, backend};
-use crate::support::rig::Rig;
 use crate::support::rig::Verdict::{self, Drop, Pass, Redirect};
+use crate::support::rig::{Rig, in_every_layout};
 
 /// Runs `test` in all four pairings, with the way from the backend to the source and a run_filter of
 /// inner frames.
@@ -48,9 +48,8 @@ fn icmp_offset(ends: Ends) -> usize {
     if ends.to().is_ipv4() { 34 } else { 54 }
 }
 
-#[test]
-fn echo_replies_and_refusals_get_the_checks_that_tcp_gets() {
-    in_every_pairing(&Rig::new(), |ends, run_filter| {
+fn echo_replies_and_refusals_get_the_checks_that_tcp_gets(rig: Rig) {
+    in_every_pairing(&rig, |ends, run_filter| {
         for good in [Form::EchoReply, Form::Unreachable].map(|form| message(ends, form)) {
             assert_eq!(run_filter(&good.frame()), Redirect);
             let between = |from, to| Message {
@@ -118,9 +117,8 @@ fn echo_replies_and_refusals_get_the_checks_that_tcp_gets() {
     });
 }
 
-#[test]
-fn other_icmp_and_datagrams_for_the_source_pass() {
-    in_every_pairing(&Rig::new(), |ends, run_filter| {
+fn other_icmp_and_datagrams_for_the_source_pass(rig: Rig) {
+    in_every_pairing(&rig, |ends, run_filter| {
         assert_eq!(run_filter(&message(ends, Form::Datagram).frame()), Pass);
         let ours = if ends.to().is_ipv4() {
             [0, 3]
@@ -135,9 +133,7 @@ fn other_icmp_and_datagrams_for_the_source_pass() {
     });
 }
 
-#[test]
-fn arp_and_nd_are_taken_only_on_request_and_only_for_the_source() {
-    let mut rig = Rig::new();
+fn arp_and_nd_are_taken_only_on_request_and_only_for_the_source(mut rig: Rig) {
     let expect = |rig: &Rig, verdict: Verdict| {
         in_every_pairing(rig, |ends, run_filter| {
             let mac = BACKEND_MAC;
@@ -212,9 +208,7 @@ fn arp_and_nd_are_taken_only_on_request_and_only_for_the_source() {
     solicitations_pass(&rig);
 }
 
-#[test]
-fn many_solicitations_leave_the_allowance_for_replies_alone() {
-    let mut rig = Rig::new();
+fn many_solicitations_leave_the_allowance_for_replies_alone(mut rig: Rig) {
     rig.filter
         .entries
         .set_source(VNI, UDP_PORT, &SOURCE, 1)
@@ -244,3 +238,10 @@ fn many_solicitations_leave_the_allowance_for_replies_alone() {
     assert!((1024..1200).contains(&taken), "{taken}");
     rig.expect(&reply, Redirect);
 }
+
+in_every_layout!(
+    echo_replies_and_refusals_get_the_checks_that_tcp_gets,
+    other_icmp_and_datagrams_for_the_source_pass,
+    arp_and_nd_are_taken_only_on_request_and_only_for_the_source,
+    many_solicitations_leave_the_allowance_for_replies_alone,
+);

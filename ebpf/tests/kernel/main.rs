@@ -4,6 +4,7 @@ mod agreement;
 mod attach;
 mod icmp;
 mod maps;
+mod multi_buffer;
 mod sockets;
 mod support;
 mod tap;

@@ -11,7 +11,7 @@ use libbpf_rs::{MapCore, MapFlags};
 use crate::support::frame::{BACKEND_MAC, Reply, SOURCE, UDP_PORT, VNI, backend};
 use crate::support::host::add_tenant;
 use crate::support::rig::Verdict::{Drop, Pass, Redirect};
-use crate::support::rig::{Rig, XDP_REDIRECT, test_run};
+use crate::support::rig::{Rig, XDP_REDIRECT, in_every_layout};
 use crate::support::{good_reply, wait_until};
 
 /// Adds a tenant that differs from the first only in its VNI and rate, and gives its reply.
@@ -32,7 +32,7 @@ fn add_twin(rig: &mut Rig, vni: u32, rate: u32) -> (Vni, Reply) {
 fn flood(rig: &Rig, reply: &Reply, count: u64) -> u64 {
     let frame = reply.bytes();
     (0..count)
-        .filter(|_| test_run(&rig.object, &frame).0 == XDP_REDIRECT)
+        .filter(|_| rig.runner.run(&frame).0 == XDP_REDIRECT)
         .count() as u64
 }
 
@@ -48,9 +48,7 @@ fn reply_from(number: u32) -> Reply {
     good_reply().with(|reply| reply.inner.from = numbered_backend(number).ip())
 }
 
-#[test]
-fn a_flood_uses_up_only_its_own_sources_rate() {
-    let mut rig = Rig::new();
+fn a_flood_uses_up_only_its_own_sources_rate(mut rig: Rig) {
     let (noisy, noise) = add_twin(&mut rig, 1, 1);
     let (quiet, reply) = add_twin(&mut rig, 2, 1);
     let start = Instant::now();
@@ -75,9 +73,7 @@ fn a_flood_uses_up_only_its_own_sources_rate() {
     wait_until("a token has been earned", || flood(&rig, &noise, 1) == 1);
 }
 
-#[test]
-fn a_source_fills_only_its_share_of_a_ring_between_two_readings() {
-    let mut rig = Rig::new();
+fn a_source_fills_only_its_share_of_a_ring_between_two_readings(mut rig: Rig) {
     let (noisy, noise) = add_twin(&mut rig, 1, 1_000_000);
     let (_, reply) = add_twin(&mut rig, 2, 1_000_000);
     let intake = rig.filter.entries.intake();
@@ -91,9 +87,7 @@ fn a_source_fills_only_its_share_of_a_ring_between_two_readings() {
     }
 }
 
-#[test]
-fn junk_spends_no_tokens() {
-    let mut rig = Rig::new();
+fn junk_spends_no_tokens(mut rig: Rig) {
     let (_, reply) = add_twin(&mut rig, 1, 1);
     assert_eq!(
         flood(
@@ -106,9 +100,7 @@ fn junk_spends_no_tokens() {
     assert_eq!(flood(&rig, &reply, 1024), 1024);
 }
 
-#[test]
-fn only_a_new_rate_refills_the_bucket_and_it_holds_a_seconds_worth() {
-    let mut rig = Rig::new();
+fn only_a_new_rate_refills_the_bucket_and_it_holds_a_seconds_worth(mut rig: Rig) {
     let (vni, reply) = add_twin(&mut rig, 1, 1);
     flood(&rig, &reply, 1024);
     rig.filter
@@ -123,9 +115,7 @@ fn only_a_new_rate_refills_the_bucket_and_it_holds_a_seconds_worth() {
     assert_eq!(flood(&rig, &reply, 3000), 3000);
 }
 
-#[test]
-fn a_changed_source_keeps_its_backends_and_lets_go_of_its_old_identity() {
-    let mut rig = Rig::new();
+fn a_changed_source_keeps_its_backends_and_lets_go_of_its_old_identity(mut rig: Rig) {
     let mac = Mac([2, 0, 0, 0, 9, 9]);
     rig.filter
         .entries
@@ -138,9 +128,7 @@ fn a_changed_source_keeps_its_backends_and_lets_go_of_its_old_identity() {
     );
 }
 
-#[test]
-fn a_backend_can_move_and_leave() {
-    let mut rig = Rig::new();
+fn a_backend_can_move_and_leave(mut rig: Rig) {
     let (address, mac) = (backend(Family::V4), Mac([2; 6]));
     let moved = good_reply().with(|reply| reply.from_mac = mac);
     rig.filter.entries.set_backend(VNI, address, mac).unwrap();
@@ -152,9 +140,7 @@ fn a_backend_can_move_and_leave() {
     }
 }
 
-#[test]
-fn a_removed_source_takes_its_backends_and_no_one_elses() {
-    let mut rig = Rig::new();
+fn a_removed_source_takes_its_backends_and_no_one_elses(mut rig: Rig) {
     let (_, twin_reply) = add_twin(&mut rig, 1, 1);
     rig.expect(&good_reply(), Redirect);
     rig.expect(&reply_from(0), Drop(DropReason::UnknownBackend));
@@ -182,10 +168,8 @@ fn a_removed_source_takes_its_backends_and_no_one_elses() {
     rig.expect(&good_reply(), Drop(DropReason::UnknownBackend));
 }
 
-#[test]
-fn the_backend_table_grows_without_losing_a_reply_or_an_entry() {
+fn the_backend_table_grows_without_losing_a_reply_or_an_entry(mut rig: Rig) {
     const COUNT: u32 = 6000;
-    let mut rig = Rig::new();
     let frame = good_reply().bytes();
     thread::scope(|scope| {
         let growing = scope.spawn(|| {
@@ -198,7 +182,7 @@ fn the_backend_table_grows_without_losing_a_reply_or_an_entry() {
             rig.filter.entries.reserve(50_000).unwrap();
         });
         while !growing.is_finished() {
-            assert_eq!(test_run(&rig.object, &frame).0, XDP_REDIRECT);
+            assert_eq!(rig.runner.run(&frame).0, XDP_REDIRECT);
         }
     });
     let known = |rig: &Rig| {
@@ -213,9 +197,7 @@ fn the_backend_table_grows_without_losing_a_reply_or_an_entry() {
     assert_eq!(known(&rig), 0);
 }
 
-#[test]
-fn the_limits_can_be_reached_and_are_named_when_passed() {
-    let mut rig = Rig::new();
+fn the_limits_can_be_reached_and_are_named_when_passed(mut rig: Rig) {
     let twins: Vec<_> = (1..MAX_SOURCES as u32)
         .map(|n| add_twin(&mut rig, n * 4096, 1))
         .collect();
@@ -246,9 +228,7 @@ fn the_limits_can_be_reached_and_are_named_when_passed() {
     assert_eq!(rig.filter.entries.intake().rate_limited(*last), dropped);
 }
 
-#[test]
-fn counters_carry_beyond_32_bits() {
-    let mut rig = Rig::new();
+fn counters_carry_beyond_32_bits(mut rig: Rig) {
     let (vni, reply) = add_twin(&mut rig, 1, 1);
     // A source's state starts with its drop counts, and then its count of valid replies.
     let counts = [u64::from(u32::MAX).to_ne_bytes(); DropReason::ALL.len() + 1].concat();
@@ -267,3 +247,16 @@ fn counters_carry_beyond_32_bits() {
     assert_eq!(limited, u64::from(u32::MAX) + 5000 - redirected);
     assert!(counters.redirected > 1 << 32 && limited > 1 << 32);
 }
+
+in_every_layout!(
+    a_flood_uses_up_only_its_own_sources_rate,
+    a_source_fills_only_its_share_of_a_ring_between_two_readings,
+    junk_spends_no_tokens,
+    only_a_new_rate_refills_the_bucket_and_it_holds_a_seconds_worth,
+    a_changed_source_keeps_its_backends_and_lets_go_of_its_old_identity,
+    a_backend_can_move_and_leave,
+    a_removed_source_takes_its_backends_and_no_one_elses,
+    the_backend_table_grows_without_losing_a_reply_or_an_entry,
+    the_limits_can_be_reached_and_are_named_when_passed,
+    counters_carry_beyond_32_bits,
+);

@@ -9,11 +9,10 @@ use evpulse_engine::{Family, Mac, PROBE_PORTS, Source};
 use crate::support::frame::{BACKEND_MAC, Reply, SOURCE, SYN_ACK, UDP_PORT, VNI, backend};
 use crate::support::host::LOOPBACK;
 use crate::support::rig::Verdict::{Drop, Pass, Redirect};
-use crate::support::rig::{Rig, test_run};
+use crate::support::rig::{Layout, Rig, in_every_layout};
 use crate::support::{now, wait_until};
 
-fn in_every_pairing(mut test: impl FnMut(&mut Rig, Reply)) {
-    let mut rig = Rig::new();
+fn in_every_pairing(mut rig: Rig, mut test: impl FnMut(&mut Rig, Reply)) {
     for outer in Family::BOTH {
         for inner in Family::BOTH {
             for vlan in [None, Some(100)] {
@@ -46,23 +45,21 @@ fn inner_offset(reply: &Reply) -> usize {
     reply.bytes().len() - reply.inner_frame().len() + 14
 }
 
-#[test]
-fn a_good_reply_is_redirected_with_its_time_of_arrival() {
-    in_every_pairing(|rig, good| {
+fn a_good_reply_is_redirected_with_its_time_of_arrival(rig: Rig) {
+    in_every_pairing(rig, |rig, good| {
         rig.expect(&good, Redirect);
         let before = now().nanos();
-        let (_, frame) = test_run(&rig.object, &good.bytes());
+        let (_, frame) = rig.runner.run(&good.bytes());
         let stamp = u64::from_ne_bytes(*frame.first_chunk().unwrap());
         assert!((before..=now().nanos()).contains(&stamp));
     });
 }
 
-#[test]
-fn only_syn_ack_and_rst_are_replies() {
+fn only_syn_ack_and_rst_are_replies(rig: Rig) {
     const RST: u8 = 0x04;
     const RST_ACK: u8 = 0x14;
     const PSH_URG_ECE_CWR: u8 = 0xe8;
-    in_every_pairing(|rig, good| {
+    in_every_pairing(rig, |rig, good| {
         for flags in 0..=u8::MAX {
             let verdict = match flags & !PSH_URG_ECE_CWR {
                 SYN_ACK | RST | RST_ACK => Redirect,
@@ -73,9 +70,8 @@ fn only_syn_ack_and_rst_are_replies() {
     });
 }
 
-#[test]
-fn a_wrong_mac_address_or_port_is_dropped_for_that_reason() {
-    in_every_pairing(|rig, good| {
+fn a_wrong_mac_address_or_port_is_dropped_for_that_reason(rig: Rig) {
+    in_every_pairing(rig, |rig, good| {
         for byte in 0..6 {
             let wrong = good.with(|reply| reply.from_mac.0[byte] ^= 4);
             rig.expect(&wrong, Drop(DropReason::BackendMac));
@@ -106,9 +102,8 @@ fn a_wrong_mac_address_or_port_is_dropped_for_that_reason() {
     });
 }
 
-#[test]
-fn a_source_has_no_address_in_the_family_it_lacks() {
-    in_every_pairing(|rig, good| {
+fn a_source_has_no_address_in_the_family_it_lacks(rig: Rig) {
+    in_every_pairing(rig, |rig, good| {
         let (source, unspecified) = match Family::of(good.inner.to) {
             Family::V4 => (
                 Source {
@@ -138,9 +133,7 @@ fn a_source_has_no_address_in_the_family_it_lacks() {
     });
 }
 
-#[test]
-fn an_ipv6_address_does_not_pass_for_an_ipv4_backend() {
-    let rig = Rig::new();
+fn an_ipv6_address_does_not_pass_for_an_ipv4_backend(rig: Rig) {
     for lookalike in ["a01:b::", "::ffff:10.1.0.11"] {
         let reply = Reply::new(Family::V4, Family::V6)
             .with(|reply| reply.inner.from = lookalike.parse().unwrap());
@@ -148,9 +141,8 @@ fn an_ipv6_address_does_not_pass_for_an_ipv4_backend() {
     }
 }
 
-#[test]
-fn damage_to_any_checksummed_byte_is_caught() {
-    in_every_pairing(|rig, good| {
+fn damage_to_any_checksummed_byte_is_caught(rig: Rig) {
+    in_every_pairing(rig, |rig, good| {
         let good = good.with(|reply| {
             reply.inner.extensions = vec![60];
             reply.payload = vec![0xa5; 67];
@@ -180,9 +172,8 @@ fn damage_to_any_checksummed_byte_is_caught() {
     });
 }
 
-#[test]
-fn an_unfinished_checksum_is_accepted_on_software_links_only() {
-    in_every_pairing(|rig, good| {
+fn an_unfinished_checksum_is_accepted_on_software_links_only(rig: Rig) {
+    in_every_pairing(rig, |rig, good| {
         let pseudo_header = Sum16BitWords::new()
             .add_slice(&octets(good.inner.from))
             .add_slice(&octets(good.inner.to))
@@ -202,9 +193,8 @@ fn an_unfinished_checksum_is_accepted_on_software_links_only() {
     });
 }
 
-#[test]
-fn a_reply_cut_at_any_length_is_not_redirected() {
-    in_every_pairing(|rig, good| {
+fn a_reply_cut_at_any_length_is_not_redirected(rig: Rig) {
+    in_every_pairing(rig, |rig, good| {
         let good = good.with(|reply| reply.tcp_options = vec![1; 12]);
         let frame = good.bytes();
         let tcp = frame.len() - good.segment().len();
@@ -224,9 +214,8 @@ fn a_reply_cut_at_any_length_is_not_redirected() {
     });
 }
 
-#[test]
-fn impossible_versions_and_lengths_are_malformed() {
-    in_every_pairing(|rig, good| {
+fn impossible_versions_and_lengths_are_malformed(rig: Rig) {
+    in_every_pairing(rig, |rig, good| {
         let ip = inner_offset(&good);
         let data_offset = good.bytes().len() - good.segment().len() + 12;
         let in_ip = match Family::of(good.inner.to) {
@@ -262,9 +251,8 @@ fn impossible_versions_and_lengths_are_malformed() {
     });
 }
 
-#[test]
-fn inner_fragments_are_dropped_and_outer_ones_left_to_the_kernel() {
-    in_every_pairing(|rig, good| {
+fn inner_fragments_are_dropped_and_outer_ones_left_to_the_kernel(rig: Rig) {
+    in_every_pairing(rig, |rig, good| {
         for offset in [0, 1, 8000].map(Some) {
             rig.expect(
                 &good.with(|reply| reply.inner.fragment = offset),
@@ -275,9 +263,8 @@ fn inner_fragments_are_dropped_and_outer_ones_left_to_the_kernel() {
     });
 }
 
-#[test]
-fn options_extension_headers_and_padding_are_stepped_over() {
-    in_every_pairing(|rig, good| {
+fn options_extension_headers_and_padding_are_stepped_over(rig: Rig) {
+    in_every_pairing(rig, |rig, good| {
         for len in (4..=40).step_by(4) {
             rig.expect(
                 &good.with(|reply| reply.tcp_options = vec![1; len]),
@@ -297,9 +284,8 @@ fn options_extension_headers_and_padding_are_stepped_over() {
     });
 }
 
-#[test]
-fn ipv6_headers_that_are_not_followed_leave_the_frame_to_the_kernel() {
-    in_every_pairing(|rig, good| {
+fn ipv6_headers_that_are_not_followed_leave_the_frame_to_the_kernel(rig: Rig) {
+    in_every_pairing(rig, |rig, good| {
         let unless_ipv6 = |ip: IpAddr| if ip.is_ipv6() { Pass } else { Redirect };
         let outer = good.with(|reply| reply.outer.extensions = vec![60]);
         rig.expect(&outer, unless_ipv6(good.outer.to));
@@ -308,9 +294,8 @@ fn ipv6_headers_that_are_not_followed_leave_the_frame_to_the_kernel() {
     });
 }
 
-#[test]
-fn a_reply_may_be_any_size_up_to_the_limit() {
-    in_every_pairing(|rig, good| {
+fn a_reply_may_be_any_size_up_to_the_limit(rig: Rig) {
+    in_every_pairing(rig, |rig, good| {
         let shortest = good.bytes().len();
         for len in (shortest..=MAX_FRAME + 1).chain([1500, 9000]) {
             let verdict = if len <= MAX_FRAME {
@@ -326,9 +311,8 @@ fn a_reply_may_be_any_size_up_to_the_limit() {
     });
 }
 
-#[test]
-fn other_traffic_passes_byte_for_byte() {
-    in_every_pairing(|rig, good| {
+fn other_traffic_passes_byte_for_byte(rig: Rig) {
+    in_every_pairing(rig, |rig, good| {
         let changes: [fn(&mut Reply); 10] = [
             |reply| reply.vni += 1,
             |reply| reply.vni += 1 << 16,
@@ -357,9 +341,8 @@ fn other_traffic_passes_byte_for_byte() {
     });
 }
 
-#[test]
-fn without_a_socket_everything_passes_and_good_replies_are_counted() {
-    in_every_pairing(|rig, good| {
+fn without_a_socket_everything_passes_and_good_replies_are_counted(rig: Rig) {
+    in_every_pairing(rig, |rig, good| {
         rig.socket = None;
         // Another test's child process may hold the descriptor between its fork and exec.
         wait_until("the socket is closed", || {
@@ -372,10 +355,22 @@ fn without_a_socket_everything_passes_and_good_replies_are_counted() {
     });
 }
 
-#[test]
-fn the_last_rejected_frame_is_remembered() {
-    assert_eq!(Rig::new().filter.entries.last_rejected(VNI), None);
-    in_every_pairing(|rig, good| {
+fn a_reply_in_several_buffers_passes_where_a_redirect_would_lose_it(rig: Rig) {
+    rig.pretend_sockets_take_multi_buffer(false);
+    in_every_pairing(rig, |rig, good| {
+        let before = rig.filter.entries.intake().unbound();
+        let (verdict, unbound) = match rig.runner.layout {
+            Layout::Linear => (Redirect, 0),
+            Layout::EmptyLinearPart | Layout::PartlyLinear => (Pass, 1),
+        };
+        rig.expect(&good, verdict);
+        assert_eq!(rig.filter.entries.intake().unbound(), before + unbound);
+    });
+}
+
+fn the_last_rejected_frame_is_remembered(rig: Rig) {
+    assert_eq!(rig.filter.entries.last_rejected(VNI), None);
+    in_every_pairing(rig, |rig, good| {
         let before = now();
         rig.expect(
             &good.with(|reply| reply.from_mac = Mac([2; 6])),
@@ -388,3 +383,23 @@ fn the_last_rejected_frame_is_remembered() {
         assert!((before..=now()).contains(&rejected.time));
     });
 }
+
+in_every_layout!(
+    a_good_reply_is_redirected_with_its_time_of_arrival,
+    only_syn_ack_and_rst_are_replies,
+    a_wrong_mac_address_or_port_is_dropped_for_that_reason,
+    a_source_has_no_address_in_the_family_it_lacks,
+    an_ipv6_address_does_not_pass_for_an_ipv4_backend,
+    damage_to_any_checksummed_byte_is_caught,
+    an_unfinished_checksum_is_accepted_on_software_links_only,
+    a_reply_cut_at_any_length_is_not_redirected,
+    impossible_versions_and_lengths_are_malformed,
+    inner_fragments_are_dropped_and_outer_ones_left_to_the_kernel,
+    options_extension_headers_and_padding_are_stepped_over,
+    ipv6_headers_that_are_not_followed_leave_the_frame_to_the_kernel,
+    a_reply_may_be_any_size_up_to_the_limit,
+    other_traffic_passes_byte_for_byte,
+    without_a_socket_everything_passes_and_good_replies_are_counted,
+    a_reply_in_several_buffers_passes_where_a_redirect_would_lose_it,
+    the_last_rejected_frame_is_remembered,
+);

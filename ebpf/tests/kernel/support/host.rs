@@ -1,11 +1,10 @@
 //! A private network namespace, and the least that runs the filter in it.
 
 use std::os::fd::{FromRawFd, OwnedFd};
-use std::ptr;
 
 use evpulse_ebpf::{AttachMode, Filter, Socket, SocketOptions};
 use evpulse_engine::Family;
-use libbpf_rs::libbpf_sys::{self, bpf_insn};
+use libbpf_rs::libbpf_sys::{self, bpf_insn, bpf_prog_load_opts};
 use rustix::thread::{UnshareFlags, unshare_unsafe};
 
 use super::frame::{BACKEND_MAC, SOURCE, UDP_PORT, VNI, backend};
@@ -52,20 +51,33 @@ pub fn serve_test_runs(filter: &mut Filter) -> Socket {
 
 /// An XDP program called `bystander` that passes everything.
 pub fn empty_program() -> OwnedFd {
-    let instruction = |code, imm| bpf_insn {
+    // r0 = XDP_PASS; exit
+    load_program(&[instruction(0xb7, 0, 0, 0, 2), instruction(0x95, 0, 0, 0, 0)])
+}
+
+pub fn instruction(code: u8, destination: u8, source: u8, off: i16, imm: i32) -> bpf_insn {
+    bpf_insn {
         code,
+        _bitfield_1: bpf_insn::new_bitfield_1(destination, source),
+        off,
         imm,
         ..bpf_insn::default()
-    };
-    // r0 = XDP_PASS; exit
-    let code = [instruction(0xb7, 2), instruction(0x95, 0)];
+    }
+}
+
+/// An XDP program called `bystander`, which takes frames in several buffers too.
+pub fn load_program(code: &[bpf_insn]) -> OwnedFd {
     let (name, licence) = (c"bystander".as_ptr(), c"MIT".as_ptr());
     let kind = libbpf_sys::BPF_PROG_TYPE_XDP;
-    // SAFETY: the strings end in NUL, and `code` has two instructions.
-    let fd = unsafe {
-        libbpf_sys::bpf_prog_load(kind, name, licence, code.as_ptr(), 2, ptr::null_mut())
+    let mut options = bpf_prog_load_opts {
+        sz: size_of::<bpf_prog_load_opts>() as _,
+        prog_flags: libbpf_sys::BPF_F_XDP_HAS_FRAGS,
+        ..bpf_prog_load_opts::default()
     };
-    assert!(fd >= 0, "loading an empty program failed with {fd}");
+    let (start, len) = (code.as_ptr(), code.len() as _);
+    // SAFETY: the strings end in NUL, and `code` has that many instructions.
+    let fd = unsafe { libbpf_sys::bpf_prog_load(kind, name, licence, start, len, &mut options) };
+    assert!(fd >= 0, "loading a test's program failed with {fd}");
     // SAFETY: the descriptor is new.
     unsafe { OwnedFd::from_raw_fd(fd) }
 }

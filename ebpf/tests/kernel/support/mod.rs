@@ -3,6 +3,7 @@
 pub mod frame;
 pub mod host;
 pub mod rig;
+pub mod test_run;
 
 use std::process::Command;
 use std::thread;
