@@ -28,6 +28,11 @@ impl Health {
         self.failures
     }
 
+    /// Whether it needs `rise` successes to be up.
+    pub fn has_failed(self) -> bool {
+        self.failed
+    }
+
     /// Whether it has failed, but not yet often enough for a verdict.
     pub fn is_changing(self) -> bool {
         self.failures > 0 && !self.failed

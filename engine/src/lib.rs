@@ -14,6 +14,7 @@ mod excerpt;
 pub mod fleet;
 mod health;
 pub mod health_table;
+mod loss;
 pub mod message;
 mod model;
 pub mod node;

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub use crate::health::Health;
+pub use crate::loss::Loss;
 use crate::{Check, Generation, Hop, Mac, Reason, SendMode, Source, Time, Vni, Vteps};
 
 /// Heartbeats come each second, so after this long without one the probe loop has stalled.
@@ -33,6 +34,8 @@ pub struct Outcome {
     pub sequence: u32,
     /// The last check's round trip in microseconds; zero if it had no reply.
     pub rtt_us: u32,
+    /// Up to the check before the last.
+    pub loss: Loss,
     /// When the last check completed, and when that stops counting; zero before the first.
     pub checked_at: Time,
     pub expires: Time,
@@ -45,6 +48,7 @@ impl Outcome {
             health,
             sequence: 0,
             rtt_us: 0,
+            loss: Loss::default(),
             checked_at: Time::ZERO,
             expires: Time::ZERO,
         }
@@ -159,8 +163,10 @@ pub struct Route {
 #[derive(Clone, Debug)]
 pub struct ReportBatch {
     pub instance: Instance,
-    /// When it was made, if no due check was overdue then: the heartbeat.
+    /// When it was made, if probes were leaving or none was overdue: the heartbeat.
     pub progress: Option<Time>,
+    /// The tenants whose checks cannot be sent in time, with the factor by which that stretches their intervals.
+    pub stretches: Vec<(Vni, f32)>,
     pub reports: Vec<Report>,
     pub notices: Vec<Notice>,
     pub rejections: Vec<Rejection>,
@@ -253,6 +259,8 @@ pub struct Rejection {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Tally {
     pub probes: u64,
+    /// Probes that were sent once more, for want of an answer. They are not among `probes`.
+    pub resends: u64,
     /// Replies that counted, by where they were taken.
     pub nic_replies: u64,
     pub port_replies: u64,

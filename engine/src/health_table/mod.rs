@@ -25,7 +25,7 @@ use crate::rate::Rate;
 use crate::selection::SelectionChange;
 use crate::tables::{Arena, Owners, id};
 use crate::timetable::Timetable;
-use crate::{Fabric, Generation, Mac, Map, PoolName, Reason, Time, Vni, first_round};
+use crate::{Fabric, Generation, LARGE_BATCH, Mac, Map, PoolName, Reason, Time, Vni, first_round};
 
 id!(HostId);
 id!(PoolId);
@@ -33,9 +33,6 @@ id!(pub MonitorId);
 
 /// Results are treated as expired this much early, so that outputs have let go of them in time.
 const EXPIRY_MARGIN: Duration = Duration::from_millis(200);
-
-/// Batches of more new sessions than this share one start-up window.
-const LARGE_BATCH: usize = 64;
 
 #[derive(Clone, Debug)]
 pub enum TableCommand {

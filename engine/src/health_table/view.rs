@@ -24,6 +24,8 @@ pub struct BackendView {
     pub mac: Option<Mac>,
     pub vteps: Vteps,
     pub rtt_us: Option<u32>,
+    /// The share of its recent probes that had no answer.
+    pub loss: Option<f64>,
     pub checked_at: Option<Time>,
     pub checks: u64,
     /// Since the last success.
@@ -48,6 +50,7 @@ impl BackendView {
             mac: None,
             vteps: Vteps::default(),
             rtt_us: None,
+            loss: None,
             checked_at: None,
             checks: 0,
             failures: 0,
@@ -100,6 +103,7 @@ impl HealthTable {
             drained: false,
             mac: host.mac,
             rtt_us: outcome.map(|outcome| outcome.rtt_us).filter(|&rtt| rtt > 0),
+            loss: outcome.and_then(|outcome| outcome.loss.ratio()),
             checked_at: outcome.map(|outcome| outcome.checked_at),
             checks: monitor.checks,
             failures: outcome.map_or(0, |outcome| outcome.health.failures()),

@@ -124,6 +124,9 @@ pub enum Policy {
     Last,
 }
 
+/// Batches of more new sessions than this share one start-up window.
+pub(crate) const LARGE_BATCH: usize = 64;
+
 /// How long the first probes of `count` new monitors are spread over.
 pub(crate) fn first_round(count: usize) -> Duration {
     Duration::from_micros(250 * count.min(4000) as u64)

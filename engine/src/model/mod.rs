@@ -15,8 +15,8 @@ mod time;
 
 pub use address::{Family, Mac, MacError, PROBE_PORTS, Source, Vni, VniError};
 pub use change::{ConfigChange, Listing, PoolOffer};
-pub(crate) use check::first_round;
 pub use check::{Check, CheckKind, CheckType, Policy, SendMode};
+pub(crate) use check::{LARGE_BATCH, first_round};
 pub use dataplane::{DataplaneSettings, Receive, SourceState, XdpMode};
 pub use fabric::{
     DevicesError, Fabric, FabricChange, FabricView, Interface, Nic, SourceHolder, UnderlayRoute,

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::sessions::{Activity, ProbeSession};
+use super::sessions::{Activity, Attempt, ProbeSession, Turn};
 use super::tenant::ProberTenant;
 use super::wire::{Sender, Wire};
 use super::{Prober, schedule};
@@ -10,7 +10,7 @@ use crate::message::{
     Health, Outcome, ProberCommand, Seed, SessionId, SessionSpec, TenantSettings,
 };
 use crate::rate::Rate;
-use crate::{CheckKind, Time, Vni, first_round};
+use crate::{CheckKind, LARGE_BATCH, Time, Vni, first_round};
 
 /// The limit on probes, with a burst that covers the longest wait between batches.
 pub fn limit(per_second: u32) -> Rate {
@@ -132,11 +132,14 @@ impl Prober {
         let mut due = schedule::turn_within(id, settings.check.interval, settings.within, now);
         // A session that replaces another probes no later than the old one would have.
         if let Seed::Session(replaced) = settings.seed {
-            let in_flight = self
+            let replaced = self
                 .sessions
                 .get(replaced)
-                .is_some_and(ProbeSession::in_flight);
-            let old_due = self.due.get(replaced).or(in_flight.then_some(now));
+                .map(|it| (replaced, it.activity));
+            // Without a timer, its probe is in the queue or in flight.
+            let old_due = replaced.and_then(|(id, activity)| {
+                (self.due.get(id)).or((activity != Activity::Parked).then_some(now))
+            });
             due = old_due.map_or(due, |old_due| old_due.min(due));
         }
         let mut session = ProbeSession {
@@ -154,7 +157,12 @@ impl Prober {
             slot: 0,
             sequence: 0,
             sent_at: Time::ZERO,
-            hurried: false,
+            turn: Turn::OnTime,
+            attempt: Attempt::Uncounted,
+            answers: 0,
+            is_urgent: settings.within <= first_round(LARGE_BATCH),
+            // It was down, and has a path again.
+            awaits_vtep: matches!(settings.seed, Seed::Fresh(health) if health.has_failed()),
             shared: false,
             unreported: false,
         };
@@ -199,7 +207,7 @@ impl Prober {
         else {
             return;
         };
-        session.activity = Activity::Idle;
+        (session.activity, session.attempt) = (Activity::Idle, Attempt::Uncounted);
         self.in_flight -= 1;
         self.deadlines.cancel(id);
         if let Some(ProberTenant { settings, .. }) = self.tenants.get(&session.vni) {

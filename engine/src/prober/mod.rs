@@ -11,12 +11,15 @@
 
 mod commands;
 mod icmp_rate;
+mod outages;
 mod outbox;
 mod probes;
+mod queue;
 mod replies;
 mod responder;
 mod schedule;
 mod sessions;
+mod stretch;
 mod tenant;
 mod tuples;
 mod udp_icmp;
@@ -28,7 +31,9 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use self::icmp_rate::IcmpRateTracker;
+use self::outages::Outages;
 use self::outbox::Outbox;
+use self::queue::SendQueue;
 use self::sessions::Sessions;
 use self::tenant::ProberTenant;
 use self::tuples::{RUN_AHEAD, Slot, Tuples};
@@ -38,8 +43,9 @@ use crate::rate::Rate;
 use crate::timetable::Timetable;
 use crate::{Map, Time, Vni};
 
-/// A loop that is further behind than this earns no heartbeat.
-const OVERDUE: Duration = Duration::from_secs(1);
+/// A loop that has probes to send, and has sent none for this long, gives no heartbeat. It is longer
+/// than the lowest `max_rate` makes it wait.
+const NO_PROGRESS: Duration = Duration::from_secs(2);
 
 /// What sets one run of the daemon apart from others.
 #[derive(Clone, Copy)]
@@ -62,7 +68,13 @@ pub struct Prober {
     sessions: Sessions,
     icmp_rate: IcmpRateTracker,
     parked: Map<Vni, Vec<SessionId>>,
+    outages: Outages,
+    /// An idle session has a timer here, or else a place in the queue.
     due: Timetable,
+    queue: SendQueue,
+    /// When a probe last left, or the queue was empty.
+    progress_at: Time,
+    /// A session whose probe is in flight has a timer here.
     deadlines: Timetable,
     /// Probes handed to the wire, whose deadlines start when it has taken them.
     batch: Vec<SessionId>,
@@ -86,7 +98,10 @@ impl Prober {
             sessions: Sessions::default(),
             icmp_rate: IcmpRateTracker::new(now),
             parked: Map::default(),
+            outages: Outages::default(),
             due: Timetable::default(),
+            queue: SendQueue::default(),
+            progress_at: now,
             deadlines: Timetable::default(),
             batch: Vec::new(),
             in_flight: 0,
@@ -104,7 +119,8 @@ impl Prober {
 
     /// When a probe or a deadline is next due.
     pub fn next_timer(&self) -> Option<Time> {
-        let probe = self.due.earliest().map(|due| self.limit.pace(due));
+        let probe = self.queue.due().or(self.due.earliest());
+        let probe = probe.map(|due| self.limit.pace(due));
         probe.into_iter().chain(self.deadlines.earliest()).min()
     }
 
@@ -117,13 +133,10 @@ impl Prober {
     /// newer results replace its older ones.
     pub fn report_batch(&mut self, now: Time) -> Option<ReportBatch> {
         let (reports, notices) = self.outbox.take(&mut self.sessions, now)?;
-        let oldest = self.due.earliest().into_iter();
-        let oldest = oldest.chain(self.deadlines.earliest()).min();
         Some(ReportBatch {
             instance: self.instance,
-            progress: oldest
-                .is_none_or(|due| now.since(due) <= OVERDUE)
-                .then_some(now),
+            progress: (now.since(self.progress_at) <= NO_PROGRESS).then_some(now),
+            stretches: self.queue.stretches(),
             reports,
             notices,
             rejections: self.outbox.take_rejections(),

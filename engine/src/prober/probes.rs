@@ -1,8 +1,9 @@
-//! A probe's life: sent when due, then completed by a reply or by its deadline.
+//! A probe's life: sent when due, once more if it has no answer, then completed by a reply or by its deadline.
 
 use std::time::Duration;
 
-use super::sessions::{Activity, ProbeSession};
+use super::queue::{Purpose, Queued};
+use super::sessions::{Activity, Attempt, ProbeSession, Turn};
 use super::tuples::RUN_AHEAD;
 use super::wire::{Sender, Wire};
 use super::{Prober, schedule, udp_icmp};
@@ -14,20 +15,45 @@ use crate::{CheckKind, Reason, Time, Vni};
 const STALL: Duration = Duration::from_millis(50);
 const CHECKS_PER_HOP: u32 = 8;
 const AUDIT_EVERY: Duration = Duration::from_secs(1);
-/// The backends behind one VTEP are brought forward at most this often, and this far apart.
-const HURRY_EVERY: Duration = Duration::from_secs(1);
-const HURRY_SPACING: Duration = Duration::from_micros(50);
 
 impl Prober {
     /// Sends up to `most` of the probes that are due, and says how many.
     pub fn transmit(&mut self, now: Time, most: usize, wire: &mut impl Wire) -> usize {
-        while self.batch.len() < most && self.limit.ready_at() <= now {
-            let Some((id, due)) = self.due.pop(now) else {
+        while let Some((id, due)) = self.due.pop(now) {
+            let session = &self.sessions[id];
+            let purpose = match session.is_urgent {
+                true => Purpose::Urgent,
+                false => Purpose::Regular(session.check.interval),
+            };
+            self.queue.push(session.vni, id, due, purpose);
+        }
+        let mut sent = 0;
+        while sent < most && self.limit.ready_at() <= now {
+            let is_expiring = |id| self.sessions.get(id).is_some_and(|it| it.is_expiring(now));
+            let Some(probe) = self.queue.pop(now, is_expiring) else {
                 break;
             };
-            self.launch(id, due, now, wire);
+            if self.send_queued(probe, now, wire) {
+                self.limit.take(now);
+                sent += 1;
+            }
         }
-        self.batch.len()
+        if sent > 0 || self.queue.due().is_none() {
+            self.progress_at = now;
+        }
+        sent
+    }
+
+    /// False if the probe is no longer wanted, or must wait.
+    fn send_queued(&mut self, probe: Queued, now: Time, wire: &mut impl Wire) -> bool {
+        let Queued { id, due, is_resend } = probe;
+        match self.sessions.get(id).map(|it| (it.activity, is_resend)) {
+            Some((Activity::InFlight, true)) => self.resend(id, due, wire),
+            Some((Activity::Idle | Activity::Hurried, false)) if self.due.get(id).is_none() => {
+                self.launch(id, due, now, wire)
+            }
+            _ => false,
+        }
     }
 
     /// Starts the deadlines of the probes just sent. `now` is read after the wire has taken them, so
@@ -39,15 +65,17 @@ impl Prober {
                 session.activity = Activity::LocalFault;
             }
             let timeout = session.check.timeout;
-            self.deadlines
-                .set(id, schedule::batched(now + timeout, timeout));
+            let deadline = schedule::batched(now + timeout, timeout);
+            let timer = Time::ZERO + deadline.since(Time::ZERO + session.time_after_timer());
+            self.deadlines.set(id, timer);
         }
     }
 
-    fn launch(&mut self, id: SessionId, due: Time, now: Time, wire: &mut impl Wire) {
+    fn launch(&mut self, id: SessionId, due: Time, now: Time, wire: &mut impl Wire) -> bool {
         let session = &self.sessions[id];
         let Some(tenant) = self.tenants.get(&session.vni).filter(|t| t.is_probing()) else {
-            return self.park(id);
+            self.park(id);
+            return false;
         };
         let clock = self.tuples.slot(now);
         let mut spent = self.spent_slot.max(session.slot);
@@ -58,14 +86,31 @@ impl Prober {
         let slot = clock.max(spent + 1);
         if slot > clock + RUN_AHEAD {
             let pause = Duration::from_millis(2);
-            return self.due.set(id, schedule::batched(now + pause, pause));
+            self.due.set(id, schedule::batched(now + pause, pause));
+            return false;
         }
 
         let session = &mut self.sessions[id];
+        let (wait, interval) = (now.since(due), session.check.interval);
+        session.turn = match session.activity {
+            Activity::Hurried => Turn::Hurried,
+            _ if schedule::is_late(wait, interval) => Turn::Late,
+            _ => Turn::OnTime,
+        };
+        let is_first = session.sent_at == Time::ZERO;
+        if !(is_first || session.is_urgent || session.turn == Turn::Hurried) {
+            self.queue.count_sent(session.vni, wait, interval);
+        }
+        session.count_loss();
+        session.attempt = match session.check.kind {
+            CheckKind::Udp { echo: false } => Attempt::Uncounted,
+            // Dead backends would cost twice as much, and no verdict waits for their probes.
+            _ if session.outcome.health.has_failed() && !session.is_urgent => Attempt::Only,
+            CheckKind::Tcp | CheckKind::Udp { echo: true } | CheckKind::Icmp => Attempt::First,
+        };
         session.slot = slot;
         session.sequence = self.tuples.sequence(session.vni, session.address(), slot);
         session.sent_at = now;
-        session.hurried = session.activity == Activity::Hurried;
         let (settings, routes) = (&tenant.settings, &self.routes);
         let mut sender = Sender {
             settings,
@@ -82,11 +127,36 @@ impl Prober {
         } else {
             Activity::LocalFault
         };
-        self.limit.take(now);
         self.in_flight += 1;
         self.batch.push(id);
         self.tally.probes += 1;
-        self.tally.lag.record(now.since(due));
+        self.tally.lag.record(wait);
+        true
+    }
+
+    /// Sends the probe that has been unanswered since before `due` once more, as it was.
+    fn resend(&mut self, id: SessionId, due: Time, wire: &mut impl Wire) -> bool {
+        let session = &mut self.sessions[id];
+        let unanswered = session.attempt == Attempt::Only && session.answers == 0;
+        let tenant = self.tenants.get(&session.vni);
+        let Some(tenant) = tenant.filter(|_| unanswered && session.sent_at <= due) else {
+            return false;
+        };
+        session.attempt = Attempt::Second;
+        session.hop = session.hop.wrapping_add(1);
+        let (settings, routes) = (&tenant.settings, &self.routes);
+        let mut sender = Sender {
+            settings,
+            routes,
+            wire,
+        };
+        // The first one left, so the check counts even if this one does not.
+        match session.check.kind {
+            CheckKind::Tcp => sender.syn(session),
+            CheckKind::Udp { .. } | CheckKind::Icmp => sender.message(session, Form::EchoRequest),
+        };
+        self.tally.resends += 1;
+        true
     }
 
     /// Whether [`Prober::expire`] has anything to do.
@@ -111,9 +181,20 @@ impl Prober {
             for (&vni, tenant) in &mut self.tenants {
                 tenant.count_losses(losses(wire, vni), now);
             }
+            self.queue.end_period(|vni| self.tenants.contains_key(&vni));
+            let is_probed =
+                |vni, vtep| self.tenants.contains_key(&vni) && self.sessions.behind(vtep).is_some();
+            self.outages.prune(is_probed, now);
         }
         while let Some((id, deadline)) = self.deadlines.pop(now) {
-            let session = &self.sessions[id];
+            let session = &mut self.sessions[id];
+            if session.attempt == Attempt::First {
+                self.deadlines
+                    .set(id, deadline + session.time_after_timer());
+                session.attempt = Attempt::Only;
+                self.queue.push(session.vni, id, deadline, Purpose::Resend);
+                continue;
+            }
             let is_udp = matches!(session.check.kind, CheckKind::Udp { .. });
             let echoed = is_udp && self.icmp_rate.echo(id).is_some();
             // Every UDP success waits for its deadline, so stalls would expire a healthy backend.
@@ -151,6 +232,7 @@ impl Prober {
         let left = session.activity == Activity::InFlight;
         self.icmp_rate.end_with_local_fault(id, session, left, now);
         self.tally.local_faults += 1;
+        self.sessions[id].attempt = Attempt::Uncounted;
         let session = self.land(id);
         let (interval, retry) = (session.check.interval, session.check.retry);
         self.due
@@ -211,45 +293,25 @@ impl Prober {
             session.hop = session.hop.wrapping_add(1);
         }
 
-        let due = if health.is_changing() {
-            schedule::batched(at + check.retry, check.retry)
-        } else {
-            let turn = schedule::next_turn(id, check.interval, session.sent_at);
-            schedule::batched(turn.max(now), check.interval)
+        self.outbox.report(id, session, health.reason() != before);
+
+        let recheck = match result {
+            Some(Reason::Timeout) => self.note_silence(id, before, now),
+            _ => self.note_answer(id, result, now),
+        };
+        let session = &mut self.sessions[id];
+        let sooner = health.is_changing().then_some(check.retry).or(recheck);
+        session.is_urgent = sooner.is_some();
+        let due = match (sooner, session.turn) {
+            (Some(wait), _) => schedule::batched(at + wait, wait),
+            (None, Turn::Late) => {
+                schedule::batched((session.sent_at + check.interval).max(now), check.interval)
+            }
+            (None, Turn::OnTime | Turn::Hurried) => {
+                let turn = schedule::next_turn(id, check.interval, session.sent_at);
+                schedule::batched(turn.max(now), check.interval)
+            }
         };
         self.due.set(id, due);
-        self.outbox.report(id, session, health.reason() != before);
-        if result == Some(Reason::Timeout) && before == Reason::Ok && health.failures() == 1 {
-            self.hurry_neighbours(id, now);
-        }
-    }
-
-    /// A healthy backend has fallen silent. If its host died, the others there should leave with it.
-    fn hurry_neighbours(&mut self, silent: SessionId, now: Time) {
-        for &vtep in self.sessions[silent].vteps.clone().iter() {
-            let behind = self.sessions.behind(vtep);
-            let Some(behind) = behind.filter(|behind| behind.calm_until <= now) else {
-                continue;
-            };
-            behind.calm_until = now + HURRY_EVERY;
-            let neighbours = std::mem::take(&mut behind.sessions);
-            let window = HURRY_SPACING * neighbours.len() as u32;
-            for &id in &neighbours {
-                let session = &mut self.sessions[id];
-                let health = session.outcome.health;
-                let settled = health.reason() == Reason::Ok && !health.is_changing();
-                if !settled || session.hurried || session.activity != Activity::Idle {
-                    continue;
-                }
-                let sooner = schedule::turn_within(id, session.check.interval, window, now);
-                if self.due.get(id).is_some_and(|due| sooner < due) {
-                    session.activity = Activity::Hurried;
-                    self.due.set(id, sooner);
-                }
-            }
-            if let Some(behind) = self.sessions.behind(vtep) {
-                behind.sessions = neighbours;
-            }
-        }
     }
 }

@@ -149,31 +149,26 @@ impl Prober {
         if result == Reason::Ok || tracked {
             sender.reset(session, slot, acknowledged);
         }
-        let deadline = self.deadlines.get(id).filter(|_| in_flight);
-        let at = arrived(
-            tenant,
-            &mut self.sessions[id],
-            &mut self.outbox,
-            deadline,
-            arrival,
-            now,
-        )?;
+        let timer = self.deadlines.get(id).filter(|_| in_flight);
+        let session = &mut self.sessions[id];
+        session.answers = (session.answers).saturating_add((slot == session.slot).into());
+        let at = arrived(tenant, session, &mut self.outbox, timer, arrival, now)?;
         self.complete(id, result, at, now);
         Ok(())
     }
 }
 
-/// When a genuine reply came, if it counts. There is a `deadline` only while its probe is in flight.
+/// When a genuine reply came, if it counts. There is a `timer` only while its probe is in flight.
 #[inline]
 pub fn arrived(
     tenant: &mut ProberTenant,
     session: &mut ProbeSession,
     outbox: &mut Outbox,
-    deadline: Option<Time>,
+    timer: Option<Time>,
     arrival: Arrival,
     now: Time,
 ) -> Result<Time, Reject> {
-    let deadline = deadline.ok_or(Reject::Late)?;
+    let deadline = timer.ok_or(Reject::Late)? + session.time_after_timer();
     let at = match arrival {
         Arrival::Nic(_, stamp) if stamp > deadline => return Err(Reject::Late),
         Arrival::Nic(_, stamp) => stamp,

@@ -29,6 +29,11 @@ pub fn turn_within(session: SessionId, interval: Duration, window: Duration, now
     batched(now + Duration::from_nanos(wait as u64), window)
 }
 
+/// Whether a probe that has had this `wait` has missed its turn, so that the next is an interval after it.
+pub fn is_late(wait: Duration, interval: Duration) -> bool {
+    wait > interval / 4
+}
+
 /// Delays the end of a wait by at most a tenth of its `span`, to a time that others share.
 ///
 /// Waking costs as much as several probes, and a system call can carry many frames.

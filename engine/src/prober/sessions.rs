@@ -5,6 +5,7 @@ use std::hash::BuildHasher;
 use std::net::{IpAddr, SocketAddr};
 use std::ops::{Index, IndexMut};
 use std::sync::Arc;
+use std::time::Duration;
 
 use hashbrown::HashTable;
 
@@ -31,8 +32,14 @@ pub struct ProbeSession {
     pub slot: Slot,
     pub sequence: u32,
     pub sent_at: Time,
-    /// It was brought forward, and will not be again before it has had a regular turn.
-    pub hurried: bool,
+    pub turn: Turn,
+    pub attempt: Attempt,
+    /// The replies to the latest probe, in time or not.
+    pub answers: u8,
+    /// A verdict waits for its next probe, which goes before the tenant's regular ones.
+    pub is_urgent: bool,
+    /// It timed out while its VTEP was silent, and has not been up since.
+    pub awaits_vtep: bool,
     /// Another session has, or had, the same backend and port.
     pub shared: bool,
     /// It is queued for a report.
@@ -42,7 +49,7 @@ pub struct ProbeSession {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Activity {
     Idle,
-    /// Idle, and due early because a neighbour timed out.
+    /// Idle, and due early because its VTEP has fallen silent or answered again.
     Hurried,
     /// Waiting for its tenant's source.
     Parked,
@@ -51,7 +58,54 @@ pub enum Activity {
     LocalFault,
 }
 
+/// When the latest probe went.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Turn {
+    OnTime,
+    /// It was brought forward, and will not be again before it has had a regular turn.
+    Hurried,
+    /// It had to wait for other probes.
+    Late,
+}
+
+/// How often the latest probe has been sent.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Attempt {
+    /// There has been none, or it says nothing about loss.
+    Uncounted,
+    /// Once. Its timer is at half of the timeout, when it is due again.
+    First,
+    /// Once, and its timer is at its deadline.
+    Only,
+    Second,
+}
+
 impl ProbeSession {
+    /// Whether its result is in the last third of its life, or beyond.
+    pub fn is_expiring(&self, now: Time) -> bool {
+        (self.outcome.expiry()).is_some_and(|end| end.since(now) < self.check.max_age / 3)
+    }
+
+    /// The time from its timer to its deadline, while it is in flight.
+    pub fn time_after_timer(&self) -> Duration {
+        match self.attempt {
+            Attempt::First => self.check.timeout / 2,
+            Attempt::Uncounted | Attempt::Only | Attempt::Second => Duration::ZERO,
+        }
+    }
+
+    /// Adds the latest probe to the loss. That waits for the next probe, since a slow backend answers
+    /// after its probe was sent again or has timed out, and nothing of that is lost.
+    pub fn count_loss(&mut self) {
+        let sent = match self.attempt {
+            Attempt::Uncounted => 0,
+            Attempt::First | Attempt::Only => 1,
+            Attempt::Second => 2,
+        };
+        (0..sent).for_each(|nth| self.outcome.loss.record(nth < self.answers));
+        self.answers = 0;
+    }
+
     /// In microseconds, and never zero, for a reply to its latest probe that came `at` this time.
     pub fn round_trip(&self, at: Time) -> u32 {
         u32::try_from(at.since(self.sent_at).as_micros().max(1)).unwrap_or(u32::MAX)

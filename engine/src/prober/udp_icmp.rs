@@ -76,18 +76,18 @@ impl Prober {
             });
         }
 
+        let timer = self.deadlines.get(id);
         let session = &mut self.sessions[id];
-        let deadline = self.deadlines.get(id).filter(|_| session.in_flight());
+        session.answers = session.answers.saturating_add(1);
         if matches!(
             (session.check.kind, message.form),
             (CheckKind::Udp { .. }, Form::EchoReply)
         ) {
             // The refusal that ended its check may have overtaken it.
-            let overtaken =
-                deadline.is_none() && now.since(session.sent_at) <= session.check.timeout;
+            let overtaken = timer.is_none() && now.since(session.sent_at) <= session.check.timeout;
             let at = match overtaken {
                 true => now,
-                false => arrived(tenant, session, &mut self.outbox, deadline, arrival, now)?,
+                false => arrived(tenant, session, &mut self.outbox, timer, arrival, now)?,
             };
             return self
                 .icmp_rate
@@ -95,7 +95,7 @@ impl Prober {
                 .then_some(())
                 .ok_or(Reject::Late);
         }
-        let at = arrived(tenant, session, &mut self.outbox, deadline, arrival, now)?;
+        let at = arrived(tenant, session, &mut self.outbox, timer, arrival, now)?;
         let result = match message.form {
             Form::Unreachable => {
                 self.icmp_rate.refused(id, session, now);

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
-use evpulse_engine::packet::Flags;
+use evpulse_engine::packet::{Flags, TcpSegment};
 use evpulse_engine::{Check, Family, Reason, State, Time};
 
 use crate::network::Listener;
@@ -45,6 +45,8 @@ struct Record {
     /// When its listener or its route last changed.
     changed: Time,
     ports: HashMap<u16, Time>,
+    /// The last SYN, until it has been sent once more.
+    repeatable: Option<(Time, TcpSegment)>,
 }
 
 pub struct Invariants {
@@ -139,6 +141,15 @@ impl Invariants {
                 continue;
             }
             let record = &mut self.records[place];
+            if let Some((first, _)) = record.repeatable.take().filter(|it| it.1 == segment) {
+                // No check that these tests configure has a longer timeout.
+                assert!(
+                    sent.since(first) <= ms(1000) + GRID,
+                    "a SYN was repeated late"
+                );
+                continue;
+            }
+            record.repeatable = Some((sent, segment));
             if let Some(probe) = record.probe {
                 complete(record, sent, false, probe.deadline <= sent);
             }

@@ -170,6 +170,7 @@ impl Network {
             backend.listener == Listener::Closed || backend.closed_ports.contains(&probe.to_port);
         let form = match probe.form {
             _ if backend.listener == Listener::Silent => return,
+            _ if backend.loss > 0.0 && self.random.f32() < backend.loss => return,
             Form::EchoRequest => Form::EchoReply,
             Form::Datagram if !closed || self.random.f32() < backend.errors_lost => return,
             Form::Datagram if backend.errors_paid_until > self.now + backend.error_spacing * 5 => {

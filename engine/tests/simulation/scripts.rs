@@ -10,14 +10,14 @@ use crate::network::{Backend, Listener, VNI, vtep};
 use crate::world::{TestPool, World, ms, pool};
 
 /// Backends on host 2, with a pool of them that `edit` adjusts.
-fn world(count: u16, edit: impl FnOnce(&mut [Backend], &mut TestPool)) -> World {
+pub fn world(count: u16, edit: impl FnOnce(&mut [Backend], &mut TestPool)) -> World {
     let mut backends: Vec<_> = (0..count).map(|number| Backend::new(number, 2)).collect();
     let mut spec = pool(&backends, Check::default(), SendMode::Port);
     edit(&mut backends, &mut spec);
     World::new(1, backends, vec![spec])
 }
 
-fn sent(world: &World, flags: Flags) -> usize {
+pub fn sent(world: &World, flags: Flags) -> usize {
     world
         .network
         .sent
@@ -62,7 +62,8 @@ fn a_timeout_is_counted_though_it_changes_no_state() {
     while sent(&world, Flags::Syn) == before {
         world.run(ms(10));
     }
-    world.run(ms(100));
+    // The SYN and its repetition both go unanswered.
+    world.run(ms(400));
     world.network.backends[0].listener = Listener::Open;
     world.run(ms(3000));
     assert_eq!((world.tally.timeouts, world.reasons()), (1, vec![Ok]));

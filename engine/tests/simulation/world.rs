@@ -67,6 +67,21 @@ pub fn pool(backends: &[Backend], check: Check, send: SendMode) -> TestPool {
     TestPool { pool, send }
 }
 
+pub fn tenant_settings(send: SendMode, spread_by: Time) -> TenantSettings {
+    TenantSettings {
+        source: SOURCE,
+        stage: Stage::Probing { spread_by },
+        send,
+        udp_port: 4789,
+        local: Some(vtep(1)),
+        flood: Vteps::default(),
+        trusted: Vteps::default(),
+        peers: None,
+        filtered: true,
+        impaired: false,
+    }
+}
+
 fn halves(run: u8, now: Time) -> (HealthTable, Prober) {
     let instance = Instance(run.into());
     let setup = Setup {
@@ -131,18 +146,7 @@ impl World {
     }
 
     pub fn advertise(&mut self, spread_by: Time) {
-        let command = TenantSettings {
-            source: SOURCE,
-            stage: Stage::Probing { spread_by },
-            send: self.pools[0].send,
-            udp_port: 4789,
-            local: Some(vtep(1)),
-            flood: Vteps::default(),
-            trusted: Vteps::default(),
-            peers: None,
-            filtered: true,
-            impaired: false,
-        };
+        let command = tenant_settings(self.pools[0].send, spread_by);
         self.commands
             .push_back((self.now(), ProberCommand::Tenant(VNI, Box::new(command))));
     }
