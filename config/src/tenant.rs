@@ -37,6 +37,9 @@ pub struct TenantSpec {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) max_monitors: Option<u32>,
     any_vtep: bool,
+    /// Left out while it is false, so that the release ce8c78c can still read a stored tenant.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    any_mac: bool,
     pub(crate) ingress: Vec<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) mark: Option<u32>,
@@ -83,6 +86,7 @@ impl TenantSpec {
         let udp_port = table.get("udp_port", value::port);
         let max_monitors = table.get("max_monitors", value::integer(0..=MAX_MONITORS));
         let any_vtep = table.get("any_vtep", value::flag);
+        let any_mac = table.get("any_mac", value::flag);
         let ingress = table.set("ingress", value::interface);
         let mark = table.get("mark", value::integer(1..=u32::MAX));
         Some(Self {
@@ -97,6 +101,7 @@ impl TenantSpec {
             udp_port,
             max_monitors,
             any_vtep: any_vtep.unwrap_or(false),
+            any_mac: any_mac.unwrap_or(false),
             ingress: ingress.into_iter().map(|name| name.value).collect(),
             mark,
         })
@@ -149,6 +154,7 @@ impl TenantSpec {
             send: self.send,
             udp_port: self.udp_port,
             any_vtep: self.any_vtep,
+            any_mac: self.any_mac,
             ingress: self.ingress.clone(),
             mark: self.mark,
         })

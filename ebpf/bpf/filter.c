@@ -26,14 +26,16 @@ static __always_inline enum finding check_backend(const struct backend_key *key,
 {
 	void *table = only_entry(&backends);
 	struct backend *backend = table ? bpf_map_lookup_elem(table, key) : NULL;
-	__u8 differs = 0;
+	__u8 differs = 0, named = 0;
 
 	if (!backend)
 		return UNKNOWN_BACKEND;
 #pragma clang loop unroll(full)
-	for (int i = 0; i < ETH_ALEN; i++)
+	for (int i = 0; i < ETH_ALEN; i++) {
 		differs |= backend->mac[i] ^ mac[i];
-	return differs ? BAD_BACKEND_MAC : VALID;
+		named |= backend->mac[i];
+	}
+	return differs && named ? BAD_BACKEND_MAC : VALID;
 }
 
 /* Takes no lock: CPUs that race let a few replies too many through, and never too few. */

@@ -60,6 +60,7 @@ struct backend_key {
 };
 
 struct backend {
+	/* What its replies must come from; all zero for any MAC. */
 	__u8 mac[ETH_ALEN];
 };
 

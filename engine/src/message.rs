@@ -83,7 +83,7 @@ pub enum ProberCommand {
     Tenant(Vni, Box<TenantSettings>),
     /// Stops all sending for a tenant. Its sessions wait for it to return.
     Suspend(Vni),
-    /// Starts a session, or updates the VTEPs of the one that has this id and identity.
+    /// Starts a session, or updates the VTEPs and `mac` of the one that has this id and identity.
     Session(SessionId, SessionSpec),
     Retire(SessionId),
     /// Sends one ARP request or neighbour solicitation.
@@ -133,7 +133,10 @@ pub struct SessionSpec {
     pub identity: Identity,
     pub vni: Vni,
     pub address: SocketAddr,
+    /// What replies must come from, in the filter and in the prober: `to_mac`, or [`Mac::ANY`].
     pub mac: Mac,
+    /// What probes go to.
+    pub to_mac: Mac,
     /// Empty for a backend on this host.
     pub vteps: Vteps,
     /// The one of `vteps` that direct mode sends to.

@@ -10,6 +10,9 @@ use evpulse_engine::{Time, Vni};
 /// When this many are kept, all are dropped. One that still matters is soon back.
 const MAX_KEPT: usize = 8192;
 
+const ANY_MAC_ADVICE: &str = "if the backend answers from another interface, or a firewall answers \
+                              for it, set any_mac in the tenant";
+
 #[derive(Default)]
 pub struct Rejections(HashMap<(Vni, SocketAddr), Rejection>);
 
@@ -47,7 +50,10 @@ fn by_engine(rejection: &Rejection) -> String {
             "it came from {vtep}, which is not a VTEP of the backend; if that is its MLAG peer, \
              set any_vtep in the tenant"
         ),
-        (Reject::BackendMac, _) => format!("it came from another MAC, {}", rejection.mac),
+        (Reject::BackendMac, _) => format!(
+            "it came from another MAC, {}; {ANY_MAC_ADVICE}",
+            rejection.mac
+        ),
         (Reject::Checksum, _) => "its checksum was wrong".into(),
         (Reject::Acknowledgement, _) => {
             "it matched nothing that was sent; does a middlebox rewrite sequence numbers?".into()
@@ -62,9 +68,11 @@ fn by_engine(rejection: &Rejection) -> String {
     }
 }
 
-fn by_filter(reason: DropReason) -> &'static str {
-    match reason {
-        DropReason::BackendMac => "it came from another MAC than the backend's",
+fn by_filter(reason: DropReason) -> String {
+    let cause = match reason {
+        DropReason::BackendMac => {
+            return format!("it came from another MAC than the backend's; {ANY_MAC_ADVICE}");
+        }
         DropReason::IpChecksum | DropReason::TcpChecksum | DropReason::IcmpChecksum => {
             "its checksum was wrong; look at checksum offload on the backend's host"
         }
@@ -74,5 +82,6 @@ fn by_filter(reason: DropReason) -> &'static str {
             "it was not for the address and port that the probe came from; is there NAT on the way?"
         }
         _ => "the filter dropped it",
-    }
+    };
+    cause.to_owned()
 }

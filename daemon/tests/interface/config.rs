@@ -41,12 +41,13 @@ fn the_smallest_config_gets_the_documented_defaults() {
         send,
         udp_port,
         any_vtep,
+        any_mac,
         mark,
         ..
     } = *config.tenants[0];
     assert_eq!(
-        (send, udp_port, any_vtep, mark),
-        (SendMode::Port, None, false, None)
+        (send, udp_port, any_vtep, any_mac, mark),
+        (SendMode::Port, None, false, false, None)
     );
     let pool = &config.pools[0];
     assert_eq!(pool.backends, [backend("198.18.0.11:80")]);
@@ -134,6 +135,7 @@ fn every_key_reaches_the_config() {
         send: SendMode::Direct,
         udp_port: Some(8472),
         any_vtep: true,
+        any_mac: true,
         ingress: vec!["br-blue".into()],
         mark: Some(100),
     };

@@ -191,7 +191,7 @@ impl Entries {
         self.backends.reserve(backends)
     }
 
-    /// Lets replies from `backend` through if they come from `mac`.
+    /// Lets replies from `backend` through if they come from `mac`, which may be [`Mac::ANY`].
     pub fn set_backend(&mut self, vni: Vni, backend: SocketAddr, mac: Mac) -> Result<()> {
         let source = self.installed.get_mut(&vni).ok_or(Error::NoSource(vni))?;
         let is_new = self

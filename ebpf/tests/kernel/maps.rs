@@ -140,6 +140,26 @@ fn a_backend_can_move_and_leave(mut rig: Rig) {
     }
 }
 
+fn a_backend_that_may_reply_from_any_mac_is_held_to_all_else(mut rig: Rig) {
+    let from_elsewhere = |family| Reply::new(family, family).with(|it| it.from_mac = Mac([2; 6]));
+    for family in Family::BOTH {
+        let reply = from_elsewhere(family);
+        rig.expect(&reply, Drop(DropReason::BackendMac));
+        let entries = &mut rig.filter.entries;
+        entries.set_backend(VNI, backend(family), Mac::ANY).unwrap();
+        rig.expect(&reply, Redirect);
+        rig.expect(&Reply::new(family, family), Redirect);
+        rig.expect(
+            &reply.with(|it| it.from_port += 1),
+            Drop(DropReason::UnknownBackend),
+        );
+        rig.expect(
+            &reply.with(|it| it.tcp_checksum = Some(1)),
+            Drop(DropReason::TcpChecksum),
+        );
+    }
+}
+
 fn a_removed_source_takes_its_backends_and_no_one_elses(mut rig: Rig) {
     let (_, twin_reply) = add_twin(&mut rig, 1, 1);
     rig.expect(&good_reply(), Redirect);
@@ -255,6 +275,7 @@ in_every_layout!(
     only_a_new_rate_refills_the_bucket_and_it_holds_a_seconds_worth,
     a_changed_source_keeps_its_backends_and_lets_go_of_its_old_identity,
     a_backend_can_move_and_leave,
+    a_backend_that_may_reply_from_any_mac_is_held_to_all_else,
     a_removed_source_takes_its_backends_and_no_one_elses,
     the_backend_table_grows_without_losing_a_reply_or_an_entry,
     the_limits_can_be_reached_and_are_named_when_passed,

@@ -8,6 +8,7 @@
 mod hosts;
 mod monitors;
 mod pools;
+mod reply_macs;
 mod review;
 mod view;
 
@@ -57,6 +58,8 @@ pub struct HealthTable {
     pub(crate) generation: Generation,
     /// Tenants whose source is advertised.
     ready: BTreeSet<Vni>,
+    /// Tenants whose backends may reply from any MAC.
+    any_mac: BTreeSet<Vni>,
     /// Netlink events were lost, so a missing path may not be missing.
     suspect: bool,
 
@@ -96,6 +99,7 @@ impl HealthTable {
             instance,
             generation: Generation::default(),
             ready: BTreeSet::new(),
+            any_mac: BTreeSet::new(),
             suspect: false,
             hosts: Arena::default(),
             hosts_by_ip: BTreeMap::new(),

@@ -111,12 +111,13 @@ impl HealthTable {
         self.update_verdict(id, now);
     }
 
-    /// Every backend of the tenant, with its MAC if it has a path.
+    /// Every backend of the tenant, with the MAC of its replies if it has a path.
     pub fn backends(&self, vni: Vni) -> impl Iterator<Item = (SocketAddr, Option<Mac>)> {
         let hosts = self.hosts_of(vni).into_iter();
         let hosts = hosts.map(|id| &self.hosts[id]);
-        hosts.flat_map(|host| {
+        hosts.flat_map(move |host| {
             let mac = host.location.as_ref().and(host.mac);
+            let mac = mac.map(|mac| self.reply_mac(vni, mac));
             let ports = host.monitors.iter().map(|entry| entry.0);
             ports.map(move |port| (SocketAddr::new(host.ip, port), mac))
         })
@@ -338,7 +339,7 @@ impl HealthTable {
         }
     }
 
-    fn start_session(
+    pub(super) fn start_session(
         &mut self,
         id: MonitorId,
         session: MonitorSession,
@@ -346,9 +347,9 @@ impl HealthTable {
         via: u8,
         seed: Seed,
     ) {
-        let monitor = &mut self.monitors[id];
+        self.monitors[id].sessions.push(session);
+        let monitor = &self.monitors[id];
         let host = &self.hosts[monitor.host];
-        monitor.sessions.push(session);
         let spec = SessionSpec {
             identity: Identity {
                 definition: monitor.definition,
@@ -356,7 +357,8 @@ impl HealthTable {
             },
             vni: host.vni,
             address: SocketAddr::new(host.ip, monitor.port),
-            mac: path.mac(),
+            mac: self.reply_mac(host.vni, path.mac()),
+            to_mac: path.mac(),
             vteps: path.vteps(),
             via,
             check: monitor.check.clone(),

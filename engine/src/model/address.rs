@@ -63,10 +63,17 @@ pub struct MacError(String);
 impl Mac {
     pub const BROADCAST: Self = Self([0xff; 6]);
     pub const ZERO: Self = Self([0; 6]);
+    /// Stands for every MAC, where replies must come from one. No station has it.
+    pub const ANY: Self = Self::ZERO;
 
     /// Whether one station can own this address.
     pub fn is_unicast(self) -> bool {
         self.0[0] & 1 == 0 && self != Self::ZERO
+    }
+
+    /// Whether it is a VRRP virtual router's, for IPv4 or for IPv6 (RFC 9568 7.3).
+    pub fn is_vrrp(self) -> bool {
+        matches!(self.0, [0x00, 0x00, 0x5e, 0x00, 0x01 | 0x02, _])
     }
 }
 

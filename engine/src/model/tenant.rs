@@ -13,6 +13,8 @@ pub struct Tenant {
     pub udp_port: Option<u16>,
     /// Take a reply from any VTEP of the VNI, not only from the backend's own.
     pub any_vtep: bool,
+    /// Take a reply from any MAC, not only from the backend's own.
+    pub any_mac: bool,
     /// The interfaces whose traffic may reach this tenant's frontends; when empty, all.
     pub ingress: Vec<String>,
     /// The packet mark that selects this tenant's routing table.

@@ -217,6 +217,8 @@ impl Node {
         let pools = pools.filter(|pool| tenants.contains(&pool.tenant));
         self.due.pools.extend(pools.map(|pool| pool.name.clone()));
         self.due.sources.extend(tenants);
+        let any_mac = self.desired.tenants().filter(|it| it.any_mac);
+        (self.health_table).set_any_mac(any_mac.map(|it| it.vni).collect());
         (self.manual).follow_tenants(&self.desired, (&mut self.health_table, fabric), now);
         if self.fleet.is_some() {
             let sources = self

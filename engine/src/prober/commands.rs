@@ -10,7 +10,7 @@ use crate::message::{
     Health, Outcome, ProberCommand, Seed, SessionId, SessionSpec, TenantSettings,
 };
 use crate::rate::Rate;
-use crate::{CheckKind, LARGE_BATCH, Time, Vni, first_round};
+use crate::{CheckKind, LARGE_BATCH, Mac, Time, Vni, first_round};
 
 /// The limit on probes, with a burst that covers the longest wait between batches.
 pub fn limit(per_second: u32) -> Rate {
@@ -147,7 +147,8 @@ impl Prober {
             vni: settings.vni,
             ip: settings.address.ip(),
             port: settings.address.port(),
-            mac: settings.mac,
+            mac: settings.to_mac,
+            any_mac: settings.mac == Mac::ANY,
             vteps: settings.vteps,
             via: settings.via,
             hop: id as u8,
@@ -186,6 +187,7 @@ impl Prober {
             session.activity = Activity::LocalFault;
         }
         (session.vteps, session.via) = (settings.vteps, settings.via);
+        session.any_mac = settings.mac == Mac::ANY;
         self.sessions.insert(id, session);
     }
 

@@ -28,7 +28,7 @@ pub fn check_origin(
     mac: Mac,
     arrival: Arrival,
 ) -> Result<(), Reject> {
-    if mac != session.mac {
+    if mac != session.mac && !session.any_mac {
         return Err(Reject::BackendMac);
     }
     if let Arrival::Nic(vtep, _) = arrival {

@@ -20,6 +20,8 @@ pub struct ProbeSession {
     pub ip: IpAddr,
     pub port: u16,
     pub mac: Mac,
+    /// Its replies may come from another MAC.
+    pub any_mac: bool,
     pub vteps: Vteps,
     pub via: u8,
     /// Picks the next hop in direct mode. It moves on after silence, so that a broken uplink neither

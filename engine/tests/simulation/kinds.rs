@@ -8,7 +8,7 @@ use evpulse_engine::message::Reject;
 use evpulse_engine::packet::{Ends, Form, Message};
 use evpulse_engine::{Check, CheckKind, Mac, SendMode, State};
 
-use crate::network::{Backend, Listener, carried};
+use crate::network::{Backend, Listener, VNI, carried};
 use crate::world::{World, ms, pool};
 
 const INTERVALS_MS: [u64; 5] = [50, 200, 1000, 1100, 5000];
@@ -48,6 +48,15 @@ fn run_truthfully(world: &mut World, span: Duration) {
             assert_ne!(view.reason.state(), wrong, "{view:?}");
         }
     }
+}
+
+/// Runs until the next UDP or ICMP probe has been sent.
+fn next_message(world: &mut World) -> Message {
+    world.network.last_message = None;
+    while world.network.last_message.is_none() {
+        world.run(ms(1));
+    }
+    world.network.last_message.unwrap()
 }
 
 fn time_until(world: &mut World, done: impl Fn(&World) -> bool) -> Duration {
@@ -253,11 +262,7 @@ fn a_reply_that_is_wrong_in_one_field_is_rejected_for_that_reason() {
             let spec = pool(&backends[place..=place], check, SendMode::Direct);
             let mut world = World::new(1, backends, vec![spec]);
             world.run(ms(5000));
-            world.network.last_message = None;
-            while world.network.last_message.is_none() {
-                world.run(ms(1));
-            }
-            let (probe, mut host) = (world.network.last_message.unwrap(), 2);
+            let (probe, mut host) = (next_message(&mut world), 2);
             let mut reply = probe.reply(form);
             flaw(&mut reply, &mut host);
             let mut expected = [0; Reject::ALL.len()];
@@ -276,6 +281,40 @@ fn a_reply_that_is_wrong_in_one_field_is_rejected_for_that_reason() {
             }
             assert_eq!(world.tally.rejected, expected, "{reply:?}");
         }
+    }
+}
+
+#[test]
+fn a_reply_from_any_mac_must_still_have_the_vtep_and_the_token() {
+    let backends = vec![Backend {
+        listener: Listener::Silent,
+        ..Backend::new(0, 2)
+    }];
+    let spec = pool(&backends, check(CheckKind::Icmp, ms(1000)), SendMode::Port);
+    let mut world = World::new(1, backends, vec![spec]);
+    for (any_mac, host, flipped, reject) in [
+        (false, 2, 0, Some(Reject::BackendMac)),
+        (true, 3, 0, Some(Reject::Vtep)),
+        (true, 2, 2, Some(Reject::Acknowledgement)),
+        (true, 2, 0, None),
+        (false, 2, 0, Some(Reject::BackendMac)),
+    ] {
+        let vnis = any_mac.then_some(VNI).into_iter().collect();
+        world.health_table.set_any_mac(vnis);
+        world.run(ms(5000));
+        let mut reply = next_message(&mut world).reply(Form::EchoReply);
+        (reply.from_mac, reply.token) = (Mac([2; 6]), reply.token ^ flipped);
+        let mut expected = world.tally;
+        match reject {
+            Some(reason) => expected.rejected[reason as usize] += 1,
+            None => expected.nic_replies += 1,
+        }
+        (world.network).schedule(world.now() + ms(1), carried(reply.frame(), host));
+        world.run(ms(2000));
+        assert_eq!(
+            (world.tally.rejected, world.tally.nic_replies),
+            (expected.rejected, expected.nic_replies)
+        );
     }
 }
 

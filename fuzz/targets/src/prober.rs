@@ -97,6 +97,7 @@ impl Rig {
                     vni,
                     address: SocketAddr::new(ip, 80),
                     mac: BACKEND_MAC,
+                    to_mac: BACKEND_MAC,
                     vteps: [vteps.clone(), Vteps::default()][usize::from(bit(7))].clone(),
                     via: 0,
                     check: Check {

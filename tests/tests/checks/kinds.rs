@@ -24,7 +24,7 @@ const IGNORE_ECHOES: &str = "table inet ignore_echoes {
     }
 }";
 
-fn pool(name: &str, backends: &[SocketAddr], keys: &str) -> String {
+pub fn pool(name: &str, backends: &[SocketAddr], keys: &str) -> String {
     pool_config(name, "blue", backends) + &format!("check = {{ {keys}, {TIMING} }}\n")
 }
 
@@ -57,12 +57,7 @@ fn verdicts_follow_the_backends(xdp_mode: &str, tenant_keys: &str) -> Result<()>
     let probe = |kind: &str, target: String| {
         daemon.cli(&["probe", "--vni", "10100", "-c", "1", kind, &target])
     };
-    let explanation = |address: SocketAddr| -> Result<String> {
-        let output = daemon
-            .command(&["explain", &address.to_string()])
-            .output()?;
-        Ok(String::from_utf8(output.stdout)?)
-    };
+    let explanation = |address| crate::explanation(&daemon, address);
     assert!(probe("--udp", service[2].to_string())?.contains("accepted 1 of 1"));
     assert!(probe("--icmp", pinged[3].ip().to_string())?.contains("1: ok in"));
     assert!(explanation(service[2])?.contains("UDP port 53 did not refuse"));

@@ -7,6 +7,7 @@ mod kinds;
 mod lifecycle;
 mod own_vtep;
 mod ownership;
+mod reply_macs;
 mod source;
 mod timing;
 mod verdicts;
@@ -33,6 +34,12 @@ fn bgp_lab_with_backend() -> Result<(Lab, Vec<SocketAddr>)> {
 fn with_backend(lab: Lab) -> Result<(Lab, Vec<SocketAddr>)> {
     let web = addresses(&[&lab.add_backend(2, 12)?], 80);
     Ok((lab, web))
+}
+
+/// What `evpulse explain` prints, whatever its exit status.
+fn explanation(daemon: &Daemon, address: SocketAddr) -> Result<String> {
+    let mut command = daemon.command(&["explain", &address.to_string()]);
+    Ok(String::from_utf8(command.output()?.stdout)?)
 }
 
 fn quick(backends: &[SocketAddr]) -> String {

@@ -41,6 +41,7 @@ pub fn tenant(name: &str, vni: Vni) -> Tenant {
         send: SendMode::Port,
         udp_port: None,
         any_vtep: false,
+        any_mac: false,
         ingress: Vec::new(),
         mark: None,
     }
