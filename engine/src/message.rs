@@ -197,6 +197,10 @@ pub struct NeighbourAdvert {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Notice {
     Heard(NeighbourAdvert),
+    /// A [`ProberCommand::Resolve`] has left this host.
+    Solicited(Vni, IpAddr),
+    /// A station asks whether this address is free: an ARP probe, or Duplicate Address Detection.
+    AddressProbed(Vni, IpAddr),
     /// This MAC claims one of the source's addresses, or with `None` spoke from the source's MAC.
     AddressConflict(Vni, Option<IpAddr>, Mac),
     /// A reply from the fabric got round the filter: a NIC or a queue is not covered.

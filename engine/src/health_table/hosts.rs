@@ -9,12 +9,6 @@ use super::{HealthTable, HostId, MonitorId};
 use crate::message::{NeighbourAdvert, ProberCommand};
 use crate::{Fabric, Location, Mac, Path, Pool, Time, Vni};
 
-/// The wait after the first solicitation. It doubles with each one, `MAX_DOUBLINGS` times. It is below
-/// the second of RFC 4861 7.2.2 on purpose, so that one lost frame does not delay a first verdict.
-const FIRST_WAIT: Duration = Duration::from_millis(200);
-const MAX_DOUBLINGS: u8 = 5;
-/// Resolution has failed when this many solicitations have gone unanswered: 3 s.
-const MAX_SOLICITATIONS: u8 = 4;
 /// A new MAC restarts every monitor of the address, so adverts change it no more often than this.
 const MAC_HOLD_DOWN: Duration = Duration::from_secs(1);
 
@@ -40,7 +34,6 @@ pub(super) struct BackendAddress {
     pub lost: bool,
     /// It has a path, but the MAC may be out of date.
     mac_is_stale: bool,
-    solicited: u8,
     awaits_answer: bool,
     /// Sorted by the port that they probe.
     pub monitors: SmallVec<[(u16, MonitorId); 2]>,
@@ -102,7 +95,7 @@ impl HealthTable {
         }
     }
 
-    /// Takes an answer of ARP or neighbour discovery. A route overrules it.
+    /// Takes what ARP or neighbour discovery says of an address. A route overrules it.
     pub fn take_advert(&mut self, advert: NeighbourAdvert, fabric: &impl Fabric, now: Time) {
         let Some(id) = self.find_host(advert.vni, advert.ip) else {
             return;
@@ -113,12 +106,27 @@ impl HealthTable {
                 return;
             }
             if now < host.keeps_mac_until {
+                self.solicitations.end_back_off(id, now);
                 return self.mark_mac_stale(id, now);
             }
             host.keeps_mac_until = now + MAC_HOLD_DOWN;
         }
         (host.learnt, host.mac_is_stale, host.awaits_answer) = (Some(advert.mac), false, false);
         self.resolve(id, fabric, now);
+    }
+
+    /// The prober has sent a solicitation. Only those count towards `no-route`.
+    pub fn solicitation_sent(&mut self, vni: Vni, ip: IpAddr) {
+        if let Some(id) = self.find_host(vni, ip) {
+            self.solicitations.confirm(id);
+        }
+    }
+
+    /// A station is about to take this address, and may never announce that it has.
+    pub fn address_probed(&mut self, vni: Vni, ip: IpAddr, now: Time) {
+        if let Some(id) = self.find_host(vni, ip) {
+            self.solicitations.end_back_off(id, now);
+        }
     }
 
     /// Says whether the tenant's source is advertised. Results outlive the source until they expire.
@@ -131,8 +139,7 @@ impl HealthTable {
             return;
         }
         for id in self.hosts_of(vni) {
-            let host = &mut self.hosts[id];
-            (host.lost, host.solicited) = (false, 0);
+            self.hosts[id].lost = false;
             self.solicitations.cancel(id);
             self.solicit_soon(id, now);
             self.update_verdicts(id, now);
@@ -208,7 +215,6 @@ impl HealthTable {
             location: None,
             lost: false,
             mac_is_stale: false,
-            solicited: 0,
             awaits_answer: false,
             monitors: SmallVec::new(),
         });
@@ -255,7 +261,6 @@ impl HealthTable {
         if host.path() != old_path {
             // A new MAC whose own route has yet to come is no withdrawal.
             host.lost = host.location.is_none() && old_mac == mac;
-            host.solicited = 0;
             self.solicitations.cancel(id);
             for (_, monitor) in host.monitors.clone() {
                 self.follow(monitor, old_path.as_ref(), now);
@@ -279,26 +284,21 @@ impl HealthTable {
     }
 
     fn solicit_soon(&mut self, id: HostId, now: Time) {
-        if self.solicitations.get(id).is_none() && self.needs_soliciting(&self.hosts[id]) {
-            self.solicitations.set(id, now);
+        let host = &self.hosts[id];
+        if self.needs_soliciting(host) {
+            self.solicitations.request(id, host.vni, now);
         }
     }
 
-    /// The host's timer has run out: ask again if there is still cause, and wait longer.
+    /// It is the host's turn: ask if there is still cause.
     pub(super) fn solicit(&mut self, id: HostId, now: Time) {
         if !self.needs_soliciting(&self.hosts[id]) {
-            return;
+            return self.solicitations.pause(id, now);
         }
         let BackendAddress { vni, ip, .. } = self.hosts[id];
         self.command(ProberCommand::Resolve(vni, ip));
         let host = &mut self.hosts[id];
-        self.solicitation_limit.take(now);
-        let wait = FIRST_WAIT * (1 << host.solicited.min(MAX_DOUBLINGS));
-        self.solicitations
-            .set(id, (now + wait).rounded_up(Duration::from_millis(10)));
-        let failed =
-            host.location.is_none() && host.solicited >= MAX_SOLICITATIONS && !self.suspect;
-        host.solicited = host.solicited.saturating_add(1);
+        let failed = self.solicitations.ask(id, now) && host.location.is_none() && !self.suspect;
         (host.mac_is_stale, host.awaits_answer) = (false, true);
         if failed && !host.lost {
             host.lost = true;

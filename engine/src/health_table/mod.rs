@@ -5,11 +5,13 @@
 //! what gets resolved to a path. After any input, call [`HealthTable::settle`] and carry out
 //! [`HealthTable::take_commands`].
 
+mod fair_queue;
 mod hosts;
 mod monitors;
 mod pools;
 mod reply_macs;
 mod review;
+mod solicitations;
 mod view;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -20,9 +22,9 @@ use self::hosts::{BackendAddress, ConfiguredMac};
 use self::monitors::Monitor;
 use self::pools::CheckedPool;
 pub use self::pools::PoolSpec;
+use self::solicitations::Solicitations;
 pub use self::view::{BackendView, PoolView};
 use crate::message::{Instance, ProberCommand};
-use crate::rate::Rate;
 use crate::selection::SelectionChange;
 use crate::tables::{Arena, Owners, id};
 use crate::timetable::Timetable;
@@ -67,8 +69,7 @@ pub struct HealthTable {
     hosts_by_ip: BTreeMap<Vni, Map<IpAddr, HostId>>,
     hosts_by_mac: BTreeSet<(Vni, Mac, HostId)>,
     configured_macs: Map<(Vni, IpAddr), ConfiguredMac>,
-    solicitations: Timetable<HostId>,
-    solicitation_limit: Rate,
+    solicitations: Solicitations,
 
     monitors: Arena<MonitorId, Monitor>,
     /// The monitor of each session.
@@ -105,9 +106,7 @@ impl HealthTable {
             hosts_by_ip: BTreeMap::new(),
             hosts_by_mac: BTreeSet::new(),
             configured_macs: Map::default(),
-            solicitations: Timetable::default(),
-            // Each one is a broadcast to the whole tenant.
-            solicitation_limit: Rate::new(1000, 256),
+            solicitations: Solicitations::default(),
             monitors: Arena::default(),
             sessions: Owners::default(),
             pools: Arena::default(),
@@ -127,9 +126,7 @@ impl HealthTable {
     /// Does what is due: solicitations, expiry and selection.
     pub fn settle(&mut self, fabric: &impl Fabric, now: Time) {
         self.release_retired(fabric, now);
-        while self.solicitation_limit.ready_at() <= now
-            && let Some((host, _)) = self.solicitations.pop(now)
-        {
+        while let Some(host) = self.solicitations.next(now) {
             self.solicit(host, now);
         }
         self.review_due(now);
@@ -137,9 +134,8 @@ impl HealthTable {
 
     /// When [`HealthTable::settle`] next has work.
     pub fn next_wake(&self) -> Option<Time> {
-        let solicitation = self.solicitations.earliest();
         let wakes = [
-            solicitation.map(|due| self.solicitation_limit.pace(due)),
+            self.solicitations.next_wake(),
             self.changes_due.earliest(),
             self.renewals_due.earliest(),
         ];

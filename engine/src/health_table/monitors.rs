@@ -211,6 +211,7 @@ impl HealthTable {
             }
             None => {
                 monitor.reason = self.verdict(&monitor, now);
+                self.solicitations.end_back_off(host, now);
                 (None, SmallVec::new())
             }
         };

@@ -273,6 +273,8 @@ impl Node {
         for &notice in &batch.notices {
             match notice {
                 Notice::Heard(advert) => self.health_table.take_advert(advert, fabric, now),
+                Notice::Solicited(vni, ip) => self.health_table.solicitation_sent(vni, ip),
+                Notice::AddressProbed(vni, ip) => self.health_table.address_probed(vni, ip, now),
                 Notice::AddressConflict(vni, ip, mac) => {
                     self.dataplane.address_conflict(vni, ip, mac, now);
                 }

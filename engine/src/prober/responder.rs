@@ -20,9 +20,12 @@ impl Prober {
                 mac: source.mac,
                 ends,
             };
-            match tenant.settings.peers {
+            let sent = match tenant.settings.peers {
                 Some(_) => broadcast(vni, &tenant.settings, solicitation, wire),
-                None => drop(wire.send(Egress::Port(vni), &solicitation.frame())),
+                None => wire.send(Egress::Port(vni), &solicitation.frame()),
+            };
+            if sent && !tenant.settings.impaired {
+                self.outbox.notice(Notice::Solicited(vni, ip));
             }
         }
     }
@@ -93,6 +96,18 @@ impl Prober {
         let Discovery::Solicitation { ends, .. } = message else {
             return;
         };
+        // A backend that returns may announce nothing, but it soon asks for something.
+        if !twin && tenant.overheard.take(now) {
+            self.outbox.notice(match address.is_unspecified() {
+                true => Notice::AddressProbed(vni, ends.to()),
+                false => Notice::Heard(NeighbourAdvert {
+                    vni,
+                    ip: address,
+                    mac: speaker,
+                    overrides: false,
+                }),
+            });
+        }
         if !tenant.is_probing() || !source.has(ends.to()) {
             return;
         }
@@ -129,11 +144,18 @@ impl Prober {
 
 /// With `neigh_suppress`, the bridge keeps ARP probes and unsolicited advertisements off its VXLAN
 /// port. So these go to this host's stations by the port, and to each VTEP by a tunnel of our own.
-fn broadcast(vni: Vni, settings: &TenantSettings, message: Discovery, wire: &mut impl Wire) {
+/// True if every copy was sent.
+fn broadcast(
+    vni: Vni,
+    settings: &TenantSettings,
+    message: Discovery,
+    wire: &mut impl Wire,
+) -> bool {
     let mut frame = message.frame();
-    wire.send(Egress::Port(vni), &frame);
+    let mut sent = wire.send(Egress::Port(vni), &frame);
     frame.prepend_vxlan(vni);
     for &vtep in settings.flood.iter() {
-        wire.send(tunnel(settings, vtep), &frame);
+        sent &= wire.send(tunnel(settings, vtep), &frame);
     }
+    sent
 }

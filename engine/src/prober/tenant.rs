@@ -20,6 +20,8 @@ pub struct ProberTenant {
     /// Answers that may go to every VTEP of the tenant.
     pub broadcasts: Rate,
     pub notices: Rate,
+    /// Notices of other stations' questions, which must not use up those of answers.
+    pub overheard: Rate,
 }
 
 impl ProberTenant {
@@ -32,6 +34,7 @@ impl ProberTenant {
             answers: Rate::new(5000, 4096),
             broadcasts: Rate::new(5, 10),
             notices: Rate::new(2000, 1024),
+            overheard: Rate::new(100, 256),
         }
     }
 

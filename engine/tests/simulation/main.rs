@@ -10,4 +10,5 @@ mod node;
 mod outages;
 mod overload;
 mod scripts;
+mod solicitations;
 mod world;

@@ -289,8 +289,12 @@ impl World {
             self.health_table.read(&report_batch, now);
             self.tally = report_batch.tally;
             for notice in report_batch.notices {
-                if let Notice::Heard(advert) = notice {
-                    self.health_table.take_advert(advert, &self.network, now);
+                let table = &mut self.health_table;
+                match notice {
+                    Notice::Heard(advert) => table.take_advert(advert, &self.network, now),
+                    Notice::Solicited(vni, ip) => table.solicitation_sent(vni, ip),
+                    Notice::AddressProbed(vni, ip) => table.address_probed(vni, ip, now),
+                    _ => {}
                 }
             }
         }
