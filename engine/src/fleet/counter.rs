@@ -4,8 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::candidates::{Candidate, Candidates};
 use super::mirror::Mirror;
-use super::record::{Key, Participation, PoolRecord, Presence, Record};
+use super::record::{Key, PoolRecord, Record};
 use super::verdict::{Observer, PoolVerdict};
 use super::{assign, quorum};
 use crate::selection::{MemberResult, Selector, Timing};
@@ -16,30 +17,6 @@ use crate::{Map, PoolName, Reason, TenantName, Time};
 pub(super) const VERDICT_LIFETIME: Duration = Duration::from_secs(4);
 /// A pool that one host takes from the fleet stays this long, in case another still has it.
 pub(super) const REMOVAL_DELAY: Duration = Duration::from_secs(2);
-
-#[derive(PartialEq)]
-struct ObserverCandidate {
-    name: Arc<str>,
-    hash: u64,
-    ipv4: bool,
-    ipv6: bool,
-}
-
-/// The hosts that may observe in a tenant.
-fn eligible(mut hosts: Vec<(&Presence, ObserverCandidate)>) -> Vec<ObserverCandidate> {
-    if hosts.iter().any(|it| it.0.part == Participation::Observing) {
-        hosts.retain(|it| it.0.part == Participation::Observing);
-    } else {
-        // If several have lost the same, and none less, it is the fabric that has shrunk.
-        hosts.retain(|it| it.0.part == Participation::Isolated);
-        let most = hosts.iter().map(|it| it.0.vteps).max().unwrap_or(0);
-        hosts.retain(|it| it.0.vteps == most);
-        if hosts.len() < 2 || most < 2 {
-            hosts.clear();
-        }
-    }
-    hosts.into_iter().map(|it| it.1).collect()
-}
 
 /// A backend's last verdict.
 #[derive(Clone, Copy)]
@@ -70,7 +47,7 @@ struct PoolVotes {
 pub(super) struct VoteCounter {
     host: String,
     /// The hosts that observe in each tenant.
-    candidates: Map<TenantName, Vec<ObserverCandidate>>,
+    candidates: Map<TenantName, Candidates>,
     pools: Map<PoolName, PoolVotes>,
     verdicts: BTreeMap<PoolName, Arc<PoolVerdict>>,
     /// The verdicts that have changed since they were last taken.
@@ -119,20 +96,14 @@ impl VoteCounter {
     pub fn take_hosts(&mut self, mirror: &Mirror) -> bool {
         let mut present = BTreeMap::<_, Vec<_>>::new();
         for (name, host) in mirror.live_hosts() {
-            let (name, hash) = (Arc::<str>::from(&**name), assign::hash(name));
+            let candidate = Candidate::new(name);
             for (tenant, presence) in &host.tenants {
-                let candidate = ObserverCandidate {
-                    name: name.clone(),
-                    hash,
-                    ipv4: presence.ipv4,
-                    ipv6: presence.ipv6,
-                };
                 let hosts = present.entry(tenant).or_default();
-                hosts.push((presence, candidate));
+                hosts.push((presence, candidate.clone()));
             }
         }
         let tenants = present.into_iter();
-        let candidates = tenants.map(|(tenant, hosts)| (tenant.clone(), eligible(hosts)));
+        let candidates = tenants.map(|(tenant, hosts)| (tenant.clone(), Candidates::new(&hosts)));
         let earlier = std::mem::replace(&mut self.candidates, candidates.collect());
         earlier != self.candidates
     }
@@ -205,15 +176,10 @@ impl VoteCounter {
     /// The pool's observers, and whether this host is one or is about to be.
     fn observers(&self, record: &PoolRecord, mirror: &Mirror) -> (Vec<Observer>, bool) {
         let pool = &record.pool;
-        let uses = |ipv4| pool.backends.iter().any(|it| it.address.is_ipv4() == ipv4);
-        let (ipv4, ipv6) = (uses(true), uses(false));
         let candidates = self.candidates.get(&pool.tenant);
-        let Some(candidates) = candidates.filter(|_| pool.check.is_some() && (ipv4 || ipv6)) else {
+        let Some(candidates) = candidates.filter(|_| pool.check.is_some()) else {
             return (Vec::new(), false);
         };
-        let able = candidates.iter();
-        let able = able.filter(|it| (it.ipv4 || !ipv4) && (it.ipv6 || !ipv6));
-        let able = able.map(|it| (it.hash, &it.name));
         let votes = mirror
             .ballots(&pool.name)
             .filter_map(|(host, it)| match &it.record {
@@ -221,6 +187,9 @@ impl VoteCounter {
                 _ => None,
             });
         let mut votes: BTreeMap<_, _> = votes.collect();
+        let able = candidates.of(pool).iter();
+        let able = able.filter(|it| !it.needs_ballot || votes.contains_key(&*it.name));
+        let able = able.map(|it| (it.hash, &it.name));
         let whole = |votes: &Vec<Reason>| !votes.contains(&Reason::Pending);
         let ready = able.clone();
         let ready = ready.filter(|(_, host)| votes.get(&***host).is_some_and(whole));

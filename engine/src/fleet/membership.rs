@@ -5,9 +5,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::counter::VoteCounter;
+use super::isolation::PeerVteps;
 use super::message::{Abilities, FleetCommand, FleetStatus, FleetUpdate};
 use super::mirror::{Mirror, Overfull, Stored};
-use super::record::{EncodedLength, Key, MAX_OPERATIONS, MAX_REQUEST_BYTES, Transaction};
+use super::record::{
+    EncodedLength, Key, MAX_OPERATIONS, MAX_REQUEST_BYTES, Participation, Transaction,
+};
 use super::writer::RecordWriter;
 use crate::message::HEARTBEAT_TIMEOUT;
 use crate::{Map, PoolName, Time};
@@ -264,14 +267,20 @@ impl Membership {
         let hosts = self.mirror.live_hosts();
         self.status.hosts = Arc::new(hosts.map(|(name, it)| (name.clone(), it.clone())).collect());
         let mut counts = BTreeMap::<_, Vec<_>>::new();
-        for (tenant, it) in self.status.hosts.values().flat_map(|host| &host.tenants) {
-            counts.entry(tenant).or_default().push(it.vteps);
+        let peers = self
+            .status
+            .hosts
+            .iter()
+            .filter(|it| *it.0 != self.writer.name);
+        for (tenant, it) in peers.flat_map(|(_, host)| &host.tenants) {
+            // One that waits and knows only itself may not have the tenant's devices.
+            if it.part != Participation::Waiting || it.vteps > 1 {
+                counts.entry(tenant).or_default().push(it.vteps);
+            }
         }
-        let medians = counts.into_iter().map(|(tenant, mut counts)| {
-            counts.sort_unstable();
-            (tenant.clone(), counts[counts.len() / 2])
-        });
-        self.status.usual_vteps = Arc::new(medians.collect());
+        let peer_vteps = (counts.into_iter())
+            .filter_map(|(tenant, counts)| Some((tenant.clone(), PeerVteps::of(counts)?)));
+        self.status.peer_vteps = Arc::new(peer_vteps.collect());
         (self.host_writes_due, self.changed) = (true, true);
         self.counter.take_hosts(&self.mirror) || moved
     }

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use super::isolation::PeerVteps;
 use super::record::{Ballot, HostRecord, Presence};
 use super::verdict::PoolVerdict;
 use crate::{Drained, Pool, PoolName, Source, TenantName, Time, Vni};
@@ -63,8 +64,8 @@ pub struct FleetStatus {
     /// The pools whose record, or whose check, this host does not understand.
     pub newer_pools: BTreeSet<PoolName>,
     pub hosts: Arc<BTreeMap<String, Arc<HostRecord>>>,
-    /// The median of how many VTEPs the hosts know, by tenant.
-    pub usual_vteps: Arc<BTreeMap<TenantName, u32>>,
+    /// For each tenant that has other hosts.
+    pub peer_vteps: Arc<BTreeMap<TenantName, PeerVteps>>,
     /// The host and its term, by output.
     pub writers: BTreeMap<String, (String, u64)>,
     /// This host's sources that etcd has answered for.

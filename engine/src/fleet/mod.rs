@@ -9,6 +9,7 @@
 //! ```
 
 pub mod assign;
+mod candidates;
 mod counter;
 mod isolation;
 mod membership;
@@ -21,6 +22,7 @@ mod tests;
 mod verdict;
 mod writer;
 
+pub use self::isolation::PeerVteps;
 pub(crate) use self::isolation::VtepPeak;
 pub use self::membership::{Lease, Membership};
 pub use self::message::{Abilities, Claim, FleetCommand, FleetStatus, FleetUpdate};

@@ -305,7 +305,7 @@ impl Node {
             fleet.offers.review_inherited();
         }
         let sources_changed = (&old.claims, old.unreachable) != (&new.claims, new.unreachable);
-        if sources_changed || old.usual_vteps != new.usual_vteps {
+        if sources_changed || old.peer_vteps != new.peer_vteps {
             self.withhold_sources(fabric);
             self.tenants_changed();
         }

@@ -6,5 +6,6 @@ mod failover;
 mod relay;
 mod rig;
 mod sharing;
+mod shrinking;
 mod votes;
 mod watch;

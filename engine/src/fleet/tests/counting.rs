@@ -60,6 +60,10 @@ impl Fleet {
             ipv6: false,
             vteps,
         };
+        self.host_with(name, presence);
+    }
+
+    fn host_with(&mut self, name: &str, presence: Presence) {
         let host = HostRecord {
             tenants: [("blue".into(), presence)].into(),
             ..HostRecord::default()
@@ -194,14 +198,37 @@ fn a_host_that_joins_and_never_votes_voids_no_verdict() {
 }
 
 #[test]
-fn hosts_that_have_all_lost_the_same_vteps_go_on_unless_none_is_left() {
+fn if_all_hosts_are_isolated_the_best_go_on_unless_each_knows_only_itself() {
     let mut fleet = Fleet::new(&["hv1", "hv2", "hv3"]);
-    for (vteps, observers) in [([4, 4, 3], 2), ([4, 3, 3], 0), ([1, 1, 1], 0)] {
+    for (vteps, observers) in [([4, 4, 3], 2), ([4, 3, 3], 1), ([1, 1, 1], 0)] {
         for (host, vteps) in ["hv1", "hv2", "hv3"].into_iter().zip(vteps) {
             fleet.host_knowing(host, Participation::Isolated, vteps);
         }
         assert_eq!(fleet.verdict().observers.len(), observers, "{vteps:?}");
     }
+}
+
+#[test]
+fn an_only_isolated_host_observes_unless_a_better_one_waits_for_its_source() {
+    let mut fleet = Fleet::new(&["hv1"]);
+    fleet.host_knowing("hv1", Participation::Isolated, 1);
+    assert!(fleet.observes("hv1"));
+    fleet.host("hv2", Participation::Waiting);
+    assert_eq!(fleet.verdict().observers, []);
+}
+
+#[test]
+fn an_isolated_host_does_not_give_way_to_one_that_lacks_the_pools_family() {
+    let mut fleet = Fleet::new(&["hv1"]);
+    fleet.host("hv1", Participation::Isolated);
+    let presence = Presence {
+        part: Participation::Observing,
+        ipv4: false,
+        ipv6: true,
+        vteps: 9,
+    };
+    fleet.host_with("hv2", presence);
+    assert!(fleet.observes("hv1") && !fleet.observes("hv2"));
 }
 
 #[test]

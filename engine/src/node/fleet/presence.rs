@@ -17,7 +17,9 @@ pub struct TenantPresence {
 }
 
 fn isolation_warning(tenant: &str) -> String {
-    format!("tenant {tenant}: this host is isolated, having lost most of the VTEPs, and abstains")
+    format!(
+        "tenant {tenant}: this host is isolated, having lost most of the VTEPs, and abstains while another host can observe"
+    )
 }
 
 impl TenantPresence {
@@ -62,9 +64,9 @@ impl TenantPresence {
                 continue;
             };
             let vteps = fabric.known_vteps(vni).len() as u32 + 1;
-            let usual = status.usual_vteps.get(name).copied().unwrap_or(0);
+            let peers = status.peer_vteps.get(name).copied();
             let mut peak = earlier_peaks.remove(&vni).unwrap_or_default();
-            let part = match (dataplane.source(vni), peak.is_isolated(vteps, usual, now)) {
+            let part = match (dataplane.source(vni), peak.is_isolated(vteps, peers, now)) {
                 _ if self.is_withheld(vni) => Participation::Waiting,
                 (Some((SourceState::Advertised, _)), false) => Participation::Observing,
                 (Some((SourceState::Advertised, _)), true) => Participation::Isolated,

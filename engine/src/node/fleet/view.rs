@@ -149,7 +149,8 @@ impl FleetView {
         let (ours, theirs) = (&running.pool, &verdict.record.pool);
         let same = (&ours.backends, ours.when_empty, ours.when_stale)
             == (&theirs.backends, theirs.when_empty, theirs.when_stale);
-        (same && !self.pending.contains(&theirs.name)).then_some(verdict)
+        let observed = theirs.check.is_none() || !verdict.observers.is_empty();
+        (same && observed && !self.pending.contains(&theirs.name)).then_some(verdict)
     }
 
     /// Whether another host could take over a shared output.

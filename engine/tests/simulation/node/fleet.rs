@@ -1,5 +1,7 @@
 //! Nodes that check pools together.
 
+mod isolation;
+
 use evpulse_engine::fleet::{Key, Meta, Stored};
 
 use super::cluster::{Cluster, LEASE};

@@ -1,5 +1,7 @@
 //! A node and a prober, connected as the daemon connects them, with an output that keeps what it is told.
 
+mod view;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,6 +17,7 @@ use evpulse_engine::{
     Time, Vni,
 };
 
+use self::view::View;
 use super::kernel::Kernel;
 use crate::network::{Backend, Network, SOURCE, VNI};
 
@@ -79,6 +82,7 @@ pub struct Host {
     /// Every change so far, which is the config that a restart reads.
     config: Vec<ConfigChange>,
     runs: u8,
+    vteps: Option<u8>,
     pub local: BTreeMap<PoolName, PoolState>,
     pub shared: BTreeMap<PoolName, PoolState>,
     saved: BTreeMap<PoolName, SavedSelection>,
@@ -115,6 +119,7 @@ impl Host {
             settings,
             config: changes,
             runs: 0,
+            vteps: None,
             local: BTreeMap::new(),
             shared: BTreeMap::new(),
             saved: BTreeMap::new(),
@@ -182,9 +187,15 @@ impl Host {
         self.handle(Input::Fabric(vec![FabricChange::Mac(vni, SOURCE.mac)]));
     }
 
+    /// From now on it knows this many VTEPs, its own included.
+    pub fn set_vteps(&mut self, count: u8) {
+        self.vteps = Some(count);
+        self.handle(Input::Fabric(vec![FabricChange::Vteps(VNI)]));
+    }
+
     pub fn handle(&mut self, input: Input<'_>) {
-        let now = self.now();
-        self.node.handle(input, &self.kernel, now);
+        let (now, kernel, vteps) = (self.now(), &self.kernel, self.vteps);
+        self.node.handle(input, &View { kernel, vteps }, now);
         while let Some(action) = self.node.poll() {
             self.actions.push(action.clone());
             match action {
