@@ -11,6 +11,10 @@ use crate::{Check, Generation, Hop, Mac, Reason, SendMode, Source, Time, Vni, Vt
 /// Heartbeats come each second, so after this long without one the probe loop has stalled.
 pub const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(3);
 
+/// The wait after each address probe for another holder of the source (RFC 5227).
+pub(crate) const ADDRESS_PROBE_WAITS: [Duration; 2] =
+    [Duration::from_millis(100), Duration::from_millis(150)];
+
 /// A session is one monitor's probes over one path. A monitor has one session, except that in direct mode
 /// it has one for each VTEP of its backend.
 pub type SessionId = u32;
@@ -90,6 +94,8 @@ pub enum ProberCommand {
     Resolve(Vni, IpAddr),
     /// Asks whether anyone holds the source's addresses.
     AddressProbe(Vni),
+    /// Tells the tenant's stations that the source has its addresses.
+    Announce(Vni),
     /// Says how direct mode reaches a VTEP; with `None`, by the kernel's UDP stack.
     Route(IpAddr, Option<Route>),
     /// A fault of this host may have lost probes that are now in flight.
@@ -203,6 +209,8 @@ pub enum Notice {
     AddressProbed(Vni, IpAddr),
     /// This MAC claims one of the source's addresses, or with `None` spoke from the source's MAC.
     AddressConflict(Vni, Option<IpAddr>, Mac),
+    /// This MAC used one of the source's addresses, and did not answer when asked for it.
+    StrayClaim(Vni, IpAddr, Mac),
     /// A reply from the fabric got round the filter: a NIC or a queue is not covered.
     Bypassed,
 }

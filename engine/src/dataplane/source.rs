@@ -10,18 +10,17 @@ use super::backoff::Backoff;
 use super::uplinks::{Readiness, Uplinks};
 use super::{Command, Commands, SourceEntry, SourceJob, SourceOutcome};
 use crate::health_table::HealthTable;
-use crate::message::{self, ProberCommand, TenantSettings};
+use crate::message::{self, ADDRESS_PROBE_WAITS, ProberCommand, TenantSettings};
 use crate::{
     DevicesError, FabricView, Receive, SendMode, Source, SourceState, TenantName, Time, Vni,
     VniDevices, Vteps,
 };
 
-/// The wait after each address probe for another holder of the source (RFC 5227).
-const ADDRESS_PROBE_WAITS: [Duration; 2] = [Duration::from_millis(100), Duration::from_millis(150)];
 /// How long a new route may take to reach other hosts. Some speakers batch updates for 5 s.
 const ROUTE_PROPAGATION: Duration = Duration::from_secs(6);
-/// The wait after a conflict is random, so that two hosts which both withdrew do not meet again.
-const CONFLICT_WAIT_MS: std::ops::Range<u64> = 1000..5000;
+/// The most that it waits after a first conflict, which is short so that results outlast it. That
+/// doubles with each further one, up to `LONGEST_RETRY`.
+const FIRST_CONFLICT_WAIT: Duration = Duration::from_millis(400);
 const LONGEST_RETRY: Duration = Duration::from_secs(5);
 
 /// A source that this host should advertise.
@@ -112,6 +111,8 @@ pub(super) struct TenantSource {
     settings: Option<TenantSettings>,
     /// Who was heard claiming the source since the last step.
     claimant: Option<String>,
+    /// The conflicts since it was last advertised for long enough that every host had its route.
+    conflicts: u8,
     problem: Option<Problem>,
 
     job: Option<SourceJob>,
@@ -138,6 +139,7 @@ impl TenantSource {
             port: None,
             settings: None,
             claimant: None,
+            conflicts: 0,
             problem: None,
             job: None,
             step_deferred: false,
@@ -161,6 +163,7 @@ impl TenantSource {
         let source = |wanted: &Option<WantedSource>| wanted.as_ref().map(|wanted| wanted.source);
         if source(&self.wanted) != source(&wanted) {
             (self.not_before, self.claimant, self.problem, self.next_wake) = Default::default();
+            self.conflicts = 0;
         }
         self.wanted = wanted;
         self.wake(now);
@@ -427,6 +430,10 @@ impl TenantSource {
         self.stage = SetupStep::Advertised { spread_by };
         (self.problem, self.backoff) = Default::default();
         self.update_prober(fabric, context);
+        if self.conflicts > 0 {
+            // The backends' neighbour caches may still have the MAC of the last holder.
+            (context.commands).push_back(Command::Prober(ProberCommand::Announce(self.vni)));
+        }
         context.health_table.set_ready(self.vni, true, now);
     }
 
@@ -484,14 +491,26 @@ impl TenantSource {
 
     /// Stands down and withdraws what is still ours, until `problem` has passed.
     fn withdraw(&mut self, problem: Problem, context: &mut Context<'_>) {
-        self.stand_down(context);
         if matches!(problem, Problem::Conflict(_)) {
-            let wait = Duration::from_millis(context.random.u64(CONFLICT_WAIT_MS));
-            self.retry_at(context.now + wait);
+            self.wait_after_conflict(context);
         }
+        self.stand_down(context);
         self.report(problem);
         self.withdrawal_due = true;
         self.start_withdrawal(context);
+    }
+
+    /// The wait is random, so that two hosts which both withdrew do not meet again.
+    fn wait_after_conflict(&mut self, context: &mut Context<'_>) {
+        if matches!(self.stage, SetupStep::Advertised { spread_by } if spread_by <= context.now) {
+            self.conflicts = 0;
+        }
+        let longest = (FIRST_CONFLICT_WAIT * (1 << self.conflicts.min(8))).min(LONGEST_RETRY);
+        let longest = longest.as_millis() as u64;
+        self.conflicts = self.conflicts.saturating_add(1);
+        self.retry_at(
+            context.now + Duration::from_millis(context.random.u64(longest / 5..longest)),
+        );
     }
 
     /// A step has failed. Without its filter entries or its port, the source must not stay advertised.

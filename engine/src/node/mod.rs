@@ -278,6 +278,13 @@ impl Node {
                 Notice::AddressConflict(vni, ip, mac) => {
                     self.dataplane.address_conflict(vni, ip, mac, now);
                 }
+                Notice::StrayClaim(vni, ip, mac) => {
+                    let tenant = self.desired.tenant_with_vni(vni).map_or("", |it| &it.name);
+                    tracing::warn!(
+                        tenant, %vni,
+                        "{mac} used the source's address {ip} but does not answer for it, so the source stays"
+                    );
+                }
                 Notice::Bypassed => self.dataplane.bypassed(),
             }
         }

@@ -29,6 +29,7 @@ impl Prober {
             ProberCommand::Retire(id) => self.retire(id, wire),
             ProberCommand::Resolve(vni, ip) => self.resolve(vni, ip, wire),
             ProberCommand::AddressProbe(vni) => self.probe_own_addresses(vni, wire),
+            ProberCommand::Announce(vni) => self.announce_source(vni, now, wire),
             ProberCommand::Route(vtep, Some(route)) => drop(self.routes.insert(vtep, route)),
             ProberCommand::Route(vtep, None) => drop(self.routes.remove(&vtep)),
             ProberCommand::LocalFault => {

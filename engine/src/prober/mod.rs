@@ -9,6 +9,7 @@
 //! 4. [`Prober::transmit`] a batch, put it on the wire, and call [`Prober::transmitted`].
 //! 5. Pass on the [`Prober::report batch`], and sleep until [`Prober::next_wake`] or the next frame.
 
+mod claims;
 mod commands;
 mod icmp_rate;
 mod outages;
@@ -30,6 +31,7 @@ mod wrap;
 use std::net::IpAddr;
 use std::time::Duration;
 
+use self::claims::Claims;
 use self::icmp_rate::IcmpRateTracker;
 use self::outages::Outages;
 use self::outbox::Outbox;
@@ -64,6 +66,7 @@ pub struct Prober {
     /// No probe may use this slot or an earlier one: a forgotten session, or an earlier run, may have.
     spent_slot: Slot,
     tenants: Map<Vni, ProberTenant>,
+    claims: Claims,
     routes: Map<IpAddr, Route>,
     sessions: Sessions,
     icmp_rate: IcmpRateTracker,
@@ -94,6 +97,7 @@ impl Prober {
             spent_slot: tuples.slot(now) + RUN_AHEAD,
             tuples,
             tenants: Map::default(),
+            claims: Claims::default(),
             routes: Map::default(),
             sessions: Sessions::default(),
             icmp_rate: IcmpRateTracker::new(now),
@@ -121,7 +125,8 @@ impl Prober {
     pub fn next_timer(&self) -> Option<Time> {
         let probe = self.queue.due().or(self.due.earliest());
         let probe = probe.map(|due| self.limit.pace(due));
-        probe.into_iter().chain(self.deadlines.earliest()).min()
+        let timers = [probe, self.deadlines.earliest(), self.claims.earliest()];
+        timers.into_iter().flatten().min()
     }
 
     /// When a timer or a report batch is next due.

@@ -161,8 +161,8 @@ impl Prober {
 
     /// Whether [`Prober::expire`] has anything to do.
     pub fn has_expired(&self, now: Time) -> bool {
-        let deadline = self.deadlines.earliest();
-        self.audit_at <= now || deadline.is_some_and(|deadline| deadline <= now)
+        let deadlines = [self.deadlines.earliest(), self.claims.earliest()];
+        self.audit_at <= now || deadlines.into_iter().flatten().any(|it| it <= now)
     }
 
     /// Ends the probes whose deadline has passed.
@@ -176,6 +176,7 @@ impl Prober {
         wire: &mut W,
         mut losses: impl FnMut(&mut W, Vni) -> u64,
     ) {
+        self.advance_claims(now, wire);
         if self.audit_at <= now {
             self.audit_at = now + AUDIT_EVERY;
             for (&vni, tenant) in &mut self.tenants {

@@ -66,6 +66,9 @@ impl Prober {
         let (speaker, address) = message.speaker();
         let twin = speaker == source.mac;
         let notice = match message {
+            _ if !twin && source.has(address) && tenant.is_probing() => {
+                return self.take_claim((vni, source.mac), message, now, wire);
+            }
             _ if !twin && source.has(address) => {
                 Some(Notice::AddressConflict(vni, Some(address), speaker))
             }
@@ -145,7 +148,7 @@ impl Prober {
 /// With `neigh_suppress`, the bridge keeps ARP probes and unsolicited advertisements off its VXLAN
 /// port. So these go to this host's stations by the port, and to each VTEP by a tunnel of our own.
 /// True if every copy was sent.
-fn broadcast(
+pub(super) fn broadcast(
     vni: Vni,
     settings: &TenantSettings,
     message: Discovery,

@@ -22,6 +22,7 @@ pub struct ProberTenant {
     pub notices: Rate,
     /// Notices of other stations' questions, which must not use up those of answers.
     pub overheard: Rate,
+    pub next_stray_report: Time,
 }
 
 impl ProberTenant {
@@ -35,6 +36,7 @@ impl ProberTenant {
             broadcasts: Rate::new(5, 10),
             notices: Rate::new(2000, 1024),
             overheard: Rate::new(100, 256),
+            next_stray_report: Time::ZERO,
         }
     }
 

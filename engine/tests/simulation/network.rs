@@ -108,6 +108,8 @@ pub struct Network {
     /// Every segment that the prober sent, with the place of its backend.
     pub sent: Vec<(Time, usize, TcpSegment)>,
     pub solicitations: usize,
+    /// The ARP and neighbour discovery that the prober sent from its monitor port.
+    pub discovery: Vec<Discovery>,
     pub last_message: Option<Message>,
     pub refusals: usize,
     made: u64,
@@ -125,6 +127,7 @@ impl Network {
             arrivals: BTreeMap::new(),
             sent: Vec::new(),
             solicitations: 0,
+            discovery: Vec::new(),
             last_message: None,
             refusals: 0,
             made: 0,
@@ -257,7 +260,9 @@ impl Wire for Network {
                 (Some(envelope.to), envelope.inner)
             }
         };
-        match Discovery::parse(frame) {
+        let discovery = Discovery::parse(frame);
+        (self.discovery).extend(discovery.filter(|_| matches!(egress, Egress::Port(_))));
+        match discovery {
             Some(Discovery::Solicitation { mac, ends }) => self.solicitation(mac, ends),
             Some(Discovery::Advertisement { .. }) => {}
             None => match TcpSegment::parse(frame) {

@@ -71,6 +71,27 @@ pub fn is_answer(frame: &[u8]) -> bool {
         || (has(12, &IPV6) && has(20, &[ICMPV6]) && has(54, &[ADVERTISEMENT]))
 }
 
+/// A gratuitous ARP, or an unsolicited neighbour advertisement that overrides.
+pub fn announcement(mac: Mac, ip: IpAddr) -> Result<Vec<u8>> {
+    const OVERRIDE: u8 = 0x20;
+    let mut frame = Vec::new();
+    match ip {
+        IpAddr::V4(ip) => {
+            frame = arp_request(mac, ip.octets());
+            frame[..6].fill(0xff);
+            frame[38..].copy_from_slice(&ip.octets());
+        }
+        IpAddr::V6(ip) => {
+            let all_nodes = Ipv6Addr::new(0xff02, 0, 0, 0, 0, 0, 0, 1);
+            PacketBuilder::ethernet2(mac.0, [0x33, 0x33, 0, 0, 0, 1])
+                .ipv6(ip.octets(), all_nodes.octets(), 255)
+                .icmpv6_raw(ADVERTISEMENT, 0, [OVERRIDE, 0, 0, 0])
+                .write(&mut frame, &[&ip.octets()[..], &[2, 1], &mac.0].concat())?;
+        }
+    }
+    Ok(frame)
+}
+
 fn headers(mac: Mac, from: IpAddr, to: IpAddr) -> Result<PacketBuilderStep<IpHeaders>> {
     let link = PacketBuilder::ethernet2(mac.0, SOURCE_MAC.0);
     Ok(match (from, to) {

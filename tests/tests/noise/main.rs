@@ -1,7 +1,9 @@
 //! One tenant floods its source, from this host and from another, beside a quiet tenant that has the
 //! same addresses.
 
+mod absent;
 mod frames;
+mod strays;
 
 use std::fs;
 use std::net::SocketAddr;

@@ -1,5 +1,7 @@
 //! A tenant's source, from nothing to advertised and back.
 
+mod conflicts;
+
 use std::sync::Arc;
 
 use evpulse_engine::dataplane::{Command, FilterChange, FilterJob, SourceJob};
