@@ -49,6 +49,12 @@ impl Claims {
         self.ends.first().map(|&(end, _)| end)
     }
 
+    /// Whether another station may hold the address.
+    pub fn is_contested(&self, address: SourceAddress) -> bool {
+        let step = self.steps.get(&address);
+        step.is_some_and(|(step, _)| !matches!(step, ClaimStep::Announced))
+    }
+
     fn set(&mut self, address: SourceAddress, step: ClaimStep, end: Time) {
         if let Some((_, old_end)) = self.steps.insert(address, (step, end)) {
             self.ends.remove(&(old_end, address));
@@ -178,7 +184,7 @@ fn answers_probe(message: Discovery, own: Mac) -> bool {
 }
 
 /// Tells every station that `mac` has `ip` (RFC 5227 2.3, RFC 4861 7.2.6).
-fn announcement(mac: Mac, ip: IpAddr) -> Discovery {
+pub(super) fn announcement(mac: Mac, ip: IpAddr) -> Discovery {
     match ip {
         // Linux lets no other kind of ARP replace an entry that changed within the last second.
         IpAddr::V4(ip) => Discovery::Solicitation {

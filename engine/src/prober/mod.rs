@@ -9,6 +9,7 @@
 //! 4. [`Prober::transmit`] a batch, put it on the wire, and call [`Prober::transmitted`].
 //! 5. Pass on the [`Prober::report batch`], and sleep until [`Prober::next_wake`] or the next frame.
 
+mod cache_repair;
 mod claims;
 mod commands;
 mod icmp_rate;
@@ -31,6 +32,7 @@ mod wrap;
 use std::net::IpAddr;
 use std::time::Duration;
 
+use self::cache_repair::CacheRepairs;
 use self::claims::Claims;
 use self::icmp_rate::IcmpRateTracker;
 use self::outages::Outages;
@@ -67,6 +69,7 @@ pub struct Prober {
     spent_slot: Slot,
     tenants: Map<Vni, ProberTenant>,
     claims: Claims,
+    cache_repairs: CacheRepairs,
     routes: Map<IpAddr, Route>,
     sessions: Sessions,
     icmp_rate: IcmpRateTracker,
@@ -98,6 +101,7 @@ impl Prober {
             tuples,
             tenants: Map::default(),
             claims: Claims::default(),
+            cache_repairs: CacheRepairs::default(),
             routes: Map::default(),
             sessions: Sessions::default(),
             icmp_rate: IcmpRateTracker::new(now),
@@ -125,8 +129,17 @@ impl Prober {
     pub fn next_timer(&self) -> Option<Time> {
         let probe = self.queue.due().or(self.due.earliest());
         let probe = probe.map(|due| self.limit.pace(due));
-        let timers = [probe, self.deadlines.earliest(), self.claims.earliest()];
-        timers.into_iter().flatten().min()
+        probe.into_iter().chain(self.next_deadline()).min()
+    }
+
+    /// When the wait for a reply, or for a holder of the source, next ends.
+    fn next_deadline(&self) -> Option<Time> {
+        let deadlines = [
+            self.deadlines.earliest(),
+            self.claims.earliest(),
+            self.cache_repairs.earliest(),
+        ];
+        deadlines.into_iter().flatten().min()
     }
 
     /// When a timer or a report batch is next due.

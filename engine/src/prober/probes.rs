@@ -161,8 +161,7 @@ impl Prober {
 
     /// Whether [`Prober::expire`] has anything to do.
     pub fn has_expired(&self, now: Time) -> bool {
-        let deadlines = [self.deadlines.earliest(), self.claims.earliest()];
-        self.audit_at <= now || deadlines.into_iter().flatten().any(|it| it <= now)
+        self.audit_at <= now || self.next_deadline().is_some_and(|deadline| deadline <= now)
     }
 
     /// Ends the probes whose deadline has passed.
@@ -177,6 +176,7 @@ impl Prober {
         mut losses: impl FnMut(&mut W, Vni) -> u64,
     ) {
         self.advance_claims(now, wire);
+        self.advance_cache_repairs(now, wire);
         if self.audit_at <= now {
             self.audit_at = now + AUDIT_EVERY;
             for (&vni, tenant) in &mut self.tenants {
@@ -296,6 +296,9 @@ impl Prober {
 
         self.outbox.report(id, session, health.reason() != before);
 
+        if result == Some(Reason::Timeout) && before == Reason::Ok {
+            self.repair_cache(id, now);
+        }
         let recheck = match result {
             Some(Reason::Timeout) => self.note_silence(id, before, now),
             _ => self.note_answer(id, result, now),

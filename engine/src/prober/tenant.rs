@@ -23,6 +23,8 @@ pub struct ProberTenant {
     /// Notices of other stations' questions, which must not use up those of answers.
     pub overheard: Rate,
     pub next_stray_report: Time,
+    /// Each is two broadcasts on one host.
+    pub cache_repairs: Rate,
 }
 
 impl ProberTenant {
@@ -37,6 +39,7 @@ impl ProberTenant {
             notices: Rate::new(2000, 1024),
             overheard: Rate::new(100, 256),
             next_stray_report: Time::ZERO,
+            cache_repairs: Rate::new(20, 64),
         }
     }
 

@@ -108,8 +108,8 @@ pub struct Network {
     /// Every segment that the prober sent, with the place of its backend.
     pub sent: Vec<(Time, usize, TcpSegment)>,
     pub solicitations: usize,
-    /// The ARP and neighbour discovery that the prober sent from its monitor port.
-    pub discovery: Vec<Discovery>,
+    /// The ARP and neighbour discovery that the prober sent, each with its VTEP unless it went by the port.
+    pub discovery: Vec<(Discovery, Option<IpAddr>)>,
     pub last_message: Option<Message>,
     pub refusals: usize,
     made: u64,
@@ -261,7 +261,7 @@ impl Wire for Network {
             }
         };
         let discovery = Discovery::parse(frame);
-        (self.discovery).extend(discovery.filter(|_| matches!(egress, Egress::Port(_))));
+        (self.discovery).extend(discovery.map(|it| (it, via)));
         match discovery {
             Some(Discovery::Solicitation { mac, ends }) => self.solicitation(mac, ends),
             Some(Discovery::Advertisement { .. }) => {}

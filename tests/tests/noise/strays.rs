@@ -25,7 +25,6 @@ fn send_strays(send_mode: &str) -> Result<()> {
         let wire = station.netns().wire(&station.interface())?;
         for mac in [station.mac(), SOURCE_MAC] {
             for ip in SOURCE_IPS {
-                println!("{} {mac} {ip}", station.name());
                 wire.send(&announcement(mac, ip)?)?;
                 let before = daemon.status()?;
                 daemon.wait_status("enough checks for a verdict", |status| {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use evpulse_engine::packet::{Discovery, Ends};
 use evpulse_engine::{Check, ConfigChange, Mac, Pool, SendMode, Source, SourceState, Tenant, Time};
 
-use crate::network::{Backend, Network, SOURCE, VNI, carried};
+use crate::network::{Backend, Network, SOURCE, VNI, carried, vtep};
 use crate::node::host::*;
 use crate::world::ms;
 
@@ -56,15 +56,18 @@ fn stranger_says(host: &mut Host, message: Discovery) {
     host.kernel.network.backends[place_of(message.speaker().1)].loss = 1.0;
 }
 
-/// Runs for one tick, in which the backends take the source's announcements, and the stranger
-/// answers for the address that it `holds`. Gives the number of announcements.
+/// Runs for one tick, in which the backends take the source's announcements, and the stranger, on
+/// the host of the family's backend, answers for the address that it `holds`. Gives the number of
+/// announcements.
 fn tick(host: &mut Host, holds: Option<IpAddr>) -> usize {
     host.run(TICK);
     let mut announcements = 0;
-    for message in std::mem::take(&mut host.kernel.network.discovery) {
+    for (message, via) in std::mem::take(&mut host.kernel.network.discovery) {
+        let backend = &mut host.kernel.network.backends[place_of(message.speaker().1)];
         match message {
-            Discovery::Advertisement { ends, .. } => {
-                host.kernel.network.backends[place_of(ends.from())].loss = 0.0;
+            _ if via != Some(vtep(backend.hosts[0])) => {}
+            Discovery::Advertisement { .. } => {
+                backend.loss = 0.0;
                 announcements += 1;
             }
             Discovery::Solicitation { mac, ends } if Some(ends.to()) == holds => {
@@ -91,7 +94,10 @@ fn with_shortest_max_age(interval: Duration) -> Check {
 #[test]
 fn stray_packets_cost_no_request_although_they_divert_the_replies() {
     let cases = [
+        (Check::default(), ms(600)),
+        (Check::default(), ms(700)),
         (Check::default(), ms(830)),
+        (Check::default(), ms(995)),
         (with_shortest_max_age(ms(1000)), ms(2370)),
         (with_shortest_max_age(ms(20)), ms(830)),
     ];
@@ -111,6 +117,34 @@ fn stray_packets_cost_no_request_although_they_divert_the_replies() {
                 }
             }
         }
+    }
+}
+
+#[test]
+fn a_stray_packet_that_only_the_backend_hears_costs_no_request() {
+    for check in [Check::default(), with_shortest_max_age(ms(1000))] {
+        for send in [SendMode::Port, SendMode::Direct] {
+            let mut host = checking(1, send, check);
+            for place in [0, 1].repeat(5) {
+                host.kernel.network.backends[place].loss = 1.0;
+                for _ in ticks(ms(3110)) {
+                    tick(&mut host, None);
+                    assert_eq!(host.served("web"), [0, 1], "{check:?}");
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn a_holder_that_only_the_backend_hears_is_found_and_keeps_the_address() {
+    for ip in SOURCE.ips() {
+        let mut host = checking(1, SendMode::Port, Check::default());
+        host.kernel.network.backends[place_of(ip)].loss = 1.0;
+        for _ in ticks(seconds(3)) {
+            assert_eq!(tick(&mut host, Some(ip)), 0, "it announced {ip}");
+        }
+        assert_eq!(host.source_state("blue"), SourceState::Conflict);
     }
 }
 
@@ -215,7 +249,8 @@ fn of_two_hosts_with_one_source_exactly_one_keeps_it() {
             for number in ticks(seconds(15)) {
                 hosts.iter_mut().for_each(|host| host.run(TICK));
                 for (from, to) in [(0, 1), (1, 0)] {
-                    for message in std::mem::take(&mut hosts[from].kernel.network.discovery) {
+                    let sent = std::mem::take(&mut hosts[from].kernel.network.discovery);
+                    for (message, _) in sent.into_iter().filter(|it| it.1.is_none()) {
                         hear(&mut hosts[to], message);
                     }
                 }
