@@ -21,6 +21,9 @@ const ROUTE_PROPAGATION: Duration = Duration::from_secs(6);
 /// The most that it waits after a first conflict, which is short so that results outlast it. That
 /// doubles with each further one, up to `LONGEST_RETRY`.
 const FIRST_CONFLICT_WAIT: Duration = Duration::from_millis(400);
+/// A routing daemon may remove another host's rows along with ours, and write them again later. For
+/// this long after such a withdrawal, tables without a holder do not show that there is none.
+const ROUTE_REINSTALLATION: Duration = Duration::from_secs(1);
 const LONGEST_RETRY: Duration = Duration::from_secs(5);
 
 /// A source that this host should advertise.
@@ -227,8 +230,11 @@ impl TenantSource {
         // While a job runs, the view may show only a part of what it writes.
         let holder = (fabric.holder(self.vni, &wanted.source)).filter(|_| self.job.is_none());
         let claimant = self.claimant.take();
-        if let Some(holder) = holder.map(|holder| holder.to_string()).or(claimant) {
-            return self.withdraw(Problem::Conflict(holder), context);
+        if let Some(holder) = holder {
+            return self.give_way_to_route(holder.to_string(), context);
+        }
+        if let Some(claimant) = claimant {
+            return self.withdraw(Problem::Conflict(claimant), context);
         }
         if self.job.is_none() {
             self.advance(&wanted, devices, fabric, context);
@@ -382,9 +388,7 @@ impl TenantSource {
                 // A withdrawal that failed is tried again by the step after the back-off.
                 self.withdrawal_due = goes_on;
             }
-            (_, SourceOutcome::Conflict(holder)) => {
-                self.withdraw(Problem::Conflict(holder), context)
-            }
+            (_, SourceOutcome::Conflict(holder)) => self.give_way_to_route(holder, context),
             (
                 SourceJob::SetUpPort {
                     source, devices, ..
@@ -498,6 +502,18 @@ impl TenantSource {
         self.report(problem);
         self.withdrawal_due = true;
         self.start_withdrawal(context);
+    }
+
+    /// The kernel's tables show that `holder` has the source.
+    fn give_way_to_route(&mut self, holder: String, context: &mut Context<'_>) {
+        let wrote_rows = matches!(
+            self.stage,
+            SetupStep::Advertising { .. } | SetupStep::Advertised { .. }
+        );
+        self.withdraw(Problem::Conflict(holder), context);
+        if wrote_rows {
+            self.retry_at(self.not_before + ROUTE_REINSTALLATION);
+        }
     }
 
     /// The wait is random, so that two hosts which both withdrew do not meet again.

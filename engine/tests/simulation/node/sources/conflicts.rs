@@ -193,6 +193,19 @@ fn a_route_that_takes_the_mac_for_a_moment_costs_no_request() {
 }
 
 #[test]
+fn a_holder_whose_rows_go_with_ours_and_come_back_keeps_the_mac() {
+    for seed in 0..10 {
+        let mut host = checking(seed, SendMode::Port, Check::default());
+        host.set_conflict(VNI, true);
+        host.run(ms(50));
+        for (taken, span) in [(false, ms(1200)), (true, seconds(5))] {
+            host.set_conflict(VNI, taken);
+            host.run_checking(span, |host| assert!(host.kernel.rows.is_empty()));
+        }
+    }
+}
+
+#[test]
 fn a_lasting_conflict_is_looked_at_every_one_to_five_seconds() {
     let (mut host, ip) = (
         checking(1, SendMode::Port, Check::default()),
