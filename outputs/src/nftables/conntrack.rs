@@ -1,9 +1,10 @@
-//! Listing and deleting the UDP flows that conntrack follows.
+//! Listing and deleting the UDP flows and the unanswered TCP SYNs that conntrack follows.
 //!
 //! The numbers are those of `linux/netfilter/nfnetlink_conntrack.h`.
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
 
 use evpulse_engine::{Family, Protocol};
 
@@ -16,78 +17,136 @@ const DELETE: u16 = SUBSYSTEM << 8 | 2;
 
 const ORIGINAL: u16 = 1;
 const REPLY: u16 = 2;
+const STATUS: u16 = 3;
+const PROTOCOL_INFO: u16 = 4;
+const TIMEOUT: u16 = 7;
 const ID: u16 = 12;
 const ZONE: u16 = 18;
 const FILTER: u16 = 25;
+const STATUS_MASK: u16 = 26;
 const FILTER_ORIGINAL: u16 = 1;
 const BY_PROTOCOL: u32 = 1 << 3;
+const BY_DESTINATION_PORT: u32 = 1 << 5;
 const TUPLE_ADDRESSES: u16 = 1;
 const TUPLE_PORTS: u16 = 2;
 const TUPLE_ZONE: u16 = 3;
 const PROTOCOL: u16 = 1;
-const UDP: u8 = 17;
+const DESTINATION_PORT: u16 = 3;
+const SEEN_REPLY: u32 = 1 << 1;
+const TCP_INFO: u16 = 1;
+const TCP_STATE: u16 = 1;
+const SYN_SENT: u8 = 1;
 
 /// The attributes of one end of a tuple: its IPv4 address, IPv6 address and port.
 const SOURCE: [u16; 3] = [1, 3, 2];
-const DESTINATION: [u16; 3] = [2, 4, 3];
+const DESTINATION: [u16; 3] = [2, 4, DESTINATION_PORT];
 
-/// Deletes the UDP flows that `unwanted` picks, given where each was sent and who answers it.
-/// Says how many there were.
-pub fn delete_udp(
-    family: Family,
-    unwanted: impl Fn(Frontend, SocketAddr) -> bool,
-) -> io::Result<usize> {
-    let mut socket = Socket::open()?;
-    let header = match family {
+/// Which entries the kernel lists. It walks its whole table whatever this says, but copies only these.
+#[derive(Clone, Copy)]
+pub struct Filter {
+    pub family: Family,
+    pub protocol: Protocol,
+    /// The port that the client sent to.
+    pub port: Option<u16>,
+}
+
+/// A UDP flow, or a TCP SYN that has had no answer.
+pub struct Entry {
+    /// Where the client sent it.
+    pub frontend: Frontend,
+    /// Where it goes. That is the frontend's address if it was not translated.
+    pub backend: SocketAddr,
+    pub is_answered: bool,
+    /// In whole seconds, rounded down.
+    pub expires_in: Duration,
+}
+
+/// Deletes the entries that `unwanted` picks, and says how many there were.
+pub fn delete(filter: Filter, unwanted: impl Fn(&Entry) -> bool) -> io::Result<usize> {
+    let (mut lister, mut deleter) = (Socket::open()?, Socket::open()?);
+    let header = match filter.family {
         Family::V4 => [2, 0, 0, 0],
         Family::V6 => [10, 0, 0, 0],
     };
-    let only_udp = |request: &mut Request| {
-        request.nested(ORIGINAL, |tuple| {
-            tuple.nested(TUPLE_PORTS, |ports| ports.bytes(PROTOCOL, &[UDP]));
-        });
-        request.nested(FILTER, |filter| {
-            filter.bytes(FILTER_ORIGINAL, &BY_PROTOCOL.to_ne_bytes())
-        });
-    };
-    let mut found = Vec::new();
-    socket.query(
-        Request::default().message(GET, DUMP, &header, only_udp),
-        |body| {
-            let flow = body.get(header.len()..).unwrap_or_default();
-            if ends(flow).is_some_and(|(to, from)| unwanted(to, from)) {
-                found.extend(
-                    attribute(flow, ORIGINAL)
-                        .map(<[u8]>::to_vec)
-                        .zip(array::<4>(flow, ID)),
-                );
-            }
-        },
-    )?;
-    for (tuple, id) in &found {
-        // The id spares a newer flow that has the same tuple.
+    let mut dump = Request::default();
+    dump.message(GET, DUMP, &header, |request| filter.put(request));
+    let (mut deleted, mut failure) = (0, None);
+    // Each goes as soon as it is listed, so that it has no time to change, and no list grows.
+    lister.query(&dump, |body| {
+        let listed = body.get(header.len()..).unwrap_or_default();
+        if failure.is_some() || !parse(listed, filter.protocol).is_some_and(|it| unwanted(&it)) {
+            return;
+        }
+        let Some((tuple, id)) = attribute(listed, ORIGINAL).zip(attribute(listed, ID)) else {
+            return;
+        };
+        // The id spares a newer entry that has the same tuple.
         let name = |request: &mut Request| {
             request.nested(ORIGINAL, |nest| nest.copy(tuple));
             request.bytes(ID, id);
         };
-        match socket.command(Request::default().message(DELETE, 0, &header, name)) {
-            Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
-            _ => {}
+        match deleter.command(Request::default().message(DELETE, 0, &header, name)) {
+            Ok(()) => deleted += 1,
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+            Err(error) => failure = Some(error),
         }
-    }
-    Ok(found.len())
+    })?;
+    failure.map_or(Ok(deleted), Err)
 }
 
-/// `None` for another protocol, and for a zone in both directions: that is someone else's.
-fn ends(flow: &[u8]) -> Option<(Frontend, SocketAddr)> {
-    let (original, reply) = (attribute(flow, ORIGINAL)?, attribute(flow, REPLY)?);
-    let protocol = array(attribute(original, TUPLE_PORTS)?, PROTOCOL)?;
-    let to = Frontend {
-        protocol: Protocol::Udp,
-        zone: array(original, TUPLE_ZONE).map(u16::from_be_bytes),
-        address: end(original, DESTINATION)?,
+impl Filter {
+    fn put(self, request: &mut Request) {
+        request.nested(ORIGINAL, |tuple| {
+            tuple.nested(TUPLE_PORTS, |ports| {
+                ports.bytes(PROTOCOL, &[number(self.protocol)]);
+                if let Some(port) = self.port {
+                    ports.bytes(DESTINATION_PORT, &port.to_be_bytes());
+                }
+            });
+        });
+        let fields = BY_PROTOCOL | self.port.map_or(0, |_| BY_DESTINATION_PORT);
+        request.nested(FILTER, |filter| {
+            filter.bytes(FILTER_ORIGINAL, &fields.to_ne_bytes())
+        });
+        if self.protocol == Protocol::Tcp {
+            request.bytes(STATUS, &0_u32.to_be_bytes());
+            request.bytes(STATUS_MASK, &SEEN_REPLY.to_be_bytes());
+        }
+    }
+}
+
+fn number(protocol: Protocol) -> u8 {
+    match protocol {
+        Protocol::Tcp => 6,
+        Protocol::Udp => 17,
+    }
+}
+
+/// `None` for what is never ours to delete: another protocol, a TCP connection that is past its SYN,
+/// and a zone in both directions, which is someone else's.
+fn parse(listed: &[u8], protocol: Protocol) -> Option<Entry> {
+    let (original, reply) = (attribute(listed, ORIGINAL)?, attribute(listed, REPLY)?);
+    let tcp_state = || {
+        array(
+            attribute(attribute(listed, PROTOCOL_INFO)?, TCP_INFO)?,
+            TCP_STATE,
+        )
     };
-    (protocol == [UDP] && attribute(flow, ZONE).is_none()).then_some((to, end(reply, SOURCE)?))
+    let seconds = array(listed, TIMEOUT).map_or(0, u32::from_be_bytes);
+    let entry = Entry {
+        frontend: Frontend {
+            protocol,
+            zone: array(original, TUPLE_ZONE).map(u16::from_be_bytes),
+            address: end(original, DESTINATION)?,
+        },
+        backend: end(reply, SOURCE)?,
+        is_answered: u32::from_be_bytes(array(listed, STATUS)?) & SEEN_REPLY != 0,
+        expires_in: Duration::from_secs(seconds.into()),
+    };
+    let is_candidate = array(attribute(original, TUPLE_PORTS)?, PROTOCOL)? == [number(protocol)]
+        && attribute(listed, ZONE).is_none()
+        && (protocol == Protocol::Udp || !entry.is_answered && tcp_state() == Some([SYN_SENT]));
+    is_candidate.then_some(entry)
 }
 
 fn end(tuple: &[u8], [ipv4, ipv6, port]: [u16; 3]) -> Option<SocketAddr> {

@@ -1,57 +1,73 @@
-//! Ending the UDP flows whose backend is gone.
+//! When conntrack is swept, and for which frontends.
 //!
-//! A TCP connection to a dead backend fails, and its client makes another. A UDP flow lasts for as
-//! long as its client keeps sending, so it would stay with that backend for ever.
+//! A packet follows its conntrack entry and not the table. So a UDP flow would stay with a dead
+//! backend for as long as its client keeps sending, and a SYN that was sent before its frontend existed
+//! would stay untranslated through all its retries.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
-use std::net::SocketAddr;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Context;
 use evpulse_engine::output::PoolState;
-use evpulse_engine::selection::MemberState;
-use evpulse_engine::{Family, PoolName, Protocol, Reason, State, Time};
+use evpulse_engine::{Family, PoolName, Protocol, Time};
 
 use super::background::Background;
-use super::conntrack;
 use super::layout::Layout;
 use super::sets::Frontend;
+use super::sweep::{self, Backends, Swept, UDP_ANSWER_TIMEOUT};
+use super::timeouts::has_slow_backends;
 use crate::output::Clock;
 use crate::pools::Pools;
 
-/// A sweep reads every UDP flow of the host, and sweeps take about 1 part in this of a core.
+/// A sweep walks the kernel's whole table, and sweeps take about 1 part in this of a core.
 const SWEEP_SHARE: u32 = 10;
-/// A flow that began during a commit may be entered after the sweep, so a second one follows.
-const SECOND_SWEEP: Duration = Duration::from_millis(500);
+/// A flow that began during a commit may be entered after the sweep, so a second one follows. Later
+/// sweeps are put on a grid of this step, so that many changes share one.
+const SECOND_SWEEP: Duration = Duration::from_millis(250);
+const RETRY_AFTER_FAILURE: Duration = Duration::from_secs(5);
 
-type Backends = Arc<HashSet<SocketAddr>>;
+/// A pool as it was when the table last had its selection.
+#[derive(Default)]
+struct SweptPool {
+    frontends: Vec<Frontend>,
+    backends: Arc<Backends>,
+    /// Its entries do not expire by themselves, so a backend that leaves needs a sweep.
+    has_lasting_entries: bool,
+}
 
-/// The backends that keep their flows: those that are served, and those that may be well because
-/// they are drained or have no verdict.
-fn keeping_flows(state: &PoolState, now: Time) -> Backends {
-    let is_gone =
-        |it: MemberState| it.reason.state() == State::Down || it.reason == Reason::Disabled;
-    let members = state
-        .pool
-        .backends
-        .iter()
-        .zip(state.selection.members.iter());
-    let listed = members.filter(|it| !is_gone(it.1)).map(|it| it.0.address);
-    Arc::new(listed.chain(state.selection.served(now)).collect())
+/// The sweeps to come, each with the backends to go by if its frontend has been removed by then.
+#[derive(Default)]
+struct Schedule(BTreeMap<(Time, Frontend), Arc<Backends>>);
+
+impl Schedule {
+    fn add(&mut self, frontend: Frontend, backends: &Arc<Backends>, at: Time) {
+        (self.0).insert((at.rounded_up(SECOND_SWEEP), frontend), backends.clone());
+    }
+
+    fn add_twice(
+        &mut self,
+        frontends: impl Iterator<Item = Frontend>,
+        backends: &Arc<Backends>,
+        now: Time,
+    ) {
+        for frontend in frontends {
+            self.add(frontend, backends, Time::ZERO);
+            self.add(frontend, backends, now + SECOND_SWEEP);
+        }
+    }
 }
 
 #[derive(Default)]
 pub struct Flows {
-    pools: HashMap<PoolName, (Vec<Frontend>, Backends)>,
+    pools: HashMap<PoolName, SweptPool>,
     changed: BTreeSet<PoolName>,
-    /// How many sweeps remain, and when the next may start.
-    sweeps_left: u8,
+    due: Schedule,
     not_before: Time,
-    second_sweep_at: Time,
     /// It gives how long it took.
     sweep: Background<Duration>,
-    pub failure: Option<String>,
+    sweeping: Arc<HashMap<Frontend, Swept>>,
+    failure: Option<String>,
 }
 
 impl Flows {
@@ -60,8 +76,10 @@ impl Flows {
     }
 
     /// Flows may have begun while the table was not translating them.
-    pub fn sweep_all(&mut self) {
-        self.sweeps_left = if self.pools.is_empty() { 0 } else { 2 };
+    pub fn sweep_all(&mut self, now: Time) {
+        for pool in self.pools.values() {
+            (self.due).add_twice(pool.frontends.iter().copied(), &pool.backends, now);
+        }
     }
 
     pub fn is_sweeping(&self) -> bool {
@@ -69,62 +87,100 @@ impl Flows {
     }
 
     pub fn next_sweep(&self) -> Option<Time> {
-        match self.sweeps_left {
-            0 => None,
-            1 => Some(self.not_before.max(self.second_sweep_at)),
-            _ => Some(self.not_before),
-        }
+        let (&(due, _), _) = self.due.0.first_key_value()?;
+        Some(due.max(self.not_before))
+    }
+
+    /// Why the last sweep failed, if it was for a frontend of `protocol`.
+    pub fn failure(&self, protocol: Protocol) -> Option<&String> {
+        (self.failure.as_ref()).filter(|_| self.sweeping.keys().any(|it| it.protocol == protocol))
     }
 
     /// Call it when the kernel has the selections, so that a flow which starts again goes elsewhere.
     pub fn step(&mut self, layout: &Layout, pools: &Pools, clock: Clock) {
         let now = clock();
         for name in std::mem::take(&mut self.changed) {
-            let old = self.pools.remove(&name);
-            let placed = layout
-                .pool(&name)
-                .filter(|it| it.pool.protocol == Protocol::Udp);
-            if let Some((placed, state)) = placed.zip(pools.get(&name)) {
-                let new = (placed.frontends.clone(), keeping_flows(state, now));
-                if old.is_none_or(|old| old.0 != new.0 || !old.1.is_subset(&new.1)) {
-                    self.sweeps_left = 2;
-                }
-                self.pools.insert(name, new);
-            }
+            self.compare(name, layout, pools, now);
         }
-        if let Some(outcome) = self.sweep.finished() {
-            self.not_before = now + *outcome.as_ref().unwrap_or(&SECOND_SWEEP) * SWEEP_SHARE;
-            self.failure = outcome.err().map(|error| format!("{error:#}"));
-            self.sweeps_left = self.sweeps_left.max(self.failure.is_some().into());
+        match self.sweep.finished() {
+            Some(Ok(time)) => {
+                (self.not_before, self.failure) = (now + time * SWEEP_SHARE, None);
+                self.sweeping = Arc::default();
+            }
+            Some(Err(error)) => {
+                self.not_before = now + RETRY_AFTER_FAILURE;
+                self.failure = Some(format!("{error:#}"));
+                for (&frontend, swept) in self.sweeping.iter() {
+                    self.due.add(frontend, swept.backends(), now);
+                }
+            }
+            None => {}
         }
         if !self.is_sweeping() && self.next_sweep().is_some_and(|due| due <= now) {
-            (self.sweeps_left, self.second_sweep_at) = (self.sweeps_left - 1, now + SECOND_SWEEP);
-            let frontends = self.pools.values().flat_map(|(frontends, backends)| {
-                frontends
-                    .iter()
-                    .map(|&frontend| (frontend, backends.clone()))
-            });
-            let frontends = frontends.collect();
-            self.sweep.start("udp-flows", move || {
-                sweep(&frontends).context("cannot end the UDP flows of backends that have left")?;
-                Ok(clock().since(now))
-            });
+            self.start_sweep(layout, clock, now);
         }
+    }
+
+    /// Schedules the sweeps that the change to one pool calls for.
+    fn compare(&mut self, name: PoolName, layout: &Layout, pools: &Pools, now: Time) {
+        let old = self.pools.remove(&name).unwrap_or_default();
+        let removed = old.frontends.iter().copied();
+        let removed = removed.filter(|&it| layout.service(it).is_none());
+        let lasting = removed.filter(|_| old.has_lasting_entries);
+        self.due.add_twice(lasting, &old.backends, now);
+        let Some((placed, state)) = layout.pool(&name).zip(pools.get(&name)) else {
+            return;
+        };
+        let new = SweptPool {
+            frontends: placed.frontends.clone(),
+            backends: Arc::new(Backends::of(state, &old.backends, now)),
+            has_lasting_entries: placed.pool.protocol == Protocol::Udp
+                || has_slow_backends(&placed.pool)
+                || layout.shape.timeouts.is_none(),
+        };
+        let frontends = new.frontends.iter().copied();
+        let is_lasting = old.has_lasting_entries || new.has_lasting_entries;
+        if is_lasting && has_lost_a_backend(&old.backends, &new.backends, state) {
+            self.due.add_twice(frontends.clone(), &new.backends, now);
+        } else if old.frontends != new.frontends {
+            let known: BTreeSet<_> = old.frontends.iter().collect();
+            let added = frontends.clone().filter(|it| !known.contains(it));
+            self.due.add_twice(added, &new.backends, now);
+        }
+        if new.backends.unserved.values().any(|&since| since == now) {
+            frontends.for_each(|it| self.due.add(it, &new.backends, now + UDP_ANSWER_TIMEOUT));
+        }
+        self.pools.insert(name, new);
+    }
+
+    fn start_sweep(&mut self, layout: &Layout, clock: Clock, now: Time) {
+        let mut frontends = HashMap::new();
+        while let Some(due) = self.due.0.first_entry().filter(|it| it.key().0 <= now) {
+            let ((_, frontend), last) = due.remove_entry();
+            let pool = (layout.service(frontend)).and_then(|it| self.pools.get(&it.pool));
+            let swept = pool.map(|it| Swept::InService(it.backends.clone()));
+            frontends.insert(frontend, swept.unwrap_or(Swept::Removed(last)));
+        }
+        self.sweeping = Arc::new(frontends);
+        let frontends = self.sweeping.clone();
+        self.sweep.start("conntrack", move || {
+            sweep::run(&frontends, now).context(
+                "cannot delete stale conntrack entries, which takes the kernel's nf_conntrack_netlink",
+            )?;
+            Ok(clock().since(now))
+        });
     }
 }
 
-/// This also ends flows that began before their frontend did, and so were never translated.
-fn sweep(frontends: &HashMap<Frontend, Backends>) -> Result<()> {
-    for family in Family::BOTH {
-        if frontends.keys().all(|it| it.group().family != family) {
-            continue;
-        }
-        let flows = conntrack::delete_udp(family, |frontend, backend| {
-            (frontends.get(&frontend)).is_some_and(|kept| !kept.contains(&backend))
-        })?;
-        if flows > 0 {
-            tracing::info!(flows, %family, "ended UDP flows whose backend has left");
-        }
-    }
-    Ok(())
+/// Whether an entry may lead to a backend that should no longer have it.
+fn has_lost_a_backend(old: &Backends, new: &Backends, state: &PoolState) -> bool {
+    let served = new.served();
+    let is_kept = |it| served.contains(&it) || new.unserved.contains_key(&it);
+    // The kernel serves the fallback by itself while this thread is frozen.
+    let fallbacks = Family::BOTH.map(|family| state.selection.of(family).fallback.iter());
+    let fallbacks = fallbacks.into_iter().flatten().map(|it| it.address);
+    let mut known = (old.served().into_iter())
+        .chain(old.unserved.keys().copied())
+        .chain(fallbacks);
+    !known.all(is_kept)
 }

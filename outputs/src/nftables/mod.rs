@@ -2,7 +2,8 @@
 //!
 //! The rules depend only on the table's `shape`, and `nft` loads them in the background (`rules`,
 //! `script`, `loader`). Frontends, backends and leases are set elements, which change over netlink
-//! (`layout`, `slots`, `lease`, `contents`). `table` puts the two in order.
+//! (`layout`, `slots`, `lease`, `contents`). `table` puts the two in order. Conntrack entries that
+//! the table has outdated expire (`timeouts`) or are deleted (`flows`, `sweep`).
 
 mod audit;
 mod background;
@@ -22,14 +23,16 @@ mod script;
 mod sets;
 mod shape;
 mod slots;
+mod sweep;
 mod table;
+mod timeouts;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use evpulse_config::HostSettings;
-use evpulse_engine::Time;
+use evpulse_engine::{Protocol, Time};
 
 use self::background::Background;
 use self::flows::Flows;
@@ -37,6 +40,7 @@ use self::kernel::{Kernel, TABLE};
 use self::layout::Layout;
 use self::routing::Destinations;
 use self::table::Table;
+use self::timeouts::TimeoutPolicy;
 use crate::output::{Clock, Desired, Output, Progress};
 
 pub const NAME: &str = "nftables";
@@ -45,6 +49,10 @@ const ROUTING_CHECK_INTERVAL: Duration = Duration::from_secs(3);
 /// How often a job in the background is looked at: a load, and one that nothing waits for.
 const LOAD_POLL: Duration = Duration::from_millis(4);
 const BACKGROUND_POLL: Duration = Duration::from_millis(50);
+
+const NO_TIMEOUT_POLICIES: &str = "this kernel has no conntrack timeout policies, so a SYN that gets \
+    no answer stays with its backend until evpulse takes that out; use a kernel with \
+    CONFIG_NF_CONNTRACK_TIMEOUT";
 
 /// The nftables output. It works in the network namespace of the thread that calls it.
 pub struct Nftables {
@@ -83,6 +91,9 @@ impl Nftables {
             ..
         }: Desired<'_>,
     ) {
+        if self.host.is_none() {
+            self.layout.shape.timeouts = Some(TimeoutPolicy::of_host());
+        }
         if (self.host.replace(host.clone())).is_none_or(|known| !Arc::ptr_eq(&known, host)) {
             self.layout.shape.masquerade = host
                 .outputs
@@ -118,7 +129,8 @@ impl Nftables {
         }
     }
 
-    fn check_routing(&mut self) {
+    /// Follows the host's routes and conntrack settings, of which nobody tells us.
+    fn check_host(&mut self) {
         if let Some(warnings) = self.routing_check.finished() {
             let unread = |error| vec![format!("cannot read the host's routes: {error}")];
             self.warnings = warnings.unwrap_or_else(unread);
@@ -126,6 +138,9 @@ impl Nftables {
         let now = (self.clock)();
         if !self.routing_check.is_running() && now >= self.next_routing_check {
             self.next_routing_check = now + ROUTING_CHECK_INTERVAL;
+            if let Some(policy) = &mut self.layout.shape.timeouts {
+                *policy = TimeoutPolicy::of_host();
+            }
             let check = self.destinations.check();
             self.routing_check.start("routing-check", || Ok(check()?));
         }
@@ -138,15 +153,15 @@ impl Output for Nftables {
         let replacements = self.table.replacements;
         self.table.step(&mut self.layout, desired.pools);
         if self.table.replacements != replacements {
-            self.flows.sweep_all();
+            self.flows.sweep_all((self.clock)());
         }
         if self.table.is_current() {
             self.flows.step(&self.layout, desired.pools, self.clock);
         }
-        self.check_routing();
+        self.check_host();
 
         let failure = self.layout.refusal().or(self.table.failure());
-        match (failure, &self.flows.failure) {
+        match (failure, self.flows.failure(Protocol::Udp)) {
             _ if self.table.has_writes() || self.table.is_loading() => Ok(Progress::Working),
             (Some(cause), _) => bail!("table inet {TABLE}: {cause}"),
             (None, Some(cause)) => bail!("{cause}"),
@@ -180,7 +195,13 @@ impl Output for Nftables {
     }
 
     fn warnings(&self) -> Vec<String> {
-        self.warnings.clone()
+        let mut warnings = self.warnings.clone();
+        if self.host.is_some() && self.layout.shape.timeouts.is_none() {
+            warnings.push(NO_TIMEOUT_POLICIES.into());
+        }
+        // TCP is balanced well enough without sweeps, so for it their failure is no error.
+        warnings.extend(self.flows.failure(Protocol::Tcp).cloned());
+        warnings
     }
 }
 

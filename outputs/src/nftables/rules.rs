@@ -7,10 +7,14 @@ use evpulse_engine::{Family, Protocol};
 use super::sets::{Group, Part, SetId, TableCopy, Tier};
 use super::shape::Shape;
 use super::slots::first_at;
+use super::timeouts::TimeoutPolicy;
 
 /// A draw misses with a chance of at most a half. After this many, it is made within the left half
 /// of the slots, which is full. So weights are off for at most 1 connection in 64.
 const DRAWS: u32 = 6;
+
+/// A backend counts as in use for as long as conntrack, by default, keeps an idle connection.
+const IN_USE_OPTIONS: &str = "flags dynamic, timeout; timeout 5d; gc-interval 10m";
 
 /// A chain that the kernel calls.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -39,6 +43,7 @@ pub struct Rules {
     pub copy: TableCopy,
     /// Each set's declaration.
     pub sets: BTreeMap<SetId, String>,
+    pub timeouts: Option<TimeoutPolicy>,
     /// The copy's own chains, and its rules in the chains that all copies share.
     pub chains: BTreeMap<String, Vec<String>>,
     pub hooks: BTreeMap<Hook, Vec<String>>,
@@ -49,10 +54,10 @@ struct RuleExpressions {
     /// `ip` or `ip6`.
     ip: &'static str,
     protocol: &'static str,
-    /// The zone and a dot, or nothing.
-    zone: &'static str,
     destination: String,
     key: String,
+    /// The key of a packet that has been translated.
+    original_key: String,
 }
 
 impl RuleExpressions {
@@ -70,9 +75,9 @@ impl RuleExpressions {
         let destination = format!("{ip} daddr . {protocol} dport");
         let key = format!("{zone}{destination}");
         Self {
+            original_key: format!("{zone}ct original {ip} daddr . ct original proto-dst"),
             ip,
             protocol,
-            zone,
             destination,
             key,
         }
@@ -84,9 +89,15 @@ impl Rules {
         let mut rules = Self {
             copy,
             sets: BTreeMap::new(),
+            timeouts: None,
             chains: BTreeMap::new(),
             hooks: BTreeMap::new(),
         };
+        for &group in shape.depths.keys() {
+            if group.protocol == Protocol::Tcp {
+                rules.track(group, shape.timeouts);
+            }
+        }
         rules.frame();
         // Scoped groups sort last, and their frontends take precedence.
         for (&group, &depth) in shape.depths.iter().rev() {
@@ -121,6 +132,45 @@ impl Rules {
         }
         // A backend may be another pool's frontend.
         self.rule("guard", "ct status dnat return".into());
+    }
+
+    /// Prepares conntrack's part in a TCP connection that has just been translated.
+    fn track(&mut self, group: Group, timeouts: Option<TimeoutPolicy>) {
+        let RuleExpressions {
+            ip,
+            destination,
+            key,
+            original_key,
+            ..
+        } = RuleExpressions::of(group);
+        let (chain, frontends) = (group.name("track"), SetId::Of(group, Part::Frontends));
+        let (jump, frontends) = (self.copy.name(&chain), self.set(frontends));
+        self.rule(
+            "guard",
+            format!("meta l4proto tcp ct status dnat {original_key} @{frontends} jump {jump}"),
+        );
+        let slow = self.declare(SetId::Of(group, Part::Slow), &key);
+        self.timeouts = timeouts;
+        if let Some(policy) = timeouts.map(TimeoutPolicy::name) {
+            self.rule(
+                &chain,
+                format!("meta l4proto tcp {original_key} != @{slow} ct timeout set \"{policy}\""),
+            );
+        }
+        let in_use = SetId::BackendsInUse(group.family);
+        let is_first_of_family = !self.sets.contains_key(&in_use);
+        let in_use = self.declare(in_use, &format!("{destination}; {IN_USE_OPTIONS}"));
+        self.rule(&chain, format!("update @{in_use} {{ {destination} }}"));
+        // A reply that conntrack finds outside the window is not translated back, and would draw a
+        // reset that ends its connection. With SYN, FIN or RST, a packet is also invalid when it has
+        // no entry, as in a connection that only replies through this host; those must pass.
+        if is_first_of_family {
+            let stray = "ct state invalid tcp flags & (syn | fin | rst) == 0";
+            self.rule(
+                "guard",
+                format!("{stray} {ip} saddr . tcp sport @{in_use} drop"),
+            );
+        }
     }
 
     /// Before Linux 6.17, a lookup that races with a commit can miss both the old element and the
@@ -203,10 +253,15 @@ impl Rules {
         } else {
             self.rule("guard", format!("ct state invalid {key} @{frontends} drop"));
         }
-        let refusal = match group.protocol {
-            Protocol::Tcp => "reject with tcp reset",
-            Protocol::Udp => "reject",
+        let (attempt, refusal) = match group.protocol {
+            Protocol::Tcp => ("tcp flags syn ", "reject with tcp reset"),
+            Protocol::Udp => ("", "reject"),
         };
+        // Its entry is from before the frontend, and is about to be swept. The next retry is served.
+        self.rule(
+            "guard",
+            format!("ct status confirmed {attempt}{key} @{frontends} drop"),
+        );
         self.rule(
             "guard",
             format!("meta l4proto {protocol} {key} @{frontends} {refusal}"),
@@ -238,15 +293,17 @@ impl Rules {
         self.hook(SCOPE_PREROUTING, format!("{errors} {by_address}"));
     }
 
+    /// By default the kernel keeps the client's port if it is free. Two clients with the same port
+    /// could then both be given it, on two cores, and the second packet would be dropped.
     fn masquerade(&mut self, group: Group) {
         let RuleExpressions {
-            ip, protocol, zone, ..
+            protocol,
+            original_key,
+            ..
         } = RuleExpressions::of(group);
-        let original = format!("{zone}ct original {ip} daddr . ct original proto-dst");
         let frontends = self.set(SetId::Of(group, Part::Frontends));
-        let rule =
-            format!("meta l4proto {protocol} ct status dnat {original} @{frontends} masquerade");
-        self.hook(NAT_POSTROUTING, rule);
+        let ours = format!("meta l4proto {protocol} ct status dnat {original_key} @{frontends}");
+        self.hook(NAT_POSTROUTING, format!("{ours} masquerade fully-random"));
     }
 
     /// The connection keeps its tenant's mark, and lends it to each packet while that is routed.
@@ -269,7 +326,10 @@ impl Rules {
     }
 
     pub fn set(&self, id: SetId) -> String {
-        self.copy.name(&id.name())
+        match id {
+            SetId::BackendsInUse(_) => id.name(),
+            SetId::Marks | SetId::Of(..) => self.copy.name(&id.name()),
+        }
     }
 
     /// Gives the set's name. It is a map if its type has a colon.

@@ -52,6 +52,8 @@ pub enum Part {
     ZoneByInterface,
     ZoneByMark,
     ZoneOfErrors,
+    /// The frontends whose backends may be slower than the SYN timeout.
+    Slow,
     Slots(Tier),
     Leases(Tier),
 }
@@ -60,13 +62,19 @@ pub enum Part {
 pub enum SetId {
     /// Every tenant's mark.
     Marks,
+    /// The TCP backends that have been given connections. The kernel fills it, and all copies share
+    /// it, since those connections outlast a copy.
+    BackendsInUse(Family),
     Of(Group, Part),
 }
 
 impl SetId {
     pub fn name(self) -> String {
-        let Self::Of(group, part) = self else {
-            return "marks".into();
+        let (group, part) = match self {
+            Self::Marks => return "marks".into(),
+            Self::BackendsInUse(Family::V4) => return "tcp4_backends_in_use".into(),
+            Self::BackendsInUse(Family::V6) => return "tcp6_backends_in_use".into(),
+            Self::Of(group, part) => (group, part),
         };
         group.name(match part {
             Part::Frontends => "frontends",
@@ -75,6 +83,7 @@ impl SetId {
             Part::ZoneByInterface => "by_interface",
             Part::ZoneByMark => "by_mark",
             Part::ZoneOfErrors => "errors",
+            Part::Slow => "slow",
             Part::Slots(Tier::Serving) => "serving",
             Part::Slots(Tier::Remaining) => "remaining",
             Part::Slots(Tier::Fallback) => "fallback",

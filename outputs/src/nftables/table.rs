@@ -205,7 +205,8 @@ impl Table {
         Ok(())
     }
 
-    fn take_load(&mut self, loaded: Loaded, layout: &Layout) {
+    fn take_load(&mut self, loaded: Loaded, layout: &mut Layout) {
+        layout.shape.timeouts = loaded.shape.timeouts.and(layout.shape.timeouts);
         self.audit.committed();
         if let Some(definition) = loaded.definition {
             self.audit.loaded(definition, loaded.sets);

@@ -92,11 +92,7 @@ fn the_kernel_alone_drops_an_overdue_member_and_keeps_the_others() -> Result<()>
 fn masquerade_is_optional_covers_hairpins_and_spares_other_traffic() -> Result<()> {
     let mut rig = Rig::new()?;
     let (b11, b12) = (rig.backends[0].clone(), rig.backends[1].clone());
-    for family in Family::BOTH {
-        let route = format!("route add default via {}", plan::svi_ip(family, 1));
-        b11.netns().ip(&route)?;
-        b12.netns().ip(&route)?;
-    }
+    rig.route_replies()?;
     let seen_as_client = |rig: &Rig, family, to| {
         let mut connection = rig.client.open(to)?;
         connection.request()?;
@@ -173,7 +169,7 @@ fn a_missing_route_address_or_forwarding_is_named() -> Result<()> {
         // A new output looks at the routes at once.
         rig.balancer = Balancer::new();
         rig.reconcile(&serving(&config, &[]))?;
-        rig.lab.host(1).netns().enter(|| rig.balancer.finish())?;
+        rig.finish()?;
         anyhow::Ok(rig.balancer.output.warnings().join("\n"))
     };
     assert_eq!(warnings(&mut rig, None)?, "");

@@ -3,5 +3,7 @@
 mod balancer;
 mod balancing;
 mod changes;
+mod connections;
 mod rig;
+mod stale_entries;
 mod tenants;

@@ -20,6 +20,7 @@ pub type Members<'a> = &'a [(u8, u16)];
 pub struct Rig {
     pub lab: Lab,
     pub client: Client,
+    pub decoy: Client,
     pub balancer: Balancer,
     pub backends: Vec<Backend>,
 }
@@ -50,6 +51,7 @@ impl Rig {
             client: lab.add_client(1)?,
             backends: backends.into_iter().collect::<Result<_>>()?,
             balancer: Balancer::new(),
+            decoy,
             lab,
         })
     }
@@ -64,6 +66,32 @@ impl Rig {
             .host(1)
             .netns()
             .enter(|| balancer.reconcile(snapshot))
+    }
+
+    /// Runs the output until it has no sweep or other work left.
+    pub fn finish(&mut self) -> Result<()> {
+        let balancer = &mut self.balancer;
+        self.lab.host(1).netns().enter(|| balancer.finish())
+    }
+
+    /// The host's conntrack entries that match these options of `conntrack`, one a line.
+    pub fn entries(&self, family: Family, options: &str) -> Result<String> {
+        let family = match family {
+            Family::V4 => "ipv4",
+            Family::V6 => "ipv6",
+        };
+        (self.host()).run(&format!("conntrack -L -f {family} {options}"))
+    }
+
+    /// Has the backends send what is for clients through the balancer.
+    pub fn route_replies(&self) -> Result<()> {
+        for family in Family::BOTH {
+            let route = format!("route add default via {}", plan::svi_ip(family, 1));
+            for backend in &self.backends {
+                backend.netns().ip(&route)?;
+            }
+        }
+        Ok(())
     }
 
     /// The table with the handles of its rules, which any load changes.

@@ -168,6 +168,50 @@ fn flows_leave_only_a_dead_backend(scoped: bool) -> Result<()> {
 }
 
 #[test]
+fn a_flow_that_gets_no_answers_leaves_a_drained_backend_and_one_that_does_stays() -> Result<()> {
+    let (rig, [a, b]) = Rig::new([(2, 11), (3, 12)])?;
+    let backends = addresses(&[&a, &b], SERVICE);
+    let (of_a, of_b) = backends.split_at(2);
+    of_a.iter().try_for_each(|&it| a.listen_udp(it))?;
+    of_b.iter().try_for_each(|&it| b.listen_udp(it))?;
+    let daemon = rig.start(&(checked("log", &backends, "type = 'udp'") + &frontends(1)))?;
+    let run = |command, backends: &[SocketAddr]| {
+        (backends.iter()).try_for_each(|it| daemon.cli(&[command, &it.to_string()]).map(drop))
+    };
+    run("drain", of_b)?;
+    let answered = wait_served(&rig, &["b11"])?;
+
+    // Like a syslog server, it takes these flows and never answers them.
+    a.netns().nft(
+        "table inet mute {
+            chain input { type filter hook input priority 0; udp length 9 counter drop; }
+        }",
+    )?;
+    let one_way = flows(&rig)?;
+    let send = || (one_way.iter()).try_for_each(|flow| flow.0.send(b"x").map(drop));
+    send()?;
+    wait_for("the flows to arrive", WAIT_TIMEOUT, || {
+        let table = a.netns().nft("list table inet mute")?;
+        ensure!(table.contains(&format!("packets {} ", one_way.len())));
+        Ok(())
+    })?;
+    run("undrain", of_b)?;
+    run("drain", of_a)?;
+    for flow in &one_way {
+        flow.0.set_read_timeout(Some(Duration::from_millis(300)))?;
+        let answer = wait_for("the flow to move", WAIT_TIMEOUT, || {
+            send()?;
+            let mut answer = [0; 3];
+            flow.0.recv(&mut answer)?;
+            Ok(answer)
+        })?;
+        assert_eq!(&answer, b"b12");
+    }
+    assert!(backends_of(&answered)?.iter().all(|name| name == "b11"));
+    Ok(())
+}
+
+#[test]
 fn udp_flows_leave_only_a_dead_backend() -> Result<()> {
     flows_leave_only_a_dead_backend(false)
 }

@@ -80,7 +80,7 @@ const HANGS: &str = r#"while [ -e "$fault" ]; do sleep 0.1; done"#;
 const IS_KILLED_ONCE: &str = r#"rm "$fault" 2>/dev/null && kill $$"#;
 
 /// The daemon's `nft` first runs `command`, in which `$fault` is the path that this gives.
-fn start_with_faulty_nft(rig: &Rig, pools: &str, command: &str) -> Result<(Daemon, PathBuf)> {
+pub fn start_with_faulty_nft(rig: &Rig, pools: &str, command: &str) -> Result<(Daemon, PathBuf)> {
     let (bin, fault) = (rig.lab.dir().join("bin"), rig.lab.dir().join("fault"));
     let path = std::env::var("PATH")?;
     fs::create_dir(&bin)?;

@@ -13,3 +13,4 @@ mod stalls;
 mod support;
 mod table;
 mod tenants;
+mod unanswered;

@@ -1,0 +1,119 @@
+//! What conntrack and NAT do to a balanced connection once it has its backend.
+
+use std::io::Read;
+use std::net::{TcpListener, TcpStream};
+
+use anyhow::{Result, ensure};
+use evpulse_lab::{Family, WAIT_TIMEOUT, wait_for};
+
+use crate::rig::*;
+
+/// Of two sequence numbers half the space apart, one is beyond any window.
+const GARBLE_TWO_ANSWERS: &str = "table inet garble {
+    chain output {
+        type filter hook output priority 0
+        tcp sport 80 tcp flags psh numgen inc mod 1000 == 0 tcp sequence set 1 accept
+        tcp sport 80 tcp flags psh numgen inc mod 1000 == 0 tcp sequence set 2147483649 accept
+    }
+}";
+
+#[test]
+fn a_reply_outside_the_window_draws_no_reset_even_after_a_restart() -> Result<()> {
+    let mut rig = Rig::new()?;
+    rig.route_replies()?;
+    let backend = rig.backends[0].netns().clone();
+    for masquerade in [true, false] {
+        let mut config = web();
+        config.host.outputs.nftables = Some(evpulse_config::Nftables { masquerade });
+        rig.reconcile(&serving(&config, &[(11, 1)]))?;
+        let connections = Family::BOTH.map(|family| rig.client.open(frontend(family, 1)));
+        rig.balancer = Balancer::new();
+        rig.reconcile(&serving(&config, &[(12, 1)]))?;
+        for connection in connections {
+            backend.nft(GARBLE_TWO_ANSWERS)?;
+            assert_eq!(connection?.request()?, "b11");
+            backend.nft("delete table inet garble")?;
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn a_connection_to_a_backend_that_only_replies_through_this_host_is_unharmed() -> Result<()> {
+    let mut rig = Rig::new()?;
+    rig.route_replies()?;
+    rig.reconcile(&serving(&web(), &[(11, 1)]))?;
+    rig.serves(&["b11"])?;
+    // To conntrack, this is as if the client's packets took another way.
+    rig.host().nft(
+        "table inet detour {
+             chain prerouting { type filter hook prerouting priority -400; tcp dport 80 notrack; }
+         }",
+    )?;
+    let backend = &rig.backends[0];
+    for family in Family::BOTH {
+        let address = backend.address(family, 80);
+        assert_eq!(rig.client.request(address)?, "b11");
+
+        // Here the first packet after the handshake is the backend's FIN.
+        backend.stop(address)?;
+        let listener = backend.netns().enter(|| Ok(TcpListener::bind(address)?))?;
+        let connect = || Ok(TcpStream::connect_timeout(&address, WAIT_TIMEOUT)?);
+        let mut stream = rig.client.netns().enter(connect)?;
+        drop(listener.accept()?);
+        stream.set_read_timeout(Some(WAIT_TIMEOUT))?;
+        assert_eq!(stream.read(&mut [0])?, 0);
+    }
+    Ok(())
+}
+
+#[test]
+fn masquerade_draws_a_port_instead_of_keeping_the_clients() -> Result<()> {
+    let mut rig = Rig::new()?;
+    rig.reconcile(&serving(&web(), &[(11, 1)]))?;
+    let backend = &rig.backends[0];
+    for family in Family::BOTH {
+        let address = backend.address(family, 80);
+        backend.stop(address)?;
+        let listener = backend.netns().enter(|| Ok(TcpListener::bind(address)?))?;
+        let keeps_its_port = || {
+            let stream = TcpStream::connect_timeout(&frontend(family, 1), WAIT_TIMEOUT)?;
+            Ok(stream.local_addr()?.port() == listener.accept()?.1.port())
+        };
+        let kept = (0..3).map(|_| rig.client.netns().enter(keeps_its_port));
+        assert!(kept.collect::<Result<Vec<_>>>()?.contains(&false));
+    }
+    Ok(())
+}
+
+#[test]
+fn established_connections_follow_the_hosts_conntrack_timeouts() -> Result<()> {
+    // Far above the default, so that no other setting can pass for it.
+    const SECONDS: u32 = 900_000;
+    let mut rig = Rig::new()?;
+    rig.reconcile(&serving(&web(), &[(11, 1)]))?;
+    let [v4, v6] = Family::BOTH.map(|family| rig.client.open(frontend(family, 1)));
+    let mut connections = vec![v4?, v6?];
+    let setting = "netfilter/nf_conntrack_tcp_timeout_established";
+    rig.host().sysctl(&[(setting, &SECONDS.to_string())])?;
+
+    let mut all_follow = |rig: &mut Rig, count, more: Vec<_>| {
+        connections.extend(more);
+        wait_for("the new timeout", WAIT_TIMEOUT, || {
+            rig.finish()?;
+            (connections.iter_mut()).try_for_each(|it| it.request().map(drop))?;
+            for family in Family::BOTH {
+                let entries = rig.entries(family, "-p tcp --dport 80 --state ESTABLISHED")?;
+                let left = |line: &str| line.split_whitespace().nth(2)?.parse::<u32>().ok();
+                let following = entries.lines().filter(|it| left(it) > Some(SECONDS - 1000));
+                ensure!(following.count() == count, "{entries}");
+            }
+            Ok(())
+        })
+    };
+    all_follow(&mut rig, 1, Vec::new())?;
+    let [v4, v6] = Family::BOTH.map(|family| rig.client.open(frontend(family, 1)));
+    all_follow(&mut rig, 2, vec![v4?, v6?])?;
+    assert_eq!(rig.rules()?.matches("syn_sent").count(), 1);
+    Ok(())
+}
