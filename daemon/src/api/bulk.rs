@@ -2,6 +2,7 @@
 //! at most one ahead of a health check, and the large ones are written out at a low priority.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use tokio::sync::{Mutex, OwnedMutexGuard};
 
@@ -18,12 +19,30 @@ pub(super) struct Queue(Arc<Mutex<()>>);
 
 impl Queue {
     pub async fn turn(&self) -> Result<Turn, Failure> {
-        let turn = tokio::time::timeout(REQUEST_TIMEOUT, self.0.clone().lock_owned()).await;
-        turn.map(Turn).map_err(|_| {
-            let message = "the daemon is busy with other large requests; try again";
-            Failure::new(Cause::Unavailable, message)
-        })
+        self.turn_within(REQUEST_TIMEOUT).await
     }
+
+    /// As [`Turn::write`], but a small answer waits for no turn.
+    pub async fn write<T: Send + 'static>(
+        &self,
+        rows: usize,
+        write: impl FnOnce() -> T + Send + 'static,
+    ) -> Result<T, Failure> {
+        if rows <= SMALL {
+            return Ok(write());
+        }
+        self.turn().await?.run(write).await
+    }
+
+    pub async fn turn_within(&self, timeout: Duration) -> Result<Turn, Failure> {
+        let turn = tokio::time::timeout(timeout, self.0.clone().lock_owned()).await;
+        turn.map(Turn).map_err(|_| busy())
+    }
+}
+
+pub(super) fn busy() -> Failure {
+    let message = "the daemon is busy with other large requests; try again";
+    Failure::new(Cause::Unavailable, message)
 }
 
 /// It ends before the answer is sent, so a slow client holds up no other.

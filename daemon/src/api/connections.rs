@@ -1,109 +1,88 @@
 //! A listener's connections. They share the daemon's descriptors with its ports and files, so their
 //! number is limited, and none is kept for a client that does nothing.
 
-use std::io::{self, ErrorKind, IoSlice};
-use std::pin::Pin;
-use std::task::{Context, Poll, ready};
-use std::time::Duration;
+use std::convert::Infallible;
 
 use axum::Router;
+use axum::body::Body;
+use axum::http::{Request, header};
+use axum::response::{IntoResponse, Response};
 use axum::serve::Listener;
+use http_body_util::BodyExt;
+use hyper::body::Incoming;
 use hyper::server::conn::http1;
+use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::task::JoinSet;
-use tokio::time::{Sleep, sleep};
 
-#[derive(Clone, Copy, Debug)]
-pub struct Limits {
-    /// Further clients wait in the kernel's backlog.
-    pub connections: usize,
-    /// For the head of a request, from the connection's start or its last answer.
-    pub idle: Duration,
-    /// For a client to take any more of an answer, or to send its whole body.
-    pub stall: Duration,
-}
+pub use super::clients::Limits;
+use super::clients::{Client, Clients};
+use super::stream::WatchedStream;
+use crate::failure::{Cause, Failure};
 
-pub(super) const LIMITS: Limits = Limits {
-    connections: 64,
-    idle: Duration::from_secs(10),
-    stall: Duration::from_secs(30),
-};
+/// Requests for this path are answered however many others there are.
+pub(super) const HEALTH_PATH: &str = "/healthz";
+/// Of a request's head, and of the events that wait in a connection.
+const BUFFER_BYTES: usize = 32 << 10;
+/// After this many, the new connections get to read their requests, before later ones close them.
+const ACCEPTS_PER_TURN: usize = 32;
 
 /// Serves until it is dropped, which closes every connection.
 pub async fn serve(mut listener: impl Listener, router: Router, limits: Limits) {
     let mut http = http1::Builder::new();
     http.timer(TokioTimer::new());
     http.header_read_timeout(limits.idle);
-    let mut open = JoinSet::new();
+    http.max_buf_size(BUFFER_BYTES);
+    let (clients, mut tasks) = (Clients::new(limits), JoinSet::new());
     loop {
-        // Those that have ended count too, and are then joined at once.
-        if open.len() >= limits.connections {
-            open.join_next().await;
+        for _ in 0..ACCEPTS_PER_TURN {
+            let (stream, _) = listener.accept().await;
+            while tasks.try_join_next().is_some() {}
+            let (client, closed) = clients.add().await;
+            let stream = WatchedStream::new(stream, client.clone(), limits.stall);
+            let (router, asking) = (router.clone(), client.clone());
+            let service = service_fn(move |it| answer(it, router.clone(), asking.clone()));
+            let connection = http.serve_connection(TokioIo::new(stream), service);
+            tasks.spawn(async move {
+                tokio::select! {
+                    _ = connection => client.remove(),
+                    _ = closed => {}
+                }
+            });
         }
-        let stream = WriteTimeout {
-            stream: listener.accept().await.0,
-            timeout: limits.stall,
-            stalled: None,
-        };
-        let service = TowerToHyperService::new(router.clone());
-        open.spawn(http.serve_connection(TokioIo::new(stream), service));
+        tokio::task::yield_now().await;
     }
 }
 
-/// A stream whose writes fail once they have made no progress for a while.
-struct WriteTimeout<S> {
-    stream: S,
-    timeout: Duration,
-    stalled: Option<Pin<Box<Sleep>>>,
+async fn answer(
+    mut request: Request<Incoming>,
+    router: Router,
+    client: Client,
+) -> Result<Response, Infallible> {
+    let router = TowerToHyperService::new(router);
+    if request.uri().path() == HEALTH_PATH {
+        let response = client.check_health(router.call(request)).await?;
+        // Otherwise clients that check without a pause could hold every connection.
+        return Ok(match client.clients.is_full() {
+            true => closing(response),
+            false => response,
+        });
+    }
+    request.extensions_mut().insert(client.clients.clone());
+    let Some(admission) = client.admit().await else {
+        let message = "this listener is answering as many requests as it can; try again";
+        return Ok(closing(Failure::new(Cause::Unavailable, message)));
+    };
+    let response = router.call(request).await?;
+    // The body keeps the admission. Mapping its errors, unlike its frames, keeps its length known.
+    let keep = move |error| {
+        let _kept = &admission;
+        error
+    };
+    Ok(response.map(|body| Body::new(body.map_err(keep))))
 }
 
-impl<S: AsyncRead + Unpin> AsyncRead for WriteTimeout<S> {
-    fn poll_read(
-        mut self: Pin<&mut Self>,
-        context: &mut Context<'_>,
-        buffer: &mut ReadBuf<'_>,
-    ) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_read(context, buffer)
-    }
-}
-
-impl<S: AsyncWrite + Unpin> AsyncWrite for WriteTimeout<S> {
-    fn poll_write(
-        self: Pin<&mut Self>,
-        context: &mut Context<'_>,
-        bytes: &[u8],
-    ) -> Poll<io::Result<usize>> {
-        self.poll_write_vectored(context, &[IoSlice::new(bytes)])
-    }
-
-    fn poll_write_vectored(
-        mut self: Pin<&mut Self>,
-        context: &mut Context<'_>,
-        slices: &[IoSlice<'_>],
-    ) -> Poll<io::Result<usize>> {
-        let written = Pin::new(&mut self.stream).poll_write_vectored(context, slices);
-        if written.is_ready() {
-            self.stalled = None;
-            return written;
-        }
-        let timeout = self.timeout;
-        let timer = self.stalled.get_or_insert_with(|| Box::pin(sleep(timeout)));
-        ready!(timer.as_mut().poll(context));
-        Poll::Ready(Err(ErrorKind::TimedOut.into()))
-    }
-
-    /// Otherwise hyper would copy each answer into a buffer that never shrinks.
-    fn is_write_vectored(&self) -> bool {
-        self.stream.is_write_vectored()
-    }
-
-    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_flush(context)
-    }
-
-    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_shutdown(context)
-    }
+fn closing(answer: impl IntoResponse) -> Response {
+    ([(header::CONNECTION, "close")], answer).into_response()
 }

@@ -3,21 +3,25 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use axum::body::Bytes;
 use serde::Serialize;
 use tokio::sync::broadcast::{self, error::RecvError};
 use tokio::time::{Instant, sleep_until};
 
-use super::bulk::{Queue, rows};
+use super::answers::Read;
+use super::bulk::rows;
+use super::reading::Reading;
 use crate::failure::Failure;
-use crate::message::{Daemon, Request, Subscription};
+use crate::message::{Request, Subscription};
 use crate::schema::{Event, EventBody};
 
 const HEARTBEAT: Duration = Duration::from_secs(2);
 
 /// One reader's place in the events. It moves only as fast as that reader takes them.
 pub(super) struct Reader {
-    daemon: Daemon,
-    queue: Queue,
+    reading: Reading,
+    /// The snapshot that is to follow a notice of lost changes.
+    snapshot: Option<Bytes>,
     changes: broadcast::Receiver<Arc<[Event]>>,
     sequence: u64,
     heartbeat: Instant,
@@ -25,18 +29,16 @@ pub(super) struct Reader {
 
 impl Reader {
     /// A reader, and the line of the snapshot that it goes on from.
-    pub async fn start(daemon: Daemon, queue: Queue) -> Result<(Self, Vec<u8>), Failure> {
-        let turn = queue.turn().await?;
-        let Subscription { snapshot, changes } = daemon.ask(Request::Subscribe).await?;
+    pub async fn start(reading: Reading) -> Result<(Self, Bytes), Failure> {
+        let _room = reading.answers.turn(Read::Events, &reading.clients).await?;
+        let turn = reading.queue.turn().await?;
+        let Subscription { snapshot, changes } = reading.daemon.ask(Request::Subscribe).await?;
         let sequence = snapshot.sequence;
-        let rows = match &snapshot.body {
-            EventBody::Snapshot { status } => rows(status),
-            _ => 0,
-        };
-        let line = turn.write(rows, || lines(&[snapshot])).await?;
+        let line = turn.write(rows_of(&snapshot), || lines(&[snapshot]));
+        let line = reading.answers.count(line.await?);
         let reader = Self {
-            daemon,
-            queue,
+            reading,
+            snapshot: None,
             changes,
             sequence,
             heartbeat: Instant::now() + HEARTBEAT,
@@ -45,33 +47,46 @@ impl Reader {
     }
 
     /// The next lines; `None` when the daemon stops.
-    pub async fn next(&mut self) -> Option<Vec<u8>> {
+    pub async fn next(&mut self) -> Option<Bytes> {
+        if let Some(snapshot) = self.snapshot.take() {
+            return Some(snapshot);
+        }
         let received = tokio::select! {
             biased;
             () = sleep_until(self.heartbeat) => {
-                let health = self.daemon.ask(Request::Health).await;
+                let health = self.reading.daemon.ask(Request::Health).await;
                 self.heartbeat = Instant::now() + HEARTBEAT;
                 let healthy = health.is_ok_and(|health| health.healthy);
-                return Some(lines(&[Event::now(self.sequence, EventBody::Heartbeat { healthy })]));
+                let heartbeat = Event::now(self.sequence, EventBody::Heartbeat { healthy });
+                return Some(lines(&[heartbeat]).into());
             }
             received = self.changes.recv() => received,
         };
         match received {
             Ok(events) => {
                 self.sequence = events.last()?.sequence;
-                Some(lines(&events))
+                let rows = events.iter().map(rows_of).sum();
+                let text = self.reading.queue.write(rows, move || lines(&events));
+                Some(self.reading.answers.count(text.await.ok()?))
             }
             Err(RecvError::Lagged(_)) => {
-                let start = Self::start(self.daemon.clone(), self.queue.clone());
-                let (reader, mut snapshot) = start.await.ok()?;
+                let (reader, snapshot) = Self::start(self.reading.clone()).await.ok()?;
                 let missed = reader.sequence - self.sequence;
                 let notice = Event::now(self.sequence, EventBody::Lagged { missed });
                 *self = reader;
-                snapshot.splice(..0, lines(&[notice]));
-                Some(snapshot)
+                self.snapshot = Some(snapshot);
+                Some(lines(&[notice]).into())
             }
             Err(RecvError::Closed) => None,
         }
+    }
+}
+
+fn rows_of(event: &Event) -> usize {
+    match &event.body {
+        EventBody::Snapshot { status } => rows(status),
+        EventBody::PoolDefined { pool } => 1 + pool.backends.len(),
+        _ => 1,
     }
 }
 

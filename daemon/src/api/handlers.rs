@@ -14,20 +14,23 @@ use evpulse_config::{Document, Kind, read_fleet_pools};
 use futures_util::{Stream, StreamExt, stream};
 use schemars::JsonSchema;
 use serde::Deserialize;
-use tokio::sync::Semaphore;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
+use super::answers::Read;
 use super::bulk::{Queue, rows};
-use super::connections::LIMITS;
+use super::clients::LIMITS;
 use super::events::{Reader, lines};
+use super::reading::{Reading, json};
+use super::route::JSON;
 use crate::failure::{Cause, Failure};
 use crate::message::{Daemon, Edit, Job, Named, Request};
 use crate::metrics::{self, Detail, Format};
-use crate::schema::{
-    Explanations, FleetReport, Object, Outcome, ProbeQuery, Selector, StatusQuery, any_case,
-};
+use crate::schema::{Outcome, ProbeQuery, Selector, StatusQuery, any_case};
 
 /// Of events, on each listener. One that stalls holds on to a whole snapshot.
 pub const MAX_READERS: usize = 8;
+/// Further bodies are left unread until one of these has been dealt with.
+const MAX_UPLOADS: usize = 64;
 pub const NDJSON: &str = "application/x-ndjson";
 
 // Handlers unwrap these themselves, so that every refusal is in JSON.
@@ -35,16 +38,35 @@ type Query<T> = Result<extract::Query<T>, QueryRejection>;
 type Name = Result<extract::Path<String>, PathRejection>;
 type Answer<T> = Result<Json<T>, Failure>;
 
-pub struct Upload(Vec<u8>);
+/// The places of the bodies that a listener holds.
+#[derive(Clone)]
+pub struct Uploads(Arc<Semaphore>);
+
+impl Default for Uploads {
+    fn default() -> Self {
+        Self(Arc::new(Semaphore::new(MAX_UPLOADS)))
+    }
+}
+
+pub struct Upload {
+    text: Vec<u8>,
+    _place: Option<OwnedSemaphorePermit>,
+}
 
 impl FromRequest<Daemon> for Upload {
     type Rejection = Failure;
 
-    async fn from_request(request: extract::Request, _: &Daemon) -> Result<Self, Failure> {
+    async fn from_request(mut request: extract::Request, _: &Daemon) -> Result<Self, Failure> {
+        let uploads = request.extensions_mut().remove();
+        let Uploads(places) = uploads.expect("the router adds it");
+        let place = places.acquire_owned().await.ok();
         let body = tokio::time::timeout(LIMITS.stall, Bytes::from_request(request, &())).await;
         let late = format!("the body did not come within {:?}", LIMITS.stall);
         let body = body.map_err(|_| Failure::malformed(late))?;
-        Ok(Self(body?.into()))
+        Ok(Self {
+            text: body?.into(),
+            _place: place,
+        })
     }
 }
 
@@ -67,42 +89,47 @@ pub struct Scrape {
 }
 
 pub async fn scrape(
-    daemon: State<Daemon>,
-    queue: Extension<Queue>,
+    mut reading: Reading,
     headers: HeaderMap,
     query: Query<Scrape>,
 ) -> Result<Response, Failure> {
     let detail = query?.detail;
     let accept = headers.get(header::ACCEPT).and_then(|it| it.to_str().ok());
     let format = Format::accepted(accept.unwrap_or_default());
-    let read = daemon.ask(|it| Request::Metrics(detail, it));
-    let text = if detail == Detail::Host {
-        metrics::render(&read.await?, detail, format)
-    } else {
+    let render = move |readings| metrics::render(&readings, detail, format).into_bytes();
+    let make = move |daemon: Daemon, queue: Queue| async move {
+        let read = daemon.ask(|it| Request::Metrics(detail, it));
+        if detail == Detail::Host {
+            return read.await.map(render);
+        }
         let turn = queue.turn().await?;
         let readings = read.await?;
         let rows = rows(&readings.status);
-        let render = move || metrics::render(&readings, detail, format);
-        turn.write(rows, render).await?
+        turn.write(rows, move || render(readings)).await
     };
-    Ok(([(header::CONTENT_TYPE, format.media_type())], text).into_response())
+    let read = match detail {
+        Detail::Host => Read::HostMetrics,
+        Detail::Pool | Detail::Backend => Read::DetailedMetrics,
+    };
+    // However scrapers spell it, there are only a few answers to wait behind.
+    reading.target = format!("metrics {detail:?}");
+    reading.answer(read, format.media_type(), make).await
 }
 
-pub async fn status(
-    daemon: State<Daemon>,
-    queue: Extension<Queue>,
-    query: Query<StatusQuery>,
-) -> Result<Response, Failure> {
+pub async fn status(reading: Reading, query: Query<StatusQuery>) -> Result<Response, Failure> {
     let query = query?.0;
-    let turn = queue.turn().await?;
-    let status = daemon.ask(|it| Request::Status(query, it)).await?;
-    let rows = rows(&status);
-    turn.write(rows, || Json(status).into_response()).await
+    let make = |daemon: Daemon, queue: Queue| async move {
+        let turn = queue.turn().await?;
+        let status = daemon.ask(|it| Request::Status(query, it)).await?;
+        turn.write(rows(&status), move || json(&status)).await
+    };
+    reading.answer(Read::Status, JSON, make).await
 }
 
-pub async fn explain(daemon: State<Daemon>, query: Query<Selector>) -> Answer<Explanations> {
+pub async fn explain(reading: Reading, query: Query<Selector>) -> Result<Response, Failure> {
     let query = query?.0;
-    daemon.ask(|it| Request::Explain(query, it)).await.map(Json)
+    let get = async |daemon: Daemon| daemon.ask(|it| Request::Explain(query, it)).await;
+    reading.json(Read::Explanations, get).await
 }
 
 /// For a route that takes no parameter: one that is given was meant to do something.
@@ -119,8 +146,7 @@ impl FromRequestParts<Daemon> for NoQuery {
 }
 
 pub async fn events(
-    State(daemon): State<Daemon>,
-    Extension(queue): Extension<Queue>,
+    reading: Reading,
     Extension(readers): Extension<Arc<Semaphore>>,
     _: NoQuery,
 ) -> Result<Response, Failure> {
@@ -128,7 +154,7 @@ pub async fn events(
         let message = format!("{MAX_READERS} clients are reading events, which is the limit");
         Failure::new(Cause::TooManyClients, message)
     })?;
-    let (reader, snapshot) = Reader::start(daemon, queue).await?;
+    let (reader, snapshot) = Reader::start(reading).await?;
     let rest = stream::unfold((reader, permit), |(mut reader, permit)| async {
         Some((reader.next().await?, (reader, permit)))
     });
@@ -139,37 +165,37 @@ pub async fn probe(daemon: State<Daemon>, query: Query<ProbeQuery>) -> Result<Re
     let query = query?.0;
     let results = daemon.ask(|it| Request::Probe(query, it)).await?;
     Ok(streamed(stream::unfold(results, |mut results| async {
-        Some((lines(&[results.recv().await?]), results))
+        Some((lines(&[results.recv().await?]).into(), results))
     })))
 }
 
-fn streamed(lines: impl Stream<Item = Vec<u8>> + Send + 'static) -> Response {
+fn streamed(lines: impl Stream<Item = Bytes> + Send + 'static) -> Response {
     let body = Body::from_stream(lines.map(Ok::<_, Infallible>));
     ([(header::CONTENT_TYPE, NDJSON)], body).into_response()
 }
 
 pub async fn list(
-    daemon: State<Daemon>,
+    reading: Reading,
     Extension(kind): Extension<Kind>,
     _: NoQuery,
-) -> Answer<Vec<Object>> {
-    daemon
-        .submit(|reply| Job::List(kind, reply))
-        .await
-        .map(Json)
+) -> Result<Response, Failure> {
+    let make = move |daemon: Daemon, queue: Queue| async move {
+        let objects = daemon.submit(|reply| Job::List(kind, reply)).await?;
+        queue.write(objects.len(), move || json(&objects)).await
+    };
+    reading.answer(Read::Objects, JSON, make).await
 }
 
 pub async fn show(
-    daemon: State<Daemon>,
-    kind: Extension<Kind>,
+    reading: Reading,
+    Extension(kind): Extension<Kind>,
     name: Name,
     _: NoQuery,
-) -> Answer<Object> {
+) -> Result<Response, Failure> {
     let name = name?.0;
-    daemon
-        .submit(|reply| Job::Get(*kind, name, reply))
-        .await
-        .map(Json)
+    // The editor has written the spec already.
+    let get = async move |daemon: Daemon| daemon.submit(|reply| Job::Get(kind, name, reply)).await;
+    reading.json(Read::Objects, get).await
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -194,7 +220,7 @@ pub async fn put(
     query: Query<Expected>,
     body: Upload,
 ) -> Answer<Outcome> {
-    let edit = Edit::Put(named(*kind, name, query)?, body.0);
+    let edit = Edit::Put(named(*kind, name, query)?, body.text);
     daemon.edit(edit).await.map(Json)
 }
 
@@ -230,11 +256,12 @@ pub struct Parser(Queue);
 
 pub async fn apply(daemon: State<Daemon>, query: Query<BodyName>, body: Upload) -> Answer<Outcome> {
     let file = query?.0.name();
-    daemon.edit(Edit::Apply(file, body.0)).await.map(Json)
+    daemon.edit(Edit::Apply(file, body.text)).await.map(Json)
 }
 
-pub async fn fleet(daemon: State<Daemon>, _: NoQuery) -> Answer<FleetReport> {
-    daemon.ask(Request::Fleet).await.map(Json)
+pub async fn fleet(reading: Reading, _: NoQuery) -> Result<Response, Failure> {
+    let get = async |daemon: Daemon| daemon.ask(Request::Fleet).await;
+    reading.json(Read::Fleet, get).await
 }
 
 pub async fn apply_to_fleet(
@@ -244,7 +271,7 @@ pub async fn apply_to_fleet(
     body: Upload,
 ) -> Answer<Outcome> {
     let file = query?.0.name();
-    let read = || read_fleet_pools(&Document::new(file, body.0)?);
+    let read = || read_fleet_pools(&Document::new(file, body.text)?);
     let pools = queue.turn().await?.run(read).await??;
     if pools.is_empty() {
         return Err(Failure::malformed("there is no pool to apply"));

@@ -1,14 +1,18 @@
 //! The HTTP/JSON API on the Unix socket. It has its own thread, so that a large answer or a slow
 //! client never holds up control. It reads by asking control, and writes by asking the editor.
 
+mod answers;
 mod bulk;
+mod clients;
 pub mod connections;
 mod events;
 mod failure;
 mod handlers;
 mod openapi;
+mod reading;
 mod route;
 mod routes;
+mod stream;
 mod tcp;
 
 use std::fs::{self, Permissions};
@@ -21,7 +25,7 @@ use anyhow::Context;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use tokio::runtime::{Builder, Runtime};
 
-use self::connections::LIMITS;
+use self::clients::LIMITS;
 pub use self::failure::{MAX_BODY_BYTES, body_too_large, cause_of};
 pub use self::openapi::openapi;
 pub use self::tcp::Listener;
@@ -29,7 +33,8 @@ use crate::message::Daemon;
 
 /// The owner and the group may connect.
 const SOCKET_MODE: u32 = 0o660;
-const BACKLOG: i32 = 128;
+/// Connections that the kernel holds until they are accepted. Beyond it, it drops a health check's too.
+const BACKLOG: u16 = 4096;
 
 pub fn socket_path(run_dir: &Path) -> PathBuf {
     run_dir.join("api.sock")
@@ -82,7 +87,7 @@ fn listen(path: &Path) -> anyhow::Result<UnixListener> {
     rustix::net::bind(&socket, &address)?;
     // Nobody can connect before `listen`, so the umask opens no window.
     fs::set_permissions(path, Permissions::from_mode(SOCKET_MODE))?;
-    rustix::net::listen(&socket, BACKLOG)?;
+    rustix::net::listen(&socket, BACKLOG.into())?;
     Ok(socket.into())
 }
 

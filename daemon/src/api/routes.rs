@@ -11,9 +11,11 @@ use evpulse_config::Kind;
 use schemars::JsonSchema;
 use tokio::sync::Semaphore;
 
+use super::answers::Answers;
 use super::bulk::Queue;
+use super::connections::HEALTH_PATH;
 use super::failure::MAX_BODY_BYTES;
-use super::handlers::{self, BodyName, Expected, MAX_READERS, NDJSON, Parser, Scrape};
+use super::handlers::{self, BodyName, Expected, MAX_READERS, NDJSON, Parser, Scrape, Uploads};
 use super::route::Route;
 use crate::failure::Cause::{
     self, Conflict, InvalidConfig, NotFound, ReadOnly, Storage, TooManyClients,
@@ -34,7 +36,7 @@ pub(super) fn all() -> Vec<Route> {
 
 fn reports() -> Vec<Route> {
     vec![
-        Route::new(Method::GET, "/healthz", handlers::health)
+        Route::new(Method::GET, HEALTH_PATH, handlers::health)
             .named("health", "Whether the probe loop is making progress")
             .answers::<Health>("It is"),
         Route::new(Method::GET, "/metrics", handlers::scrape)
@@ -168,6 +170,8 @@ pub(super) fn router(daemon: Daemon, queue: Queue) -> Router {
         })
         .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
         .layer(Extension(queue))
+        .layer(Extension(Answers::default()))
+        .layer(Extension(Uploads::default()))
         .layer(Extension(Parser::default()))
         .layer(Extension(Arc::new(Semaphore::new(MAX_READERS))))
         .with_state(daemon)

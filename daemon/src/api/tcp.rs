@@ -1,14 +1,21 @@
 //! The read-only listener of `[http]`, which follows the config.
 
+use std::io;
 use std::net::SocketAddr;
 
 use anyhow::Context;
 use axum::Router;
-use tokio::net::TcpListener;
+use socket2::SockRef;
+use tokio::net::{TcpListener, TcpSocket};
 use tokio::runtime::Handle;
 use tokio::task::JoinHandle;
 
-use super::connections::{self, LIMITS};
+use super::clients::LIMITS;
+use super::{BACKLOG, connections};
+
+/// What the kernel takes of an answer beyond what is under way. By default that is up to 4 MiB for
+/// each stalled reader.
+const UNSENT_SOCKET_BYTES: u32 = 64 << 10;
 
 #[derive(Debug)]
 pub struct Listener {
@@ -49,11 +56,24 @@ impl Listener {
         let Some(address) = address else {
             return Ok(());
         };
-        let listener = self.runtime.block_on(TcpListener::bind(address));
-        let listener = listener.with_context(|| format!("http: cannot listen on {address}"))?;
+        let _entered = self.runtime.enter();
+        let listener =
+            listen(address).with_context(|| format!("http: cannot listen on {address}"))?;
         let serve = connections::serve(listener, self.router.clone(), LIMITS);
         let task = self.runtime.spawn(serve);
         self.serving = Some((address, task));
         Ok(())
     }
+}
+
+fn listen(address: SocketAddr) -> io::Result<TcpListener> {
+    let socket = match address {
+        SocketAddr::V4(_) => TcpSocket::new_v4()?,
+        SocketAddr::V6(_) => TcpSocket::new_v6()?,
+    };
+    socket.set_reuseaddr(true)?;
+    // Connections inherit it.
+    SockRef::from(&socket).set_tcp_notsent_lowat(UNSENT_SOCKET_BYTES)?;
+    socket.bind(address)?;
+    socket.listen(BACKLOG.into())
 }

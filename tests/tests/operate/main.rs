@@ -2,6 +2,7 @@
 
 mod api;
 mod clients;
+mod crowds;
 mod diagnosis;
 mod events;
 mod fleet;
