@@ -1,6 +1,7 @@
 //! Real requests through HAProxy, which runs the shipped config and is steered by evpulse.
 
 mod guide;
+mod limits;
 mod steering;
 
 use std::net::SocketAddr;
