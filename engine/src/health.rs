@@ -1,22 +1,23 @@
 //! Rise and fall: from the results of single probes to a verdict.
 
+use std::num::NonZeroU8;
+
 use crate::{Check, Reason};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Health {
     reason: Reason,
-    successes: u8,
     failures: u8,
-    /// Probes last found the backend down, so it must earn its way back whatever happened since.
-    failed: bool,
+    /// Set if probes last found the backend down, so that it must earn its way back whatever
+    /// happened since. The next success will be this one in a row.
+    next_success: Option<NonZeroU8>,
 }
 
 impl Health {
     pub const PENDING: Self = Self {
         reason: Reason::Pending,
-        successes: 0,
         failures: 0,
-        failed: false,
+        next_success: None,
     };
 
     pub fn reason(self) -> Reason {
@@ -30,28 +31,27 @@ impl Health {
 
     /// Whether it needs `rise` successes to be up.
     pub fn has_failed(self) -> bool {
-        self.failed
+        self.next_success.is_some()
     }
 
     /// Whether it has failed, but not yet often enough for a verdict.
     pub fn is_changing(self) -> bool {
-        self.failures > 0 && !self.failed
+        self.failures > 0 && !self.has_failed()
     }
 
     /// Counts one probe, whose `result` is `Ok`, `Refused` or `Timeout`.
     pub fn record(&mut self, result: Reason, check: &Check) {
         if result == Reason::Ok {
             self.failures = 0;
-            self.successes = self.successes.saturating_add(1);
-            self.failed &= self.successes < check.rise;
-            if !self.failed {
+            let too_few = self.next_success.filter(|count| count.get() < check.rise);
+            self.next_success = too_few.map(|count| count.saturating_add(1));
+            if !self.has_failed() {
                 self.reason = result;
             }
         } else {
-            self.successes = 0;
             self.failures = self.failures.saturating_add(1);
-            self.failed |= self.failures >= check.fall;
-            if self.failed {
+            if self.has_failed() || self.failures >= check.fall {
+                self.next_success = Some(NonZeroU8::MIN);
                 self.reason = result;
             }
         }
@@ -69,7 +69,7 @@ impl Health {
     pub fn voided(self, reason: Reason) -> Self {
         Self {
             reason,
-            failed: self.failed,
+            next_success: self.next_success.and(Some(NonZeroU8::MIN)),
             ..Self::PENDING
         }
     }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 pub use crate::health::Health;
 pub use crate::loss::Loss;
-use crate::{Check, Generation, Hop, Mac, Reason, SendMode, Source, Time, Vni, Vteps};
+use crate::{Check, Detail, Generation, Hop, Mac, Reason, SendMode, Source, Time, Vni, Vteps};
 
 /// Heartbeats come each second, so after this long without one the probe loop has stalled.
 pub const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(3);
@@ -34,6 +34,8 @@ pub struct Identity {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Outcome {
     pub health: Health,
+    /// Of the last failure, until the backend is up again.
+    pub detail: Option<Detail>,
     /// The number of completed checks. It wraps.
     pub sequence: u32,
     /// The last check's round trip in microseconds; zero if it had no reply.
@@ -45,11 +47,15 @@ pub struct Outcome {
     pub expires: Time,
 }
 
+// Each session has one in the prober and one in the health table.
+const _: () = assert!(size_of::<Outcome>() <= 32);
+
 impl Outcome {
     /// No check has completed; `health` holds what is remembered from before.
     pub fn fresh(health: Health) -> Self {
         Self {
             health,
+            detail: None,
             sequence: 0,
             rtt_us: 0,
             loss: Loss::default(),
@@ -218,7 +224,7 @@ pub enum Notice {
 /// Why the engine did not count a reply.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Reject {
-    /// Not a SYN-ACK, an RST-ACK, an echo reply or a refused datagram, to a source.
+    /// Not a SYN-ACK, an RST-ACK, an echo reply or an ICMP error about a probe, to a source.
     Malformed,
     Checksum,
     UnknownBackend,

@@ -4,9 +4,9 @@ use std::net::IpAddr;
 
 use etherparse::{Icmpv6Type, NetSlice, SlicedPacket, TransportSlice};
 use evpulse_engine::packet::{
-    Checksum, Discovery, Ends, Envelope, Flags, Form, Frame, Message, Outer, TcpSegment,
+    Checksum, Discovery, Ends, Envelope, Flags, Form, Frame, Message, Outer, Quoted, TcpSegment,
 };
-use evpulse_engine::{Hop, Mac, Vni};
+use evpulse_engine::{Hop, IcmpCause, Mac, Vni};
 
 const OURS: Mac = Mac([2, 0x65, 0x76, 0, 0, 1]);
 const THEIRS: Mac = Mac([2, 0, 0, 0, 0, 0x11]);
@@ -35,11 +35,13 @@ fn segment(ends: Ends, flags: Flags) -> TcpSegment {
     }
 }
 
-const FORMS: [Form; 4] = [
+const FORMS: [Form; 6] = [
     Form::Datagram,
     Form::EchoRequest,
     Form::EchoReply,
-    Form::Unreachable,
+    Form::PORT_UNREACHABLE,
+    Form::error(Quoted::TcpSegment, IcmpCause::Prohibited),
+    Form::error(Quoted::EchoRequest, IcmpCause::HostUnreachable),
 ];
 
 fn message(ends: Ends, form: Form, token: u32) -> Message {
@@ -129,26 +131,79 @@ fn messages_read_back_and_carry_the_checksums_that_a_general_parser_computes() {
 }
 
 #[test]
-fn an_error_that_quotes_only_the_udp_header_still_shows_the_whole_token() {
+fn an_error_that_quotes_only_eight_bytes_still_shows_the_whole_token() {
+    const UP_TO_EIGHT_BYTES: u8 = 20 + 8 + 20 + 8;
     let (ends, mut random) = (both_families()[0], fastrand::Rng::with_seed(1));
     let edges = [0, 0xfffe, 0xffff_0000, u32::MAX];
     for token in edges.into_iter().chain((0..20_000).map(|_| random.u32(..))) {
-        let message = message(ends, Form::Unreachable, token & Message::TOKEN_BITS);
-        let mut frame = message.frame().to_vec();
-        frame.truncate(frame.len() - 4);
-        frame[17] -= 4;
-        assert_eq!(Message::parse(&frame).unwrap().0, message);
+        for &form in &FORMS[3..] {
+            let message = message(ends, form, token & Message::TOKEN_BITS);
+            let mut frame = message.frame()[..14 + usize::from(UP_TO_EIGHT_BYTES)].to_vec();
+            frame[17] = UP_TO_EIGHT_BYTES;
+            assert_eq!(Message::parse(&frame).unwrap().0, message);
+        }
     }
 }
 
 #[test]
-fn an_error_about_a_datagram_between_others_is_no_message() {
-    for (ends, addresses) in both_families().into_iter().zip([54..62, 70..102]) {
-        for at in addresses {
-            let mut frame = message(ends, Form::Unreachable, 2).frame().to_vec();
+fn an_error_about_another_senders_packet_is_no_message() {
+    for (ends, quoted_source) in both_families().into_iter().zip([54..58, 70..86]) {
+        for at in quoted_source {
+            let mut frame = message(ends, Form::PORT_UNREACHABLE, 2).frame().to_vec();
             frame[at] ^= 1;
             assert_eq!(Message::parse(&frame), None, "byte {at}");
         }
+    }
+}
+
+#[test]
+fn an_error_stands_for_the_quoted_destination_whoever_sent_it() {
+    for (ends, quoted_destination) in both_families().into_iter().zip([58..62, 86..102]) {
+        for at in quoted_destination {
+            let mut frame = message(ends, Form::PORT_UNREACHABLE, 2).frame().to_vec();
+            frame[at] ^= 1;
+            let read = Message::parse(&frame).unwrap().0;
+            assert_ne!(read.ends.from(), ends.from(), "byte {at}");
+            assert!(matches!(read.form, Form::Error(it) if it.sender == Some(ends.from())));
+            assert_eq!(Message::parse(&read.frame()), Some((read, Checksum::Right)));
+        }
+    }
+}
+
+#[test]
+fn each_type_and_code_of_error_has_its_cause() {
+    use IcmpCause::*;
+    /// Each cause with its types and codes in IPv4, and in IPv6.
+    type Row = (IcmpCause, [&'static [[u8; 2]]; 2]);
+    let rows: [Row; 8] = [
+        (NetworkUnreachable, [&[[3, 0], [3, 6], [3, 11]], &[[1, 0]]]),
+        (HostUnreachable, [&[[3, 1], [3, 7], [3, 12]], &[[1, 3]]]),
+        (ProtocolUnreachable, [&[[3, 2]], &[[4, 1]]]),
+        (PortUnreachable, [&[[3, 3]], &[[1, 4]]]),
+        (
+            Prohibited,
+            [&[[3, 9], [3, 10], [3, 13]], &[[1, 1], [1, 5], [1, 6]]],
+        ),
+        (Unreachable, [&[[3, 4], [3, 255]], &[[1, 2], [1, 255]]]),
+        (TimeExceeded, [&[[11, 0], [11, 1]], &[[3, 0], [3, 1]]]),
+        (ParameterProblem, [&[[12, 0]], &[[4, 0], [4, 2]]]),
+    ];
+    // Source quench and redirect; packet too big and redirect.
+    let no_refusals = [[[4, 0], [5, 1]], [[2, 0], [137, 0]]];
+    for (family, (ends, at)) in both_families().into_iter().zip([34, 54]).enumerate() {
+        let form_with = |type_and_code: &[u8; 2]| {
+            let mut frame = message(ends, Form::PORT_UNREACHABLE, 2).frame().to_vec();
+            frame[at..at + 2].copy_from_slice(type_and_code);
+            Message::parse(&frame).map(|(message, _)| message.form)
+        };
+        for (cause, numbers) in rows {
+            let written = message(ends, Form::error(Quoted::Datagram, cause), 2);
+            assert_eq!(Message::parse(&written.frame()).unwrap().0, written);
+            for numbers in numbers[family] {
+                assert_eq!(form_with(numbers), Some(written.form), "{numbers:?}");
+            }
+        }
+        assert_eq!(no_refusals[family].each_ref().map(form_with), [None; 2]);
     }
 }
 
@@ -267,7 +322,7 @@ fn no_header_is_read_past_that_the_filter_would_stop_at() {
     unmeasured[19] = 0;
     assert_eq!(TcpSegment::parse(&unmeasured), None);
 
-    let mut optioned = message(v4, Form::Unreachable, 2).frame().to_vec();
+    let mut optioned = message(v4, Form::PORT_UNREACHABLE, 2).frame().to_vec();
     (optioned[17], optioned[42]) = (optioned[17] + 4, 0x46);
     optioned.splice(62..62, [1; 4]);
     assert_eq!(Message::parse(&optioned), None);

@@ -35,6 +35,7 @@ pub struct BackendStatus {
     pub address: SocketAddr,
     pub state: String,
     pub reason: String,
+    pub detail: Option<String>,
     pub selected: bool,
     pub mac: Option<String>,
     #[serde(default)]

@@ -10,7 +10,7 @@ use super::columns::{BAD, FAINT, WARNING, printable};
 use super::dirs::Dirs;
 use super::output::counted;
 use super::output::print_more;
-use super::status::{location, state_style};
+use super::status::{detail_suffix, location, state_style};
 use crate::schema::BackendStatus;
 use crate::schema::Event;
 use crate::schema::EventBody;
@@ -101,5 +101,6 @@ fn backend_summary(backend: &BackendStatus) -> String {
         (_, true) => "selected",
         _ => "not selected",
     };
-    format!("{address}{place} is {style}{state}/{reason}{style:#}, {selection}")
+    let detail = detail_suffix(backend.detail.as_deref());
+    format!("{address}{place} is {style}{state}/{reason}{style:#}{detail}, {selection}")
 }

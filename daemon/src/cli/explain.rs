@@ -8,7 +8,7 @@ use super::dirs::Dirs;
 use super::output::print;
 use super::output::print_json;
 use super::selector::SelectorArgs;
-use super::status::state_style;
+use super::status::{detail_suffix, state_style};
 use crate::schema::Explanation;
 use crate::schema::Explanations;
 use crate::schema::Verdict;
@@ -49,9 +49,10 @@ impl Args {
 
 fn write_chain(out: &mut dyn Write, it: &Explanation) -> io::Result<()> {
     let style = state_style(it.state);
+    let detail = detail_suffix(it.detail.as_deref());
     writeln!(
         out,
-        "{STRONG}{}{STRONG:#} in pool {} of {}: {style}{}/{}{style:#}",
+        "{STRONG}{}{STRONG:#} in pool {} of {}: {style}{}/{}{style:#}{detail}",
         it.backend, it.pool, it.tenant, it.state, it.reason
     )?;
     for link in &it.chain {

@@ -17,7 +17,7 @@ use super::output::Reported;
 use super::output::counted;
 use super::output::print;
 use super::output::print_more;
-use super::status::{round_trip, state_style};
+use super::status::{detail_suffix, round_trip, state_style};
 use crate::message::Request;
 use crate::schema::ProbeLine;
 use crate::schema::ProbeQuery;
@@ -178,6 +178,7 @@ impl Args {
         let ProbeLine::Result {
             sequence,
             reason,
+            detail,
             rtt_us,
             mac,
             vteps,
@@ -187,7 +188,8 @@ impl Args {
             return Ok(());
         };
         let style = state_style(reason.state());
-        write!(out, "{sequence}: {style}{reason}{style:#}")?;
+        let detail = detail_suffix(detail.as_deref());
+        write!(out, "{sequence}: {style}{reason}{style:#}{detail}")?;
         if let Some(rtt) = rtt_us {
             write!(out, " in {}", round_trip((*rtt).into()))?;
         }

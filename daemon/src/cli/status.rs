@@ -168,11 +168,12 @@ fn policy(pool: &PoolReport) -> String {
 fn backend_row(backend: &BackendStatus) -> [Cell; 10] {
     let votes = backend.fleet.iter().flat_map(|fleet| &fleet.votes);
     let votes: Vec<_> = votes.map(|(host, vote)| format!("{host}={vote}")).collect();
+    let detail = detail_suffix(backend.detail.as_deref());
     let optional = |text: Option<String>| text.map_or(cell("-", FAINT), |text| cell(text, PLAIN));
     [
         cell(backend.address, PLAIN),
         cell(backend.state, state_style(backend.state)),
-        cell(backend.reason, PLAIN),
+        cell(format!("{}{detail}", backend.reason), PLAIN),
         match (backend.drained, backend.selected) {
             (true, _) => cell("drained", WARNING),
             (_, selected) => cell(if selected { "yes" } else { "no" }, PLAIN),
@@ -188,6 +189,11 @@ fn backend_row(backend: &BackendStatus) -> [Cell; 10] {
         },
         cell(votes.join(","), PLAIN),
     ]
+}
+
+/// What follows a reason that has a detail.
+pub fn detail_suffix(detail: Option<&str>) -> String {
+    detail.map_or(String::new(), |it| printable(format!(" ({it})")))
 }
 
 pub fn state_style(state: State) -> Style {

@@ -5,11 +5,13 @@ use std::time::Duration;
 
 use evpulse_engine::health_table::BackendView;
 use evpulse_engine::node::ProbeReading;
-use evpulse_engine::{Backend, Check, CheckKind, Fabric, Reason, SourceState, State, Tenant, Time};
+use evpulse_engine::{
+    Backend, Check, CheckKind, Detail, Fabric, IcmpCause, Reason, SourceState, State, Tenant, Time,
+};
 use evpulse_netlink::port_name;
 
-use super::fleet;
 use super::reporter::Reporter;
+use super::{detail, fleet};
 use crate::failure::Failure;
 use crate::schema::{ChainLink, Explanation, Explanations, ProbeLine, Selector, Serving, Verdict};
 
@@ -121,6 +123,7 @@ pub fn explain(daemon: &Reporter<'_>, selector: &Selector) -> Result<Explanation
                 tenant: pool.tenant.to_string(),
                 state: view.reason.state(),
                 reason: view.reason,
+                detail: view.detail_of_verdict().map(detail::words),
                 selected: view.selected,
                 broken: broken.map(|link| link.name.clone()),
                 chain,
@@ -140,6 +143,7 @@ pub fn probe_result(daemon: &Reporter<'_>, sequence: u64, reading: &ProbeReading
     ProbeLine::Result {
         sequence,
         reason: view.reason,
+        detail: view.detail_of_verdict().map(detail::words),
         rtt_us: view.rtt_us,
         mac: view.mac,
         vteps: view.vteps.to_vec(),
@@ -317,7 +321,15 @@ fn probes(it: &Target<'_>, check: Check) -> Finding {
     };
     let (port, failures) = (probed(it, check).port(), view.failures);
     let timeout = check.timeout;
+    // A closed UDP port is the one cause of an ICMP error that is not a firewall's or a router's.
+    let is_closed_port = matches!(check.kind, CheckKind::Udp { .. })
+        && view.detail == Some(Detail::Icmp(IcmpCause::PortUnreachable));
+    let error = view.detail.filter(|_| failures > 0 && !is_closed_port);
     let last = match (check.kind, failures, view.rtt_us) {
+        _ if let Some(error) = error => format!("it was refused with {}", detail::words(error)),
+        _ if is_closed_port && failures > 0 => {
+            format!("UDP port {port} was unreachable, so nothing listens there")
+        }
         (CheckKind::Tcp, 0, Some(rtt)) => format!("port {port} answered in {rtt} us"),
         (CheckKind::Tcp, 0, None) => format!("port {port} passed"),
         (CheckKind::Tcp, _, Some(_)) => format!("port {port} refused, so nothing listens there"),
@@ -326,9 +338,7 @@ fn probes(it: &Target<'_>, check: Check) -> Finding {
             format!("UDP port {port} did not refuse, and its host answered an echo in {rtt} us")
         }
         (CheckKind::Udp { .. }, 0, None) => format!("UDP port {port} did not refuse"),
-        (CheckKind::Udp { .. }, _, Some(_)) => {
-            format!("UDP port {port} was unreachable, so nothing listens there")
-        }
+        (CheckKind::Udp { .. }, _, Some(_)) => format!("UDP port {port} was refused"),
         (CheckKind::Icmp, _, Some(rtt)) => format!("it answered an echo in {rtt} us"),
         (CheckKind::Udp { .. } | CheckKind::Icmp, _, None) => {
             format!("it answered no echo in {timeout:?}")
@@ -351,6 +361,7 @@ fn probes(it: &Target<'_>, check: Check) -> Finding {
         }
         _ => "",
     };
+    let remedy = error.map_or(remedy.to_owned(), |it| format!("; {}", detail::remedy(it)));
     let detail = format!(
         "{} done; {} {last}{streak}{remedy}",
         view.checks,

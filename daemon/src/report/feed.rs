@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use evpulse_engine::health_table::{BackendView, PoolView};
 use evpulse_engine::node::{Node, RunningPool};
-use evpulse_engine::{Mac, Pool, PoolName, PoolStatus, Reason, Time, Vteps};
+use evpulse_engine::{Detail, Mac, Pool, PoolName, PoolStatus, Reason, Time, Vteps};
 use tokio::sync::broadcast;
 
 use super::pools;
@@ -43,6 +43,7 @@ struct ToldPool {
 #[derive(PartialEq)]
 struct ToldBackend {
     reason: Reason,
+    detail: Option<Detail>,
     selected: bool,
     drained: bool,
     mac: Option<Mac>,
@@ -53,6 +54,7 @@ impl ToldPool {
     fn of(running: &RunningPool, view: &PoolView) -> Self {
         let backend = |view: &BackendView| ToldBackend {
             reason: view.reason,
+            detail: view.detail_of_verdict(),
             selected: view.selected,
             drained: view.drained,
             mac: view.mac,

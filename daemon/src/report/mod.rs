@@ -1,5 +1,6 @@
 //! What the daemon tells of itself: the status, explanations, events, and the log of transitions.
 
+mod detail;
 pub mod explain;
 mod feed;
 mod fleet;

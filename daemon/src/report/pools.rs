@@ -4,7 +4,7 @@ use evpulse_engine::Time;
 use evpulse_engine::health_table::{BackendView, PoolView};
 use evpulse_engine::node::{Node, RunningPool};
 
-use super::fleet;
+use super::{detail, fleet};
 use crate::schema::{BackendStatus, PathStatus, PoolReport, TenantStatus};
 
 pub fn tenants(node: &Node) -> impl Iterator<Item = TenantStatus> {
@@ -36,6 +36,7 @@ pub fn pool(running: &RunningPool, view: PoolView, now: Time) -> PoolReport {
 }
 
 pub fn backend(running: &RunningPool, index: usize, view: BackendView, now: Time) -> BackendStatus {
+    let detail = view.detail_of_verdict().map(detail::words);
     let paths = view.paths.into_iter().map(|(vtep, reason)| PathStatus {
         vtep,
         state: reason.state(),
@@ -45,6 +46,7 @@ pub fn backend(running: &RunningPool, index: usize, view: BackendView, now: Time
         address: view.address,
         state: view.reason.state(),
         reason: view.reason,
+        detail,
         selected: view.selected,
         drained: view.drained,
         weight: view.weight,

@@ -7,6 +7,8 @@ use evpulse_engine::health_table::Transition;
 use evpulse_engine::node::Node;
 use evpulse_engine::{State, Time};
 
+use super::detail;
+
 /// In each window this many changes get a line each, and the rest share one.
 const WINDOW: Duration = Duration::from_secs(5);
 const LINES: usize = 50;
@@ -42,9 +44,12 @@ impl TransitionLog {
             }
             let tenant = node.tenant_with_vni(change.vni).map_or("", |it| &it.name);
             let backend = change.address;
+            let detail = change.detail.map(detail::words);
             match state {
                 State::Up => tracing::info!(tenant, %backend, %state, %reason, "backend is up"),
-                _ => tracing::warn!(tenant, %backend, %state, %reason, "backend is {state}"),
+                _ => {
+                    tracing::warn!(tenant, %backend, %state, %reason, detail, "backend is {state}")
+                }
             }
         }
     }

@@ -106,6 +106,9 @@ pub struct Explanation {
     pub tenant: String,
     pub state: State,
     pub reason: Reason,
+    /// More about the reason, as in a backend's status.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub detail: Option<String>,
     pub selected: bool,
     /// The name of the first link that is broken.
     pub broken: Option<String>,
@@ -140,6 +143,9 @@ pub enum ProbeLine {
         sequence: u64,
         /// `ok`, `refused` or `timeout`.
         reason: Reason,
+        /// More about the reason, as in a backend's status.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        detail: Option<String>,
         rtt_us: Option<u32>,
         mac: Option<Mac>,
         vteps: Vec<IpAddr>,

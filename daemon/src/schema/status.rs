@@ -93,6 +93,9 @@ pub struct BackendStatus {
     pub address: SocketAddr,
     pub state: State,
     pub reason: Reason,
+    /// More about the reason, in words, such as `ICMP administratively prohibited`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub detail: Option<String>,
     pub selected: bool,
     /// An operator has taken it out of the selection.
     pub drained: bool,

@@ -10,8 +10,8 @@ use std::collections::BTreeMap;
 use std::net::SocketAddr;
 
 use evpulse_ebpf::{DropReason, MAX_FRAME};
-use evpulse_engine::packet::{Checksum, Ends, Envelope, Flags, Form, Message, TcpSegment};
-use evpulse_engine::{Family, PROBE_PORTS};
+use evpulse_engine::packet::{Checksum, Ends, Envelope, Flags, Form, Message, Quoted, TcpSegment};
+use evpulse_engine::{Family, IcmpCause, PROBE_PORTS};
 use fastrand::Rng;
 
 use crate::support::frame::{BACKEND_MAC, Reply, SOURCE, SYN_ACK, UDP_PORT, VNI, backend};
@@ -58,7 +58,15 @@ fn the_filter_redirects_what_the_engine_takes_for_a_reply(rig: Rig) {
     // Agreement means little unless the frames reach every verdict.
     let drops = DropReason::ALL.into_iter();
     let drops = drops.filter(|&it| it != DropReason::RateLimit);
-    let others = ["syn-ack", "rst-ack", "echo", "unreachable", "passed"];
+    let others = [
+        "syn-ack",
+        "rst-ack",
+        "echo",
+        "unreachable",
+        "rejected-segment",
+        "rejected-echo",
+        "passed",
+    ];
     for class in drops.map(DropReason::name).chain(others) {
         assert!(counts.get(class) >= Some(&100), "{class}: {counts:#?}");
     }
@@ -80,7 +88,11 @@ fn engine(frame: &[u8]) -> Option<&'static str> {
         (_, Some((it, Checksum::Right))) => {
             let kind = match it.form {
                 Form::EchoReply => "echo",
-                Form::Unreachable => "unreachable",
+                Form::Error(error) => match error.quoted {
+                    Quoted::Datagram => "unreachable",
+                    Quoted::TcpSegment => "rejected-segment",
+                    Quoted::EchoRequest => "rejected-echo",
+                },
                 Form::Datagram | Form::EchoRequest => return None,
             };
             let ports = (it.from_port, it.to_port);
@@ -130,13 +142,15 @@ impl<'a> Layout<'a> {
     /// Whether it is an ICMP error that does not quote a whole probe from its destination.
     fn misquotes(&self) -> bool {
         let (version, addresses, least) = match (self.chain.last(), self.transport[0]) {
-            (Some(1), 3) => (4, 12..20, 20 + 8),
-            (Some(58), 1) => (6, 8..40, 40 + 8 + 4),
+            (Some(1), 3 | 11 | 12) => (4, 12..20, 20 + 8),
+            // Only TCP has its token in its first eight bytes.
+            (Some(58), 1 | 3 | 4) if self.transport.get(8 + 6) == Some(&6) => (6, 8..40, 40 + 8),
+            (Some(58), 1 | 3 | 4) => (6, 8..40, 40 + 8 + 4),
             _ => return false,
         };
         let quote = &self.transport[8..];
-        let (from, to) = self.header[addresses.clone()].split_at(addresses.len() / 2);
-        quote.len() < least || quote[0] >> 4 != version || quote[addresses] != [to, from].concat()
+        let (_, to) = self.header[addresses.clone()].split_at(addresses.len() / 2);
+        quote.len() < least || quote[0] >> 4 != version || !quote[addresses].starts_with(to)
     }
 }
 
@@ -191,9 +205,18 @@ fn generate(rng: &mut Rng) -> Vec<u8> {
         reply.payload = (0..rng.usize(..160)).map(|_| rng.u8(..)).collect();
     }
 
-    let mut inner = match rng.usize(..4) {
+    let mut inner = match rng.usize(..5) {
         0 => message(&reply, Form::EchoReply, rng),
-        1 => message(&reply, Form::Unreachable, rng),
+        1 | 2 => {
+            let quoted = [Quoted::Datagram, Quoted::TcpSegment, Quoted::EchoRequest];
+            let causes = [
+                IcmpCause::Prohibited,
+                IcmpCause::TimeExceeded,
+                IcmpCause::ParameterProblem,
+            ];
+            let form = Form::error(quoted[rng.usize(..3)], causes[rng.usize(..3)]);
+            message(&reply, form, rng)
+        }
         _ => reply.inner_frame(),
     };
     for _ in 0..rng.usize(..3) {

@@ -1,10 +1,10 @@
-//! What the filter does with the replies to UDP and ICMP checks, and with ARP and ND.
+//! What the filter does with echo replies and ICMP errors, and with ARP and ND.
 
 use std::net::IpAddr;
 
 use evpulse_ebpf::DropReason;
-use evpulse_engine::packet::{Discovery, Ends, Form, Message};
-use evpulse_engine::{Family, Mac, PROBE_PORTS, Source};
+use evpulse_engine::packet::{Discovery, Ends, Form, IcmpError, Message, Quoted};
+use evpulse_engine::{Family, IcmpCause, Mac, PROBE_PORTS, Source};
 
 use crate::support::frame::{BACKEND_MAC, Reply, SOURCE, UDP_PORT, VNI, backend};
 use crate::support::rig::Verdict::{self, Drop, Pass, Redirect};
@@ -35,6 +35,12 @@ fn message(ends: Ends, form: Form) -> Message {
     }
 }
 
+const ERRORS: [Form; 3] = [
+    Form::PORT_UNREACHABLE,
+    Form::error(Quoted::TcpSegment, IcmpCause::Prohibited),
+    Form::error(Quoted::EchoRequest, IcmpCause::TimeExceeded),
+];
+
 fn next_to(ip: IpAddr) -> IpAddr {
     match ip {
         IpAddr::V4(ip) => IpAddr::V4((ip.to_bits() ^ 1).into()),
@@ -50,7 +56,8 @@ fn icmp_offset(ends: Ends) -> usize {
 
 fn echo_replies_and_refusals_get_the_checks_that_tcp_gets(rig: Rig) {
     in_every_pairing(&rig, |ends, run_filter| {
-        for good in [Form::EchoReply, Form::Unreachable].map(|form| message(ends, form)) {
+        for form in ERRORS.into_iter().chain([Form::EchoReply]) {
+            let good = message(ends, form);
             assert_eq!(run_filter(&good.frame()), Redirect);
             let between = |from, to| Message {
                 ends: Ends::new(from, to).unwrap(),
@@ -93,16 +100,20 @@ fn echo_replies_and_refusals_get_the_checks_that_tcp_gets(rig: Rig) {
             for at in icmp_offset(ends) + 1..frame.len() {
                 let mut damaged = frame.to_vec();
                 damaged[at] ^= 0x80;
-                // Damage to the quote's version or protocol makes it about something else.
+                // Damage to the quote's version, protocol or ICMP type makes it about something else.
                 let in_quote = at.wrapping_sub(icmp_offset(ends) + 8);
-                let telling = if ends.to().is_ipv4() {
-                    &[0, 9][..]
-                } else {
-                    &[6]
+                let (telling, icmp_type) = match ends.to().is_ipv4() {
+                    true => (&[0, 9][..], 20),
+                    false => (&[6][..], 40),
                 };
-                let expected = match good.form == Form::Unreachable && telling.contains(&in_quote) {
-                    true => Pass,
-                    false => Drop(DropReason::IcmpChecksum),
+                let expected = match form {
+                    Form::Error(_) if telling.contains(&in_quote) => Pass,
+                    Form::Error(it)
+                        if (it.quoted, in_quote) == (Quoted::EchoRequest, icmp_type) =>
+                    {
+                        Pass
+                    }
+                    _ => Drop(DropReason::IcmpChecksum),
                 };
                 assert_eq!(run_filter(&damaged), expected, "byte {at} of {good:?}");
             }
@@ -117,15 +128,39 @@ fn echo_replies_and_refusals_get_the_checks_that_tcp_gets(rig: Rig) {
     });
 }
 
+fn an_error_from_another_address_is_held_to_the_backend_that_it_quotes(rig: Rig) {
+    in_every_pairing(&rig, |ends, run_filter| {
+        let firewall = next_to(ends.from());
+        for form in ERRORS {
+            let Form::Error(error) = form else {
+                unreachable!()
+            };
+            let from = |sender, ends| message(ends, Form::Error(IcmpError { sender, ..error }));
+            let good = from(Some(firewall), ends);
+            assert_eq!(run_filter(&good.frame()), Redirect);
+
+            let from_mac = Mac([2; 6]);
+            let verdict = run_filter(&Message { from_mac, ..good }.frame());
+            assert_eq!(verdict, Drop(DropReason::BackendMac));
+            let rejected = rig.filter.entries.last_rejected(VNI).unwrap();
+            assert_eq!(rejected.backend, backend(Family::of(ends.from())));
+
+            let about_another = from(Some(ends.from()), Ends::new(firewall, ends.to()).unwrap());
+            let verdict = run_filter(&about_another.frame());
+            assert_eq!(verdict, Drop(DropReason::UnknownBackend));
+        }
+    });
+}
+
 fn other_icmp_and_datagrams_for_the_source_pass(rig: Rig) {
     in_every_pairing(&rig, |ends, run_filter| {
         assert_eq!(run_filter(&message(ends, Form::Datagram).frame()), Pass);
         let ours = if ends.to().is_ipv4() {
-            [0, 3]
+            [0, 3, 11, 12]
         } else {
-            [129, 1]
+            [129, 1, 3, 4]
         };
-        let mut frame = message(ends, Form::Unreachable).frame().to_vec();
+        let mut frame = message(ends, Form::PORT_UNREACHABLE).frame().to_vec();
         for kind in (0..=u8::MAX).filter(|kind| !ours.contains(kind)) {
             frame[icmp_offset(ends)] = kind;
             assert_eq!(run_filter(&frame), Pass, "type {kind}");
@@ -241,6 +276,7 @@ fn many_solicitations_leave_the_allowance_for_replies_alone(mut rig: Rig) {
 
 in_every_layout!(
     echo_replies_and_refusals_get_the_checks_that_tcp_gets,
+    an_error_from_another_address_is_held_to_the_backend_that_it_quotes,
     other_icmp_and_datagrams_for_the_source_pass,
     arp_and_nd_are_taken_only_on_request_and_only_for_the_source,
     many_solicitations_leave_the_allowance_for_replies_alone,

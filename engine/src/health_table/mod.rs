@@ -28,7 +28,9 @@ use crate::message::{Instance, ProberCommand};
 use crate::selection::SelectionChange;
 use crate::tables::{Arena, Owners, id};
 use crate::timetable::Timetable;
-use crate::{Fabric, Generation, LARGE_BATCH, Mac, Map, PoolName, Reason, Time, Vni, first_round};
+use crate::{
+    Detail, Fabric, Generation, LARGE_BATCH, Mac, Map, PoolName, Reason, Time, Vni, first_round,
+};
 
 id!(HostId);
 id!(PoolId);
@@ -52,6 +54,7 @@ pub struct Transition {
     pub address: SocketAddr,
     pub from: Reason,
     pub to: Reason,
+    pub detail: Option<Detail>,
 }
 
 pub struct HealthTable {

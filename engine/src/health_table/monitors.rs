@@ -154,12 +154,14 @@ impl HealthTable {
             monitor.transitions = monitor.transitions.saturating_add(1);
         }
         let host = &self.hosts[monitor.host];
+        let detail = monitor.best(now).and_then(|it| it.outcome.detail);
         self.transitions
             .extend(monitor.shared.then_some(Transition {
                 vni: host.vni,
                 address: SocketAddr::new(host.ip, monitor.port),
                 from,
                 to,
+                detail: detail.filter(|detail| detail.reason() == to),
             }));
         for pool in monitor.pools.clone().iter() {
             self.review_soon(pool, to, now);

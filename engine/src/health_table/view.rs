@@ -4,7 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use super::{EXPIRY_MARGIN, HealthTable, MonitorId};
 use crate::selection::Serving;
-use crate::{Backend, Location, Mac, PoolStatus, Reason, Time, Vteps};
+use crate::{Backend, Detail, Location, Mac, PoolStatus, Reason, Time, Vteps};
 
 #[derive(Clone, Debug)]
 pub struct PoolView {
@@ -19,6 +19,8 @@ pub struct BackendView {
     pub address: SocketAddr,
     pub weight: u16,
     pub reason: Reason,
+    /// Of the last failure, which need not have made a verdict yet.
+    pub detail: Option<Detail>,
     pub selected: bool,
     pub drained: bool,
     pub mac: Option<Mac>,
@@ -36,6 +38,10 @@ pub struct BackendView {
 }
 
 impl BackendView {
+    pub fn detail_of_verdict(&self) -> Option<Detail> {
+        self.detail.filter(|detail| detail.reason() == self.reason)
+    }
+
     /// A backend that this host does not probe.
     pub(crate) fn unprobed(backend: &Backend) -> Self {
         Self {
@@ -45,6 +51,7 @@ impl BackendView {
                 true => Reason::Unmonitored,
                 false => Reason::Disabled,
             },
+            detail: None,
             selected: false,
             drained: false,
             mac: None,
@@ -99,6 +106,7 @@ impl HealthTable {
             address: backend.address,
             weight: backend.weight,
             reason: self.verdict(monitor, now),
+            detail: outcome.and_then(|outcome| outcome.detail),
             selected: false,
             drained: false,
             mac: host.mac,

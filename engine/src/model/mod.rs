@@ -4,6 +4,7 @@ mod address;
 mod change;
 mod check;
 mod dataplane;
+mod detail;
 mod fabric;
 pub(crate) mod keywords;
 mod name;
@@ -18,6 +19,7 @@ pub use change::{ConfigChange, Listing, PoolOffer};
 pub use check::{Check, CheckKind, CheckType, Policy, SendMode};
 pub(crate) use check::{LARGE_BATCH, first_round};
 pub use dataplane::{DataplaneSettings, Receive, SourceState, XdpMode};
+pub use detail::{Detail, IcmpCause};
 pub use fabric::{
     DevicesError, Fabric, FabricChange, FabricView, Interface, Nic, SourceHolder, UnderlayRoute,
     VniDevices,

@@ -72,8 +72,8 @@ impl Ends {
     }
 }
 
-/// The largest frame built is an ICMPv6 error inside VXLAN over tagged IPv6: 188 bytes.
-const CAPACITY: usize = 192;
+/// The largest frame built is an ICMPv6 error about a SYN, inside VXLAN over tagged IPv6.
+const CAPACITY: usize = 200;
 
 #[derive(Clone)]
 pub struct Frame {

@@ -2,12 +2,14 @@
 
 mod discovery;
 mod frame;
+mod icmp_error;
 mod tcp;
 mod udp_icmp;
 mod vxlan;
 
 pub use discovery::Discovery;
 pub use frame::{Ends, Frame};
+pub use icmp_error::{IcmpError, Quoted};
 pub use tcp::{Checksum, Flags, TcpSegment};
 pub use udp_icmp::{Form, Message};
 pub use vxlan::{Envelope, Outer};

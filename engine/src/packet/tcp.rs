@@ -94,6 +94,14 @@ impl TcpSegment {
     }
 
     pub fn frame(&self) -> Frame {
+        let mut frame = self.packet();
+        frame.prepend_ethernet(self.from_mac, self.to_mac, self.ends.ether_type());
+        frame
+    }
+
+    /// From the IP header on.
+    #[inline]
+    pub(super) fn packet(&self) -> Frame {
         let window = match self.flags {
             Flags::Syn | Flags::SynAck => WINDOW,
             Flags::Rst | Flags::RstAck => 0,
@@ -111,7 +119,6 @@ impl TcpSegment {
         frame.prepend(&header.to_bytes());
         frame.seal(CHECKSUM_OFFSET, self.ends, IpNumber::TCP);
         frame.prepend_ip(self.ends, IpNumber::TCP, HOP_LIMIT);
-        frame.prepend_ethernet(self.from_mac, self.to_mac, self.ends.ether_type());
         frame
     }
 }

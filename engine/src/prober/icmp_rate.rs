@@ -35,7 +35,7 @@ const RENEWAL_MARGIN: Duration = Duration::from_millis(500);
 /// The rate limit belongs to a kernel, which may have many addresses behind one MAC.
 type HostKey = (Vni, Mac, Family);
 
-fn key(session: &ProbeSession) -> HostKey {
+pub fn key(session: &ProbeSession) -> HostKey {
     (session.vni, session.mac, Family::of(session.ip))
 }
 
@@ -76,6 +76,7 @@ struct UdpPort {
     withheld: bool,
     /// When the latest check's echo came back.
     echoed: Option<Time>,
+    previous_check_had_echo: bool,
 }
 
 /// What becomes of a check that drew no refusal.
@@ -179,6 +180,7 @@ impl IcmpRateTracker {
             retest_period: host.retest_period.wrapping_sub(1),
             withheld: false,
             echoed: None,
+            previous_check_had_echo: false,
         };
         self.ports.insert(id, port);
     }
@@ -236,7 +238,7 @@ impl IcmpRateTracker {
             Some(Retest::Closed) => host.take_turn(now),
         };
         port.withheld = !has_turn && port.seems_closed(session, now);
-        port.echoed = None;
+        port.previous_check_had_echo = port.echoed.take().is_some();
         if !port.withheld {
             port.retest_period = host.retest_period;
         }
@@ -251,6 +253,17 @@ impl IcmpRateTracker {
 
     pub fn echo(&self, id: SessionId) -> Option<Time> {
         self.ports.get(&id)?.echoed
+    }
+
+    pub fn previous_check_had_echo(&self, id: SessionId) -> bool {
+        (self.ports.get(&id)).is_some_and(|port| port.previous_check_had_echo)
+    }
+
+    /// Ends a check whose echo request drew an error. No retest could make it pass.
+    pub fn echo_rejected(&mut self, id: SessionId, session: &ProbeSession) {
+        if let Some((host, port)) = self.of(id, session) {
+            host.set_retest(port, None);
+        }
     }
 
     /// If the session waits for a retest, when the host's rate limit next allows one.

@@ -12,6 +12,7 @@
 mod cache_repair;
 mod claims;
 mod commands;
+mod icmp_errors;
 mod icmp_rate;
 mod outages;
 mod outbox;
@@ -34,6 +35,7 @@ use std::time::Duration;
 
 use self::cache_repair::CacheRepairs;
 use self::claims::Claims;
+use self::icmp_errors::RecentErrors;
 use self::icmp_rate::IcmpRateTracker;
 use self::outages::Outages;
 use self::outbox::Outbox;
@@ -73,6 +75,7 @@ pub struct Prober {
     routes: Map<IpAddr, Route>,
     sessions: Sessions,
     icmp_rate: IcmpRateTracker,
+    recent_errors: RecentErrors,
     parked: Map<Vni, Vec<SessionId>>,
     outages: Outages,
     /// An idle session has a timer here, or else a place in the queue.
@@ -105,6 +108,7 @@ impl Prober {
             routes: Map::default(),
             sessions: Sessions::default(),
             icmp_rate: IcmpRateTracker::new(now),
+            recent_errors: RecentErrors::new(),
             parked: Map::default(),
             outages: Outages::default(),
             due: Timetable::default(),

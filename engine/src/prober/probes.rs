@@ -250,9 +250,9 @@ impl Prober {
 
     /// Counts the session's probe, which had `result` at the time `at`.
     pub(super) fn complete(&mut self, id: SessionId, result: Reason, at: Time, now: Time) {
-        let rtt_us = match result {
-            Reason::Timeout => 0,
-            _ => self.sessions[id].round_trip(at),
+        let (result, rtt_us) = match result {
+            Reason::Timeout => (self.result_of_silence(id), 0),
+            _ => (result, self.sessions[id].round_trip(at)),
         };
         self.conclude(id, Some(result), rtt_us, at, now);
     }
@@ -280,6 +280,9 @@ impl Prober {
         }
         if let Some(result) = result {
             outcome.health.record(result, &check);
+        }
+        if outcome.health.reason() == Reason::Ok && !outcome.health.is_changing() {
+            outcome.detail = None;
         }
         outcome.sequence = outcome.sequence.wrapping_add(1);
         outcome.checked_at = at;

@@ -20,6 +20,14 @@ pub enum Arrival {
     Port,
 }
 
+/// What became of a genuine frame that is not rejected.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Taken {
+    Counted,
+    /// A check draws it beside the reply that counts.
+    Expected,
+}
+
 /// Whether a reply from `mac` came from where the session's backend is.
 #[inline]
 pub fn check_origin(
@@ -50,7 +58,7 @@ impl Prober {
         };
         let (vni, frame, vtep) = (envelope.vni, envelope.inner, envelope.from);
         match self.reply(vni, frame, Arrival::Nic(vtep, stamp), now, wire) {
-            Ok(()) => self.tally.nic_replies += 1,
+            Ok(taken) => self.tally.nic_replies += u64::from(taken == Taken::Counted),
             Err(reason) => match Discovery::parse(frame) {
                 Some(message) => self.overhear(vni, (message, frame), Some(vtep), now, wire),
                 None => self.reject(reason, vni, frame, Some(vtep), now),
@@ -64,7 +72,7 @@ impl Prober {
             return self.overhear(vni, (message, frame), None, now, wire);
         }
         match self.reply(vni, frame, Arrival::Port, now, wire) {
-            Ok(()) => self.tally.port_replies += 1,
+            Ok(taken) => self.tally.port_replies += u64::from(taken == Taken::Counted),
             Err(reason) => self.reject(reason, vni, frame, None, now),
         }
     }
@@ -101,9 +109,9 @@ impl Prober {
         arrival: Arrival,
         now: Time,
         wire: &mut impl Wire,
-    ) -> Result<(), Reject> {
+    ) -> Result<Taken, Reject> {
         let Some((segment, checksum)) = TcpSegment::parse(frame) else {
-            return self.message(vni, frame, arrival, now);
+            return self.message(vni, frame, arrival, now, wire);
         };
         let tenant = self.tenants.get_mut(&vni).ok_or(Reject::Malformed)?;
         let source = &tenant.settings.source;
@@ -153,8 +161,11 @@ impl Prober {
         let session = &mut self.sessions[id];
         session.answers = (session.answers).saturating_add((slot == session.slot).into());
         let at = arrived(tenant, session, &mut self.outbox, timer, arrival, now)?;
+        if result == Reason::Refused {
+            self.sessions[id].outcome.detail = None;
+        }
         self.complete(id, result, at, now);
-        Ok(())
+        Ok(Taken::Counted)
     }
 }
 

@@ -4,13 +4,13 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use super::icmp_rate::{IcmpRateTracker, SilentCheck};
-use super::replies::{Arrival, arrived, check_origin};
+use super::replies::{Arrival, Taken, arrived, check_origin};
 use super::sessions::ProbeSession;
 use super::tuples::Tuples;
 use super::wire::{Sender, Wire};
 use super::{Prober, schedule};
 use crate::message::{Reject, SessionId};
-use crate::packet::{Checksum, Form, Message};
+use crate::packet::{Checksum, Form, Message, Quoted};
 use crate::{CheckKind, Reason, Time, Vni};
 
 /// Sends a UDP check; false if part of it was lost on this host.
@@ -27,10 +27,37 @@ pub fn send_udp<W: Wire>(
 }
 
 fn expects(session: &ProbeSession, form: Form) -> bool {
-    match (session.check.kind, form) {
-        (CheckKind::Icmp, Form::EchoReply) | (CheckKind::Udp { .. }, Form::Unreachable) => true,
-        (CheckKind::Udp { echo }, Form::EchoReply) => echo,
-        _ => false,
+    let sent = match form {
+        Form::EchoReply => Quoted::EchoRequest,
+        Form::Error(error) => error.quoted,
+        Form::Datagram | Form::EchoRequest => return false,
+    };
+    match session.check.kind {
+        CheckKind::Tcp => sent == Quoted::TcpSegment,
+        CheckKind::Udp { echo } => {
+            sent == Quoted::Datagram || (echo && sent == Quoted::EchoRequest)
+        }
+        CheckKind::Icmp => sent == Quoted::EchoRequest,
+    }
+}
+
+/// A packet that a check has sent.
+enum Sent {
+    Probe,
+    Reset,
+}
+
+/// Which packet `message` answers, if it has the token of the check with this sequence number.
+fn answered(message: &Message, sequence: u32) -> Option<Sent> {
+    match message.form {
+        Form::Error(error) if error.quoted == Quoted::TcpSegment => {
+            match message.token.wrapping_sub(sequence) {
+                0 => Some(Sent::Probe),
+                1 => Some(Sent::Reset),
+                _ => None,
+            }
+        }
+        _ => (message.token == sequence & Message::TOKEN_BITS).then_some(Sent::Probe),
     }
 }
 
@@ -43,11 +70,12 @@ impl Prober {
         frame: &[u8],
         arrival: Arrival,
         now: Time,
-    ) -> Result<(), Reject> {
+        wire: &mut impl Wire,
+    ) -> Result<Taken, Reject> {
         let (message, checksum) = Message::parse(frame).ok_or(Reject::Malformed)?;
         let tenant = self.tenants.get_mut(&vni).ok_or(Reject::Malformed)?;
         let source = &tenant.settings.source;
-        let is_reply = matches!(message.form, Form::EchoReply | Form::Unreachable);
+        let is_reply = matches!(message.form, Form::EchoReply | Form::Error(_));
         if !is_reply || message.to_mac != source.mac || !source.has(message.ends.to()) {
             return Err(Reject::Malformed);
         }
@@ -60,51 +88,47 @@ impl Prober {
             (self.sessions.to(vni, backend)).filter(|(_, session)| expects(session, message.form))
         };
         let latest = sessions().find(|(_, session)| {
-            (
-                session.sequence & Message::TOKEN_BITS,
-                Tuples::port(session.slot),
-            ) == (message.token, message.to_port)
+            answered(&message, session.sequence).is_some()
+                && Tuples::port(session.slot) == message.to_port
                 && session.sent_at != Time::ZERO
         });
         let (id, session) = (latest.or_else(|| sessions().next())).ok_or(Reject::UnknownBackend)?;
         check_origin(tenant, session, message.from_mac, arrival)?;
-        if latest.is_none() {
-            let token = |slot| self.tuples.sequence(vni, backend, slot) & Message::TOKEN_BITS;
-            return Err(match self.tuples.slot_of(message.to_port, now).map(token) {
-                Some(token) if token == message.token => Reject::Late,
-                _ => Reject::Acknowledgement,
-            });
+        let (sent, slot) = match latest {
+            Some(_) => (answered(&message, session.sequence), session.slot),
+            None => {
+                let slot = self.tuples.slot_of(message.to_port, now);
+                let slot = slot.ok_or(Reject::Acknowledgement)?;
+                let sequence = self.tuples.sequence(vni, backend, slot);
+                (answered(&message, sequence), slot)
+            }
+        };
+        match (sent.ok_or(Reject::Acknowledgement)?, message.form) {
+            (Sent::Reset, Form::Error(error)) => {
+                self.reset_rejected(id, error, slot, now);
+                return Ok(Taken::Expected);
+            }
+            _ if latest.is_none() => return Err(Reject::Late),
+            (_, Form::Error(error)) => return self.probe_rejected(id, error, arrival, now, wire),
+            _ => {}
         }
 
         let timer = self.deadlines.get(id);
         let session = &mut self.sessions[id];
         session.answers = session.answers.saturating_add(1);
-        if matches!(
-            (session.check.kind, message.form),
-            (CheckKind::Udp { .. }, Form::EchoReply)
-        ) {
+        if let CheckKind::Udp { .. } = session.check.kind {
             // The refusal that ended its check may have overtaken it.
             let overtaken = timer.is_none() && now.since(session.sent_at) <= session.check.timeout;
             let at = match overtaken {
                 true => now,
                 false => arrived(tenant, session, &mut self.outbox, timer, arrival, now)?,
             };
-            return self
-                .icmp_rate
-                .echoed(id, at)
-                .then_some(())
-                .ok_or(Reject::Late);
+            let is_first = self.icmp_rate.echoed(id, at);
+            return is_first.then_some(Taken::Counted).ok_or(Reject::Late);
         }
         let at = arrived(tenant, session, &mut self.outbox, timer, arrival, now)?;
-        let result = match message.form {
-            Form::Unreachable => {
-                self.icmp_rate.refused(id, session, now);
-                Reason::Refused
-            }
-            _ => Reason::Ok,
-        };
-        self.complete(id, result, at, now);
-        Ok(())
+        self.complete(id, Reason::Ok, at, now);
+        Ok(Taken::Counted)
     }
 
     /// Whether it is a service's own answer to a UDP check. That has no token, so it does not count.
@@ -126,6 +150,9 @@ impl Prober {
         match self.icmp_rate.end_silent_check(id, session, deadline) {
             SilentCheck::Counts(Reason::Refused) => {
                 self.conclude(id, Some(Reason::Refused), last.max(1), deadline, now);
+            }
+            SilentCheck::Counts(Reason::Timeout) => {
+                self.complete(id, Reason::Timeout, deadline, now)
             }
             SilentCheck::Counts(result) => self.conclude(id, Some(result), echo, deadline, now),
             SilentCheck::StillDown => self.conclude(id, None, last, deadline, now),

@@ -241,7 +241,7 @@ fn a_reply_that_is_wrong_in_one_field_is_rejected_for_that_reason() {
         ),
         (
             CheckKind::Udp { echo: false },
-            Form::Unreachable,
+            Form::PORT_UNREACHABLE,
             [Ok, Refused],
         ),
     ] {

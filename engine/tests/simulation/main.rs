@@ -2,6 +2,7 @@
 
 mod adverts;
 mod chaos;
+mod icmp_errors;
 mod invariants;
 mod kinds;
 mod loss;

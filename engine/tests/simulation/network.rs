@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use evpulse_engine::Fabric;
 use evpulse_engine::packet::{
-    Discovery, Ends, Envelope, Flags, Form, Frame, Message, Outer, TcpSegment,
+    Discovery, Ends, Envelope, Flags, Form, Frame, Message, Outer, Quoted, TcpSegment,
 };
 use evpulse_engine::prober::{Egress, Wire};
-use evpulse_engine::{Hop, Location, Mac, Source, Time, Vni};
+use evpulse_engine::{Hop, IcmpCause, Location, Mac, Source, Time, Vni};
 
 pub const VNI: Vni = match Vni::new(10100) {
     Ok(vni) => vni,
@@ -37,6 +37,8 @@ pub enum Listener {
     Open,
     Closed,
     Silent,
+    /// A firewall answers whatever comes with an ICMP error, as far as the rate limit allows.
+    Rejected,
 }
 
 pub struct Backend {
@@ -53,6 +55,8 @@ pub struct Backend {
     pub delay: Duration,
     /// UDP ports that are closed although its listener is open.
     pub closed_ports: BTreeSet<u16>,
+    /// It drops echo requests, whatever its listener does.
+    pub ignores_echoes: bool,
     /// It sends ICMP errors this far apart, with bursts of six, as Linux does.
     pub error_spacing: Duration,
     pub errors_paid_until: Time,
@@ -79,6 +83,7 @@ impl Backend {
             duplication: 0.0,
             delay: Duration::from_micros(200),
             closed_ports: BTreeSet::new(),
+            ignores_echoes: false,
             error_spacing: Duration::from_secs(1),
             errors_paid_until: Time::ZERO,
             errors_lost: 0.0,
@@ -168,26 +173,39 @@ impl Network {
     fn message(&mut self, probe: Message) {
         self.last_message = Some(probe);
         let place = self.place_of(probe.ends.to()).expect("a known backend");
-        let backend = &mut self.backends[place];
+        let backend = &self.backends[place];
         let closed =
             backend.listener == Listener::Closed || backend.closed_ports.contains(&probe.to_port);
+        let rejected = backend.listener == Listener::Rejected;
         let form = match probe.form {
             _ if backend.listener == Listener::Silent => return,
             _ if backend.loss > 0.0 && self.random.f32() < backend.loss => return,
+            Form::EchoRequest if backend.ignores_echoes => return,
+            Form::EchoRequest if rejected => {
+                Form::error(Quoted::EchoRequest, IcmpCause::Prohibited)
+            }
             Form::EchoRequest => Form::EchoReply,
-            Form::Datagram if !closed || self.random.f32() < backend.errors_lost => return,
-            Form::Datagram if backend.errors_paid_until > self.now + backend.error_spacing * 5 => {
-                return;
-            }
-            Form::Datagram => {
-                backend.errors_paid_until =
-                    backend.errors_paid_until.max(self.now) + backend.error_spacing;
-                self.refusals += 1;
-                Form::Unreachable
-            }
+            Form::Datagram if rejected => Form::error(Quoted::Datagram, IcmpCause::Prohibited),
+            Form::Datagram if closed => Form::PORT_UNREACHABLE,
+            Form::Datagram => return,
             other => panic!("the prober sent {other:?}"),
         };
-        let arrival = carried(probe.reply(form).frame(), backend.hosts[0]);
+        self.send_icmp(place, probe.reply(form));
+    }
+
+    fn send_icmp(&mut self, place: usize, message: Message) {
+        let backend = &mut self.backends[place];
+        if let Form::Error(_) = message.form {
+            if self.random.f32() < backend.errors_lost
+                || backend.errors_paid_until > self.now + backend.error_spacing * 5
+            {
+                return;
+            }
+            backend.errors_paid_until =
+                backend.errors_paid_until.max(self.now) + backend.error_spacing;
+            self.refusals += 1;
+        }
+        let arrival = carried(message.frame(), backend.hosts[0]);
         let delay = Duration::from_micros(20) + backend.delay.mul_f32(self.random.f32());
         self.schedule(self.now + delay, arrival);
     }
@@ -203,6 +221,9 @@ impl Network {
             return;
         };
         let flags = match backend.listener {
+            Listener::Rejected => {
+                return self.send_icmp(place, Message::rejecting(&probe, IcmpCause::Prohibited));
+            }
             _ if probe.flags != Flags::Syn || probe.to_mac != backend.mac => return,
             _ if self.random.f32() < backend.loss => return,
             Listener::Open => Flags::SynAck,

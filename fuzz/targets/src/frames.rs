@@ -3,8 +3,10 @@
 
 use std::time::Duration;
 
-use evpulse_engine::packet::{Checksum, Discovery, Ends, Flags, Form, Frame, Message, TcpSegment};
-use evpulse_engine::{CheckKind, Vni};
+use evpulse_engine::packet::{
+    Checksum, Discovery, Ends, Flags, Form, Frame, Message, Quoted, TcpSegment,
+};
+use evpulse_engine::{CheckKind, IcmpCause, Vni};
 
 use crate::edit::Edit;
 use crate::prober::Rig;
@@ -51,15 +53,22 @@ pub fn replies(input: &[u8]) -> bool {
 }
 
 fn replies_to(probe: &[u8]) -> Vec<Frame> {
-    if let Some((syn, _)) = TcpSegment::parse(probe).filter(|(it, _)| it.flags == Flags::Syn) {
-        let reply = |flags| syn.reply(flags, 1);
-        return vec![reply(Flags::SynAck).frame(), reply(Flags::RstAck).frame()];
+    let cause = IcmpCause::Prohibited;
+    if let Some((segment, _)) = TcpSegment::parse(probe) {
+        let mut replies = vec![Message::rejecting(&segment, cause).frame()];
+        if segment.flags == Flags::Syn {
+            replies.extend([Flags::SynAck, Flags::RstAck].map(|it| segment.reply(it, 1).frame()));
+        }
+        return replies;
     }
-    let reply = |(probe, _): (Message, _)| match probe.form {
-        Form::Datagram => probe.reply(Form::Unreachable),
-        _ => probe.reply(Form::EchoReply),
+    let Some((probe, _)) = Message::parse(probe) else {
+        return Vec::new();
     };
-    Vec::from_iter(Message::parse(probe).map(|it| reply(it).frame()))
+    let forms = match probe.form {
+        Form::Datagram => &[Form::PORT_UNREACHABLE][..],
+        _ => &[Form::error(Quoted::EchoRequest, cause), Form::EchoReply],
+    };
+    forms.iter().map(|&it| probe.reply(it).frame()).collect()
 }
 
 fn tie(vni: Vni, frame: &[u8]) -> Option<Tie> {

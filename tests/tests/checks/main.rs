@@ -3,6 +3,7 @@
 mod advertisement;
 mod fabric;
 mod forgery;
+mod icmp_errors;
 mod kinds;
 mod lifecycle;
 mod own_vtep;
