@@ -22,13 +22,20 @@ pub fn messages(input: &[u8]) -> bool {
     for edit in Edit::list(edits) {
         let message = genuine[usize::from(edit.choice) % genuine.len()];
         if let Some(it) = rig.deliver(Vni::new(1).unwrap(), message.frame(), &edit) {
-            let asked = match Discovery::parse(&it.frame) {
+            let heard = Discovery::parse(&it.frame);
+            let asked = match heard {
                 Some(Discovery::Solicitation { ends, .. }) => Some(ends.to()),
                 _ => None,
             };
+            let claimed = heard.map(|it| it.speaker());
+            let claimed = claimed.filter(|&(mac, ip)| mac != SOURCE.mac && SOURCE.has(ip));
+            let address_probe = claimed.map(|(_, ip)| Discovery::probe(SOURCE.mac, ip).frame());
             assert!(it.answers.len() <= BROADCAST);
-            // It speaks only when asked, and only for the source.
+            // It speaks only for the source: when asked, or to ask who else holds its address.
             for answer in &it.answers {
+                if address_probe.as_deref() == Some(answer) {
+                    continue;
+                }
                 let (mac, ip) = Discovery::parse(answer).expect("well formed").speaker();
                 assert!(mac == SOURCE.mac && SOURCE.has(ip) && asked == Some(ip));
                 answered = true;
