@@ -3,19 +3,24 @@
 use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
-use evpulse_ebpf::Attachments;
+use evpulse_ebpf::PinnedLinks;
 use evpulse_engine::Vni;
+use evpulse_engine::dataplane::TEARDOWN_LIMIT;
 use evpulse_netlink::{Follower, Kernel};
 use evpulse_outputs::nftables;
 use serde::Serialize;
 
 use crate::api;
+use crate::dataplane::links::NicRelease;
 use crate::process::{require_capabilities, runtime};
 use crate::state::RunDir;
 use crate::state::handover::Handover;
 
 const PROBE_PREFIX: &str = "probe-";
+/// For the kernel to list the tenants' rows.
+const READ_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The run directory of a probe with no daemon. If the probe is killed, the next one in that VNI
 /// finds its port by it, and so does [`cleanup`].
@@ -53,9 +58,6 @@ pub fn cleanup(path: &Path) -> anyhow::Result<Cleaned> {
     };
     let mut steps = vec![withdraw(&owner, &mut cleaned.vnis)];
     let had_ports = !cleaned.vnis.is_empty();
-    if let Some(pins) = evpulse_ebpf::pin_dir(&owner) {
-        steps.push(Attachments::cleanup(&pins).map_err(Into::into));
-    }
     for entry in fs::read_dir(path).into_iter().flatten().flatten() {
         if entry
             .file_name()
@@ -85,9 +87,25 @@ pub fn cleanup(path: &Path) -> anyhow::Result<Cleaned> {
     let removed = cleaned.table.then(nftables::remove).unwrap_or(Ok(()));
     // After a failure, the next try needs that evidence.
     let forgotten = removed.and_then(|()| run_dir.iter().try_for_each(RunDir::forget));
-    steps.extend([listed, forgotten]);
+    // The filter goes last, since its links may have to be waited for.
+    let detached = runtime.block_on(detach_filter(&owner, &cleaned.vnis));
+    steps.extend([listed, forgotten, detached]);
     // A killed daemon leaves its socket.
     let _ = fs::remove_file(api::socket_path(path));
     steps.into_iter().collect::<anyhow::Result<()>>()?;
     Ok(cleaned)
+}
+
+/// Takes the pinned filter off one NIC after another. The routes to the VTEPs of `vnis` tell when
+/// a link is back.
+async fn detach_filter(owner: &str, vnis: &[Vni]) -> anyhow::Result<()> {
+    let mut pinned = PinnedLinks::open(evpulse_ebpf::pin_dir(owner).as_deref())?;
+    let nics = pinned.nics();
+    let mut fabric = Follower::open(owner).await?;
+    // Without the rows, a link is only waited for until it is up.
+    if nics.len() > 1 {
+        let _ = tokio::time::timeout(READ_TIMEOUT, fabric.read(vnis)).await;
+    }
+    let (release, kernel) = (NicRelease::new(fabric.view(), nics, vnis), fabric.kernel());
+    Ok((release.run(&kernel, TEARDOWN_LIMIT, |nic| pinned.detach(nic))).await?)
 }

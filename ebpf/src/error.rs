@@ -5,7 +5,10 @@ use std::{io, iter};
 
 use evpulse_engine::Vni;
 
-use crate::missing_capabilities;
+use crate::{Obstacle, missing_capabilities};
+
+/// What comes between a message and its remedy.
+pub const REMEDY: &str = "; remedy: ";
 
 pub type Result<T> = std::result::Result<T, Error>;
 
@@ -25,8 +28,27 @@ pub enum Error {
     },
     #[error("{nic} already runs the XDP program {name} (id {id}), which is left in place")]
     Occupied { nic: String, name: String, id: u32 },
-    #[error("the driver of {nic} has no native XDP, or none with its present settings")]
+    #[error("the bond above {nic} already runs an XDP program, which is left in place")]
+    OccupiedAbove { nic: String },
+    #[error("the XDP hook of {nic} was busy")]
+    WasOccupied { nic: String },
+    #[error(
+        "the driver of {nic} has no native XDP{REMEDY}set dataplane.xdp_mode = \"off\" to take \
+         replies at the monitor port, or \"generic\", which slows the uplink"
+    )]
     Unsupported { nic: String },
+    #[error(
+        "cannot {action}: the driver {driver} refused, probably because {} ({answer}){REMEDY}{}",
+        obstacle.cause,
+        obstacle.remedy
+    )]
+    Refused {
+        action: String,
+        driver: String,
+        /// The system call's error.
+        answer: String,
+        obstacle: Obstacle,
+    },
     /// A closed socket frees its queue a moment later, so this is worth a few retries.
     #[error("another AF_XDP socket holds queue {queue} of {nic}")]
     Busy { nic: String, queue: u32 },
@@ -66,6 +88,33 @@ fn describe(error: Cause<'_>) -> String {
 }
 
 impl Error {
+    /// Whether another program is in the way, so that trying again later disturbs nothing.
+    pub fn is_taken(&self) -> bool {
+        matches!(
+            self,
+            Self::Busy { .. }
+                | Self::Occupied { .. }
+                | Self::OccupiedAbove { .. }
+                | Self::WasOccupied { .. }
+        )
+    }
+
+    pub(crate) fn refused(
+        action: &str,
+        driver: Option<String>,
+        error: &io::Error,
+        obstacle: Obstacle,
+    ) -> Self {
+        let answer = error.to_string();
+        let words = answer.split(" (os error").next().unwrap_or_default();
+        Self::Refused {
+            action: action.to_owned(),
+            driver: driver.unwrap_or_else(|| "of unknown name".into()),
+            answer: format!("it answered \"{words}\""),
+            obstacle,
+        }
+    }
+
     /// The failure of a system call. A refusal is put down to the capabilities that are missing.
     pub(crate) fn system(action: impl Into<String>, error: Cause<'_>) -> Self {
         let action = action.into();

@@ -8,13 +8,14 @@ mod process;
 mod socket;
 mod tap;
 
-pub use error::{Error, Result};
+pub use error::{Error, REMEDY, Result};
 pub use filter::{
     AttachMode, Attachments, Counters, DropReason, Entries, Filter, Intake, MAX_BACKENDS,
-    MAX_SOURCES, Rejected, pin_dir,
+    MAX_SOURCES, PinnedLinks, Rejected, pin_dir,
 };
-pub use nic::receive_queues;
-pub use nic::survey::{NicSurvey, XdpFeatures};
+pub use nic::drivers::Obstacle;
+pub use nic::ethtool::receive_queues;
+pub use nic::survey::{NicSettings, NicSurvey, XdpFeatures};
 pub use process::{keep_heap_small, missing_capabilities, other_xdp_users, release_free_memory};
 pub use socket::{MAX_FRAME, Socket, SocketOptions};
 pub use tap::Tap;

@@ -1,5 +1,7 @@
 //! Queries about a network interface. None goes to /sys, which may show another namespace.
 
+pub mod drivers;
+pub mod ethtool;
 mod netlink;
 pub mod survey;
 
@@ -50,38 +52,22 @@ pub fn request(name: &str) -> io::Result<libc::ifreq> {
     Ok(request)
 }
 
-/// How many frames an interface's transmit queue holds.
-pub fn transmit_queue_len(nic: u32) -> io::Result<u32> {
+/// Runs an ioctl that gives one integer about an interface.
+fn integer(nic: u32, command: libc::Ioctl) -> io::Result<u32> {
     let (socket, mut request) = (control_socket()?, request(&name(nic)?)?);
-    // SAFETY: this ioctl writes an int within the ifreq.
-    checked(unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCGIFTXQLEN as _, &mut request) })?;
-    // SAFETY: the kernel calls this member ifr_qlen, and has just set it.
+    // SAFETY: both ioctls that come here write an int within the ifreq.
+    checked(unsafe { libc::ioctl(socket.as_raw_fd(), command, &mut request) })?;
+    // SAFETY: the kernel has just set this member, under one of its other names.
     Ok(unsafe { request.ifr_ifru.ifru_metric }.cast_unsigned())
 }
 
-/// How many receive queues a NIC is using now. A driver that does not say has one.
-pub fn receive_queues(nic: u32) -> io::Result<u32> {
-    const ETHTOOL_GCHANNELS: u32 = 0x3c;
-    const ETHTOOL_GRXRINGS: u32 = 0x2d;
-    #[repr(C, align(8))]
-    struct Answer([u32; 64]);
+/// How many frames an interface's transmit queue holds.
+pub fn transmit_queue_len(nic: u32) -> io::Result<u32> {
+    integer(nic, libc::SIOCGIFTXQLEN as _)
+}
 
-    let (socket, mut request) = (control_socket()?, request(&name(nic)?)?);
-    // The words to add up: rx_count and combined_count of ethtool_channels, data of ethtool_rxnfc.
-    for (command, words) in [(ETHTOOL_GCHANNELS, [5, 8]), (ETHTOOL_GRXRINGS, [2, 3])] {
-        let mut answer = Answer([0; 64]);
-        answer.0[0] = command;
-        request.ifr_ifru.ifru_data = (&raw mut answer).cast();
-        // SAFETY: `answer` outlives the call and is larger than either command's structure.
-        let result =
-            unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCETHTOOL as _, &mut request) };
-        match checked(result).map(|_| words.iter().map(|&word| answer.0[word]).sum()) {
-            Err(error) if error.raw_os_error() == Some(libc::ENODEV) => return Err(error),
-            Ok(0) | Err(_) => {}
-            Ok(queues) => return Ok(queues),
-        }
-    }
-    Ok(1)
+fn mtu(nic: u32) -> io::Result<u32> {
+    integer(nic, libc::SIOCGIFMTU as _)
 }
 
 /// The id of the native or generic XDP program on a NIC.

@@ -14,6 +14,17 @@ pub(crate) struct Leg {
     pub active: bool,
 }
 
+impl Device {
+    pub fn nic(&self) -> Nic {
+        Nic {
+            index: self.index,
+            name: self.name.clone(),
+            software: self.kind != Kind::Hardware,
+            mtu: self.mtu,
+        }
+    }
+}
+
 impl Topology {
     /// Reads just one interface and what is below it.
     pub fn below(tables: &mut TableReader, top: Device) -> Result<Self> {
@@ -70,13 +81,8 @@ impl Topology {
                 }
             }
             (_, Some(lower)) => legs = self.descend(lower, depth)?,
-            (kind, None) => legs.push(Leg {
-                nic: Nic {
-                    index: device.index,
-                    name: device.name.clone(),
-                    software: kind != Kind::Hardware,
-                    mtu: device.mtu,
-                },
+            (_, None) => legs.push(Leg {
+                nic: device.nic(),
                 vlan: None,
                 active: true,
             }),

@@ -334,7 +334,7 @@ impl Control {
         Ok(feed.subscribe(status, &self.node, now))
     }
 
-    /// Undoes the start, backwards: outputs, probes, advertisements, filter, ports.
+    /// Undoes the start, backwards: outputs, probes, advertisements, ports, filter.
     pub async fn stop(mut self, retain: bool) -> anyhow::Result<()> {
         tracing::info!(retain, "stopping");
         self.catch_up();
@@ -344,7 +344,8 @@ impl Control {
         self.executor.stop().await;
         if retain {
             self.fleet.leave().await;
-            self.executor.retain();
+            let grace = self.run.host.restart_grace;
+            self.executor.retain(self.node.dataplane(), grace).await;
             return Ok(());
         }
         for vni in self.node.dataplane().vnis() {
@@ -352,7 +353,7 @@ impl Control {
         }
         // Another host may take a source as soon as its claim has gone.
         self.fleet.leave().await;
-        self.executor.remove().await
+        self.executor.remove(self.node.dataplane()).await
     }
 }
 

@@ -4,8 +4,8 @@ use std::net::SocketAddr;
 use std::path::Path;
 
 use evpulse_ebpf::{
-    AttachMode, Attachments, Entries, Error, Filter, Socket, SocketOptions, other_xdp_users,
-    receive_queues,
+    AttachMode, Attachments, Entries, Error, Filter, NicSurvey, PinnedLinks, Socket, SocketOptions,
+    other_xdp_users, receive_queues,
 };
 use evpulse_engine::dataplane::{
     Completion, FilterChange, FilterFailure, FilterJob, FilterOutcome,
@@ -18,6 +18,8 @@ use crate::probe;
 const RX_FRAMES: u32 = 8192;
 const RX_FRAMES_PER_QUEUE: (u32, u32) = (512, 4096);
 const TX_FRAMES: u32 = 256;
+/// The ring of a NIC that does not say: the largest default among common drivers.
+const USUAL_NIC_RING: u32 = 2048;
 
 /// What a job leaves.
 #[derive(Default)]
@@ -27,6 +29,8 @@ pub struct FilterWork {
     pub entries: Option<Entries>,
     /// The commands that give the probe thread the sockets that it has bound.
     pub sockets: Vec<probe::Command>,
+    /// The answer to [`FilterJob::ListAttached`].
+    pub attached: Option<Vec<u32>>,
     pub outcome: FilterOutcome,
 }
 
@@ -41,16 +45,15 @@ pub fn run(
         ..FilterWork::default()
     };
     work.outcome.failure = work.run(job, pin_dir).err().map(|error| FilterFailure {
-        taken: matches!(
-            error.downcast_ref(),
-            Some(Error::Busy { .. } | Error::Occupied { .. })
-        ),
+        taken: error.downcast_ref().is_some_and(Error::is_taken),
         users: match error.downcast_ref() {
             Some(Error::Busy { .. }) => other_xdp_users(),
             _ => Vec::new(),
         },
         cause: format!("{error:#}"),
     });
+    work.outcome.asked_driver |=
+        (work.attachments.as_mut()).is_some_and(|it| it.take_asked_driver());
     work
 }
 
@@ -67,7 +70,7 @@ impl FilterWork {
                 evpulse_ebpf::release_free_memory();
             }
             (FilterJob::Unload, attachments) => {
-                attachments.take().map_or(Ok(()), Attachments::remove)?
+                attachments.take().into_iter().for_each(Attachments::retain);
             }
             (
                 &FilterJob::Attach {
@@ -83,61 +86,86 @@ impl FilterWork {
                     XdpMode::Generic => AttachMode::Generic,
                     XdpMode::Auto | XdpMode::Native | XdpMode::Off => AttachMode::Native,
                 };
-                attach(
+                let mut attach = Attach {
                     attachments,
-                    (nic, mode, zero_copy),
-                    &mut self.outcome.queues,
-                    &mut self.sockets,
-                )?;
+                    nic,
+                    mode,
+                    zero_copy,
+                    outcome: &mut self.outcome,
+                };
+                attach.run(&mut self.sockets)?;
             }
+            (FilterJob::Attach { .. }, None) => {}
             (FilterJob::Detach(nic), Some(attachments)) => attachments.detach(nic.index)?,
-            (FilterJob::ReleaseInherited, Some(attachments)) => attachments.release_unused()?,
-            (FilterJob::ReleaseInherited, None) => pin_dir.map_or(Ok(()), Attachments::cleanup)?,
-            (FilterJob::Attach { .. } | FilterJob::Detach(_), None) => {}
+            (FilterJob::Detach(nic), None) => {
+                self.outcome.asked_driver = PinnedLinks::open(pin_dir)?.detach(nic.index)?;
+            }
+            (FilterJob::ListAttached, Some(attachments)) => {
+                self.attached = Some(attachments.nics())
+            }
+            (FilterJob::ListAttached, None) => {
+                self.attached = Some(PinnedLinks::open(pin_dir)?.nics());
+            }
         }
         Ok(())
     }
 }
 
-/// Binds a socket to each queue after the `covered` ones, and puts the filter in front of them.
-fn attach(
-    attachments: &mut Attachments,
-    (nic, mode, zero_copy): (&Nic, AttachMode, bool),
-    covered: &mut u32,
-    sockets: &mut Vec<probe::Command>,
-) -> anyhow::Result<()> {
-    // Attaching can itself add queues, so count again until none is left.
-    while let count = receive_queues(nic.index)?
-        && count > *covered
-    {
-        let (fewest, most) = RX_FRAMES_PER_QUEUE;
-        let rx_frames = (RX_FRAMES / count).clamp(fewest, most).next_power_of_two();
-        let bind = |queue| {
-            let tx_frames = if queue == 0 { TX_FRAMES } else { 0 };
-            Socket::bind(
-                nic.index,
-                queue,
-                SocketOptions {
-                    rx_frames,
-                    tx_frames,
-                    zero_copy,
-                },
-            )
-        };
-        // Sockets come first: attaching can reset a NIC, so it is not done only to be undone.
-        let bound: Vec<_> = (*covered..count).map(bind).collect::<Result<_, _>>()?;
-        attachments.attach(nic.index, nic.software, mode)?;
-        for socket in bound {
-            attachments.register(nic.index, *covered, &socket)?;
-            sockets.push(probe::Command::AddSocket(
-                nic.index,
-                Box::new(socket),
-                rx_frames,
-            ));
-            *covered += 1;
+/// Binding a socket to each queue of a NIC that lacks one, and putting the filter in front of them.
+struct Attach<'a> {
+    attachments: &'a mut Attachments,
+    nic: &'a Nic,
+    mode: AttachMode,
+    zero_copy: bool,
+    outcome: &'a mut FilterOutcome,
+}
+
+impl Attach<'_> {
+    fn run(&mut self, sockets: &mut Vec<probe::Command>) -> anyhow::Result<()> {
+        let nic = self.nic.index;
+        let survey = NicSurvey::of(nic)?;
+        if self.zero_copy {
+            // A zero-copy bind can restart a queue, which must not recur while the NIC is taken.
+            self.attachments.check_vacant(nic)?;
+        } else if survey.must_attach_before_copy_bind() {
+            self.attachments.attach(nic, self.nic.software, self.mode)?;
         }
+        // Attaching can itself add queues, so count again until none is left.
+        while let count = receive_queues(nic)?
+            && count > self.outcome.queues
+        {
+            let (fewest, most) = RX_FRAMES_PER_QUEUE;
+            let unread = (RX_FRAMES / count).clamp(fewest, most).next_power_of_two();
+            // A zero-copy driver fills the NIC's own ring from the socket's frames.
+            let in_nic = match self.zero_copy {
+                true => survey.settings.rings.rx.unwrap_or(USUAL_NIC_RING),
+                false => 0,
+            };
+            // Sockets come first: attaching can reset a NIC, so it is not done only to be undone.
+            let queues = self.outcome.queues..count;
+            let bound = queues.map(|queue| self.bind(queue, unread + in_nic));
+            let bound: Vec<_> = bound.collect::<Result<_, _>>()?;
+            self.attachments.attach(nic, self.nic.software, self.mode)?;
+            for socket in bound {
+                (self.attachments).register(nic, self.outcome.queues, &socket)?;
+                sockets.push(probe::Command::AddSocket(nic, Box::new(socket), unread));
+                self.outcome.queues += 1;
+            }
+        }
+        Ok(())
     }
-    Ok(())
+
+    fn bind(&mut self, queue: u32, rx_frames: u32) -> Result<Socket, Error> {
+        let options = SocketOptions {
+            rx_frames,
+            tx_frames: if queue == 0 { TX_FRAMES } else { 0 },
+            zero_copy: self.zero_copy,
+        };
+        let bound = Socket::bind(self.nic.index, queue, options);
+        self.outcome.asked_driver |=
+            self.zero_copy && matches!(bound, Ok(_) | Err(Error::Refused { .. }));
+        bound
+    }
 }
 
 /// Lets a backend's replies through, if the filter has its source. Gives the refusal, if any.

@@ -4,23 +4,29 @@
 //! from [`Executor::next`].
 
 mod filter;
+pub mod links;
 mod source;
 
 use std::collections::VecDeque;
 use std::mem;
 use std::net::IpAddr;
 use std::path::PathBuf;
+use std::time::Duration;
 
-use evpulse_ebpf::{Attachments, Entries, Tap};
-use evpulse_engine::dataplane::{Command, Completion, FilterJob, SourceJob, SourceOutcome};
+use evpulse_ebpf::{Attachments, Entries, PinnedLinks, Tap};
+use evpulse_engine::dataplane::{
+    Command, Completion, Dataplane, FilterJob, SourceJob, SourceOutcome, TEARDOWN_LIMIT,
+    retaining_teardown_limit,
+};
 use evpulse_engine::message::{ProberCommand, ReportBatch};
 use evpulse_engine::prober::Setup;
-use evpulse_engine::{FabricChange, UnderlayRoute, Vni};
+use evpulse_engine::{FabricChange, Vni};
 use evpulse_netlink::{Follower, Kernel, Update, View};
 use tokio::sync::oneshot;
 use tokio::task::JoinSet;
 
 use self::filter::FilterWork;
+use self::links::NicRelease;
 use crate::probe::{self, Probe};
 
 pub enum Event {
@@ -34,7 +40,7 @@ pub enum Event {
 enum Finished {
     Source(Vni, SourceOutcome, Option<Tap>),
     Filter(Box<FilterWork>),
-    Routes(Vec<(IpAddr, Option<UnderlayRoute>)>),
+    Read(Completion),
 }
 
 pub struct Executor {
@@ -127,6 +133,12 @@ impl Executor {
                 self.jobs
                     .spawn(look_up_routes(self.follower.kernel(), vteps));
             }
+            Command::ReadLink(query) => {
+                let kernel = self.follower.kernel();
+                self.jobs.spawn(async move {
+                    Finished::Read(Completion::Link(links::read_link(&kernel, query).await))
+                });
+            }
         }
     }
 
@@ -174,10 +186,13 @@ impl Executor {
                     self.entries = Some(entries);
                 }
                 work.sockets.into_iter().for_each(|it| self.probe.send(it));
-                self.completed
-                    .push_back(Completion::FilterJob(work.outcome));
+                let describe = |nic| links::describe_nic(self.follower.view(), nic);
+                self.completed.push_back(match work.attached {
+                    Some(nics) => Completion::Attached(nics.into_iter().map(describe).collect()),
+                    None => Completion::FilterJob(work.outcome),
+                });
             }
-            Finished::Routes(routes) => self.completed.push_back(Completion::Routes(routes)),
+            Finished::Read(completion) => self.completed.push_back(completion),
         }
         self.probe.flush();
     }
@@ -190,9 +205,39 @@ impl Executor {
         self.probe.stop().await;
     }
 
-    /// Leaves the filter, the ports and the sources for the next run to adopt.
-    pub fn retain(self) {
-        self.attachments.into_iter().for_each(Attachments::retain);
+    fn release_of(&self, nics: Vec<u32>, dataplane: &Dataplane) -> NicRelease {
+        let mut release = NicRelease::new(self.view(), nics, &dataplane.vnis());
+        release.unfinished = dataplane.uplinks().link_wait();
+        release
+    }
+
+    /// Leaves the ports, the sources and a pinned filter for the next run to adopt.
+    pub async fn retain(mut self, dataplane: &Dataplane, restart_grace: Duration) {
+        let Some(mut attachments) = self.attachments.take() else {
+            return;
+        };
+        // The end of the process would do the same, but to every NIC at once.
+        let is_pinned = attachments.is_pinned();
+        let nics = match is_pinned {
+            true => attachments.zero_copy_nics(),
+            false => attachments.nics(),
+        };
+        let release = |nic| {
+            match is_pinned {
+                true => attachments.close_zero_copy_sockets(nic),
+                false => attachments.detach(nic)?,
+            }
+            Ok(attachments.take_asked_driver())
+        };
+        let (kernel, limit) = (
+            self.follower.kernel(),
+            retaining_teardown_limit(restart_grace),
+        );
+        let released = self
+            .release_of(nics, dataplane)
+            .run(&kernel, limit, release);
+        released.await.unwrap_or_else(|it| tracing::warn!("{it}"));
+        attachments.retain();
     }
 
     /// If it fails, [`Self::remove`] tries again and reports.
@@ -200,10 +245,23 @@ impl Executor {
         let _ = self.follower.kernel().withdraw(vni).await;
     }
 
-    pub async fn remove(self) -> anyhow::Result<()> {
-        let detached = self.attachments.map_or(Ok(()), Attachments::remove);
-        self.follower.kernel().cleanup().await?;
-        Ok(detached?)
+    /// The filter goes last, since its links may have to be waited for.
+    pub async fn remove(mut self, dataplane: &Dataplane) -> anyhow::Result<()> {
+        let kernel = self.follower.kernel();
+        let cleaned = kernel.cleanup().await;
+        if let Some(mut attachments) = self.attachments.take() {
+            let release = self.release_of(attachments.nics(), dataplane);
+            let detach = |nic| {
+                attachments
+                    .detach(nic)
+                    .map(|()| attachments.take_asked_driver())
+            };
+            release.run(&kernel, TEARDOWN_LIMIT, detach).await?;
+        } else if let Ok(mut pinned) = PinnedLinks::open(self.pin_dir.as_deref()) {
+            let release = self.release_of(pinned.nics(), dataplane);
+            (release.run(&kernel, TEARDOWN_LIMIT, |nic| pinned.detach(nic))).await?;
+        }
+        Ok(cleaned.map(drop)?)
     }
 }
 
@@ -216,5 +274,5 @@ async fn look_up_routes(kernel: Kernel, vteps: Vec<(IpAddr, Option<IpAddr>)>) ->
             route.inspect_err(|error| tracing::debug!("{error}")).ok(),
         ));
     }
-    Finished::Routes(routes)
+    Finished::Read(Completion::Routes(routes))
 }

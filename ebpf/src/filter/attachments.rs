@@ -26,6 +26,9 @@ pub struct Attachments {
 pub(super) struct Attached {
     first_socket: u32,
     queues: BTreeSet<u32>,
+    /// Closing a zero-copy socket restarts its queue. These copies keep the sockets open until it
+    /// is this NIC's turn, whenever their reader lets go of them.
+    zero_copy_sockets: Vec<OwnedFd>,
 }
 
 impl Attachments {
@@ -47,6 +50,7 @@ impl Attachments {
         self.attached.entry(nic).or_insert(Attached {
             first_socket,
             queues,
+            zero_copy_sockets: Vec::new(),
         });
         let software = software.into();
         let entry = NicEntry {
@@ -64,10 +68,12 @@ impl Attachments {
     /// Takes the filter off `nic`, if it is there, and forgets the NIC's sockets.
     pub fn detach(&mut self, nic: u32) -> Result<()> {
         self.links.detach(nic)?;
+        self.close_zero_copy_sockets(nic);
         table::remove(&mut self.nics, &nic)?;
         if let Some(Attached {
             first_socket,
             queues,
+            ..
         }) = self.attached.remove(&nic)
         {
             for queue in queues {
@@ -92,28 +98,74 @@ impl Attachments {
             .set(attached.first_socket + queue, socket.as_fd().as_raw_fd(), 0)
             .doing("give the filter a socket")?;
         attached.queues.insert(queue);
+        if socket.is_zero_copy() {
+            let copy = socket.as_fd().try_clone_to_owned();
+            (attached.zero_copy_sockets).push(copy.doing("keep a socket open")?);
+        }
         Ok(())
     }
 
-    /// Detaches the adopted links of NICs that this filter has not been attached to.
-    pub fn release_unused(&mut self) -> Result<()> {
-        self.links
-            .detach_where(|nic| !self.attached.contains_key(&nic))
+    /// Closes the NIC's zero-copy sockets, if their reader has let go of them too.
+    pub fn close_zero_copy_sockets(&mut self, nic: u32) {
+        if let Some(attached) = self.attached.get_mut(&nic) {
+            self.links.asked_driver |= !attached.zero_copy_sockets.is_empty();
+            attached.zero_copy_sockets.clear();
+        }
+    }
+
+    /// Whether a driver was asked for a change since the last call, so that its NIC may restart.
+    pub fn take_asked_driver(&mut self) -> bool {
+        std::mem::take(&mut self.links.asked_driver)
+    }
+
+    /// The NICs that have this filter, or an earlier run's.
+    pub fn nics(&self) -> Vec<u32> {
+        self.links.nics()
+    }
+
+    /// The NICs that have zero-copy sockets.
+    pub fn zero_copy_nics(&self) -> Vec<u32> {
+        let attached = self.attached.iter();
+        let attached = attached.filter(|(_, it)| !it.zero_copy_sockets.is_empty());
+        attached.map(|(&nic, _)| nic).collect()
+    }
+
+    /// Fails if `nic` runs someone else's program.
+    pub fn check_vacant(&self, nic: u32) -> Result<()> {
+        self.links.check_vacant(nic)
     }
 
     /// Leaves pinned links attached for the next run. Once its sockets close, it passes everything.
     pub fn retain(self) {
         self.links.retain();
     }
+}
 
-    /// Detaches and unpins, as dropping does, but reports a failure.
-    pub fn remove(mut self) -> Result<()> {
-        self.links.detach_where(|_| true)
+/// The links that an earlier run left pinned, for when no filter is loaded. Dropping it leaves
+/// them attached.
+pub struct PinnedLinks(Option<Links>);
+
+impl PinnedLinks {
+    pub fn open(pin_dir: Option<&Path>) -> Result<Self> {
+        Ok(Self(Some(Links::adopt(pin_dir)?)))
     }
 
-    /// Detaches and unpins what an earlier run left in `pin_dir`.
-    pub fn cleanup(pin_dir: &Path) -> Result<()> {
-        Links::adopt(Some(pin_dir))?.detach_where(|_| true)
+    pub fn nics(&self) -> Vec<u32> {
+        self.0.iter().flat_map(Links::nics).collect()
+    }
+
+    /// Detaches and unpins one, and says whether its driver was asked for that.
+    pub fn detach(&mut self, nic: u32) -> Result<bool> {
+        self.0.as_mut().map_or(Ok(false), |links| {
+            links.detach(nic)?;
+            Ok(std::mem::take(&mut links.asked_driver))
+        })
+    }
+}
+
+impl Drop for PinnedLinks {
+    fn drop(&mut self) {
+        self.0.take().into_iter().for_each(Links::retain);
     }
 }
 

@@ -8,7 +8,7 @@ use std::path::Path;
 use super::pins::Pins;
 use super::syscall;
 use crate::error::{Context, Error, Result};
-use crate::nic;
+use crate::{NicSurvey, nic};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum AttachMode {
@@ -51,6 +51,8 @@ impl Link {
 pub struct Links {
     links: BTreeMap<u32, Link>,
     pins: Option<Pins>,
+    /// A driver has been asked to take or give up a program since this was last cleared.
+    pub(super) asked_driver: bool,
 }
 
 impl Links {
@@ -63,7 +65,15 @@ impl Links {
             .flatten()
             .map(|(nic, mode, fd)| (nic, Link { fd, mode }))
             .collect();
-        Ok(Self { links, pins })
+        Ok(Self {
+            links,
+            pins,
+            asked_driver: false,
+        })
+    }
+
+    pub fn nics(&self) -> Vec<u32> {
+        self.links.keys().copied().collect()
     }
 
     pub fn are_pinned(&self) -> bool {
@@ -80,8 +90,11 @@ impl Links {
             return syscall::link_update(link.fd.as_fd(), program).doing(action);
         }
         self.detach(nic)?;
-        let fd = syscall::link_create(program, nic, mode.flag())
-            .map_err(|error| explain_refusal(nic, action, &error))?;
+        let created = syscall::link_create(program, nic, mode.flag());
+        let created = created.map_err(|error| explain_refusal(nic, mode, action, &error));
+        self.asked_driver |=
+            mode == AttachMode::Native && !created.as_ref().is_err_and(Error::is_taken);
+        let fd = created?;
         if let Some(pins) = &self.pins {
             pins.add(nic, mode, fd.as_fd()).doing("pin the XDP link")?;
         }
@@ -93,6 +106,7 @@ impl Links {
         let Some(link) = self.links.get(&nic) else {
             return Ok(());
         };
+        self.asked_driver |= link.mode == AttachMode::Native;
         // Merely unpinning and closing it would detach it too, but some time later.
         syscall::link_detach(link.fd.as_fd())
             .doing(&format!("detach the XDP filter from {}", nic::label(nic)))?;
@@ -103,16 +117,14 @@ impl Links {
         Ok(())
     }
 
-    /// Tries every one of the chosen NICs, and reports the first failure.
-    pub fn detach_where(&mut self, chosen: impl Fn(u32) -> bool) -> Result<()> {
-        let nics: Vec<u32> = self
-            .links
-            .keys()
-            .copied()
-            .filter(|&nic| chosen(nic))
-            .collect();
-        let results: Vec<_> = nics.into_iter().map(|nic| self.detach(nic)).collect();
-        results.into_iter().collect()
+    /// Fails if `nic` runs a program that is not ours.
+    pub fn check_vacant(&self, nic: u32) -> Result<()> {
+        let action = "look for another XDP program";
+        match (nic::xdp_program(nic).doing(action)?, self.links.get(&nic)) {
+            (Some(_), Some(link)) if link.is_on(nic).doing(action)? => Ok(()),
+            (Some(id), _) => Err(occupied(nic, id)),
+            (None, _) => Ok(()),
+        }
     }
 
     /// Lets go of the links, which leaves the pinned ones attached.
@@ -125,22 +137,37 @@ impl Links {
 
 impl Drop for Links {
     fn drop(&mut self) {
-        let _ = self.detach_where(|_| true);
+        for nic in self.nics() {
+            let _ = self.detach(nic);
+        }
     }
 }
 
-fn explain_refusal(nic: u32, action: &str, error: &io::Error) -> Error {
-    match (error.raw_os_error(), nic::xdp_program(nic)) {
-        (Some(libc::EBUSY | libc::EEXIST), Ok(Some(id))) => Error::Occupied {
-            nic: nic::label(nic),
-            name: nic::survey::program_name(id).unwrap_or_else(|| "of unknown name".to_owned()),
-            id,
-        },
-        (Some(libc::EOPNOTSUPP), _) => Error::Unsupported {
-            nic: nic::label(nic),
-        },
+fn occupied(nic: u32, id: u32) -> Error {
+    Error::Occupied {
+        nic: nic::label(nic),
+        name: nic::survey::program_name(id).unwrap_or_else(|| "of unknown name".to_owned()),
+        id,
+    }
+}
+
+fn explain_refusal(nic: u32, mode: AttachMode, action: &str, error: &io::Error) -> Error {
+    let survey = match NicSurvey::of(nic) {
+        Ok(survey) => survey,
         // The kernel answers EINVAL for a NIC that does not exist.
-        (_, Err(lookup)) => Error::system(action, &lookup),
-        _ => Error::system(action, error),
+        Err(lookup) => return Error::system(action, &lookup),
+    };
+    match (error.raw_os_error(), &survey.program) {
+        (Some(libc::EBUSY | libc::EEXIST), &Some((id, _))) => occupied(nic, id),
+        // The other program has just left.
+        (Some(libc::EBUSY), None) => Error::WasOccupied { nic: survey.name },
+        // The kernel's own answer, when a bond and its member would both have a program.
+        (Some(libc::EEXIST), None) => Error::OccupiedAbove { nic: survey.name },
+        (Some(libc::EPERM | libc::EACCES), _) => Error::system(action, error),
+        _ if mode == AttachMode::Generic => Error::system(action, error),
+        (errno, _) => match survey.explain_attach_refusal(errno) {
+            Some(obstacle) => Error::refused(action, survey.driver, error, obstacle),
+            None => Error::Unsupported { nic: survey.name },
+        },
     }
 }

@@ -20,7 +20,7 @@ use std::sync::Arc;
 use aya::maps::{Map, MapData, MapError};
 use aya::programs::Xdp;
 
-pub use self::attachments::Attachments;
+pub use self::attachments::{Attachments, PinnedLinks};
 use self::backends::Backends;
 pub use self::backends::MAX_BACKENDS;
 pub use self::counters::{Counters, DropReason, Rejected};

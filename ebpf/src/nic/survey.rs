@@ -1,39 +1,73 @@
 //! What can be learnt about a NIC's XDP without attaching anything to it.
 
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io;
-use std::os::fd::AsRawFd;
 
-use netlink_packet_core::{DefaultNla, Emitable};
-use netlink_sys::protocols::NETLINK_GENERIC;
-
-use super::{control_socket, name, netlink, receive_queues, request, xdp_program};
-use crate::error::checked;
+use super::ethtool::{self, Channels, Rings};
+use super::netlink::Generic;
+use super::{mtu, name, xdp_program};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct NicSurvey {
+    pub name: String,
     pub driver: Option<String>,
     pub queues: u32,
+    pub settings: NicSettings,
     /// The id of the attached XDP program, and its name if we may see that.
     pub program: Option<(u32, Option<String>)>,
     /// `None` before Linux 6.3, which is the first to tell.
     pub features: Option<XdpFeatures>,
 }
 
+/// What an operator can set, and a driver may refuse XDP for.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct NicSettings {
+    pub mtu: u32,
+    pub channels: Channels,
+    pub rings: Rings,
+    /// Those that are on.
+    pub offloads: Vec<String>,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct XdpFeatures {
     /// Native XDP, with the redirection that AF_XDP needs.
     pub native: bool,
+    /// It can spread a frame over several buffers.
+    pub multi_buffer: bool,
     pub zero_copy: bool,
+    /// It can do that for a zero-copy socket too, which no driver can before Linux 6.6.
+    pub zero_copy_multi_buffer: bool,
 }
 
 impl NicSurvey {
     pub fn of(nic: u32) -> io::Result<Self> {
         Ok(Self {
-            driver: driver(nic).ok(),
-            queues: receive_queues(nic)?,
+            name: name(nic)?,
+            driver: ethtool::driver(nic).ok(),
+            queues: ethtool::receive_queues(nic)?,
+            settings: NicSettings::of(nic)?,
             program: xdp_program(nic)?.map(|id| (id, program_name(id))),
             features: features(nic),
         })
+    }
+}
+
+impl NicSettings {
+    pub fn of(nic: u32) -> io::Result<Self> {
+        Ok(Self {
+            mtu: mtu(nic)?,
+            channels: ethtool::channels(nic).unwrap_or_default(),
+            rings: ethtool::rings(nic).unwrap_or_default(),
+            offloads: ethtool::offloads(nic).unwrap_or_default(),
+        })
+    }
+
+    /// It is the same for the same settings, within one process.
+    pub fn digest(&self) -> u64 {
+        let mut hasher = DefaultHasher::new();
+        self.hash(&mut hasher);
+        hasher.finish()
     }
 }
 
@@ -47,54 +81,23 @@ pub fn program_name(id: u32) -> Option<String> {
         .map(str::to_owned)
 }
 
-fn driver(nic: u32) -> io::Result<String> {
-    const ETHTOOL_GDRVINFO: u32 = 3;
-    let (socket, mut request) = (control_socket()?, request(&name(nic)?)?);
-    let mut answer = [0_u32; 64];
-    answer[0] = ETHTOOL_GDRVINFO;
-    request.ifr_ifru.ifru_data = (&raw mut answer).cast();
-    // SAFETY: `answer` outlives the call and is larger than ethtool_drvinfo.
-    checked(unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCETHTOOL as _, &mut request) })?;
-    let name = answer[1..9].iter().flat_map(|word| word.to_ne_bytes());
-    Ok(name.take_while(|&byte| byte != 0).map(char::from).collect())
-}
-
-/// The numbers are those of `linux/genetlink.h` and `linux/netdev.h`.
-fn features(nic: u32) -> Option<XdpFeatures> {
-    const CONTROL: u16 = 0x10;
-    const GET_FAMILY: u8 = 3;
-    const FAMILY_ID: u16 = 1;
-    const FAMILY_NAME: u16 = 2;
+/// The numbers are those of `linux/netdev.h`.
+pub(crate) fn features(nic: u32) -> Option<XdpFeatures> {
     const GET_DEVICE: u8 = 1;
     const IFINDEX: u16 = 1;
     const XDP_FEATURES: u16 = 3;
+    const ZERO_COPY_MAX_SEGMENTS: u16 = 4;
     const BASIC_AND_REDIRECT: u64 = 0b11;
-    const ZERO_COPY: u64 = 0b1000;
+    const ZERO_COPY: u64 = 1 << 3;
+    const RX_SG: u64 = 1 << 5;
 
-    let key = (FAMILY_NAME, &b"netdev\0"[..]);
-    let netdev = u16::from_ne_bytes(generic_query(CONTROL, GET_FAMILY, key, FAMILY_ID)?);
-    let key = (IFINDEX, &nic.to_ne_bytes()[..]);
-    let bits = u64::from_ne_bytes(generic_query(netdev, GET_DEVICE, key, XDP_FEATURES)?);
+    let device = Generic::query("netdev", GET_DEVICE, IFINDEX, &nic.to_ne_bytes())?;
+    let bits = u64::from_ne_bytes(device.get(XDP_FEATURES)?);
+    let segments = device.get(ZERO_COPY_MAX_SEGMENTS).map(u32::from_ne_bytes);
     Some(XdpFeatures {
         native: bits & BASIC_AND_REDIRECT == BASIC_AND_REDIRECT,
+        multi_buffer: bits & RX_SG != 0,
         zero_copy: bits & ZERO_COPY != 0,
+        zero_copy_multi_buffer: segments > Some(1),
     })
-}
-
-/// Sends a generic netlink command with one attribute, and gives one attribute of the answer.
-fn generic_query<const N: usize>(
-    family: u16,
-    command: u8,
-    (key, value): (u16, &[u8]),
-    wanted: u16,
-) -> Option<[u8; N]> {
-    // A genlmsghdr: the command and its version.
-    let header = [command, 1, 0, 0];
-    let attribute = DefaultNla::new(key, value.to_vec());
-    let mut payload = [&header[..], &vec![0; attribute.buffer_len()]].concat();
-    attribute.emit(&mut payload[header.len()..]);
-    let reply = netlink::query(NETLINK_GENERIC, family, &payload).ok()?;
-    netlink::attribute(&reply, header.len(), wanted)?
-        .try_into()
-        .ok()
 }

@@ -1,5 +1,6 @@
 //! An AF_XDP socket on one queue of a NIC.
 
+mod fragments;
 mod ring;
 mod umem;
 
@@ -9,14 +10,15 @@ use std::{io, slice};
 use evpulse_engine::Time;
 use libc::xdp_desc;
 use rustix::io::Errno;
-use rustix::net::xdp::{self, SocketAddrXdp, SocketAddrXdpFlags};
-use rustix::net::{self, AddressFamily, SendFlags, SocketFlags, SocketType, sockopt};
+use rustix::net::xdp::{self, SocketAddrXdp, SocketAddrXdpFlags, XdpDescOptions};
+use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, sockopt};
 
+use self::fragments::Fragments;
 use self::ring::Ring;
 pub use self::umem::MAX_FRAME;
 use self::umem::Umem;
 use crate::error::{Context, Error, Result};
-use crate::nic;
+use crate::{NicSurvey, XdpFeatures, nic};
 
 const MAX_FRAMES: u32 = 1 << 20;
 /// What one system call sends on a kernel that cannot be told to send more.
@@ -24,7 +26,8 @@ const FRAMES_PER_KICK: u32 = 32;
 /// How many kicks may be wasted on a NIC with a full queue before `flush` gives up.
 const SPARE_KICKS: u32 = 3;
 
-/// The sizes are rounded up to powers of two. A frame takes 256 bytes, or 4 kB in zero-copy receive.
+/// A frame takes 256 bytes, and the counts are rounded up to powers of two. In zero-copy receive
+/// it takes 4 kB, and the count is exact.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct SocketOptions {
     pub rx_frames: u32,
@@ -44,6 +47,7 @@ pub struct Socket {
     rx_frames: u32,
     /// How often a zero-copy driver had almost no frame left to receive into.
     droughts: u64,
+    fragments: Fragments,
     fd: OwnedFd,
     umem: Umem,
 }
@@ -51,25 +55,39 @@ pub struct Socket {
 impl Socket {
     pub fn bind(nic: u32, queue: u32, options: SocketOptions) -> Result<Self> {
         let nic_name = nic::label(nic);
-        let action = &format!("bind an AF_XDP socket to queue {queue} of {nic_name}");
+        let kind = if options.zero_copy {
+            "a zero-copy"
+        } else {
+            "an"
+        };
+        let action = &format!("bind {kind} AF_XDP socket to queue {queue} of {nic_name}");
         let socket = Self::open(options, action)?;
-        let mode = match options.zero_copy {
-            true => SocketAddrXdpFlags::XDP_ZEROCOPY,
+        let flags = match options.zero_copy {
+            true => zero_copy_flags(nic::survey::features(nic)),
             false => SocketAddrXdpFlags::XDP_COPY,
         };
-        match net::bind(&socket.fd, &SocketAddrXdp::new(mode, nic, queue)) {
+        match net::bind(&socket.fd, &SocketAddrXdp::new(flags, nic, queue)) {
+            Ok(()) => Ok(socket),
             Err(Errno::BUSY) => Err(Error::Busy {
                 nic: nic_name,
                 queue,
             }),
-            bound => bound
-                .needing(
+            Err(errno) if options.zero_copy => {
+                let survey = NicSurvey::of(nic).doing(action)?;
+                let obstacle = survey.explain_zero_copy_refusal(Some(errno.raw_os_error()));
+                Err(Error::refused(
                     action,
-                    "a driver with zero-copy AF_XDP",
-                    &[libc::EOPNOTSUPP],
-                )
-                .map(|()| socket),
+                    survey.driver,
+                    &errno.into(),
+                    obstacle,
+                ))
+            }
+            Err(errno) => Err(Error::system(action, &errno)),
         }
+    }
+
+    pub fn is_zero_copy(&self) -> bool {
+        self.zero_copy
     }
 
     fn open(options: SocketOptions, action: &str) -> Result<Self> {
@@ -80,6 +98,10 @@ impl Socket {
         // A ring that is not wanted has one slot, as the kernel allows no fewer.
         let rx_size = options.rx_frames.next_power_of_two();
         let tx_size = options.tx_frames.next_power_of_two();
+        let rx_frames = match options.zero_copy {
+            true => options.rx_frames,
+            false => rx_size,
+        };
         let tx_frames = if options.tx_frames == 0 { 0 } else { tx_size };
 
         let fd = net::socket_with(
@@ -93,14 +115,14 @@ impl Socket {
             "a kernel with CONFIG_XDP_SOCKETS",
             &[libc::EAFNOSUPPORT],
         )?;
-        let umem = Umem::new(rx_size, tx_frames, options.zero_copy).doing(action)?;
+        let umem = Umem::new(rx_frames, tx_frames, options.zero_copy).doing(action)?;
         let locked_memory = "CAP_IPC_LOCK or a higher limit on locked memory";
         umem.register(fd.as_fd())
             .needing(action, locked_memory, &[libc::ENOBUFS])?;
         let mut socket = Self::with_rings(fd, umem, rx_size, tx_size).doing(action)?;
-        socket.zero_copy = options.zero_copy;
+        (socket.zero_copy, socket.rx_frames) = (options.zero_copy, rx_frames);
         socket.free = (0..tx_frames).rev().map(Umem::tx_address).collect();
-        (0..rx_size).for_each(|frame| socket.fill.push(socket.umem.rx_address(frame)));
+        (0..rx_frames).for_each(|frame| socket.fill.push(socket.umem.rx_address(frame)));
         socket.fill.submit();
         socket.allow_bursts(tx_size);
         Ok(socket)
@@ -122,6 +144,7 @@ impl Socket {
             zero_copy: false,
             rx_frames: rx_size,
             droughts: 0,
+            fragments: Fragments::new(),
             fd,
             umem,
         })
@@ -144,23 +167,33 @@ impl Socket {
     /// A frame starts at the outer Ethernet header, whose first eight bytes hold that time.
     pub fn receive(&mut self, max: usize, mut each: impl FnMut(&[u8], Time)) -> usize {
         // Such a driver drops before XDP, where the kernel counts nothing for this socket. Its count
-        // of empty fill rings is no use, since a NIC with a larger ring than ours always wants more.
+        // of empty fill rings is no use, since that also moves while the NIC has buffers left.
         if self.zero_copy && self.rx.waiting() >= self.rx_frames - self.rx_frames / 8 {
             self.droughts += 1;
         }
-        let count = self.rx.drain(max, |entry| {
-            let buffer = entry.addr & xdp::XSK_UNALIGNED_BUF_ADDR_MASK;
-            let start = buffer + (entry.addr >> xdp::XSK_UNALIGNED_BUF_OFFSET_SHIFT);
-            let len = entry.len as usize;
-            let start = self.umem.memory.at(start as usize, len);
-            // SAFETY: the bytes are in the UMEM, and ours until the fill ring is submitted.
-            let frame: &[u8] = unsafe { slice::from_raw_parts(start, len) };
-            let stamp = frame.first_chunk().copied().unwrap_or_default();
-            each(frame, Time::from_nanos(u64::from_ne_bytes(stamp)));
-            self.fill.push(buffer);
-        });
-        if count > 0 {
+        let mut count = 0;
+        while count < max && self.rx.waiting() > 0 {
+            self.rx.drain(max - count, |entry| {
+                let buffer = entry.addr & xdp::XSK_UNALIGNED_BUF_ADDR_MASK;
+                let start = buffer + (entry.addr >> xdp::XSK_UNALIGNED_BUF_OFFSET_SHIFT);
+                let len = entry.len as usize;
+                let start = self.umem.memory.at(start as usize, len);
+                // SAFETY: the bytes are in the UMEM, and ours until the fill ring is submitted.
+                let bytes: &[u8] = unsafe { slice::from_raw_parts(start, len) };
+                let continues = entry.options & XdpDescOptions::XDP_PKT_CONTD.bits() != 0;
+                self.fragments.take(bytes, continues, |frame| {
+                    let stamp = frame.first_chunk().copied().unwrap_or_default();
+                    each(frame, Time::from_nanos(u64::from_ne_bytes(stamp)));
+                    count += 1;
+                });
+                self.fill.push(buffer);
+            });
             self.fill.submit();
+        }
+        // Also with nothing to give back: the driver may have run dry just before the last refill.
+        if self.zero_copy && self.fill.needs_wakeup() && self.fill.backlog() > 0 {
+            // It fails while the NIC is down, and the driver refills by itself when that ends.
+            let _ = net::recv(&self.fd, &mut [0_u8; 0], RecvFlags::DONTWAIT);
         }
         count
     }
@@ -196,7 +229,7 @@ impl Socket {
         // Older kernels show no progress until they have taken every frame, so rather than
         // watch for it, allow as many kicks as the frames can need.
         let mut allowance = self.tx.backlog() + SPARE_KICKS * FRAMES_PER_KICK;
-        while self.tx.backlog() > 0 {
+        while self.tx.backlog() > 0 && (!self.zero_copy || self.tx.needs_wakeup()) {
             if allowance == 0 {
                 outcome = Err(Errno::AGAIN);
                 break;
@@ -234,8 +267,35 @@ impl Socket {
     }
 }
 
+/// Without need-wakeup, some drivers poll for ever while the fill ring is empty. Multi-buffer is
+/// asked for at any MTU, so that the MTU can grow, but only where it would not be refused.
+fn zero_copy_flags(features: Option<XdpFeatures>) -> SocketAddrXdpFlags {
+    let mut flags = SocketAddrXdpFlags::XDP_ZEROCOPY | SocketAddrXdpFlags::XDP_USE_NEED_WAKEUP;
+    let multi_buffer = features.is_some_and(|has| has.zero_copy_multi_buffer);
+    flags.set(SocketAddrXdpFlags::XDP_USE_SG, multi_buffer);
+    flags
+}
+
 impl AsFd for Socket {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.fd.as_fd()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn multi_buffer_is_asked_for_only_where_the_kernel_says_that_the_driver_has_it() {
+        let driver = |zero_copy_multi_buffer| XdpFeatures {
+            native: true,
+            multi_buffer: true,
+            zero_copy: true,
+            zero_copy_multi_buffer,
+        };
+        let flags = [None, Some(driver(false)), Some(driver(true))].map(zero_copy_flags);
+        let asks = flags.map(|it| it.contains(SocketAddrXdpFlags::XDP_USE_SG));
+        assert_eq!(asks, [false, false, true]);
     }
 }

@@ -6,10 +6,10 @@
 use std::io;
 use std::marker::PhantomData;
 use std::os::fd::BorrowedFd;
-use std::sync::atomic::AtomicU32;
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicU32, fence};
 
-use rustix::net::xdp::XdpRingOffset;
+use rustix::net::xdp::{XdpRingFlags, XdpRingOffset};
 
 use crate::mapping::Mapping;
 
@@ -62,6 +62,14 @@ impl<T: Entry> Ring<T> {
     pub fn submit(&self) {
         self.shared(self.layout.producer)
             .store(self.position, Release);
+    }
+
+    /// Whether the driver has stopped looking at this ring until a system call wakes it.
+    pub fn needs_wakeup(&self) -> bool {
+        // The driver sets the flag and then looks once more, so it must see what was submitted.
+        fence(SeqCst);
+        let flags = self.layout.flags.map(|at| self.shared(at).load(Relaxed));
+        flags.is_none_or(|it| it & XdpRingFlags::XDP_RING_NEED_WAKEUP.bits() != 0)
     }
 
     /// How many pushed entries the kernel has yet to take.

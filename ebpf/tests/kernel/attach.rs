@@ -5,7 +5,9 @@ use std::path::{Path, PathBuf};
 use std::thread;
 
 use evpulse_ebpf::AttachMode::{Generic, Native};
-use evpulse_ebpf::{Error, Filter, missing_capabilities, pin_dir};
+use evpulse_ebpf::{
+    Error, Filter, NicSettings, PinnedLinks, REMEDY, missing_capabilities, pin_dir,
+};
 use libbpf_rs::{Xdp, XdpFlags};
 use rustix::mount::{MountFlags, MountPropagationFlags, mount, mount_change};
 use rustix::thread::{CapabilitySet, CapabilitySets, set_capabilities};
@@ -152,11 +154,15 @@ fn a_restart_swaps_the_program_on_the_link_that_is_there() {
     assert_eq!(link_id(), link);
 
     assert_eq!(program_on("far"), Some(old));
-    filter.attachments.release_unused().unwrap();
+    assert_eq!(filter.attachments.nics(), [NEAR, FAR]);
+    assert!(!filter.attachments.take_asked_driver());
+    filter.attachments.detach(FAR).unwrap();
+    assert!(filter.attachments.take_asked_driver());
     assert_eq!(program_on("far"), None);
     assert_delivers(&mut socket);
 
-    filter.attachments.remove().unwrap();
+    filter.attachments.detach(NEAR).unwrap();
+    drop(filter);
     assert_eq!(program_on("near"), None);
     assert!(!dir.exists());
 }
@@ -184,18 +190,56 @@ fn cleanup_removes_what_was_retained_but_not_what_is_running() {
     retain_filter(&dir);
     let running = Filter::load(Some(&dir)).unwrap();
     assert!(matches!(
-        evpulse_ebpf::Attachments::cleanup(&dir),
+        PinnedLinks::open(Some(&dir)),
         Err(Error::PinsInUse(_))
     ));
     assert!(matches!(Filter::load(Some(&dir)), Err(Error::PinsInUse(_))));
     running.attachments.retain();
     assert!(program_on("near").is_some());
 
-    for _ in 0..2 {
-        evpulse_ebpf::Attachments::cleanup(&dir).unwrap();
-        assert_eq!((program_on("near"), program_on("far")), (None, None));
-        assert!(!dir.exists());
+    // Each is removed by itself, and what is not asked for stays.
+    for (nic, left) in [(NEAR, true), (FAR, false), (FAR, false)] {
+        PinnedLinks::open(Some(&dir)).unwrap().detach(nic).unwrap();
+        assert_eq!(program_on("near"), None);
+        assert_eq!((program_on("far").is_some(), dir.exists()), (left, left));
     }
+}
+
+#[test]
+fn a_drivers_refusal_has_a_likely_cause_and_a_remedy() {
+    let mut filter = veth_and_filter("numrxqueues 4 numtxqueues 4");
+    run("ethtool -L near rx 1");
+    let settings = || NicSettings::of(NEAR).unwrap().digest();
+    let before = settings();
+    let error = filter.attachments.attach(NEAR, true, Native).unwrap_err();
+    assert!(filter.attachments.take_asked_driver() && !error.is_taken());
+    let text = error.to_string();
+    let (cause, remedy) = text.split_once(REMEDY).unwrap();
+    assert!(
+        cause.contains("the driver veth refused, probably because its peer has more")
+            && remedy.contains("ethtool -L"),
+        "{text}"
+    );
+    assert_eq!(settings(), before);
+}
+
+#[test]
+fn the_settings_follow_ethtool_and_the_mtu_but_not_the_carrier() {
+    isolate();
+    add_veth("numrxqueues 4 numtxqueues 4");
+    let settings = || NicSettings::of(NEAR).unwrap();
+    assert!(settings().offloads.contains(&"rx-checksum".into()));
+    for (command, differs) in [
+        ("ip link set far down", false),
+        ("ip link set near mtu 9000", true),
+        ("ethtool -L near rx 2", true),
+        ("ethtool -K near rx off", true),
+    ] {
+        let before = settings().digest();
+        run(command);
+        assert_eq!(settings().digest() != before, differs, "{command}");
+    }
+    assert!(!settings().offloads.contains(&"rx-checksum".into()));
 }
 
 #[test]
@@ -218,7 +262,7 @@ fn the_named_capabilities_are_enough_and_a_missing_one_is_named() {
         let mut filter = Filter::load(Some(&dir)).unwrap();
         filter.entries.reserve(1000).unwrap();
         assert_delivers(&mut serve(&mut filter, Native));
-        filter.attachments.remove().unwrap();
+        filter.attachments.detach(NEAR).unwrap();
 
         hold(network | CapabilitySet::PERFMON);
         let error = Filter::load(None).err().unwrap();

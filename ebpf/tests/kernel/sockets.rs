@@ -1,12 +1,15 @@
-//! AF_XDP sockets on a veth pair.
+//! AF_XDP sockets on a veth pair, and on an emulated NIC.
 
-use evpulse_ebpf::{AttachMode, Error, MAX_FRAME, Socket, SocketOptions, receive_queues};
+use std::time::Duration;
+use std::{fs, thread};
+
+use evpulse_ebpf::{AttachMode, Error, Filter, MAX_FRAME, Socket, SocketOptions, receive_queues};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::support::host::{LOOPBACK, SMALL, add_tenant, isolate};
 use crate::support::{
-    FAR, NEAR, add_veth, assert_delivers, bind, good_reply, now, push, receive, run, send, serve,
-    veth_and_filter, wait_until,
+    FAR, NEAR, add_veth, assert_delivers, bind, bring_up, good_reply, now, push, receive, run,
+    send, serve, veth_and_filter, wait_until,
 };
 
 /// A reply of the greatest length, filled with `fill`.
@@ -142,7 +145,8 @@ fn zero_copy_is_refused_by_name_where_the_driver_lacks_it() {
     .err()
     .unwrap();
     assert!(
-        error.to_string().contains("needs a driver with zero-copy"),
+        error.to_string().contains("needs a driver with zero-copy")
+            && error.to_string().contains("zero_copy = false"),
         "{error}"
     );
 }
@@ -194,4 +198,60 @@ fn one_flush_sends_more_than_the_kernel_takes_in_one_call() {
     wait_until("all have arrived", || {
         filter.entries.intake().unbound() == 512
     });
+}
+
+/// Takes the first NIC of `scripts/vm --nic` and its peer into a new namespace, as `near` and `far`.
+fn take_vm_nic() {
+    let address = fs::read_to_string("/sys/class/net/nic0/address").unwrap_or_default();
+    assert!(address.starts_with("02:ee:"), "this needs scripts/vm --nic");
+    isolate();
+    let thread = rustix::thread::gettid().as_raw_nonzero();
+    for (old, new) in [("nic0", "near"), ("peer0", "far")] {
+        run(&format!(
+            "nsenter --net --target 1 ip link set {old} netns {thread}"
+        ));
+        run(&format!("ip link set {old} name {new}"));
+        bring_up(new);
+    }
+}
+
+#[test]
+#[ignore = "needs an emulated igb; `make matrix` runs it"]
+fn on_igb_a_zero_copy_driver_rests_while_it_lacks_buffers_and_goes_on_when_it_gets_some() {
+    take_vm_nic();
+    let index = |name| run(&format!("ip -o link show {name}"));
+    let [near, far] =
+        ["near", "far"].map(|it| index(it).split(':').next().unwrap().parse().unwrap());
+    let mut filter = Filter::load(None).unwrap();
+    add_tenant(&mut filter);
+    run("ethtool -L near combined 1");
+    // Fewer frames than the NIC's ring holds.
+    let zero_copy = SocketOptions {
+        zero_copy: true,
+        ..SMALL
+    };
+    let (mut socket, mut sender) = (bind(near, 0, zero_copy), bind(far, 0, SMALL));
+    (filter.attachments.attach(near, false, AttachMode::Native)).unwrap();
+    filter.attachments.register(near, 0, &socket).unwrap();
+    wait_until("the link is up", || index("near").contains("state UP"));
+
+    let mut frame = good_reply().bytes();
+    frame[..6].fill(0xff);
+    for _ in 0..4 {
+        (0..48).for_each(|_| send(&mut sender, &frame));
+        assert_eq!(receive(&mut socket, 48)[47].0[8..], frame[8..]);
+        let polls = || {
+            let counts = fs::read_to_string("/proc/softirqs").unwrap();
+            counts
+                .lines()
+                .find(|it| it.contains("NET_RX"))
+                .unwrap()
+                .to_owned()
+        };
+        wait_until("the driver has stopped polling", || {
+            let before = polls();
+            thread::sleep(Duration::from_millis(200));
+            polls() == before
+        });
+    }
 }

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
 
+use super::{LinkQuery, LinkReport};
 use crate::message::ProberCommand;
 use crate::{Mac, Nic, Source, UnderlayRoute, Vni, VniDevices, XdpMode};
 
@@ -23,6 +24,8 @@ pub enum Command {
     FilterJob(FilterJob),
     /// Finds the route to each VTEP, from this host's own VTEP address if that is known.
     LookUpRoutes(Vec<(IpAddr, Option<IpAddr>)>),
+    /// It changes nothing, and completes with [`Completion::Link`].
+    ReadLink(LinkQuery),
 }
 
 /// A write to the filter's tables. If one fails for a tenant, [`Completion::EntryRefused`] says so.
@@ -81,7 +84,7 @@ pub enum SourceOutcome {
 pub enum FilterJob {
     /// Loads the filter, with room for this many backends.
     Load(usize),
-    /// Detaches it from every NIC, and closes it.
+    /// Closes it, once it has been detached. An earlier run's pinned links stay.
     Unload,
     /// Binds a socket to each receive queue after the first `queues`, and attaches the filter.
     Attach {
@@ -91,14 +94,16 @@ pub enum FilterJob {
         zero_copy: bool,
     },
     Detach(Nic),
-    /// Detaches what an earlier run left on NICs that this one does not use.
-    ReleaseInherited,
+    /// Finds the NICs that have this run's filter or an earlier one's: [`Completion::Attached`].
+    ListAttached,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct FilterOutcome {
     /// After [`FilterJob::Attach`], how many queues have a socket, also if it failed part of the way.
     pub queues: u32,
+    /// The NIC's driver was asked for a change, so it may have restarted, even if it refused.
+    pub asked_driver: bool,
     pub failure: Option<FilterFailure>,
 }
 
@@ -115,6 +120,9 @@ pub struct FilterFailure {
 pub enum Completion {
     SourceJob(Vni, SourceOutcome),
     FilterJob(FilterOutcome),
+    Attached(Vec<Nic>),
+    /// `None` if the NIC has gone.
+    Link(Option<LinkReport>),
     Routes(Vec<(IpAddr, Option<UnderlayRoute>)>),
     /// The filter did not take an entry of this tenant, and why.
     EntryRefused(Vni, String),

@@ -5,20 +5,24 @@
 
 mod backoff;
 mod command;
+mod link_wait;
 mod nic;
 mod routes;
 mod source;
 mod sources;
+mod teardown;
 mod uplinks;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::net::IpAddr;
 
 pub use self::command::*;
+pub use self::link_wait::{LINK_WAIT_LIMIT, LinkQuery, LinkReport, LinkState, LinkWait};
 pub use self::nic::NicState;
 use self::source::Context;
 pub use self::source::WantedSource;
 use self::sources::Sources;
+pub use self::teardown::{TEARDOWN_LIMIT, Teardown, TeardownStep, retaining_teardown_limit};
 pub use self::uplinks::Uplinks;
 use crate::health_table::{HealthTable, TableCommand};
 use crate::message::ProberCommand;
@@ -31,6 +35,10 @@ pub struct Dataplane {
     uplinks: Uplinks,
     random: fastrand::Rng,
     commands: Commands,
+    /// Netlink events were lost, and the view is not true again yet.
+    view_is_suspect: bool,
+    /// The health table has been told to take no path as withdrawn, because of an uplink's restart.
+    keeps_paths: bool,
 }
 
 impl Dataplane {
@@ -41,6 +49,8 @@ impl Dataplane {
             uplinks: Uplinks::new(now),
             random: fastrand::Rng::with_seed(seed),
             commands: Commands::new(),
+            view_is_suspect: false,
+            keeps_paths: false,
         }
     }
 
@@ -95,6 +105,9 @@ impl Dataplane {
             let (sources, mut context) = self.split(table, now);
             sources.pause(vni, &mut context);
         }
+        if let FabricChange::Lost | FabricChange::Resynced = change {
+            self.view_is_suspect = change == FabricChange::Lost;
+        }
         self.sources.fabric_changed(change, now);
         self.uplinks.fabric_changed(change);
     }
@@ -129,6 +142,8 @@ impl Dataplane {
                 sources.update(vni, |source| source.fail(cause, &mut context));
             }
             Completion::FilterJob(outcome) => self.uplinks.complete(outcome, now),
+            Completion::Attached(nics) => self.uplinks.take_attached(nics),
+            Completion::Link(report) => self.uplinks.take_link(report, &mut self.commands, now),
             Completion::Routes(routes) => self.uplinks.take_routes(routes, &mut self.commands),
         }
     }
@@ -140,8 +155,30 @@ impl Dataplane {
         if stepped && self.uplinks.step(fabric, &mut self.commands, now) {
             self.sources.wake_all(now);
         }
+        if stepped {
+            self.keep_paths_during_restart(table, fabric, now);
+        }
+        let has_failed = stepped && self.uplinks.take_late_failure();
         let (sources, mut context) = self.split(table, now);
+        if has_failed {
+            sources.pause_all(&mut context);
+        }
         sources.step(fabric, &mut context) || stepped
+    }
+
+    /// When the only uplink restarts, its BGP sessions end and take every path with them.
+    fn keep_paths_during_restart(
+        &mut self,
+        table: &mut HealthTable,
+        fabric: &impl FabricView,
+        now: Time,
+    ) {
+        let kept = std::mem::replace(&mut self.keeps_paths, self.uplinks.may_have_lost_routes());
+        if self.keeps_paths {
+            table.suspect();
+        } else if kept && !self.view_is_suspect {
+            table.resynced(fabric, now);
+        }
     }
 
     /// Queues the health table's commands behind those of the sources.

@@ -2,11 +2,15 @@
 
 use std::time::Duration;
 
-use super::FilterOutcome;
 use super::backoff::Backoff;
+use super::{FilterOutcome, LinkQuery, LinkReport};
 use crate::{Nic, Receive, Time};
 
 pub(super) const LONGEST_RETRY: Duration = Duration::from_secs(30);
+/// How often a NIC that has refused is read. The kernel does not announce what ethtool changes.
+const SETTINGS_READ_INTERVAL: Duration = Duration::from_secs(5);
+const NOT_RETRIED: &str =
+    "; evpulse tries again when the NIC's settings or the [dataplane] section change";
 /// A daemon that has just died holds its program and queues for a moment: these tries span 1.6 s.
 const TRIES_WHILE_TAKEN: u32 = 6;
 
@@ -24,7 +28,7 @@ pub struct NicState {
 }
 
 pub(super) struct Uplink {
-    pub nic: Nic,
+    pub link: LinkQuery,
     /// The queues that have a registered socket; none if the filter is not attached.
     pub queues: u32,
     pub problem: Option<String>,
@@ -32,13 +36,16 @@ pub(super) struct Uplink {
     pub settling: bool,
     /// It may have more queues than when they were last counted.
     pub recount: bool,
+    /// The settings with which its driver refused. Asking again could drop the link again.
+    refused_with: Option<u64>,
     backoff: Backoff,
 }
 
 impl Uplink {
     pub fn new(nic: Nic) -> Self {
         Self {
-            nic,
+            link: LinkQuery { nic, vteps: vec![] },
+            refused_with: None,
             queues: 0,
             problem: None,
             settling: true,
@@ -51,17 +58,27 @@ impl Uplink {
         self.queues > 0 && self.problem.is_none()
     }
 
-    /// When the filter should next be attached to it.
+    /// When its link should next be read, to see whether to attach.
     pub fn due(&self) -> Option<Time> {
         (self.recount || self.problem.is_some()).then(|| self.backoff.until())
     }
 
-    /// Takes the outcome of attaching, and says whether more queues are covered.
-    pub fn attached(&mut self, outcome: FilterOutcome, now: Time) -> bool {
+    /// Whether to attach, now that the link has been read.
+    pub fn wants_attach(&mut self, link: Option<LinkReport>, now: Time) -> bool {
+        let Some(refused_with) = self.refused_with else {
+            return !self.is_covered() || link.is_some_and(|it| it.receive_queues > self.queues);
+        };
+        self.backoff.fail(now, SETTINGS_READ_INTERVAL);
+        link.is_some_and(|it| it.settings != refused_with)
+    }
+
+    /// Takes the outcome of attaching to a NIC that had these `settings`, and says whether more
+    /// queues are covered.
+    pub fn attached(&mut self, outcome: FilterOutcome, settings: Option<u64>, now: Time) -> bool {
         let more = std::mem::replace(&mut self.queues, outcome.queues) < outcome.queues;
-        let nic = &self.nic.name;
+        let nic = &self.link.nic.name;
         let Some(failure) = outcome.failure else {
-            (self.problem, self.settling, self.backoff) = Default::default();
+            (self.problem, self.settling, self.refused_with, self.backoff) = Default::default();
             if more {
                 tracing::info!(nic, queues = self.queues, "filter attached");
             }
@@ -69,7 +86,12 @@ impl Uplink {
         };
         let was_settling = self.settling;
         self.settling &= failure.taken && self.backoff.failures() < TRIES_WHILE_TAKEN;
-        let mut problem = failure.cause;
+        self.refused_with = settings.filter(|_| outcome.asked_driver && !failure.taken);
+        let (mut problem, mut longest_wait) = (failure.cause, LONGEST_RETRY);
+        if self.refused_with.is_some() {
+            problem += NOT_RETRIED;
+            longest_wait = SETTINGS_READ_INTERVAL;
+        }
         let is_known = (self.problem.as_ref()).is_some_and(|old| old.starts_with(&problem));
         if self.settling {
             self.problem = Some(problem);
@@ -80,7 +102,7 @@ impl Uplink {
             tracing::warn!(nic, "no XDP: {problem}");
             self.problem = Some(problem);
         }
-        self.backoff.fail(now, LONGEST_RETRY);
+        self.backoff.fail(now, longest_wait);
         more
     }
 }

@@ -3,12 +3,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
-use super::{Command, Commands};
+use super::{Command, Commands, LinkQuery};
 use crate::message::{self, ProberCommand};
 use crate::{FabricView, Nic, UnderlayRoute, Vni};
 
 /// Routes that one job looks up.
 const LOOKUPS: usize = 32;
+/// VTEPs whose routes tell whether a link carries traffic. One alone could leave meanwhile.
+const VTEPS_FOR_A_LINK: usize = 4;
 
 struct Vtep {
     /// This host's own VTEP address in a tenant that has this one.
@@ -123,6 +125,27 @@ impl Routes {
     pub fn nics(&self) -> impl Iterator<Item = &Nic> {
         let routes = self.vteps.values().filter_map(|vtep| vtep.route.as_ref());
         routes.flat_map(|route| &route.nics)
+    }
+
+    /// Gives `query` some VTEPs whose routes lead over its NIC, and says whether it has any. If
+    /// none is known now, it keeps those that it had.
+    pub fn name_vteps(&self, query: &mut LinkQuery) -> bool {
+        let has_nic =
+            |route: &UnderlayRoute| route.nics.iter().any(|it| it.index == query.nic.index);
+        let over_nic = self.vteps.iter();
+        let over_nic = over_nic.filter(|(_, vtep)| vtep.route.as_ref().is_some_and(has_nic));
+        let over_nic = over_nic.map(|(&address, vtep)| (address, vtep.local));
+        let vteps: Vec<_> = over_nic.take(VTEPS_FOR_A_LINK).collect();
+        if !vteps.is_empty() {
+            query.vteps = vteps;
+        }
+        !query.vteps.is_empty()
+    }
+
+    /// Whether some VTEP has a next hop on another NIC than this.
+    pub fn has_way_without(&self, nic: u32) -> bool {
+        let routes = self.vteps.values().filter_map(|vtep| vtep.route.as_ref());
+        routes.flat_map(|it| &it.hops).any(|hop| hop.nic != nic)
     }
 
     /// Whether no VTEP can be reached, which says more about this host than about them.

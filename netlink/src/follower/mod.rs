@@ -8,7 +8,7 @@ use std::future::pending;
 use std::time::Duration;
 use std::{io, mem};
 
-use evpulse_engine::{FabricChange, Vni};
+use evpulse_engine::{DevicesError, FabricChange, FabricView, Vni};
 use tokio::time::{Instant, sleep_until};
 
 use self::row_dump::{DumpPart, RowDump};
@@ -123,6 +123,15 @@ impl Follower {
     pub fn watch(&mut self, vnis: impl IntoIterator<Item = Vni>) {
         let FollowerState { view, changes, .. } = &mut self.state;
         view.watch(&vnis.into_iter().collect(), changes);
+    }
+
+    /// Watches these VNIs, and waits until their rows are read. The changes meanwhile are dropped.
+    pub async fn read(&mut self, vnis: &[Vni]) {
+        self.watch(vnis.iter().copied());
+        let unread = |view: &View, vni| matches!(view.devices(vni), Err(DevicesError::NotRead(_)));
+        while vnis.iter().any(|&vni| unread(self.view(), vni)) {
+            self.next().await;
+        }
     }
 
     pub fn view(&self) -> &View {

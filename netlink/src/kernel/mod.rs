@@ -1,5 +1,6 @@
 //! Writes to the kernel, and lookups of what the view does not keep.
 
+mod link_state;
 mod port;
 mod source;
 mod underlay;
@@ -8,6 +9,7 @@ use std::collections::HashMap;
 use std::net::IpAddr;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use evpulse_engine::dataplane::{LinkQuery, LinkState};
 use evpulse_engine::{Source, UnderlayRoute, Vni, VniDevices};
 
 use self::underlay::Interest;
@@ -111,5 +113,10 @@ impl Kernel {
     /// the next hops that are stale or unresolved, so call again now and then.
     pub async fn route(&self, vtep: IpAddr, local: Option<IpAddr>) -> Result<UnderlayRoute> {
         self.call(move |call| call.route(vtep, local)).await
+    }
+
+    /// How far a NIC's link has come, and how often it has lost carrier. `None` if it has gone.
+    pub async fn link_state(&self, query: LinkQuery) -> Result<Option<(LinkState, u32)>> {
+        self.call(move |call| call.link_state(&query)).await
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashMap};
 use std::net::IpAddr;
 
-use evpulse_engine::{Family, Hop, Mac, UnderlayRoute};
+use evpulse_engine::{Family, Hop, Mac, Nic, UnderlayRoute};
 use netlink_packet_core::NLM_F_CREATE;
 use netlink_packet_route::RouteNetlinkMessage::NewNeighbour;
 use netlink_packet_route::neighbour::NeighbourFlags;
@@ -33,35 +33,50 @@ impl Interest {
     }
 }
 
+/// What one next hop of a route adds to it.
+#[derive(Default)]
+pub(super) struct Way {
+    pub hops: Vec<Hop>,
+    pub nics: Vec<Nic>,
+}
+
 impl Call<'_> {
     pub(super) fn route(&mut self, vtep: IpAddr, local: Option<IpAddr>) -> Result<UnderlayRoute> {
         // Interest comes before each lookup, so that no change falls between the two.
         lock(&self.shared.interest).vteps.insert(vtep);
-        let action = || format!("find a route to VTEP {vtep}");
-        let local = local.filter(|&local| Family::of(local) == Family::of(vtep));
-        let gateways = match self.requests.next_hops(vtep, local).to(action)? {
-            NextHops::Listed(gateways) => gateways,
-            NextHops::Object(id) => self.tables.nexthop_gateways(id).to(action)?,
-        };
+        let ways = self.ways(vtep, local)?;
         let mut route = UnderlayRoute {
-            source: local
+            source: source_for(vtep, local)
                 .map_or_else(|| self.requests.source_towards(vtep), Ok)
-                .to(action)?,
+                .to(|| finding_route(vtep))?,
             hops: Vec::new(),
             nics: Vec::new(),
         };
-        for gateway in gateways {
-            self.follow(gateway, vtep, &mut route)?;
+        for way in ways {
+            route.hops.extend(way.hops);
+            route.nics.extend(way.nics);
         }
         route.nics.sort_by_key(|nic| nic.index);
         route.nics.dedup();
         Ok(route)
     }
 
-    fn follow(&mut self, gateway: Gateway, vtep: IpAddr, route: &mut UnderlayRoute) -> Result<()> {
+    pub(super) fn ways(&mut self, vtep: IpAddr, local: Option<IpAddr>) -> Result<Vec<Way>> {
+        let action = || finding_route(vtep);
+        let next_hops = self.requests.next_hops(vtep, source_for(vtep, local));
+        let gateways = match next_hops.to(action)? {
+            NextHops::Listed(gateways) => gateways,
+            NextHops::Object(id) => self.tables.nexthop_gateways(id).to(action)?,
+        };
+        let gateways = gateways.into_iter();
+        gateways.map(|it| self.follow(it, vtep)).collect()
+    }
+
+    fn follow(&mut self, gateway: Gateway, vtep: IpAddr) -> Result<Way> {
+        let mut way = Way::default();
         let device = self.tables.device(gateway.device);
         let Some(device) = device.to(|| format!("find the interface towards VTEP {vtep}"))? else {
-            return Ok(());
+            return Ok(way);
         };
         let legs = Topology::below(&mut self.tables, device.clone())?.legs(&device)?;
         let active = || legs.iter().filter(|leg| leg.active && gateway.live);
@@ -69,15 +84,15 @@ impl Call<'_> {
             && let Some(source_mac) = device.mac
             && let Some(next_mac) = self.resolve(device.index, gateway.ip.unwrap_or(vtep))?
         {
-            route.hops.extend(active().map(|leg| Hop {
+            way.hops.extend(active().map(|leg| Hop {
                 nic: leg.nic.index,
                 vlan: leg.vlan,
                 source_mac,
                 next_mac,
             }));
         }
-        route.nics.extend(legs.into_iter().map(|leg| leg.nic));
-        Ok(())
+        way.nics.extend(legs.into_iter().map(|leg| leg.nic));
+        Ok(way)
     }
 
     /// A next hop's MAC as it is now. The kernel is told to find or confirm it if need be.
@@ -100,4 +115,12 @@ impl Call<'_> {
         }
         Ok(mac)
     }
+}
+
+fn source_for(vtep: IpAddr, local: Option<IpAddr>) -> Option<IpAddr> {
+    local.filter(|&local| Family::of(local) == Family::of(vtep))
+}
+
+fn finding_route(vtep: IpAddr) -> String {
+    format!("find a route to VTEP {vtep}")
 }

@@ -100,6 +100,10 @@ impl View {
         ports.collect()
     }
 
+    pub fn nic(&self, index: u32) -> Option<Nic> {
+        self.topology.devices.get(&index).map(Device::nic)
+    }
+
     /// Whether somebody else's device has this name.
     pub fn is_foreign(&self, name: &str) -> bool {
         (self.topology.named(name)).is_some_and(|device| !self.owner.may_take(device))

@@ -24,6 +24,10 @@ const IFLA_VXLAN_LOCAL6: u16 = 17;
 const IFLA_VXLAN_COLLECT_METADATA: u16 = 25;
 const IFLA_BOND_SLAVE_STATE: u16 = 1;
 const IFLA_BOND_SLAVE_MII_STATUS: u16 = 2;
+const IFLA_BOND_SLAVE_AD_ACTOR_OPER_PORT_STATE: u16 = 7;
+const IFLA_CARRIER_DOWN_COUNT: u16 = 48;
+/// The bits of an LACP port that is in sync, collecting and distributing (IEEE 802.1AX).
+const LACP_IN_SERVICE: u8 = 0b11_1000;
 const IFLA_BRIDGE_VLAN_INFO: u16 = 2;
 const IFLA_BRIDGE_VLAN_TUNNEL_INFO: u16 = 3;
 const IFLA_BRIDGE_VLAN_TUNNEL_ID: u16 = 1;
@@ -112,11 +116,43 @@ impl Device {
     }
 }
 
-fn is_standby(info: Bytes) -> bool {
-    let data = info.get(libc::IFLA_INFO_SLAVE_DATA).unwrap_or_default();
+/// What a device's bond says of it; nothing if it is in none.
+fn bond_member_data(info: Bytes) -> Bytes {
     let master = info.get(libc::IFLA_INFO_SLAVE_KIND).map(Bytes::text);
-    master.as_deref() == Some("bond")
-        && (is_set(data, IFLA_BOND_SLAVE_STATE) || is_set(data, IFLA_BOND_SLAVE_MII_STATUS))
+    let data = info.get(libc::IFLA_INFO_SLAVE_DATA);
+    data.filter(|_| master.as_deref() == Some("bond"))
+        .unwrap_or_default()
+}
+
+fn is_standby(info: Bytes) -> bool {
+    let data = bond_member_data(info);
+    is_set(data, IFLA_BOND_SLAVE_STATE) || is_set(data, IFLA_BOND_SLAVE_MII_STATUS)
+}
+
+/// The parts of a link that change without an event, or ahead of it.
+pub(crate) struct LinkStatus {
+    pub is_running: bool,
+    /// Its bond, if it has one, sends on it or could fail over to it.
+    pub is_usable_by_bond: bool,
+    pub carrier_losses: u32,
+}
+
+impl LinkStatus {
+    fn parse(payload: &[u8]) -> Option<Self> {
+        const RUNNING: i32 = libc::IFF_UP | libc::IFF_LOWER_UP | libc::IFF_RUNNING;
+        let flags = Bytes(payload).skip(8).u32()?.cast_signed();
+        let attributes = Bytes(payload).skip(IFINFOMSG);
+        let member = bond_member_data(attributes.get(libc::IFLA_LINKINFO).unwrap_or_default());
+        let lacp = member.get(IFLA_BOND_SLAVE_AD_ACTOR_OPER_PORT_STATE);
+        let losses = attributes.get(IFLA_CARRIER_DOWN_COUNT);
+        Some(Self {
+            is_running: flags & RUNNING == RUNNING,
+            is_usable_by_bond: !is_set(member, IFLA_BOND_SLAVE_MII_STATUS)
+                && (lacp.and_then(Bytes::u8))
+                    .is_none_or(|it| it & LACP_IN_SERVICE == LACP_IN_SERVICE),
+            carrier_losses: losses.and_then(Bytes::u32).unwrap_or(0),
+        })
+    }
 }
 
 fn is_set(data: Bytes, kind: u16) -> bool {
@@ -240,6 +276,11 @@ impl TableReader {
     pub fn device(&mut self, index: u32) -> io::Result<Option<Device>> {
         let request = link_message(index, [without_statistics()]);
         self.get(GetLink(request), Device::parse)
+    }
+
+    pub fn link_status(&mut self, index: u32) -> io::Result<Option<LinkStatus>> {
+        let request = link_message(index, [without_statistics()]);
+        self.get(GetLink(request), LinkStatus::parse)
     }
 
     pub fn device_named(&mut self, name: &str) -> io::Result<Option<Device>> {

@@ -174,6 +174,24 @@ fn another_xdp_program_is_named_and_left_and_checks_go_on_at_the_port() -> Resul
 }
 
 #[test]
+fn a_refusal_is_explained_and_the_nic_is_taken_once_the_remedy_is_applied() -> Result<()> {
+    let mut rig = Rig::new(Lab::simulated_builder().queues(2))?;
+    rig.host().netns().run("ethtool -L eth0 rx 1")?;
+    rig.daemon.start(&[])?;
+    rig.settle(PORT)?;
+    let nic = wait_nic(&rig.daemon, "eth0", |nic| nic["problem"].is_string())?;
+    let doctor = rig.daemon.cli(&["doctor"])?;
+    for text in [nic["problem"].to_string(), rig.daemon.log(), doctor] {
+        let words = ["its peer has more transmit queues", "ethtool -L"];
+        assert!(words.iter().all(|it| text.contains(it)), "{text}");
+    }
+
+    // The kernel announces no such change.
+    rig.host().netns().run("ethtool -L eth0 rx 2")?;
+    rig.settle(NATIVE).map(drop)
+}
+
+#[test]
 fn the_process_that_holds_the_queues_is_named_and_keeps_them() -> Result<()> {
     let rig = Rig::new(Lab::simulated_builder())?;
     let [by_port, direct] = rig.backends.each_ref().map(addresses);

@@ -60,14 +60,8 @@ pub async fn examine(
     let tenants = tenants(installation);
     let owner = run_dir.canonicalize().unwrap_or_else(|_| run_dir.into());
     let mut fabric = Follower::open(&owner.to_string_lossy()).await?;
-    fabric.watch(tenants.iter().map(|tenant| tenant.vni));
-    let unread = |view: &View, vni| matches!(view.devices(vni), Err(DevicesError::NotRead(_)));
-    let read = async {
-        while tenants.iter().any(|it| unread(fabric.view(), it.vni)) {
-            fabric.next().await;
-        }
-    };
-    let read = tokio::time::timeout(READ_TIMEOUT, read).await;
+    let vnis: Vec<_> = tenants.iter().map(|tenant| tenant.vni).collect();
+    let read = tokio::time::timeout(READ_TIMEOUT, fabric.read(&vnis)).await;
     read.context("cannot read the kernel's tables")?;
 
     let view = fabric.view();

@@ -1,10 +1,9 @@
 //! The checks of each NIC that faces the fabric: XDP and receive queues.
 
-use evpulse_ebpf::{NicSurvey, other_xdp_users};
+use evpulse_ebpf::{NicSurvey, REMEDY, other_xdp_users};
 use evpulse_engine::Nic;
 
 use super::installation::Installation;
-use super::report::SEE_LOG;
 use super::report::{Check, Level, Report};
 use crate::cli::output::counted;
 use evpulse_engine::Receive;
@@ -13,6 +12,9 @@ use evpulse_engine::dataplane::NicState;
 
 const OTHER_MODES: &str = "set dataplane.xdp_mode = \"off\" to take replies at the monitor port, \
                            or \"generic\", which slows the uplink";
+const XDP_OFF: &str = "set dataplane.xdp_mode = \"off\" to take replies at the monitor port";
+const MEND_OR_OFF: &str = "remove that cause, and evpulse takes the NIC within 30 s; \
+                           or set dataplane.xdp_mode = \"off\"";
 const GENERIC: &str = "use dataplane.xdp_mode = \"auto\" unless this is a lab";
 
 pub fn examine(installation: &Installation, nics: &[Nic], report: &mut Report) {
@@ -28,7 +30,9 @@ pub fn examine(installation: &Installation, nics: &[Nic], report: &mut Report) {
         }
         match NicSurvey::of(nic.index) {
             Ok(survey) => {
-                xdp(installation, nic, &survey, live, report);
+                if xdp(installation, &survey, live, report) {
+                    side_effects(nic, &survey, nics.len() == 1, report);
+                }
                 queues(nic, &survey, live, report);
             }
             Err(error) => {
@@ -39,18 +43,24 @@ pub fn examine(installation: &Installation, nics: &[Nic], report: &mut Report) {
     }
 }
 
+fn about(survey: &NicSurvey, what: &str) -> String {
+    let driver = survey.driver.as_deref().unwrap_or("unknown driver");
+    format!("{} ({driver}): {what}", survey.name)
+}
+
+/// Says whether the NIC has the filter in its driver, or may get it.
 fn xdp(
     installation: &Installation,
-    nic: &Nic,
     survey: &NicSurvey,
     live: Option<&NicState>,
     report: &mut Report,
-) {
-    let driver = survey.driver.as_deref().unwrap_or("unknown driver");
-    let about = |what: &str| format!("{} ({driver}): {what}", nic.name);
-    let mut add = |level, what: &str, remedy: &str| match level {
-        Level::Ok => report.ok(Check::Xdp, about(what)),
-        _ => report.add(Check::Xdp, level, about(what), remedy),
+) -> bool {
+    let mut add = |level, what: &str, remedy: &str| {
+        match level {
+            Level::Ok => report.ok(Check::Xdp, about(survey, what)),
+            _ => report.add(Check::Xdp, level, about(survey, what), remedy),
+        }
+        matches!(level, Level::Ok | Level::Skipped)
     };
     let (lost, slow) = (
         installation.without_xdp(),
@@ -72,23 +82,71 @@ fn xdp(
     let receive = live.map(|live| live.receive);
     let generic =
         installation.xdp_mode() == XdpMode::Generic || receive == Some(Receive::XdpGeneric);
-    match (survey.features, live.and_then(|it| it.problem.as_ref())) {
-        (Some(has), _) if !has.native && !generic && !attached => {
-            add(lost, "the driver has no native XDP", OTHER_MODES);
+    // This comes first, since some drivers deny having XDP while their settings rule it out.
+    if let Some(problem) = live.and_then(|it| it.problem.as_deref()) {
+        let (what, remedy) = problem.split_once(REMEDY).unwrap_or((problem, MEND_OR_OFF));
+        return add(lost, what, remedy);
+    }
+    if let Some(obstacle) = survey.attach_obstacle().filter(|_| !generic && !attached) {
+        let what = format!("the driver refuses the filter, because {}", obstacle.cause);
+        return add(lost, &what, &obstacle.remedy);
+    }
+    match survey.features {
+        Some(has) if !has.native && !generic && !attached => {
+            add(lost, "the driver has no native XDP", OTHER_MODES)
         }
-        (Some(has), _) if zero_copy && !has.zero_copy => {
+        Some(has) if zero_copy && !has.zero_copy => {
             let remedy = "set dataplane.zero_copy = false";
-            add(lost, "the driver has no zero-copy AF_XDP", remedy);
+            add(lost, "the driver has no zero-copy AF_XDP", remedy)
         }
-        (_, Some(problem)) => add(lost, problem, SEE_LOG),
+        _ if zero_copy && let Some(obstacle) = survey.zero_copy_obstacle() => {
+            let what = format!("the driver refuses the sockets, because {}", obstacle.cause);
+            add(lost, &what, &obstacle.remedy)
+        }
         _ if generic => add(Level::Warning, slow, GENERIC),
         _ if attached => add(Level::Ok, "the filter runs in native mode", ""),
         _ if survey.program.is_some() => add(Level::Ok, "an evpulse has left its filter", ""),
-        (Some(_), _) => add(Level::Ok, "native XDP is there, and free", ""),
-        (None, _) => {
+        Some(_) => add(Level::Ok, "native XDP is there, and free", ""),
+        None => {
             let what = "a kernel before 6.3 does not say whether the driver has native XDP";
-            add(Level::Skipped, what, "start evpulse, and run doctor again");
+            add(Level::Skipped, what, "start evpulse, and run doctor again")
         }
+    }
+}
+
+/// What native XDP does to the NIC's other traffic.
+fn side_effects(nic: &Nic, survey: &NicSurvey, is_only_uplink: bool, report: &mut Report) {
+    let offloads = survey.offloads_lost_to_xdp();
+    if !offloads.is_empty() {
+        let what = format!(
+            "the driver turns off these offloads for all traffic while the filter is attached: {}",
+            offloads.join(", ")
+        );
+        let remedy = format!("if that costs too much CPU, {XDP_OFF}");
+        report.add(Check::Xdp, Level::Warning, about(survey, &what), &remedy);
+    }
+    let (restarts, drops) = match survey.restarts_for_xdp() {
+        _ if nic.software => return,
+        Some(false) => return,
+        Some(true) => ("restarts", "will"),
+        None => ("may restart", "may"),
+    };
+    let when = match survey.program {
+        None => "attached",
+        Some(_) => "removed",
+    };
+    let what = format!("the driver {restarts} the NIC when the filter is {when}");
+    if !is_only_uplink {
+        let what = format!("{what}; evpulse changes one uplink at a time");
+        report.ok(Check::Xdp, about(survey, &what));
+    } else if survey.program.is_some() {
+        let what = format!("{what}, so this host's only uplink {drops} drop once then");
+        report.ok(Check::Xdp, about(survey, &what));
+    } else {
+        let what = format!("{what}, so this host's only uplink {drops} drop once");
+        let remedy =
+            format!("start evpulse when a few seconds without a link do no harm, or {XDP_OFF}");
+        report.add(Check::Xdp, Level::Warning, about(survey, &what), &remedy);
     }
 }
 

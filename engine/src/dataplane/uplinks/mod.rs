@@ -4,17 +4,18 @@
 //! in on it, and detaching can reset it.
 
 mod entries;
+mod jobs;
 mod report;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::net::IpAddr;
 use std::time::Duration;
 
+use self::jobs::Work;
 use super::backoff::Backoff;
 use super::nic::{LONGEST_RETRY, Uplink};
 use super::routes::Routes;
-use super::{Command, Commands, FilterJob, FilterOutcome, SourceEntry};
-use crate::message::ProberCommand;
+use super::{Commands, LinkQuery, SourceEntry};
 use crate::{
     DataplaneSettings, FabricChange, FabricView, Nic, Receive, SendMode, Time, UnderlayRoute, Vni,
     XdpMode,
@@ -54,8 +55,12 @@ pub struct Uplinks {
     tenants: BTreeMap<Vni, SendMode>,
     routes: Routes,
     nics: BTreeMap<u32, Uplink>,
+    /// The NICs from which the filter has yet to be detached.
+    leaving: VecDeque<LinkQuery>,
 
-    job: Option<FilterJob>,
+    work: Work,
+    /// Sources were let go on while a link was waited for, before every NIC had the filter.
+    was_ready_early: bool,
     loaded: bool,
     /// The filter that is loaded, or being loaded, was made for other settings.
     outdated: bool,
@@ -87,7 +92,9 @@ impl Uplinks {
             tenants: BTreeMap::new(),
             routes: Routes::default(),
             nics: BTreeMap::new(),
-            job: None,
+            leaving: VecDeque::new(),
+            work: Work::Idle,
+            was_ready_early: false,
             loaded: false,
             outdated: false,
             problem: None,
@@ -163,29 +170,6 @@ impl Uplinks {
         self.due = true;
     }
 
-    pub(super) fn complete(&mut self, outcome: FilterOutcome, now: Time) {
-        self.due = true;
-        match (self.job.take(), &outcome.failure) {
-            (Some(FilterJob::Load(reserved)), failure) => {
-                (self.loaded, self.reserved) = (failure.is_none(), reserved);
-                self.set_problem(failure.as_ref().map(|it| it.cause.clone()), now);
-            }
-            (Some(FilterJob::Attach { nic, .. }), _) => {
-                let uplink = self.nics.get_mut(&nic.index);
-                if uplink.is_some_and(|uplink| uplink.attached(outcome, now)) {
-                    self.extended_at = now;
-                }
-            }
-            (Some(FilterJob::Detach(nic)), Some(failure)) => {
-                tracing::warn!(nic = nic.name, "{}", failure.cause);
-            }
-            (Some(FilterJob::ReleaseInherited), Some(failure)) => {
-                tracing::warn!("cannot remove an earlier run's filter: {}", failure.cause);
-            }
-            _ => {}
-        }
-    }
-
     pub(super) fn next_wake(&self) -> Option<Time> {
         if self.due {
             return Some(Time::ZERO);
@@ -193,8 +177,9 @@ impl Uplinks {
         let retries = self.nics.values().filter_map(Uplink::due);
         let reload = self.problem.as_ref().map(|_| self.backoff.until());
         // The completion of a job brings the next step.
-        let jobs = (retries.chain(reload).chain(self.adopt_until)).filter(|_| self.job.is_none());
-        jobs.chain(self.bypassed_until).chain(self.refresh_at).min()
+        let jobs = (retries.chain(reload).chain(self.adopt_until)).filter(|_| self.work.is_idle());
+        let timers = [self.work.next_wake(), self.bypassed_until, self.refresh_at];
+        jobs.chain(timers.into_iter().flatten()).min()
     }
 
     /// True if anything has changed that sources depend on.
@@ -216,64 +201,32 @@ impl Uplinks {
             self.refresh_at.get_or_insert(now + NEXT_HOP_REFRESH);
         }
         self.routes.look_up(commands);
-        if self.job.is_none() {
-            self.job = self.next_job(view, commands, now);
-            commands.extend(self.job.clone().map(Command::FilterJob));
-        }
-        if self.job.is_none()
+        self.start_work(view, commands, now);
+        if self.work.is_idle()
             && std::mem::take(&mut self.bypassed)
             && now.since(self.extended_at) > BYPASS_ALLOWANCE
             && self.bypassed_until.replace(now + BYPASS_HOLD).is_none()
         {
             tracing::warn!("{}", self.bypass_warning());
         }
-        let can_send = |index| self.nics.get(&index).is_some_and(|it| it.queues > 0);
+        let dropped = self.work.link_wait().filter(|wait| wait.has_dropped());
+        let dropped = dropped.map(|wait| wait.query().nic.index);
+        let can_send =
+            |index| dropped != Some(index) && self.nics.get(&index).is_some_and(|it| it.queues > 0);
         self.routes.tell(can_send, commands);
         let summary = Some(self.summary());
         std::mem::replace(&mut self.announced, summary) != self.announced
     }
 
-    fn next_job(
-        &mut self,
-        view: &impl FabricView,
-        commands: &mut Commands,
-        now: Time,
-    ) -> Option<FilterJob> {
-        if std::mem::take(&mut self.outdated) {
-            (self.problem, self.backoff, self.entries) = Default::default();
-            while self.close_nic(|_| true, commands).is_some() {}
-            if std::mem::take(&mut self.loaded) {
-                return Some(FilterJob::Unload);
-            }
+    /// True once if sources were let go on early, and the filter that the config insists on has
+    /// since failed. They must then stand down.
+    pub(super) fn take_late_failure(&mut self) -> bool {
+        match self.announced.as_ref().map(|it| &it.readiness) {
+            Some(Readiness::Ready) => self.was_ready_early = !self.covers_all(),
+            Some(Readiness::Failed(_)) => return std::mem::take(&mut self.was_ready_early),
+            Some(Readiness::Settling) | None => {}
         }
-        let needed = self.settings.xdp_mode != XdpMode::Off && !self.tenants.is_empty();
-        if let Some(nic) = self.close_nic(|nic| !needed || !exists(nic, view), commands) {
-            return Some(FilterJob::Detach(nic));
-        }
-        if (self.adopt_until)
-            .take_if(|until| !needed || *until <= now)
-            .is_some()
-        {
-            return Some(FilterJob::ReleaseInherited);
-        }
-        if !needed {
-            self.problem = None;
-            return None;
-        }
-        if !self.loaded {
-            return (self.backoff.until() <= now).then_some(FilterJob::Load(self.backends));
-        }
-        let problem = self.find_nics(view).err();
-        self.set_problem(problem, now);
-        let mut uplinks = self.nics.values_mut();
-        let uplink = uplinks.find(|uplink| uplink.due().is_some_and(|due| due <= now))?;
-        uplink.recount = false;
-        Some(FilterJob::Attach {
-            nic: uplink.nic.clone(),
-            queues: uplink.queues,
-            mode: self.settings.xdp_mode,
-            zero_copy: self.settings.zero_copy,
-        })
+        false
     }
 
     fn set_problem(&mut self, problem: Option<String>, now: Time) {
@@ -306,16 +259,6 @@ impl Uplinks {
         outcome
     }
 
-    /// Stops using one of the NICs that are `gone`, and gives it.
-    fn close_nic(&mut self, gone: impl Fn(&Nic) -> bool, commands: &mut Commands) -> Option<Nic> {
-        let (index, uplink) = self.nics.extract_if(.., |_, it| gone(&it.nic)).next()?;
-        commands.extend([
-            Command::CloseNic(index),
-            Command::Prober(ProberCommand::LocalFault),
-        ]);
-        Some(uplink.nic)
-    }
-
     /// Whether a source may be advertised in a tenant that has these VTEPs.
     pub(super) fn readiness(&self, vteps: &[IpAddr]) -> Readiness {
         // The view can be ahead of the changes that have been reported.
@@ -343,11 +286,17 @@ impl Uplinks {
         let settling = self.due
             || self.outdated
             || !self.routes.is_current()
-            || (self.job.is_some() && self.failure().is_none())
+            || (!self.work.is_idle() && self.failure().is_none())
             || self.nics.values().any(|uplink| uplink.settling);
+        // Results would expire during the waits for several links, so checks go on at the port.
+        let is_ready_early = self.can_check_during_wait()
+            && (self.settings.xdp_mode == XdpMode::Auto || self.failure().is_none());
+        let is_only_link_down =
+            matches!(self.work, Work::Waiting { .. }) && !self.can_check_during_wait();
         let readiness = match self.settings.xdp_mode {
             XdpMode::Off => Readiness::Ready,
-            _ if self.covers_all() => Readiness::Ready,
+            _ if is_only_link_down => Readiness::Settling,
+            _ if self.covers_all() || is_ready_early => Readiness::Ready,
             _ if settling => Readiness::Settling,
             XdpMode::Auto => Readiness::Ready,
             XdpMode::Native | XdpMode::Generic => Readiness::Failed(self.failure().cloned().unwrap_or_else(|| {
@@ -383,8 +332,10 @@ impl Uplinks {
         self.covers_all() && !takes_bypassed
     }
 
+    /// Whether probes or replies may be lost on this host's own links: it has no way to any VTEP,
+    /// or we may have restarted an uplink.
     pub(super) fn is_cut_off(&self) -> bool {
-        self.routes.cut_off()
+        self.routes.cut_off() || self.work.link_wait().is_some()
     }
 }
 

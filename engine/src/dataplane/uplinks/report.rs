@@ -13,7 +13,7 @@ const CUT_OFF: &str = "this host has no way to any VTEP, so timeouts count again
 impl Uplinks {
     pub fn nics(&self) -> Vec<NicState> {
         let nics = self.nics.values().map(|uplink| NicState {
-            name: uplink.nic.name.clone(),
+            name: uplink.link.nic.name.clone(),
             receive: self.receive_where(uplink.is_covered()),
             queues: uplink.queues,
             problem: uplink.problem.clone(),
@@ -37,13 +37,20 @@ impl Uplinks {
         let unfiltered = unfiltered || self.nics.values().any(|uplink| !uplink.is_covered());
         let at_port =
             unfiltered && summary.readiness == Readiness::Ready && !self.tenants.is_empty();
+        let dropped = self.work.link_wait().filter(|wait| wait.has_dropped());
         let warnings = [
             self.problem
                 .as_ref()
                 .map(|problem| format!("no XDP: {problem}")),
             at_port.then(|| AT_PORT.into()),
             self.bypassed_until.map(|_| self.bypass_warning()),
-            summary.cut_off.then(|| CUT_OFF.into()),
+            self.routes.cut_off().then(|| CUT_OFF.into()),
+            dropped.map(|wait| {
+                format!(
+                    "the driver of {} has restarted the link for a change of the XDP filter; until it carries traffic again, timeouts count against no backend and no other uplink is changed",
+                    wait.query().nic.name
+                )
+            }),
         ];
         warnings.into_iter().flatten().collect()
     }

@@ -10,6 +10,7 @@ use evpulse_engine::dataplane::Command;
 use evpulse_engine::message::Instance;
 use evpulse_engine::node::{Action, Balancing, HandoverChange, Input, Node, NodeSettings};
 use evpulse_engine::output::{Audience, PoolState, PoolUpdate};
+use evpulse_engine::packet::Envelope;
 use evpulse_engine::prober::{Prober, Setup};
 use evpulse_engine::selection::SavedSelection;
 use evpulse_engine::{
@@ -275,6 +276,7 @@ impl Host {
     }
 
     fn step(&mut self, now: Time) {
+        let reaches_port = self.kernel.links.iter().any(|it| !it.has_filter);
         let (network, filtered) = (
             &mut self.kernel.network,
             self.kernel.filtered_sources.contains(&VNI),
@@ -286,6 +288,10 @@ impl Host {
         {
             let arrival = entry.remove();
             match arrival.at_nic {
+                true if reaches_port => {
+                    let inner = Envelope::parse(&arrival.frame).expect("VXLAN").inner;
+                    self.prober.receive_from_port(VNI, inner, now, network);
+                }
                 true if filtered => self
                     .prober
                     .receive_from_nic(&arrival.frame, now, now, network),

@@ -11,10 +11,9 @@ use evpulse_engine::{
     SourceHolder, Time, UnderlayRoute, Vni, VniDevices, Vteps,
 };
 
-use crate::network::{HOP, Network, vtep};
+use super::links::Link;
+use crate::network::{Network, VNI, vtep};
 use crate::world::ms;
-
-const UPLINK: &str = "eth0";
 
 pub struct Kernel {
     pub network: Network,
@@ -25,19 +24,14 @@ pub struct Kernel {
     /// The VNIs in which another host has the source's MAC.
     pub conflicts: BTreeSet<Vni>,
     pub filtered_sources: BTreeSet<Vni>,
+    pub links: Vec<Link>,
+    /// Which links had routes when the node was last told.
+    announced: Vec<bool>,
+    had_paths: bool,
     /// No job ends before this.
     pub locked_until: Time,
     jobs: VecDeque<(Time, Command)>,
     pub changes: Vec<FabricChange>,
-}
-
-fn uplink() -> Nic {
-    Nic {
-        index: HOP.nic,
-        name: UPLINK.into(),
-        software: false,
-        mtu: 1500,
-    }
 }
 
 fn devices(vni: Vni) -> VniDevices {
@@ -68,6 +62,9 @@ impl Kernel {
             rows: BTreeMap::new(),
             conflicts: BTreeSet::new(),
             filtered_sources: BTreeSet::new(),
+            links: vec![Link::new(0)],
+            announced: vec![true],
+            had_paths: true,
             locked_until: Time::ZERO,
             jobs: VecDeque::new(),
             changes: Vec::new(),
@@ -92,7 +89,10 @@ impl Kernel {
             Command::Filter(FilterChange::RemoveSource(vni, _)) => {
                 self.filtered_sources.retain(|it| *it != vni)
             }
-            Command::SourceJob(..) | Command::FilterJob(_) | Command::LookUpRoutes(_) => {
+            Command::SourceJob(..)
+            | Command::FilterJob(_)
+            | Command::LookUpRoutes(_)
+            | Command::ReadLink(_) => {
                 let takes = ms(self.network.random.u64(1..20));
                 self.jobs.push_back((self.network.now + takes, command));
             }
@@ -103,25 +103,75 @@ impl Kernel {
         }
     }
 
+    /// When a job ends, or a link comes or goes.
     pub fn next_completion(&self) -> Option<Time> {
+        let now = self.network.now;
+        let links = self.links.iter().filter_map(|it| it.next_change(now));
+        let unannounced = (self.routed() != self.announced).then_some(now);
+        links.chain(unannounced).chain(self.next_job()).min()
+    }
+
+    fn next_job(&self) -> Option<Time> {
         self.jobs.front().map(|job| job.0.max(self.locked_until))
+    }
+
+    fn routed(&self) -> Vec<bool> {
+        let links = self.links.iter();
+        links.map(|it| it.is_routed(self.network.now)).collect()
+    }
+
+    /// Without a link, BGP withdraws every path. They return a while after the underlay's routes.
+    fn has_paths(&self) -> bool {
+        (self.links.iter()).any(|it| it.has_paths(self.network.now))
+    }
+
+    fn announce_links(&mut self) {
+        let routed = self.routed();
+        if std::mem::replace(&mut self.announced, routed) != self.announced {
+            self.changes.push(FabricChange::Underlay);
+        }
+        if self.had_paths != self.has_paths() {
+            self.had_paths = !self.had_paths;
+            let macs = self.network.backends.iter().map(|it| it.mac);
+            (self.changes).extend(macs.map(|mac| FabricChange::Mac(VNI, mac)));
+        }
+        // The far end goes on sending to a link until it has noticed the drop.
+        let now = self.network.now;
+        if self.links.iter().any(|it| it.loses_frames(now)) || !self.has_paths() {
+            self.network.arrivals.clear();
+        }
     }
 
     /// Ends the oldest job, if its time has come.
     pub fn complete(&mut self) -> Option<Completion> {
-        self.next_completion()
-            .filter(|&at| at <= self.network.now)?;
+        let completion = self.end_job();
+        self.announce_links();
+        completion
+    }
+
+    fn end_job(&mut self) -> Option<Completion> {
+        let now = self.network.now;
+        self.next_job().filter(|&at| at <= now)?;
         Some(match self.jobs.pop_front()?.1 {
             Command::SourceJob(vni, job) => Completion::SourceJob(vni, self.run(vni, job)),
-            Command::FilterJob(job) => Completion::FilterJob(FilterOutcome {
-                queues: matches!(job, FilterJob::Attach { .. }).into(),
-                failure: None,
+            Command::FilterJob(FilterJob::ListAttached) => {
+                let attached = self.links.iter().filter(|it| it.has_filter);
+                Completion::Attached(attached.map(|it| it.nic.clone()).collect())
+            }
+            Command::FilterJob(job) => Completion::FilterJob(match job {
+                FilterJob::Attach { nic, .. } => self.link(&nic).attach(now),
+                FilterJob::Detach(nic) => self.link(&nic).detach(now),
+                _ => FilterOutcome::default(),
             }),
+            Command::ReadLink(query) => {
+                Completion::Link(Some(self.link(&query.nic).report(&query, now)))
+            }
             Command::LookUpRoutes(vteps) => {
+                let routed = self.links.iter().filter(|it| it.is_routed(now));
                 let route = UnderlayRoute {
                     source: vtep(1),
-                    hops: vec![HOP],
-                    nics: vec![uplink()],
+                    hops: routed.clone().map(Link::hop).collect(),
+                    nics: routed.map(|it| it.nic.clone()).collect(),
                 };
                 Completion::Routes(
                     vteps
@@ -132,6 +182,16 @@ impl Kernel {
             }
             other => unreachable!("{other:?} is no job"),
         })
+    }
+
+    fn link(&mut self, nic: &Nic) -> &mut Link {
+        let mut links = self.links.iter_mut();
+        links.find(|it| it.nic == *nic).expect("a known NIC")
+    }
+
+    fn named(&self, name: &str) -> Option<Nic> {
+        let link = self.links.iter().find(|it| it.nic.name == name);
+        link.map(|it| it.nic.clone())
     }
 
     fn run(&mut self, vni: Vni, job: SourceJob) -> SourceOutcome {
@@ -168,7 +228,8 @@ impl Fabric for Kernel {
     }
 
     fn locate(&self, vni: Vni, mac: Mac) -> Option<Location> {
-        self.watched.get(&vni).and(self.network.locate(vni, mac))
+        let location = self.network.locate(vni, mac).filter(|_| self.has_paths());
+        self.watched.get(&vni).and(location)
     }
 }
 
@@ -212,15 +273,12 @@ impl FabricView for Kernel {
     }
 
     fn interface(&self, name: &str) -> Option<Interface> {
-        (name == UPLINK).then(|| Interface {
-            index: HOP.nic,
-            name: name.into(),
-        })
+        let Nic { index, name, .. } = self.named(name)?;
+        Some(Interface { index, name })
     }
 
     fn nics(&self, name: &str) -> Result<Vec<Nic>, String> {
-        (name == UPLINK)
-            .then(|| vec![uplink()])
-            .ok_or(format!("there is no {name}"))
+        let nic = self.named(name).ok_or(format!("there is no {name}"))?;
+        Ok(vec![nic])
     }
 }

@@ -5,5 +5,7 @@ mod cluster;
 mod fleet;
 mod host;
 mod kernel;
+mod links;
 mod seeded;
 mod sources;
+mod uplinks;
