@@ -32,7 +32,7 @@ else
 	cargo test $(AS_ROOT) --locked --workspace --no-fail-fast -- --test-threads $(JOBS) $(ARGS)
 endif
 
-matrix: deps ## Test upgrades, FRR 10, OVN, Linux 6.1, the benchmark and the soak; ARGS=part runs one
+matrix: deps ## Test upgrades, FRR 10, OVN, Linux 6.1, NIC drivers, the benchmark and the soak; ARGS=part runs one
 	scripts/matrix $(ARGS)
 
 lint: deps ## Run rustfmt, clippy and shellcheck, and clang with -Wall -Werror

@@ -19,6 +19,7 @@ pub struct LabBuilder {
     mtu: Option<u16>,
     bfd: bool,
     uplinks: Option<u8>,
+    vm_nics: Vec<u8>,
     unnumbered: bool,
     bond: bool,
     uplink_vlan: Option<u16>,
@@ -113,6 +114,13 @@ impl LabBuilder {
         self
     }
 
+    /// Gives `hv1` these NICs of `scripts/vm --nic` as its uplinks, by their numbers. No other lab
+    /// can have them afterwards. Default: veth pairs.
+    pub fn vm_nics(mut self, numbers: &[u8]) -> Self {
+        self.vm_nics = numbers.into();
+        self.uplinks(numbers.len() as u8)
+    }
+
     /// Whether BGP routes the underlay over link-local addresses, which needs FRR. Default: the
     /// links have addresses and static routes.
     pub fn unnumbered(mut self, on: bool) -> Self {
@@ -168,6 +176,7 @@ impl LabBuilder {
             mtu: self.mtu.unwrap_or(1500),
             bfd: self.bfd,
             uplinks: self.uplinks.unwrap_or(1),
+            vm_nics: self.vm_nics,
             unnumbered: self.unnumbered,
             bond: self.bond,
             uplink_vlan: self.uplink_vlan,

@@ -17,6 +17,7 @@ pub(crate) struct Options {
     pub mtu: u16,
     pub bfd: bool,
     pub uplinks: u8,
+    pub vm_nics: Vec<u8>,
     pub unnumbered: bool,
     pub bond: bool,
     pub uplink_vlan: Option<u16>,

@@ -1,5 +1,7 @@
 //! The routed underlay: loopbacks, and the links from each host to the spine with their routes.
 
+use std::fs;
+use std::process::Command;
 use std::sync::Mutex;
 
 use anyhow::{Result, ensure};
@@ -8,11 +10,14 @@ use crate::lock;
 use crate::netns::Netns;
 use crate::options::Options;
 use crate::plan::{self, Family, add_link_address};
+use crate::process;
 use crate::routing::Router;
 use crate::uplink::{MAX_UPLINKS, Uplink};
 
 /// Like a NIC, an uplink has more queues than it uses, so that some can be added later.
 const SPARE_QUEUES: u16 = 8;
+/// What the MACs of the NICs of `scripts/vm` begin with.
+const VM_MAC_PREFIX: &str = "02:ee:00:00:";
 
 /// Makes `netns` a router with the loopback address of `node`.
 pub(crate) fn make_router(netns: &Netns, node: u8, options: &Options) -> Result<()> {
@@ -89,16 +94,10 @@ impl Cabling {
         let index = u8::try_from(self.links().len())?;
         ensure!(index < MAX_UPLINKS, "a host has at most {index} uplinks");
         let link = Uplink::new(self.number, index);
-        let most = self.options.queues + SPARE_QUEUES;
-        let mtu = self.options.mtu;
-        let shape = format!("mtu {mtu} numtxqueues {most} numrxqueues {most}");
-        self.host.ip(&format!(
-            "link add {} {shape} type veth peer name {} {shape} netns {}",
-            link.name,
-            link.spine_port,
-            self.spine.name()
-        ))?;
-        self.set_queues(&link, self.options.queues)?;
+        match self.options.vm_nics.get(usize::from(index)) {
+            Some(&nic) if self.number == 1 => self.take_vm_nic(&link, nic)?,
+            _ => self.add_veth(&link)?,
+        }
         if self.options.bond {
             let bond = Uplink::bond(self.number);
             for ((netns, name), (_, bond)) in self.ends(&link).into_iter().zip(self.ends(&bond)) {
@@ -114,6 +113,36 @@ impl Cabling {
         lock(&self.links).push(link.clone());
         self.route()?;
         Ok(link)
+    }
+
+    fn add_veth(&self, link: &Uplink) -> Result<()> {
+        let most = self.options.queues + SPARE_QUEUES;
+        let mtu = self.options.mtu;
+        let shape = format!("mtu {mtu} numtxqueues {most} numrxqueues {most}");
+        self.host.ip(&format!(
+            "link add {} {shape} type veth peer name {} {shape} netns {}",
+            link.name,
+            link.spine_port,
+            self.spine.name()
+        ))?;
+        self.set_queues(link, self.options.queues)
+    }
+
+    /// Moves both ends of one of the virtual machine's cables into the lab.
+    fn take_vm_nic(&self, link: &Uplink, nic: u8) -> Result<()> {
+        for ((netns, name), end) in self.ends(link).into_iter().zip(["nic", "peer"]) {
+            // A real machine's interface could have the same name.
+            let address = fs::read_to_string(format!("/sys/class/net/{end}{nic}/address"));
+            ensure!(
+                address.is_ok_and(|it| it.starts_with(VM_MAC_PREFIX)),
+                "there is no {end}{nic} of `scripts/vm --nic`; run `make matrix ARGS=drivers`"
+            );
+            let mtu = self.options.mtu;
+            let script = format!("link set {end}{nic} netns {}", netns.name());
+            process::run(Command::new("ip").args(["-batch", "-"]), &script)?;
+            netns.ip(&format!("link set {end}{nic} name {name} mtu {mtu}"))?;
+        }
+        Ok(())
     }
 
     /// Sets the number of queues in use at both ends.

@@ -145,7 +145,9 @@ fn wait_checks(daemon: &Daemon, count: u64) -> Result<Status> {
 /// Waits until the status has an entry for a NIC that satisfies `condition`, and returns it.
 pub fn wait_nic(daemon: &Daemon, name: &str, condition: impl Fn(&Value) -> bool) -> Result<Value> {
     wait_for(&format!("the status of {name}"), WAIT_TIMEOUT, || {
-        let nics = daemon.status_json()?["nics"].clone();
+        // A request costs an emulated machine far less than a process.
+        let status: Value = serde_json::from_str(&daemon.get("/v1/status", WAIT_TIMEOUT)?)?;
+        let nics = &status["nics"];
         let mut all = nics.as_array().into_iter().flatten();
         let nic = all.find(|nic| nic["name"] == name && condition(nic));
         nic.cloned().with_context(|| format!("the NICs are {nics}"))
