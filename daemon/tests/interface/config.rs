@@ -229,6 +229,17 @@ fn other_spellings_give_the_same_config() {
     }
 }
 
+/// The release ce8c78c cannot read a stored tenant with a key that it does not know.
+#[test]
+fn any_mac_is_written_only_when_it_is_set() {
+    for any_mac in [false, true] {
+        let text = FULL.replace("any_mac = true", &format!("any_mac = {any_mac}"));
+        let (draft, _) = Draft::load(&Folder::new().write("a.toml", &text)).unwrap();
+        let json = serde_json::to_string(&draft).unwrap();
+        assert_eq!(json.contains("any_mac"), any_mac);
+    }
+}
+
 #[test]
 fn the_json_form_reads_back_as_the_same_config() {
     let folder = Folder::new();

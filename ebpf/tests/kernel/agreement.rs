@@ -15,7 +15,7 @@ use evpulse_engine::{Family, IcmpCause, PROBE_PORTS};
 use fastrand::Rng;
 
 use crate::support::frame::{BACKEND_MAC, Reply, SOURCE, SYN_ACK, UDP_PORT, VNI, backend};
-use crate::support::rig::{Rig, Verdict, in_every_layout};
+use crate::support::rig::{self, Rig, Verdict, in_every_layout};
 
 const FRAMES: usize = 100_000;
 const ETHERNET: usize = 14;
@@ -39,7 +39,10 @@ fn the_filter_redirects_what_the_engine_takes_for_a_reply(rig: Rig) {
     let seed = std::env::var("SEED").map_or(1, |seed| seed.parse().unwrap());
     let mut rng = Rng::with_seed(seed);
     let mut counts = BTreeMap::<String, usize>::new();
-    for _ in 0..FRAMES {
+    // The other layouts differ only in how the outer headers are read, and emulation is slow.
+    let is_linear = rig.runner.layout == rig::Layout::Linear;
+    let frames = if is_linear { FRAMES } else { FRAMES / 5 };
+    for _ in 0..frames {
         let frame = generate(&mut rng);
         let (verdict, reply) = (rig.verdict_on(&frame), engine(&frame));
         let class = match (verdict, reply) {
@@ -68,7 +71,10 @@ fn the_filter_redirects_what_the_engine_takes_for_a_reply(rig: Rig) {
         "passed",
     ];
     for class in drops.map(DropReason::name).chain(others) {
-        assert!(counts.get(class) >= Some(&100), "{class}: {counts:#?}");
+        assert!(
+            counts.get(class) >= Some(&(frames / 1000)),
+            "{class}: {counts:#?}"
+        );
     }
 }
 
