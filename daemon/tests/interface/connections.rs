@@ -95,6 +95,21 @@ async fn rest(mut stream: UnixStream) -> String {
 }
 
 #[tokio::test]
+async fn a_head_is_buffered_only_up_to_its_limit() {
+    let server = Server::start(PATIENT);
+    for (kibibytes, code) in [(31, "404"), (100, "431")] {
+        let head = format!(
+            "GET / HTTP/1.0\r\nA: {}\r\n\r\n",
+            "a".repeat(kibibytes << 10)
+        );
+        let mut start = [0; 12];
+        let mut stream = server.send(&head).await;
+        stream.read_exact(&mut start).await.unwrap();
+        assert!(start.ends_with(code.as_bytes()), "{start:?}");
+    }
+}
+
+#[tokio::test]
 async fn an_idle_client_is_disconnected() {
     let server = Server::start(Limits {
         idle: SHORT,

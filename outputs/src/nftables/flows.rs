@@ -16,6 +16,7 @@ use super::background::Background;
 use super::layout::Layout;
 use super::sets::Frontend;
 use super::sweep::{self, Backends, Swept, UDP_ANSWER_TIMEOUT};
+use super::table::Table;
 use super::timeouts::has_slow_backends;
 use crate::output::Clock;
 use crate::pools::Pools;
@@ -96,11 +97,16 @@ impl Flows {
         (self.failure.as_ref()).filter(|_| self.sweeping.keys().any(|it| it.protocol == protocol))
     }
 
-    /// Call it when the kernel has the selections, so that a flow which starts again goes elsewhere.
-    pub fn step(&mut self, layout: &Layout, pools: &Pools, clock: Clock) {
+    /// Call it when `table` is written, so that a flow which starts again goes elsewhere. A pool that
+    /// the table holds back waits, and the others do not wait for it.
+    pub fn step(&mut self, table: &Table, layout: &Layout, pools: &Pools, clock: Clock) {
         let now = clock();
         for name in std::mem::take(&mut self.changed) {
-            self.compare(name, layout, pools, now);
+            let frontends = layout.pool(&name).map_or(&[][..], |it| &it.frontends);
+            match frontends.iter().any(|&it| table.holds_back(it)) {
+                true => self.change(&name),
+                false => self.compare(name, layout, pools, now),
+            }
         }
         match self.sweep.finished() {
             Some(Ok(time)) => {

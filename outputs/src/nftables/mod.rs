@@ -155,8 +155,8 @@ impl Output for Nftables {
         if self.table.replacements != replacements {
             self.flows.sweep_all((self.clock)());
         }
-        if self.table.is_current() {
-            self.flows.step(&self.layout, desired.pools, self.clock);
+        if self.table.is_written() {
+            (self.flows).step(&self.table, &self.layout, desired.pools, self.clock);
         }
         self.check_host();
 
@@ -177,7 +177,7 @@ impl Output for Nftables {
         let sweep = self
             .flows
             .next_sweep()
-            .filter(|_| table.is_current() && !in_background);
+            .filter(|_| table.is_written() && !in_background);
         let calls = [
             table.has_writes().then_some(Duration::ZERO),
             table.is_loading().then_some(LOAD_POLL),

@@ -106,9 +106,19 @@ impl Table {
     }
 
     /// Whether every frontend has its last selection.
-    pub fn is_current(&self) -> bool {
+    fn is_current(&self) -> bool {
         let all_written = self.awaiting_rules.is_empty() && self.unwritable.is_empty();
-        self.contents.is_some() && !self.has_writes() && all_written
+        self.is_written() && all_written
+    }
+
+    /// Whether every frontend has its last selection, but for those that are held back.
+    pub fn is_written(&self) -> bool {
+        self.contents.is_some() && !self.has_writes()
+    }
+
+    /// Whether the frontend's last selection cannot be written until there has been a load.
+    pub fn holds_back(&self, frontend: Frontend) -> bool {
+        self.awaiting_rules.contains(&frontend) || self.unwritable.contains(&frontend)
     }
 
     pub fn is_loading(&self) -> bool {

@@ -8,6 +8,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use evpulse_lab::{Backend, Family, WAIT_TIMEOUT, holds_for, wait_for};
 
+use crate::independence::{HANGS, apply, start_with_faulty_nft};
 use crate::support::*;
 
 /// Enough in each family that two backends both get some.
@@ -209,6 +210,48 @@ fn a_flow_that_gets_no_answers_leaves_a_drained_backend_and_one_that_does_stays(
     }
     assert!(backends_of(&answered)?.iter().all(|name| name == "b11"));
     Ok(())
+}
+
+#[test]
+fn a_frontend_that_awaits_its_rules_is_swept_after_them_and_holds_up_no_other() -> Result<()> {
+    let (rig, [a, b]) = Rig::new([(2, 11), (3, 12)])?;
+    let backends = addresses(&[&a, &b], SERVICE);
+    let (of_a, of_b) = backends.split_at(2);
+    of_a.iter().try_for_each(|&it| a.listen_udp(it))?;
+    of_b.iter().try_for_each(|&it| b.listen_udp(it))?;
+    // Each family has rules of its own, so its first frontend needs `nft`.
+    let [(first, first_backends), (second, second_backends)] = Family::BOTH.map(|family| {
+        let backends = [&a, &b].map(|it| it.address(family, SERVICE));
+        (frontend(family, 1), backends)
+    });
+    let udp = |name, backends: &[_], to| {
+        checked(name, backends, &format!("type = 'udp', {QUICK}"))
+            + &format!("frontends = ['{to}']\n")
+    };
+    let pools = udp("first", &first_backends, first);
+    let (daemon, hold) = start_with_faulty_nft(&rig, &pools, HANGS)?;
+    let of_a = wait_for("a flow to b11", WAIT_TIMEOUT, || {
+        let flow = Flow::open(&rig, first)?;
+        ensure!(flow.ask(Duration::from_millis(300))? == "b11");
+        Ok(flow)
+    })?;
+
+    let sink = rig.lab.add_client(1)?;
+    let (vip, [_, via]) = (second.ip(), sink.link_ips(Family::V6));
+    (rig.host().netns()).ip(&format!("route add {vip} via {via}"))?;
+    let early = Flow::open(&rig, second)?;
+    std::fs::write(&hold, "")?;
+    apply(&daemon, &udp("second", &second_backends, second))?;
+    a.stop_udp(first_backends[0])?;
+    wait_for("the flow to move", WAIT_TIMEOUT / 2, || {
+        // It has a fresh untranslated entry after any sweep that comes too soon.
+        drop(early.0.send(b"who"));
+        ensure!(of_a.ask(Duration::from_millis(300))? == "b12");
+        Ok(())
+    })?;
+    drop(early.0.send(b"who"));
+    std::fs::remove_file(&hold)?;
+    early.backend().map(drop)
 }
 
 #[test]

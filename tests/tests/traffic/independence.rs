@@ -24,7 +24,7 @@ fn write(daemon: &Daemon, args: &[&str]) -> Result<Value> {
     )?)
 }
 
-fn apply(daemon: &Daemon, objects: &str) -> Result<Value> {
+pub fn apply(daemon: &Daemon, objects: &str) -> Result<Value> {
     let file = daemon.config_path().with_extension("applied");
     fs::write(&file, objects)?;
     write(daemon, &["apply", &file.to_string_lossy()])
@@ -76,7 +76,7 @@ fn held_netlink_requests_and_a_tenant_in_conflict_cost_no_request() -> Result<()
     Ok(())
 }
 
-const HANGS: &str = r#"while [ -e "$fault" ]; do sleep 0.1; done"#;
+pub const HANGS: &str = r#"while [ -e "$fault" ]; do sleep 0.1; done"#;
 const IS_KILLED_ONCE: &str = r#"rm "$fault" 2>/dev/null && kill $$"#;
 
 /// The daemon's `nft` first runs `command`, in which `$fault` is the path that this gives.
