@@ -23,9 +23,9 @@ use crate::pools::Pools;
 
 /// A sweep walks the kernel's whole table, and sweeps take about 1 part in this of a core.
 const SWEEP_SHARE: u32 = 10;
-/// A flow that began during a commit may be entered after the sweep, so a second one follows. Later
+/// A flow that began during a commit may be entered after it, so one sweep comes this late. Such
 /// sweeps are put on a grid of this step, so that many changes share one.
-const SECOND_SWEEP: Duration = Duration::from_millis(250);
+const LATE_SWEEP: Duration = Duration::from_millis(250);
 const RETRY_AFTER_FAILURE: Duration = Duration::from_secs(5);
 
 /// A pool as it was when the table last had its selection.
@@ -43,18 +43,21 @@ struct Schedule(BTreeMap<(Time, Frontend), Arc<Backends>>);
 
 impl Schedule {
     fn add(&mut self, frontend: Frontend, backends: &Arc<Backends>, at: Time) {
-        (self.0).insert((at.rounded_up(SECOND_SWEEP), frontend), backends.clone());
+        (self.0).insert((at.rounded_up(LATE_SWEEP), frontend), backends.clone());
     }
 
-    fn add_twice(
+    fn add_after_change(
         &mut self,
         frontends: impl Iterator<Item = Frontend>,
         backends: &Arc<Backends>,
         now: Time,
     ) {
         for frontend in frontends {
-            self.add(frontend, backends, Time::ZERO);
-            self.add(frontend, backends, now + SECOND_SWEEP);
+            // A SYN is repeated only after a second, so for TCP the late sweep is soon enough.
+            if frontend.protocol == Protocol::Udp {
+                self.add(frontend, backends, Time::ZERO);
+            }
+            self.add(frontend, backends, now + LATE_SWEEP);
         }
     }
 }
@@ -79,7 +82,7 @@ impl Flows {
     /// Flows may have begun while the table was not translating them.
     pub fn sweep_all(&mut self, now: Time) {
         for pool in self.pools.values() {
-            (self.due).add_twice(pool.frontends.iter().copied(), &pool.backends, now);
+            (self.due).add_after_change(pool.frontends.iter().copied(), &pool.backends, now);
         }
     }
 
@@ -133,7 +136,7 @@ impl Flows {
         let removed = old.frontends.iter().copied();
         let removed = removed.filter(|&it| layout.service(it).is_none());
         let lasting = removed.filter(|_| old.has_lasting_entries);
-        self.due.add_twice(lasting, &old.backends, now);
+        self.due.add_after_change(lasting, &old.backends, now);
         let Some((placed, state)) = layout.pool(&name).zip(pools.get(&name)) else {
             return;
         };
@@ -147,11 +150,12 @@ impl Flows {
         let frontends = new.frontends.iter().copied();
         let is_lasting = old.has_lasting_entries || new.has_lasting_entries;
         if is_lasting && has_lost_a_backend(&old.backends, &new.backends, state) {
-            self.due.add_twice(frontends.clone(), &new.backends, now);
+            self.due
+                .add_after_change(frontends.clone(), &new.backends, now);
         } else if old.frontends != new.frontends {
             let known: BTreeSet<_> = old.frontends.iter().collect();
             let added = frontends.clone().filter(|it| !known.contains(it));
-            self.due.add_twice(added, &new.backends, now);
+            self.due.add_after_change(added, &new.backends, now);
         }
         if new.backends.unserved.values().any(|&since| since == now) {
             frontends.for_each(|it| self.due.add(it, &new.backends, now + UDP_ANSWER_TIMEOUT));
