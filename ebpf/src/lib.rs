@@ -1,5 +1,7 @@
 //! The XDP filter, AF_XDP sockets and monitor port I/O of evpulse.
 
+mod capture;
+mod classic;
 mod error;
 mod filter;
 mod mapping;
@@ -8,6 +10,7 @@ mod process;
 mod socket;
 mod tap;
 
+pub use capture::Capture;
 pub use error::{Error, REMEDY, Result};
 pub use filter::{
     AttachMode, Attachments, Counters, DropReason, Entries, Filter, Intake, MAX_BACKENDS,

@@ -11,7 +11,7 @@ use evpulse_engine::{Mac, Source};
 use libc::sock_filter;
 
 use crate::error::{Context, Result, checked};
-use crate::nic;
+use crate::{classic, nic};
 
 /// The kernel frees a tap's queue slots in batches, so it can be full with this many to spare.
 const QUEUE_SLACK: u32 = 32;
@@ -132,38 +132,19 @@ impl AsFd for Tap {
 }
 
 /// Classic BPF that keeps frames to `mac`, ARP, and neighbour solicitations and advertisements.
-fn frames_for(Mac([a, b, c, d, e, f]): Mac) -> Vec<sock_filter> {
-    use libc::{BPF_ABS, BPF_B, BPF_H, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET, BPF_W};
+fn frames_for(mac: Mac) -> Vec<sock_filter> {
+    use libc::{BPF_B, BPF_H};
     const SOLICITATION: u32 = 135;
     const ADVERTISEMENT: u32 = 136;
-    let instruction = |code: u32, k, jt, jf| {
-        let code = code as u16;
-        sock_filter { code, jt, jf, k }
-    };
-    // Each rule lists the fields that must match, as width, offset and value.
     let ether_type = |value: i32| (BPF_H, 12, value.cast_unsigned());
     let icmpv6 = |kind| {
         let next_header = (BPF_B, 20, libc::IPPROTO_ICMPV6.cast_unsigned());
         [ether_type(libc::ETH_P_IPV6), next_header, (BPF_B, 54, kind)]
     };
-    let rules: [&[_]; 4] = [
-        &[
-            (BPF_W, 0, u32::from_be_bytes([a, b, c, d])),
-            (BPF_H, 4, u32::from_be_bytes([0, 0, e, f])),
-        ],
+    classic::any_of(&[
+        &classic::mac_at(0, mac),
         &[ether_type(libc::ETH_P_ARP)],
         &icmpv6(SOLICITATION),
         &icmpv6(ADVERTISEMENT),
-    ];
-    let mut program = Vec::new();
-    for rule in rules {
-        for (done, &(width, offset, value)) in rule.iter().enumerate() {
-            let to_next_rule = (2 * (rule.len() - done) - 1) as u8;
-            program.push(instruction(BPF_LD | width | BPF_ABS, offset, 0, 0));
-            program.push(instruction(BPF_JMP | BPF_JEQ, value, 0, to_next_rule));
-        }
-        program.push(instruction(BPF_RET, u32::MAX, 0, 0));
-    }
-    program.push(instruction(BPF_RET, 0, 0, 0));
-    program
+    ])
 }

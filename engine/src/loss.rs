@@ -37,7 +37,7 @@ mod tests {
     fn it_starts_as_the_mean_and_reaches_both_ends() {
         let mut loss = Loss::default();
         assert_eq!(loss.ratio(), None);
-        [true, false, true, true].map(|answered| loss.record(answered));
+        (0..4).for_each(|nth| loss.record(nth != 1));
         assert_eq!(loss.ratio(), Some(0.25));
         for (answered, ratio) in [(false, 1.0), (true, 0.0)] {
             (0..1000).for_each(|_| loss.record(answered));

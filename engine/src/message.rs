@@ -182,10 +182,36 @@ pub struct ReportBatch {
     pub progress: Option<Time>,
     /// The tenants whose checks cannot be sent in time, with the factor by which that stretches their intervals.
     pub stretches: Vec<(Vni, f32)>,
+    pub host_faults: Vec<HostFault>,
     pub reports: Vec<Report>,
     pub notices: Vec<Notice>,
     pub rejections: Vec<Rejection>,
     pub tally: Tally,
+}
+
+/// Something on this host that loses probes or replies, for as long as it does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum HostFault {
+    ConntrackFull,
+    /// A capture has shown it for this backend. Others of the tenant are likely to fare the same.
+    Dropped {
+        vni: Vni,
+        backend: SocketAddr,
+        point: DropPoint,
+    },
+}
+
+/// Where this host loses a probe or its reply.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum DropPoint {
+    /// The probe enters the bridge, and leaves by none of its ports.
+    Bridge,
+    /// The firewall forbids the VXLAN packet that carries the probe.
+    Output,
+    /// The reply arrives, and does not reach the monitor port.
+    Input,
+    /// The filter should take the reply, lets it pass, and it does not reach the monitor port either.
+    Filter,
 }
 
 /// A session's whole state, so that a later report makes up for one that could not be sent.

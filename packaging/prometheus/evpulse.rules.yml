@@ -85,6 +85,14 @@ groups:
           summary: "{{ $labels.instance }} repeats {{ $value | humanizePercentage }} of its probes"
           description: Full rings or pauses delay its verdicts. They count against no backend.
 
+      - alert: EvpulseHostLosesProbes
+        expr: evpulse_host_faults > 0
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.instance }} loses its own probes: {{ $labels.cause }}"
+          description: "`evpulse doctor` gives the remedy."
+
       - alert: EvpulseRepliesRejected
         expr: >-
           rate(evpulse_rejected_replies_total[5m])

@@ -18,7 +18,7 @@ use crate::schema::StatusQuery;
 use crate::schema::TenantStatus;
 use evpulse_engine::SourceState;
 
-/// Show each backend's state, reason, path, round trip and age
+/// Show each backend's state, reason, path, round trip, age and loss
 #[derive(Debug, clap::Args)]
 #[command(after_help = "\
 Examples:
@@ -80,8 +80,12 @@ fn write_status(out: &mut dyn Write, status: &Status, whole: bool) -> io::Result
         true => ["FLEET", "VOTES"],
         false => ["", ""],
     };
+    let loss = match backends.clone().any(|it| it.loss.is_some()) {
+        true => "LOSS",
+        false => "",
+    };
     let titles = [
-        "BACKEND", "STATE", "REASON", "SELECTED", "MAC", "VTEP", "RTT", "AGE", fleet, votes,
+        "BACKEND", "STATE", "REASON", "SELECTED", "MAC", "VTEP", "RTT", "AGE", loss, fleet, votes,
     ];
     let columns = Columns::fit(titles, backends.map(backend_row));
     for pool in &status.pools {
@@ -165,7 +169,7 @@ fn policy(pool: &PoolReport) -> String {
     }
 }
 
-fn backend_row(backend: &BackendStatus) -> [Cell; 10] {
+fn backend_row(backend: &BackendStatus) -> [Cell; 11] {
     let votes = backend.fleet.iter().flat_map(|fleet| &fleet.votes);
     let votes: Vec<_> = votes.map(|(host, vote)| format!("{host}={vote}")).collect();
     let detail = detail_suffix(backend.detail.as_deref());
@@ -182,6 +186,7 @@ fn backend_row(backend: &BackendStatus) -> [Cell; 10] {
         optional(location(backend)),
         optional(backend.rtt_us.map(round_trip)),
         optional(backend.age_ms.map(age)),
+        cell(backend.loss.map(percent).unwrap_or_default(), PLAIN),
         match &backend.fleet {
             Some(it) if it.state == State::Unknown => cell(it.reason, WARNING),
             Some(it) => cell(it.state, state_style(it.state)),
@@ -224,6 +229,10 @@ pub fn round_trip(micros: u64) -> String {
         0..1000 => format!("{micros}us"),
         _ => format!("{}.{}ms", micros / 1000, micros % 1000 / 100),
     }
+}
+
+pub fn percent(ratio: f64) -> String {
+    format!("{:.0}%", 100.0 * ratio)
 }
 
 pub fn age(millis: u64) -> String {

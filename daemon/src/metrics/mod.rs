@@ -17,7 +17,7 @@ pub use self::meter::{BackendCounts, Meter};
 use self::meter::{REASONS, RTT_BOUNDS_US, STATES};
 pub use self::text::Format;
 use self::text::Text;
-use crate::schema::{BackendStatus, FleetReport, Health, Serving, Status};
+use crate::schema::{BackendStatus, FleetReport, Health, HostFaultCause, Serving, Status};
 
 /// The smallest thing that gets series of its own.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Deserialize, JsonSchema)]
@@ -141,6 +141,20 @@ fn probes(out: &mut Text, readings: &Readings) {
     let (status, tally, meter) = (&readings.status, &readings.tally, &readings.meter);
     out.counter("probes", "Probes sent.")
         .sample(&[], tally.probes);
+    out.counter("resends", "Unanswered probes that were sent once more.")
+        .sample(&[], tally.resends);
+    let stretch = status.stretch.values().copied().fold(1.0, f64::max);
+    out.gauge(
+        "interval_stretch_ratio",
+        "By how much overload lengthens intervals.",
+    )
+    .sample(&[], stretch);
+    out.gauge(
+        "host_faults",
+        "Faults of this host that lose probes, by cause.",
+    );
+    let causes = status.host_faults.iter().map(|it| it.cause);
+    tallied(out, "cause", &HostFaultCause::ALL, causes);
     out.counter("replies", "Valid replies, by where they were taken.")
         .sample(&[("at", &"xdp")], status.replies.xdp)
         .sample(&[("at", &"port")], status.replies.port);
@@ -214,6 +228,11 @@ fn backends(out: &mut Text, status: &Status) {
     each(out, |it| Some(it.selected.into()));
     out.gauge("backend_round_trip_seconds", "Its last round trip.");
     each(out, |it| Some(it.rtt_us? as f64 / 1e6));
+    out.gauge(
+        "backend_loss_ratio",
+        "The share of its recent probes that were lost.",
+    );
+    each(out, |it| it.loss);
     out.counter("backend_transitions", "Changes of its state.");
     each(out, |it| Some(it.transitions as f64));
 }

@@ -6,11 +6,13 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use evpulse_ebpf::{Socket, Tap};
-use evpulse_engine::Vni;
-use evpulse_engine::prober::{Egress, Wire};
+use evpulse_ebpf::{Capture, Socket, Tap};
+use evpulse_engine::prober::{CapturedFrame, Egress, Wire};
+use evpulse_engine::{Mac, Vni};
 use rustix::event::epoll::{self, EventData, EventFlags};
 use tokio::runtime::Handle;
+
+use super::conntrack::ConntrackTable;
 
 /// The monitor ports, with an epoll set that says which have frames.
 pub struct Ports {
@@ -75,6 +77,8 @@ pub struct Devices {
     tunnels: BTreeMap<IpAddr, UdpSocket>,
     /// A frame was lost since the last flush.
     lost: bool,
+    conntrack: ConntrackTable,
+    capture: Option<Capture>,
     runtime: Handle,
 }
 
@@ -85,6 +89,8 @@ impl Devices {
             queues: Vec::new(),
             tunnels: BTreeMap::new(),
             lost: false,
+            conntrack: ConntrackTable::default(),
+            capture: None,
             runtime: Handle::current(),
         })
     }
@@ -181,5 +187,30 @@ impl Wire for Devices {
                 ),
             },
         }
+    }
+
+    fn conntrack_is_full(&mut self) -> bool {
+        self.conntrack.is_full()
+    }
+
+    fn is_forbidden(&mut self, tunnel: Egress) -> bool {
+        let Egress::Tunnel { from, to } = tunnel else {
+            return false;
+        };
+        let sent = self.send_by_udp(from, to, &[]);
+        sent.is_err_and(|error| error.kind() == io::ErrorKind::PermissionDenied)
+    }
+
+    fn start_capture(&mut self, source: Mac, backend: IpAddr) -> bool {
+        let capture = Capture::start(source, backend);
+        self.capture = capture.inspect_err(|error| tracing::debug!("{error}")).ok();
+        self.capture.is_some()
+    }
+
+    fn end_capture(&mut self) -> Vec<CapturedFrame> {
+        let capture = self.capture.take();
+        let frames = capture.as_ref().map(Capture::frames);
+        self.close_later(capture);
+        frames.unwrap_or_default()
     }
 }

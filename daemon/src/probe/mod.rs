@@ -9,6 +9,7 @@
 //! expiring its results, and a busy control must not delay probes.
 
 mod command;
+mod conntrack;
 mod devices;
 mod thread;
 

@@ -178,7 +178,29 @@ fn checking(daemon: &Reporter<'_>, it: &Target<'_>) -> Vec<ChainLink> {
         ("replies", replies_link(daemon, it, check)),
         ("probes", probes(it, check)),
     ];
-    findings.map(|(name, it)| link(name, it)).into()
+    let mut chain = Vec::from(findings.map(|(name, it)| link(name, it)));
+    if let Some(finding) = host_link(daemon, it) {
+        chain.insert(chain.len() - 2, link("host", finding));
+    }
+    chain
+}
+
+/// This link is left out unless something on this host is losing probes, or is late with them.
+fn host_link(daemon: &Reporter<'_>, it: &Target<'_>) -> Option<Finding> {
+    let (faults, vni) = (&daemon.run.host_faults, Some(it.tenant.vni));
+    let losses = faults.list(daemon.node, vni).into_iter();
+    let losses = Vec::from_iter(losses.map(|fault| fault.to_string()));
+    let is_cause = match it.view.reason {
+        Reason::Stale | Reason::Pending | Reason::PathChanged => true,
+        Reason::Timeout => !losses.is_empty(),
+        _ => false,
+    };
+    let all = losses.into_iter().chain(faults.overload(daemon.node, vni));
+    let detail = all.reduce(|text, next| format!("{text}. Also, {next}"))?;
+    Some(match is_cause {
+        true => (Verdict::Broken, detail),
+        false => (Verdict::Ok, detail),
+    })
 }
 
 fn source_link(daemon: &Reporter<'_>, it: &Target<'_>) -> Finding {
@@ -362,8 +384,14 @@ fn probes(it: &Target<'_>, check: Check) -> Finding {
         _ => "",
     };
     let remedy = error.map_or(remedy.to_owned(), |it| format!("; {}", detail::remedy(it)));
+    let loss = match view.loss {
+        Some(loss) if loss > 0.0 && failures == 0 => {
+            format!("; {:.1}% of recent probes were lost", 100.0 * loss)
+        }
+        _ => String::new(),
+    };
     let detail = format!(
-        "{} done; {} {last}{streak}{remedy}",
+        "{} done; {} {last}{streak}{loss}{remedy}",
         view.checks,
         it.ago(at)
     );

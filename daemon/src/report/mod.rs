@@ -4,6 +4,7 @@ mod detail;
 pub mod explain;
 mod feed;
 mod fleet;
+pub mod host_faults;
 mod pools;
 mod rejections;
 mod reporter;

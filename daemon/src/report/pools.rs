@@ -53,6 +53,7 @@ pub fn backend(running: &RunningPool, index: usize, view: BackendView, now: Time
         mac: view.mac,
         vteps: view.vteps,
         rtt_us: view.rtt_us.map(u64::from),
+        loss: view.loss,
         age_ms: view.checked_at.map(|at| now.since(at).as_millis() as u64),
         checks: view.checks,
         transitions: view.transitions.into(),

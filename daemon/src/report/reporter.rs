@@ -10,6 +10,7 @@ use evpulse_engine::node::{Node, RunningPool};
 use evpulse_netlink::View;
 use evpulse_outputs::Outputs;
 
+use super::host_faults::HostFaults;
 use super::rejections::Rejections;
 use super::{fleet, pools};
 use crate::failure::Failure;
@@ -29,6 +30,7 @@ pub struct RunStatus {
     progress: Time,
     tally: Tally,
     pub(super) rejections: Rejections,
+    pub(super) host_faults: HostFaults,
 }
 
 impl RunStatus {
@@ -42,10 +44,12 @@ impl RunStatus {
             progress: now,
             tally: Tally::default(),
             rejections: Rejections::default(),
+            host_faults: HostFaults::default(),
         }
     }
 
-    pub fn record(&mut self, batch: &ReportBatch) {
+    pub fn record(&mut self, batch: &ReportBatch, node: &Node) {
+        self.host_faults.record(batch, node);
         self.progress = batch.progress.unwrap_or(self.progress);
         self.tally = batch.tally;
         self.rejections.record(&batch.rejections);
@@ -185,7 +189,9 @@ impl Reporter<'_> {
             *rejected.entry(reject.name().to_owned()).or_default() +=
                 tally.rejected[reject as usize];
         }
+        let host_faults = run.host_faults.list(self.node, None);
         let mut warnings = self.warnings();
+        warnings.extend(host_faults.iter().map(ToString::to_string));
         let outputs = self.outputs.conditions().map(|(name, condition)| {
             warnings.extend(condition.warnings);
             OutputStatus {
@@ -202,6 +208,9 @@ impl Reporter<'_> {
             pools: Vec::new(),
             nics: self.node.dataplane().uplinks().nics(),
             probes: tally.probes,
+            resends: tally.resends,
+            stretch: run.host_faults.stretches(self.node),
+            host_faults,
             lag: Lag {
                 bounds_ms: message::Lag::BOUNDS_MS.to_vec(),
                 counts: tally.lag.counts.to_vec(),
@@ -229,6 +238,7 @@ impl Reporter<'_> {
         });
         let own = [
             stalled,
+            self.run.host_faults.overload(self.node, None),
             self.run.reload_refusal.clone(),
             self.handover_error.clone(),
             crate::logging::loss(),

@@ -25,7 +25,13 @@ pub struct Status {
     pub nics: Vec<NicState>,
     /// Sent since the daemon started.
     pub probes: u64,
+    /// Probes that were sent once more, for want of an answer. They are not among `probes`.
+    #[serde(default)]
+    pub resends: u64,
     pub lag: Lag,
+    /// The tenants whose checks cannot be sent in time, with the factor by which that lengthens their intervals.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub stretch: BTreeMap<String, f64>,
     pub replies: Replies,
     /// Frames that were not taken as replies, by reason.
     pub rejected: BTreeMap<String, u64>,
@@ -33,6 +39,9 @@ pub struct Status {
     pub timeouts: u64,
     /// Faults of this host's own, which count against no backend.
     pub local_faults: u64,
+    /// What is losing probes or replies on this host now. Each is among the warnings too.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub host_faults: Vec<HostFaultStatus>,
     pub outputs: Vec<OutputStatus>,
     pub warnings: Vec<String>,
     /// The cursor of the next page, if a limit cut this one short.
@@ -54,6 +63,42 @@ pub struct TenantStatus {
     pub send: SendMode,
     /// What it waits for, or who holds its source.
     pub problem: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[schemars(rename = "HostFault")]
+pub struct HostFaultStatus {
+    pub cause: HostFaultCause,
+    /// The one in which it was seen.
+    pub tenant: Option<String>,
+    pub problem: String,
+    pub remedy: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "kebab-case")]
+pub enum HostFaultCause {
+    ConntrackFull,
+    BridgeFirewall,
+    OutputFirewall,
+    InputFirewall,
+    FilterMissed,
+}
+
+impl HostFaultCause {
+    pub const ALL: [Self; 5] = [
+        Self::ConntrackFull,
+        Self::BridgeFirewall,
+        Self::OutputFirewall,
+        Self::InputFirewall,
+        Self::FilterMissed,
+    ];
+}
+
+impl std::fmt::Display for HostFaultStatus {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}; {}", self.problem, self.remedy)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -106,6 +151,9 @@ pub struct BackendStatus {
     #[schemars(with = "Vec<IpAddr>")]
     pub vteps: Vteps,
     pub rtt_us: Option<u64>,
+    /// The share of about its last hundred probes that had no answer, from 0 to 1. It is absent before its second check.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub loss: Option<f64>,
     /// Since the last completed check.
     pub age_ms: Option<u64>,
     /// Completed since the monitor was made.
@@ -222,7 +270,7 @@ macro_rules! display_as_serialized {
 
 pub(super) use display_as_serialized;
 
-display_as_serialized!(Serving, FleetReason);
+display_as_serialized!(Serving, FleetReason, HostFaultCause);
 
 mod vteps {
     use serde::{Deserialize, Deserializer, Serializer};

@@ -220,7 +220,7 @@ impl Prober {
                 routes,
                 wire,
             }
-            .give_up(session);
+            .abandon(session);
         }
     }
 }

@@ -24,6 +24,7 @@ mod schedule;
 mod sessions;
 mod stretch;
 mod tenant;
+mod trace;
 mod tuples;
 mod udp_icmp;
 mod wire;
@@ -42,9 +43,10 @@ use self::outbox::Outbox;
 use self::queue::SendQueue;
 use self::sessions::Sessions;
 use self::tenant::ProberTenant;
+use self::trace::Tracer;
 use self::tuples::{RUN_AHEAD, Slot, Tuples};
-pub use self::wire::{Egress, Wire};
-use crate::message::{Instance, ReportBatch, Route, SessionId, Tally};
+pub use self::wire::{CapturedFrame, Egress, Wire};
+use crate::message::{HostFault, Instance, ReportBatch, Route, SessionId, Tally};
 use crate::rate::Rate;
 use crate::timetable::Timetable;
 use crate::{Map, Time, Vni};
@@ -90,6 +92,10 @@ pub struct Prober {
     in_flight: usize,
     /// When to look for lost frames even if no deadline has passed.
     audit_at: Time,
+    /// When conntrack was last seen full, and whether it still was at the last look.
+    conntrack_full_at: Time,
+    conntrack_is_full: bool,
+    tracer: Tracer,
     limit: Rate,
     outbox: Outbox,
     tally: Tally,
@@ -118,6 +124,9 @@ impl Prober {
             batch: Vec::new(),
             in_flight: 0,
             audit_at: now,
+            conntrack_full_at: Time::ZERO,
+            conntrack_is_full: false,
+            tracer: Tracer::default(),
             limit: commands::limit(u32::MAX),
             outbox: Outbox::default(),
             tally: Tally::default(),
@@ -136,12 +145,13 @@ impl Prober {
         probe.into_iter().chain(self.next_deadline()).min()
     }
 
-    /// When the wait for a reply, or for a holder of the source, next ends.
+    /// When the wait for a reply, a capture or a holder of the source next ends.
     fn next_deadline(&self) -> Option<Time> {
         let deadlines = [
             self.deadlines.earliest(),
             self.claims.earliest(),
             self.cache_repairs.earliest(),
+            self.tracer.ends_at(),
         ];
         deadlines.into_iter().flatten().min()
     }
@@ -155,10 +165,12 @@ impl Prober {
     /// newer results replace its older ones.
     pub fn report_batch(&mut self, now: Time) -> Option<ReportBatch> {
         let (reports, notices) = self.outbox.take(&mut self.sessions, now)?;
+        let conntrack = self.conntrack_is_full.then_some(HostFault::ConntrackFull);
         Some(ReportBatch {
             instance: self.instance,
             progress: (now.since(self.progress_at) <= NO_PROGRESS).then_some(now),
             stretches: self.queue.stretches(),
+            host_faults: conntrack.into_iter().chain(self.tracer.faults()).collect(),
             reports,
             notices,
             rejections: self.outbox.take_rejections(),

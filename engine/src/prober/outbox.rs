@@ -41,6 +41,11 @@ impl Outbox {
         self.urgent = true;
     }
 
+    /// Makes the next report batch due now.
+    pub fn hurry(&mut self) {
+        self.urgent = true;
+    }
+
     /// They only explain, so they hurry no report batch, and those that find no room are dropped.
     pub fn rejection(&mut self, rejection: Rejection) {
         if self.rejections.len() < MAX_REJECTIONS {

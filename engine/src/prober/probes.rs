@@ -48,7 +48,7 @@ impl Prober {
     fn send_queued(&mut self, probe: Queued, now: Time, wire: &mut impl Wire) -> bool {
         let Queued { id, due, is_resend } = probe;
         match self.sessions.get(id).map(|it| (it.activity, is_resend)) {
-            Some((Activity::InFlight, true)) => self.resend(id, due, wire),
+            Some((Activity::InFlight, true)) => self.resend(id, due, now, wire),
             Some((Activity::Idle | Activity::Hurried, false)) if self.due.get(id).is_none() => {
                 self.launch(id, due, now, wire)
             }
@@ -101,6 +101,7 @@ impl Prober {
         if !(is_first || session.is_urgent || session.turn == Turn::Hurried) {
             self.queue.count_sent(session.vni, wait, interval);
         }
+        let was_silent = !is_first && session.answers == 0;
         session.count_loss();
         session.attempt = match session.check.kind {
             CheckKind::Udp { echo: false } => Attempt::Uncounted,
@@ -111,6 +112,9 @@ impl Prober {
         session.slot = slot;
         session.sequence = self.tuples.sequence(session.vni, session.address(), slot);
         session.sent_at = now;
+        if was_silent && session.attempt != Attempt::Uncounted {
+            (self.tracer).consider(id, session, tenant.settings.source.mac, now, wire);
+        }
         let (settings, routes) = (&tenant.settings, &self.routes);
         let mut sender = Sender {
             settings,
@@ -135,7 +139,7 @@ impl Prober {
     }
 
     /// Sends the probe that has been unanswered since before `due` once more, as it was.
-    fn resend(&mut self, id: SessionId, due: Time, wire: &mut impl Wire) -> bool {
+    fn resend(&mut self, id: SessionId, due: Time, now: Time, wire: &mut impl Wire) -> bool {
         let session = &mut self.sessions[id];
         let unanswered = session.attempt == Attempt::Only && session.answers == 0;
         let tenant = self.tenants.get(&session.vni);
@@ -143,6 +147,10 @@ impl Prober {
             return false;
         };
         session.attempt = Attempt::Second;
+        // No retry will follow that could be traced.
+        if session.check.fall == 1 {
+            (self.tracer).consider(id, session, tenant.settings.source.mac, now, wire);
+        }
         session.hop = session.hop.wrapping_add(1);
         let (settings, routes) = (&tenant.settings, &self.routes);
         let mut sender = Sender {
@@ -175,6 +183,14 @@ impl Prober {
         wire: &mut W,
         mut losses: impl FnMut(&mut W, Vni) -> u64,
     ) {
+        if !self.has_expired(now) {
+            return;
+        }
+        self.conntrack_is_full = !self.tenants.is_empty() && wire.conntrack_is_full();
+        if self.conntrack_is_full {
+            self.conntrack_full_at = now;
+        }
+        self.end_trace(now, wire);
         self.advance_claims(now, wire);
         self.advance_cache_repairs(now, wire);
         if self.audit_at <= now {
@@ -186,6 +202,7 @@ impl Prober {
             let is_probed =
                 |vni, vtep| self.tenants.contains_key(&vni) && self.sessions.behind(vtep).is_some();
             self.outages.prune(is_probed, now);
+            self.review_findings();
         }
         while let Some((id, deadline)) = self.deadlines.pop(now) {
             let session = &mut self.sessions[id];
@@ -193,7 +210,9 @@ impl Prober {
                 self.deadlines
                     .set(id, deadline + session.time_after_timer());
                 session.attempt = Attempt::Only;
-                self.queue.push(session.vni, id, deadline, Purpose::Resend);
+                if session.answers == 0 {
+                    self.queue.push(session.vni, id, deadline, Purpose::Resend);
+                }
                 continue;
             }
             let is_udp = matches!(session.check.kind, CheckKind::Udp { .. });
@@ -211,6 +230,9 @@ impl Prober {
                     routes,
                     wire,
                 };
+                let is_tracked = sender.uses_port(session) || !settings.filtered;
+                local_fault |= is_tracked && session.sent_at <= self.conntrack_full_at;
+                local_fault |= self.tracer.replies_miss_filter() && !session.vteps.is_empty();
                 if sender.uses_port(session) {
                     sender.give_up(session);
                 }

@@ -82,7 +82,8 @@ impl TenantQueue {
     fn pop(&mut self, now: Time) -> Option<Queued> {
         let regular_wait = self.len > self.urgent.len();
         self.len = self.len.checked_sub(1)?;
-        self.urgent_went_last = !self.urgent.is_empty() && !(self.urgent_went_last && regular_wait);
+        self.urgent_went_last =
+            !(self.urgent.is_empty() || (self.urgent_went_last && regular_wait));
         if self.urgent_went_last {
             return self.urgent.pop_front();
         }

@@ -152,10 +152,15 @@ impl Prober {
             wire,
         };
         let in_flight = awaiting.is_some();
-        // A refusal taken at the NIC never reaches conntrack, which would keep the entry.
-        let tracked = in_flight && sender.uses_port(session) && matches!(arrival, Arrival::Nic(..));
-        if result == Reason::Ok || tracked {
-            sender.reset(session, slot, acknowledged);
+        let vtep = match arrival {
+            Arrival::Nic(vtep, _) => Some(vtep),
+            Arrival::Port => None,
+        };
+        if result == Reason::Ok {
+            sender.close(session, (slot, acknowledged), vtep, !in_flight);
+        } else if in_flight && sender.uses_port(session) && vtep.is_some() {
+            // A refusal taken at the NIC never reaches conntrack, which would keep the entry.
+            sender.untrack(session, (slot, acknowledged));
         }
         let timer = self.deadlines.get(id).filter(|_| in_flight);
         let session = &mut self.sessions[id];

@@ -88,6 +88,12 @@ impl ProbeSession {
         (self.outcome.expiry()).is_some_and(|end| end.since(now) < self.check.max_age / 3)
     }
 
+    /// Whether silence now brings it near to a verdict.
+    pub fn is_failing(&self) -> bool {
+        let health = self.outcome.health;
+        health.is_changing() || (self.attempt == Attempt::Second && !health.has_failed())
+    }
+
     /// The time from its timer to its deadline, while it is in flight.
     pub fn time_after_timer(&self) -> Duration {
         match self.attempt {

@@ -6,7 +6,7 @@ use super::sessions::ProbeSession;
 use super::tuples::{Slot, Tuples};
 use crate::message::{Route, TenantSettings};
 use crate::packet::{Ends, Flags, Form, Frame, Message, Outer, TcpSegment};
-use crate::{CheckKind, Family, Map, SendMode, Vni};
+use crate::{CheckKind, Family, Mac, Map, SendMode, Vni};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Egress {
@@ -21,10 +21,34 @@ pub enum Egress {
     },
 }
 
-/// The prober's way out.
+/// A frame as one of this host's interfaces received or sent it.
+pub struct CapturedFrame {
+    pub bytes: Vec<u8>,
+    pub is_outgoing: bool,
+}
+
+/// The prober's way out, and what it can learn about that. A wire that cannot look finds no fault.
 pub trait Wire {
     /// Sends or queues a frame; false if it was lost on this host.
     fn send(&mut self, egress: Egress, frame: &[u8]) -> bool;
+
+    fn conntrack_is_full(&mut self) -> bool {
+        false
+    }
+
+    /// Whether this host's firewall forbids datagrams to that VTEP. It may send an empty one.
+    fn is_forbidden(&mut self, _tunnel: Egress) -> bool {
+        false
+    }
+
+    /// Starts to capture the frames between a source and a backend; false if it cannot.
+    fn start_capture(&mut self, _source: Mac, _backend: IpAddr) -> bool {
+        false
+    }
+
+    fn end_capture(&mut self) -> Vec<CapturedFrame> {
+        Vec::new()
+    }
 }
 
 pub fn tunnel(settings: &TenantSettings, vtep: IpAddr) -> Egress {
@@ -44,19 +68,72 @@ pub struct Sender<'a, W> {
 
 impl<W: Wire> Sender<'_, W> {
     pub fn syn(&mut self, session: &ProbeSession) -> bool {
-        self.segment(session, session.slot, session.sequence, Flags::Syn)
+        let syn = self.segment(session, session.slot, session.sequence, Flags::Syn);
+        syn.is_some_and(|syn| self.send(session, &mut syn.frame()))
     }
 
-    /// Ends the attempt whose SYN had this slot and sequence number. The RST carries no ACK, or the
-    /// backend would ignore it and send its SYN-ACK again.
-    pub fn reset(&mut self, session: &ProbeSession, slot: Slot, sequence: u32) {
-        self.segment(session, slot, sequence.wrapping_add(1), Flags::Rst);
+    /// The RST that ends the attempt whose SYN had this slot and sequence number. It carries no ACK,
+    /// or the backend would ignore it and send its SYN-ACK again.
+    fn reset(&self, session: &ProbeSession, (slot, sequence): (Slot, u32)) -> Option<TcpSegment> {
+        self.segment(session, slot, sequence.wrapping_add(1), Flags::Rst)
     }
 
-    /// Ends the session's latest attempt, if it is of a kind that leaves something to end.
+    /// Ends an attempt whose SYN-ACK came `from` this VTEP, or by the monitor port. It is `repeated`
+    /// if an earlier RST may have been lost.
+    ///
+    /// This host's firewall has not seen a SYN-ACK that the filter took, and may drop the RST as the
+    /// start of a flow. So the RST goes round the bridge, even in port mode.
+    pub fn close(
+        &mut self,
+        session: &ProbeSession,
+        attempt: (Slot, u32),
+        from: Option<IpAddr>,
+        repeated: bool,
+    ) {
+        let Some(reset) = self.reset(session, attempt) else {
+            return;
+        };
+        let Some(first) = session.vtep().filter(|_| self.uses_port(session)) else {
+            self.send(session, &mut reset.frame());
+            return;
+        };
+        let known = from.filter(|vtep| session.vteps.contains(vtep));
+        let mut frame = reset.frame();
+        let egress = match from {
+            Some(_) => self.encapsulate(&mut frame, session, known.unwrap_or(first)),
+            // The underlay may be one that only the kernel can send on, as with IPsec.
+            None => self.by_kernel(&mut frame, session, first),
+        };
+        let sent = self.wire.send(egress, &frame);
+        if sent && !repeated && (known.is_some() || session.vteps.len() == 1) {
+            self.untrack(session, attempt);
+        } else {
+            self.send(session, &mut reset.frame());
+        }
+    }
+
+    /// Frees an attempt's conntrack entry on this host. The RST is addressed to the source's own
+    /// MAC, so conntrack sees it enter the bridge, and the bridge then drops it.
+    pub fn untrack(&mut self, session: &ProbeSession, attempt: (Slot, u32)) {
+        if let Some(mut reset) = self.reset(session, attempt) {
+            reset.to_mac = reset.from_mac;
+            self.wire.send(Egress::Port(session.vni), &reset.frame());
+        }
+    }
+
+    /// Ends the session's latest attempt, which has timed out, by the way that its SYN took.
     pub fn give_up(&mut self, session: &ProbeSession) {
+        if session.check.kind == CheckKind::Tcp
+            && let Some(reset) = self.reset(session, (session.slot, session.sequence))
+        {
+            self.send(session, &mut reset.frame());
+        }
+    }
+
+    /// Ends the session's latest attempt, whose answer nobody will wait for.
+    pub fn abandon(&mut self, session: &ProbeSession) {
         if session.check.kind == CheckKind::Tcp {
-            self.reset(session, session.slot, session.sequence);
+            self.close(session, (session.slot, session.sequence), None, true);
         }
     }
 
@@ -86,21 +163,23 @@ impl<W: Wire> Sender<'_, W> {
         Ends::new(self.settings.source.ip(Family::of(session.ip))?, session.ip)
     }
 
-    fn segment(&mut self, session: &ProbeSession, slot: Slot, sequence: u32, flags: Flags) -> bool {
-        let Some(ends) = self.ends(session) else {
-            return false;
-        };
-        let segment = TcpSegment {
+    fn segment(
+        &self,
+        session: &ProbeSession,
+        slot: Slot,
+        sequence: u32,
+        flags: Flags,
+    ) -> Option<TcpSegment> {
+        Some(TcpSegment {
             from_mac: self.settings.source.mac,
             to_mac: session.mac,
-            ends,
+            ends: self.ends(session)?,
             from_port: Tuples::port(slot),
             to_port: session.port,
             sequence,
             acknowledgement: 0,
             flags,
-        };
-        self.send(session, &mut segment.frame())
+        })
     }
 
     fn send(&mut self, session: &ProbeSession, frame: &mut Frame) -> bool {
@@ -111,8 +190,12 @@ impl<W: Wire> Sender<'_, W> {
         self.wire.send(egress, frame)
     }
 
-    fn encapsulate(&self, frame: &mut Frame, session: &ProbeSession, vtep: IpAddr) -> Egress {
+    fn by_kernel(&self, frame: &mut Frame, session: &ProbeSession, vtep: IpAddr) -> Egress {
         frame.prepend_vxlan(session.vni);
+        tunnel(self.settings, vtep)
+    }
+
+    fn encapsulate(&self, frame: &mut Frame, session: &ProbeSession, vtep: IpAddr) -> Egress {
         let outer = self.routes.get(&vtep).and_then(|route| {
             let local = self.settings.local.and_then(|local| Ends::new(local, vtep));
             Some(Outer {
@@ -124,10 +207,11 @@ impl<W: Wire> Sender<'_, W> {
         });
         match outer {
             Some(outer) => {
+                frame.prepend_vxlan(session.vni);
                 frame.prepend_outer(&outer);
                 Egress::Nic(outer.hop.nic)
             }
-            None => tunnel(self.settings, vtep),
+            None => self.by_kernel(frame, session, vtep),
         }
     }
 }

@@ -33,6 +33,7 @@ fn survives_an_hour_of_loss(count: u16, kind: CheckKind, send: SendMode) {
     for _ in 0..60 {
         world.run(ms(60_000));
         world.network.sent.clear();
+        world.network.resets.clear();
         world.delivered.clear();
         shown.extend(world.backends().iter().filter_map(|it| it.loss));
     }

@@ -2,6 +2,7 @@
 
 mod adverts;
 mod chaos;
+mod host_faults;
 mod icmp_errors;
 mod invariants;
 mod kinds;

@@ -8,7 +8,7 @@ use evpulse_engine::Fabric;
 use evpulse_engine::packet::{
     Discovery, Ends, Envelope, Flags, Form, Frame, Message, Outer, Quoted, TcpSegment,
 };
-use evpulse_engine::prober::{Egress, Wire};
+use evpulse_engine::prober::{CapturedFrame, Egress, Wire};
 use evpulse_engine::{Hop, IcmpCause, Location, Mac, Source, Time, Vni};
 
 pub const VNI: Vni = match Vni::new(10100) {
@@ -117,6 +117,14 @@ pub struct Network {
     pub discovery: Vec<(Discovery, Option<IpAddr>)>,
     pub last_message: Option<Message>,
     pub refusals: usize,
+    /// This host's bridge drops the probes to these ports.
+    pub blocked_ports: BTreeSet<u16>,
+    pub conntrack_full: bool,
+    /// When each capture began, and the frames of the one that is running.
+    pub captures: Vec<Time>,
+    captured: Option<Vec<CapturedFrame>>,
+    /// The way of each RST, and whether it is addressed to its backend.
+    pub resets: Vec<(Egress, bool)>,
     made: u64,
 }
 
@@ -135,6 +143,11 @@ impl Network {
             discovery: Vec::new(),
             last_message: None,
             refusals: 0,
+            blocked_ports: BTreeSet::new(),
+            conntrack_full: false,
+            captures: Vec::new(),
+            captured: None,
+            resets: Vec::new(),
             made: 0,
         }
     }
@@ -150,6 +163,27 @@ impl Network {
             IpAddr::V6(ip) => ip.to_bits() as u16,
         };
         Some(usize::from(number)).filter(|&place| place < self.backends.len())
+    }
+
+    /// Whether a frame from the monitor port leaves the bridge.
+    fn crosses_bridge(&mut self, frame: &[u8]) -> bool {
+        let dropped = match TcpSegment::parse(frame) {
+            Some((it, _)) => {
+                self.conntrack_full
+                    || it.to_mac == SOURCE.mac
+                    || self.blocked_ports.contains(&it.to_port)
+            }
+            None => self.conntrack_full && Message::parse(frame).is_some(),
+        };
+        let sightings = [false].into_iter().chain((!dropped).then_some(true));
+        if let Some(captured) = &mut self.captured {
+            let bytes = frame.to_vec();
+            captured.extend(sightings.map(|is_outgoing| CapturedFrame {
+                bytes: bytes.clone(),
+                is_outgoing,
+            }));
+        }
+        !dropped
     }
 
     fn solicitation(&mut self, mac: Mac, ends: Ends) {
@@ -270,6 +304,19 @@ pub fn carried(mut frame: Frame, host: u8) -> Arrival {
 }
 
 impl Wire for Network {
+    fn conntrack_is_full(&mut self) -> bool {
+        self.conntrack_full
+    }
+
+    fn start_capture(&mut self, _: Mac, _: IpAddr) -> bool {
+        self.captures.push(self.now);
+        self.captured.replace(Vec::new()).is_none()
+    }
+
+    fn end_capture(&mut self) -> Vec<CapturedFrame> {
+        self.captured.take().expect("a capture")
+    }
+
     fn send(&mut self, egress: Egress, frame: &[u8]) -> bool {
         let (via, frame) = match egress {
             Egress::Port(_) => (None, frame),
@@ -281,6 +328,11 @@ impl Wire for Network {
                 (Some(envelope.to), envelope.inner)
             }
         };
+        let reset = TcpSegment::parse(frame).filter(|it| it.0.flags == Flags::Rst);
+        (self.resets).extend(reset.map(|it| (egress, it.0.to_mac != SOURCE.mac)));
+        if via.is_none() && !self.crosses_bridge(frame) {
+            return true;
+        }
         let discovery = Discovery::parse(frame);
         (self.discovery).extend(discovery.map(|it| (it, via)));
         match discovery {

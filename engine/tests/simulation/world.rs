@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use evpulse_engine::health_table::{BackendView, HealthTable, PoolSpec, TableCommand};
 use evpulse_engine::message::{
-    Instance, Notice, ProberCommand, ReportBatch, Route, Stage, Tally, TenantSettings,
+    HostFault, Instance, Notice, ProberCommand, ReportBatch, Route, Stage, Tally, TenantSettings,
 };
 use evpulse_engine::packet::TcpSegment;
 use evpulse_engine::prober::{Prober, Setup};
@@ -36,6 +36,7 @@ pub struct World {
     pub overflowing_until: Time,
     /// As of the last report batch.
     pub tally: Tally,
+    pub host_faults: Vec<HostFault>,
     losses: u64,
     commands: VecDeque<(Time, ProberCommand)>,
     report_batches: VecDeque<(Time, ReportBatch)>,
@@ -107,6 +108,7 @@ impl World {
             control_frozen_until: Time::ZERO,
             overflowing_until: Time::ZERO,
             tally: Tally::default(),
+            host_faults: Vec::new(),
             losses: 0,
             commands: VecDeque::new(),
             report_batches: VecDeque::new(),
@@ -287,7 +289,7 @@ impl World {
             .pop_front_if(|report_batch| report_batch.0 <= now)
         {
             self.health_table.read(&report_batch, now);
-            self.tally = report_batch.tally;
+            (self.tally, self.host_faults) = (report_batch.tally, report_batch.host_faults);
             for notice in report_batch.notices {
                 let table = &mut self.health_table;
                 match notice {

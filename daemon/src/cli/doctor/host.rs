@@ -9,6 +9,7 @@ use rustix::net::{AddressFamily, SocketType, socket};
 
 use super::installation::Installation;
 use super::report::{Check, Level, Report};
+use crate::report::host_faults::CONNTRACK_REMEDY;
 use evpulse_config::Config;
 use evpulse_engine::XdpMode;
 use evpulse_outputs::nftables::{nft, routing};
@@ -131,10 +132,7 @@ fn conntrack(installation: &Installation, report: &mut Report) {
         return report.ok(Check::Conntrack, "not loaded");
     };
     let message = format!("{count} of {max} entries are in use");
-    let remedy = format!(
-        "a full table drops probes and new connections: raise {MAX}, \
-         or exempt VXLAN's UDP port with a `notrack` rule"
-    );
+    let remedy = format!("a full table drops probes and new connections: {CONNTRACK_REMEDY}");
     // A limit of zero is none.
     match (count * 100).checked_div(max).unwrap_or(0) {
         FULL.. => report.add(Check::Conntrack, Level::Broken, message, &remedy),

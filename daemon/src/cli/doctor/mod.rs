@@ -23,7 +23,8 @@ use super::output::print_json;
 use crate::api::socket_path;
 use crate::cli::dirs::Dirs;
 use crate::failure::Failure;
-use crate::schema::Status;
+use crate::report::host_faults::OVERLOAD_REMEDY;
+use crate::schema::{HostFaultCause, Status};
 use crate::state::Store;
 use evpulse_config::Config;
 
@@ -147,8 +148,24 @@ fn ask_daemon(run_dir: &Path, report: &mut Report) -> (bool, Option<Status>) {
     let tenants = counted(status.tenants.len(), "tenant");
     let pools = counted(status.pools.len(), "pool");
     report.ok(Check::Daemon, format!("running with {tenants} and {pools}"));
-    for warning in &status.warnings {
-        report.add(Check::Daemon, Level::Warning, warning, SEE_LOG);
+    for fault in &status.host_faults {
+        let check = match fault.cause {
+            // It is looked at directly.
+            HostFaultCause::ConntrackFull => continue,
+            HostFaultCause::FilterMissed => Check::Xdp,
+            HostFaultCause::BridgeFirewall
+            | HostFaultCause::OutputFirewall
+            | HostFaultCause::InputFirewall => Check::Firewall,
+        };
+        report.add(check, Level::Broken, &fault.problem, &fault.remedy);
+    }
+    let faults = Vec::from_iter(status.host_faults.iter().map(ToString::to_string));
+    for warning in status.warnings.iter().filter(|it| !faults.contains(it)) {
+        let (message, remedy) = match warning.strip_suffix(OVERLOAD_REMEDY) {
+            Some(problem) => (problem.trim_end_matches("; "), OVERLOAD_REMEDY),
+            None => (warning.as_str(), SEE_LOG),
+        };
+        report.add(Check::Daemon, Level::Warning, message, remedy);
     }
     for output in &status.outputs {
         match &output.error {

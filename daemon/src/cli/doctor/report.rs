@@ -24,6 +24,7 @@ pub enum Check {
     Xdp,
     Queues,
     Conntrack,
+    Firewall,
     Outputs,
 }
 

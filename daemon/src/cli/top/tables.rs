@@ -9,7 +9,7 @@ use ratatui::text::Span;
 
 use crate::cli::columns::printable;
 use crate::cli::events::describe;
-use crate::cli::status::{age, location, round_trip};
+use crate::cli::status::{age, location, percent, round_trip};
 use crate::schema::BackendStatus;
 use crate::schema::EventBody;
 use crate::schema::Serving;
@@ -24,7 +24,8 @@ pub const BAD: Style = Style::new().red().bold();
 pub const POOLS: &[&str] = &["POOL", "TENANT", "STATUS", "UP", "MEDIAN", "MAX", "SERVING"];
 pub const VTEPS: &[&str] = &["VTEP", "UP", "MEDIAN", "MAX"];
 pub const BACKENDS: &[&str] = &[
-    "BACKEND", "POOL", "STATE", "REASON", "SELECTED", "VTEP", "RTT", "AGE", "CHANGES", "MAC",
+    "BACKEND", "POOL", "STATE", "REASON", "SELECTED", "VTEP", "RTT", "AGE", "LOSS", "CHANGES",
+    "MAC",
 ];
 pub const EVENTS: &[&str] = &["AGO", "EVENT"];
 
@@ -171,6 +172,7 @@ pub fn backends(status: &Status) -> Vec<Row> {
             optional(location(it)),
             optional(it.rtt_us.map(round_trip)),
             optional(it.age_ms.map(age)),
+            optional(it.loss.map(percent)),
             cell(it.transitions, PLAIN),
             optional(it.mac.map(String::from)),
         ]

@@ -1,0 +1,89 @@
+//! A capture, on all interfaces, of the frames between a source and one backend.
+
+use std::net::IpAddr;
+use std::os::fd::{AsRawFd, OwnedFd};
+
+use evpulse_engine::Mac;
+use evpulse_engine::prober::CapturedFrame;
+use libc::{BPF_W, sockaddr_ll};
+use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
+
+use crate::classic::{self, Field};
+use crate::error::{Context, Result, checked};
+
+/// Where the tenant's frame starts: bare, and in VXLAN over IPv4 and IPv6. A capture sees no VLAN tag.
+const FRAME_OFFSETS: [u32; 3] = [0, 50, 70];
+const MAX_FRAMES: usize = 512;
+const MAX_FRAME_LEN: usize = 2048;
+
+/// It sees what the kernel's stack sends and receives, so nothing that XDP or AF_XDP takes or sends.
+/// Dropping it waits for the kernel.
+pub struct Capture(OwnedFd);
+
+impl Capture {
+    pub fn start(source: Mac, backend: IpAddr) -> Result<Self> {
+        let action = "capture a probe";
+        // With no protocol it receives nothing until it is bound, and by then it has its filter.
+        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+        let socket = socket_with(AddressFamily::PACKET, SocketType::RAW, flags, None);
+        let socket = socket.doing(action)?;
+        let rules = rules(source, backend);
+        let mut instructions = classic::any_of(&Vec::from_iter(rules.iter().map(|it| &it[..])));
+        let program = libc::sock_fprog {
+            len: instructions.len() as u16,
+            filter: instructions.as_mut_ptr(),
+        };
+        let (fd, level, name) = (socket.as_raw_fd(), libc::SOL_SOCKET, libc::SO_ATTACH_FILTER);
+        let (program, len) = ((&raw const program).cast(), size_of_val(&program) as _);
+        // SAFETY: the kernel copies the program, which points at its `len` live instructions.
+        checked(unsafe { libc::setsockopt(fd, level, name, program, len) }).doing(action)?;
+        let address = any_interface();
+        let (address, len) = ((&raw const address).cast(), size_of_val(&address) as _);
+        // SAFETY: the kernel reads `len` bytes of a live address.
+        checked(unsafe { libc::bind(fd, address, len) }).doing(action)?;
+        Ok(Self(socket))
+    }
+
+    /// The frames so far, oldest first.
+    pub fn frames(&self) -> Vec<CapturedFrame> {
+        let mut buffer = [0; MAX_FRAME_LEN];
+        let next = || {
+            let (mut from, fd) = (any_interface(), self.0.as_raw_fd());
+            let mut from_len = size_of_val(&from) as _;
+            let (into, place) = (buffer.as_mut_ptr().cast(), (&raw mut from).cast());
+            // SAFETY: the kernel writes at most the given lengths, into the buffer and the address.
+            let len = unsafe { libc::recvfrom(fd, into, MAX_FRAME_LEN, 0, place, &mut from_len) };
+            Some(CapturedFrame {
+                bytes: buffer[..usize::try_from(len).ok()?].to_vec(),
+                is_outgoing: from.sll_pkttype == libc::PACKET_OUTGOING,
+            })
+        };
+        std::iter::from_fn(next).take(MAX_FRAMES).collect()
+    }
+}
+
+fn any_interface() -> sockaddr_ll {
+    sockaddr_ll {
+        sll_family: libc::AF_PACKET as u16,
+        sll_protocol: (libc::ETH_P_ALL as u16).to_be(),
+        sll_ifindex: 0,
+        sll_hatype: 0,
+        sll_pkttype: 0,
+        sll_halen: 0,
+        sll_addr: [0; 8],
+    }
+}
+
+/// Matches the source's MAC and the last word of the backend's address, in both directions.
+fn rules(source: Mac, backend: IpAddr) -> Vec<[Field; 3]> {
+    let (word, as_sender, as_receiver) = match backend {
+        IpAddr::V4(ip) => (ip.to_bits(), 26, 30),
+        IpAddr::V6(ip) => (ip.to_bits() as u32, 34, 50),
+    };
+    let rule = |start, mac_offset, ip_offset| {
+        let [high, low] = classic::mac_at(start + mac_offset, source);
+        [high, low, (BPF_W, start + ip_offset, word)]
+    };
+    let both_ways = |start| [rule(start, 0, as_sender), rule(start, 6, as_receiver)];
+    FRAME_OFFSETS.into_iter().flat_map(both_ways).collect()
+}

@@ -1,0 +1,48 @@
+//! Healthy backends and the trouble of the host that checks them: its firewall, its conntrack table,
+//! its CPU and its fabric.
+
+mod fabric;
+mod faults;
+mod overload;
+mod resets;
+
+use std::net::SocketAddr;
+
+use anyhow::Result;
+use evpulse_lab::{Daemon, Lab, Netns};
+use evpulse_tests::config_with;
+
+/// Starts evpulse on hv1 with these `dataplane` and tenant keys, and waits until all is up.
+fn start(lab: &Lab, keys: [&str; 2], backends: &[SocketAddr], check: &str) -> Result<Daemon> {
+    let [dataplane, tenant] = keys;
+    let config = format!("[dataplane]\n{dataplane}\n") + &config_with(tenant, backends, check);
+    let daemon = lab.host(1).start_daemon(&config)?;
+    daemon.wait_all_up()?;
+    Ok(daemon)
+}
+
+const NO_XDP: &str = r#"xdp_mode = "off""#;
+
+fn enable_bridge_netfilter(host: &Netns) -> Result<()> {
+    host.sysctl(&[
+        ("bridge/bridge-nf-call-iptables", "1"),
+        ("bridge/bridge-nf-call-ip6tables", "1"),
+    ])
+}
+
+/// Adds the table `firewall` in this family, with one chain on this hook.
+fn add_firewall(netns: &Netns, family: &str, hook: &str, rules: &str) -> Result<()> {
+    let chain = format!("type filter hook {hook} priority 0; {rules};");
+    netns.nft(&format!(
+        "table {family} firewall {{ chain only {{ {chain} }}; }}"
+    ))?;
+    Ok(())
+}
+
+/// The value of a metric, with its labels.
+fn metric(daemon: &Daemon, series: &str) -> Result<f64> {
+    let text = daemon.get("/metrics?detail=pool", evpulse_lab::WAIT_TIMEOUT)?;
+    let value = |line: &str| line.strip_prefix(series)?.strip_prefix(' ')?.parse().ok();
+    let value = text.lines().find_map(value);
+    value.ok_or_else(|| anyhow::anyhow!("there is no {series} in {text}"))
+}
