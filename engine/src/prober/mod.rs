@@ -12,6 +12,7 @@
 mod cache_repair;
 mod claims;
 mod commands;
+mod deadlines;
 mod icmp_errors;
 mod icmp_rate;
 mod outages;
@@ -20,6 +21,7 @@ mod probes;
 mod queue;
 mod replies;
 mod responder;
+mod results;
 mod schedule;
 mod sessions;
 mod stretch;

@@ -1,0 +1,129 @@
+//! Probes that have no answer in time: whether this host or the backend is to blame.
+
+use std::time::Duration;
+
+use super::queue::Purpose;
+use super::sessions::{Activity, Attempt, ProbeSession};
+use super::wire::{Sender, Wire};
+use super::{Prober, schedule};
+use crate::message::SessionId;
+use crate::{CheckKind, Reason, Time, Vni};
+
+/// A deadline noticed later than this was slept through, and the reply may have been too.
+const STALL: Duration = Duration::from_millis(50);
+const AUDIT_EVERY: Duration = Duration::from_secs(1);
+
+impl Prober {
+    /// Whether [`Prober::expire`] has anything to do.
+    pub fn has_expired(&self, now: Time) -> bool {
+        self.audit_at <= now || self.next_deadline().is_some_and(|deadline| deadline <= now)
+    }
+
+    /// Ends the probes whose deadline has passed.
+    ///
+    /// `losses` gives a count that moves whenever this host may have dropped a tenant's replies. It
+    /// is asked when a backend is about to fail a check, and now and then, so that an old loss
+    /// hides no new failure.
+    pub fn expire<W: Wire>(
+        &mut self,
+        now: Time,
+        wire: &mut W,
+        mut losses: impl FnMut(&mut W, Vni) -> u64,
+    ) {
+        if !self.has_expired(now) {
+            return;
+        }
+        self.conntrack_is_full = !self.tenants.is_empty() && wire.conntrack_is_full();
+        if self.conntrack_is_full {
+            self.conntrack_full_at = now;
+        }
+        self.end_trace(now, wire);
+        self.advance_claims(now, wire);
+        self.advance_cache_repairs(now, wire);
+        if self.audit_at <= now {
+            self.audit(now, wire, &mut losses);
+        }
+        while let Some((id, deadline)) = self.deadlines.pop(now) {
+            let session = &mut self.sessions[id];
+            if session.attempt == Attempt::First {
+                self.deadlines
+                    .set(id, deadline + session.time_after_timer());
+                session.attempt = Attempt::Only;
+                if session.answers == 0 {
+                    self.queue.push(session.vni, id, deadline, Purpose::Resend);
+                }
+                continue;
+            }
+            let is_udp = matches!(session.check.kind, CheckKind::Udp { .. });
+            let echoed = is_udp && self.icmp_rate.echo(id).is_some();
+            // Every UDP success waits for its deadline, so stalls would expire a healthy backend.
+            let stays_up = echoed && session.outcome.reason(deadline) == Reason::Ok;
+            let stalled = now.since(deadline) > STALL && !stays_up;
+            let mut local_fault = session.activity == Activity::LocalFault || stalled;
+            if let Some(tenant) = self.tenants.get_mut(&session.vni) {
+                tenant.count_losses(losses(wire, session.vni), now);
+                local_fault |= tenant.has_local_fault(session);
+                let (settings, routes) = (&tenant.settings, &self.routes);
+                let mut sender = Sender {
+                    settings,
+                    routes,
+                    wire,
+                };
+                let is_tracked = sender.uses_port(session) || !settings.filtered;
+                local_fault |= is_tracked && session.sent_at <= self.conntrack_full_at;
+                local_fault |= self.tracer.replies_miss_filter() && !session.vteps.is_empty();
+                if sender.uses_port(session) {
+                    sender.give_up(session);
+                }
+            }
+            // An echo shows that this uplink works.
+            if !echoed {
+                self.sessions[id].hop = self.sessions[id].hop.wrapping_add(1);
+            }
+            match (local_fault, is_udp) {
+                (true, _) => self.repeat(id, now),
+                (false, true) => self.complete_silent(id, deadline, now),
+                (false, false) => self.complete(id, Reason::Timeout, deadline, now),
+            }
+        }
+    }
+
+    /// What is done once a second.
+    fn audit<W: Wire>(
+        &mut self,
+        now: Time,
+        wire: &mut W,
+        mut losses: impl FnMut(&mut W, Vni) -> u64,
+    ) {
+        self.audit_at = now + AUDIT_EVERY;
+        for (&vni, tenant) in &mut self.tenants {
+            tenant.count_losses(losses(wire, vni), now);
+        }
+        self.queue.end_period(|vni| self.tenants.contains_key(&vni));
+        let is_probed =
+            |vni, vtep| self.tenants.contains_key(&vni) && self.sessions.behind(vtep).is_some();
+        self.outages.prune(is_probed, now);
+        self.review_findings();
+    }
+
+    /// Drops the session's probe uncounted, and sends another soon.
+    fn repeat(&mut self, id: SessionId, now: Time) {
+        let session = &self.sessions[id];
+        let left = session.activity == Activity::InFlight;
+        self.icmp_rate.end_with_local_fault(id, session, left, now);
+        self.tally.local_faults += 1;
+        self.sessions[id].attempt = Attempt::Uncounted;
+        let session = self.land(id);
+        let (interval, retry) = (session.check.interval, session.check.retry);
+        self.due
+            .set(id, schedule::turn_within(id, interval, retry, now));
+    }
+
+    /// Notes that the session's probe is no longer in flight.
+    pub(super) fn land(&mut self, id: SessionId) -> &ProbeSession {
+        let session = &mut self.sessions[id];
+        session.activity = Activity::Idle;
+        self.in_flight -= 1;
+        session
+    }
+}

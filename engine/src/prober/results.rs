@@ -1,0 +1,84 @@
+//! The end of a check: its result is counted and reported, and the next one is scheduled.
+
+use super::sessions::{Activity, Turn};
+use super::{Prober, schedule};
+use crate::message::SessionId;
+use crate::{Reason, Time};
+
+const CHECKS_PER_HOP: u32 = 8;
+
+impl Prober {
+    /// Counts the session's probe, which had `result` at the time `at`.
+    pub(super) fn complete(&mut self, id: SessionId, result: Reason, at: Time, now: Time) {
+        let (result, rtt_us) = match result {
+            Reason::Timeout => (self.result_of_silence(id), 0),
+            _ => (result, self.sessions[id].round_trip(at)),
+        };
+        self.conclude(id, Some(result), rtt_us, at, now);
+    }
+
+    /// With no `result`, the check renews the session's verdict and moves it neither way.
+    #[inline]
+    pub(super) fn conclude(
+        &mut self,
+        id: SessionId,
+        result: Option<Reason>,
+        rtt_us: u32,
+        at: Time,
+        now: Time,
+    ) {
+        let session = &mut self.sessions[id];
+        session.activity = Activity::Idle;
+        self.in_flight -= 1;
+        self.deadlines.cancel(id);
+        self.tally.timeouts += u64::from(result == Some(Reason::Timeout));
+
+        let (check, outcome) = (*session.check, &mut session.outcome);
+        let before = outcome.reason(at);
+        if before != outcome.health.reason() {
+            outcome.health = outcome.health.voided(Reason::Stale);
+        }
+        if let Some(result) = result {
+            outcome.health.record(result, &check);
+        }
+        if outcome.health.reason() == Reason::Ok && !outcome.health.is_changing() {
+            outcome.detail = None;
+        }
+        outcome.sequence = outcome.sequence.wrapping_add(1);
+        outcome.checked_at = at;
+        outcome.expires = at + check.max_age;
+        outcome.rtt_us = rtt_us;
+        let health = outcome.health;
+
+        // Otherwise sessions would never return to an uplink that once failed them. The other uplink may
+        // still be broken, so only a backend that can afford a failure tries it.
+        let settled = health.reason() == Reason::Ok && result == Some(Reason::Ok) && check.fall > 1;
+        if settled && session.outcome.sequence.is_multiple_of(CHECKS_PER_HOP) {
+            session.hop = session.hop.wrapping_add(1);
+        }
+
+        self.outbox.report(id, session, health.reason() != before);
+
+        if result == Some(Reason::Timeout) && before == Reason::Ok {
+            self.repair_cache(id, now);
+        }
+        let recheck = match result {
+            Some(Reason::Timeout) => self.note_silence(id, before, now),
+            _ => self.note_answer(id, result, now),
+        };
+        let session = &mut self.sessions[id];
+        let sooner = health.is_changing().then_some(check.retry).or(recheck);
+        session.is_urgent = sooner.is_some();
+        let due = match (sooner, session.turn) {
+            (Some(wait), _) => schedule::batched(at + wait, wait),
+            (None, Turn::Late) => {
+                schedule::batched((session.sent_at + check.interval).max(now), check.interval)
+            }
+            (None, Turn::OnTime | Turn::Hurried) => {
+                let turn = schedule::next_turn(id, check.interval, session.sent_at);
+                schedule::batched(turn.max(now), check.interval)
+            }
+        };
+        self.due.set(id, due);
+    }
+}
