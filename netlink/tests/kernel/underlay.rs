@@ -1,6 +1,7 @@
 //! Routes to VTEPs.
 
 use evpulse_engine::FabricView;
+use evpulse_engine::dataplane::{LinkQuery, LinkState};
 use evpulse_engine::{FabricChange, Hop};
 
 use crate::BRIDGE;
@@ -132,4 +133,26 @@ async fn an_unusable_uplink_is_named() {
         assert_eq!(error, format!("there is no interface named {name}"));
     }
     assert_eq!(host.view().nics("up1").unwrap()[0].name, "up1");
+}
+
+#[tokio::test]
+async fn a_link_is_routed_only_while_a_route_to_a_vtep_leads_over_it() {
+    let both = "ip route replace 192.0.2.2 \
+        nexthop via inet6 fe80::2:1 dev up1 nexthop via inet6 fe80::2:2 dev up2";
+    let mut host = two_uplinks(both).await;
+    host.route(VTEP, 2).await;
+    let query = LinkQuery {
+        nic: host.view().nic(host.index("up1")).unwrap(),
+        vteps: vec![(ip("192.0.2.99"), None), (ip(VTEP), None)],
+    };
+    let read = async |host: &Host| host.kernel.link_state(query.clone()).await.unwrap();
+    let (state, losses) = read(&host).await.unwrap();
+    assert_eq!(state, LinkState::Routed);
+
+    sh("ip route replace 192.0.2.2 via inet6 fe80::2:2 dev up2");
+    assert_eq!(read(&host).await, Some((LinkState::Up, losses)));
+    sh("ip link set far1 down");
+    assert_eq!(read(&host).await, Some((LinkState::Down, losses + 1)));
+    sh("ip link del up1");
+    assert_eq!(read(&host).await, None);
 }
