@@ -197,8 +197,11 @@ pub enum HostFault {
     Dropped {
         vni: Vni,
         backend: SocketAddr,
+        mac: Mac,
         point: DropPoint,
     },
+    /// This station keeps using an address of the tenant's source, and does not answer for it.
+    StrayClaims(Vni, Mac),
 }
 
 /// Where this host loses a probe or its reply.

@@ -162,7 +162,7 @@ impl Control {
             self.handle(Input::Reports(&batches));
         }
         for batch in batches {
-            self.run.record(&batch, &self.node);
+            self.run.record(&batch, &self.node, self.executor.view());
             self.meter.time(&batch.reports);
             if let Some(progress) = batch.progress {
                 self.watchdog.feed(progress);

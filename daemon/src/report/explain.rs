@@ -188,8 +188,7 @@ fn checking(daemon: &Reporter<'_>, it: &Target<'_>) -> Vec<ChainLink> {
 /// This link is left out unless something on this host is losing probes, or is late with them.
 fn host_link(daemon: &Reporter<'_>, it: &Target<'_>) -> Option<Finding> {
     let (faults, vni) = (&daemon.run.host_faults, Some(it.tenant.vni));
-    let losses = faults.list(daemon.node, vni).into_iter();
-    let losses = Vec::from_iter(losses.map(|fault| fault.to_string()));
+    let losses = faults.on_path(daemon.node, it.tenant, !it.view.vteps.is_empty());
     let is_cause = match it.view.reason {
         Reason::Stale | Reason::Pending | Reason::PathChanged => true,
         Reason::Timeout => !losses.is_empty(),

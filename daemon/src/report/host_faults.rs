@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::mem;
+use std::net::SocketAddr;
 
-use evpulse_engine::Vni;
 use evpulse_engine::message::{DropPoint, HostFault, ReportBatch};
 use evpulse_engine::node::Node;
-use evpulse_netlink::port_name;
+use evpulse_engine::{Fabric, Location, Receive, SendMode, Tenant, Vni};
+use evpulse_netlink::{View, port_name};
 
 use crate::schema::{HostFaultCause, HostFaultStatus};
 
@@ -22,19 +23,35 @@ fn tenant_name(node: &Node, vni: Vni) -> String {
 }
 
 fn describe(fault: HostFault, node: &Node) -> HostFaultStatus {
-    let HostFault::Dropped {
-        vni,
-        backend,
-        point,
-    } = fault
-    else {
-        return HostFaultStatus {
+    match fault {
+        HostFault::ConntrackFull => HostFaultStatus {
             cause: HostFaultCause::ConntrackFull,
             tenant: None,
             problem: CONNTRACK_FULL.to_owned(),
             remedy: CONNTRACK_REMEDY.to_owned(),
-        };
-    };
+        },
+        HostFault::StrayClaims(vni, mac) => {
+            let tenant = tenant_name(node, vni);
+            HostFaultStatus {
+                cause: HostFaultCause::StrayClaims,
+                problem: format!(
+                    "{mac} keeps sending ARP or ND from the source's address in {tenant}, which \
+                     diverts replies, so timeouts there count against no backend"
+                ),
+                remedy: "correct that station's addresses, or give its port a filter".to_owned(),
+                tenant: Some(tenant),
+            }
+        }
+        HostFault::Dropped {
+            vni,
+            backend,
+            point,
+            ..
+        } => describe_drop(vni, backend, point, node),
+    }
+}
+
+fn describe_drop(vni: Vni, backend: SocketAddr, point: DropPoint, node: &Node) -> HostFaultStatus {
     let (tenant, port) = (tenant_name(node, vni), port_name(vni));
     let (probe, reply) = (
         format!("a probe to {backend} in {tenant}"),
@@ -81,17 +98,47 @@ fn describe(fault: HostFault, node: &Node) -> HostFaultStatus {
     }
 }
 
+/// A probe to a backend whose own port is down leaves the bridge no more than a dropped one does.
+fn is_backends_own(fault: HostFault, fabric: &View) -> bool {
+    let HostFault::Dropped { vni, mac, .. } = fault else {
+        return false;
+    };
+    matches!(fabric.locate(vni, mac), Some(Location::Local(port)) if !fabric.has_carrier(port))
+}
+
+/// Whether the fault lies on the way to a backend of this tenant, on another host or on this one.
+fn is_on_path(fault: HostFault, tenant: &Tenant, is_remote: bool, receive: Receive) -> bool {
+    let sends_by_bridge = tenant.send == SendMode::Port || !is_remote;
+    let receives_by_bridge = receive == Receive::Port || !is_remote;
+    match fault {
+        HostFault::ConntrackFull => sends_by_bridge || receives_by_bridge,
+        HostFault::StrayClaims(vni, _) => vni == tenant.vni,
+        HostFault::Dropped { vni, point, .. } => match point {
+            DropPoint::Bridge => vni == tenant.vni && sends_by_bridge,
+            DropPoint::Output => vni == tenant.vni && is_remote,
+            DropPoint::Input => vni == tenant.vni && receives_by_bridge,
+            DropPoint::Filter => is_remote,
+        },
+    }
+}
+
 /// As of the probe thread's last report.
 #[derive(Default)]
 pub struct HostFaults {
     faults: Vec<HostFault>,
+    /// Those that the prober reports wrongly. They stay here after the port has come back.
+    mistaken: Vec<HostFault>,
     stretches: Vec<(Vni, f32)>,
 }
 
 impl HostFaults {
     /// Logs what has begun or ended.
-    pub fn record(&mut self, batch: &ReportBatch, node: &Node) {
-        let faults = mem::replace(&mut self.faults, batch.host_faults.clone());
+    pub fn record(&mut self, batch: &ReportBatch, node: &Node, fabric: &View) {
+        let is_mistaken =
+            |it: &HostFault| self.mistaken.contains(it) || is_backends_own(*it, fabric);
+        let (mistaken, faults) = batch.host_faults.iter().copied().partition(is_mistaken);
+        self.mistaken = mistaken;
+        let faults = mem::replace(&mut self.faults, faults);
         for &fault in self.faults.iter().filter(|it| !faults.contains(it)) {
             tracing::warn!("{}", describe(fault, node));
         }
@@ -106,16 +153,15 @@ impl HostFaults {
         }
     }
 
-    /// Those that bear on this tenant, or all.
-    pub fn list(&self, node: &Node, tenant: Option<Vni>) -> Vec<HostFaultStatus> {
-        let concerns = |fault: &&HostFault| match **fault {
-            HostFault::Dropped { vni, point, .. } => {
-                point == DropPoint::Filter || tenant.is_none_or(|tenant| tenant == vni)
-            }
-            HostFault::ConntrackFull => true,
-        };
-        let faults = self.faults.iter().filter(concerns);
-        let mut faults = Vec::from_iter(faults.map(|&it| describe(it, node)));
+    /// Those on the way to a backend of this tenant, in words.
+    pub fn on_path(&self, node: &Node, tenant: &Tenant, is_remote: bool) -> Vec<String> {
+        let receive = node.dataplane().uplinks().receive();
+        let faults = (self.faults.iter()).filter(|&&it| is_on_path(it, tenant, is_remote, receive));
+        faults.map(|&it| describe(it, node).to_string()).collect()
+    }
+
+    pub fn list(&self, node: &Node) -> Vec<HostFaultStatus> {
+        let mut faults = Vec::from_iter(self.faults.iter().map(|&it| describe(it, node)));
         faults.sort_by(|a, b| a.tenant.cmp(&b.tenant));
         faults
     }

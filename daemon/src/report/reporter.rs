@@ -48,8 +48,8 @@ impl RunStatus {
         }
     }
 
-    pub fn record(&mut self, batch: &ReportBatch, node: &Node) {
-        self.host_faults.record(batch, node);
+    pub fn record(&mut self, batch: &ReportBatch, node: &Node, fabric: &View) {
+        self.host_faults.record(batch, node, fabric);
         self.progress = batch.progress.unwrap_or(self.progress);
         self.tally = batch.tally;
         self.rejections.record(&batch.rejections);
@@ -189,7 +189,7 @@ impl Reporter<'_> {
             *rejected.entry(reject.name().to_owned()).or_default() +=
                 tally.rejected[reject as usize];
         }
-        let host_faults = run.host_faults.list(self.node, None);
+        let host_faults = run.host_faults.list(self.node);
         let mut warnings = self.warnings();
         warnings.extend(host_faults.iter().map(ToString::to_string));
         let outputs = self.outputs.conditions().map(|(name, condition)| {

@@ -83,15 +83,17 @@ pub enum HostFaultCause {
     OutputFirewall,
     InputFirewall,
     FilterMissed,
+    StrayClaims,
 }
 
 impl HostFaultCause {
-    pub const ALL: [Self; 5] = [
+    pub const ALL: [Self; 6] = [
         Self::ConntrackFull,
         Self::BridgeFirewall,
         Self::OutputFirewall,
         Self::InputFirewall,
         Self::FilterMissed,
+        Self::StrayClaims,
     ];
 }
 

@@ -19,7 +19,7 @@ pub(super) struct Place {
 /// round all its batches. A batch is served in the order in which its hosts fell due.
 #[derive(Default)]
 pub(super) struct FairQueue {
-    /// None is empty.
+    /// Only tenants that have a host waiting.
     tenants: BTreeMap<Vni, TenantQueue>,
     last_served: Option<Vni>,
 }

@@ -134,6 +134,9 @@ impl Prober {
         now: Time,
         wire: &mut impl Wire,
     ) {
+        if let Some(tenant) = self.tenants.get_mut(&address.0) {
+            tenant.strays.claimant = Some(claimant);
+        }
         let end = now + ADDRESS_PROBE_WAITS[sent];
         self.send_for(address, Discovery::probe, end, wire);
         let step = ClaimStep::Asking {
@@ -160,7 +163,7 @@ impl Prober {
     ) {
         let tenant = self.tenants.get_mut(&vni);
         if let Some(tenant) = tenant.filter(|it| it.is_probing() && it.settings.source.has(ip)) {
-            tenant.local_fault_until = tenant.local_fault_until.max(excused_until);
+            tenant.strays.extend(excused_until);
             let message = message(tenant.settings.source.mac, ip);
             broadcast(vni, &tenant.settings, message, wire);
         }

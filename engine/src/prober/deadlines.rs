@@ -56,8 +56,11 @@ impl Prober {
             }
             let is_udp = matches!(session.check.kind, CheckKind::Udp { .. });
             let echoed = is_udp && self.icmp_rate.echo(id).is_some();
-            // Every UDP success waits for its deadline, so stalls would expire a healthy backend.
-            let stays_up = echoed && session.outcome.reason(deadline) == Reason::Ok;
+            // Every UDP success waits for its deadline, so excusing it would expire a healthy backend.
+            // One that is up stays so through the faults that its echo has got past.
+            let is_up = session.outcome.reason(deadline) == Reason::Ok;
+            let stays_up = echoed && is_up;
+            let needs_no_echo = is_up && session.check.kind == (CheckKind::Udp { echo: false });
             let stalled = now.since(deadline) > STALL && !stays_up;
             let mut local_fault = session.activity == Activity::LocalFault || stalled;
             if let Some(tenant) = self.tenants.get_mut(&session.vni) {
@@ -70,8 +73,10 @@ impl Prober {
                     wire,
                 };
                 let is_tracked = sender.uses_port(session) || !settings.filtered;
-                local_fault |= is_tracked && session.sent_at <= self.conntrack_full_at;
-                local_fault |= self.tracer.replies_miss_filter() && !session.vteps.is_empty();
+                let may_be_lost = (is_tracked && session.sent_at <= self.conntrack_full_at)
+                    || tenant.strays.may_have_diverted(session.sent_at)
+                    || (self.tracer.replies_miss_filter() && !session.vteps.is_empty());
+                local_fault |= may_be_lost && !(stays_up || needs_no_echo);
                 if sender.uses_port(session) {
                     sender.give_up(session);
                 }
@@ -103,7 +108,7 @@ impl Prober {
         let is_probed =
             |vni, vtep| self.tenants.contains_key(&vni) && self.sessions.behind(vtep).is_some();
         self.outages.prune(is_probed, now);
-        self.review_findings();
+        self.review_findings(now);
     }
 
     /// Drops the session's probe uncounted, and sends another soon.

@@ -168,11 +168,21 @@ impl Prober {
     pub fn report_batch(&mut self, now: Time) -> Option<ReportBatch> {
         let (reports, notices) = self.outbox.take(&mut self.sessions, now)?;
         let conntrack = self.conntrack_is_full.then_some(HostFault::ConntrackFull);
+        let strays = self.tenants.iter().filter_map(|(&vni, tenant)| {
+            Some(HostFault::StrayClaims(
+                vni,
+                tenant.strays.persistent_claimant(now)?,
+            ))
+        });
+        let host_faults = conntrack
+            .into_iter()
+            .chain(strays)
+            .chain(self.tracer.faults());
         Some(ReportBatch {
             instance: self.instance,
             progress: (now.since(self.progress_at) <= NO_PROGRESS).then_some(now),
             stretches: self.queue.stretches(),
-            host_faults: conntrack.into_iter().chain(self.tracer.faults()).collect(),
+            host_faults: host_faults.collect(),
             reports,
             notices,
             rejections: self.outbox.take_rejections(),

@@ -92,11 +92,10 @@ impl Prober {
             _ if schedule::is_late(wait, interval) => Turn::Late,
             _ => Turn::OnTime,
         };
-        let is_first = session.sent_at == Time::ZERO;
-        if !(is_first || session.is_urgent || session.turn == Turn::Hurried) {
+        if !session.is_urgent && session.turn != Turn::Hurried {
             self.queue.count_sent(session.vni, wait, interval);
         }
-        let was_silent = !is_first && session.answers == 0;
+        let was_silent = session.sent_at != Time::ZERO && session.answers == 0;
         session.count_loss();
         session.attempt = match session.check.kind {
             CheckKind::Udp { echo: false } => Attempt::Uncounted,

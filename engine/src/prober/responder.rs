@@ -147,7 +147,7 @@ impl Prober {
 
 /// With `neigh_suppress`, the bridge keeps ARP probes and unsolicited advertisements off its VXLAN
 /// port. So these go to this host's stations by the port, and to each VTEP by a tunnel of our own.
-/// True if every copy was sent.
+/// False if the port, or every VTEP, could not be sent to.
 pub(super) fn broadcast(
     vni: Vni,
     settings: &TenantSettings,
@@ -155,10 +155,11 @@ pub(super) fn broadcast(
     wire: &mut impl Wire,
 ) -> bool {
     let mut frame = message.frame();
-    let mut sent = wire.send(Egress::Port(vni), &frame);
+    let by_port = wire.send(Egress::Port(vni), &frame);
     frame.prepend_vxlan(vni);
+    let mut by_tunnel = settings.flood.is_empty();
     for &vtep in settings.flood.iter() {
-        sent &= wire.send(tunnel(settings, vtep), &frame);
+        by_tunnel |= wire.send(tunnel(settings, vtep), &frame);
     }
-    sent
+    by_port && by_tunnel
 }

@@ -2,11 +2,42 @@
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
+use std::time::Duration;
 
 use super::sessions::ProbeSession;
-use crate::Time;
 use crate::message::{Stage, TenantSettings};
 use crate::rate::Rate;
+use crate::{Mac, Time};
+
+/// Stray packets that are this close together are one disturbance, which is named once it has lasted as long.
+const STRAY_GAP: Duration = Duration::from_secs(3);
+
+/// The time in which stray packets with the source's address may have diverted replies.
+#[derive(Default)]
+pub struct StrayPeriod {
+    since: Time,
+    until: Time,
+    pub claimant: Option<Mac>,
+}
+
+impl StrayPeriod {
+    pub fn extend(&mut self, until: Time) {
+        if until.since(self.until) > STRAY_GAP {
+            self.since = until;
+        }
+        self.until = self.until.max(until);
+    }
+
+    pub fn may_have_diverted(&self, sent_at: Time) -> bool {
+        sent_at <= self.until
+    }
+
+    /// The station that keeps sending them.
+    pub fn persistent_claimant(&self, now: Time) -> Option<Mac> {
+        let lasts = self.until.since(self.since) > STRAY_GAP && now.since(self.until) <= STRAY_GAP;
+        self.claimant.filter(|_| lasts)
+    }
+}
 
 pub struct ProberTenant {
     pub settings: TenantSettings,
@@ -23,6 +54,7 @@ pub struct ProberTenant {
     /// Notices of other stations' questions, which must not use up those of answers.
     pub overheard: Rate,
     pub next_stray_report: Time,
+    pub strays: StrayPeriod,
     /// Each is two broadcasts on one host.
     pub cache_repairs: Rate,
 }
@@ -39,6 +71,7 @@ impl ProberTenant {
             notices: Rate::new(2000, 1024),
             overheard: Rate::new(100, 256),
             next_stray_report: Time::ZERO,
+            strays: StrayPeriod::default(),
             cache_repairs: Rate::new(20, 64),
         }
     }

@@ -10,7 +10,7 @@ use super::sessions::{Activity, ProbeSession};
 use super::tuples::Tuples;
 use super::wire::{self, CapturedFrame, Wire};
 use super::{Prober, schedule};
-use crate::message::{DropPoint, HostFault, SessionId};
+use crate::message::{DropPoint, HostFault, Outcome, SessionId};
 use crate::packet::{Envelope, Flags, Form, Message, TcpSegment};
 use crate::rate::Rate;
 use crate::{Mac, Map, SendMode, Time, Vni};
@@ -22,12 +22,15 @@ const HOST_PAUSE: Duration = Duration::from_secs(2);
 const TENANT_PAUSE: Duration = Duration::from_millis(30_050);
 /// How often a fault is confirmed.
 const CONFIRM_EVERY: Duration = Duration::from_secs(10);
+/// A finding that excuses timeouts ends after this long unless it is confirmed.
+const EXCUSE_LIFETIME: Duration = Duration::from_secs(30);
 
 /// The probe that is being captured.
 struct Trace {
     id: SessionId,
     vni: Vni,
     backend: SocketAddr,
+    mac: Mac,
     port: u16,
     sequence: u32,
     ends_at: Time,
@@ -36,6 +39,7 @@ struct Trace {
 struct Finding {
     id: SessionId,
     backend: SocketAddr,
+    mac: Mac,
     point: DropPoint,
     at: Time,
 }
@@ -49,9 +53,10 @@ struct TenantTraces {
 pub struct Tracer {
     running: Option<Trace>,
     tenants: Map<Vni, TenantTraces>,
-    next_routine: Time,
-    /// For traces that a verdict waits for.
+    /// The limits on traces that a verdict waits for, that confirm a finding, and all others.
     urgent: Rate,
+    confirmations: Rate,
+    next_routine: Time,
     /// Some tenant's finding is [`DropPoint::Filter`].
     replies_miss_filter: bool,
 }
@@ -120,6 +125,7 @@ impl Default for Tracer {
             tenants: Map::default(),
             next_routine: Time::ZERO,
             urgent: Rate::new(1, 4),
+            confirmations: Rate::new(1, 1),
             replies_miss_filter: false,
         }
     }
@@ -137,11 +143,12 @@ impl Tracer {
 
     pub fn faults(&self) -> impl Iterator<Item = HostFault> {
         self.tenants.iter().filter_map(|(&vni, tenant)| {
-            let &Finding { backend, point, .. } = tenant.finding.as_ref()?;
+            let finding = tenant.finding.as_ref()?;
             Some(HostFault::Dropped {
                 vni,
-                backend,
-                point,
+                backend: finding.backend,
+                mac: finding.mac,
+                point: finding.point,
             })
         })
     }
@@ -160,21 +167,25 @@ impl Tracer {
             return;
         }
         let tenant = self.tenants.entry(session.vni).or_default();
-        let is_routine = tenant.next <= now && self.next_routine <= now;
         let is_due = match &tenant.finding {
-            Some(finding) => is_routine && finding.id == id,
+            Some(finding) => finding.id == id && tenant.next <= now && self.confirmations.take(now),
             None if session.is_failing() && self.urgent.take(now) => true,
-            None => is_routine,
+            None if tenant.next <= now && self.next_routine <= now => {
+                self.next_routine = now + HOST_PAUSE;
+                true
+            }
+            None => false,
         };
         if !is_due {
             return;
         }
-        (tenant.next, self.next_routine) = (now + TENANT_PAUSE, now + HOST_PAUSE);
+        tenant.next = now + TENANT_PAUSE;
         if wire.start_capture(source, session.ip) {
             self.running = Some(Trace {
                 id,
                 vni: session.vni,
                 backend: session.address(),
+                mac: session.mac,
                 port: Tuples::port(session.slot),
                 sequence: session.sequence,
                 ends_at: schedule::batched(now + CAPTURE_TIME, CAPTURE_TIME),
@@ -200,6 +211,7 @@ impl Prober {
         tenant.finding = point.map(|point| Finding {
             id: trace.id,
             backend: trace.backend,
+            mac: trace.mac,
             point,
             at: now,
         });
@@ -219,7 +231,14 @@ impl Prober {
         let session = self.sessions.get(trace.id)?;
         let settings = &self.tenants.get(&trace.vni)?.settings;
         // A full table drops packets at any of these points, and is named by itself.
-        if seen.reply_delivered || wire.conntrack_is_full() {
+        if wire.conntrack_is_full() {
+            return None;
+        }
+        // A rule that rejects the probe answers it too.
+        if seen.entered_bridge && !seen.left_bridge {
+            return Some(DropPoint::Bridge);
+        }
+        if seen.reply_delivered {
             return None;
         }
         if seen.reply_passed_filter && settings.filtered {
@@ -228,9 +247,6 @@ impl Prober {
         if seen.reply_arrived {
             return Some(DropPoint::Input);
         }
-        if seen.entered_bridge && !seen.left_bridge {
-            return Some(DropPoint::Bridge);
-        }
         // No capture sees AF_XDP's frames, and a VTEP that answers no ARP keeps frames back too.
         let by_kernel = settings.send == SendMode::Port || session.activity == Activity::LocalFault;
         let vtep = session.vtep().filter(|_| by_kernel && !seen.left_host)?;
@@ -238,13 +254,19 @@ impl Prober {
     }
 
     /// Forgets the findings whose backend has answered since, or is not probed any more.
-    pub(super) fn review_findings(&mut self) {
+    pub(super) fn review_findings(&mut self, now: Time) {
         self.tracer.tenants.retain(|vni, tenant| {
             tenant.finding.take_if(|finding| {
                 let session = self.sessions.get(finding.id);
                 let session =
                     session.filter(|it| (it.vni, it.address()) == (*vni, finding.backend));
-                session.is_none_or(|it| it.outcome.rtt_us > 0 && it.sent_at > finding.at)
+                // An ICMP error may be this host's own.
+                let answered = |it: Outcome| {
+                    it.rtt_us > 0 && it.detail.is_none() && it.checked_at > finding.at
+                };
+                let excuses = finding.point == DropPoint::Filter;
+                session.is_none_or(|it| answered(it.outcome))
+                    || (excuses && now.since(finding.at) > EXCUSE_LIFETIME)
             });
             self.tenants.contains_key(vni)
         });

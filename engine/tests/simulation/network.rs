@@ -105,6 +105,8 @@ pub struct Network {
     pub backends: Vec<Backend>,
     /// A host that drops every frame.
     pub black_hole: Option<u8>,
+    /// A host that the kernel refuses to send datagrams to, as with a blackhole route.
+    pub unroutable: Option<u8>,
     /// An uplink that drops every frame.
     pub broken_nic: Option<u32>,
     pub nics_used: BTreeSet<u32>,
@@ -120,6 +122,10 @@ pub struct Network {
     /// This host's bridge drops the probes to these ports.
     pub blocked_ports: BTreeSet<u16>,
     pub conntrack_full: bool,
+    /// It is read as full, and drops nothing.
+    pub conntrack_nearly_full: bool,
+    /// TCP replies pass the filter, and are lost before the monitor port.
+    pub replies_miss_filter: bool,
     /// When each capture began, and the frames of the one that is running.
     pub captures: Vec<Time>,
     captured: Option<Vec<CapturedFrame>>,
@@ -135,6 +141,7 @@ impl Network {
             random: fastrand::Rng::with_seed(seed),
             backends,
             black_hole: None,
+            unroutable: None,
             broken_nic: None,
             nics_used: BTreeSet::new(),
             arrivals: BTreeMap::new(),
@@ -145,6 +152,8 @@ impl Network {
             refusals: 0,
             blocked_ports: BTreeSet::new(),
             conntrack_full: false,
+            conntrack_nearly_full: false,
+            replies_miss_filter: false,
             captures: Vec::new(),
             captured: None,
             resets: Vec::new(),
@@ -266,6 +275,13 @@ impl Network {
         };
         let reply = probe.reply(flags, self.random.u32(..));
         let arrival = arrival(place, reply, host);
+        if self.replies_miss_filter {
+            let (bytes, is_outgoing) = (arrival.frame.to_vec(), false);
+            if let Some(captured) = &mut self.captured {
+                captured.push(CapturedFrame { bytes, is_outgoing });
+            }
+            return;
+        }
         let (copies, delay) = (
             1 + u32::from(self.random.f32() < backend.duplication),
             backend.delay,
@@ -305,7 +321,7 @@ pub fn carried(mut frame: Frame, host: u8) -> Arrival {
 
 impl Wire for Network {
     fn conntrack_is_full(&mut self) -> bool {
-        self.conntrack_full
+        self.conntrack_full || self.conntrack_nearly_full
     }
 
     fn start_capture(&mut self, _: Mac, _: IpAddr) -> bool {
@@ -320,6 +336,9 @@ impl Wire for Network {
     fn send(&mut self, egress: Egress, frame: &[u8]) -> bool {
         let (via, frame) = match egress {
             Egress::Port(_) => (None, frame),
+            Egress::Tunnel { to, .. } if self.unroutable.map(vtep) == Some(to.ip()) => {
+                return false;
+            }
             Egress::Tunnel { to, .. } => (Some(to.ip()), &frame[8..]),
             Egress::Nic(nic) if Some(nic) == self.broken_nic => return true,
             Egress::Nic(nic) => {

@@ -196,6 +196,15 @@ fn a_first_round_takes_what_max_rate_allows_and_stops_neither_heartbeat_nor_othe
 }
 
 #[test]
+fn a_first_round_that_is_held_up_for_long_shows_as_a_stretch() {
+    let mut host = Host::new();
+    host.command(ProberCommand::Limit(100));
+    host.add_pool(1, 2000, Check::tcp(ms(20_000)));
+    host.run(ms(15_000));
+    assert!(host.stretches[&1] > 1.5);
+}
+
+#[test]
 fn with_half_the_cpu_all_intervals_double_and_the_status_says_so_while_it_lasts() {
     let mut host = Host::new();
     let sizes = [(50, 100), (500, 1000), (5000, 5000)];

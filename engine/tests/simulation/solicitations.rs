@@ -6,11 +6,12 @@ use std::time::Duration;
 
 use evpulse_engine::Reason::{self, NoRoute, Ok, Pending};
 use evpulse_engine::health_table::PoolSpec;
+use evpulse_engine::message::TenantSettings;
 use evpulse_engine::packet::{Discovery, Ends};
-use evpulse_engine::{Check, Mac, Pool, SendMode, Vni};
+use evpulse_engine::{Check, Mac, Pool, SendMode, Time, Vni, Vteps};
 
-use crate::network::{Backend, Listener, VNI, carried};
-use crate::world::{World, ms, pool};
+use crate::network::{Backend, Listener, VNI, carried, vtep};
+use crate::world::{World, ms, pool, tenant_settings};
 
 /// One of each family.
 const PAIR: Range<u16> = 0..2;
@@ -215,4 +216,18 @@ fn checks_that_go_on_timing_out_do_not_ask_each_time() {
     }
     world.run(ms(20_000));
     assert!((4..=8).contains(&solicitations_in(&mut world, ms(20_000))));
+}
+
+#[test]
+fn a_question_counts_although_one_vtep_cannot_be_sent_to() {
+    let mut world = world();
+    let flood = Vteps::from_iter([vtep(2), vtep(3)]);
+    world.set_tenant(TenantSettings {
+        peers: Some(flood.clone()),
+        flood,
+        ..tenant_settings(SendMode::Direct, Time::ZERO)
+    });
+    world.network.unroutable = Some(3);
+    world.run(ms(4000));
+    assert_eq!(world.reasons(), [NoRoute; 2]);
 }

@@ -148,7 +148,10 @@ impl World {
     }
 
     pub fn advertise(&mut self, spread_by: Time) {
-        let command = tenant_settings(self.pools[0].send, spread_by);
+        self.set_tenant(tenant_settings(self.pools[0].send, spread_by));
+    }
+
+    pub fn set_tenant(&mut self, command: TenantSettings) {
         self.commands
             .push_back((self.now(), ProberCommand::Tenant(VNI, Box::new(command))));
     }

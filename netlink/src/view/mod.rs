@@ -104,6 +104,10 @@ impl View {
         self.topology.devices.get(&index).map(Device::nic)
     }
 
+    pub fn has_carrier(&self, index: u32) -> bool {
+        (self.topology.devices.get(&index)).is_some_and(|device| device.up && device.carrier)
+    }
+
     /// Whether somebody else's device has this name.
     pub fn is_foreign(&self, name: &str) -> bool {
         (self.topology.named(name)).is_some_and(|device| !self.owner.may_take(device))

@@ -147,6 +147,44 @@ fn a_backends_own_silence_is_not_put_down_to_this_host() -> Result<()> {
 }
 
 #[test]
+fn a_dead_port_is_no_firewall_and_a_fault_is_not_blamed_for_a_backend_that_it_cannot_touch()
+-> Result<()> {
+    let lab = Lab::simulated()?;
+    let (remote, local) = (lab.add_backend(2, 12)?, lab.add_backend(1, 11)?);
+    let [far, near] = [&remote, &local].map(|it| it.address(Family::V4, 80));
+    let host = lab.host(1).netns();
+    let (mac, port) = (local.mac(), local.host_port());
+    host.bridge(&format!("fdb replace {mac} dev {port} master static"))?;
+    let daemon = start(&lab, ["", SEND_MODES[1]], &[far, near], QUICK)?;
+    local
+        .netns()
+        .ip(&format!("link set {} down", local.interface()))?;
+    daemon.wait_backend(near, "down", "timeout")?;
+    local
+        .netns()
+        .ip(&format!("link set {} up", local.interface()))?;
+    daemon.wait_all_up()?;
+    ensure!(!daemon.log().contains("firewall"));
+
+    // A finding outlasts the backend's return by up to a second, and this one must be another.
+    holds_for("there is no fault", Duration::from_secs(3), || {
+        has_no_fault(&daemon)
+    })?;
+    enable_bridge_netfilter(host)?;
+    add_firewall(host, "inet", "forward", "policy drop")?;
+    daemon.wait_backend(near, "down", "timeout")?;
+    remote.filter(80)?;
+    daemon.wait_backend(far, "down", "timeout")?;
+    wait_named(&daemon, near, "bridge-firewall", "in the forward chain")?;
+    let explained = daemon.cli(&["explain", &far.to_string()])?;
+    ensure!(
+        explained.contains("first broken link is probes"),
+        "{explained}"
+    );
+    Ok(())
+}
+
+#[test]
 fn replies_that_pass_the_filter_and_are_lost_count_against_no_backend() -> Result<()> {
     let lab = Lab::simulated()?;
     let web = addresses(&[&lab.add_backend(2, 12)?], 80);

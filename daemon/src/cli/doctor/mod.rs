@@ -153,6 +153,7 @@ fn ask_daemon(run_dir: &Path, report: &mut Report) -> (bool, Option<Status>) {
             // It is looked at directly.
             HostFaultCause::ConntrackFull => continue,
             HostFaultCause::FilterMissed => Check::Xdp,
+            HostFaultCause::StrayClaims => Check::Source,
             HostFaultCause::BridgeFirewall
             | HostFaultCause::OutputFirewall
             | HostFaultCause::InputFirewall => Check::Firewall,
