@@ -13,6 +13,7 @@ use evpulse_outputs::nftables;
 use serde::Serialize;
 
 use crate::api;
+use crate::dataplane::last_uplinks;
 use crate::dataplane::links::NicRelease;
 use crate::process::{require_capabilities, runtime};
 use crate::state::RunDir;
@@ -90,6 +91,7 @@ pub fn cleanup(path: &Path) -> anyhow::Result<Cleaned> {
     // The filter goes last, since its links may have to be waited for.
     let detached = runtime.block_on(detach_filter(&owner, &cleaned.vnis));
     steps.extend([listed, forgotten, detached]);
+    last_uplinks::forget(path);
     // A killed daemon leaves its socket.
     let _ = fs::remove_file(api::socket_path(path));
     steps.into_iter().collect::<anyhow::Result<()>>()?;

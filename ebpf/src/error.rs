@@ -47,7 +47,8 @@ pub enum Error {
         driver: String,
         /// The system call's error.
         answer: String,
-        obstacle: Obstacle,
+        errno: Option<i32>,
+        obstacle: Box<Obstacle>,
     },
     /// A closed socket frees its queue a moment later, so this is worth a few retries.
     #[error("another AF_XDP socket holds queue {queue} of {nic}")]
@@ -99,6 +100,19 @@ impl Error {
         )
     }
 
+    /// Whether the same request may succeed later, with no setting changed.
+    pub fn may_pass(&self) -> bool {
+        use libc::{EAGAIN, EBUSY, EINTR, ENETDOWN, ENODEV, ENOMEM, ETIMEDOUT};
+        match self {
+            Self::Refused { errno, .. } => matches!(
+                errno,
+                Some(EAGAIN | EBUSY | EINTR | ENETDOWN | ENODEV | ENOMEM | ETIMEDOUT)
+            ),
+            Self::System { .. } => true,
+            _ => self.is_taken(),
+        }
+    }
+
     pub(crate) fn refused(
         action: &str,
         driver: Option<String>,
@@ -111,7 +125,8 @@ impl Error {
             action: action.to_owned(),
             driver: driver.unwrap_or_else(|| "of unknown name".into()),
             answer: format!("it answered \"{words}\""),
-            obstacle,
+            errno: error.raw_os_error(),
+            obstacle: Box::new(obstacle),
         }
     }
 

@@ -70,15 +70,26 @@ fn mtu(nic: u32) -> io::Result<u32> {
     integer(nic, libc::SIOCGIFMTU as _)
 }
 
+fn link(nic: u32) -> io::Result<Vec<u8>> {
+    // An ifinfomsg, which has the index in its second word.
+    let header = [0, nic, 0, 0].map(u32::to_ne_bytes).concat();
+    netlink::query(NETLINK_ROUTE, libc::RTM_GETLINK, &header)
+}
+
+fn is_up(nic: u32) -> io::Result<bool> {
+    // The flags are the third word of the ifinfomsg.
+    let link = link(nic)?;
+    let flags = link.get(8..).and_then(<[u8]>::first_chunk);
+    Ok(flags.is_some_and(|&it| i32::from_ne_bytes(it) & libc::IFF_UP != 0))
+}
+
 /// The id of the native or generic XDP program on a NIC.
 pub fn xdp_program(nic: u32) -> io::Result<Option<u32>> {
     const IFLA_XDP_DRV_PROG_ID: u16 = 5;
     const IFLA_XDP_SKB_PROG_ID: u16 = 6;
+    const IFINFOMSG: usize = 16;
 
-    // An ifinfomsg, which has the index in its second word.
-    let header = [0, nic, 0, 0].map(u32::to_ne_bytes).concat();
-    let link = netlink::query(NETLINK_ROUTE, libc::RTM_GETLINK, &header)?;
-    let xdp = netlink::attribute(&link, header.len(), libc::IFLA_XDP).unwrap_or_default();
+    let xdp = netlink::attribute(&link(nic)?, IFINFOMSG, libc::IFLA_XDP).unwrap_or_default();
     let id = [IFLA_XDP_DRV_PROG_ID, IFLA_XDP_SKB_PROG_ID]
         .into_iter()
         .find_map(|kind| netlink::attribute(&xdp, 0, kind)?.try_into().ok());

@@ -1,5 +1,6 @@
 //! The jobs of the XDP filter, and the writes to its tables.
 
+use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::path::Path;
 
@@ -12,6 +13,7 @@ use evpulse_engine::dataplane::{
 };
 use evpulse_engine::{Mac, Nic, Vni, XdpMode};
 
+use super::last_uplinks;
 use crate::probe;
 
 /// Receive frames for a whole NIC, and the bounds for one queue.
@@ -31,6 +33,8 @@ pub struct FilterWork {
     pub sockets: Vec<probe::Command>,
     /// The answer to [`FilterJob::ListAttached`].
     pub attached: Option<Vec<u32>>,
+    /// For [`FilterOutcome::last_uplinks`].
+    pub last_uplinks: Vec<u32>,
     pub outcome: FilterOutcome,
 }
 
@@ -39,26 +43,36 @@ pub fn run(
     job: &FilterJob,
     attachments: Option<Attachments>,
     pin_dir: Option<&Path>,
+    run_dir: &Path,
 ) -> FilterWork {
     let mut work = FilterWork {
         attachments,
         ..FilterWork::default()
     };
-    work.outcome.failure = work.run(job, pin_dir).err().map(|error| FilterFailure {
-        taken: error.downcast_ref().is_some_and(Error::is_taken),
-        users: match error.downcast_ref() {
-            Some(Error::Busy { .. }) => other_xdp_users(),
-            _ => Vec::new(),
-        },
-        cause: format!("{error:#}"),
-    });
+    work.outcome.failure = work
+        .run(job, pin_dir, run_dir)
+        .err()
+        .map(|error| FilterFailure {
+            taken: error.downcast_ref().is_some_and(Error::is_taken),
+            may_pass: error.downcast_ref().is_none_or(Error::may_pass),
+            users: match error.downcast_ref() {
+                Some(Error::Busy { .. }) => other_xdp_users(),
+                _ => Vec::new(),
+            },
+            cause: format!("{error:#}"),
+        });
     work.outcome.asked_driver |=
         (work.attachments.as_mut()).is_some_and(|it| it.take_asked_driver());
     work
 }
 
 impl FilterWork {
-    fn run(&mut self, job: &FilterJob, pin_dir: Option<&Path>) -> anyhow::Result<()> {
+    fn run(
+        &mut self,
+        job: &FilterJob,
+        pin_dir: Option<&Path>,
+        run_dir: &Path,
+    ) -> anyhow::Result<()> {
         match (job, &mut self.attachments) {
             (&FilterJob::Load(backends), _) => {
                 let Filter {
@@ -66,6 +80,7 @@ impl FilterWork {
                     mut entries,
                 } = Filter::load(pin_dir)?;
                 entries.reserve(backends)?;
+                self.last_uplinks = [last_uplinks::read(run_dir), attachments.nics()].concat();
                 (self.attachments, self.entries) = (Some(attachments), Some(entries));
                 evpulse_ebpf::release_free_memory();
             }
@@ -82,6 +97,10 @@ impl FilterWork {
                 Some(attachments),
             ) => {
                 self.outcome.queues = queues;
+                if !nic.software {
+                    let nics = attachments.nics().into_iter().chain([nic.index]);
+                    last_uplinks::write(run_dir, BTreeSet::from_iter(nics));
+                }
                 let mode = match mode {
                     XdpMode::Generic => AttachMode::Generic,
                     XdpMode::Auto | XdpMode::Native | XdpMode::Off => AttachMode::Native,

@@ -4,8 +4,10 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::time::Duration;
 
-use evpulse_ebpf::NicSettings;
-use evpulse_engine::dataplane::{LinkQuery, LinkReport, LinkWait, Teardown, TeardownStep};
+use evpulse_ebpf::NicSurvey;
+use evpulse_engine::dataplane::{
+    LinkQuery, LinkReading, LinkReport, LinkWait, Teardown, TeardownStep,
+};
 use evpulse_engine::{FabricView, Nic, Vni};
 use evpulse_netlink::{Kernel, View};
 
@@ -14,21 +16,28 @@ use crate::clock;
 /// VTEPs whose routes are looked up to see whether a link carries traffic.
 const MOST_VTEPS: usize = 16;
 
-/// `None` if the NIC has gone.
-pub async fn read_link(kernel: &Kernel, query: LinkQuery) -> Option<LinkReport> {
+/// Only netlink can say that a NIC has gone: ethtool says so too while its driver resets it.
+pub async fn read_link(kernel: &Kernel, query: LinkQuery) -> LinkReading {
     let nic = query.nic.index;
-    let state = kernel.link_state(query).await;
-    let (state, carrier_losses) = state.inspect_err(|it| tracing::debug!("{it}")).ok()??;
-    // ethtool's requests wait for the kernel's network lock.
-    let read = tokio::task::spawn_blocking(move || {
-        Some(LinkReport {
+    let read = async {
+        let Some((state, carrier_losses)) = kernel.link_state(query).await? else {
+            return Ok(LinkReading::Gone);
+        };
+        // ethtool's requests wait for the kernel's network lock.
+        let survey = tokio::task::spawn_blocking(move || NicSurvey::of(nic)).await??;
+        anyhow::Ok(LinkReading::Read(LinkReport {
             state,
             carrier_losses,
-            receive_queues: evpulse_ebpf::receive_queues(nic).ok()?,
-            settings: NicSettings::of(nic).ok()?.digest(),
-        })
-    });
-    read.await.ok()?
+            receive_queues: survey.queues,
+            settings: survey.settings.digest(),
+            may_restart: survey.restarts_for_xdp() != Some(false),
+            has_program: survey.program.is_some(),
+        }))
+    };
+    read.await.unwrap_or_else(|error| {
+        tracing::debug!(nic, "cannot read a link: {error:#}");
+        LinkReading::Failed
+    })
 }
 
 /// A NIC that has gone may still have a pin to remove.

@@ -4,6 +4,7 @@
 //! from [`Executor::next`].
 
 mod filter;
+pub mod last_uplinks;
 pub mod links;
 mod source;
 
@@ -47,6 +48,7 @@ pub struct Executor {
     follower: Follower,
     probe: Probe,
     pin_dir: Option<PathBuf>,
+    run_dir: PathBuf,
     /// The two parts of the filter, if it is loaded. A filter job takes the attachments with it.
     entries: Option<Entries>,
     attachments: Option<Attachments>,
@@ -59,12 +61,13 @@ pub struct Executor {
 }
 
 impl Executor {
-    /// `owner` tells this daemon's ports and pins from another's.
+    /// `owner` is the path of the run directory. It tells this daemon's ports and pins from another's.
     pub async fn start(owner: &str, setup: Setup) -> anyhow::Result<Self> {
         Ok(Self {
             follower: Follower::open(owner).await?,
             probe: Probe::start(setup)?,
             pin_dir: evpulse_ebpf::pin_dir(owner),
+            run_dir: owner.into(),
             entries: None,
             attachments: None,
             jobs: JoinSet::new(),
@@ -125,7 +128,8 @@ impl Executor {
                     self.probe.send(probe::Command::Intake(None));
                 }
                 let (attachments, pin_dir) = (self.attachments.take(), self.pin_dir.clone());
-                let run = move || filter::run(&job, attachments, pin_dir.as_deref());
+                let run_dir = self.run_dir.clone();
+                let run = move || filter::run(&job, attachments, pin_dir.as_deref(), &run_dir);
                 self.jobs
                     .spawn_blocking(|| Finished::Filter(Box::new(run())));
             }
@@ -178,7 +182,9 @@ impl Executor {
                     .for_each(|it| self.probe.send(probe::Command::OpenPort(vni, it)));
                 self.unsynced.push(Completion::SourceJob(vni, outcome));
             }
-            Finished::Filter(work) => {
+            Finished::Filter(mut work) => {
+                let last = work.last_uplinks.iter();
+                work.outcome.last_uplinks = last.filter_map(|&it| self.view().nic(it)).collect();
                 self.attachments = work.attachments;
                 if let Some(entries) = work.entries {
                     self.probe
@@ -261,6 +267,7 @@ impl Executor {
             let release = self.release_of(pinned.nics(), dataplane);
             (release.run(&kernel, TEARDOWN_LIMIT, |nic| pinned.detach(nic))).await?;
         }
+        last_uplinks::forget(&self.run_dir);
         Ok(cleaned.map(drop)?)
     }
 }

@@ -90,8 +90,13 @@ impl Links {
             return syscall::link_update(link.fd.as_fd(), program).doing(action);
         }
         self.detach(nic)?;
+        let was_occupied = nic::xdp_program(nic).is_ok_and(|it| it.is_some());
         let created = syscall::link_create(program, nic, mode.flag());
-        let created = created.map_err(|error| explain_refusal(nic, mode, action, &error));
+        let created = created.map_err(|error| match NicSurvey::of(nic) {
+            Ok(survey) => explain_refusal(nic, survey, was_occupied, mode, action, &error),
+            // The kernel answers EINVAL for a NIC that does not exist.
+            Err(lookup) => Error::system(action, &lookup),
+        });
         self.asked_driver |=
             mode == AttachMode::Native && !created.as_ref().is_err_and(Error::is_taken);
         let fd = created?;
@@ -151,16 +156,19 @@ fn occupied(nic: u32, id: u32) -> Error {
     }
 }
 
-fn explain_refusal(nic: u32, mode: AttachMode, action: &str, error: &io::Error) -> Error {
-    let survey = match NicSurvey::of(nic) {
-        Ok(survey) => survey,
-        // The kernel answers EINVAL for a NIC that does not exist.
-        Err(lookup) => return Error::system(action, &lookup),
-    };
+/// `survey` is from after the attempt, and `was_occupied` from before it.
+fn explain_refusal(
+    nic: u32,
+    survey: NicSurvey,
+    was_occupied: bool,
+    mode: AttachMode,
+    action: &str,
+    error: &io::Error,
+) -> Error {
     match (error.raw_os_error(), &survey.program) {
         (Some(libc::EBUSY | libc::EEXIST), &Some((id, _))) => occupied(nic, id),
-        // The other program has just left.
-        (Some(libc::EBUSY), None) => Error::WasOccupied { nic: survey.name },
+        // The other program has just left. If there was none, this is the driver's own answer.
+        (Some(libc::EBUSY), None) if was_occupied => Error::WasOccupied { nic: survey.name },
         // The kernel's own answer, when a bond and its member would both have a program.
         (Some(libc::EEXIST), None) => Error::OccupiedAbove { nic: survey.name },
         (Some(libc::EPERM | libc::EACCES), _) => Error::system(action, error),
@@ -169,5 +177,48 @@ fn explain_refusal(nic: u32, mode: AttachMode, action: &str, error: &io::Error) 
             Some(obstacle) => Error::refused(action, survey.driver, error, obstacle),
             None => Error::Unsupported { nic: survey.name },
         },
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::NicSettings;
+
+    fn refusal(errno: i32, was_occupied: bool) -> Error {
+        let survey = NicSurvey {
+            name: "eth0".into(),
+            driver: Some("ice".into()),
+            queues: 1,
+            settings: NicSettings::default(),
+            program: None,
+            features: None,
+        };
+        let error = io::Error::from_raw_os_error(errno);
+        explain_refusal(
+            2,
+            survey,
+            was_occupied,
+            AttachMode::Native,
+            "attach",
+            &error,
+        )
+    }
+
+    #[test]
+    fn a_busy_driver_is_not_taken_for_another_program() {
+        assert!(refusal(libc::EBUSY, true).is_taken());
+        let error = refusal(libc::EBUSY, false);
+        assert!(
+            !error.is_taken() && error.to_string().contains("reset"),
+            "{error}"
+        );
+    }
+
+    #[test]
+    fn a_refusal_may_pass_unless_it_is_of_the_settings() {
+        let errnos = [libc::EBUSY, libc::ENOMEM, libc::EINVAL, libc::EOPNOTSUPP];
+        let may_pass = errnos.map(|it| refusal(it, false).may_pass());
+        assert_eq!(may_pass, [true, true, false, false]);
     }
 }

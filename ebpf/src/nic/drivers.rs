@@ -210,6 +210,9 @@ impl NicSurvey {
         if errno == Some(libc::ENOMEM) {
             let remedy = format!("give {nic} fewer queues with `ethtool -L`");
             likely.push(Obstacle::new("it lacks memory or queues for XDP", remedy));
+        } else if errno == Some(libc::EBUSY) {
+            let remedy = "look for its reason in `dmesg`";
+            likely.push(Obstacle::new("it is busy, as during a reset", remedy));
         } else if let Some((cause, remedy)) = driver.hidden_obstacle {
             likely.push(Obstacle::new(cause, remedy));
         } else if mtu > 1500 && !self.features.is_some_and(|has| has.multi_buffer) {
@@ -252,6 +255,9 @@ impl NicSurvey {
         self.zero_copy_obstacle().unwrap_or_else(|| {
             if errno == Some(libc::EOPNOTSUPP) {
                 no_zero_copy()
+            } else if !self.settings.is_up {
+                let remedy = format!("run `ip link set {} up`", self.name);
+                Obstacle::new("the NIC is down", remedy)
             } else if self.driver.as_deref() == Some("virtio_net") {
                 Obstacle::new(
                     "the device does not use the guest's DMA mappings (VIRTIO_F_ACCESS_PLATFORM)",
@@ -292,6 +298,7 @@ mod tests {
             driver: Some(driver.into()),
             queues: 8,
             settings: NicSettings {
+                is_up: true,
                 mtu,
                 offloads: offloads.iter().map(|&it| it.into()).collect(),
                 channels: Channels {

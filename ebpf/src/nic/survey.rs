@@ -5,7 +5,7 @@ use std::io;
 
 use super::ethtool::{self, Channels, Rings};
 use super::netlink::Generic;
-use super::{mtu, name, xdp_program};
+use super::{is_up, mtu, name, xdp_program};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct NicSurvey {
@@ -22,6 +22,8 @@ pub struct NicSurvey {
 /// What an operator can set, and a driver may refuse XDP for.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct NicSettings {
+    /// As `ip link set` has it, whatever its carrier.
+    pub is_up: bool,
     pub mtu: u32,
     pub channels: Channels,
     pub rings: Rings,
@@ -56,6 +58,7 @@ impl NicSurvey {
 impl NicSettings {
     pub fn of(nic: u32) -> io::Result<Self> {
         Ok(Self {
+            is_up: is_up(nic)?,
             mtu: mtu(nic)?,
             channels: ethtool::channels(nic).unwrap_or_default(),
             rings: ethtool::rings(nic).unwrap_or_default(),

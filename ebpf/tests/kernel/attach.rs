@@ -231,6 +231,8 @@ fn the_settings_follow_ethtool_and_the_mtu_but_not_the_carrier() {
     assert!(settings().offloads.contains(&"rx-checksum".into()));
     for (command, differs) in [
         ("ip link set far down", false),
+        ("ip link set near down", true),
+        ("ip link set near up", true),
         ("ip link set near mtu 9000", true),
         ("ethtool -L near rx 2", true),
         ("ethtool -K near rx off", true),

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
 
-use super::{LinkQuery, LinkReport};
+use super::{LinkQuery, LinkReading};
 use crate::message::ProberCommand;
 use crate::{Mac, Nic, Source, UnderlayRoute, Vni, VniDevices, XdpMode};
 
@@ -105,6 +105,9 @@ pub struct FilterOutcome {
     /// The NIC's driver was asked for a change, so it may have restarted, even if it refused.
     pub asked_driver: bool,
     pub failure: Option<FilterFailure>,
+    /// After [`FilterJob::Load`], the uplinks of the last run. One that is still restarting may
+    /// have no routes to show it.
+    pub last_uplinks: Vec<Nic>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -112,6 +115,8 @@ pub struct FilterFailure {
     pub cause: String,
     /// Another program has the NIC's hook or one of its queues.
     pub taken: bool,
+    /// Its cause may end with no change of settings, as a lack of memory does.
+    pub may_pass: bool,
     /// The processes that use AF_XDP, if a queue is taken.
     pub users: Vec<String>,
 }
@@ -121,8 +126,7 @@ pub enum Completion {
     SourceJob(Vni, SourceOutcome),
     FilterJob(FilterOutcome),
     Attached(Vec<Nic>),
-    /// `None` if the NIC has gone.
-    Link(Option<LinkReport>),
+    Link(LinkReading),
     Routes(Vec<(IpAddr, Option<UnderlayRoute>)>),
     /// The filter did not take an entry of this tenant, and why.
     EntryRefused(Vni, String),

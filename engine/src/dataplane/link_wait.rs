@@ -8,12 +8,12 @@ use crate::{Nic, Time};
 
 /// Enough for autonegotiation, LACP and a new BGP session.
 pub const LINK_WAIT_LIMIT: Duration = Duration::from_secs(30);
-const READ_INTERVAL: Duration = Duration::from_millis(100);
+pub(super) const READ_INTERVAL: Duration = Duration::from_millis(100);
 /// Some drivers report the loss of carrier only after the call that caused it has returned.
 const HOLD_WITHOUT_DROP: Duration = Duration::from_secs(1);
 /// The routes to the VTEPs are the first that a new BGP session brings. The EVPN routes follow, in
 /// both directions, and some speakers batch updates for 5 s.
-const HOLD_AFTER_DROP: Duration = Duration::from_secs(6);
+pub(super) const HOLD_AFTER_DROP: Duration = Duration::from_secs(6);
 
 /// A request for a [`LinkReport`].
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -44,31 +44,72 @@ pub struct LinkReport {
     pub receive_queues: u32,
     /// A digest of what an operator can set, such as the MTU and offloads. Carrier is no part of it.
     pub settings: u64,
+    /// False if its driver is known to keep the link up through a change of XDP.
+    pub may_restart: bool,
+    /// It runs an XDP program, ours or another's.
+    pub has_program: bool,
+}
+
+/// The answer to a [`LinkQuery`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LinkReading {
+    Read(LinkReport),
+    /// The kernel gave an error, as it may while a driver resets the NIC.
+    Failed,
+    /// The kernel has no such NIC.
+    Gone,
+}
+
+impl LinkReading {
+    pub(super) fn report(self) -> Option<LinkReport> {
+        match self {
+            Self::Read(report) => Some(report),
+            Self::Failed | Self::Gone => None,
+        }
+    }
+
+    pub(super) fn may_restart(self) -> bool {
+        self.report().is_none_or(|it| it.may_restart)
+    }
+
+    /// What a change of the link could take away. `None` if nothing: a software link does not
+    /// restart, and one that is down carries nothing. One that was not read may carry everything.
+    pub(super) fn state_to_regain(self, query: &LinkQuery) -> Option<LinkState> {
+        let state = match self {
+            Self::Read(report) => report.state,
+            Self::Failed if query.vteps.is_empty() => LinkState::Up,
+            Self::Failed => LinkState::Routed,
+            Self::Gone => LinkState::Down,
+        };
+        (state > LinkState::Down && !query.nic.software).then_some(state)
+    }
 }
 
 #[derive(Clone, Debug)]
 pub struct LinkWait {
     query: LinkQuery,
-    before: LinkReport,
+    before: LinkState,
+    may_restart: bool,
     give_up_at: Time,
     read_at: Time,
-    carrier_losses: u32,
+    carrier_losses: Option<u32>,
     has_dropped: bool,
+    has_given_up: bool,
     /// Since when it has been as good as before, without a break.
     good_since: Option<Time>,
 }
 
 impl LinkWait {
-    /// `None` if there is nothing to wait for: a software link does not restart, and one that was
-    /// down carried nothing.
-    pub(super) fn new(query: LinkQuery, before: Option<LinkReport>, now: Time) -> Option<Self> {
-        let before = before.filter(|it| it.state > LinkState::Down && !query.nic.software)?;
+    /// `None` if there is nothing to wait for.
+    pub(super) fn new(query: LinkQuery, before: LinkReading, now: Time) -> Option<Self> {
         Some(Self {
+            before: before.state_to_regain(&query)?,
+            may_restart: before.may_restart(),
             query,
-            before,
             give_up_at: now + LINK_WAIT_LIMIT,
             read_at: now,
-            carrier_losses: before.carrier_losses,
+            carrier_losses: before.report().map(|it| it.carrier_losses),
+            has_given_up: false,
             has_dropped: false,
             good_since: None,
         })
@@ -92,22 +133,40 @@ impl LinkWait {
         self.has_dropped
     }
 
-    /// Takes a report, and says whether that ends the wait.
-    pub(super) fn take(&mut self, report: Option<LinkReport>, now: Time) -> bool {
-        let Some(report) = report else {
-            return true;
-        };
+    /// Whether the link has dropped, or yet may.
+    pub(super) fn expects_drop(&self) -> bool {
+        self.may_restart || self.has_dropped
+    }
+
+    /// The NIC, if the wait has ended without its return.
+    pub(super) fn given_up(&self) -> Option<u32> {
+        self.has_given_up.then_some(self.query.nic.index)
+    }
+
+    /// Takes a reading, and says whether that ends the wait.
+    pub(super) fn take(&mut self, reading: LinkReading, now: Time) -> bool {
         let nic = &self.query.nic.name;
-        let is_good = report.state >= self.before.state;
-        let losses = std::mem::replace(&mut self.carrier_losses, report.carrier_losses);
-        if !is_good || losses != report.carrier_losses {
+        self.read_at = now + READ_INTERVAL;
+        let report = match reading {
+            LinkReading::Read(report) => report,
+            LinkReading::Gone => return true,
+            LinkReading::Failed => {
+                (self.good_since, self.has_given_up) = (None, self.give_up_at <= now);
+                if self.has_given_up {
+                    tracing::warn!(nic, "the link cannot be read; no longer waiting for it");
+                }
+                return self.has_given_up;
+            }
+        };
+        let is_good = report.state >= self.before;
+        let losses = self.carrier_losses.replace(report.carrier_losses);
+        if !is_good || losses.is_some_and(|it| it != report.carrier_losses) {
             self.good_since = None;
             if !std::mem::replace(&mut self.has_dropped, true) {
                 tracing::info!(nic, "the driver has restarted the link; waiting for it");
             }
         }
         let good_for = is_good.then(|| now.since(*self.good_since.get_or_insert(now)));
-        self.read_at = now + READ_INTERVAL;
         let hold = match self.has_dropped {
             true => HOLD_AFTER_DROP,
             false => HOLD_WITHOUT_DROP,
@@ -115,6 +174,7 @@ impl LinkWait {
         if good_for < Some(hold) && now < self.give_up_at {
             return false;
         }
+        self.has_given_up = !is_good;
         if !is_good {
             let lacks = match report.state {
                 LinkState::Down => "has no carrier",

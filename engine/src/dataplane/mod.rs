@@ -10,6 +10,7 @@ mod nic;
 mod routes;
 mod source;
 mod sources;
+mod spare_wait;
 mod teardown;
 mod uplinks;
 
@@ -17,7 +18,9 @@ use std::collections::{BTreeMap, VecDeque};
 use std::net::IpAddr;
 
 pub use self::command::*;
-pub use self::link_wait::{LINK_WAIT_LIMIT, LinkQuery, LinkReport, LinkState, LinkWait};
+pub use self::link_wait::{
+    LINK_WAIT_LIMIT, LinkQuery, LinkReading, LinkReport, LinkState, LinkWait,
+};
 pub use self::nic::NicState;
 use self::source::Context;
 pub use self::source::WantedSource;
@@ -143,7 +146,7 @@ impl Dataplane {
             }
             Completion::FilterJob(outcome) => self.uplinks.complete(outcome, now),
             Completion::Attached(nics) => self.uplinks.take_attached(nics),
-            Completion::Link(report) => self.uplinks.take_link(report, &mut self.commands, now),
+            Completion::Link(reading) => self.uplinks.take_link(reading, &mut self.commands, now),
             Completion::Routes(routes) => self.uplinks.take_routes(routes, &mut self.commands),
         }
     }

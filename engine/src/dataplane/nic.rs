@@ -9,8 +9,14 @@ use crate::{Nic, Receive, Time};
 pub(super) const LONGEST_RETRY: Duration = Duration::from_secs(30);
 /// How often a NIC that has refused is read. The kernel does not announce what ethtool changes.
 const SETTINGS_READ_INTERVAL: Duration = Duration::from_secs(5);
-const NOT_RETRIED: &str =
-    "; evpulse tries again when the NIC's settings or the [dataplane] section change";
+/// Before each new try after a refusal that may pass. They are few, as each can drop the link.
+const WAITS_AFTER_REFUSAL: [Duration; 3] = [
+    Duration::from_secs(30),
+    Duration::from_secs(120),
+    Duration::from_secs(600),
+];
+const ON_A_CHANGE: &str =
+    "when the NIC's settings change, or dataplane.interfaces, xdp_mode or zero_copy";
 /// A daemon that has just died holds its program and queues for a moment: these tries span 1.6 s.
 const TRIES_WHILE_TAKEN: u32 = 6;
 
@@ -38,6 +44,9 @@ pub(super) struct Uplink {
     pub recount: bool,
     /// The settings with which its driver refused. Asking again could drop the link again.
     refused_with: Option<u64>,
+    /// How often it has refused with those settings, and when it is asked again all the same.
+    refusals: usize,
+    retry_at: Option<Time>,
     backoff: Backoff,
 }
 
@@ -46,6 +55,8 @@ impl Uplink {
         Self {
             link: LinkQuery { nic, vteps: vec![] },
             refused_with: None,
+            refusals: 0,
+            retry_at: None,
             queues: 0,
             problem: None,
             settling: true,
@@ -69,7 +80,9 @@ impl Uplink {
             return !self.is_covered() || link.is_some_and(|it| it.receive_queues > self.queues);
         };
         self.backoff.fail(now, SETTINGS_READ_INTERVAL);
-        link.is_some_and(|it| it.settings != refused_with)
+        link.is_some_and(|it| {
+            it.settings != refused_with || self.retry_at.is_some_and(|at| at <= now)
+        })
     }
 
     /// Takes the outcome of attaching to a NIC that had these `settings`, and says whether more
@@ -86,10 +99,19 @@ impl Uplink {
         };
         let was_settling = self.settling;
         self.settling &= failure.taken && self.backoff.failures() < TRIES_WHILE_TAKEN;
-        self.refused_with = settings.filter(|_| outcome.asked_driver && !failure.taken);
+        let refused_with = settings.filter(|_| outcome.asked_driver && !failure.taken);
+        if std::mem::replace(&mut self.refused_with, refused_with) != refused_with {
+            self.refusals = 0;
+        }
         let (mut problem, mut longest_wait) = (failure.cause, LONGEST_RETRY);
         if self.refused_with.is_some() {
-            problem += NOT_RETRIED;
+            let wait = (WAITS_AFTER_REFUSAL.get(self.refusals)).filter(|_| failure.may_pass);
+            self.retry_at = wait.map(|&wait| now + wait);
+            self.refusals += 1;
+            problem += &match wait {
+                Some(wait) => format!("; evpulse tries again after {} s", wait.as_secs()),
+                None => format!("; evpulse tries again {ON_A_CHANGE}"),
+            };
             longest_wait = SETTINGS_READ_INTERVAL;
         }
         let is_known = (self.problem.as_ref()).is_some_and(|old| old.starts_with(&problem));

@@ -148,6 +148,12 @@ impl Routes {
         routes.flat_map(|it| &it.hops).any(|hop| hop.nic != nic)
     }
 
+    /// Whether some VTEP has a next hop on this NIC.
+    pub fn has_way_over(&self, nic: u32) -> bool {
+        let routes = self.vteps.values().filter_map(|vtep| vtep.route.as_ref());
+        routes.flat_map(|it| &it.hops).any(|hop| hop.nic == nic)
+    }
+
     /// Whether no VTEP can be reached, which says more about this host than about them.
     pub fn cut_off(&self) -> bool {
         let reachable = |vtep: &Vtep| {

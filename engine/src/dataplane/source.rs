@@ -280,7 +280,16 @@ impl TenantSource {
             SetupStep::Down | SetupStep::Advertising { .. } => (0, now),
             SetupStep::Asking { sent, until } => (sent, until),
         };
-        if now < until {
+        let is_asking = matches!(self.stage, SetupStep::Asking { .. });
+        if context.uplinks.restarts_only_link() && (is_asking || sent == 0) {
+            // No holder could answer, so the asking begins anew. The link's return wakes the source.
+            if is_asking {
+                self.stage = SetupStep::Asking {
+                    sent: 0,
+                    until: now,
+                };
+            }
+        } else if now < until {
             self.next_wake = Some(until);
         } else if let Some(&wait) = ADDRESS_PROBE_WAITS.get(sent) {
             // Without the kernel's device, only the filter can bring the answers.

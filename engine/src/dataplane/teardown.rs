@@ -4,7 +4,8 @@ use std::collections::VecDeque;
 use std::net::IpAddr;
 use std::time::Duration;
 
-use super::link_wait::{LinkQuery, LinkReport, LinkWait};
+use super::link_wait::{LinkQuery, LinkReading, LinkWait};
+use super::spare_wait::SpareWait;
 use crate::{Nic, Time};
 
 /// For all the waits together. The systemd unit allows a stop 90 s.
@@ -27,15 +28,20 @@ pub enum TeardownStep {
 
 enum Stage {
     ReadingBefore,
-    Releasing(Option<LinkReport>),
+    AwaitingSpare(SpareWait),
+    /// The link may have changed during that wait.
+    ReadingAgain,
+    Releasing(LinkReading),
     Waiting(LinkWait),
 }
 
 pub struct Teardown {
     /// Those that have yet to be released.
     nics: VecDeque<LinkQuery>,
-    /// With one NIC, a wait keeps no other link up. With more, the last is waited for too, since
-    /// a start may follow at once and take another link down.
+    /// All of them, but for those that were waited for in vain.
+    spares: Vec<LinkQuery>,
+    /// With one NIC, a wait keeps no other link up. With more, the last is waited for too, in
+    /// the time that is left.
     has_several: bool,
     stage: Stage,
     deadline: Time,
@@ -58,6 +64,7 @@ impl Teardown {
         };
         let mut teardown = Self {
             has_several: nics.len() > 1 || unfinished.is_some(),
+            spares: nics.iter().cloned().map(query).collect(),
             nics: nics.into_iter().map(query).collect(),
             stage: Stage::ReadingBefore,
             deadline: now + limit,
@@ -72,20 +79,40 @@ impl Teardown {
                 TeardownStep::SleepUntil(wait.read_at())
             }
             (Stage::Waiting(wait), _) => TeardownStep::ReadLink(wait.query().clone()),
-            (Stage::ReadingBefore, Some(query)) => TeardownStep::ReadLink(query.clone()),
+            (Stage::AwaitingSpare(wait), _) if now < wait.read_at() => {
+                TeardownStep::SleepUntil(wait.read_at())
+            }
+            (Stage::AwaitingSpare(wait), _) => TeardownStep::ReadLink(wait.query().clone()),
+            (Stage::ReadingBefore | Stage::ReadingAgain, Some(query)) => {
+                TeardownStep::ReadLink(query.clone())
+            }
             (Stage::Releasing(_), Some(query)) => TeardownStep::Release(query.nic.clone()),
             (_, None) => TeardownStep::Done,
         }
     }
 
-    pub fn link_read(&mut self, report: Option<LinkReport>, now: Time) {
+    pub fn link_read(&mut self, reading: LinkReading, now: Time) {
+        let share = self.share(now);
         match &mut self.stage {
             Stage::Waiting(wait) => {
-                if wait.take(report, now) {
+                if wait.take(reading, now) {
+                    (self.spares).retain(|it| Some(it.nic.index) != wait.given_up());
                     self.stage = Stage::ReadingBefore;
                 }
             }
-            Stage::ReadingBefore | Stage::Releasing(_) => self.stage = Stage::Releasing(report),
+            Stage::ReadingBefore => {
+                let spares = self.spares.iter().cloned();
+                let link = self.nics.front();
+                let wait = link.and_then(|it| SpareWait::new(it, reading, spares, share, now));
+                self.stage = wait.map_or(Stage::Releasing(reading), Stage::AwaitingSpare);
+            }
+            Stage::AwaitingSpare(wait) => {
+                if wait.take(reading, now) {
+                    (self.spares).retain(|it| wait.given_up().all(|nic| nic != it.nic.index));
+                    self.stage = Stage::ReadingAgain;
+                }
+            }
+            Stage::ReadingAgain | Stage::Releasing(_) => self.stage = Stage::Releasing(reading),
         }
     }
 
@@ -94,14 +121,19 @@ impl Teardown {
         if let Stage::Releasing(before) = self.stage
             && let Some(query) = self.nics.pop_front()
         {
-            let before = before.filter(|_| asked_driver && self.has_several);
-            self.wait_for(LinkWait::new(query, before, now), now);
+            let wait = LinkWait::new(query, before, now);
+            self.wait_for(wait.filter(|_| asked_driver && self.has_several), now);
         }
     }
 
-    /// A link that does not return leaves each later one an equal share of the time.
+    /// The time is divided among the waits that come before a release, since only those keep a
+    /// link up. The wait after the last release has what they leave.
+    fn share(&self, now: Time) -> Duration {
+        self.deadline.since(now) / self.nics.len().max(1) as u32
+    }
+
     fn wait_for(&mut self, wait: Option<LinkWait>, now: Time) {
-        let share = self.deadline.since(now) / (self.nics.len() as u32 + 1);
+        let share = self.share(now);
         self.stage = wait.map_or(Stage::ReadingBefore, |mut wait| {
             wait.limit_to(share, now);
             Stage::Waiting(wait)

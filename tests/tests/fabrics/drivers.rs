@@ -228,6 +228,10 @@ fn igb_drops_its_link_once_as_the_doctor_says_and_works_in_copy_mode_and_zero_co
     rig.daemon.write_config(&zero_copy(&rig))?;
     rig.daemon.start(&[])?;
     main_job(&rig, NATIVE)?;
+    says(
+        &doctor(&rig)?,
+        &["every start and stop", "may drop each time"],
+    )?;
     says(&sockets(&rig)?, &["zc:1", "fr(entries:8192)"])
 }
 

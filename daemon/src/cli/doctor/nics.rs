@@ -31,7 +31,7 @@ pub fn examine(installation: &Installation, nics: &[Nic], report: &mut Report) {
         match NicSurvey::of(nic.index) {
             Ok(survey) => {
                 if xdp(installation, &survey, live, report) {
-                    side_effects(nic, &survey, nics.len() == 1, report);
+                    side_effects(installation, nic, &survey, nics.len() == 1, report);
                 }
                 queues(nic, &survey, live, report);
             }
@@ -41,6 +41,10 @@ pub fn examine(installation: &Installation, nics: &[Nic], report: &mut Report) {
             }
         }
     }
+}
+
+fn wants_zero_copy(installation: &Installation) -> bool {
+    (installation.config.as_ref()).is_some_and(|config| config.host.dataplane.zero_copy)
 }
 
 fn about(survey: &NicSurvey, what: &str) -> String {
@@ -77,8 +81,7 @@ fn xdp(
         let remedy = "have its owner detach it, or set dataplane.xdp_mode = \"off\"";
         return add(lost, &what, remedy);
     }
-    let config = installation.config.as_ref();
-    let zero_copy = config.is_some_and(|config| config.host.dataplane.zero_copy);
+    let zero_copy = wants_zero_copy(installation);
     let receive = live.map(|live| live.receive);
     let generic =
         installation.xdp_mode() == XdpMode::Generic || receive == Some(Receive::XdpGeneric);
@@ -115,7 +118,13 @@ fn xdp(
 }
 
 /// What native XDP does to the NIC's other traffic.
-fn side_effects(nic: &Nic, survey: &NicSurvey, is_only_uplink: bool, report: &mut Report) {
+fn side_effects(
+    installation: &Installation,
+    nic: &Nic,
+    survey: &NicSurvey,
+    is_only_uplink: bool,
+    report: &mut Report,
+) {
     let offloads = survey.offloads_lost_to_xdp();
     if !offloads.is_empty() {
         let what = format!(
@@ -135,10 +144,19 @@ fn side_effects(nic: &Nic, survey: &NicSurvey, is_only_uplink: bool, report: &mu
         None => "attached",
         Some(_) => "removed",
     };
-    let what = format!("the driver {restarts} the NIC when the filter is {when}");
+    let mut what = format!("the driver {restarts} the NIC when the filter is {when}");
+    let zero_copy = wants_zero_copy(installation);
+    if zero_copy {
+        what += ", and its queues for zero-copy at every start and stop of evpulse";
+    }
     if !is_only_uplink {
         let what = format!("{what}; evpulse changes one uplink at a time");
         report.ok(Check::Xdp, about(survey, &what));
+    } else if zero_copy {
+        let what = format!("{what}, so this host's only uplink may drop each time");
+        let remedy =
+            "set dataplane.zero_copy = false, so that a pinned filter spares it on restarts";
+        report.add(Check::Xdp, Level::Warning, about(survey, &what), remedy);
     } else if survey.program.is_some() {
         let what = format!("{what}, so this host's only uplink {drops} drop once then");
         report.ok(Check::Xdp, about(survey, &what));

@@ -1,8 +1,12 @@
 //! The order of the filter's jobs. Attaching and detaching can restart a NIC, so each has the link
-//! read before it and waited for after it, and no other job starts meanwhile.
+//! read before it and waited for after it, and no other job starts meanwhile. The last uplink
+//! that works is changed only after a wait for another.
+
+use std::collections::BTreeMap;
 
 use super::{Uplinks, exists};
-use crate::dataplane::link_wait::{LINK_WAIT_LIMIT, LinkQuery, LinkReport, LinkWait};
+use crate::dataplane::link_wait::{LINK_WAIT_LIMIT, LinkQuery, LinkReading, LinkReport, LinkWait};
+use crate::dataplane::spare_wait::SpareWait;
 use crate::dataplane::{Command, Commands, FilterJob, FilterOutcome};
 use crate::message::ProberCommand;
 use crate::{DevicesError, FabricView, Nic, Time, XdpMode};
@@ -16,6 +20,13 @@ pub(super) enum Work {
     /// A job that concerns no NIC.
     Job(FilterJob),
     ReadingBefore(Purpose, LinkQuery),
+    AwaitingSpare {
+        change: (Purpose, LinkQuery),
+        wait: SpareWait,
+        is_reading: bool,
+    },
+    /// The link may have changed during that wait.
+    ReadingAgain(Purpose, LinkQuery),
     /// The NIC is being changed. The wait follows if the driver was asked to do anything.
     Changing {
         job: FilterJob,
@@ -53,6 +64,9 @@ impl Work {
     pub fn next_wake(&self) -> Option<Time> {
         match self {
             Self::Waiting { wait, is_reading } if !is_reading => Some(wait.read_at()),
+            Self::AwaitingSpare {
+                wait, is_reading, ..
+            } if !is_reading => Some(wait.read_at()),
             _ => None,
         }
     }
@@ -72,6 +86,12 @@ impl Uplinks {
     ) {
         match &mut self.work {
             Work::Waiting { wait, is_reading } if !*is_reading && wait.read_at() <= now => {
+                *is_reading = true;
+                commands.push_back(Command::ReadLink(wait.query().clone()));
+            }
+            Work::AwaitingSpare {
+                wait, is_reading, ..
+            } if !*is_reading && wait.read_at() <= now => {
                 *is_reading = true;
                 commands.push_back(Command::ReadLink(wait.query().clone()));
             }
@@ -154,6 +174,7 @@ impl Uplinks {
     /// Takes the answer to [`FilterJob::ListAttached`].
     pub(in crate::dataplane) fn take_attached(&mut self, nics: Vec<Nic>) {
         (self.work, self.due) = (Work::Idle, true);
+        (self.known).extend(nics.iter().map(|nic| (nic.index, nic.clone())));
         let unused = nics.into_iter();
         let unused = unused.filter(|nic| !self.nics.contains_key(&nic.index));
         (self.leaving).extend(unused.map(|nic| LinkQuery { nic, vteps: vec![] }));
@@ -161,34 +182,106 @@ impl Uplinks {
 
     pub(in crate::dataplane) fn take_link(
         &mut self,
-        report: Option<LinkReport>,
+        reading: LinkReading,
         commands: &mut Commands,
         now: Time,
     ) {
         self.due = true;
         match std::mem::take(&mut self.work) {
             Work::ReadingBefore(purpose, query) => {
-                let job = match purpose {
-                    Purpose::Attach => self.attach_job(&query.nic, report, now),
-                    Purpose::Detach => Some(FilterJob::Detach(query.nic.clone())),
+                let Some(job) = self.job_for(purpose, &query.nic, reading, now) else {
+                    return;
                 };
-                if let Some(job) = job {
-                    commands.push_back(Command::FilterJob(job.clone()));
-                    self.work = Work::Changing {
-                        job,
-                        settings: report.map(|it| it.settings),
-                        wait: LinkWait::new(query, report, now),
-                    };
+                let spares = self.spares(&query);
+                let wait = SpareWait::new(&query, reading, spares, LINK_WAIT_LIMIT, now);
+                match wait.filter(|_| can_restart(&job, reading)) {
+                    Some(wait) => {
+                        let (change, is_reading) = ((purpose, query), false);
+                        self.work = Work::AwaitingSpare {
+                            change,
+                            wait,
+                            is_reading,
+                        };
+                    }
+                    None => self.change(job, query, reading, commands, now),
                 }
             }
-            Work::Waiting { mut wait, .. } => match wait.take(report, now) {
-                true => self.extended_at = now,
+            Work::AwaitingSpare {
+                change, mut wait, ..
+            } => match wait.take(reading, now) {
+                true => {
+                    self.given_up.extend(wait.given_up());
+                    commands.push_back(Command::ReadLink(change.1.clone()));
+                    self.work = Work::ReadingAgain(change.0, change.1);
+                }
+                false => {
+                    let is_reading = false;
+                    self.work = Work::AwaitingSpare {
+                        change,
+                        wait,
+                        is_reading,
+                    };
+                }
+            },
+            Work::ReadingAgain(purpose, query) => {
+                if let Some(job) = self.job_for(purpose, &query.nic, reading, now) {
+                    self.change(job, query, reading, commands, now);
+                }
+            }
+            Work::Waiting { mut wait, .. } => match wait.take(reading, now) {
+                true => {
+                    self.given_up.extend(wait.given_up());
+                    self.extended_at = now;
+                }
                 false => {
                     let is_reading = false;
                     self.work = Work::Waiting { wait, is_reading };
                 }
             },
             other => self.work = other,
+        }
+    }
+
+    fn change(
+        &mut self,
+        job: FilterJob,
+        query: LinkQuery,
+        before: LinkReading,
+        commands: &mut Commands,
+        now: Time,
+    ) {
+        commands.push_back(Command::FilterJob(job.clone()));
+        self.work = Work::Changing {
+            job,
+            settings: before.report().map(|it| it.settings),
+            wait: LinkWait::new(query, before, now),
+        };
+    }
+
+    /// The uplinks that could stand in for `link`. One without routes must get those of `link`.
+    fn spares(&self, link: &LinkQuery) -> impl Iterator<Item = LinkQuery> + use<> {
+        let nics = self.known.values().chain(self.routes.nics());
+        let nics = nics.filter(|nic| !self.given_up.contains(&nic.index));
+        let nics = BTreeMap::from_iter(nics.map(|nic| (nic.index, nic)));
+        let queries = nics.into_values().map(|nic| {
+            let (nic, vteps) = (nic.clone(), link.vteps.clone());
+            let mut query = LinkQuery { nic, vteps };
+            self.routes.name_vteps(&mut query);
+            query
+        });
+        Vec::from_iter(queries).into_iter()
+    }
+
+    fn job_for(
+        &mut self,
+        purpose: Purpose,
+        nic: &Nic,
+        link: LinkReading,
+        now: Time,
+    ) -> Option<FilterJob> {
+        match purpose {
+            Purpose::Attach => self.attach_job(nic, link.report(), now),
+            Purpose::Detach => Some(FilterJob::Detach(nic.clone())),
         }
     }
 
@@ -223,6 +316,8 @@ impl Uplinks {
         match (job, &outcome.failure) {
             (FilterJob::Load(reserved), failure) => {
                 (self.loaded, self.reserved) = (failure.is_none(), reserved);
+                let last = outcome.last_uplinks.iter();
+                self.known.extend(last.map(|nic| (nic.index, nic.clone())));
                 self.set_problem(failure.as_ref().map(|it| it.cause.clone()), now);
             }
             (FilterJob::Attach { nic, .. }, _) => {
@@ -250,13 +345,32 @@ impl Uplinks {
     pub(super) fn can_check_during_wait(&self) -> bool {
         match &self.work {
             Work::Waiting { wait, .. } => !wait.has_dropped() || self.has_other_link(wait),
+            Work::AwaitingSpare { wait, .. } => wait.is_delaying(),
             _ => false,
         }
+    }
+
+    /// Whether what this host sends to the fabric may be lost because we restart its only uplink.
+    pub(in crate::dataplane) fn restarts_only_link(&self) -> bool {
+        self.may_have_lost_routes() && self.work.link_wait().is_some_and(LinkWait::expects_drop)
     }
 
     /// Whether we may have cut this host off from the fabric, so that a route which the routing
     /// daemon withdraws says nothing about its backend.
     pub(in crate::dataplane) fn may_have_lost_routes(&self) -> bool {
         (self.work.link_wait()).is_some_and(|wait| !self.has_other_link(wait))
+    }
+}
+
+/// Whether `job` can reach the driver. A program that is there is swapped in place if it is ours,
+/// and left alone if it is not.
+fn can_restart(job: &FilterJob, link: LinkReading) -> bool {
+    let has_program = link.report().map(|it| it.has_program);
+    match *job {
+        FilterJob::Attach {
+            zero_copy: true, ..
+        } => true,
+        FilterJob::Attach { mode, .. } => mode != XdpMode::Generic && has_program != Some(true),
+        _ => has_program != Some(false),
     }
 }

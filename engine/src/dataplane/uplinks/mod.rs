@@ -7,7 +7,7 @@ mod entries;
 mod jobs;
 mod report;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::net::IpAddr;
 use std::time::Duration;
 
@@ -46,6 +46,7 @@ struct Summary {
     receive: Receive,
     filtered: bool,
     cut_off: bool,
+    restarts_only_link: bool,
     loaded: bool,
 }
 
@@ -57,6 +58,10 @@ pub struct Uplinks {
     nics: BTreeMap<u32, Uplink>,
     /// The NICs from which the filter has yet to be detached.
     leaving: VecDeque<LinkQuery>,
+    /// Every NIC that this run or the last has taken for an uplink.
+    known: BTreeMap<u32, Nic>,
+    /// Those that were waited for in vain. They delay nothing more until they have had a route.
+    given_up: BTreeSet<u32>,
 
     work: Work,
     /// Sources were let go on while a link was waited for, before every NIC had the filter.
@@ -93,6 +98,8 @@ impl Uplinks {
             routes: Routes::default(),
             nics: BTreeMap::new(),
             leaving: VecDeque::new(),
+            known: BTreeMap::new(),
+            given_up: BTreeSet::new(),
             work: Work::Idle,
             was_ready_early: false,
             loaded: false,
@@ -167,6 +174,7 @@ impl Uplinks {
         commands: &mut Commands,
     ) {
         self.routes.take(routes, commands);
+        self.given_up.retain(|&nic| !self.routes.has_way_over(nic));
         self.due = true;
     }
 
@@ -254,6 +262,7 @@ impl Uplinks {
             found.extend(self.routes.nics().cloned());
         }
         for nic in found.into_iter().filter(|nic| exists(nic, view)) {
+            self.known.insert(nic.index, nic.clone());
             (self.nics.entry(nic.index)).or_insert_with(|| Uplink::new(nic));
         }
         outcome
@@ -308,6 +317,7 @@ impl Uplinks {
             receive: self.receive(),
             filtered: self.is_filtered(),
             cut_off: self.is_cut_off(),
+            restarts_only_link: self.restarts_only_link(),
             loaded: self.loaded,
         }
     }

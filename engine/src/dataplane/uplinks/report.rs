@@ -2,6 +2,7 @@
 
 use std::net::IpAddr;
 
+use super::jobs::Work;
 use super::{Readiness, Uplinks};
 use crate::dataplane::NicState;
 use crate::{Nic, XdpMode};
@@ -26,9 +27,14 @@ impl Uplinks {
             XdpMode::Auto => "the VTEP that sent them cannot be checked",
             _ => "they do not count",
         };
-        format!(
-            "replies arrive on an interface without the filter, so {effect}; list every uplink in dataplane.interfaces"
-        )
+        match self.covers_all() {
+            true => format!(
+                "replies get round the filter, so {effect}; either they arrive on an interface without the filter (list every uplink in dataplane.interfaces), or a driver does not give them to it, as with a reply in several buffers before Linux 6.6 (lower the MTU, or try xdp_mode = \"generic\")"
+            ),
+            false => format!(
+                "replies arrive on an interface without the filter, so {effect}; list every uplink in dataplane.interfaces"
+            ),
+        }
     }
 
     pub fn warnings(&self) -> Vec<String> {
@@ -38,6 +44,14 @@ impl Uplinks {
         let at_port =
             unfiltered && summary.readiness == Readiness::Ready && !self.tenants.is_empty();
         let dropped = self.work.link_wait().filter(|wait| wait.has_dropped());
+        let delayed = match &self.work {
+            Work::AwaitingSpare { change, wait, .. } if wait.is_delaying() => Some(format!(
+                "a change of the XDP filter may restart {}, so it waits for {} to carry traffic",
+                change.1.nic.name,
+                wait.names()
+            )),
+            _ => None,
+        };
         let warnings = [
             self.problem
                 .as_ref()
@@ -45,6 +59,7 @@ impl Uplinks {
             at_port.then(|| AT_PORT.into()),
             self.bypassed_until.map(|_| self.bypass_warning()),
             self.routes.cut_off().then(|| CUT_OFF.into()),
+            delayed,
             dropped.map(|wait| {
                 format!(
                     "the driver of {} has restarted the link for a change of the XDP filter; until it carries traffic again, timeouts count against no backend and no other uplink is changed",

@@ -161,11 +161,16 @@ impl Kernel {
             Command::FilterJob(job) => Completion::FilterJob(match job {
                 FilterJob::Attach { nic, .. } => self.link(&nic).attach(now),
                 FilterJob::Detach(nic) => self.link(&nic).detach(now),
+                FilterJob::Load(_) => {
+                    let changed = self.links.iter().filter(|it| it.requests > 0);
+                    FilterOutcome {
+                        last_uplinks: changed.map(|it| it.nic.clone()).collect(),
+                        ..FilterOutcome::default()
+                    }
+                }
                 _ => FilterOutcome::default(),
             }),
-            Command::ReadLink(query) => {
-                Completion::Link(Some(self.link(&query.nic).report(&query, now)))
-            }
+            Command::ReadLink(query) => Completion::Link(self.link(&query.nic).read(&query, now)),
             Command::LookUpRoutes(vteps) => {
                 let routed = self.links.iter().filter(|it| it.is_routed(now));
                 let route = UnderlayRoute {

@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use evpulse_engine::dataplane::{FilterFailure, FilterOutcome, LinkQuery, LinkReport, LinkState};
+use evpulse_engine::dataplane::{
+    FilterFailure, FilterOutcome, LinkQuery, LinkReading, LinkReport, LinkState,
+};
 use evpulse_engine::{Hop, Nic, Time};
 
 use crate::network::HOP;
@@ -47,13 +49,18 @@ impl Restart {
 pub struct Link {
     pub nic: Nic,
     pub has_filter: bool,
-    /// What an attach, a refusal or a detach does to it. With `None` it is a software link.
+    /// What an attach, a refusal or a detach does to it, if anything.
     restart: Option<Restart>,
     /// The driver refuses a larger one.
     pub max_mtu: u32,
     pub mtu: u32,
     /// Another program has it.
     pub is_taken: bool,
+    /// The driver refuses this many more attaches for want of memory.
+    pub shortages: u32,
+    /// Reading it fails while it has no carrier, and this many more times.
+    pub is_unreadable_in_reset: bool,
+    pub failing_reads: u32,
     /// How often the driver was asked for a change.
     pub requests: u32,
     restarts: Vec<[Time; 5]>,
@@ -73,6 +80,9 @@ impl Link {
             max_mtu: 3000,
             mtu: 1500,
             is_taken: false,
+            shortages: 0,
+            is_unreadable_in_reset: false,
+            failing_reads: 0,
             requests: 0,
             restarts: Vec::new(),
         }
@@ -112,9 +122,13 @@ impl Link {
         times.filter(|&it| it > now).min()
     }
 
-    pub fn report(&self, query: &LinkQuery, now: Time) -> LinkReport {
+    pub fn read(&mut self, query: &LinkQuery, now: Time) -> LinkReading {
+        if self.failing_reads > 0 || (self.is_unreadable_in_reset && self.loses_frames(now)) {
+            self.failing_reads = self.failing_reads.saturating_sub(1);
+            return LinkReading::Failed;
+        }
         let losses = self.restarts.iter().filter(|times| times[0] <= now);
-        LinkReport {
+        LinkReading::Read(LinkReport {
             state: match self.steps(now) {
                 1 => LinkState::Down,
                 2 => LinkState::Carrier,
@@ -124,7 +138,14 @@ impl Link {
             carrier_losses: losses.count() as u32,
             receive_queues: 1,
             settings: self.mtu.into(),
-        }
+            may_restart: self.restart.is_some(),
+            has_program: self.has_filter || self.is_taken,
+        })
+    }
+
+    /// It goes down now, for no reason of this run's.
+    pub fn drop_for(&mut self, restart: Restart, now: Time) {
+        self.restarts.push(restart.times(now));
     }
 
     fn ask_driver(&mut self, now: Time) {
@@ -135,9 +156,11 @@ impl Link {
 
     pub fn attach(&mut self, now: Time) -> FilterOutcome {
         let asked_driver = !self.has_filter && !self.is_taken;
+        let may_pass = self.shortages > 0;
         if asked_driver {
             self.ask_driver(now);
-            self.has_filter = self.mtu <= self.max_mtu;
+            self.has_filter = self.mtu <= self.max_mtu && !may_pass;
+            self.shortages = self.shortages.saturating_sub(1);
         }
         FilterOutcome {
             queues: self.has_filter.into(),
@@ -145,8 +168,10 @@ impl Link {
             failure: (!self.has_filter).then(|| FilterFailure {
                 cause: if self.is_taken { "taken" } else { "refused" }.into(),
                 taken: self.is_taken,
+                may_pass,
                 users: Vec::new(),
             }),
+            ..FilterOutcome::default()
         }
     }
 

@@ -3,8 +3,10 @@
 use std::time::Duration;
 
 use evpulse_engine::dataplane::{
-    LINK_WAIT_LIMIT, LinkWait, TEARDOWN_LIMIT, Teardown, TeardownStep, retaining_teardown_limit,
+    Command, LINK_WAIT_LIMIT, LinkWait, TEARDOWN_LIMIT, Teardown, TeardownStep,
+    retaining_teardown_limit,
 };
+use evpulse_engine::message::ProberCommand;
 use evpulse_engine::node::Action;
 use evpulse_engine::{ConfigChange, Reason, Receive, SourceState, Time, XdpMode};
 
@@ -16,6 +18,11 @@ use crate::world::ms;
 const ALL: [u16; 4] = [0, 1, 2, 3];
 const NEVER_RETURNS: Restart = Restart {
     until_carrier: Duration::from_secs(100_000),
+    ..Restart::USUAL
+};
+const NEVER_ROUTED: Restart = Restart {
+    until_carrier: Duration::ZERO,
+    until_routes: Duration::from_secs(100_000),
     ..Restart::USUAL
 };
 
@@ -260,8 +267,8 @@ fn tear_down(
         check(links, now);
         match teardown.next_step(now) {
             TeardownStep::ReadLink(query) => {
-                let link = &links[(query.nic.index - first) as usize];
-                teardown.link_read(Some(link.report(&query, now)), now);
+                let link = &mut links[(query.nic.index - first) as usize];
+                teardown.link_read(link.read(&query, now), now);
             }
             TeardownStep::Release(nic) => {
                 let outcome = links[(nic.index - first) as usize].detach(now);
@@ -314,4 +321,179 @@ fn a_stop_does_not_wait_for_the_only_uplink() {
     let limit = (Time::ZERO, TEARDOWN_LIMIT);
     let took = tear_down(&mut attached(&[Restart::USUAL]), None, limit, |_, _| {});
     assert_eq!(took, Duration::ZERO);
+}
+
+#[test]
+fn a_retaining_stop_keeps_one_uplink_up() {
+    for count in [2, 3] {
+        let mut links = attached(&vec![Restart::USUAL; count]);
+        let limit = (Time::ZERO, retaining_teardown_limit(seconds(30)));
+        let end = Time::ZERO + tear_down(&mut links, None, limit, assert_one_is_up);
+        assert_one_is_up(&links, end + ms(10));
+    }
+}
+
+#[test]
+fn a_stop_waits_for_a_link_that_was_already_restarting() {
+    for restarting in [0, 1] {
+        let mut links = attached(&[Restart::USUAL; 2]);
+        links[restarting].drop_for(Restart::USUAL, Time::ZERO);
+        let limit = (Time::ZERO, TEARDOWN_LIMIT);
+        let end = Time::ZERO + tear_down(&mut links, None, limit, assert_one_is_up);
+        assert_one_is_up(&links, end + ms(10));
+    }
+}
+
+#[test]
+fn a_start_waits_for_a_link_that_the_last_run_left_restarting() {
+    for (restarting, since) in [(0, ms(10)), (1, ms(10)), (0, seconds(7))] {
+        let mut host = running(&[Restart::USUAL; 2], XdpMode::Auto);
+        let now = host.now();
+        host.kernel.links[restarting].detach(now);
+        host.run(since);
+        host.kernel.links[1 - restarting].has_filter = false;
+        host.restart();
+        run_with_one_up(&mut host);
+        assert_eq!(has_filter(&host), [true, true]);
+    }
+}
+
+/// Both uplinks are named, and the first never gets its routes.
+fn with_a_dead_uplink(second: Link, mode: XdpMode) -> Host {
+    let mut host = host(&[Restart::USUAL], mode);
+    let now = host.now();
+    host.kernel.links.push(second);
+    host.kernel.links[0].drop_for(NEVER_ROUTED, now);
+    host.kernel.links[0].has_filter = true;
+    host.reload(|it| it.dataplane.interfaces = vec!["eth0".into(), "eth1".into()]);
+    host
+}
+
+#[test]
+fn an_uplink_that_is_down_for_good_delays_the_filter_until_the_limit_and_no_check() {
+    for mode in [XdpMode::Auto, XdpMode::Native] {
+        let mut host = with_a_dead_uplink(Link::restarting(1, Restart::USUAL), mode);
+        host.run(seconds(5));
+        assert_eq!(host.served("web"), ALL);
+        host.run(LINK_WAIT_LIMIT - seconds(6));
+        assert_eq!(
+            (requests(&host), host.served("web")),
+            (vec![0, 0], ALL.into())
+        );
+        let warnings = host.node.dataplane().uplinks().warnings().join("\n");
+        assert!(warnings.contains("waits for eth0"), "{warnings}");
+        host.run(seconds(2));
+        assert_eq!(requests(&host), [0, 1]);
+    }
+}
+
+#[test]
+fn a_change_that_restarts_nothing_waits_for_no_other_uplink() {
+    let (veth, mut virtio) = (Link::new(1), Link::new(1));
+    virtio.nic.software = false;
+    let mut pinned = Link::restarting(1, Restart::USUAL);
+    pinned.has_filter = true;
+    for (link, mode, receive) in [
+        (veth, XdpMode::Auto, Receive::XdpNative),
+        (virtio, XdpMode::Auto, Receive::XdpNative),
+        (pinned, XdpMode::Auto, Receive::XdpNative),
+        (
+            Link::restarting(1, Restart::USUAL),
+            XdpMode::Generic,
+            Receive::XdpGeneric,
+        ),
+    ] {
+        let mut host = with_a_dead_uplink(link, mode);
+        host.run(ms(500));
+        assert_eq!(host.node.dataplane().uplinks().receive(), receive);
+    }
+}
+
+#[test]
+fn a_link_that_cannot_be_read_is_still_waited_for() {
+    for failing_reads in [0, 2] {
+        let mut host = host(&[Restart::USUAL; 2], XdpMode::Auto);
+        host.kernel.links[0].is_unreadable_in_reset = true;
+        host.kernel.links[0].failing_reads = failing_reads;
+        while requests(&host)[0] == 0 {
+            host.run(ms(1));
+        }
+        host.run(seconds(2));
+        let uplinks = host.node.dataplane().uplinks();
+        let waited_for = uplinks.link_wait().map(|_| requests(&host));
+        assert_eq!(waited_for, Some(vec![1, 0]));
+        run_with_one_up(&mut host);
+        assert_eq!(has_filter(&host), [true, true]);
+    }
+}
+
+#[test]
+fn a_link_that_can_never_be_read_holds_up_the_next_only_until_the_limit() {
+    let mut host = host(&[Restart::USUAL; 2], XdpMode::Auto);
+    host.kernel.links[0].failing_reads = u32::MAX;
+    host.run(LINK_WAIT_LIMIT - seconds(1));
+    assert_eq!(has_filter(&host), [true, false]);
+    host.run(seconds(2));
+    assert_eq!(has_filter(&host), [true, true]);
+}
+
+#[test]
+fn a_refusal_that_may_pass_is_tried_again_three_times() {
+    for (shortages, attached) in [(3, true), (4, false)] {
+        let mut host = host(&[Restart::USUAL], XdpMode::Auto);
+        host.kernel.links[0].shortages = shortages;
+        host.run(seconds(29));
+        assert_eq!(requests(&host), [1]);
+        host.run(seconds(1500));
+        assert_eq!(
+            (requests(&host), has_filter(&host)),
+            (vec![4], vec![attached])
+        );
+    }
+}
+
+#[test]
+fn a_refusal_names_the_keys_that_bring_a_new_try() {
+    let problem = refusing().node.dataplane().uplinks().nics()[0]
+        .problem
+        .clone()
+        .unwrap();
+    assert!(
+        problem.ends_with("dataplane.interfaces, xdp_mode or zero_copy"),
+        "{problem}"
+    );
+}
+
+#[test]
+fn replies_that_get_round_a_filter_on_every_uplink_may_be_the_drivers_doing() {
+    let mut host = running(&[Restart::USUAL], XdpMode::Auto);
+    // From now on the simulated kernel takes replies to the monitor port.
+    host.kernel.links[0].has_filter = false;
+    host.run(seconds(2));
+    host.run(seconds(1));
+    let warnings = host.node.dataplane().uplinks().warnings().join("\n");
+    let causes = ["dataplane.interfaces", "a driver"];
+    assert!(causes.iter().all(|it| warnings.contains(it)), "{warnings}");
+}
+
+#[test]
+fn another_holder_of_the_source_is_asked_for_once_the_only_uplink_is_back() {
+    let late = Restart {
+        until_drop: ms(700),
+        ..Restart::USUAL
+    };
+    for restart in [Restart::USUAL, late] {
+        let mut host = host(&[restart], XdpMode::Auto);
+        host.run(seconds(13));
+        assert!(host.kernel.rows.is_empty());
+        host.actions.clear();
+        host.run(seconds(10));
+        let asks = host.actions.iter().filter(|it| {
+            matches!(
+                it,
+                Action::Dataplane(Command::Prober(ProberCommand::AddressProbe(_)))
+            )
+        });
+        assert_eq!((asks.count(), host.served("web")), (2, ALL.into()));
+    }
 }
