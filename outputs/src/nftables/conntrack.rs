@@ -4,7 +4,6 @@
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
-use std::time::Duration;
 
 use evpulse_engine::{Family, Protocol};
 
@@ -19,7 +18,6 @@ const ORIGINAL: u16 = 1;
 const REPLY: u16 = 2;
 const STATUS: u16 = 3;
 const PROTOCOL_INFO: u16 = 4;
-const TIMEOUT: u16 = 7;
 const ID: u16 = 12;
 const ZONE: u16 = 18;
 const FILTER: u16 = 25;
@@ -57,8 +55,6 @@ pub struct Entry {
     /// Where it goes. That is the frontend's address if it was not translated.
     pub backend: SocketAddr,
     pub is_answered: bool,
-    /// In whole seconds, rounded down.
-    pub expires_in: Duration,
 }
 
 /// Deletes the entries that `unwanted` picks, and says how many there were.
@@ -132,7 +128,6 @@ fn parse(listed: &[u8], protocol: Protocol) -> Option<Entry> {
             TCP_STATE,
         )
     };
-    let seconds = array(listed, TIMEOUT).map_or(0, u32::from_be_bytes);
     let entry = Entry {
         frontend: Frontend {
             protocol,
@@ -141,7 +136,6 @@ fn parse(listed: &[u8], protocol: Protocol) -> Option<Entry> {
         },
         backend: end(reply, SOURCE)?,
         is_answered: u32::from_be_bytes(array(listed, STATUS)?) & SEEN_REPLY != 0,
-        expires_in: Duration::from_secs(seconds.into()),
     };
     let is_candidate = array(attribute(original, TUPLE_PORTS)?, PROTOCOL)? == [number(protocol)]
         && attribute(listed, ZONE).is_none()

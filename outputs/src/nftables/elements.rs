@@ -25,9 +25,6 @@ pub fn fixed(frontend: Frontend, service: &Service) -> Vec<(SetId, Element)> {
     };
     let mut elements = vec![(frontend.set(Part::Frontends), described)];
     let mut add = |set, key, data| elements.push((set, Element::new(key, data)));
-    if service.has_slow_backends {
-        add(frontend.set(Part::Slow), frontend.key(), None);
-    }
     let mark = service.mark.map(|mark| mark.to_ne_bytes().to_vec());
     if let Some(mark) = &mark {
         add(

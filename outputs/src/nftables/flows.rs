@@ -1,8 +1,11 @@
 //! When conntrack is swept, and for which frontends.
 //!
 //! A packet follows its conntrack entry and not the table. So a UDP flow would stay with a dead
-//! backend for as long as its client keeps sending, and a SYN that was sent before its frontend existed
-//! would stay untranslated through all its retries.
+//! backend for as long as its client keeps sending, and so would all the retries of a SYN. One that
+//! was sent before its frontend existed would stay untranslated.
+//!
+//! A short conntrack timeout for SYNs would need no sweep, but it cannot tell a dead backend from a
+//! slow one, whose answers would then never find their entry.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
@@ -14,10 +17,10 @@ use evpulse_engine::{Family, PoolName, Protocol, Time};
 
 use super::background::Background;
 use super::layout::Layout;
+use super::retries::{Change, Watch};
 use super::sets::Frontend;
 use super::sweep::{self, Backends, Swept, UDP_ANSWER_TIMEOUT};
 use super::table::Table;
-use super::timeouts::has_slow_backends;
 use crate::output::Clock;
 use crate::pools::Pools;
 
@@ -33,8 +36,6 @@ const RETRY_AFTER_FAILURE: Duration = Duration::from_secs(5);
 struct SweptPool {
     frontends: Vec<Frontend>,
     backends: Arc<Backends>,
-    /// Its entries do not expire by themselves, so a backend that leaves needs a sweep.
-    has_lasting_entries: bool,
 }
 
 /// The sweeps to come, each with the backends to go by if its frontend has been removed by then.
@@ -46,19 +47,12 @@ impl Schedule {
         (self.0).insert((at.rounded_up(LATE_SWEEP), frontend), backends.clone());
     }
 
-    fn add_after_change(
-        &mut self,
-        frontends: impl Iterator<Item = Frontend>,
-        backends: &Arc<Backends>,
-        now: Time,
-    ) {
-        for frontend in frontends {
-            // A SYN is repeated only after a second, so for TCP the late sweep is soon enough.
-            if frontend.protocol == Protocol::Udp {
-                self.add(frontend, backends, Time::ZERO);
-            }
-            self.add(frontend, backends, now + LATE_SWEEP);
+    fn add_after_change(&mut self, frontend: Frontend, backends: &Arc<Backends>, at: Time) {
+        // A SYN is repeated only after a second, so for TCP the late sweep is soon enough.
+        if frontend.protocol == Protocol::Udp {
+            self.add(frontend, backends, Time::ZERO);
         }
+        self.add(frontend, backends, at + LATE_SWEEP);
     }
 }
 
@@ -66,6 +60,8 @@ impl Schedule {
 pub struct Flows {
     pools: HashMap<PoolName, SweptPool>,
     changed: BTreeSet<PoolName>,
+    is_all_stale: bool,
+    watch: Watch,
     due: Schedule,
     not_before: Time,
     /// It gives how long it took.
@@ -79,18 +75,21 @@ impl Flows {
         self.changed.insert(pool.clone());
     }
 
-    /// Flows may have begun while the table was not translating them.
-    pub fn sweep_all(&mut self, now: Time) {
-        for pool in self.pools.values() {
-            (self.due).add_after_change(pool.frontends.iter().copied(), &pool.backends, now);
-        }
+    /// Flows may have begun while the table was not translating them, nor noting retries.
+    pub fn sweep_all(&mut self) {
+        self.is_all_stale = true;
     }
 
     pub fn is_sweeping(&self) -> bool {
         self.sweep.is_running()
     }
 
-    pub fn next_sweep(&self) -> Option<Time> {
+    pub fn next_step(&self) -> Option<Time> {
+        let steps = [self.next_sweep(), self.watch.next_read()];
+        steps.into_iter().flatten().min()
+    }
+
+    fn next_sweep(&self) -> Option<Time> {
         let (&(due, _), _) = self.due.0.first_key_value()?;
         Some(due.max(self.not_before))
     }
@@ -110,6 +109,17 @@ impl Flows {
                 true => self.change(&name),
                 false => self.compare(name, layout, pools, now),
             }
+        }
+        if std::mem::take(&mut self.is_all_stale) {
+            for pool in self.pools.values() {
+                for &frontend in &pool.frontends {
+                    self.watch.forget(frontend);
+                    self.due.add_after_change(frontend, &pool.backends, now);
+                }
+            }
+        }
+        for (frontend, Change { at, backends }) in self.watch.take_retried(now) {
+            self.due.add_after_change(frontend, &backends, at);
         }
         match self.sweep.finished() {
             Some(Ok(time)) => {
@@ -135,32 +145,42 @@ impl Flows {
         let old = self.pools.remove(&name).unwrap_or_default();
         let removed = old.frontends.iter().copied();
         let removed = removed.filter(|&it| layout.service(it).is_none());
-        let lasting = removed.filter(|_| old.has_lasting_entries);
-        self.due.add_after_change(lasting, &old.backends, now);
+        self.outdate(removed, &old.backends, now);
         let Some((placed, state)) = layout.pool(&name).zip(pools.get(&name)) else {
             return;
         };
         let new = SweptPool {
             frontends: placed.frontends.clone(),
             backends: Arc::new(Backends::of(state, &old.backends, now)),
-            has_lasting_entries: placed.pool.protocol == Protocol::Udp
-                || has_slow_backends(&placed.pool)
-                || layout.shape.timeouts.is_none(),
         };
         let frontends = new.frontends.iter().copied();
-        let is_lasting = old.has_lasting_entries || new.has_lasting_entries;
-        if is_lasting && has_lost_a_backend(&old.backends, &new.backends, state) {
-            self.due
-                .add_after_change(frontends.clone(), &new.backends, now);
+        if has_lost_a_backend(&old.backends, &new.backends, state) {
+            self.outdate(frontends.clone(), &new.backends, now);
         } else if old.frontends != new.frontends {
             let known: BTreeSet<_> = old.frontends.iter().collect();
             let added = frontends.clone().filter(|it| !known.contains(it));
-            self.due.add_after_change(added, &new.backends, now);
+            self.outdate(added, &new.backends, now);
         }
         if new.backends.unserved.values().any(|&since| since == now) {
             frontends.for_each(|it| self.due.add(it, &new.backends, now + UDP_ANSWER_TIMEOUT));
         }
         self.pools.insert(name, new);
+    }
+
+    /// The entries of these frontends may no longer agree with the table.
+    fn outdate(
+        &mut self,
+        frontends: impl Iterator<Item = Frontend>,
+        backends: &Arc<Backends>,
+        at: Time,
+    ) {
+        for frontend in frontends {
+            let backends = backends.clone();
+            match frontend.protocol {
+                Protocol::Tcp => self.watch.add(frontend, Change { at, backends }),
+                Protocol::Udp => self.due.add_after_change(frontend, &backends, at),
+            }
+        }
     }
 
     fn start_sweep(&mut self, layout: &Layout, clock: Clock, now: Time) {

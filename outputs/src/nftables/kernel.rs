@@ -26,14 +26,12 @@ const NEW_ELEMENTS: u16 = SUBSYSTEM << 8 | 12;
 const GET_ELEMENTS: u16 = SUBSYSTEM << 8 | 13;
 const DELETE_ELEMENTS: u16 = SUBSYSTEM << 8 | 14;
 const GET_GENERATION: u16 = SUBSYSTEM << 8 | 16;
-const GET_OBJECT: u16 = SUBSYSTEM << 8 | 19;
 
 /// The same in every kind of message about a table or its parts.
 const TABLE_NAME: u16 = 1;
 const TABLE_FLAGS: u16 = 2;
 const CHAIN_HANDLE: u16 = 2;
 const CHAIN_NAME: u16 = 3;
-const OBJECT_NAME: u16 = 2;
 const SET_NAME: u16 = 2;
 const SET_FLAGS: u16 = 3;
 const SET_HANDLE: u16 = 16;
@@ -104,8 +102,6 @@ impl Batch {
 pub struct Parts {
     pub chains: BTreeMap<String, u64>,
     pub sets: BTreeMap<String, u64>,
-    /// The names of its stateful objects.
-    pub objects: Vec<String>,
 }
 
 /// A table's flags, chains and rules in the kernel's encoding, good only for comparing.
@@ -164,10 +160,7 @@ impl Kernel {
         }
         let mut sets = self.dump(GET_SET)?;
         sets.retain(|set| flags(set, SET_FLAGS) & SET_IS_ANONYMOUS == 0);
-        let objects = self.dump(GET_OBJECT)?;
-        let objects = objects.iter().filter_map(|it| text(it, OBJECT_NAME));
         Ok(Some(Parts {
-            objects: (objects.map(|it| String::from_utf8_lossy(it).into_owned())).collect(),
             chains: handles(&self.dump(GET_CHAIN)?, CHAIN_NAME, CHAIN_HANDLE),
             sets: handles(&sets, SET_NAME, SET_HANDLE),
         }))

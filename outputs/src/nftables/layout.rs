@@ -10,7 +10,6 @@ use evpulse_engine::{Family, Pool, PoolName, Protocol, Tenant, Vni};
 use super::sets::Frontend;
 use super::shape::Shape;
 use super::slots;
-use super::timeouts::has_slow_backends;
 
 /// What a pool's frontends have in common, apart from its selection.
 #[derive(Debug, PartialEq, Eq)]
@@ -18,7 +17,6 @@ pub struct Service {
     pub pool: PoolName,
     pub ingress: Vec<String>,
     pub mark: Option<u32>,
-    pub has_slow_backends: bool,
     /// Names the pool and tenant, in characters that are safe between nft's quotes.
     pub comment: String,
     /// The deepest tree of slots that it can need, in each of [`Family::BOTH`].
@@ -166,7 +164,6 @@ fn service(pool: &Pool, tenant: &Tenant) -> Service {
         pool: pool.name.clone(),
         ingress: tenant.ingress.clone(),
         mark: tenant.mark,
-        has_slow_backends: has_slow_backends(pool),
         comment: format!("pool {}, tenant {}", label(&pool.name), label(&tenant.name)),
         depths: Family::BOTH.map(|family| {
             let backends = pool

@@ -10,7 +10,6 @@ use super::{nft, script};
 
 /// The steps that replace a table in service are `Stage`, `Install` and `Refresh`. Frontends move to
 /// the staging copy after the first, and back to the main one after the second.
-#[derive(Clone)]
 pub enum Load {
     /// Adds an empty staging copy ahead of whatever the table has.
     Stage,
@@ -31,27 +30,13 @@ pub enum Outcome {
 pub struct Loaded {
     pub outcome: Outcome,
     pub shape: Shape,
-    /// The sets of the main copy that we fill, and the table as it was read back if it has only that copy.
+    /// The sets of the main copy that we fill, and the table as it was read back if it has only
+    /// that copy.
     pub sets: Vec<SetId>,
     pub definition: Option<Definition>,
 }
 
-/// The shape that it gives back has no timeout policy if the kernel refused one.
-pub fn run(load: Load, mut shape: Shape) -> Result<Loaded> {
-    match attempt(load.clone(), shape.clone()) {
-        Err(error) if lacks_timeout_policies(&error) => {
-            shape.timeouts = None;
-            attempt(load, shape)
-        }
-        result => result,
-    }
-}
-
-fn lacks_timeout_policies(error: &anyhow::Error) -> bool {
-    (error.downcast_ref::<nft::Refused>()).is_some_and(|it| it.is_about("ct timeout "))
-}
-
-fn attempt(load: Load, shape: Shape) -> Result<Loaded> {
+pub fn run(load: Load, shape: Shape) -> Result<Loaded> {
     let mut kernel = Kernel::open().context("this kernel has no nftables")?;
     let existing = kernel
         .parts()
@@ -78,9 +63,7 @@ fn attempt(load: Load, shape: Shape) -> Result<Loaded> {
     // A step fails if the table has a part with one of our names and another type.
     let outcome = match step.map(|(script, outcome)| nft::run(&script).map(|()| outcome)) {
         Some(Ok(outcome)) => outcome,
-        Some(Err(error)) if !error.is::<nft::Refused>() || lacks_timeout_policies(&error) => {
-            return Err(error);
-        }
+        Some(Err(error)) if !error.is::<nft::Refused>() => return Err(error),
         Some(Err(_)) | None => nft::run(&script::replace(&main)).map(|()| Outcome::Replaced)?,
     };
     let definition = match outcome {
@@ -97,7 +80,7 @@ fn attempt(load: Load, shape: Shape) -> Result<Loaded> {
     let sets = main.sets.into_keys();
     Ok(Loaded {
         outcome,
-        sets: (sets.filter(|it| !matches!(it, SetId::BackendsInUse(_)))).collect(),
+        sets: sets.filter(|it| !it.is_filled_by_kernel()).collect(),
         definition,
         shape,
     })

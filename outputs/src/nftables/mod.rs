@@ -3,7 +3,7 @@
 //! The rules depend only on the table's `shape`, and `nft` loads them in the background (`rules`,
 //! `script`, `loader`). Frontends, backends and leases are set elements, which change over netlink
 //! (`layout`, `slots`, `lease`, `contents`). `table` puts the two in order. Conntrack entries that
-//! the table has outdated expire (`timeouts`) or are deleted (`flows`, `sweep`).
+//! the table has outdated are deleted (`flows`, `retries`, `sweep`).
 
 mod audit;
 mod background;
@@ -17,6 +17,7 @@ mod lease;
 mod loader;
 mod netlink;
 pub mod nft;
+mod retries;
 pub mod routing;
 mod rules;
 mod script;
@@ -25,7 +26,6 @@ mod shape;
 mod slots;
 mod sweep;
 mod table;
-mod timeouts;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -40,7 +40,6 @@ use self::kernel::{Kernel, TABLE};
 use self::layout::Layout;
 use self::routing::Destinations;
 use self::table::Table;
-use self::timeouts::TimeoutPolicy;
 use crate::output::{Clock, Desired, Output, Progress};
 
 pub const NAME: &str = "nftables";
@@ -49,10 +48,6 @@ const ROUTING_CHECK_INTERVAL: Duration = Duration::from_secs(3);
 /// How often a job in the background is looked at: a load, and one that nothing waits for.
 const LOAD_POLL: Duration = Duration::from_millis(4);
 const BACKGROUND_POLL: Duration = Duration::from_millis(50);
-
-const NO_TIMEOUT_POLICIES: &str = "this kernel has no conntrack timeout policies, so a SYN that gets \
-    no answer stays with its backend until evpulse takes that out; use a kernel with \
-    CONFIG_NF_CONNTRACK_TIMEOUT";
 
 /// The nftables output. It works in the network namespace of the thread that calls it.
 pub struct Nftables {
@@ -91,9 +86,6 @@ impl Nftables {
             ..
         }: Desired<'_>,
     ) {
-        if self.host.is_none() {
-            self.layout.shape.timeouts = Some(TimeoutPolicy::of_host());
-        }
         if (self.host.replace(host.clone())).is_none_or(|known| !Arc::ptr_eq(&known, host)) {
             self.layout.shape.masquerade = host
                 .outputs
@@ -129,8 +121,7 @@ impl Nftables {
         }
     }
 
-    /// Follows the host's routes and conntrack settings, of which nobody tells us.
-    fn check_host(&mut self) {
+    fn check_routing(&mut self) {
         if let Some(warnings) = self.routing_check.finished() {
             let unread = |error| vec![format!("cannot read the host's routes: {error}")];
             self.warnings = warnings.unwrap_or_else(unread);
@@ -138,9 +129,6 @@ impl Nftables {
         let now = (self.clock)();
         if !self.routing_check.is_running() && now >= self.next_routing_check {
             self.next_routing_check = now + ROUTING_CHECK_INTERVAL;
-            if let Some(policy) = &mut self.layout.shape.timeouts {
-                *policy = TimeoutPolicy::of_host();
-            }
             let check = self.destinations.check();
             self.routing_check.start("routing-check", || Ok(check()?));
         }
@@ -153,12 +141,12 @@ impl Output for Nftables {
         let replacements = self.table.replacements;
         self.table.step(&mut self.layout, desired.pools);
         if self.table.replacements != replacements {
-            self.flows.sweep_all((self.clock)());
+            self.flows.sweep_all();
         }
         if self.table.is_written() {
             (self.flows).step(&self.table, &self.layout, desired.pools, self.clock);
         }
-        self.check_host();
+        self.check_routing();
 
         let failure = self.layout.refusal().or(self.table.failure());
         match (failure, self.flows.failure(Protocol::Udp)) {
@@ -176,7 +164,7 @@ impl Output for Nftables {
             table.is_auditing() || self.flows.is_sweeping() || self.routing_check.is_running();
         let sweep = self
             .flows
-            .next_sweep()
+            .next_step()
             .filter(|_| table.is_written() && !in_background);
         let calls = [
             table.has_writes().then_some(Duration::ZERO),
@@ -196,9 +184,6 @@ impl Output for Nftables {
 
     fn warnings(&self) -> Vec<String> {
         let mut warnings = self.warnings.clone();
-        if self.host.is_some() && self.layout.shape.timeouts.is_none() {
-            warnings.push(NO_TIMEOUT_POLICIES.into());
-        }
         // TCP is balanced well enough without sweeps, so for it their failure is no error.
         warnings.extend(self.flows.failure(Protocol::Tcp).cloned());
         warnings

@@ -19,13 +19,6 @@ const NFT_TIMEOUT: Duration = Duration::from_secs(60);
 #[error("nft failed ({0}): {1}")]
 pub struct Refused(ExitStatus, String);
 
-impl Refused {
-    /// Whether the first line of the script that nft complained of starts with `words`.
-    pub(super) fn is_about(&self, words: &str) -> bool {
-        self.1.contains(&format!(": {words}"))
-    }
-}
-
 fn memory_file() -> io::Result<File> {
     Ok(memfd_create("evpulse.nft", MemfdFlags::CLOEXEC)?.into())
 }

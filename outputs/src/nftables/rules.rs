@@ -7,7 +7,6 @@ use evpulse_engine::{Family, Protocol};
 use super::sets::{Group, Part, SetId, TableCopy, Tier};
 use super::shape::Shape;
 use super::slots::first_at;
-use super::timeouts::TimeoutPolicy;
 
 /// A draw misses with a chance of at most a half. After this many, it is made within the left half
 /// of the slots, which is full. So weights are off for at most 1 connection in 64.
@@ -15,6 +14,9 @@ const DRAWS: u32 = 6;
 
 /// A backend counts as in use for as long as conntrack, by default, keeps an idle connection.
 const IN_USE_OPTIONS: &str = "flags dynamic, timeout; timeout 5d; gc-interval 10m";
+
+/// The timeout outlasts the longest pause between a client's SYNs. The size keeps reading cheap.
+const RETRIED_OPTIONS: &str = "size 1024; flags dynamic, timeout; timeout 2m; gc-interval 10s";
 
 /// A chain that the kernel calls.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -43,7 +45,6 @@ pub struct Rules {
     pub copy: TableCopy,
     /// Each set's declaration.
     pub sets: BTreeMap<SetId, String>,
-    pub timeouts: Option<TimeoutPolicy>,
     /// The copy's own chains, and its rules in the chains that all copies share.
     pub chains: BTreeMap<String, Vec<String>>,
     pub hooks: BTreeMap<Hook, Vec<String>>,
@@ -89,13 +90,13 @@ impl Rules {
         let mut rules = Self {
             copy,
             sets: BTreeMap::new(),
-            timeouts: None,
             chains: BTreeMap::new(),
             hooks: BTreeMap::new(),
         };
+        rules.note_retries();
         for &group in shape.depths.keys() {
             if group.protocol == Protocol::Tcp {
-                rules.track(group, shape.timeouts);
+                rules.track(group);
             }
         }
         rules.frame();
@@ -134,12 +135,32 @@ impl Rules {
         self.rule("guard", "ct status dnat return".into());
     }
 
+    /// Notes where unanswered SYNs go: a repeated one finds its entry confirmed, and still new. It
+    /// takes any destination, since that may yet become a frontend.
+    fn note_retries(&mut self) {
+        let jump = format!("jump {}", self.copy.name("note_retry"));
+        let is_retry = "ct state new ct status confirmed tcp flags syn";
+        self.rule("guard", format!("{is_retry} {jump}"));
+        for (family, ip, name) in [(Family::V4, "ip", "ipv4"), (Family::V6, "ip6", "ipv6")] {
+            let type_of = format!("{ip} daddr . tcp dport; {RETRIED_OPTIONS}");
+            let set = self.declare(SetId::Retried(family), &type_of);
+            let key = format!("ct original {ip} daddr . ct original proto-dst");
+            self.rule(
+                "note_retry",
+                format!("meta nfproto {name} meta l4proto tcp update @{set} {{ {key} }} return"),
+            );
+        }
+        // An update that finds its set full ends the rule before the `return`.
+        let type_of = format!("meta l4proto; {RETRIED_OPTIONS}");
+        let set = self.declare(SetId::RetriedOverflow, &type_of);
+        self.rule("note_retry", format!("update @{set} {{ meta l4proto }}"));
+    }
+
     /// Prepares conntrack's part in a TCP connection that has just been translated.
-    fn track(&mut self, group: Group, timeouts: Option<TimeoutPolicy>) {
+    fn track(&mut self, group: Group) {
         let RuleExpressions {
             ip,
             destination,
-            key,
             original_key,
             ..
         } = RuleExpressions::of(group);
@@ -149,14 +170,6 @@ impl Rules {
             "guard",
             format!("meta l4proto tcp ct status dnat {original_key} @{frontends} jump {jump}"),
         );
-        let slow = self.declare(SetId::Of(group, Part::Slow), &key);
-        self.timeouts = timeouts;
-        if let Some(policy) = timeouts.map(TimeoutPolicy::name) {
-            self.rule(
-                &chain,
-                format!("meta l4proto tcp {original_key} != @{slow} ct timeout set \"{policy}\""),
-            );
-        }
         let in_use = SetId::BackendsInUse(group.family);
         let is_first_of_family = !self.sets.contains_key(&in_use);
         let in_use = self.declare(in_use, &format!("{destination}; {IN_USE_OPTIONS}"));
@@ -326,9 +339,9 @@ impl Rules {
     }
 
     pub fn set(&self, id: SetId) -> String {
-        match id {
-            SetId::BackendsInUse(_) => id.name(),
-            SetId::Marks | SetId::Of(..) => self.copy.name(&id.name()),
+        match id.is_filled_by_kernel() {
+            true => id.name(),
+            false => self.copy.name(&id.name()),
         }
     }
 

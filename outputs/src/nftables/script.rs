@@ -4,19 +4,14 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::kernel::{Parts, TABLE};
 use super::rules::{Hook, Rules};
-use super::timeouts::TimeoutPolicy;
 
 /// The table with the sets and chains of `copies`. Its hooks have the rules of `hooked`, in order.
 fn table(copies: &[&Rules], hooked: &[&Rules]) -> String {
     let mut text = format!("table inet {TABLE} {{\n");
     let mut hooks = BTreeMap::<Hook, Vec<&str>>::new();
     // Copies share some of these.
-    let mut declarations = BTreeSet::new();
-    for copy in copies {
-        declarations.extend(copy.timeouts.map(TimeoutPolicy::declaration));
-        declarations.extend(copy.sets.values().cloned());
-    }
-    text.extend(declarations);
+    let sets: BTreeSet<_> = copies.iter().flat_map(|it| it.sets.values()).collect();
+    text.extend(sets.into_iter().map(String::as_str));
     for copy in copies {
         for (name, rules) in &copy.chains {
             text += &format!("chain {name} {{\n{}\n}}\n", rules.join("\n"));
@@ -70,13 +65,6 @@ pub fn rewrite(existing: &Parts, copies: &[&Rules], kept: &Rules) -> String {
     }
     for (_, handle) in existing.chains.iter().filter(|it| !is_wanted(it.0)) {
         text += &format!("delete chain inet {TABLE} handle {handle}\n");
-    }
-    let policies = copies.iter().filter_map(|it| it.timeouts);
-    let policies: Vec<_> = policies.map(TimeoutPolicy::name).collect();
-    // The connections that have one of these go back to the host's timeouts.
-    let ours = (existing.objects.iter()).filter(|it| TimeoutPolicy::is_name(it));
-    for name in ours.filter(|it| !policies.contains(it)) {
-        text += &format!("delete ct timeout inet {TABLE} {name}\n");
     }
     text + &table(copies, copies)
 }

@@ -52,8 +52,6 @@ pub enum Part {
     ZoneByInterface,
     ZoneByMark,
     ZoneOfErrors,
-    /// The frontends whose backends may be slower than the SYN timeout.
-    Slow,
     Slots(Tier),
     Leases(Tier),
 }
@@ -62,18 +60,29 @@ pub enum Part {
 pub enum SetId {
     /// Every tenant's mark.
     Marks,
-    /// The TCP backends that have been given connections. The kernel fills it, and all copies share
-    /// it, since those connections outlast a copy.
+    /// The TCP backends that have been given connections.
     BackendsInUse(Family),
+    /// The addresses and ports to which a SYN has lately been repeated for want of an answer.
+    Retried(Family),
+    /// It has an element if one of those found no room.
+    RetriedOverflow,
     Of(Group, Part),
 }
 
 impl SetId {
+    /// All copies share such a set, since the connections that it tells of outlast a copy.
+    pub fn is_filled_by_kernel(self) -> bool {
+        !matches!(self, Self::Marks | Self::Of(..))
+    }
+
     pub fn name(self) -> String {
         let (group, part) = match self {
             Self::Marks => return "marks".into(),
             Self::BackendsInUse(Family::V4) => return "tcp4_backends_in_use".into(),
             Self::BackendsInUse(Family::V6) => return "tcp6_backends_in_use".into(),
+            Self::Retried(Family::V4) => return "tcp4_retried".into(),
+            Self::Retried(Family::V6) => return "tcp6_retried".into(),
+            Self::RetriedOverflow => return "tcp_retried_overflow".into(),
             Self::Of(group, part) => (group, part),
         };
         group.name(match part {
@@ -83,7 +92,6 @@ impl SetId {
             Part::ZoneByInterface => "by_interface",
             Part::ZoneByMark => "by_mark",
             Part::ZoneOfErrors => "errors",
-            Part::Slow => "slow",
             Part::Slots(Tier::Serving) => "serving",
             Part::Slots(Tier::Remaining) => "remaining",
             Part::Slots(Tier::Fallback) => "fallback",

@@ -3,7 +3,6 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::sets::Group;
-use super::timeouts::TimeoutPolicy;
 
 /// Rules are made for trees of at least this depth, and grow in these steps, so that few changes
 /// to a pool need new ones.
@@ -17,8 +16,6 @@ pub struct Shape {
     /// The groups in which some tenant has a mark.
     pub marked: BTreeSet<Group>,
     pub masquerade: bool,
-    /// `None` if the kernel has no timeout policies.
-    pub timeouts: Option<TimeoutPolicy>,
 }
 
 impl Shape {

@@ -12,7 +12,6 @@ use evpulse_engine::{Family, Protocol, Reason, State, Time};
 
 use super::conntrack::{self, Entry, Filter};
 use super::sets::Frontend;
-use super::timeouts::SYN_TIMEOUT;
 
 /// How long a backend that is out of service but may be well has to answer the datagrams that it
 /// was sent. It is how long a resolver waits.
@@ -68,13 +67,11 @@ impl Swept {
 
     fn is_stale(&self, entry: &Entry, is_served: bool, now: Time) -> bool {
         let unserved_since = self.backends().unserved.get(&entry.backend);
-        match (self, entry.frontend.protocol) {
-            // One that expires by itself is left to, since its answer may be on the way.
-            (_, Protocol::Tcp) if entry.expires_in <= SYN_TIMEOUT => false,
+        match self {
             // Whatever else goes to that address is no longer our business.
-            (Self::Removed(_), _) => is_served || unserved_since.is_some(),
-            (Self::InService(_), _) if is_served => false,
-            (Self::InService(_), _) => unserved_since
+            Self::Removed(_) => is_served || unserved_since.is_some(),
+            Self::InService(_) if is_served => false,
+            Self::InService(_) => unserved_since
                 .is_none_or(|&since| !entry.is_answered && since + UDP_ANSWER_TIMEOUT <= now),
         }
     }

@@ -215,8 +215,7 @@ impl Table {
         Ok(())
     }
 
-    fn take_load(&mut self, loaded: Loaded, layout: &mut Layout) {
-        layout.shape.timeouts = loaded.shape.timeouts.and(layout.shape.timeouts);
+    fn take_load(&mut self, loaded: Loaded, layout: &Layout) {
         self.audit.committed();
         if let Some(definition) = loaded.definition {
             self.audit.loaded(definition, loaded.sets);

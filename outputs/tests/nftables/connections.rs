@@ -3,8 +3,8 @@
 use std::io::Read;
 use std::net::{TcpListener, TcpStream};
 
-use anyhow::{Result, ensure};
-use evpulse_lab::{Family, WAIT_TIMEOUT, wait_for};
+use anyhow::Result;
+use evpulse_lab::{Family, WAIT_TIMEOUT};
 
 use crate::rig::*;
 
@@ -83,37 +83,5 @@ fn masquerade_draws_a_port_instead_of_keeping_the_clients() -> Result<()> {
         let kept = (0..3).map(|_| rig.client.netns().enter(keeps_its_port));
         assert!(kept.collect::<Result<Vec<_>>>()?.contains(&false));
     }
-    Ok(())
-}
-
-#[test]
-fn established_connections_follow_the_hosts_conntrack_timeouts() -> Result<()> {
-    // Far above the default, so that no other setting can pass for it.
-    const SECONDS: u32 = 900_000;
-    let mut rig = Rig::new()?;
-    rig.reconcile(&serving(&web(), &[(11, 1)]))?;
-    let [v4, v6] = Family::BOTH.map(|family| rig.client.open(frontend(family, 1)));
-    let mut connections = vec![v4?, v6?];
-    let setting = "netfilter/nf_conntrack_tcp_timeout_established";
-    rig.host().sysctl(&[(setting, &SECONDS.to_string())])?;
-
-    let mut all_follow = |rig: &mut Rig, count, more: Vec<_>| {
-        connections.extend(more);
-        wait_for("the new timeout", WAIT_TIMEOUT, || {
-            rig.finish()?;
-            (connections.iter_mut()).try_for_each(|it| it.request().map(drop))?;
-            for family in Family::BOTH {
-                let entries = rig.entries(family, "-p tcp --dport 80 --state ESTABLISHED")?;
-                let left = |line: &str| line.split_whitespace().nth(2)?.parse::<u32>().ok();
-                let following = entries.lines().filter(|it| left(it) > Some(SECONDS - 1000));
-                ensure!(following.count() == count, "{entries}");
-            }
-            Ok(())
-        })
-    };
-    all_follow(&mut rig, 1, Vec::new())?;
-    let [v4, v6] = Family::BOTH.map(|family| rig.client.open(frontend(family, 1)));
-    all_follow(&mut rig, 2, vec![v4?, v6?])?;
-    assert_eq!(rig.rules()?.matches("syn_sent").count(), 1);
     Ok(())
 }

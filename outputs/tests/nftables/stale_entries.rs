@@ -1,5 +1,6 @@
 //! Conntrack entries that the table has outdated: unanswered SYNs and UDP flows.
 
+use std::collections::BTreeSet;
 use std::io::{BufRead, BufReader, Write};
 use std::net::{Ipv6Addr, SocketAddr, TcpStream, UdpSocket};
 use std::time::Duration;
@@ -85,19 +86,28 @@ fn wait_dropped_syns(netns: &Netns) -> Result<()> {
     })
 }
 
-fn with_slow_backends() -> Config {
-    let mut config = web();
-    let check = config.pools[0].check.as_mut().expect("it has a check");
-    check.timeout = Duration::from_secs(2);
-    config
+/// Has a backend answer no SYN from a port until `delay` after the first one from there.
+fn delay_answers(netns: &Netns, delay: &str) -> Result<()> {
+    let rules = format!(
+        "table inet slow {{
+            set seen {{ type inet_service; flags dynamic; }}
+            set waiting {{ type inet_service; flags dynamic, timeout; timeout {delay}; }}
+            chain input {{
+                type filter hook input priority -10
+                tcp flags syn tcp sport != @seen add @seen {{ tcp sport }} add @waiting {{ tcp sport }}
+                tcp flags syn tcp sport @waiting drop
+            }}
+        }}"
+    );
+    netns.nft(&rules).map(drop)
 }
 
 fn retries_leave_a_backend_and_connections_stay(
-    config: impl FnOnce(&Rig) -> Config,
+    config: impl FnOnce(&mut Rig) -> Result<Config>,
     client: fn(&Rig) -> &Netns,
 ) -> Result<()> {
     let mut rig = Rig::new()?;
-    let config = config(&rig);
+    let config = config(&mut rig)?;
     rig.reconcile(&serving(&config, &[(11, 1)]))?;
     rig.finish()?;
     let established = Attempt::begin(client(&rig))?;
@@ -118,55 +128,58 @@ fn routed_client(rig: &Rig) -> &Netns {
 
 #[test]
 fn an_unanswered_syn_leaves_its_backend_and_an_established_connection_stays() -> Result<()> {
-    retries_leave_a_backend_and_connections_stay(|_| web(), routed_client)
+    retries_leave_a_backend_and_connections_stay(|_| Ok(web()), routed_client)
 }
 
 #[test]
 fn an_unanswered_syn_of_the_host_itself_leaves_its_backend() -> Result<()> {
-    retries_leave_a_backend_and_connections_stay(|_| web(), Rig::host)
+    retries_leave_a_backend_and_connections_stay(|_| Ok(web()), Rig::host)
 }
 
 #[test]
 fn an_unanswered_syn_leaves_its_backend_in_a_tenants_own_zone() -> Result<()> {
-    for mut config in [web(), with_slow_backends()] {
-        let scoped = |rig: &Rig| {
-            config.tenants[0].ingress = vec![rig.client.host_port().into()];
-            config
-        };
-        retries_leave_a_backend_and_connections_stay(scoped, routed_client)?;
+    let scoped = |rig: &mut Rig| {
+        let mut config = web();
+        config.tenants[0].ingress = vec![rig.client.host_port().into()];
+        Ok(config)
+    };
+    retries_leave_a_backend_and_connections_stay(scoped, routed_client)
+}
+
+#[test]
+fn slow_backends_are_reached_even_while_their_pool_is_swept() -> Result<()> {
+    let mut rig = Rig::new()?;
+    delay_answers(rig.backends[0].netns(), "1200ms")?;
+    delay_answers(rig.backends[1].netns(), "3s")?;
+    drop_syns(rig.backends[2].netns())?;
+    rig.reconcile(&serving(&web(), &[(11, 1), (12, 1), (13, 1)]))?;
+    rig.finish()?;
+    let attempts = (0..40).map(|_| Attempt::begin(rig.client.netns()));
+    let attempts = attempts.collect::<Result<Vec<_>>>()?;
+    wait_dropped_syns(rig.backends[2].netns())?;
+    rig.reconcile(&serving(&web(), &[(11, 1), (12, 1)]))?;
+    rig.finish()?;
+    for family in 0..Family::BOTH.len() {
+        let names = attempts.iter().map(|it| it[family].backend());
+        let names = names.collect::<Result<BTreeSet<_>>>()?;
+        assert_eq!(Vec::from_iter(names), ["b11", "b12"]);
     }
     Ok(())
 }
 
-/// Begins attempts that a dead backend drops, and lets the lease end without calling the output again.
-fn outlast_the_lease(config: &Config) -> Result<(Rig, Vec<Attempt>)> {
-    let mut rig = Rig::new()?;
-    drop_syns(rig.backends[0].netns())?;
-    rig.reconcile(&serving(config, &[(11, 1)]))?;
-    rig.finish()?;
-    let attempts = Attempt::begin(rig.client.netns())?;
-    wait_dropped_syns(rig.backends[0].netns())?;
-    // This is the lease's expiry, at a moment that a slow machine cannot miss.
-    rig.reconcile(&snapshot(config, &[(11, 1)], Some(HOUR), &[(12, 1)]))?;
-    rig.finish()?;
-    (rig.host()).nft("flush set inet evpulse tcp4_leases\nflush set inet evpulse tcp6_leases")?;
-    Ok((rig, attempts))
-}
-
 #[test]
-fn the_kernel_alone_moves_an_unanswered_syn_when_the_lease_ends() -> Result<()> {
-    let (_rig, attempts) = outlast_the_lease(&web())?;
-    all_reach(&attempts, "b12")
-}
-
-#[test]
-fn a_syn_waits_for_a_backend_that_may_be_slow_until_that_is_taken_out() -> Result<()> {
-    let config = with_slow_backends();
-    let (mut rig, attempts) = outlast_the_lease(&config)?;
-    all_stay_unanswered(&attempts)?;
-    rig.reconcile(&serving(&config, &[(12, 1)]))?;
-    rig.finish()?;
-    all_reach(&attempts, "b12")
+fn an_unanswered_syn_leaves_its_backend_when_there_is_no_room_to_note_its_retries() -> Result<()> {
+    let crowded = |rig: &mut Rig| {
+        rig.reconcile(&serving(&web(), &[(11, 1)]))?;
+        for (family, set) in [(Family::V4, "tcp4_retried"), (Family::V6, "tcp6_retried")] {
+            let ip = plan::vip(family, 9);
+            let others = (1..=1024).map(|port| format!("{ip} . {port} timeout 1h"));
+            let others = others.collect::<Vec<_>>().join(", ");
+            (rig.host()).nft(&format!("add element inet evpulse {set} {{ {others} }}"))?;
+        }
+        Ok(web())
+    };
+    retries_leave_a_backend_and_connections_stay(crowded, routed_client)
 }
 
 #[test]
@@ -360,11 +373,42 @@ fn a_sweep_is_made_only_when_needed_and_takes_only_its_own_frontends_entries() -
     rig.finish()?;
     left(&rig, &[3, 4, 5, 6, 7, 8, 9])?;
 
-    // A start makes up for whatever was missed, such as the SYNs of a table with no timeout policy.
+    // A start makes up for whatever was missed, such as SYNs whose retries no table noted.
     rig.balancer = Balancer::new();
     rig.reconcile(&snapshot)?;
     rig.finish()?;
     left(&rig, &[3, 4, 5, 6, 9])
+}
+
+#[test]
+fn a_tcp_frontend_is_swept_only_if_a_syn_to_it_has_been_repeated() -> Result<()> {
+    let mut rig = Rig::new()?;
+    let mut config = web();
+    rig.reconcile(&serving(&config, &[(11, 1)]))?;
+    rig.finish()?;
+    // Nobody repeats these, and any sweep of their frontends would take them.
+    for family in Family::BOTH {
+        for id in [1, 2] {
+            let ends = [frontend(family, id); 2];
+            plant(&rig, id.into(), ends, "-p tcp --state SYN_SENT")?;
+        }
+    }
+    drop_syns(rig.backends[0].netns())?;
+    let attempts = Attempt::begin(rig.client.netns())?;
+    wait_dropped_syns(rig.backends[0].netns())?;
+
+    (config.pools[0].frontends).extend(Family::BOTH.map(|family| frontend(family, 2)));
+    for members in [[(11, 1)], [(12, 1)]] {
+        rig.reconcile(&serving(&config, &members))?;
+        rig.finish()?;
+    }
+    all_reach(&attempts, "b12")?;
+    for family in Family::BOTH {
+        let entries = rig.entries(family, "")?;
+        let is_left = [1, 2].map(|port| entries.contains(&format!(" sport={port} ")));
+        assert_eq!(is_left, [false, true], "{entries}");
+    }
+    Ok(())
 }
 
 #[test]

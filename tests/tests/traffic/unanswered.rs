@@ -5,13 +5,7 @@ use std::thread;
 use anyhow::Result;
 use evpulse_lab::{Backend, Connection, Daemon, Family, WAIT_TIMEOUT, wait_until};
 
-use crate::independence::start_with_faulty_nft;
 use crate::support::*;
-
-/// Has the kernel refuse a script's timeout policy, by asking for it in a family that has none.
-const HAS_NO_TIMEOUT_POLICIES: &str = r#"
-policy=$(sed -n '/^ct timeout /,/^}/p' /dev/stdin)
-if [ -n "$policy" ]; then printf 'table arp none {\n%s\n}\n' "$policy" | nft -f -; exit; fi"#;
 
 /// Only the first backend is served, and its service drops SYNs while its check passes.
 fn attempts_leave_a_backend_that_goes_down(
@@ -53,14 +47,5 @@ fn an_attempt_leaves_a_backend_that_goes_down() -> Result<()> {
     let daemon = rig.start(&pools(&backends))?;
     attempts_leave_a_backend_that_goes_down(&rig, &daemon, &backends)?;
     assert!(!warns(&daemon, "conntrack")?);
-    Ok(())
-}
-
-#[test]
-fn a_kernel_without_timeout_policies_is_named_and_has_its_attempts_swept() -> Result<()> {
-    let (rig, backends) = Rig::new([(2, 11), (3, 12)])?;
-    let (daemon, _) = start_with_faulty_nft(&rig, &pools(&backends), HAS_NO_TIMEOUT_POLICIES)?;
-    attempts_leave_a_backend_that_goes_down(&rig, &daemon, &backends)?;
-    assert!(warns(&daemon, "CONFIG_NF_CONNTRACK_TIMEOUT")?);
     Ok(())
 }
