@@ -5,6 +5,7 @@ use std::{io, iter};
 
 use evpulse_engine::Vni;
 
+use crate::nic::drivers;
 use crate::{Obstacle, missing_capabilities};
 
 /// What comes between a message and its remedy.
@@ -104,6 +105,7 @@ impl Error {
     pub fn may_pass(&self) -> bool {
         use libc::{EAGAIN, EBUSY, EINTR, ENETDOWN, ENODEV, ENOMEM, ETIMEDOUT};
         match self {
+            Self::Refused { driver, .. } if drivers::depends_on_peer(driver) => true,
             Self::Refused { errno, .. } => matches!(
                 errno,
                 Some(EAGAIN | EBUSY | EINTR | ENETDOWN | ENODEV | ENOMEM | ETIMEDOUT)

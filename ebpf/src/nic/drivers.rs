@@ -25,6 +25,8 @@ struct Driver {
     /// It takes a transmit queue for XDP beside each queue in use.
     needs_half_its_queues: bool,
     needs_combined_channels: bool,
+    /// It refuses for the settings of its peer, which may be in another namespace.
+    depends_on_peer: bool,
     /// A cause that the survey cannot see, and its remedy.
     hidden_obstacle: Option<(&'static str, &'static str)>,
 }
@@ -37,6 +39,7 @@ impl Driver {
         turns_off_offloads: &[],
         needs_half_its_queues: false,
         needs_combined_channels: false,
+        depends_on_peer: false,
         hidden_obstacle: None,
     };
     const RESTARTS: Self = Self {
@@ -94,6 +97,7 @@ impl Driver {
             },
             "veth" => Self {
                 restarts: Some(false),
+                depends_on_peer: true,
                 hidden_obstacle: Some((
                     "its peer has more transmit queues than it has receive queues, or too large an MTU",
                     "give both ends the same queues with `ethtool -L`, and the same MTU",
@@ -103,6 +107,11 @@ impl Driver {
             _ => Self::UNKNOWN,
         }
     }
+}
+
+/// Whether a refusal by this driver can be mended with no change to the NIC itself.
+pub(crate) fn depends_on_peer(driver: &str) -> bool {
+    Driver::named(driver).depends_on_peer
 }
 
 /// A reason for a driver to refuse.
