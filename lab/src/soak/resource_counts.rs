@@ -60,6 +60,13 @@ impl ResourceCounts {
             host.bridge(crate::VNI)
         );
 
+        // Packets fill the dynamic sets, with one element for a backend or a frontend at most.
+        let table = netns.run("nft list table inet evpulse")?;
+        let (dynamic, written): (Vec<_>, Vec<_>) =
+            (table.split("\n\n")).partition(|block| block.contains("flags dynamic"));
+        let written_lines = written.iter().flat_map(|block| block.lines()).count() as u64;
+        let added_by_packets = dynamic.concat().matches(" expires ").count() as u64;
+
         let of_process = [
             ("Memory, KiB", field("RssAnon:")?, MEMORY_NOISE_KIB),
             ("Threads", field("Threads:")?, 0),
@@ -72,7 +79,9 @@ impl ResourceCounts {
             ("Links", rows("ip -oneline link")?, 0),
             ("FDB rows", rows("bridge fdb")?, 0),
             ("Neighbours", rows(&neighbours)?, 0),
-            ("Lines of nftables", rows("nft list table inet evpulse")?, 0),
+            ("Lines of nftables", written_lines, 0),
+            ("Dynamic sets", dynamic.len() as u64, 0),
+            ("Their elements", added_by_packets, 2 * monitors),
             (
                 CONNTRACK,
                 conntrack.trim().parse()?,
