@@ -28,7 +28,7 @@ impl HealthTable {
         let (planned, mut due) = (self.changes_due.get(id), pool.debounced_until.max(now));
         if reason == Reason::Ok && planned.is_none() {
             let backlog_ends = (self.recoveries_paced_until).clamp(now, now + MAX_RECOVERY_DELAY);
-            due = due.max(Time::ZERO + backlog_ends.since(Time::ZERO + RECOVERY_BURST));
+            due = due.max(backlog_ends - RECOVERY_BURST);
             let members = pool.spec.pool.backends.len() as u32;
             self.recoveries_paced_until = backlog_ends + RECOVERY_PACE_PER_MEMBER * members;
         }

@@ -1,6 +1,6 @@
 //! Points in time, supplied by the caller.
 
-use std::ops::Add;
+use std::ops::{Add, Sub};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -40,5 +40,14 @@ impl Add<Duration> for Time {
             self.0
                 .saturating_add(u64::try_from(span.as_nanos()).unwrap_or(u64::MAX)),
         )
+    }
+}
+
+/// It stops at [`Time::ZERO`].
+impl Sub<Duration> for Time {
+    type Output = Self;
+
+    fn sub(self, span: Duration) -> Self {
+        Self::ZERO + self.since(Self::ZERO + span)
     }
 }

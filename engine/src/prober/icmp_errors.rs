@@ -115,7 +115,7 @@ impl Prober {
     ) {
         let session = &mut self.sessions[id];
         // The RST left within one timeout, and its error has as long as any reply.
-        let oldest = Time::ZERO + now.since(Time::ZERO + session.check.timeout * 2);
+        let oldest = now - session.check.timeout * 2;
         let outcome = &mut session.outcome;
         if slot >= self.tuples.slot(oldest) && outcome.health.failures() > 0 && outcome.rtt_us == 0
         {

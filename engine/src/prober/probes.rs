@@ -61,7 +61,7 @@ impl Prober {
             }
             let timeout = session.check.timeout;
             let deadline = schedule::batched(now + timeout, timeout);
-            let timer = Time::ZERO + deadline.since(Time::ZERO + session.time_after_timer());
+            let timer = deadline - session.time_after_timer();
             self.deadlines.set(id, timer);
         }
     }

@@ -133,7 +133,7 @@ impl FleetView {
     }
 
     pub(in crate::node) fn next_wake(&self) -> Option<Time> {
-        Some(Time::ZERO + self.follows_until?.since(Time::ZERO + FOLLOW_MARGIN))
+        Some(self.follows_until? - FOLLOW_MARGIN)
     }
 
     /// The verdict that local outputs take for a pool, in place of this host's own view. They fall
