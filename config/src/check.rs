@@ -62,13 +62,12 @@ pub(crate) fn read(table: &mut Table<'_>, usual: CheckType) -> Option<Check> {
     let port = table.get("port", value::port);
     let rise = table.get("rise", value::integer(1..=u8::MAX));
     let fall = table.get("fall", value::integer(1..=u8::MAX));
-    let echo = table.get("echo", |value| match kind {
-        Some(CheckType::Tcp | CheckType::Icmp) => {
-            Err(Fault::new("only a UDP check has this key")
-                .help("remove it, or set type = \"udp\""))
-        }
-        Some(CheckType::Udp) | None => value::flag(value),
-    });
+    let echo =
+        table.get("echo", |value| match kind {
+            Some(CheckType::Udp) | None => value::flag(value),
+            Some(_) => Err(Fault::new("only a UDP check has this key")
+                .help("remove it, or set type = \"udp\"")),
+        });
     let kind = match (kind?, echo) {
         (CheckType::Udp, Some(echo)) => CheckKind::Udp { echo },
         (check_type, _) => check_type.into(),
@@ -86,7 +85,7 @@ pub(crate) fn read(table: &mut Table<'_>, usual: CheckType) -> Option<Check> {
 }
 
 pub(crate) fn serialize<S: Serializer>(check: &Option<Check>, out: S) -> Result<S::Ok, S::Error> {
-    let kind = check.map(|check| check.kind.check_type());
+    let kind = check.as_ref().map(|check| check.kind.check_type());
     let word = TYPES.iter().find(|it| it.1 == kind).map(|it| it.0);
     let mut map = out.serialize_map(None)?;
     map.serialize_entry("type", &word)?;
@@ -96,7 +95,7 @@ pub(crate) fn serialize<S: Serializer>(check: &Option<Check>, out: S) -> Result<
         }
         match check.kind {
             CheckKind::Udp { echo } => map.serialize_entry("echo", &echo)?,
-            CheckKind::Tcp | CheckKind::Icmp => {}
+            CheckKind::Tcp | CheckKind::Icmp | CheckKind::Data(_) => {}
         }
         map.serialize_entry("interval", &spell(check.interval))?;
         map.serialize_entry("timeout", &spell(check.timeout))?;

@@ -1,10 +1,11 @@
 //! A valid config, as it applies to this host, with every default filled in.
 
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use evpulse_engine::{DataplaneSettings, Pool, Tenant};
+use evpulse_engine::{DataplaneSettings, Pool, Tenant, TlsProfile};
 use serde::Serialize;
 
 use crate::fleet::Fleet;
@@ -38,6 +39,8 @@ pub struct HostSettings {
     pub restart_grace: Duration,
     pub dataplane: DataplaneSettings,
     pub http: Http,
+    /// The `[tls.NAME]` sections, with their files as they were when the config was read.
+    pub tls: BTreeMap<String, Arc<TlsProfile>>,
     pub outputs: Outputs,
     pub ovn: Vec<Ovn>,
     pub fleet: Option<Fleet>,

@@ -68,10 +68,11 @@ impl PoolSpec {
             kind: kind.into(),
             ..Check::default()
         }));
-        let protocol = protocol.unwrap_or(match check.map(|check| check.kind.check_type()) {
-            Some(CheckType::Udp) => Protocol::Udp,
-            _ => Protocol::Tcp,
-        });
+        let protocol =
+            protocol.unwrap_or(match check.as_ref().map(|check| check.kind.check_type()) {
+                Some(CheckType::Udp) => Protocol::Udp,
+                _ => Protocol::Tcp,
+            });
         let labels = read_labels(table);
         Some(Self {
             document: Arc::clone(reader.document),
@@ -121,7 +122,7 @@ impl PoolSpec {
                 .collect(),
             when_empty: pool.when_empty,
             when_stale: pool.when_stale,
-            check: pool.check,
+            check: pool.checks.first().cloned(),
             labels: pool.labels.clone(),
         }
     }
@@ -140,7 +141,7 @@ impl PoolSpec {
             frontends: self.frontends.iter().map(|it| it.value).collect(),
             when_empty: self.when_empty,
             when_stale: self.when_stale,
-            check: self.check,
+            checks: self.check.iter().cloned().collect(),
             labels: self.labels.clone(),
         }
     }

@@ -157,12 +157,12 @@ impl Monitors {
 
     /// `None` for a pool with no check.
     fn lacking(&mut self, pool: &PoolSpec) -> Option<New> {
-        let mut check = pool.check?;
+        let mut check = pool.check.clone()?;
         let probed_port = check.port.take();
         let next = self.checks.len() as u32;
         let mut new = New {
+            number: *self.checks.entry(check.clone()).or_insert(next),
             check,
-            number: *self.checks.entry(check).or_insert(next),
             ports: HashSet::new(),
             probed_here: self.probed_here,
             full: None,
@@ -201,10 +201,10 @@ pub(crate) struct Load {
 impl Load {
     fn with(self, new: &New) -> Self {
         let monitors = if new.probed_here { new.ports.len() } else { 0 };
-        self + Self::of(monitors, new.check)
+        self + Self::of(monitors, &new.check)
     }
 
-    pub fn of(monitors: usize, check: Check) -> Self {
+    pub fn of(monitors: usize, check: &Check) -> Self {
         let rate = monitors as u128 * RATE_WINDOW * 1_000_000_000 / check.interval.as_nanos();
         Self { monitors, rate }
     }

@@ -51,6 +51,7 @@ impl Settings {
             section.reserved = sources.flat_map(|(_, _, ips)| ips).copied().collect();
         }
         HostSettings {
+            tls: Default::default(),
             name: self.name.clone(),
             restart_grace: self.restart_grace,
             dataplane: self.dataplane.clone(),

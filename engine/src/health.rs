@@ -39,7 +39,7 @@ impl Health {
         self.failures > 0 && !self.has_failed()
     }
 
-    /// Counts one probe, whose `result` is `Ok`, `Refused` or `Timeout`.
+    /// Counts one probe, whose `result` is `Ok` or a reason for being down.
     pub fn record(&mut self, result: Reason, check: &Check) {
         if result == Reason::Ok {
             self.failures = 0;

@@ -6,7 +6,9 @@ use std::time::Duration;
 
 pub use crate::health::Health;
 pub use crate::loss::Loss;
-use crate::{Check, Detail, Generation, Hop, Mac, Reason, SendMode, Source, Time, Vni, Vteps};
+use crate::{
+    Check, Detail, Findings, Generation, Hop, Mac, Reason, SendMode, Source, Time, Vni, Vteps,
+};
 
 /// Heartbeats come each second, so after this long without one the probe loop has stalled.
 pub const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(3);
@@ -184,6 +186,8 @@ pub struct ReportBatch {
     pub stretches: Vec<(Vni, f32)>,
     pub host_faults: Vec<HostFault>,
     pub reports: Vec<Report>,
+    /// One for each of `reports` that is about a check which carries data, in the same order.
+    pub findings: Vec<(SessionId, Findings)>,
     pub notices: Vec<Notice>,
     pub rejections: Vec<Rejection>,
     pub tally: Tally,

@@ -64,7 +64,7 @@ fn require_observer(pool: &Pool, mirror: &Mirror) -> Result<(), Refusal> {
     let mut hosts = mirror
         .live_hosts()
         .filter_map(|it| it.1.tenants.get(tenant));
-    match hosts.any(|host| pool.check.is_none() || host.can_check(pool)) {
+    match hosts.any(|host| !pool.is_checked() || host.can_check(pool)) {
         true => Ok(()),
         false => Err(Refusal::Conflict(format!(
             "pool {name:?}: no live host has a source in tenant {tenant:?} for all its backends"

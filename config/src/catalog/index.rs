@@ -29,7 +29,7 @@ pub(super) struct Usage {
 
 impl Usage {
     pub fn add(&mut self, pool: &Pool) {
-        if let Some(check) = pool.check {
+        if let Some(check) = pool.checks.first().cloned() {
             self.load = self.load + load_of(pool);
             *self
                 .checks
@@ -42,7 +42,7 @@ impl Usage {
     }
 
     fn remove(&mut self, pool: &Pool) {
-        if let Some(check) = pool.check.map(|check| Check {
+        if let Some(check) = pool.checks.first().cloned().map(|check| Check {
             port: None,
             ..check
         }) {
@@ -62,7 +62,7 @@ impl Usage {
 }
 
 pub(super) fn load_of(pool: &Pool) -> Load {
-    (pool.check).map_or(Load::default(), |check| {
+    (pool.checks.first()).map_or(Load::default(), |check| {
         Load::of(pool.backends.len(), check)
     })
 }

@@ -4,11 +4,17 @@ use evpulse_engine::health_table::{BackendView, Transition};
 use evpulse_engine::message::Report;
 use evpulse_engine::{Reason, State};
 
-pub(super) const REASONS: [Reason; 10] = [
+pub(super) const REASONS: [Reason; 16] = [
     Reason::Ok,
     Reason::Refused,
     Reason::Timeout,
     Reason::NoRoute,
+    Reason::Status,
+    Reason::Body,
+    Reason::Tls,
+    Reason::Protocol,
+    Reason::NotServing,
+    Reason::Rcode,
     Reason::Pending,
     Reason::PathChanged,
     Reason::Stale,

@@ -27,7 +27,7 @@ type Finding = (Verdict, String);
 struct Target<'a> {
     tenant: &'a Tenant,
     source: (SourceState, Option<String>),
-    check: Option<Check>,
+    check: Option<&'a Check>,
     /// The backends of its pool, any of which may give its MAC.
     siblings: &'a [Backend],
     view: &'a BackendView,
@@ -45,7 +45,7 @@ impl<'a> Target<'a> {
         Self {
             tenant,
             source: source.clone(),
-            check: Some(*check),
+            check: Some(check),
             siblings: &[],
             view,
             now,
@@ -95,7 +95,7 @@ pub fn explain(daemon: &Reporter<'_>, selector: &Selector) -> Result<Explanation
             let mut chain = match &running.tenant {
                 _ if running.is_delegated() => unsent("other hosts of the fleet check it"),
                 Some(tenant) => {
-                    let (check, siblings) = (pool.check, &*pool.backends);
+                    let (check, siblings) = (pool.checks.first(), &*pool.backends);
                     checking(
                         daemon,
                         &Target {
@@ -139,7 +139,7 @@ pub fn explain(daemon: &Reporter<'_>, selector: &Selector) -> Result<Explanation
 /// The line for a result of `evpulse probe`.
 pub fn probe_result(daemon: &Reporter<'_>, sequence: u64, reading: &ProbeReading) -> ProbeLine {
     let view = &reading.view;
-    let rejected = rejection(daemon, &Target::of(reading, daemon.now), reading.check);
+    let rejected = rejection(daemon, &Target::of(reading, daemon.now), &reading.check);
     ProbeLine::Result {
         sequence,
         reason: view.reason,
@@ -288,7 +288,7 @@ fn underlay_link(daemon: &Reporter<'_>, it: &Target<'_>) -> Finding {
 }
 
 /// A rejection that is recent enough to bear on the backend's result.
-fn rejection(daemon: &Reporter<'_>, it: &Target<'_>, check: Check) -> Option<String> {
+fn rejection(daemon: &Reporter<'_>, it: &Target<'_>, check: &Check) -> Option<String> {
     let (at, cause) =
         daemon
             .run
@@ -298,7 +298,7 @@ fn rejection(daemon: &Reporter<'_>, it: &Target<'_>, check: Check) -> Option<Str
         .then(|| format!("a reply was rejected {} for {cause}", it.ago(at)))
 }
 
-fn replies_link(daemon: &Reporter<'_>, it: &Target<'_>, check: Check) -> Finding {
+fn replies_link(daemon: &Reporter<'_>, it: &Target<'_>, check: &Check) -> Finding {
     match rejection(daemon, it, check) {
         Some(detail) if it.view.reason == Reason::Refused => (Verdict::Ok, detail),
         Some(detail) => it.fault(detail),
@@ -327,12 +327,12 @@ fn outputs_link(daemon: &Reporter<'_>) -> Finding {
     }
 }
 
-fn probed(it: &Target<'_>, check: Check) -> SocketAddr {
+fn probed(it: &Target<'_>, check: &Check) -> SocketAddr {
     let address = it.view.address;
     SocketAddr::new(address.ip(), check.port.unwrap_or(address.port()))
 }
 
-fn probes(it: &Target<'_>, check: Check) -> Finding {
+fn probes(it: &Target<'_>, check: &Check) -> Finding {
     let view = it.view;
     let Some(at) = view.checked_at else {
         return match view.reason {
@@ -346,15 +346,21 @@ fn probes(it: &Target<'_>, check: Check) -> Finding {
     let is_closed_port = matches!(check.kind, CheckKind::Udp { .. })
         && view.detail == Some(Detail::Icmp(IcmpCause::PortUnreachable));
     let error = view.detail.filter(|_| failures > 0 && !is_closed_port);
-    let last = match (check.kind, failures, view.rtt_us) {
+    let last = match (&check.kind, failures, view.rtt_us) {
         _ if let Some(error) = error => format!("it was refused with {}", detail::words(error)),
         _ if is_closed_port && failures > 0 => {
             format!("UDP port {port} was unreachable, so nothing listens there")
         }
-        (CheckKind::Tcp, 0, Some(rtt)) => format!("port {port} answered in {rtt} us"),
-        (CheckKind::Tcp, 0, None) => format!("port {port} passed"),
-        (CheckKind::Tcp, _, Some(_)) => format!("port {port} refused, so nothing listens there"),
-        (CheckKind::Tcp, _, None) => format!("port {port} did not answer in {timeout:?}"),
+        (CheckKind::Tcp | CheckKind::Data(_), 0, Some(rtt)) => {
+            format!("port {port} answered in {rtt} us")
+        }
+        (CheckKind::Tcp | CheckKind::Data(_), 0, None) => format!("port {port} passed"),
+        (CheckKind::Tcp | CheckKind::Data(_), _, Some(_)) => {
+            format!("port {port} refused, so nothing listens there")
+        }
+        (CheckKind::Tcp | CheckKind::Data(_), _, None) => {
+            format!("port {port} did not answer in {timeout:?}")
+        }
         (CheckKind::Udp { .. }, 0, Some(rtt)) => {
             format!("UDP port {port} did not refuse, and its host answered an echo in {rtt} us")
         }

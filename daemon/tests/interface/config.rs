@@ -55,7 +55,7 @@ fn the_smallest_config_gets_the_documented_defaults() {
         (pool.when_empty, pool.when_stale),
         (Policy::Reject, Policy::Reject)
     );
-    assert_eq!(pool.check, Some(Check::default()));
+    assert_eq!(pool.checks, [Check::default()]);
 }
 
 #[test]
@@ -66,11 +66,9 @@ fn defaults_follow_the_keys_they_depend_on() {
             .remove(0)
     };
     assert_eq!(pool("when_empty = 'all'").when_stale, Policy::All);
-    let fast = pool("check.interval = '50ms'").check.unwrap();
+    let fast = pool("check.interval = '50ms'").checks[0].clone();
     assert_eq!([fast.timeout, fast.retry], [Duration::from_millis(50); 2]);
-    let slow = pool("check = { interval = '10s', timeout = '2s' }")
-        .check
-        .unwrap();
+    let slow = pool("check = { interval = '10s', timeout = '2s' }").checks[0].clone();
     assert_eq!(slow.max_age, Duration::from_secs(32));
 }
 
@@ -95,7 +93,7 @@ fn the_protocol_and_the_type_of_check_are_each_others_default() {
     ] {
         let text = format!("{BLUE}{WEB}backends = []\n{keys}");
         let (draft, config) = Draft::load(&Folder::new().write("a.toml", text)).unwrap();
-        let (pool, check) = (&config.pools[0], config.pools[0].check.unwrap());
+        let (pool, check) = (&config.pools[0], config.pools[0].checks[0].clone());
         assert_eq!((pool.protocol, check.kind), (protocol, kind), "{keys}");
         assert_eq!(valid(serde_json::to_string(&draft).unwrap()), config);
     }
@@ -158,7 +156,7 @@ fn every_key_reaches_the_config() {
         frontends: vec!["203.0.113.10:80".parse().unwrap()],
         when_empty: Policy::All,
         when_stale: Policy::Last,
-        check: Some(Check {
+        checks: vec![Check {
             kind: CheckKind::Tcp,
             port: Some(8080),
             interval: Duration::from_millis(1500),
@@ -167,13 +165,13 @@ fn every_key_reaches_the_config() {
             rise: 4,
             fall: 5,
             max_age: Duration::from_secs(10),
-        }),
+        }],
         labels: Labels::from([("team".into(), "shop".into())]),
     };
     assert_eq!(*config.pools[0], web);
     assert_eq!(
-        (&config.pools[1].tenant, config.pools[1].check),
-        (&config.tenants[1].name, None)
+        (&config.pools[1].tenant, config.pools[1].is_checked()),
+        (&config.tenants[1].name, false)
     );
 }
 

@@ -177,7 +177,7 @@ impl VoteCounter {
     fn observers(&self, record: &PoolRecord, mirror: &Mirror) -> (Vec<Observer>, bool) {
         let pool = &record.pool;
         let candidates = self.candidates.get(&pool.tenant);
-        let Some(candidates) = candidates.filter(|_| pool.check.is_some()) else {
+        let Some(candidates) = candidates.filter(|_| pool.is_checked()) else {
             return (Vec::new(), false);
         };
         let votes = mirror
@@ -244,7 +244,7 @@ impl PoolVotes {
         now: Time,
     ) -> (Vec<Option<Reason>>, Option<Time>) {
         let pool = &self.record.pool;
-        let max_age = pool.check.map_or(Duration::ZERO, |check| check.max_age);
+        let max_age = pool.longest_max_age();
         let first_vote_timeout = VERDICT_LIFETIME.max(max_age);
         // The first to vote on a new definition must not decide alone. Later, a host that joins
         // must not void a verdict, so it counts only once it has voted.
@@ -255,7 +255,7 @@ impl PoolVotes {
             let votes = observers.iter().filter_map(|it| it.vote(index));
             let cast = votes.clone().filter(|&it| it != Reason::Pending).count();
             let voters = if now < expected_until { expected } else { cast };
-            let verdict = match pool.check {
+            let verdict = match pool.checks.first() {
                 _ if !pool.backends[index].enabled => Some(Reason::Disabled),
                 Some(_) => quorum::verdict(votes.clone(), voters),
                 None => Some(Reason::Unmonitored),

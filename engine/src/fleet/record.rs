@@ -147,7 +147,7 @@ impl PoolRecord {
     pub fn new(pool: Arc<Pool>, host: Option<&str>, observers: u8) -> Self {
         // It stays the same for as long as [`Pool::is_checked_like`] holds.
         let mut hasher = SipHasher13::new();
-        (&pool.tenant, pool.check).hash(&mut hasher);
+        (&pool.tenant, &pool.checks).hash(&mut hasher);
         for backend in &pool.backends {
             (backend.address, backend.mac, backend.enabled).hash(&mut hasher);
         }

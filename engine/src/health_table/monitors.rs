@@ -136,7 +136,7 @@ impl HealthTable {
             None => monitor.last_health.reason(),
         };
         match reason {
-            Reason::Ok | Reason::Refused | Reason::Timeout => reason,
+            _ if reason.state() != State::Unknown && reason != Reason::NoRoute => reason,
             _ if !self.ready.contains(&host().vni) => Reason::SourceNotReady,
             _ => reason,
         }

@@ -92,13 +92,13 @@ impl HealthTable {
         fabric: &impl Fabric,
         now: Time,
     ) -> Vec<MonitorId> {
-        let Some(check) = spec.pool.check else {
+        let Some(check) = spec.pool.checks.first() else {
             return Vec::new();
         };
         let definition = Definition {
             check: Arc::new(Check {
                 port: None,
-                ..check
+                ..check.clone()
             }),
             send: spec.send,
             shared: true,

@@ -60,7 +60,7 @@ impl HealthTable {
         let results: Vec<_> = (0..count).map(|it| self.result(id, it, now)).collect();
 
         let pool = &mut self.pools[id];
-        let horizon = (pool.spec.pool.check).map(|check| now + check.max_age + self.grace);
+        let horizon = (pool.spec.pool.checks.first()).map(|check| now + check.max_age + self.grace);
         let timing = Timing {
             cut_off: now + EXPIRY_MARGIN,
             waits_from: now,

@@ -1,12 +1,16 @@
 //! What an operator chooses about checking and selecting.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::keywords::keywords;
+use super::{Application, DataCheck, Protocol, TlsOptions};
+
 /// How a backend is probed, with the settings that only that kind of check has.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum CheckKind {
     /// A SYN: SYN-ACK is success, RST or silence is failure.
     Tcp,
@@ -17,40 +21,81 @@ pub enum CheckKind {
     },
     /// An echo request: its reply is success, and silence is failure.
     Icmp,
+    /// A request, whose answer decides.
+    Data(Arc<DataCheck>),
 }
 
-/// The word that names a [`CheckKind`] in a config or a request.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "kebab-case")]
-pub enum CheckType {
-    Tcp,
-    Udp,
-    Icmp,
+keywords! {
+    /// The word that names a kind of check in a config or a request.
+    CheckType {
+        Tcp = "tcp",
+        Udp = "udp",
+        Icmp = "icmp",
+        Http = "http",
+        Https = "https",
+        Grpc = "grpc",
+        Tls = "tls",
+        Expect = "expect",
+        Dns = "dns",
+    }
 }
 
 impl CheckKind {
-    pub const fn check_type(self) -> CheckType {
+    pub fn check_type(&self) -> CheckType {
         match self {
             Self::Tcp => CheckType::Tcp,
             Self::Udp { .. } => CheckType::Udp,
             Self::Icmp => CheckType::Icmp,
+            Self::Data(check) => check.check_type(),
         }
+    }
+
+    pub fn data(&self) -> Option<&Arc<DataCheck>> {
+        match self {
+            Self::Data(check) => Some(check),
+            Self::Tcp | Self::Udp { .. } | Self::Icmp => None,
+        }
+    }
+
+    /// Whether it starts with a SYN.
+    pub fn is_over_tcp(&self) -> bool {
+        match self {
+            Self::Tcp => true,
+            Self::Udp { .. } | Self::Icmp => false,
+            Self::Data(check) => check.transport == Protocol::Tcp,
+        }
+    }
+}
+
+impl From<DataCheck> for CheckKind {
+    fn from(check: DataCheck) -> Self {
+        Self::Data(Arc::new(check))
     }
 }
 
 impl From<CheckType> for CheckKind {
     /// That type of check, with its default settings.
     fn from(check_type: CheckType) -> Self {
-        match check_type {
-            CheckType::Tcp => Self::Tcp,
-            CheckType::Udp => Self::Udp { echo: true },
-            CheckType::Icmp => Self::Icmp,
-        }
+        let (application, uses_tls) = match check_type {
+            CheckType::Tcp => return Self::Tcp,
+            CheckType::Udp => return Self::Udp { echo: true },
+            CheckType::Icmp => return Self::Icmp,
+            CheckType::Http => (Application::Http(Default::default()), false),
+            CheckType::Https => (Application::Http(Default::default()), true),
+            CheckType::Grpc => (Application::Grpc(Default::default()), false),
+            CheckType::Tls => (Application::Handshake, true),
+            CheckType::Expect => (Application::Expect(Default::default()), false),
+            CheckType::Dns => (Application::Dns(Default::default()), false),
+        };
+        Self::from(DataCheck {
+            tls: uses_tls.then(TlsOptions::default),
+            ..DataCheck::plain(application)
+        })
     }
 }
 
-/// A pool's health check, with every default filled in.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+/// One of a pool's health checks, with every default filled in.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Check {
     pub kind: CheckKind,
     /// Probe this port instead of the backend's own.
@@ -73,9 +118,17 @@ impl Check {
 
     /// A TCP check at `interval`, with the defaults that follow from it.
     pub fn tcp(interval: Duration) -> Self {
-        let timeout = interval.min(Duration::from_millis(500));
+        Self::new(CheckKind::Tcp, interval)
+    }
+
+    /// A check of this kind at `interval`, with the defaults that follow from them.
+    pub fn new(kind: CheckKind, interval: Duration) -> Self {
+        let timeout = interval.min(match kind {
+            CheckKind::Tcp | CheckKind::Udp { .. } | CheckKind::Icmp => Duration::from_millis(500),
+            CheckKind::Data(_) => Duration::from_secs(2),
+        });
         Self {
-            kind: CheckKind::Tcp,
+            kind,
             port: None,
             interval,
             timeout,

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
+use std::time::Duration;
 
 use serde::Serialize;
 
@@ -23,12 +24,14 @@ pub struct Pool {
     pub frontends: Vec<SocketAddr>,
     pub when_empty: Policy,
     pub when_stale: Policy,
-    /// `None` for `type = "none"`.
-    pub check: Option<Check>,
+    /// All of them must pass. There are none for `type = "none"`.
+    pub checks: Vec<Check>,
     pub labels: Labels,
 }
 
 impl Pool {
+    pub const MAX_CHECKS: usize = 8;
+
     /// A TCP pool with the default check and policies, and no frontend.
     pub fn new(
         name: PoolName,
@@ -43,16 +46,30 @@ impl Pool {
             frontends: Vec::new(),
             when_empty: Policy::default(),
             when_stale: Policy::default(),
-            check: Some(Check::default()),
+            checks: vec![Check::default()],
             labels: Labels::new(),
         }
+    }
+
+    pub fn is_checked(&self) -> bool {
+        !self.checks.is_empty()
+    }
+
+    pub fn carries_data(&self) -> bool {
+        self.checks.iter().any(|check| check.kind.data().is_some())
+    }
+
+    /// How long it may take until a backend has a result of every check; zero with no check.
+    pub fn longest_max_age(&self) -> Duration {
+        let ages = self.checks.iter().map(|check| check.max_age);
+        ages.max().unwrap_or_default()
     }
 
     /// Whether each backend's result in this pool holds for the backend at the same index in `other`.
     pub fn is_checked_like(&self, other: &Self) -> bool {
         let probed = |backend: &Backend| (backend.address, backend.mac, backend.enabled);
         let [ours, theirs] = [self, other].map(|pool| pool.backends.iter().map(probed));
-        (&self.tenant, self.check) == (&other.tenant, other.check) && ours.eq(theirs)
+        (&self.tenant, &self.checks) == (&other.tenant, &other.checks) && ours.eq(theirs)
     }
 }
 

@@ -34,6 +34,17 @@ keywords! {
         Refused = "refused",
         Timeout = "timeout",
         NoRoute = "no-route",
+        /// The HTTP status is not one of those that pass.
+        Status = "status",
+        /// The answer lacks what it must hold.
+        Body = "body",
+        Tls = "tls",
+        /// The answer is malformed, or the connection ended before it did.
+        Protocol = "protocol",
+        /// The gRPC health service did not say `SERVING`.
+        NotServing = "not-serving",
+        /// The DNS response code is not the expected one.
+        Rcode = "rcode",
         /// There has been no verdict yet.
         Pending = "pending",
         PathChanged = "path-changed",
@@ -75,7 +86,15 @@ impl Reason {
     pub const fn state(self) -> State {
         match self {
             Self::Ok => State::Up,
-            Self::Refused | Self::Timeout | Self::NoRoute => State::Down,
+            Self::Refused
+            | Self::Timeout
+            | Self::NoRoute
+            | Self::Status
+            | Self::Body
+            | Self::Tls
+            | Self::Protocol
+            | Self::NotServing
+            | Self::Rcode => State::Down,
             Self::Pending
             | Self::PathChanged
             | Self::Stale

@@ -96,7 +96,7 @@ fn check_for(request: &ProbeRequest) -> Result<Check, ProbeRefusal> {
     }
     let usual = Check::tcp(Duration::from_millis(interval));
     Ok(Check {
-        kind: request.check_type.map_or(usual.kind, Into::into),
+        kind: request.check_type.unwrap_or(CheckType::Tcp).into(),
         timeout: Duration::from_millis(timeout),
         // Each result is then the verdict.
         rise: 1,
@@ -152,7 +152,7 @@ impl ManualProbes {
         };
         self.changed_tenants.push(tenant.name.clone());
         let probe = ManualProbe {
-            monitor: table.add_monitor((vni, backend), check, tenant.send, fabric, now),
+            monitor: table.add_monitor((vni, backend), check.clone(), tenant.send, fabric, now),
             count: request.count.unwrap_or(DEFAULT_COUNT),
             checks: 0,
             results: 0,
@@ -185,7 +185,13 @@ impl ManualProbes {
                 Ok(tenant) => {
                     if tenant.send != probe.tenant.send {
                         let target = (tenant.vni, probe.backend);
-                        let new = table.add_monitor(target, probe.check, tenant.send, fabric, now);
+                        let new = table.add_monitor(
+                            target,
+                            probe.check.clone(),
+                            tenant.send,
+                            fabric,
+                            now,
+                        );
                         table.remove_monitor(std::mem::replace(&mut probe.monitor, new));
                         probe.checks = 0;
                     }
@@ -208,7 +214,7 @@ impl ManualProbes {
             let blocked = source.1.is_some();
             let reading = Box::new(ProbeReading {
                 tenant: probe.tenant.clone(),
-                check: probe.check,
+                check: probe.check.clone(),
                 view,
                 source,
             });

@@ -31,17 +31,18 @@ pub struct Roles {
 impl RunningPool {
     /// Whether only other hosts check it.
     pub fn is_delegated(&self) -> bool {
-        !self.roles.probe && self.pool.check.is_some()
+        !self.roles.probe && self.pool.is_checked()
     }
 
     /// The probes that it sends in a second, at most. However long the interval, the first round
     /// goes within a second.
     fn probe_rate(&self) -> u64 {
-        let check = self.pool.check.filter(|_| self.roles.probe);
-        check.map_or(0, |check| {
+        let checks = self.pool.checks.iter().filter(|_| self.roles.probe);
+        let rates = checks.map(|check| {
             let seconds = check.interval.as_secs_f64().min(1.0);
             (self.pool.backends.len() as f64 / seconds).ceil() as u64
-        })
+        });
+        rates.sum()
     }
 }
 

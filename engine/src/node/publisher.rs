@@ -45,7 +45,7 @@ pub(super) fn local_state(
 
 /// The fleet's selection, which has no lease of its own, with one that ends at `until`.
 pub(super) fn leased(verdict: &PoolVerdict, until: Time) -> Selection {
-    let lease = verdict.record.pool.check.map(|_| until);
+    let lease = verdict.record.pool.is_checked().then_some(until);
     let mut selection = verdict.selection.clone();
     selection.renew(Leases {
         v4: lease,

@@ -41,7 +41,7 @@ impl RecentErrors {
     }
 }
 
-fn detail(error: IcmpError, kind: CheckKind) -> Detail {
+fn detail(error: IcmpError, kind: &CheckKind) -> Detail {
     match (error.quoted, kind, error.sender) {
         (Quoted::EchoRequest, CheckKind::Udp { .. }, _) => Detail::EchoRejected(error.cause),
         (.., Some(_)) => Detail::IcmpFromAnotherAddress(error.cause),
@@ -60,7 +60,7 @@ impl Prober {
         wire: &mut impl Wire,
     ) -> Result<Taken, Reject> {
         let session = &mut self.sessions[id];
-        let detail = detail(error, session.check.kind);
+        let detail = detail(error, &session.check.kind);
         let timer = self.deadlines.get(id);
         // A UDP check is two packets, and the error about one may have ended it already.
         let is_echo = |detail| matches!(detail, Detail::EchoRejected(_));
@@ -119,7 +119,7 @@ impl Prober {
         let outcome = &mut session.outcome;
         if slot >= self.tuples.slot(oldest) && outcome.health.failures() > 0 && outcome.rtt_us == 0
         {
-            outcome.detail = Some(detail(error, session.check.kind));
+            outcome.detail = Some(detail(error, &session.check.kind));
             self.recent_errors.record(session, now);
         }
     }

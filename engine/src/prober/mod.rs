@@ -184,6 +184,7 @@ impl Prober {
             stretches: self.queue.stretches(),
             host_faults: host_faults.collect(),
             reports,
+            findings: Vec::new(),
             notices,
             rejections: self.outbox.take_rejections(),
             tally: self.tally,

@@ -101,7 +101,10 @@ impl Prober {
             CheckKind::Udp { echo: false } => Attempt::Uncounted,
             // Dead backends would cost twice as much, and no verdict waits for their probes.
             _ if session.outcome.health.has_failed() && !session.is_urgent => Attempt::Only,
-            CheckKind::Tcp | CheckKind::Udp { echo: true } | CheckKind::Icmp => Attempt::First,
+            CheckKind::Tcp
+            | CheckKind::Udp { echo: true }
+            | CheckKind::Icmp
+            | CheckKind::Data(_) => Attempt::First,
         };
         session.slot = slot;
         session.sequence = self.tuples.sequence(session.vni, session.address(), slot);
@@ -116,7 +119,7 @@ impl Prober {
             wire,
         };
         let sent = match session.check.kind {
-            CheckKind::Tcp => sender.syn(session),
+            CheckKind::Tcp | CheckKind::Data(_) => sender.syn(session),
             CheckKind::Udp { .. } => udp_icmp::send_udp(sender, &mut self.icmp_rate, id, session),
             CheckKind::Icmp => sender.message(session, Form::EchoRequest),
         };
@@ -154,7 +157,7 @@ impl Prober {
         };
         // The first one left, so the check counts even if this one does not.
         match session.check.kind {
-            CheckKind::Tcp => sender.syn(session),
+            CheckKind::Tcp | CheckKind::Data(_) => sender.syn(session),
             CheckKind::Udp { .. } | CheckKind::Icmp => sender.message(session, Form::EchoRequest),
         };
         self.tally.resends += 1;

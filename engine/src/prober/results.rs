@@ -33,13 +33,13 @@ impl Prober {
         self.deadlines.cancel(id);
         self.tally.timeouts += u64::from(result == Some(Reason::Timeout));
 
-        let (check, outcome) = (*session.check, &mut session.outcome);
+        let (check, outcome) = (&*session.check, &mut session.outcome);
         let before = outcome.reason(at);
         if before != outcome.health.reason() {
             outcome.health = outcome.health.voided(Reason::Stale);
         }
         if let Some(result) = result {
-            outcome.health.record(result, &check);
+            outcome.health.record(result, check);
         }
         if outcome.health.reason() == Reason::Ok && !outcome.health.is_changing() {
             outcome.detail = None;
@@ -67,6 +67,7 @@ impl Prober {
             _ => self.note_answer(id, result, now),
         };
         let session = &mut self.sessions[id];
+        let check = &session.check;
         let sooner = health.is_changing().then_some(check.retry).or(recheck);
         session.is_urgent = sooner.is_some();
         let due = match (sooner, session.turn) {

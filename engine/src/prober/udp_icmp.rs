@@ -33,7 +33,7 @@ fn expects(session: &ProbeSession, form: Form) -> bool {
         Form::Datagram | Form::EchoRequest => return false,
     };
     match session.check.kind {
-        CheckKind::Tcp => sent == Quoted::TcpSegment,
+        CheckKind::Tcp | CheckKind::Data(_) => sent == Quoted::TcpSegment,
         CheckKind::Udp { echo } => {
             sent == Quoted::Datagram || (echo && sent == Quoted::EchoRequest)
         }

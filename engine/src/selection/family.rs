@@ -145,7 +145,7 @@ impl FamilySelector {
         };
         let serving = if !selected.is_empty() {
             choice.serving = selected;
-            let lease = healthy_lease(candidates, rules.pool.check);
+            let lease = healthy_lease(candidates, rules.pool.checks.first());
             choice.lease = lease.into_iter().chain(rules.horizon).min();
             let is_overdue = |it: &Candidate| it.selected && it.ends_before(choice.lease);
             let overdue = candidates.iter().filter(|it| is_overdue(it));
@@ -178,7 +178,7 @@ impl FamilySelector {
 
 /// The first expiry among the selected members whose results are on time. A member whose result is
 /// late, or that is selected only while it waits, must not end the lease of the others.
-fn healthy_lease(candidates: &[Candidate], check: Option<Check>) -> Option<Time> {
+fn healthy_lease(candidates: &[Candidate], check: Option<&Check>) -> Option<Time> {
     let spread = check.map(|check| check.interval + check.timeout + REPORT_ALLOWANCE)?;
     let selected = candidates.iter().filter(|it| it.selected);
     let any_result = selected.clone().any(|it| it.reason == Reason::Ok);

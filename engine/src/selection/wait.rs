@@ -4,8 +4,6 @@
 //! ends with a verdict or a drain, and after the check's `max_age` at the latest. A wait that has
 //! run out does not start again until the member has had a verdict.
 
-use std::time::Duration;
-
 use crate::{Pool, Reason, Time};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,7 +28,7 @@ impl Wait {
     /// A wait for a member of `pool` that starts at `start`.
     pub(super) fn new(cause: WaitCause, pool: &Pool, start: Time) -> Self {
         Self {
-            until: start + pool.check.map_or(Duration::ZERO, |check| check.max_age),
+            until: start + pool.longest_max_age(),
             cause,
             selected: false,
         }

@@ -95,7 +95,7 @@ fn disturb_daemon(world: &mut World, invariants: &mut Invariants, random: &mut f
     if now < invariants.disturbed_until {
         return;
     }
-    let check = world.pools[0].pool.check.expect("a check");
+    let check = world.pools[0].pool.checks[0].clone();
     let mut until = now + ms(random.u64(1..6000));
     match random.u8(..6) {
         0 => world.prober_frozen_until = until,
@@ -115,7 +115,7 @@ fn disturb_daemon(world: &mut World, invariants: &mut Invariants, random: &mut f
         }
         4 => {
             let check = timing(random, check.rise, check.fall);
-            world.pools[0].pool.check = Some(check);
+            world.pools[0].pool.checks = vec![check.clone()];
             world.reload();
             invariants.retimed(&check);
             until = now + ms(10);

@@ -17,11 +17,11 @@ fn a_full_conntrack_table_fails_no_check_of_any_kind() {
         CheckKind::Icmp,
         CheckKind::Udp { echo: true },
     ] {
-        let check = Some(Check {
+        let checks = vec![Check {
             kind,
             ..Check::default()
-        });
-        let mut world = world(2, |_, spec| spec.pool.check = check);
+        }];
+        let mut world = world(2, |_, spec| spec.pool.checks = checks.clone());
         world.run(ms(5000));
         world.network.conntrack_full = true;
         world.run(ms(20_000));
@@ -40,7 +40,7 @@ fn udp_beside_dead_tcp(echo: bool) -> World {
     let mut udp = world.pools[0].clone();
     udp.pool.name = "udp".into();
     udp.pool.backends.truncate(1);
-    (udp.pool.check.as_mut().expect("a check")).kind = CheckKind::Udp { echo };
+    udp.pool.checks[0].kind = CheckKind::Udp { echo };
     world.pools[0].pool.backends.remove(0);
     world.pools.insert(0, udp);
     world.reload();
@@ -98,11 +98,11 @@ fn a_dropped_probe_is_named_by_the_time_of_its_verdict_and_until_it_gets_through
         (1, Listener::Open),
         (3, Listener::Silent),
     ] {
-        let check = Some(Check {
+        let checks = vec![Check {
             fall,
             ..Check::default()
-        });
-        let mut world = world(1, |_, spec| spec.pool.check = check);
+        }];
+        let mut world = world(1, |_, spec| spec.pool.checks = checks.clone());
         world.run(ms(5000));
         world.network.blocked_ports.insert(80);
         while world.reasons() != [Timeout] {
@@ -132,11 +132,11 @@ fn a_dropped_probe_is_named_by_the_time_of_its_verdict_and_until_it_gets_through
 #[test]
 fn replies_that_miss_the_filter_are_excused_until_they_no_longer_do() {
     for fall in [1, 3] {
-        let check = Some(Check {
+        let checks = vec![Check {
             fall,
             ..Check::default()
-        });
-        let mut world = world(2, |_, spec| spec.pool.check = check);
+        }];
+        let mut world = world(2, |_, spec| spec.pool.checks = checks.clone());
         world.run(ms(5000));
         world.network.replies_miss_filter = true;
         for _ in 0..1000 {

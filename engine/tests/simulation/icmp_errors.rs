@@ -61,7 +61,7 @@ fn a_rejected_probe_is_refused_steadily_and_named() {
     ] {
         for send in SEND_MODES {
             for interval in [100, 1000].map(ms) {
-                let mut world = four_backends(kind, interval, send);
+                let mut world = four_backends(kind.clone(), interval, send);
                 // An error then overtakes no other.
                 set_all(&mut world, |it| {
                     (it.listener, it.delay) = (Listener::Rejected, ms(0))

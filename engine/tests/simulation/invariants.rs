@@ -169,7 +169,7 @@ impl Invariants {
     }
 
     pub fn check(&mut self, world: &mut World) {
-        let check = world.pools[0].pool.check.expect("a check");
+        let check = world.pools[0].pool.checks[0].clone();
         self.observe(world, &check);
         let now = world.now();
         for family in Family::BOTH {

@@ -82,7 +82,7 @@ fn each_kind_tells_an_open_port_from_a_closed_one_and_a_dead_host() {
                 ..Backend::new(number, 1 + (number / 2 % 2) as u8)
             };
             let backends: Vec<_> = (0..12).map(backend).collect();
-            let spec = pool(&backends, check(kind, ms(1000)), send);
+            let spec = pool(&backends, check(kind.clone(), ms(1000)), send);
             let mut world = World::new(1, backends, vec![spec]);
             world.run(ms(30_000));
             assert_eq!(
@@ -195,10 +195,10 @@ fn one_refusal_does_not_bring_a_port_down() {
 #[test]
 fn silence_is_no_success_while_this_host_drops_replies() {
     let mut world = one_host(1, 0, ms(1000), |_| {});
-    world.pools[0].pool.check = world.pools[0].pool.check.map(|check| Check {
+    world.pools[0].pool.checks[0] = Check {
         kind: CheckKind::Udp { echo: false },
-        ..check
-    });
+        ..world.pools[0].pool.checks[0].clone()
+    };
     world.reload();
     world.run(ms(5000));
     world.overflowing_until = world.now() + ms(20_000);
@@ -257,7 +257,7 @@ fn a_reply_that_is_wrong_in_one_field_is_rejected_for_that_reason() {
             let check = Check {
                 rise: 1,
                 fall: 1,
-                ..check(kind, ms(1000))
+                ..check(kind.clone(), ms(1000))
             };
             let spec = pool(&backends[place..=place], check, SendMode::Direct);
             let mut world = World::new(1, backends, vec![spec]);

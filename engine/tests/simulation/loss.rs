@@ -20,13 +20,13 @@ const KINDS: [CheckKind; 3] = [
 fn world_of(count: u16, kind: CheckKind, send: SendMode) -> World {
     world(count, |_, spec| {
         let check = Check::default();
-        (spec.pool.check, spec.send) = (Some(Check { kind, ..check }), send);
+        (spec.pool.checks, spec.send) = (vec![Check { kind, ..check }], send);
     })
 }
 
 /// Runs that many healthy backends for an hour, and fails if they go down 0.1 times each, or more.
 fn survives_an_hour_of_loss(count: u16, kind: CheckKind, send: SendMode) {
-    let mut world = world_of(count, kind, send);
+    let mut world = world_of(count, kind.clone(), send);
     world.run(ms(5000));
     (world.network.backends.iter_mut()).for_each(|it| it.loss = LOSS);
     let mut shown = Vec::new();
@@ -60,7 +60,7 @@ fn five_percent_loss_each_way_takes_no_udp_or_icmp_backend_down() {
 fn the_second_send_delays_no_verdict() {
     for kind in KINDS {
         for phase in (0..1000).step_by(50) {
-            let mut world = world_of(2, kind, SendMode::Port);
+            let mut world = world_of(2, kind.clone(), SendMode::Port);
             world.run(ms(5000 + phase));
             (world.network.backends.iter_mut()).for_each(|it| it.listener = Listener::Silent);
             world.run(detection_bound(&Check::default()));

@@ -12,7 +12,7 @@ use crate::world::{World, ms};
 fn slowly_checked(count: u16, kind: CheckKind, send: SendMode) -> World {
     let mut world = world(count, |_, spec| {
         let check = Check::tcp(ms(10_000));
-        (spec.pool.check, spec.send) = (Some(Check { kind, ..check }), send);
+        (spec.pool.checks, spec.send) = (vec![Check { kind, ..check }], send);
     });
     world.run(ms(25_000));
     assert!(world.reasons().iter().all(|&it| it == Ok));
@@ -42,7 +42,7 @@ fn backends_that_left_with_their_vtep_return_with_it() {
     for (kind, send, bound) in cases {
         for count in [1, 2, 40] {
             for silent_for in (0..1500).step_by(100) {
-                let mut world = slowly_checked(count, kind, send);
+                let mut world = slowly_checked(count, kind.clone(), send);
                 set_all(&mut world, Listener::Silent);
                 run_until_one_times_out(&mut world);
                 world.run(ms(silent_for));

@@ -96,9 +96,9 @@ impl Host {
             "".into(),
             (0..size).map(address),
         );
-        let check = Some(check);
+        let checks = vec![check];
         let spec = PoolSpec {
-            pool: Pool { check, ..pool }.into(),
+            pool: Pool { checks, ..pool }.into(),
             vni: vni(tenant),
             send: SendMode::Port,
             drained: BTreeSet::new(),

@@ -95,7 +95,7 @@ fn monitors_that_share_a_backend_never_share_a_source_port() {
     let timed = |n: u64| {
         let mut spec = world.pools[0].clone();
         spec.pool.name = format!("pool{n}").into();
-        spec.pool.check = Some(Check::tcp(ms(100 + n)));
+        spec.pool.checks = vec![Check::tcp(ms(100 + n))];
         spec
     };
     world.pools = (0..20).map(timed).collect();
@@ -150,7 +150,7 @@ fn a_late_syn_ack_is_reset_and_counts_for_nothing() {
 fn a_dead_host_leaves_in_one_go_and_others_are_not_hurried() {
     let mut world = world(40, |backends, spec| {
         backends[39].hosts = vec![3];
-        spec.pool.check = Some(Check::tcp(ms(60_000)));
+        spec.pool.checks = vec![Check::tcp(ms(60_000))];
     });
     world.run(ms(61_000));
     world.network.black_hole = Some(2);
@@ -311,13 +311,13 @@ fn each_policy_applies_to_its_own_cause() {
 fn a_first_check_drops_a_backend_only_on_its_verdict_or_at_max_age() {
     let mut world = world(3, |backends, spec| {
         backends[2].listener = Listener::Closed;
-        spec.pool.check = None;
+        spec.pool.checks = Vec::new();
     });
     assert_eq!(
         (world.reasons(), served(&world)),
         (vec![Reason::Unmonitored; 3], vec![0, 2])
     );
-    world.pools[0].pool.check = Some(Check::default());
+    world.pools[0].pool.checks = vec![Check::default()];
     world.reload();
     assert_eq!(served(&world), [0, 2]);
     world.run(ms(1000));
@@ -325,10 +325,10 @@ fn a_first_check_drops_a_backend_only_on_its_verdict_or_at_max_age() {
 
     world.prober_frozen_until = world.now() + ms(60_000);
     for port in 81..86 {
-        world.pools[0].pool.check = Some(Check {
+        world.pools[0].pool.checks = vec![Check {
             port: Some(port),
             ..Check::default()
-        });
+        }];
         world.reload();
         assert_eq!((world.reasons()[0], served(&world)), (Pending, vec![0]));
         world.run(ms(1000));
@@ -338,9 +338,11 @@ fn a_first_check_drops_a_backend_only_on_its_verdict_or_at_max_age() {
 
 #[test]
 fn a_much_shorter_interval_does_not_expire_the_old_result() {
-    let mut world = world(1, |_, spec| spec.pool.check = Some(Check::tcp(ms(600_000))));
+    let mut world = world(1, |_, spec| {
+        spec.pool.checks = vec![Check::tcp(ms(600_000))]
+    });
     world.run(ms(100_000));
-    world.pools[0].pool.check = Some(Check::default());
+    world.pools[0].pool.checks = vec![Check::default()];
     world.reload();
     assert_eq!(served(&world), [0]);
     world.run(ms(10_000));
@@ -523,7 +525,7 @@ fn a_disabled_backend_is_not_probed_and_no_policy_serves_it() {
     world.reload();
     world.run(ms(1000));
     assert_eq!(served(&world), [0]);
-    world.pools[0].pool.check = None;
+    world.pools[0].pool.checks = Vec::new();
     world.pools[0].pool.backends[0].enabled = false;
     world.reload();
     assert_eq!(

@@ -34,7 +34,7 @@ fn world() -> World {
 fn add_pool(world: &mut World, name: &str, vni: Vni, numbers: Range<u16>) {
     let addresses = numbers.map(|number| Backend::new(number, 2).address);
     let pool = Pool {
-        check: Some(Check::tcp(MINUTE)),
+        checks: vec![Check::tcp(MINUTE)],
         ..Pool::new(name.into(), vni.to_string().as_str().into(), addresses)
     };
     let spec = PoolSpec {

@@ -62,7 +62,7 @@ impl TestPool {
 pub fn pool(backends: &[Backend], check: Check, send: SendMode) -> TestPool {
     let addresses = backends.iter().map(|backend| backend.address);
     let pool = Pool {
-        check: Some(check),
+        checks: vec![check],
         ..Pool::new("web".into(), "blue".into(), addresses)
     };
     TestPool { pool, send }

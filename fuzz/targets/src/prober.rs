@@ -90,7 +90,7 @@ impl Rig {
                 impaired: false,
             };
             plans.push(ProberCommand::Tenant(vni, tenant.into()));
-            for (&kind, ip) in kinds.iter().flat_map(|kind| BACKENDS.map(|ip| (kind, ip))) {
+            for (kind, ip) in kinds.iter().flat_map(|kind| BACKENDS.map(|ip| (kind, ip))) {
                 let (definition, path) = (Generation::default(), Generation::default());
                 let session = SessionSpec {
                     identity: Identity { definition, path },
@@ -101,7 +101,7 @@ impl Rig {
                     vteps: [vteps.clone(), Vteps::default()][usize::from(bit(7))].clone(),
                     via: 0,
                     check: Check {
-                        kind,
+                        kind: kind.clone(),
                         ..Check::default()
                     }
                     .into(),

@@ -93,7 +93,7 @@ impl RowGroup {
                 Policy::Reject
             },
             when_stale: section.when_stale,
-            check: Some(check),
+            checks: vec![check],
             labels: [(SECTION_LABEL.to_owned(), section.name.clone())].into(),
             ..Pool::new(self.name.clone(), section.tenant.clone(), backends)
         }

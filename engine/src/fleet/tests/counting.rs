@@ -133,7 +133,7 @@ fn what_dead_observers_said_expires() {
 #[test]
 fn a_new_check_voids_the_votes_and_leaves_no_gap() {
     let mut fleet = Fleet::new(&["hv1", "hv2", "hv3"]);
-    fleet.define(|pool| pool.check.as_mut().unwrap().port = Some(81));
+    fleet.define(|pool| pool.checks[0].port = Some(81));
     fleet.vote("hv1", [Ok, Timeout]);
     assert_eq!(fleet.verdict().reasons, [None, None]);
     assert_eq!(fleet.selected(), [true, true]);
@@ -177,7 +177,7 @@ fn the_first_host_back_from_an_outage_does_not_decide_alone() {
 #[test]
 fn a_slow_check_has_its_max_age_for_a_first_result() {
     let mut fleet = Fleet::new(&["hv1"]);
-    fleet.define(|pool| pool.check.as_mut().unwrap().max_age = Duration::from_secs(20));
+    fleet.define(|pool| pool.checks[0].max_age = Duration::from_secs(20));
     fleet.wait(Duration::from_secs(19));
     assert_eq!(fleet.selected(), [true, true]);
     fleet.wait(Duration::from_secs(1));
@@ -275,7 +275,7 @@ fn a_ballot_counts_only_under_its_own_definition() {
     let mut ballot = Ballot::new(&record(|_| {}).stamp, &votes);
     let labelled = record(|pool| drop(pool.labels.insert("a".into(), "b".into())));
     assert_eq!(ballot.votes(&labelled).unwrap(), votes);
-    let retimed = record(|pool| pool.check.as_mut().unwrap().port = Some(81));
+    let retimed = record(|pool| pool.checks[0].port = Some(81));
     assert_eq!(ballot.votes(&retimed), None);
     ballot.runs[0].1 = u32::MAX;
     assert_eq!(ballot.votes(&labelled), None);

@@ -41,7 +41,7 @@ fn author(mirror: &Mirror) -> Option<&str> {
 fn a_pool_follows_one_host_while_that_lives_and_goes_with_the_last() {
     let mirror = &mut Mirror::default();
     let mut one = writer("hv1", |_| {});
-    let mut two = writer("hv2", |pool| pool.check.as_mut().unwrap().rise = 5);
+    let mut two = writer("hv2", |pool| pool.checks[0].rise = 5);
     assert_eq!(work(&mut one, 1, mirror), 3);
     assert_eq!(work(&mut two, 2, mirror), 1);
     assert_eq!(

@@ -98,7 +98,7 @@ impl FleetView {
         let alike =
             found.filter(|it| it.record.check_is_known() && it.record.pool.is_checked_like(pool));
         let vote = alike.is_some_and(|it| it.assigned_here);
-        let needed_here = vote || (local && balancing.covers(pool)) || pool.check.is_none();
+        let needed_here = vote || (local && balancing.covers(pool)) || !pool.is_checked();
         let left_to_others = !needed_here && alike.is_some_and(|it| it.is_fully_observed());
         let roles = Roles {
             probe: !left_to_others,
@@ -149,7 +149,7 @@ impl FleetView {
         let (ours, theirs) = (&running.pool, &verdict.record.pool);
         let same = (&ours.backends, ours.when_empty, ours.when_stale)
             == (&theirs.backends, theirs.when_empty, theirs.when_stale);
-        let observed = theirs.check.is_none() || !verdict.observers.is_empty();
+        let observed = !theirs.is_checked() || !verdict.observers.is_empty();
         (same && observed && !self.pending.contains(&theirs.name)).then_some(verdict)
     }
 

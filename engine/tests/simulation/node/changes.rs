@@ -160,7 +160,7 @@ fn a_member_whose_wait_ends_does_not_end_the_lease_of_the_others() {
         ..Check::default()
     };
     host.configure([put(Pool {
-        check: Some(slow),
+        checks: vec![slow],
         ..pool("web", [0, 2, 4])
     })]);
     host.run(seconds(3));

@@ -50,12 +50,12 @@ impl Truth {
         let some = Vec::from_iter((0..BACKENDS).filter(|_| random.u8(..3) == 0));
         match action {
             0..=2 => {
-                let check = Some(Check {
+                let checks = vec![Check {
                     fall: random.u8(2..4),
                     ..Check::default()
-                });
+                }];
                 let mut new = Pool {
-                    check,
+                    checks,
                     ..pool(&name, some.clone())
                 };
                 new.backends

@@ -122,7 +122,7 @@ fn an_only_observer_without_its_source_keeps_its_results_until_they_expire() {
         ..Check::default()
     };
     let web = Pool {
-        check: Some(check),
+        checks: vec![check],
         ..pool("web", ALL)
     };
     let mut cluster = cluster(1, put(web));

@@ -20,7 +20,7 @@ fn checking(seed: u64, send: SendMode, check: Check) -> Host {
         ..tenant("blue", VNI)
     };
     let web = Pool {
-        check: Some(check),
+        checks: vec![check],
         ..pool("web", 0..2)
     };
     let changes = vec![ConfigChange::PutTenant(blue.into(), LISTING), put(web)];
@@ -103,7 +103,7 @@ fn stray_packets_cost_no_request_although_they_divert_the_replies() {
     ];
     for (check, spacing) in cases {
         for send in [SendMode::Port, SendMode::Direct] {
-            let mut host = checking(1, send, check);
+            let mut host = checking(1, send, check.clone());
             let strays = SOURCE.ips().flat_map(|ip| packets_from(STRANGER, ip));
             for stray in strays.flat_map(|stray| [stray; 6]) {
                 // A fabric may deliver a broadcast twice.
@@ -124,7 +124,7 @@ fn stray_packets_cost_no_request_although_they_divert_the_replies() {
 fn a_stray_packet_that_only_the_backend_hears_costs_no_request() {
     for check in [Check::default(), with_shortest_max_age(ms(1000))] {
         for send in [SendMode::Port, SendMode::Direct] {
-            let mut host = checking(1, send, check);
+            let mut host = checking(1, send, check.clone());
             for place in [0, 1].repeat(5) {
                 host.kernel.network.backends[place].loss = 1.0;
                 for _ in ticks(ms(3110)) {

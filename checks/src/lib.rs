@@ -1,0 +1,3 @@
+//! Checks that carry data.
+
+pub mod conversation;
