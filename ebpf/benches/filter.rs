@@ -9,7 +9,7 @@ mod test_run;
 
 use std::os::fd::{AsFd, BorrowedFd};
 
-use evpulse_ebpf::Filter;
+use evpulse_ebpf::{Filter, LONG_FRAME};
 use evpulse_engine::{Family, Mac};
 
 use self::frame::Reply;
@@ -28,13 +28,14 @@ fn main() {
     host::isolate();
     let empty = host::empty_program();
     let mut filter = Filter::load(None).unwrap();
-    let _socket = host::serve_test_runs(&mut filter);
+    let _socket = host::serve_test_runs(&mut filter, host::LONG);
+    (filter.entries.set_carries_data(frame::VNI, true)).unwrap();
 
     let (ipv4, ipv6) = (
         Reply::new(Family::V4, Family::V4),
         Reply::new(Family::V6, Family::V6),
     );
-    let frames = [
+    let others = [
         ("not VXLAN", ipv4.with(|reply| reply.outer.protocol = 6)),
         (
             "someone else's VXLAN",
@@ -44,8 +45,22 @@ fn main() {
             "the same, to a MAC that ends like a source's",
             ipv4.with(|reply| reply.vni += 1),
         ),
-        ("a valid reply, IPv4 in IPv4", ipv4),
-        ("a valid reply, IPv6 in IPv6", ipv6),
+    ];
+    let valid = [
+        ("a valid reply, IPv4 in IPv4", ipv4.clone()),
+        ("a valid reply, IPv6 in IPv6", ipv6.clone()),
+        (
+            "a longest segment, IPv4 in IPv4",
+            ipv4.as_data_segment().of_len(LONG_FRAME),
+        ),
+        (
+            "a longest segment, IPv6 in IPv6",
+            ipv6.as_data_segment().of_len(LONG_FRAME),
+        ),
+        (
+            "a longest datagram, IPv4 in IPv4",
+            ipv4.as_datagram().of_len(LONG_FRAME),
+        ),
     ];
     let program = filter.attachments.as_fd();
     let mut layouts = vec![("All in the linear part", Buffers::One)];
@@ -56,7 +71,7 @@ fn main() {
     println!("Nanoseconds over an empty program: median (range) of {ROUNDS} rounds");
     for &(layout, buffers) in &layouts {
         println!("{layout}");
-        for (name, reply) in &frames {
+        for (name, reply) in others.iter().chain(&valid) {
             let frame = reply.bytes();
             let time = |program| mean_time(program, &frame, buffers);
             let mut rounds: [i64; ROUNDS] =
@@ -68,6 +83,6 @@ fn main() {
     }
     assert_eq!(
         filter.entries.counters().redirected,
-        (2 * layouts.len() * ROUNDS) as u64 * REPEATS as u64
+        (valid.len() * layouts.len() * ROUNDS) as u64 * REPEATS as u64
     );
 }

@@ -23,13 +23,18 @@ static __always_inline __u64 sum_four(const __u32 *words)
 	return (__u64)words[0] + words[1] + words[2] + words[3];
 }
 
-/* Sums up to MAX_FRAME bytes that the caller knows to lie within the frame. */
-static __always_inline __u64 sum_bytes(struct xdp_md *ctx, __u32 offset, __u64 len)
+static __always_inline __u64 sum_chunk(const __u32 *words)
+{
+	return sum_four(words) + sum_four(words + 4) + sum_four(words + 8) + sum_four(words + 12);
+}
+
+/* Copies and sums up to `most` bytes that the caller knows to lie within the frame. */
+static __always_inline __u64 sum_bytes(struct xdp_md *ctx, __u32 offset, __u64 len, __u64 most)
 {
 	__u64 sum = 0;
 
 #pragma nounroll
-	for (__u64 done = 0; done < MAX_FRAME && done < len; done += CHUNK_LEN) {
+	for (__u64 done = 0; done < most && done < len; done += CHUNK_LEN) {
 		__u32 chunk[CHUNK_LEN / 4] __attribute__((aligned(8))) = {};
 		__u64 last = len - done - 1;
 
@@ -38,7 +43,33 @@ static __always_inline __u64 sum_bytes(struct xdp_md *ctx, __u32 offset, __u64 l
 		/* The verifier cannot see the bounds that clang can, so keep the mask that shows them. */
 		asm volatile("" : "+r"(last));
 		bpf_xdp_load_bytes(ctx, offset + done, chunk, (last & (CHUNK_LEN - 1)) + 1);
-		sum += sum_four(chunk) + sum_four(chunk + 4) + sum_four(chunk + 8) + sum_four(chunk + 12);
+		sum += sum_chunk(chunk);
 	}
 	return sum;
+}
+
+/*
+ * Sums up to LONG_FRAME bytes: in place as far as the frame's linear part goes, and then by copying.
+ * It is not static, so that the verifier follows its loops once, and not for each way to a call.
+ */
+__noinline __u32 sum_long(struct xdp_md *ctx, __u64 offset, __u64 len)
+{
+	void *end = (void *)(long)ctx->data_end;
+	__u64 sum = 0, done;
+
+	if (offset > LONG_FRAME)
+		return 0;
+
+	void *chunk = (void *)(long)ctx->data + offset;
+
+#pragma nounroll
+	for (done = 0; done < LONG_FRAME && done + CHUNK_LEN <= len; done += CHUNK_LEN) {
+		/* Otherwise clang may compare another register than the one that it reads by. */
+		asm volatile("" : "+r"(chunk));
+		if (chunk + CHUNK_LEN > end)
+			break;
+		sum += sum_chunk(chunk);
+		chunk += CHUNK_LEN;
+	}
+	return fold(sum + sum_bytes(ctx, offset + done, len - done, LONG_FRAME));
 }

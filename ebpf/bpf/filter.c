@@ -22,22 +22,6 @@ static __always_inline struct source *find_source(const struct tunnel *tunnel,
 	return bpf_map_lookup_elem(&sources, &key);
 }
 
-static __always_inline enum finding check_backend(const struct backend_key *key, const __u8 *mac)
-{
-	void *table = only_entry(&backends);
-	struct backend *backend = table ? bpf_map_lookup_elem(table, key) : NULL;
-	__u8 differs = 0, named = 0;
-
-	if (!backend)
-		return UNKNOWN_BACKEND;
-#pragma clang loop unroll(full)
-	for (int i = 0; i < ETH_ALEN; i++) {
-		differs |= backend->mac[i] ^ mac[i];
-		named |= backend->mac[i];
-	}
-	return differs && named ? BAD_BACKEND_MAC : VALID;
-}
-
 /* Takes no lock: CPUs that race let a few replies too many through, and never too few. */
 static __always_inline bool take_token(const struct source *source, __u64 *bucket, __u64 now)
 {
@@ -75,13 +59,13 @@ static __always_inline void stamp(struct xdp_md *ctx, __u64 now)
 }
 
 /* Whether a redirect would bring the frame to a socket, rather than lose it uncounted. */
-static __always_inline bool can_deliver(struct xdp_md *ctx, __u32 queue, __u32 socket,
-					const struct globals *shared)
+static __always_inline bool can_deliver(struct xdp_md *ctx, __u64 frame_len, __u32 queue,
+					__u32 socket, const struct globals *shared)
 {
 	void *data = (void *)(long)ctx->data;
 	void *end = (void *)(long)ctx->data_end;
 
-	if (!shared->sockets_take_multi_buffer && bpf_xdp_get_buff_len(ctx) != (__u64)(end - data))
+	if (!shared->sockets_take_multi_buffer && frame_len != (__u64)(end - data))
 		return false;
 	return queue < MAX_QUEUES && bpf_map_lookup_elem(&sockets, &socket);
 }
@@ -116,19 +100,26 @@ int evpulse(struct xdp_md *ctx)
 	__u64 finding = NOT_OURS;
 
 	if (!to_group && read_packet(ctx, type, &packet))
-		finding = check_reply(ctx, &packet, source, nic);
-	if (finding == VALID)
-		finding = check_backend(&packet.from, tunnel->inner.h_source);
+		finding = check_reply(ctx, &packet, tunnel->inner.h_source, source, nic);
 	if (finding == NOT_OURS &&
 	    !(source->discovery && is_discovery(ctx, type, inner_offset, to_group, source)))
 		return XDP_PASS;
 
+	__u64 frame_len = bpf_xdp_get_buff_len(ctx);
+
 	/* Without a socket nothing is dropped, so a filter that outlives its daemon is harmless. */
-	if (!can_deliver(ctx, queue, socket, shared)) {
+	if (!can_deliver(ctx, frame_len, queue, socket, shared)) {
 		if (finding == VALID)
 			__sync_fetch_and_add(&shared->unbound, 1);
 		return XDP_PASS;
 	}
+	/*
+	 * It goes on to the monitor port. It is not counted as unbound, since that count excuses every
+	 * tenant's timeouts, and any backend can send a long frame.
+	 */
+	if (frame_len > MAX_FRAME && source->carries_data &&
+	    (frame_len > LONG_FRAME || !bpf_map_lookup_elem(&long_sockets, &socket)))
+		return XDP_PASS;
 
 	__u64 now = bpf_ktime_get_boot_ns();
 	/* The NIC's place among the sockets keeps the first queues of two NICs apart. */
@@ -156,6 +147,8 @@ int evpulse(struct xdp_md *ctx)
 		return XDP_DROP;
 	}
 	stamp(ctx, now);
+	if (frame_len > MAX_FRAME)
+		return bpf_redirect_map(&long_sockets, socket, XDP_DROP);
 	return bpf_redirect_map(&sockets, socket, XDP_DROP);
 }
 

@@ -9,8 +9,9 @@
 #define MACS_PER_SOURCE 4
 #define MAX_NICS 32
 #define MAX_QUEUES 1024
-/* Sockets space their receive buffers this far apart, so nothing longer may be redirected. */
+/* A socket spaces its receive buffers by one of these, so nothing longer may be redirected to it. */
 #define MAX_FRAME 256
+#define LONG_FRAME 1408
 #define FIRST_PROBE_PORT 1024
 /* A source's replies are counted for this many rings. Any more rings share those counts. */
 #define RING_COUNTS 16
@@ -25,6 +26,7 @@ enum finding {
 	BAD_SOURCE_PORT,
 	BAD_TCP_FLAGS,
 	BAD_TCP_CHECKSUM,
+	BAD_UDP_CHECKSUM,
 	BAD_ICMP_CHECKSUM,
 	UNKNOWN_BACKEND,
 	BAD_BACKEND_MAC,
@@ -48,7 +50,9 @@ struct source {
 	__be32 ipv4;
 	__u32 index;
 	/* Whether its ARP and ND are taken too. It is then also listed under the MACs that they go to. */
-	__u64 discovery;
+	__u32 discovery;
+	/* Whether the segments of connections, datagrams, and frames of up to LONG_FRAME are taken too. */
+	__u32 carries_data;
 };
 
 struct backend_key {

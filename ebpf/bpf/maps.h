@@ -58,6 +58,17 @@ struct {
 	__type(value, __u32);
 } sockets SEC(".maps");
 
+/*
+ * Those of `sockets` that take LONG_FRAME, under the same keys. A frame over MAX_FRAME goes only by
+ * this map, so it cannot reach a socket that is too small, whatever changes while it is checked.
+ */
+struct {
+	__uint(type, BPF_MAP_TYPE_XSKMAP);
+	__uint(max_entries, MAX_NICS * MAX_QUEUES);
+	__type(key, __u32);
+	__type(value, __u32);
+} long_sockets SEC(".maps");
+
 static __always_inline void *only_entry(void *map)
 {
 	__u32 zero = 0;

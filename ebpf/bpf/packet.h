@@ -97,15 +97,16 @@ static __always_inline enum finding check_packet(struct xdp_md *ctx, const struc
 						 const struct source *source)
 {
 	__u64 frame_len = bpf_xdp_get_buff_len(ctx);
+	__u32 header_len = packet->transport - packet->start;
 
 	if (packet->fragment)
 		return FRAGMENT;
-	if (frame_len > MAX_FRAME)
+	if (frame_len > MAX_FRAME && (!source->carries_data || frame_len > LONG_FRAME))
 		return OVERSIZED;
 	if (packet->malformed || packet->transport > packet->end || packet->end > frame_len)
 		return MALFORMED;
 	if (packet->from.ip_version == 4 &&
-	    fold(sum_bytes(ctx, packet->start, packet->transport - packet->start)) != CHECKSUM_GOOD)
+	    fold(sum_bytes(ctx, packet->start, header_len, MAX_FRAME)) != CHECKSUM_GOOD)
 		return BAD_IP_CHECKSUM;
 	return is_addressed_to(packet, source) ? VALID : BAD_SOURCE_ADDRESS;
 }
@@ -116,14 +117,23 @@ static __always_inline __u64 pseudo_header(const struct packet *packet)
 	       bpf_htons(packet->end - packet->transport);
 }
 
+/* The sum of the transport header and its payload. */
+static __always_inline __u64 sum_transport(struct xdp_md *ctx, const struct packet *packet)
+{
+	__u32 len = packet->end - packet->transport;
+
+	if (len > MAX_FRAME)
+		return sum_long(ctx, packet->transport, len);
+	return sum_bytes(ctx, packet->transport, len, MAX_FRAME);
+}
+
 /* A software link never finishes an offloaded checksum: the field keeps the pseudo-header's sum. */
 static __always_inline bool transport_checksum_holds(struct xdp_md *ctx, const struct packet *packet,
 						     __u16 field, const struct nic *nic)
 {
-	__u32 len = packet->end - packet->transport;
 	__u64 pseudo = pseudo_header(packet);
 
 	if (nic->software && field == fold(pseudo))
 		return true;
-	return fold(pseudo + sum_bytes(ctx, packet->transport, len)) == CHECKSUM_GOOD;
+	return fold(pseudo + sum_transport(ctx, packet)) == CHECKSUM_GOOD;
 }

@@ -1,6 +1,8 @@
 /* What makes a packet a reply to a probe, protocol by protocol. */
 #pragma once
 
+#include "backend.h"
+#include "datagram.h"
 #include "packet.h"
 
 #define TCP_FIN 0x01
@@ -42,6 +44,14 @@ struct tcp_header {
 	__be16 urgent;
 };
 
+/* The answers to a SYN, and for a source that opens connections, the segments that follow them. */
+static __always_inline bool are_flags_expected(__u8 flags, const struct source *source)
+{
+	if (flags == (TCP_SYN | TCP_ACK) || (flags & ~TCP_ACK) == TCP_RST)
+		return true;
+	return source->carries_data && (flags & ~TCP_FIN) == TCP_ACK;
+}
+
 static __always_inline enum finding check_tcp(struct xdp_md *ctx, struct packet *packet,
 					      const struct source *source, const struct nic *nic)
 {
@@ -62,7 +72,7 @@ static __always_inline enum finding check_tcp(struct xdp_md *ctx, struct packet 
 		return MALFORMED;
 	if (bpf_ntohs(tcp.to_port) < FIRST_PROBE_PORT)
 		return BAD_SOURCE_PORT;
-	if (flags != (TCP_SYN | TCP_ACK) && (flags & ~TCP_ACK) != TCP_RST)
+	if (!are_flags_expected(flags, source))
 		return BAD_TCP_FLAGS;
 	return transport_checksum_holds(ctx, packet, tcp.checksum, nic) ? VALID : BAD_TCP_CHECKSUM;
 }
@@ -142,7 +152,7 @@ static __always_inline enum finding check_icmp_answer(struct xdp_md *ctx, const 
 		return BAD_SOURCE_PORT;
 
 	/* No sender leaves this checksum to its NIC. */
-	__u64 sum = sum_bytes(ctx, packet->transport, packet->end - packet->transport);
+	__u64 sum = sum_transport(ctx, packet);
 
 	if (packet->from.ip_version == 6)
 		sum += pseudo_header(packet);
@@ -178,15 +188,23 @@ static __always_inline enum finding check_icmp(struct xdp_md *ctx, struct packet
 
 /* The one place that dispatches on the protocol. Fills in the backend's port. */
 static __always_inline enum finding check_reply(struct xdp_md *ctx, struct packet *packet,
-						const struct source *source, const struct nic *nic)
+						const __u8 *from_mac, const struct source *source,
+						const struct nic *nic)
 {
+	enum finding finding;
+
 	switch (packet->protocol) {
 	case IPPROTO_TCP:
-		return check_tcp(ctx, packet, source, nic);
+		finding = check_tcp(ctx, packet, source, nic);
+		break;
 	case IPPROTO_ICMP:
 	case IPPROTO_ICMPV6:
-		return check_icmp(ctx, packet, source);
+		finding = check_icmp(ctx, packet, source);
+		break;
+	case IPPROTO_UDP:
+		return check_datagram(ctx, packet, from_mac, source, nic);
 	default:
 		return NOT_OURS;
 	}
+	return finding == VALID ? check_backend(&packet->from, from_mac) : finding;
 }

@@ -20,5 +20,5 @@ pub use nic::drivers::Obstacle;
 pub use nic::ethtool::receive_queues;
 pub use nic::survey::{NicSettings, NicSurvey, XdpFeatures};
 pub use process::{keep_heap_small, missing_capabilities, other_xdp_users, release_free_memory};
-pub use socket::{MAX_FRAME, Socket, SocketOptions};
+pub use socket::{FrameSize, LONG_FRAME, MAX_FRAME, Socket, SocketOptions};
 pub use tap::Tap;

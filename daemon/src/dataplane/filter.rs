@@ -3,10 +3,12 @@
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::path::Path;
+use std::thread;
+use std::time::{Duration, Instant};
 
 use evpulse_ebpf::{
-    AttachMode, Attachments, Entries, Error, Filter, NicSurvey, PinnedLinks, Socket, SocketOptions,
-    other_xdp_users, receive_queues,
+    AttachMode, Attachments, Entries, Error, Filter, FrameSize, NicSurvey, PinnedLinks, Socket,
+    SocketOptions, other_xdp_users, receive_queues,
 };
 use evpulse_engine::dataplane::{
     Completion, FilterChange, FilterFailure, FilterJob, FilterOutcome,
@@ -19,9 +21,16 @@ use crate::probe;
 /// Receive frames for a whole NIC, and the bounds for one queue.
 const RX_FRAMES: u32 = 8192;
 const RX_FRAMES_PER_QUEUE: (u32, u32) = (512, 4096);
+/// The same for sockets that copy long frames, each of which takes 5.5 times the memory.
+const LONG_RX_FRAMES: u32 = 3200;
+const LONG_RX_FRAMES_PER_QUEUE: (u32, u32) = (256, 2048);
 const TX_FRAMES: u32 = 256;
 /// The ring of a NIC that does not say: the largest default among common drivers.
 const USUAL_NIC_RING: u32 = 2048;
+/// How long a queue may stay busy after the probe thread was told to close its socket. The kernel
+/// frees it some milliseconds after the close.
+const QUEUE_RELEASE_TIMEOUT: Duration = Duration::from_secs(2);
+const QUEUE_RELEASE_POLL: Duration = Duration::from_millis(5);
 
 /// What a job leaves.
 #[derive(Default)]
@@ -93,6 +102,8 @@ impl FilterWork {
                     queues,
                     mode,
                     zero_copy,
+                    long_frames,
+                    rebinds,
                 },
                 Some(attachments),
             ) => {
@@ -110,6 +121,11 @@ impl FilterWork {
                     nic,
                     mode,
                     zero_copy,
+                    frame_size: match long_frames {
+                        true => FrameSize::Long,
+                        false => FrameSize::Short,
+                    },
+                    rebinds,
                     outcome: &mut self.outcome,
                 };
                 attach.run(&mut self.sockets)?;
@@ -136,6 +152,9 @@ struct Attach<'a> {
     nic: &'a Nic,
     mode: AttachMode,
     zero_copy: bool,
+    frame_size: FrameSize,
+    /// The queues' last sockets are being closed.
+    rebinds: bool,
     outcome: &'a mut FilterOutcome,
 }
 
@@ -153,8 +172,7 @@ impl Attach<'_> {
         while let count = receive_queues(nic)?
             && count > self.outcome.queues
         {
-            let (fewest, most) = RX_FRAMES_PER_QUEUE;
-            let unread = (RX_FRAMES / count).clamp(fewest, most).next_power_of_two();
+            let unread = self.unread_frames(count);
             // A zero-copy driver fills the NIC's own ring from the socket's frames.
             let in_nic = match self.zero_copy {
                 true => survey.settings.rings.rx.unwrap_or(USUAL_NIC_RING),
@@ -174,13 +192,32 @@ impl Attach<'_> {
         Ok(())
     }
 
+    /// How many frames may wait to be read on each of a NIC's `queues`.
+    fn unread_frames(&self, queues: u32) -> u32 {
+        if self.frame_size == FrameSize::Long && !self.zero_copy {
+            let (fewest, most) = LONG_RX_FRAMES_PER_QUEUE;
+            return (LONG_RX_FRAMES / queues).clamp(fewest, most);
+        }
+        let (fewest, most) = RX_FRAMES_PER_QUEUE;
+        (RX_FRAMES / queues).clamp(fewest, most).next_power_of_two()
+    }
+
     fn bind(&mut self, queue: u32, rx_frames: u32) -> Result<Socket, Error> {
         let options = SocketOptions {
             rx_frames,
             tx_frames: if queue == 0 { TX_FRAMES } else { 0 },
+            frame_size: self.frame_size,
             zero_copy: self.zero_copy,
         };
-        let bound = Socket::bind(self.nic.index, queue, options);
+        let deadline = Instant::now() + QUEUE_RELEASE_TIMEOUT;
+        let bound = loop {
+            match Socket::bind(self.nic.index, queue, options) {
+                Err(Error::Busy { .. }) if self.rebinds && Instant::now() < deadline => {
+                    thread::sleep(QUEUE_RELEASE_POLL);
+                }
+                bound => break bound,
+            }
+        };
         self.outcome.asked_driver |=
             self.zero_copy && matches!(bound, Ok(_) | Err(Error::Refused { .. }));
         bound
@@ -213,6 +250,7 @@ pub fn change(entries: &mut Entries, change: FilterChange) -> Option<Completion>
                 for &(address, mac) in &backends {
                     entries.set_backend(vni, address, mac)?;
                 }
+                entries.set_carries_data(vni, entry.carries_data)?;
                 entries.set_discovery(vni, entry.discovery)
             };
             (vni, write())

@@ -73,7 +73,10 @@ fn by_filter(reason: DropReason) -> String {
         DropReason::BackendMac => {
             return format!("it came from another MAC than the backend's; {ANY_MAC_ADVICE}");
         }
-        DropReason::IpChecksum | DropReason::TcpChecksum | DropReason::IcmpChecksum => {
+        DropReason::IpChecksum
+        | DropReason::TcpChecksum
+        | DropReason::UdpChecksum
+        | DropReason::IcmpChecksum => {
             "its checksum was wrong; look at checksum offload on the backend's host"
         }
         DropReason::RateLimit => "the tenant is sending the source more than its probes call for",

@@ -11,7 +11,7 @@ use super::links::{AttachMode, Links};
 use super::table::{self, Table};
 use crate::error::{Context, Error, Result};
 use crate::nic;
-use crate::socket::Socket;
+use crate::socket::{LONG_FRAME, Socket};
 
 /// Any change can wait for the kernel's network lock. Dropping it detaches and unpins the filter.
 pub struct Attachments {
@@ -20,6 +20,8 @@ pub struct Attachments {
     pub(super) attached: BTreeMap<u32, Attached>,
     pub(super) nics: Table<u32, NicEntry>,
     pub(super) sockets: XskMap<MapData>,
+    /// Those of them that take long frames.
+    pub(super) long_sockets: XskMap<MapData>,
 }
 
 /// A NIC's share of the socket map.
@@ -38,7 +40,7 @@ impl Attachments {
     }
 
     /// Attaches the filter to `nic`, never in place of someone else's program. It may be repeated.
-    /// On a `software` link, such as a veth, unfinished TCP checksums are accepted.
+    /// On a `software` link, such as a veth, unfinished TCP and UDP checksums are accepted.
     pub fn attach(&mut self, nic: u32, software: bool, mode: AttachMode) -> Result<()> {
         let known = self.attached.get(&nic).map(|known| known.first_socket);
         let is_free = |&first: &u32| self.attached.values().all(|nic| nic.first_socket != first);
@@ -77,8 +79,10 @@ impl Attachments {
         }) = self.attached.remove(&nic)
         {
             for queue in queues {
-                let unset = self.sockets.unset(first_socket + queue);
-                unset.doing("remove a socket from the filter")?;
+                for sockets in [&mut self.sockets, &mut self.long_sockets] {
+                    let unset = sockets.unset(first_socket + queue);
+                    unset.doing("remove a socket from the filter")?;
+                }
             }
         }
         Ok(())
@@ -94,9 +98,12 @@ impl Attachments {
             let (what, limit) = ("receive queues on a NIC", MAX_QUEUES as usize);
             return Err(Error::TooMany { what, limit });
         }
-        self.sockets
-            .set(attached.first_socket + queue, socket.as_fd().as_raw_fd(), 0)
-            .doing("give the filter a socket")?;
+        let (place, fd) = (attached.first_socket + queue, socket.as_fd().as_raw_fd());
+        let action = "give the filter a socket";
+        if socket.frame_len() == LONG_FRAME {
+            self.long_sockets.set(place, fd, 0).doing(action)?;
+        }
+        self.sockets.set(place, fd, 0).doing(action)?;
         attached.queues.insert(queue);
         if socket.is_zero_copy() {
             let copy = socket.as_fd().try_clone_to_owned();

@@ -18,9 +18,10 @@ pub enum DropReason {
     SourceAddress,
     /// Not to a port that probes come from.
     SourcePort,
-    /// Neither a SYN-ACK nor an RST.
+    /// Neither a SYN-ACK nor an RST, nor a later segment for a source whose checks carry data.
     TcpFlags,
     TcpChecksum,
+    UdpChecksum,
     IcmpChecksum,
     /// From an address and port that this source does not probe.
     UnknownBackend,
@@ -30,7 +31,7 @@ pub enum DropReason {
 }
 
 impl DropReason {
-    pub const ALL: [Self; 12] = [
+    pub const ALL: [Self; 13] = [
         Self::Fragment,
         Self::Oversized,
         Self::Malformed,
@@ -39,6 +40,7 @@ impl DropReason {
         Self::SourcePort,
         Self::TcpFlags,
         Self::TcpChecksum,
+        Self::UdpChecksum,
         Self::IcmpChecksum,
         Self::UnknownBackend,
         Self::BackendMac,
@@ -55,6 +57,7 @@ impl DropReason {
             Self::SourcePort => "source-port",
             Self::TcpFlags => "tcp-flags",
             Self::TcpChecksum => "tcp-checksum",
+            Self::UdpChecksum => "udp-checksum",
             Self::IcmpChecksum => "icmp-checksum",
             Self::UnknownBackend => "unknown-backend",
             Self::BackendMac => "backend-mac",

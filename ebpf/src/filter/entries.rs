@@ -97,6 +97,7 @@ impl Entries {
             ipv4: source.ipv4.map_or([0; 4], |ip| ip.octets()),
             index,
             discovery: old.map_or(0, |old| old.entry.discovery),
+            carries_data: old.map_or(0, |old| old.entry.carries_data),
         };
         let is_new = old.is_none();
         let written = self.install(vni, key, entry);
@@ -108,11 +109,22 @@ impl Entries {
 
     /// Says whether ARP and neighbour discovery for the source of `vni` go to the sockets too.
     pub fn set_discovery(&mut self, vni: Vni, wanted: bool) -> Result<()> {
-        let &Installed { key, entry, .. } = self.installed.get(&vni).ok_or(Error::NoSource(vni))?;
-        let discovery = wanted.into();
-        match discovery == entry.discovery {
+        self.change(vni, |entry| entry.discovery = wanted.into())
+    }
+
+    /// Says whether the source of `vni` has checks that carry data. Its backends' TCP segments, UDP
+    /// datagrams and long frames then go to the sockets too, or to the kernel if they do not fit.
+    pub fn set_carries_data(&mut self, vni: Vni, carries_data: bool) -> Result<()> {
+        self.change(vni, |entry| entry.carries_data = carries_data.into())
+    }
+
+    fn change(&mut self, vni: Vni, edit: impl FnOnce(&mut SourceEntry)) -> Result<()> {
+        let old = *self.installed.get(&vni).ok_or(Error::NoSource(vni))?;
+        let mut entry = old.entry;
+        edit(&mut entry);
+        match entry == old.entry {
             true => Ok(()),
-            false => self.install(vni, key, SourceEntry { discovery, ..entry }),
+            false => self.install(vni, old.key, entry),
         }
     }
 

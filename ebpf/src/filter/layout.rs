@@ -27,7 +27,8 @@ pub struct SourceEntry {
     pub ipv6: [u8; 16],
     pub ipv4: [u8; 4],
     pub index: u32,
-    pub discovery: u64,
+    pub discovery: u32,
+    pub carries_data: u32,
 }
 
 #[derive(Clone, Copy, Default)]

@@ -94,6 +94,7 @@ impl Filter {
             attached: BTreeMap::new(),
             nics: typed(map("nics")?)?,
             sockets: typed(map("sockets")?)?,
+            long_sockets: typed(map("long_sockets")?)?,
             // Last, so that a failure above leaves an earlier run's links as they are.
             links: Links::adopt(pin_dir)?,
         };

@@ -3,17 +3,16 @@
 //! In copy mode the kernel does this itself: it fills each chunk before it starts another, and
 //! the filter redirects nothing that is longer than one.
 
-use super::MAX_FRAME;
-
 pub struct Fragments {
     /// The start of a frame whose last descriptor has yet to be read.
     start: Vec<u8>,
+    frame_len: usize,
 }
 
 impl Fragments {
-    pub fn new() -> Self {
-        let start = Vec::with_capacity(MAX_FRAME);
-        Self { start }
+    pub fn new(frame_len: usize) -> Self {
+        let start = Vec::with_capacity(frame_len);
+        Self { start, frame_len }
     }
 
     /// Takes the bytes of one descriptor, and gives `whole` the frame if they are its last.
@@ -21,7 +20,7 @@ impl Fragments {
         if self.start.is_empty() && !continues {
             return whole(bytes);
         }
-        let room = MAX_FRAME - self.start.len();
+        let room = self.frame_len - self.start.len();
         self.start.extend(bytes.iter().take(room));
         if !continues {
             whole(&self.start);
@@ -33,9 +32,10 @@ impl Fragments {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::MAX_FRAME;
 
     fn frames(descriptors: &[(&[u8], bool)]) -> Vec<Vec<u8>> {
-        let (mut fragments, mut frames) = (Fragments::new(), Vec::new());
+        let (mut fragments, mut frames) = (Fragments::new(MAX_FRAME), Vec::new());
         for &(bytes, continues) in descriptors {
             fragments.take(bytes, continues, |frame| frames.push(frame.to_vec()));
         }

@@ -15,8 +15,8 @@ use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, Socket
 
 use self::fragments::Fragments;
 use self::ring::Ring;
-pub use self::umem::MAX_FRAME;
 use self::umem::Umem;
+pub use self::umem::{FrameSize, LONG_FRAME, MAX_FRAME};
 use crate::error::{Context, Error, Result};
 use crate::{NicSurvey, XdpFeatures, nic};
 
@@ -26,13 +26,14 @@ const FRAMES_PER_KICK: u32 = 32;
 /// How many kicks may be wasted on a NIC with a full queue before `flush` gives up.
 const SPARE_KICKS: u32 = 3;
 
-/// A frame takes 256 bytes, and the counts are rounded up to powers of two. In zero-copy receive
-/// it takes 4 kB, and the count is exact.
+/// A frame takes as many bytes as `frame_size` says. With zero-copy it takes 4 kB to receive, and
+/// the next power of two to send.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct SocketOptions {
     pub rx_frames: u32,
-    /// Zero for a socket that only receives.
+    /// Zero for a socket that only receives. It is rounded up to a power of two.
     pub tx_frames: u32,
+    pub frame_size: FrameSize,
     pub zero_copy: bool,
 }
 
@@ -90,6 +91,11 @@ impl Socket {
         self.zero_copy
     }
 
+    /// The longest frame that it receives or sends.
+    pub fn frame_len(&self) -> usize {
+        self.umem.frame_len
+    }
+
     fn open(options: SocketOptions, action: &str) -> Result<Self> {
         if options.rx_frames.max(options.tx_frames) > MAX_FRAMES {
             let (what, limit) = ("frames in a ring", MAX_FRAMES as usize);
@@ -98,10 +104,7 @@ impl Socket {
         // A ring that is not wanted has one slot, as the kernel allows no fewer.
         let rx_size = options.rx_frames.next_power_of_two();
         let tx_size = options.tx_frames.next_power_of_two();
-        let rx_frames = match options.zero_copy {
-            true => options.rx_frames,
-            false => rx_size,
-        };
+        let rx_frames = options.rx_frames;
         let tx_frames = if options.tx_frames == 0 { 0 } else { tx_size };
 
         let fd = net::socket_with(
@@ -115,13 +118,17 @@ impl Socket {
             "a kernel with CONFIG_XDP_SOCKETS",
             &[libc::EAFNOSUPPORT],
         )?;
-        let umem = Umem::new(rx_frames, tx_frames, options.zero_copy).doing(action)?;
+        let umem =
+            Umem::new(rx_frames, tx_frames, options.frame_size, options.zero_copy).doing(action)?;
         let locked_memory = "CAP_IPC_LOCK or a higher limit on locked memory";
         umem.register(fd.as_fd())
             .needing(action, locked_memory, &[libc::ENOBUFS])?;
         let mut socket = Self::with_rings(fd, umem, rx_size, tx_size).doing(action)?;
         (socket.zero_copy, socket.rx_frames) = (options.zero_copy, rx_frames);
-        socket.free = (0..tx_frames).rev().map(Umem::tx_address).collect();
+        socket.free = (0..tx_frames)
+            .rev()
+            .map(|frame| socket.umem.tx_address(frame))
+            .collect();
         (0..rx_frames).for_each(|frame| socket.fill.push(socket.umem.rx_address(frame)));
         socket.fill.submit();
         socket.allow_bursts(tx_size);
@@ -144,7 +151,7 @@ impl Socket {
             zero_copy: false,
             rx_frames: rx_size,
             droughts: 0,
-            fragments: Fragments::new(),
+            fragments: Fragments::new(umem.frame_len),
             fd,
             umem,
         })
@@ -153,10 +160,10 @@ impl Socket {
     /// Lets one system call send a whole ring. Older kernels refuse, which is harmless.
     fn allow_bursts(&self, frames: u32) {
         const XDP_MAX_TX_SKB_BUDGET: i32 = 9;
-        /// About what the kernel charges to the send buffer for a small frame.
-        const FRAME_CHARGE: usize = 1024;
-        let _ =
-            sockopt::set_socket_send_buffer_size_force(&self.fd, frames as usize * FRAME_CHARGE);
+        /// About what the kernel charges to the send buffer for a frame, beside its bytes.
+        const FRAME_OVERHEAD: usize = 768;
+        let charge = frames as usize * (self.frame_len() + FRAME_OVERHEAD);
+        let _ = sockopt::set_socket_send_buffer_size_force(&self.fd, charge);
         let (fd, value) = (self.fd.as_raw_fd(), (&raw const frames).cast());
         // SAFETY: the option is read from the four bytes of `frames`.
         unsafe { libc::setsockopt(fd, libc::SOL_XDP, XDP_MAX_TX_SKB_BUDGET, value, 4) };
@@ -198,8 +205,8 @@ impl Socket {
         count
     }
 
-    /// Queues the frame that `write` puts in a buffer of `MAX_FRAME` stale bytes; it returns the
-    /// length. False if there is no room until the next `flush`, or the length is impossible.
+    /// Queues the frame that `write` puts in a buffer of [`Self::frame_len`] stale bytes; it returns
+    /// the length. False if there is no room until the next `flush`, or no such frame would fit.
     pub fn push(&mut self, write: impl FnOnce(&mut [u8]) -> usize) -> bool {
         if self.free.is_empty() {
             self.reap();
@@ -207,10 +214,11 @@ impl Socket {
         let Some(&addr) = self.free.last() else {
             return false;
         };
-        let start = self.umem.memory.at(addr as usize, MAX_FRAME);
+        let room = self.frame_len();
+        let start = self.umem.memory.at(addr as usize, room);
         // SAFETY: the bytes are in the UMEM, and the kernel does not touch a free frame.
-        let len = write(unsafe { slice::from_raw_parts_mut(start, MAX_FRAME) });
-        if !(1..=MAX_FRAME).contains(&len) {
+        let len = write(unsafe { slice::from_raw_parts_mut(start, room) });
+        if !(1..=room).contains(&len) {
             return false;
         }
         self.free.pop();

@@ -4,7 +4,7 @@
 //! `SEED=2` tries other frames.
 
 #[path = "../../../fuzz/targets/src/checksums.rs"]
-mod checksums;
+pub mod checksums;
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
@@ -60,7 +60,8 @@ fn the_filter_redirects_what_the_engine_takes_for_a_reply(rig: Rig) {
     println!("{counts:#?}");
     // Agreement means little unless the frames reach every verdict.
     let drops = DropReason::ALL.into_iter();
-    let drops = drops.filter(|&it| it != DropReason::RateLimit);
+    // This source has no rate to speak of, and takes no datagrams.
+    let drops = drops.filter(|it| ![DropReason::RateLimit, DropReason::UdpChecksum].contains(it));
     let others = [
         "syn-ack",
         "rst-ack",

@@ -2,7 +2,9 @@
 
 mod agreement;
 mod attach;
+mod data_checks;
 mod icmp;
+mod long_frames;
 mod maps;
 mod multi_buffer;
 mod sockets;

@@ -154,7 +154,7 @@ fn a_backend_that_may_reply_from_any_mac_is_held_to_all_else(mut rig: Rig) {
             Drop(DropReason::UnknownBackend),
         );
         rig.expect(
-            &reply.with(|it| it.tcp_checksum = Some(1)),
+            &reply.with(|it| it.checksum = Some(1)),
             Drop(DropReason::TcpChecksum),
         );
     }

@@ -12,7 +12,7 @@ use crate::support::rig::Verdict::{Drop, Pass, Redirect};
 use crate::support::rig::{Layout, Rig, in_every_layout};
 use crate::support::{now, wait_until};
 
-fn in_every_pairing(mut rig: Rig, mut test: impl FnMut(&mut Rig, Reply)) {
+pub fn in_every_pairing(mut rig: Rig, mut test: impl FnMut(&mut Rig, Reply)) {
     for outer in Family::BOTH {
         for inner in Family::BOTH {
             for vlan in [None, Some(100)] {
@@ -25,7 +25,7 @@ fn in_every_pairing(mut rig: Rig, mut test: impl FnMut(&mut Rig, Reply)) {
     }
 }
 
-fn octets(ip: IpAddr) -> Vec<u8> {
+pub fn octets(ip: IpAddr) -> Vec<u8> {
     match ip {
         IpAddr::V4(ip) => ip.octets().into(),
         IpAddr::V6(ip) => ip.octets().into(),
@@ -33,7 +33,7 @@ fn octets(ip: IpAddr) -> Vec<u8> {
 }
 
 /// The addresses that differ from `ip` in one byte.
-fn near_misses(ip: IpAddr) -> impl Iterator<Item = IpAddr> {
+pub fn near_misses(ip: IpAddr) -> impl Iterator<Item = IpAddr> {
     (0..octets(ip).len()).map(move |byte| match ip {
         IpAddr::V4(ip) => IpAddr::V4((ip.to_bits() ^ 1 << (8 * byte)).into()),
         IpAddr::V6(ip) => IpAddr::V6((ip.to_bits() ^ 1 << (8 * byte)).into()),
@@ -41,7 +41,7 @@ fn near_misses(ip: IpAddr) -> impl Iterator<Item = IpAddr> {
 }
 
 /// Where the inner IP header starts.
-fn inner_offset(reply: &Reply) -> usize {
+pub fn inner_offset(reply: &Reply) -> usize {
     reply.bytes().len() - reply.inner_frame().len() + 14
 }
 
@@ -179,7 +179,7 @@ fn an_unfinished_checksum_is_accepted_on_software_links_only(rig: Rig) {
             .add_slice(&octets(good.inner.to))
             .add_4bytes([0, 6, 0, good.segment().len() as u8]);
         let sum = !pseudo_header.ones_complement().to_be();
-        let with_checksum = |sum| good.with(|reply| reply.tcp_checksum = Some(sum));
+        let with_checksum = |sum| good.with(|reply| reply.checksum = Some(sum));
         for (software, verdict) in [(false, Drop(DropReason::TcpChecksum)), (true, Redirect)] {
             rig.filter
                 .attachments

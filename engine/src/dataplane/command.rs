@@ -46,6 +46,8 @@ pub struct SourceEntry {
     pub replies_per_second: u32,
     /// Whether the filter takes ARP and neighbour discovery too.
     pub discovery: bool,
+    /// Whether it takes the segments, datagrams and long frames of checks that carry data too.
+    pub carries_data: bool,
 }
 
 /// Its completion must not be reported until the view of the fabric shows what it did, or a source
@@ -92,6 +94,11 @@ pub enum FilterJob {
         queues: u32,
         mode: XdpMode,
         zero_copy: bool,
+        /// Whether the sockets must take the long frames of checks that carry data.
+        long_frames: bool,
+        /// The filter is attached, and [`Command::CloseNic`] has just been given for the NIC, so the
+        /// job waits for each queue to become free.
+        rebinds: bool,
     },
     Detach(Nic),
     /// Finds the NICs that have this run's filter or an earlier one's: [`Completion::Attached`].

@@ -86,6 +86,10 @@ impl Dataplane {
         let mut regrouped = false;
         for (vni, wanted) in wanted {
             regrouped |= self.uplinks.serve(vni, wanted.as_ref().map(|it| it.send));
+            if wanted.as_ref().is_some_and(|it| it.carries_data) {
+                self.uplinks.want_long_frames();
+                self.uplinks.admit_data(vni, &mut self.commands);
+            }
             self.sources.want(vni, wanted, now);
         }
         if regrouped {

@@ -37,6 +37,8 @@ pub(super) struct Uplink {
     pub link: LinkQuery,
     /// The queues that have a registered socket; none if the filter is not attached.
     pub queues: u32,
+    /// Whether those sockets take long frames.
+    pub long_frames: bool,
     pub problem: Option<String>,
     /// The problem may yet prove to be the last daemon's leaving.
     pub settling: bool,
@@ -58,6 +60,7 @@ impl Uplink {
             refusals: 0,
             retry_at: None,
             queues: 0,
+            long_frames: false,
             problem: None,
             settling: true,
             recount: true,
@@ -69,9 +72,21 @@ impl Uplink {
         self.queues > 0 && self.problem.is_none()
     }
 
+    pub fn has_short_sockets(&self) -> bool {
+        self.queues > 0 && !self.long_frames
+    }
+
+    /// Whether its sockets work, but must be replaced because the host `needs_long_frames`. One that
+    /// has a problem gets new sockets at its next try.
+    pub fn awaits_rebind(&self, needs_long_frames: bool) -> bool {
+        needs_long_frames && self.is_covered() && self.has_short_sockets()
+    }
+
     /// When its link should next be read, to see whether to attach.
-    pub fn due(&self) -> Option<Time> {
-        (self.recount || self.problem.is_some()).then(|| self.backoff.until())
+    pub fn due(&self, needs_long_frames: bool) -> Option<Time> {
+        let is_due =
+            self.recount || self.problem.is_some() || self.awaits_rebind(needs_long_frames);
+        is_due.then(|| self.backoff.until())
     }
 
     /// Whether to attach, now that the link has been read.

@@ -35,6 +35,8 @@ pub struct WantedSource {
     pub udp_port: Option<u16>,
     pub any_vtep: bool,
     pub replies_per_second: u32,
+    /// Whether any of the tenant's checks carries data.
+    pub carries_data: bool,
 }
 
 impl WantedSource {
@@ -62,6 +64,7 @@ impl WantedSource {
             udp_port: self.udp_port.unwrap_or(devices.udp_port),
             replies_per_second: self.replies_per_second,
             discovery: self.is_own_vtep(),
+            carries_data: self.carries_data,
         }
     }
 }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::desired::DesiredState;
+use super::sources::CheckRate;
 use crate::dataplane::Dataplane;
 use crate::health_table::{BackendView, HealthTable, MonitorId};
 use crate::{
@@ -242,8 +243,9 @@ impl ManualProbes {
     }
 
     /// The probes a second that they send in a tenant, at most.
-    pub fn probe_rate(&self, tenant: &str) -> u64 {
+    pub fn probe_rate(&self, tenant: &str) -> CheckRate {
         let running = self.running.values();
-        2 * running.filter(|it| *it.tenant.name == *tenant).count() as u64
+        let running = running.filter(|it| *it.tenant.name == *tenant);
+        running.map(|it| CheckRate::of(&it.check, 2)).sum()
     }
 }

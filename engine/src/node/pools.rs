@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use super::sources::CheckRate;
 use crate::fleet::PoolVerdict;
 use crate::{Listing, Map, Pool, PoolName, Tenant, TenantName};
 
@@ -36,11 +37,12 @@ impl RunningPool {
 
     /// The probes that it sends in a second, at most. However long the interval, the first round
     /// goes within a second.
-    fn probe_rate(&self) -> u64 {
+    fn probe_rate(&self) -> CheckRate {
         let checks = self.pool.checks.iter().filter(|_| self.roles.probe);
         let rates = checks.map(|check| {
             let seconds = check.interval.as_secs_f64().min(1.0);
-            (self.pool.backends.len() as f64 / seconds).ceil() as u64
+            let per_second = (self.pool.backends.len() as f64 / seconds).ceil() as u64;
+            CheckRate::of(check, per_second)
         });
         rates.sum()
     }
@@ -50,7 +52,7 @@ impl RunningPool {
 pub(super) struct RunningPools {
     by_name: Map<PoolName, RunningPool>,
     order: BTreeSet<(Listing, PoolName)>,
-    probe_rates: Map<TenantName, u64>,
+    probe_rates: Map<TenantName, CheckRate>,
 }
 
 impl RunningPools {
@@ -73,16 +75,16 @@ impl RunningPools {
         old
     }
 
-    fn change_rate(&mut self, tenant: &TenantName, change: impl FnOnce(u64) -> u64) {
+    fn change_rate(&mut self, tenant: &TenantName, change: impl FnOnce(CheckRate) -> CheckRate) {
         match change(self.probe_rate(tenant)) {
-            0 => self.probe_rates.remove(tenant),
+            rate if rate.is_zero() => self.probe_rates.remove(tenant),
             rate => self.probe_rates.insert(tenant.clone(), rate),
         };
     }
 
     /// Zero if no pool of the tenant probes anything.
-    pub fn probe_rate(&self, tenant: &str) -> u64 {
-        self.probe_rates.get(tenant).copied().unwrap_or(0)
+    pub fn probe_rate(&self, tenant: &str) -> CheckRate {
+        self.probe_rates.get(tenant).copied().unwrap_or_default()
     }
 
     /// In the order of the status, from `first` on.

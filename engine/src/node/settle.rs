@@ -165,7 +165,7 @@ impl Node {
                 .tenant(&name)
                 .filter(|tenant| match &self.fleet {
                     Some(fleet) => !fleet.presence.is_withheld(tenant.vni),
-                    None => rate > 0,
+                    None => !rate.is_zero(),
                 });
             let max_rate = self.settings.dataplane.max_rate;
             let wanted = tenant.and_then(|it| Some((it.vni, sources::wanted(it, rate, max_rate)?)));

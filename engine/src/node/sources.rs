@@ -1,25 +1,88 @@
 //! Which sources this host should advertise.
 
 use std::collections::BTreeMap;
+use std::iter::Sum;
+use std::ops::{Add, Sub};
 
 use crate::dataplane::WantedSource;
-use crate::{Map, Tenant, TenantName, Vni};
+use crate::{Check, Map, Tenant, TenantName, Vni};
 
 /// The filter lets through this many times the replies that a tenant's probes should bring, which
 /// covers retries, several paths and checks brought forward.
 const REPLY_HEADROOM: u32 = 4;
+/// And this many frames for a check that carries data: a handshake and the longest body that is read.
+const FRAMES_PER_DATA_CHECK: u32 = 64;
 const LEAST_REPLY_RATE: u32 = 1000;
 
+/// The checks that start in a second, at most.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) struct CheckRate {
+    without_data: u64,
+    with_data: u64,
+}
+
+impl CheckRate {
+    pub fn of(check: &Check, per_second: u64) -> Self {
+        let (without_data, with_data) = match check.kind.data() {
+            None => (per_second, 0),
+            Some(_) => (0, per_second),
+        };
+        Self {
+            without_data,
+            with_data,
+        }
+    }
+
+    pub fn is_zero(self) -> bool {
+        self == Self::default()
+    }
+
+    fn replies_per_second(self, max_rate: u32) -> u32 {
+        let sent = |rate| u32::try_from(rate).map_or(max_rate, |rate| rate.min(max_rate));
+        LEAST_REPLY_RATE
+            .saturating_add(sent(self.without_data).saturating_mul(REPLY_HEADROOM))
+            .saturating_add(sent(self.with_data).saturating_mul(FRAMES_PER_DATA_CHECK))
+    }
+}
+
+impl Add for CheckRate {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self {
+            without_data: self.without_data + other.without_data,
+            with_data: self.with_data + other.with_data,
+        }
+    }
+}
+
+impl Sub for CheckRate {
+    type Output = Self;
+
+    fn sub(self, other: Self) -> Self {
+        Self {
+            without_data: self.without_data - other.without_data,
+            with_data: self.with_data - other.with_data,
+        }
+    }
+}
+
+impl Sum for CheckRate {
+    fn sum<I: Iterator<Item = Self>>(rates: I) -> Self {
+        rates.fold(Self::default(), Self::add)
+    }
+}
+
 /// `None` if the tenant has no source on this host.
-pub(super) fn wanted(tenant: &Tenant, probe_rate: u64, max_rate: u32) -> Option<WantedSource> {
-    let rate = u32::try_from(probe_rate).map_or(max_rate, |rate| rate.min(max_rate));
+pub(super) fn wanted(tenant: &Tenant, rate: CheckRate, max_rate: u32) -> Option<WantedSource> {
     Some(WantedSource {
         tenant: tenant.name.clone(),
         source: tenant.source?,
         send: tenant.send,
         udp_port: tenant.udp_port,
         any_vtep: tenant.any_vtep,
-        replies_per_second: LEAST_REPLY_RATE.saturating_add(rate.saturating_mul(REPLY_HEADROOM)),
+        replies_per_second: rate.replies_per_second(max_rate),
+        carries_data: rate.with_data > 0,
     })
 }
 

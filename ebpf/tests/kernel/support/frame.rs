@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
-use etherparse::{IpNumber, Ipv4Header, Ipv6Header, TcpHeader};
+use etherparse::{IpNumber, Ipv4Header, Ipv6Header, TcpHeader, UdpHeader};
 use evpulse_engine::{Family, Mac, Source, Vni};
 
 pub const VNI: Vni = match Vni::new(10100) {
@@ -18,6 +18,7 @@ pub const SOURCE: Source = Source {
 pub const BACKEND_MAC: Mac = Mac([2, 0xbe, 0, 0, 0, 0x11]);
 
 pub const SYN_ACK: u8 = 0x12;
+pub const PSH_ACK: u8 = 0x18;
 
 pub fn backend(family: Family) -> SocketAddr {
     let address = match family {
@@ -103,7 +104,9 @@ pub struct Reply {
     pub tcp_options: Vec<u8>,
     pub payload: Vec<u8>,
     /// In place of the right one.
-    pub tcp_checksum: Option<u16>,
+    pub checksum: Option<u16>,
+    /// It is a UDP datagram, which has no flags or options.
+    is_datagram: bool,
 }
 
 impl Reply {
@@ -132,7 +135,8 @@ impl Reply {
             flags: SYN_ACK,
             tcp_options: Vec::new(),
             payload: Vec::new(),
-            tcp_checksum: None,
+            checksum: None,
+            is_datagram: false,
         }
     }
 
@@ -142,7 +146,52 @@ impl Reply {
         changed
     }
 
+    /// The same ends, in a TCP segment that follows the handshake.
+    pub fn as_data_segment(&self) -> Self {
+        self.with(|reply| reply.flags = PSH_ACK)
+    }
+
+    /// The same ends, in a UDP datagram.
+    pub fn as_datagram(&self) -> Self {
+        self.with(|reply| (reply.is_datagram, reply.inner.protocol) = (true, IpNumber::UDP.0))
+    }
+
+    /// With a payload that makes the whole frame `len` bytes long. No two of its words are alike.
+    pub fn of_len(&self, len: usize) -> Self {
+        let room = len + self.payload.len() - self.bytes().len();
+        let words = (1_u16..).flat_map(|word| word.wrapping_mul(40503).to_be_bytes());
+        self.with(|reply| reply.payload = words.take(room).collect())
+    }
+
+    /// The TCP or UDP header, and the payload.
     pub fn segment(&self) -> Vec<u8> {
+        match self.is_datagram {
+            true => self.udp_datagram(),
+            false => self.tcp_segment(),
+        }
+    }
+
+    fn udp_datagram(&self) -> Vec<u8> {
+        let mut udp = UdpHeader {
+            source_port: self.from_port,
+            destination_port: self.to_port,
+            length: (UdpHeader::LEN + self.payload.len()) as u16,
+            checksum: 0,
+        };
+        let right = match (self.inner.from, self.inner.to) {
+            (IpAddr::V4(from), IpAddr::V4(to)) => {
+                udp.calc_checksum_ipv4_raw(from.octets(), to.octets(), &self.payload)
+            }
+            (IpAddr::V6(from), IpAddr::V6(to)) => {
+                udp.calc_checksum_ipv6_raw(from.octets(), to.octets(), &self.payload)
+            }
+            _ => panic!("the addresses of {self:?} are of two families"),
+        };
+        udp.checksum = self.checksum.unwrap_or(right.unwrap());
+        [&udp.to_bytes()[..], &self.payload].concat()
+    }
+
+    fn tcp_segment(&self) -> Vec<u8> {
         let mut tcp = TcpHeader::new(self.from_port, self.to_port, 0xfedc_ba98, 64240);
         tcp.acknowledgment_number = 0x8765_4321;
         [
@@ -158,7 +207,7 @@ impl Reply {
             }
             _ => panic!("the addresses of {self:?} are of two families"),
         };
-        tcp.checksum = self.tcp_checksum.unwrap_or(right.unwrap());
+        tcp.checksum = self.checksum.unwrap_or(right.unwrap());
         [&tcp.to_bytes()[..], &self.payload].concat()
     }
 

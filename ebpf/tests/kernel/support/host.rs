@@ -2,7 +2,7 @@
 
 use std::os::fd::{FromRawFd, OwnedFd};
 
-use evpulse_ebpf::{AttachMode, Filter, Socket, SocketOptions};
+use evpulse_ebpf::{AttachMode, Filter, FrameSize, Socket, SocketOptions};
 use evpulse_engine::Family;
 use libbpf_rs::libbpf_sys::{self, bpf_insn, bpf_prog_load_opts};
 use rustix::thread::{UnshareFlags, unshare_unsafe};
@@ -14,7 +14,12 @@ pub const LOOPBACK: u32 = 1;
 pub const SMALL: SocketOptions = SocketOptions {
     rx_frames: 64,
     tx_frames: 64,
+    frame_size: FrameSize::Short,
     zero_copy: false,
+};
+pub const LONG: SocketOptions = SocketOptions {
+    frame_size: FrameSize::Long,
+    ..SMALL
 };
 
 /// Moves this thread, and what it starts, into new network and mount namespaces.
@@ -38,13 +43,13 @@ pub fn add_tenant(filter: &mut Filter) {
 }
 
 /// Makes the filter ready to redirect in test runs, for as long as the socket lives.
-pub fn serve_test_runs(filter: &mut Filter) -> Socket {
+pub fn serve_test_runs(filter: &mut Filter, options: SocketOptions) -> Socket {
     add_tenant(filter);
     filter
         .attachments
         .attach(LOOPBACK, false, AttachMode::Generic)
         .unwrap();
-    let socket = Socket::bind(LOOPBACK, 0, SMALL).unwrap();
+    let socket = Socket::bind(LOOPBACK, 0, options).unwrap();
     filter.attachments.register(LOOPBACK, 0, &socket).unwrap();
     socket
 }

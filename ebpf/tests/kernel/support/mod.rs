@@ -82,7 +82,8 @@ pub fn bind(nic: u32, queue: u32, options: SocketOptions) -> Socket {
 
 pub fn push(socket: &mut Socket, frame: &[u8]) -> bool {
     socket.push(|buffer| {
-        buffer[..frame.len()].copy_from_slice(frame);
+        let fits = frame.len().min(buffer.len());
+        buffer[..fits].copy_from_slice(&frame[..fits]);
         frame.len()
     })
 }

@@ -6,11 +6,12 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 
-use evpulse_ebpf::{DropReason, Filter, MAX_FRAME, Socket};
+use evpulse_ebpf::{DropReason, Filter, LONG_FRAME, Socket, SocketOptions};
 use libbpf_rs::{MapCore, MapFlags, Object, ObjectBuilder};
 
+use super::bind;
 use super::frame::Reply;
-use super::host::{isolate, serve_test_runs};
+use super::host::{LOOPBACK, SMALL, isolate, serve_test_runs};
 use super::test_run::{self, Buffers};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -78,7 +79,7 @@ impl Runner {
             Layout::PartlyLinear => {
                 // The step is a prime, so that a test of a few frames tries lengths that are far apart.
                 let step = self.runs.fetch_add(1, Relaxed) * 257;
-                let lengths = frame.len().min(MAX_FRAME).saturating_sub(ETHERNET).max(1);
+                let lengths = frame.len().min(LONG_FRAME).saturating_sub(ETHERNET).max(1);
                 Buffers::SplitAt(ETHERNET + step % lengths)
             }
         };
@@ -116,7 +117,7 @@ impl Rig {
             runs: 0.into(),
         };
         let mut filter = Filter::from_loaded(program, map, None).unwrap();
-        let socket = Some(serve_test_runs(&mut filter));
+        let socket = Some(serve_test_runs(&mut filter, SMALL));
         Self {
             filter,
             socket,
@@ -139,6 +140,13 @@ impl Rig {
         let cause =
             "this kernel's test runs cannot split a short frame, as those of Linux 6.18 can";
         let _ = writeln!(io::stderr(), "{name} was not run: {cause}");
+    }
+
+    /// Closes the socket, and gives the filter another in its place.
+    pub fn rebind(&mut self, options: SocketOptions) {
+        self.socket = None;
+        let socket = self.socket.insert(bind(LOOPBACK, 0, options));
+        (self.filter.attachments.register(LOOPBACK, 0, socket)).unwrap();
     }
 
     pub fn pretend_sockets_take_multi_buffer(&self, taken: bool) {

@@ -39,6 +39,16 @@ impl Uplinks {
         true
     }
 
+    /// Has the filter take the source's segments at once. The tenant's new checks may start before
+    /// the source's next step, which waits for its job and for other sources.
+    pub(in crate::dataplane) fn admit_data(&mut self, vni: Vni, commands: &mut Commands) {
+        if let Some(entry) = self.entries.get_mut(&vni).filter(|it| !it.carries_data) {
+            entry.carries_data = true;
+            let change = FilterChange::PutSource(vni, *entry, Vec::new());
+            commands.push_back(Command::Filter(change));
+        }
+    }
+
     pub(in crate::dataplane) fn remove_source(
         &mut self,
         vni: Vni,

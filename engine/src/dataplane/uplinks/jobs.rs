@@ -149,8 +149,10 @@ impl Uplinks {
         let problem = self.find_nics(view).err();
         self.set_problem(problem, now);
         let are_read = routes_are_read(self);
+        let long_frames = self.needs_long_frames();
         let mut uplinks = self.nics.values_mut();
-        let Some(uplink) = uplinks.find(|uplink| uplink.due().is_some_and(|due| due <= now)) else {
+        let Some(uplink) = uplinks.find(|it| it.due(long_frames).is_some_and(|due| due <= now))
+        else {
             return Work::Idle;
         };
         if !self.routes.name_vteps(&mut uplink.link) && uplink.queues == 0 && !are_read {
@@ -163,10 +165,7 @@ impl Uplinks {
     /// Stops using the NICs that are `gone`, and has the filter detached from each in its turn.
     fn close_nics(&mut self, gone: impl Fn(&Nic) -> bool, commands: &mut Commands) {
         for (index, uplink) in self.nics.extract_if(.., |_, it| gone(&it.link.nic)) {
-            commands.extend([
-                Command::CloseNic(index),
-                Command::Prober(ProberCommand::LocalFault),
-            ]);
+            close_sockets(index, commands);
             self.leaving.push_back(uplink.link);
         }
     }
@@ -250,11 +249,18 @@ impl Uplinks {
         commands: &mut Commands,
         now: Time,
     ) {
+        let rebinds = matches!(job, FilterJob::Attach { rebinds: true, .. });
+        if rebinds {
+            close_sockets(query.nic.index, commands);
+        }
+        // A rebind reaches the driver only if somebody has removed the filter.
+        let wait =
+            LinkWait::new(query, before, now).filter(|_| !rebinds || can_restart(&job, before));
         commands.push_back(Command::FilterJob(job.clone()));
         self.work = Work::Changing {
             job,
             settings: before.report().map(|it| it.settings),
-            wait: LinkWait::new(query, before, now),
+            wait,
         };
     }
 
@@ -286,12 +292,17 @@ impl Uplinks {
     }
 
     fn attach_job(&mut self, nic: &Nic, link: Option<LinkReport>, now: Time) -> Option<FilterJob> {
+        let long_frames = self.needs_long_frames();
         let uplink = self.nics.get_mut(&nic.index).filter(|_| !self.outdated)?;
-        uplink.wants_attach(link, now).then(|| FilterJob::Attach {
+        let is_wanted = uplink.awaits_rebind(long_frames) || uplink.wants_attach(link, now);
+        let rebinds = long_frames && uplink.has_short_sockets();
+        is_wanted.then(|| FilterJob::Attach {
             nic: nic.clone(),
-            queues: uplink.queues,
+            queues: if rebinds { 0 } else { uplink.queues },
             mode: self.settings.xdp_mode,
             zero_copy: self.settings.zero_copy,
+            long_frames,
+            rebinds,
         })
     }
 
@@ -320,9 +331,26 @@ impl Uplinks {
                 self.known.extend(last.map(|nic| (nic.index, nic.clone())));
                 self.set_problem(failure.as_ref().map(|it| it.cause.clone()), now);
             }
-            (FilterJob::Attach { nic, .. }, _) => {
-                let uplink = self.nics.get_mut(&nic.index);
-                if uplink.is_some_and(|uplink| uplink.attached(outcome, settings, now)) {
+            (
+                FilterJob::Attach {
+                    nic,
+                    long_frames,
+                    rebinds,
+                    ..
+                },
+                _,
+            ) => {
+                let Some(uplink) = self.nics.get_mut(&nic.index) else {
+                    return;
+                };
+                uplink.long_frames = long_frames;
+                if rebinds && outcome.failure.is_none() {
+                    tracing::info!(
+                        nic = nic.name,
+                        "sockets replaced for checks that carry data"
+                    );
+                }
+                if uplink.attached(outcome, settings, now) || rebinds {
                     self.extended_at = now;
                 }
             }
@@ -360,6 +388,14 @@ impl Uplinks {
     pub(in crate::dataplane) fn may_have_lost_routes(&self) -> bool {
         (self.work.link_wait()).is_some_and(|wait| !self.has_other_link(wait))
     }
+}
+
+/// Replies that wait in the NIC's rings are lost with them.
+fn close_sockets(nic: u32, commands: &mut Commands) {
+    commands.extend([
+        Command::CloseNic(nic),
+        Command::Prober(ProberCommand::LocalFault),
+    ]);
 }
 
 /// Whether `job` can reach the driver. A program that is there is swapped in place if it is ours,

@@ -5,6 +5,7 @@
 
 mod entries;
 mod jobs;
+mod long_frames;
 mod report;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
@@ -76,6 +77,8 @@ pub struct Uplinks {
     entries: BTreeMap<Vni, SourceEntry>,
     reserved: usize,
     backends: usize,
+    /// Some check has carried data since the daemon started.
+    has_carried_data: bool,
 
     due: bool,
     /// The tenants, or their VTEPs, have changed.
@@ -109,6 +112,7 @@ impl Uplinks {
             entries: BTreeMap::new(),
             reserved: 0,
             backends: 0,
+            has_carried_data: false,
             due: true,
             regrouped: false,
             bypassed: false,
@@ -182,7 +186,8 @@ impl Uplinks {
         if self.due {
             return Some(Time::ZERO);
         }
-        let retries = self.nics.values().filter_map(Uplink::due);
+        let long_frames = self.needs_long_frames();
+        let retries = self.nics.values().filter_map(|it| it.due(long_frames));
         let reload = self.problem.as_ref().map(|_| self.backoff.until());
         // The completion of a job brings the next step.
         let jobs = (retries.chain(reload).chain(self.adopt_until)).filter(|_| self.work.is_idle());
@@ -219,8 +224,10 @@ impl Uplinks {
         }
         let dropped = self.work.link_wait().filter(|wait| wait.has_dropped());
         let dropped = dropped.map(|wait| wait.query().nic.index);
+        let long_frames = self.needs_long_frames();
+        let has_socket = |it: &Uplink| it.queues > 0 && !it.awaits_rebind(long_frames);
         let can_send =
-            |index| dropped != Some(index) && self.nics.get(&index).is_some_and(|it| it.queues > 0);
+            |index| dropped != Some(index) && self.nics.get(&index).is_some_and(has_socket);
         self.routes.tell(can_send, commands);
         let summary = Some(self.summary());
         std::mem::replace(&mut self.announced, summary) != self.announced
@@ -339,13 +346,13 @@ impl Uplinks {
     pub(super) fn is_filtered(&self) -> bool {
         let takes_bypassed =
             self.bypassed_until.is_some() && self.settings.xdp_mode == XdpMode::Auto;
-        self.covers_all() && !takes_bypassed
+        self.covers_all() && !takes_bypassed && !self.is_rebinding()
     }
 
     /// Whether probes or replies may be lost on this host's own links: it has no way to any VTEP,
-    /// or we may have restarted an uplink.
+    /// we may have restarted an uplink, or an uplink's sockets are being replaced.
     pub(super) fn is_cut_off(&self) -> bool {
-        self.routes.cut_off() || self.work.link_wait().is_some()
+        self.routes.cut_off() || self.work.link_wait().is_some() || self.is_rebinding()
     }
 }
 

@@ -276,7 +276,11 @@ impl Host {
     }
 
     fn step(&mut self, now: Time) {
-        let reaches_port = self.kernel.links.iter().any(|it| !it.has_filter);
+        let reaches_port = self
+            .kernel
+            .links
+            .iter()
+            .any(|it| !it.has_filter || it.sockets.is_none());
         let (network, filtered) = (
             &mut self.kernel.network,
             self.kernel.filtered_sources.contains(&VNI),

@@ -11,7 +11,7 @@ use evpulse_engine::{
     SourceHolder, Time, UnderlayRoute, Vni, VniDevices, Vteps,
 };
 
-use super::links::Link;
+use super::links::{Frames, Link};
 use crate::network::{Network, VNI, vtep};
 use crate::world::ms;
 
@@ -74,6 +74,7 @@ impl Kernel {
     /// The daemon has died. Its ports and rows stay.
     pub fn forget_daemon(&mut self) {
         (self.watched, self.filtered_sources, self.jobs, self.changes) = Default::default();
+        self.links.iter_mut().for_each(|it| it.sockets = None);
     }
 
     pub fn execute(&mut self, command: Command) {
@@ -96,10 +97,11 @@ impl Kernel {
                 let takes = ms(self.network.random.u64(1..20));
                 self.jobs.push_back((self.network.now + takes, command));
             }
-            Command::Prober(_)
-            | Command::Filter(_)
-            | Command::ClosePort(_)
-            | Command::CloseNic(_) => {}
+            Command::CloseNic(index) => {
+                let closed = self.links.iter_mut().filter(|it| it.nic.index == index);
+                closed.for_each(|it| it.sockets = None);
+            }
+            Command::Prober(_) | Command::Filter(_) | Command::ClosePort(_) => {}
         }
     }
 
@@ -159,7 +161,19 @@ impl Kernel {
                 Completion::Attached(attached.map(|it| it.nic.clone()).collect())
             }
             Command::FilterJob(job) => Completion::FilterJob(match job {
-                FilterJob::Attach { nic, .. } => self.link(&nic).attach(now),
+                FilterJob::Attach {
+                    nic,
+                    queues,
+                    long_frames,
+                    ..
+                } => {
+                    let frames = if long_frames {
+                        Frames::Long
+                    } else {
+                        Frames::Short
+                    };
+                    self.link(&nic).bind_and_attach(queues, frames, now)
+                }
                 FilterJob::Detach(nic) => self.link(&nic).detach(now),
                 FilterJob::Load(_) => {
                     let changed = self.links.iter().filter(|it| it.requests > 0);

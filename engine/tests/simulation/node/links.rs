@@ -46,9 +46,22 @@ impl Restart {
     }
 }
 
+/// The frames that a link's sockets take.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Frames {
+    Short,
+    Long,
+}
+
 pub struct Link {
     pub nic: Nic,
     pub has_filter: bool,
+    /// Without sockets, the filter passes everything.
+    pub sockets: Option<Frames>,
+    /// Every set of sockets that it has had.
+    pub bound: Vec<Frames>,
+    /// This many more binds fail for want of memory.
+    pub failing_binds: u32,
     /// What an attach, a refusal or a detach does to it, if anything.
     restart: Option<Restart>,
     /// The driver refuses a larger one.
@@ -76,6 +89,9 @@ impl Link {
                 mtu: 1500,
             },
             has_filter: false,
+            sockets: None,
+            bound: Vec::new(),
+            failing_binds: 0,
             restart: None,
             max_mtu: 3000,
             mtu: 1500,
@@ -154,7 +170,31 @@ impl Link {
         (self.restarts).extend(self.restart.map(|it| it.times(now + ms(1))));
     }
 
-    pub fn attach(&mut self, now: Time) -> FilterOutcome {
+    /// Binds sockets unless `queues` already have them, and attaches the filter.
+    pub fn bind_and_attach(&mut self, queues: u32, frames: Frames, now: Time) -> FilterOutcome {
+        assert_eq!(self.sockets.is_some(), queues > 0, "a queue has one socket");
+        if self.failing_binds > 0 {
+            self.failing_binds -= 1;
+            let failure = FilterFailure {
+                cause: "out of memory".into(),
+                may_pass: true,
+                ..FilterFailure::default()
+            };
+            return FilterOutcome {
+                queues,
+                failure: Some(failure),
+                ..FilterOutcome::default()
+            };
+        }
+        let outcome = self.attach(now);
+        if outcome.queues > queues {
+            self.sockets = Some(frames);
+            self.bound.push(frames);
+        }
+        outcome
+    }
+
+    fn attach(&mut self, now: Time) -> FilterOutcome {
         let asked_driver = !self.has_filter && !self.is_taken;
         let may_pass = self.shortages > 0;
         if asked_driver {

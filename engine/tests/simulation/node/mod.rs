@@ -6,6 +6,7 @@ mod fleet;
 mod host;
 mod kernel;
 mod links;
+mod long_frames;
 mod seeded;
 mod sources;
 mod uplinks;

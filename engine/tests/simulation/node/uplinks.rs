@@ -15,7 +15,7 @@ use super::links::{Link, Restart};
 use crate::network::{Listener, Network, vtep};
 use crate::world::ms;
 
-const ALL: [u16; 4] = [0, 1, 2, 3];
+pub const ALL: [u16; 4] = [0, 1, 2, 3];
 const NEVER_RETURNS: Restart = Restart {
     until_carrier: Duration::from_secs(100_000),
     ..Restart::USUAL
@@ -27,7 +27,7 @@ const NEVER_ROUTED: Restart = Restart {
 };
 
 /// A host that has done nothing yet, with a link for each of `restarts`.
-fn host(restarts: &[Restart], mode: XdpMode) -> Host {
+pub fn host(restarts: &[Restart], mode: XdpMode) -> Host {
     let mut settings = balancing_alone();
     settings.dataplane.xdp_mode = mode;
     let pools = vec![put(pool("web", ALL))];
@@ -41,7 +41,7 @@ fn links(restarts: &[Restart]) -> Vec<Link> {
     numbered.map(|(n, &it)| Link::restarting(n, it)).collect()
 }
 
-fn running(restarts: &[Restart], mode: XdpMode) -> Host {
+pub fn running(restarts: &[Restart], mode: XdpMode) -> Host {
     let mut host = host(restarts, mode);
     host.run(seconds(120));
     assert_eq!(host.served("web"), ALL);
@@ -53,7 +53,7 @@ fn has_filter(host: &Host) -> Vec<bool> {
     host.kernel.links.iter().map(|it| it.has_filter).collect()
 }
 
-fn requests(host: &Host) -> Vec<u32> {
+pub fn requests(host: &Host) -> Vec<u32> {
     host.kernel.links.iter().map(|it| it.requests).collect()
 }
 
@@ -68,7 +68,7 @@ fn run_with_one_up(host: &mut Host) {
     });
 }
 
-fn reasons(host: &Host) -> Vec<Reason> {
+pub fn reasons(host: &Host) -> Vec<Reason> {
     let reasons = host.actions.iter().filter_map(|action| match action {
         Action::Transition(transition) => Some(transition.to),
         _ => None,
