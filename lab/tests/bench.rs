@@ -87,6 +87,21 @@ fn every_checker_is_measured_and_separate_runs_add_up() -> Result<()> {
 
 #[test]
 #[ignore = "slow: make matrix ARGS=bench-and-soak"]
+fn every_checker_sends_nginx_the_same_request_and_resumes_its_sessions() -> Result<()> {
+    let results = measure(&empty_folder("bench-http")?, "http https")?;
+    for suite in ["http", "https"] {
+        figures(&results, suite, "CPU per check", 3)?;
+        figures(&results, suite, "Memory", 3)?;
+        figures(&results, suite, "No probe later than", 2)?;
+        let lengths = figures(&results, suite, "Length of a request", 3)?;
+        assert_eq!(lengths, [lengths[0]; 3], "{suite}");
+    }
+    figures(&results, "https", "Sessions resumed", 3)?;
+    Ok(())
+}
+
+#[test]
+#[ignore = "slow: make matrix ARGS=bench-and-soak"]
 fn reactions_and_round_trips_are_timed() -> Result<()> {
     let results = measure(&empty_folder("bench-time")?, "start withdraw death rtt")?;
     figures(&results, "start", "Start to all selected", 2)?;

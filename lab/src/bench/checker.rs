@@ -8,6 +8,8 @@ use clap::ValueEnum;
 
 /// The backends in a pool.
 pub const POOL_SIZE: usize = 64;
+/// What HTTP checks send as `Host`, and in SNI.
+pub const HOST_NAME: &str = "web.example";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum CheckerKind {
@@ -15,7 +17,7 @@ pub enum CheckerKind {
     Port,
     /// evpulse with send = "direct"
     Direct,
-    /// HAProxy with TCP checks, on one thread
+    /// HAProxy, on one thread
     Haproxy,
 }
 
@@ -37,8 +39,16 @@ pub enum Answer {
     Ignore,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum CheckType {
+    Tcp,
+    Http,
+    Https,
+}
+
 pub struct Job {
     pub targets: Vec<SocketAddr>,
+    pub check: CheckType,
     pub answer: Answer,
     pub interval: Duration,
 }
@@ -48,6 +58,7 @@ impl Job {
     pub fn new(targets: Vec<SocketAddr>) -> Self {
         Self {
             targets,
+            check: CheckType::Tcp,
             answer: Answer::Accept,
             interval: Duration::from_secs(1),
         }
@@ -67,7 +78,7 @@ pub trait Checker {
     fn checks(&self) -> Result<u64>;
 
     /// How many results it has got wrong since it started. This takes the whole status.
-    fn false_results(&self, answer: Answer) -> Result<u64>;
+    fn false_results(&self, job: &Job) -> Result<u64>;
 
     fn stop(&mut self) -> Result<()>;
 }

@@ -8,7 +8,7 @@ use std::time::Instant;
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 
-use super::checker::{Answer, Checker, CheckerKind, Job, POOL_SIZE};
+use super::checker::{Answer, CheckType, Checker, CheckerKind, HOST_NAME, Job, POOL_SIZE};
 use super::{Bench, CHECKER};
 use crate::{BackendStatus, Daemon, VNI, WAIT_TIMEOUT, pool_config, tenant_config, wait_for};
 
@@ -54,7 +54,15 @@ impl Evpulse {
 
     pub fn config(kind: CheckerKind, job: &Job) -> String {
         let mut config = Self::tenant(kind, "blue", VNI);
-        let check = format!("check.interval = \"{}ms\"\n", job.interval.as_millis());
+        let keys = match job.check {
+            CheckType::Tcp => String::new(),
+            CheckType::Http => format!(", type = 'http', host = '{HOST_NAME}'"),
+            CheckType::Https => {
+                format!(", type = 'https', host = '{HOST_NAME}', server_name = '{HOST_NAME}'")
+            }
+        };
+        let interval = job.interval.as_millis();
+        let check = format!("check = {{ interval = '{interval}ms'{keys} }}\n");
         if job.rate() > DEFAULT_MAX_RATE {
             config += &format!("[dataplane]\nmax_rate = {:.0}\n", 2.0 * job.rate());
         }
@@ -117,7 +125,7 @@ impl Checker for Evpulse {
         Ok(totals.probes - totals.local_faults)
     }
 
-    fn false_results(&self, answer: Answer) -> Result<u64> {
+    fn false_results(&self, job: &Job) -> Result<u64> {
         // A command would give up: this yields to the probes, and they may fill the daemon's core.
         let json = self.daemon.get("/v1/status", 2 * WAIT_TIMEOUT)?;
         let status: crate::Status = serde_json::from_str(&json)?;
@@ -131,13 +139,13 @@ impl Checker for Evpulse {
             totals.replies.port,
             self.daemon.log()
         );
-        let reason = match answer {
+        let reason = match job.answer {
             Answer::Accept => "ok",
             Answer::Refuse => "refused",
             Answer::Ignore => "timeout",
         };
         let wrong = |backend: &&BackendStatus| backend.reason != reason || backend.transitions > 1;
-        let timeouts = match answer {
+        let timeouts = match job.answer {
             Answer::Ignore => 0,
             _ => totals.timeouts,
         };

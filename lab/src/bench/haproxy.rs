@@ -1,4 +1,4 @@
-//! HAProxy as a checker: TCP checks from the host's address in the tenant, timed as evpulse's.
+//! HAProxy as a checker: checks from the host's address in the tenant, timed as evpulse's.
 
 use std::fs;
 use std::io::{Read, Write};
@@ -7,7 +7,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 
-use super::checker::{Answer, Checker, Job, POOL_SIZE};
+use super::checker::{Answer, CheckType, Checker, HOST_NAME, Job, POOL_SIZE};
 use super::{Bench, CHECKER};
 use crate::{Process, Signal, WAIT_TIMEOUT, wait_for};
 
@@ -23,12 +23,20 @@ impl HaproxyChecker {
         let netns = bench.lab.host(CHECKER).netns();
         let (file, socket) = (netns.path("haproxy.cfg"), netns.path("haproxy.sock"));
         let interval = job.interval.as_millis();
-        let (timeout, retry) = (interval.min(500), interval.min(200));
+        let (timeout, request, tls) = match job.check {
+            CheckType::Tcp => (500, String::new(), String::new()),
+            CheckType::Http => (2000, http_check(), String::new()),
+            CheckType::Https => {
+                let tls = format!("check-ssl check-sni {HOST_NAME} verify none");
+                (2000, http_check(), tls)
+            }
+        };
+        let (timeout, retry) = (interval.min(timeout), interval.min(200));
         let mut config = format!(
             "global\n nbthread 1\n maxconn 16\n stats socket {}\n\
              defaults\n mode tcp\n timeout client 1m\n timeout server 1m\n \
-             timeout connect {timeout}\n timeout check {timeout}\n \
-             default-server check inter {interval} fastinter {retry} rise 2 fall 3\n\
+             timeout connect {timeout}\n timeout check {timeout}\n {request}\
+             default-server check inter {interval} fastinter {retry} rise 2 fall 3 {tls}\n\
              frontend unused\n bind {}\n",
             socket.display(),
             netns.path("haproxy-unused.sock").display(),
@@ -44,6 +52,9 @@ impl HaproxyChecker {
         let opened_before = netns.enter(|| opened("thread-self"))?;
         let mut command = netns.command("haproxy");
         command.args(["-db", "-f"]).arg(file);
+        // A machine's openssl.cnf may prefer a key exchange that is far slower than X25519, which
+        // is the default of both OpenSSL and evpulse.
+        command.env("OPENSSL_CONF", "/dev/null");
         let haproxy = Self {
             process: (bench.cores).pinned(|| netns.spawn("haproxy", &mut command))?,
             socket,
@@ -76,11 +87,12 @@ impl Checker for HaproxyChecker {
         Ok(opened(&self.process.pid().to_string())? - self.opened_before)
     }
 
-    fn false_results(&self, answer: Answer) -> Result<u64> {
+    fn false_results(&self, job: &Job) -> Result<u64> {
         let servers = self.ask("show stat -1 4 -1")?;
         let mut rows = servers.trim().lines().map(|line| line.split(','));
         let header = rows.next().context("HAProxy gave no statistics")?;
-        let expected = match answer {
+        let expected = match job.answer {
+            Answer::Accept if job.check != CheckType::Tcp => "L7OK",
             Answer::Accept => "L4OK",
             Answer::Refuse => "L4CON",
             Answer::Ignore => "L4TOUT",
@@ -91,7 +103,7 @@ impl Checker for HaproxyChecker {
                 let cell = header.clone().zip(row.clone()).find(|cell| cell.0 == name);
                 anyhow::Ok(cell.with_context(|| format!("HAProxy gave no {name}"))?.1)
             };
-            let failures = match answer {
+            let failures = match job.answer {
                 Answer::Accept => column("chkfail")?.parse()?,
                 _ => 0,
             };
@@ -103,6 +115,15 @@ impl Checker for HaproxyChecker {
     fn stop(&mut self) -> Result<()> {
         self.process.end(Signal::TERM).map(drop)
     }
+}
+
+/// The lines that have HAProxy send evpulse's request. It adds `Connection: close` by itself.
+fn http_check() -> String {
+    let agent = concat!("evpulse/", env!("CARGO_PKG_VERSION"));
+    format!(
+        "option httpchk\n http-check send meth GET uri / ver HTTP/1.1 \
+         hdr Host {HOST_NAME} hdr User-Agent {agent} hdr Accept */*\n "
+    )
 }
 
 /// How many TCP connections have been opened in a process's network namespace.

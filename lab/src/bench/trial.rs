@@ -1,8 +1,9 @@
 //! One checker, one job, one measured window.
 
+use std::ops::Range;
 use std::process::Command;
 use std::thread::sleep;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result, ensure};
 
@@ -27,6 +28,8 @@ pub struct Window {
     pub process: f64,
     pub syns: f64,
     pub answers: f64,
+    /// Its two ends, by the clock that servers' logs use.
+    pub span: Range<SystemTime>,
 }
 
 impl Window {
@@ -48,7 +51,9 @@ impl Window {
         };
         sleep(SETTLE_TIME);
         let (start, before) = read()?;
+        let began = SystemTime::now();
         sleep(bench.options.window());
+        let span = began..SystemTime::now();
         let (end, after) = read()?;
         let [busy, rest, process, syns, answers] =
             std::array::from_fn(|i| (after[i] - before[i]).max(0.0) / (end - start).as_secs_f64());
@@ -58,6 +63,7 @@ impl Window {
             process,
             syns,
             answers,
+            span,
         })
     }
 }
@@ -95,7 +101,7 @@ impl Trial {
         if bench.options.perf {
             profile(bench, name)?;
         }
-        let false_results = checker.false_results(job.answer)?;
+        let false_results = checker.false_results(job)?;
         let drops = Drops::read(bench)?.since(earlier_drops);
         checker.stop()?;
         Ok(Self {

@@ -6,8 +6,8 @@ use std::process::Command;
 use anyhow::Result;
 
 use super::Etcd;
+use crate::certificates::Certificates;
 use crate::plan::{self, SPINE};
-use crate::process;
 
 pub const USER: &str = "evpulse";
 pub const PASSWORD: &str = "only for the lab";
@@ -15,19 +15,12 @@ pub const PASSWORD: &str = "only for the lab";
 impl Etcd {
     /// Makes `NAME.pem` and `NAME.key`, signed by `issuer` or else by itself.
     pub fn certify(&self, name: &str, issuer: Option<&str>) -> Result<()> {
-        let files = |name| ["pem", "key"].map(|kind| self.file(&format!("{name}.{kind}")));
-        let mut command = Command::new("openssl");
-        command.args("req -x509 -nodes -days 2 -newkey ec -pkeyopt".split(' '));
-        command.args(["ec_paramgen_curve:P-256", "-subj", &format!("/CN={name}")]);
-        let [certificate, key] = files(name);
-        command.arg("-out").arg(certificate).arg("-keyout").arg(key);
-        if let Some([certificate, key]) = issuer.map(files) {
-            let ip = plan::loopback(self.family, SPINE);
-            command.arg("-CA").arg(certificate).arg("-CAkey").arg(key);
-            command.args(["-addext", "basicConstraints=CA:FALSE"]);
-            command.args(["-addext", &format!("subjectAltName=IP:{ip}")]);
+        let certificates = Certificates::new(&self.netns, "etcd");
+        let alt_names = format!("IP:{}", plan::loopback(self.family, SPINE));
+        match issuer {
+            Some(issuer) => certificates.issue(name, issuer, &alt_names),
+            None => certificates.add_authority(name),
         }
-        process::run(&mut command, "").map(drop)
     }
 
     pub(super) fn make_certificates(&self) -> Result<()> {

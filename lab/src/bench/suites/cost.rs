@@ -129,7 +129,7 @@ fn add_tenants(bench: &Bench, vnis: &[u32]) -> Result<()> {
     })
 }
 
-fn record(figures: &mut Figures, label: &str, trial: &Trial) -> Result<()> {
+pub fn record(figures: &mut Figures, label: &str, trial: &Trial) -> Result<()> {
     ensure!(trial.rate > 0.0, "the backends saw no check");
     let (window, resources) = (&trial.window, trial.resources);
     for (measure, value) in [
@@ -149,7 +149,7 @@ fn record(figures: &mut Figures, label: &str, trial: &Trial) -> Result<()> {
 }
 
 /// The core with no checker on it. This is reported, and subtracted from nothing.
-fn baseline(bench: &Bench, figures: &mut Figures) -> Result<()> {
+pub fn baseline(bench: &Bench, figures: &mut Figures) -> Result<()> {
     bench.show("the core with no checker");
     let window = Window::measure(bench, None)?;
     figures.record("no checker", CORE_BUSY, 100.0 * window.busy);

@@ -77,28 +77,39 @@ fn disturb(bench: &Bench, figures: &mut Figures, kind: CheckerKind, monitors: u3
     for (name, disturbance) in disturbances {
         let label = format!("{size}, {name}");
         bench.show(&label);
-        let before = evpulse.totals()?.lag;
-        disturbance()?;
-        sleep(REPORTING_TIME);
-        let after = evpulse.totals()?.lag;
-
-        // The last bucket has no bound, but no probe is later than the daemon is old.
-        let age = evpulse.started.elapsed().as_millis() as u64;
-        let bounds = after.bounds_ms.into_iter().chain([age]);
-        let counts = (after.counts.iter().zip(before.counts)).map(|(after, before)| after - before);
-        let (mut sent, mut late, mut worst) = (0, 0, 0);
-        for (bound, count) in bounds.zip(counts).filter(|&(_, count)| count > 0) {
-            sent += count;
-            late += if bound > TOO_LATE_MS { count } else { 0 };
-            worst = bound;
-        }
-        ensure!(sent > 0, "{label}: no probe was sent");
-        let too_late = format!("Probes late by over {TOO_LATE_MS} ms");
-        figures.record(&label, ("No probe later than", "ms"), worst as f64);
-        figures.record(&label, (&too_late, ""), late as f64);
-        figures.record(&label, ("Probes", ""), sent as f64);
+        record_during(figures, &label, &evpulse, disturbance)?;
     }
-    let false_results = evpulse.false_results(job.answer)?;
+    let false_results = evpulse.false_results(&job)?;
     ensure!(false_results == 0, "{size}: {false_results} false results");
     evpulse.stop()
+}
+
+/// Records how late the probes are that are sent while `disturbance` runs.
+pub fn record_during(
+    figures: &mut Figures,
+    label: &str,
+    evpulse: &Evpulse,
+    disturbance: impl FnOnce() -> Result<()>,
+) -> Result<()> {
+    let before = evpulse.totals()?.lag;
+    disturbance()?;
+    sleep(REPORTING_TIME);
+    let after = evpulse.totals()?.lag;
+
+    // The last bucket has no bound, but no probe is later than the daemon is old.
+    let age = evpulse.started.elapsed().as_millis() as u64;
+    let bounds = after.bounds_ms.into_iter().chain([age]);
+    let counts = (after.counts.iter().zip(before.counts)).map(|(after, before)| after - before);
+    let (mut sent, mut late, mut worst) = (0, 0, 0);
+    for (bound, count) in bounds.zip(counts).filter(|&(_, count)| count > 0) {
+        sent += count;
+        late += if bound > TOO_LATE_MS { count } else { 0 };
+        worst = bound;
+    }
+    ensure!(sent > 0, "{label}: no probe was sent");
+    let too_late = format!("Probes late by over {TOO_LATE_MS} ms");
+    figures.record(label, ("No probe later than", "ms"), worst as f64);
+    figures.record(label, (&too_late, ""), late as f64);
+    figures.record(label, ("Probes", ""), sent as f64);
+    Ok(())
 }

@@ -3,6 +3,7 @@
 mod changes;
 mod cost;
 mod fleet;
+mod http;
 mod lateness;
 mod rate;
 mod reaction;
@@ -13,7 +14,7 @@ use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
 use super::Bench;
-use super::checker::{Answer, CheckerKind};
+use super::checker::{Answer, CheckType, CheckerKind};
 use super::figures::{Figures, Measure};
 
 pub const CPU_PER_CHECK: Measure<'_> = ("CPU per check", "µs");
@@ -39,6 +40,10 @@ pub enum Suite {
     Closed,
     /// The same with every backend silent
     Silent,
+    /// CPU and memory for HTTP checks of nginx each second, and how late SYN probes are meanwhile
+    Http,
+    /// The same over TLS 1.3 with resumed sessions, for a quarter of the backends
+    Https,
     /// CPU with no monitor, and with ten
     Idle,
     /// From the start until every backend is in the nftables selection
@@ -91,6 +96,8 @@ impl Suite {
             Self::Cpu => cost::of_checks(bench, figures, Answer::Accept),
             Self::Closed => cost::of_checks(bench, figures, Answer::Refuse),
             Self::Silent => cost::of_checks(bench, figures, Answer::Ignore),
+            Self::Http => http::of_checks(bench, figures, CheckType::Http),
+            Self::Https => http::of_checks(bench, figures, CheckType::Https),
             Self::Idle => cost::at_rest(bench, figures),
             Self::Start => reaction::start(bench, figures),
             Self::Withdraw => reaction::withdrawal(bench, figures),
