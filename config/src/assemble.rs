@@ -12,7 +12,7 @@ use crate::model::Config;
 use crate::pool::PoolSpec;
 use crate::settings::Settings;
 use crate::tenant::TenantSpec;
-use crate::{overlap, quota};
+use crate::{overlap, quota, tls};
 
 pub(crate) fn assemble(
     settings: &Settings,
@@ -41,6 +41,7 @@ pub(crate) fn assemble(
         check_macs(pools, problems);
         check_frontends(pools, problems);
     }
+    tls::check_names(&settings.tls, pools, problems);
     quota::check(settings, tenants, &members, problems);
     if settings.output.nftables.is_some() {
         overlap::check(tenants, &placed, problems);
@@ -168,7 +169,7 @@ fn check_sources(tenant: &TenantSpec, pools: &[&PoolSpec], problems: &Problems) 
         let key = host.map_or("source_ips".to_owned(), |host| {
             format!("sources.{host}.ips")
         });
-        for pool in pools.iter().filter(|pool| pool.check.is_some()) {
+        for pool in pools.iter().filter(|pool| !pool.check.list.is_empty()) {
             // One remedy serves all of a pool's backends, so only the first is reported.
             let mut backends = pool.backends.iter();
             if let Some(backend) = backends.find(|it| in_family(&it.value.address.ip())) {

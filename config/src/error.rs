@@ -215,8 +215,10 @@ impl Problems {
             Problem {
                 line: Some(line_number(document, span)),
                 column: Some(text[line_start..start].chars().count() + 1),
-                excerpt: (!line.is_empty() && line.len() <= LONGEST_EXCERPT)
-                    .then(|| (line.to_owned(), within(start)..within(span.range().end))),
+                excerpt: (!line.is_empty()
+                    && line.len() <= LONGEST_EXCERPT
+                    && !may_end_in_secret(&text[..line_start + line.len()]))
+                .then(|| (line.to_owned(), within(start)..within(span.range().end))),
                 ..unplaced(&document.name, fault())
             }
         });
@@ -240,6 +242,16 @@ impl Problems {
             }
         })
     }
+}
+
+/// Whether the last line of `text` may hold a header's value or `send`. Errors reach logs, so such
+/// a line is not shown. The text may not parse, so this goes by words: within one pool, every line
+/// from the first that mentions either after `check`.
+fn may_end_in_secret(text: &str) -> bool {
+    let starts = ["\n[[pool]]", "\n[[tenant]]"].map(|header| text.rfind(header));
+    let object = text[starts[0].max(starts[1]).unwrap_or(0)..].to_ascii_lowercase();
+    let check = object.split_once("check").unwrap_or_default().1;
+    (["header", "send", "authorization"].iter()).any(|word| check.contains(word))
 }
 
 fn unplaced(file: &str, fault: Fault) -> Problem {

@@ -34,10 +34,12 @@ mod spec;
 mod syntax;
 mod table;
 mod tenant;
+mod tls;
 mod value;
 
 pub use address::{BackendPattern, parse_endpoint};
 pub use catalog::{Catalog, Proposal};
+pub use check::{HIDDEN, read_check};
 pub use document::Document;
 pub use draft::Draft;
 pub use duration::parse_duration;
@@ -51,3 +53,4 @@ pub use ovn::Ovn;
 pub use pool::PoolSpec;
 pub use spec::{Kind, Restored, Spec, pool_json, read_fleet_pools, restore_pool};
 pub use tenant::TenantSpec;
+pub use tls::system_bundle;

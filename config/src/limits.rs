@@ -23,6 +23,17 @@ pub const MAX_SOCKET_BYTES: usize = 107;
 pub const MAX_WEIGHT: u16 = 256;
 pub const MAX_RESTART_GRACE: Duration = Duration::from_secs(3600);
 pub const MAX_MAX_AGE: Duration = Duration::from_secs(24 * 3600);
+/// The path and the headers of an HTTP check together, or `send` over TCP.
+pub const MAX_REQUEST_BYTES: usize = 8 << 10;
+/// `send` over UDP. With its headers it fits the least MTU of IPv6.
+pub const MAX_DATAGRAM_BYTES: usize = 1200;
+/// Of one HTTP check.
+pub const MAX_HEADERS: usize = 64;
+/// `body`, `body_regex`, `expect` and `expect_hex`, each.
+pub const MAX_PATTERN_BYTES: usize = 1 << 10;
+pub const MAX_TLS_SECTIONS: usize = 256;
+/// One file of a `[tls.NAME]` section.
+pub const MAX_PEM_BYTES: usize = 4 << 20;
 /// Problems beyond these are only counted.
 pub const MAX_PROBLEMS: usize = 40;
 /// Reading stops at this many, since what is wrong costs memory too.

@@ -3,9 +3,10 @@
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use evpulse_engine::{Backend, Check, CheckType, Labels, Policy, Pool, Protocol, TenantName};
+use evpulse_engine::{Backend, Check, Labels, Policy, Pool, Protocol, TenantName};
 use serde::Serialize;
 
+use crate::check::{Secrets, WrittenChecks};
 use crate::document::{Document, Span};
 use crate::error::{Fault, Problems};
 use crate::limits::MAX_WEIGHT;
@@ -33,8 +34,7 @@ pub struct PoolSpec {
     pub(crate) frontends: Vec<Located<SocketAddr>>,
     when_empty: Policy,
     when_stale: Policy,
-    #[serde(with = "check")]
-    pub(crate) check: Option<Check>,
+    pub(crate) check: WrittenChecks,
     labels: Labels,
 }
 
@@ -47,6 +47,10 @@ impl PoolSpec {
         &self.tenant.value
     }
 
+    pub(crate) fn checks(&self) -> impl Iterator<Item = &Check> {
+        self.check.list.iter().map(|it| &it.value)
+    }
+
     pub(crate) fn read(table: &mut Table<'_>) -> Option<Self> {
         let reader = table.reader;
         let name = table.name("pool");
@@ -57,22 +61,8 @@ impl PoolSpec {
         reader.drop_repeats("backends", &mut backends, |backend| backend.address);
         let frontends = table.set("frontends", value::endpoint);
         let (when_empty, when_stale) = read_policies(table);
-        // Each of the protocol and the check's type is the default of the other.
         let protocol = table.get("protocol", value::keyword(PROTOCOLS));
-        let kind = match protocol {
-            Some(Protocol::Udp) => CheckType::Udp,
-            Some(Protocol::Tcp) | None => CheckType::Tcp,
-        };
-        let check = table.table("check", |table| Some(check::read(table, kind)));
-        let check = check.unwrap_or(Some(Check {
-            kind: kind.into(),
-            ..Check::default()
-        }));
-        let protocol =
-            protocol.unwrap_or(match check.as_ref().map(|check| check.kind.check_type()) {
-                Some(CheckType::Udp) => Protocol::Udp,
-                _ => Protocol::Tcp,
-            });
+        let (checks, protocol) = check::read(table, protocol);
         let labels = read_labels(table);
         Some(Self {
             document: Arc::clone(reader.document),
@@ -83,7 +73,10 @@ impl PoolSpec {
             frontends,
             when_empty,
             when_stale,
-            check,
+            check: WrittenChecks {
+                list: checks,
+                secrets: Secrets::Shown,
+            },
             labels,
         })
     }
@@ -122,7 +115,10 @@ impl PoolSpec {
                 .collect(),
             when_empty: pool.when_empty,
             when_stale: pool.when_stale,
-            check: pool.checks.first().cloned(),
+            check: WrittenChecks {
+                list: pool.checks.iter().cloned().map(Located::nowhere).collect(),
+                secrets: Secrets::Shown,
+            },
             labels: pool.labels.clone(),
         }
     }
@@ -141,7 +137,7 @@ impl PoolSpec {
             frontends: self.frontends.iter().map(|it| it.value).collect(),
             when_empty: self.when_empty,
             when_stale: self.when_stale,
-            checks: self.check.iter().cloned().collect(),
+            checks: self.checks().cloned().collect(),
             labels: self.labels.clone(),
         }
     }

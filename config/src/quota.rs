@@ -1,6 +1,6 @@
 //! Counting a config's monitors and probes, and holding them to the limits.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr};
 use std::ops::{Add, Sub};
 
@@ -34,9 +34,7 @@ pub(crate) fn check(
         let mut monitors = Monitors::of(tenant, settings);
         let mut over_quota = None;
         for pool in pools {
-            let Some(new) = monitors.lacking(pool) else {
-                continue;
-            };
+            let new = monitors.lacking(pool);
             if let Some(port) = new.full {
                 pool.report(problems, pool.name.span, || {
                     let cause = format!("more than {MAX_MONITORS_ON_PORT} different checks");
@@ -44,7 +42,7 @@ pub(crate) fn check(
                         .help("pools whose checks are the same share one monitor")
                 });
             }
-            load = load.with(&new);
+            load = load + new.load;
             monitors.add(new);
             over_quota = over_quota.or((monitors.count > monitors.quota).then_some(pool));
             too_many = too_many.or(load.is_too_many().then_some(pool));
@@ -97,11 +95,9 @@ pub(crate) fn excess<'a>(
         let Some(monitors) = tenants.get_mut(pool.tenant()) else {
             continue;
         };
-        let Some(new) = monitors.lacking(pool) else {
-            continue;
-        };
-        let with = load.with(&new);
-        let limit = if monitors.count + new.ports.len() > monitors.quota {
+        let new = monitors.lacking(pool);
+        let with = load + new.load;
+        let limit = if monitors.count + new.count > monitors.quota {
             Some("its tenant's max_monitors")
         } else if new.full.is_some() {
             Some("the most checks that one port of a backend can have")
@@ -135,11 +131,13 @@ struct Monitors {
 }
 
 /// The monitors that a pool would add to its tenant's.
+#[derive(Default)]
 struct New {
-    check: Check,
-    number: u32,
-    ports: HashSet<Port>,
-    probed_here: bool,
+    /// Each port, with the numbers of the checks that it gains.
+    ports: HashMap<Port, SmallVec<[u32; 2]>>,
+    count: usize,
+    /// Nothing if another host probes the tenant.
+    load: Load,
     /// A port that has room for no more, and is left out of `ports`.
     full: Option<SocketAddr>,
 }
@@ -155,38 +153,48 @@ impl Monitors {
         }
     }
 
-    /// `None` for a pool with no check.
-    fn lacking(&mut self, pool: &PoolSpec) -> Option<New> {
-        let mut check = pool.check.clone()?;
-        let probed_port = check.port.take();
-        let next = self.checks.len() as u32;
-        let mut new = New {
-            number: *self.checks.entry(check.clone()).or_insert(next),
-            check,
-            ports: HashSet::new(),
-            probed_here: self.probed_here,
-            full: None,
-        };
-        for backend in pool.backends.iter().filter(|it| it.value.enabled) {
-            let address = backend.value.address;
-            let port = (address.ip(), probed_port.unwrap_or(address.port()));
-            match self.ports.get(&port) {
-                Some(checks) if checks.contains(&new.number) => {}
-                Some(checks) if checks.len() >= MAX_MONITORS_ON_PORT => {
-                    new.full.get_or_insert(port.into());
+    fn lacking(&mut self, pool: &PoolSpec) -> New {
+        let mut new = New::default();
+        for check in pool.checks() {
+            let next = self.checks.len() as u32;
+            let number = *self.checks.entry(on_any_port(check)).or_insert(next);
+            let before = new.count;
+            for backend in pool.backends.iter().filter(|it| it.value.enabled) {
+                let address = backend.value.address;
+                let port = (address.ip(), check.port.unwrap_or(address.port()));
+                let has = self.ports.get(&port).map_or(&[][..], |it| it);
+                let gains = new.ports.get(&port).map_or(&[][..], |it| it);
+                if has.contains(&number) || gains.contains(&number) {
+                    continue;
                 }
-                _ => drop(new.ports.insert(port)),
+                if has.len() + gains.len() >= MAX_MONITORS_ON_PORT {
+                    new.full.get_or_insert(port.into());
+                } else {
+                    new.ports.entry(port).or_default().push(number);
+                    new.count += 1;
+                }
+            }
+            if self.probed_here {
+                new.load = new.load + Load::of(new.count - before, check);
             }
         }
-        Some(new)
+        new
     }
 
     fn add(&mut self, new: New) {
-        self.count += new.ports.len();
+        self.count += new.count;
         self.ports.reserve(new.ports.len());
-        for port in new.ports {
-            self.ports.entry(port).or_default().push(new.number);
+        for (port, numbers) in new.ports {
+            self.ports.entry(port).or_default().extend(numbers);
         }
+    }
+}
+
+/// Checks that differ only in their `port` share a monitor where they come to the same port.
+pub(crate) fn on_any_port(check: &Check) -> Check {
+    Check {
+        port: None,
+        ..check.clone()
     }
 }
 
@@ -199,11 +207,6 @@ pub(crate) struct Load {
 }
 
 impl Load {
-    fn with(self, new: &New) -> Self {
-        let monitors = if new.probed_here { new.ports.len() } else { 0 };
-        self + Self::of(monitors, &new.check)
-    }
-
     pub fn of(monitors: usize, check: &Check) -> Self {
         let rate = monitors as u128 * RATE_WINDOW * 1_000_000_000 / check.interval.as_nanos();
         Self { monitors, rate }

@@ -14,7 +14,8 @@ use crate::outputs::Outputs;
 use crate::ovn::Ovn;
 use crate::table::Table;
 use crate::tenant::TenantSpec;
-use crate::{duration, fleet, outputs, ovn, value};
+use crate::tls::TlsSections;
+use crate::{duration, fleet, outputs, ovn, tls, value};
 
 const VERSION: u32 = 1;
 const DEFAULT_RESTART_GRACE: Duration = Duration::from_secs(30);
@@ -33,6 +34,8 @@ pub(crate) struct Settings {
     pub restart_grace: Duration,
     pub dataplane: DataplaneSettings,
     pub http: Http,
+    #[serde(skip_serializing_if = "TlsSections::is_empty")]
+    pub tls: TlsSections,
     pub output: Outputs,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub ovn: Vec<Ovn>,
@@ -51,7 +54,9 @@ impl Settings {
             section.reserved = sources.flat_map(|(_, _, ips)| ips).copied().collect();
         }
         HostSettings {
-            tls: Default::default(),
+            tls: (self.tls.iter())
+                .map(|(name, section)| (name.clone(), section.profile.clone()))
+                .collect(),
             name: self.name.clone(),
             restart_grace: self.restart_grace,
             dataplane: self.dataplane.clone(),
@@ -76,6 +81,7 @@ impl Settings {
             output: top.table("output", outputs::read).unwrap_or_default(),
             ovn: ovn::read(top),
             fleet: top.table("fleet", fleet::read),
+            tls: tls::read(top),
         }
     }
 }

@@ -7,6 +7,7 @@ use evpulse_engine::Pool;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::check::Secrets;
 use crate::document::Document;
 use crate::draft::Draft;
 use crate::error::{ConfigErrors, Fault, Problems};
@@ -100,6 +101,13 @@ impl Spec {
         match self {
             Self::Tenant(tenant) => (Kind::Tenant, tenant.name().to_owned()),
             Self::Pool(pool) => (Kind::Pool, pool.name().to_owned()),
+        }
+    }
+
+    /// Makes [`Self::json`] give a placeholder for each header's value and for `send`.
+    pub fn hide_secrets(&mut self) {
+        if let Self::Pool(pool) = self {
+            pool.check.secrets = Secrets::Hidden;
         }
     }
 

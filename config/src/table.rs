@@ -96,7 +96,7 @@ impl<'a> Reader<'a> {
         result
     }
 
-    fn entries(&self, key: &str, node: Node<'a>) -> Option<Vec<Entry<'a>>> {
+    pub fn entries(&self, key: &str, node: Node<'a>) -> Option<Vec<Entry<'a>>> {
         if self.problems.overflow() {
             return None;
         }
@@ -173,6 +173,13 @@ impl<'a> Table<'a> {
             self.reader.report(again.key_span, given_twice(key));
         }
         Some(first.node).filter(|node| !node.is_null())
+    }
+
+    /// Takes a key that this table does not have, and gives where it was written.
+    pub fn discard(&mut self, key: &str) -> Option<Span> {
+        let found = self.entries.extract_if(.., |it| spells(&it.key, key));
+        let given = found.filter(|it| !it.node.is_null());
+        given.last().map(|it| it.key_span)
     }
 
     pub fn located<T>(
@@ -279,7 +286,7 @@ fn given_twice(key: &str) -> Fault {
 }
 
 /// Whether `written` is `key`, in any letter case and with dashes for underscores.
-fn spells(written: &str, key: &str) -> bool {
+pub(crate) fn spells(written: &str, key: &str) -> bool {
     let plain = |byte: u8| match byte {
         b'-' => b'_',
         _ => byte.to_ascii_lowercase(),

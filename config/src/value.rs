@@ -31,6 +31,23 @@ pub(crate) fn text<'a>(value: Value<'a>, what: &str) -> Result<Cow<'a, str>, Fau
     }
 }
 
+/// Text with the spaces around it, for where they count.
+pub(crate) fn exact_text(value: Value<'_>) -> Result<Cow<'_, str>, Fault> {
+    match value {
+        Value::Text(text) => Ok(text),
+        other => Err(expected("text in quotes", &other)),
+    }
+}
+
+/// Takes a number, `true` or `false` as the text that spells it.
+pub(crate) fn as_text(value: Value<'_>) -> Value<'_> {
+    match value {
+        Value::Number(number) => Value::Text(number),
+        Value::Bool(flag) => Value::Text(flag.to_string().into()),
+        other => other,
+    }
+}
+
 /// Copying from a web page or a chat brings zero-width spaces along.
 fn trim(text: &str) -> &str {
     text.trim_matches(|c: char| c.is_whitespace() || matches!(c, '\u{200b}' | '\u{feff}'))

@@ -24,7 +24,6 @@ const PAGE: i64 = 500;
 /// The client's own limit. A watch's answers come in fragments of about half that.
 const MAX_ANSWER_BYTES: usize = 4 << 20;
 const MAX_FILE_BYTES: u64 = 4 << 20;
-const SYSTEM_AUTHORITIES: &str = "/etc/ssl/certs/ca-certificates.crt";
 
 pub struct Etcd {
     client: Client,
@@ -101,7 +100,7 @@ impl Etcd {
             let authorities = files.ca_file.as_deref();
             let authorities = read(
                 "ca_file",
-                authorities.unwrap_or(SYSTEM_AUTHORITIES.as_ref()),
+                authorities.unwrap_or(evpulse_config::system_bundle()),
             )?;
             let mut tls = TlsOptions::new().ca_certificate(Certificate::from_pem(authorities));
             let host = endpoint.split_once('[').and_then(|it| it.1.split_once(']'));

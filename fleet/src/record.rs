@@ -267,7 +267,7 @@ mod tests {
                 "\"affinity\"",
             ),
             (
-                pool(|it| it["check"] = json!({"type": "http", "path": "/"})),
+                pool(|it| it["check"] = json!({"type": "smtp", "helo": "a"})),
                 false,
                 "a check",
             ),

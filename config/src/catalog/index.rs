@@ -6,13 +6,14 @@
 use std::collections::{BTreeSet, HashMap};
 use std::hash::{BuildHasher, Hash, RandomState};
 use std::net::IpAddr;
+use std::ops::Add;
 use std::sync::Arc;
 
 use evpulse_engine::{Check, Listing, Pool, PoolName, TenantName};
 use slab::Slab;
 
 use crate::limits::MAX_MONITORS_ON_PORT;
-use crate::quota::Load;
+use crate::quota::{Load, on_any_port};
 
 pub(super) struct IndexedPool {
     pub pool: Arc<Pool>,
@@ -29,24 +30,15 @@ pub(super) struct Usage {
 
 impl Usage {
     pub fn add(&mut self, pool: &Pool) {
-        if let Some(check) = pool.checks.first().cloned() {
-            self.load = self.load + load_of(pool);
-            *self
-                .checks
-                .entry(Check {
-                    port: None,
-                    ..check
-                })
-                .or_default() += 1;
+        self.load = self.load + load_of(pool);
+        for check in pool.checks.iter().map(on_any_port) {
+            *self.checks.entry(check).or_default() += 1;
         }
     }
 
     fn remove(&mut self, pool: &Pool) {
-        if let Some(check) = pool.checks.first().cloned().map(|check| Check {
-            port: None,
-            ..check
-        }) {
-            self.load = self.load - load_of(pool);
+        self.load = self.load - load_of(pool);
+        for check in pool.checks.iter().map(on_any_port) {
             match self.checks.get_mut(&check) {
                 Some(count @ 2..) => *count -= 1,
                 _ => drop(self.checks.remove(&check)),
@@ -62,9 +54,8 @@ impl Usage {
 }
 
 pub(super) fn load_of(pool: &Pool) -> Load {
-    (pool.checks.first()).map_or(Load::default(), |check| {
-        Load::of(pool.backends.len(), check)
-    })
+    let loads = (pool.checks.iter()).map(|check| Load::of(pool.backends.len(), check));
+    loads.fold(Load::default(), Add::add)
 }
 
 #[derive(Default)]

@@ -221,9 +221,9 @@ fn checking_a_few_pools_agrees_with_checking_all() {
 #[test]
 fn a_stored_key_that_this_release_lacks_is_named_and_costs_no_pool() {
     let mut stored = pool("b", 1);
-    (stored["affinity"], stored["check"]) = ("source".into(), json!({"rise": 5, "path": "/"}));
+    (stored["affinity"], stored["check"]) = ("source".into(), json!({"rise": 5, "jitter": "/"}));
     let origin = Document::label("store".into());
     let restored = Spec::restore(Kind::Pool, &stored.to_string(), &origin).unwrap();
-    assert_eq!(restored.unknown_keys, ["\"path\"", "\"affinity\""]);
+    assert_eq!(restored.unknown_keys, ["\"jitter\"", "\"affinity\""]);
     assert!(restored.object.json().contains("\"rise\":5"));
 }

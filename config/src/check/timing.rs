@@ -1,10 +1,8 @@
-//! A pool's `check` table.
+//! The keys that every type of check has: its port, its times and its counts.
 
 use std::time::Duration;
 
-use evpulse_engine::{Check, CheckKind, CheckType};
-use serde::Serializer;
-use serde::ser::SerializeMap;
+use evpulse_engine::{Check, CheckKind};
 
 use crate::duration::{self, spell};
 use crate::error::Fault;
@@ -12,24 +10,14 @@ use crate::limits::MAX_MAX_AGE;
 use crate::table::Table;
 use crate::value;
 
-const TYPES: &[(&str, Option<CheckType>)] = &[
-    ("tcp", Some(CheckType::Tcp)),
-    ("udp", Some(CheckType::Udp)),
-    ("icmp", Some(CheckType::Icmp)),
-    ("none", None),
-];
 const SHORTEST_WAIT: Duration = Duration::from_millis(1);
 
-/// `None` for `type = "none"`. Without a type, it is of the kind `usual`.
-pub(crate) fn read(table: &mut Table<'_>, usual: CheckType) -> Option<Check> {
-    let kind = table
-        .get("type", value::keyword(TYPES))
-        .unwrap_or(Some(usual));
+pub(super) fn read(table: &mut Table<'_>, kind: CheckKind) -> Check {
     let problems = table.reader.problems;
     let before = problems.count();
     let intervals = Check::MIN_INTERVAL..=Check::MAX_INTERVAL;
     let interval = table.get("interval", duration::within(intervals));
-    let default = interval.map_or_else(Check::default, Check::tcp);
+    let default = Check::new(kind, interval.unwrap_or(Check::default().interval));
     let interval = default.interval;
     // A wrong interval is no measure for the other times.
     let comparable = problems.count() == before;
@@ -62,47 +50,13 @@ pub(crate) fn read(table: &mut Table<'_>, usual: CheckType) -> Option<Check> {
     let port = table.get("port", value::port);
     let rise = table.get("rise", value::integer(1..=u8::MAX));
     let fall = table.get("fall", value::integer(1..=u8::MAX));
-    let echo =
-        table.get("echo", |value| match kind {
-            Some(CheckType::Udp) | None => value::flag(value),
-            Some(_) => Err(Fault::new("only a UDP check has this key")
-                .help("remove it, or set type = \"udp\"")),
-        });
-    let kind = match (kind?, echo) {
-        (CheckType::Udp, Some(echo)) => CheckKind::Udp { echo },
-        (check_type, _) => check_type.into(),
-    };
-    Some(Check {
-        kind,
+    Check {
         port,
-        interval,
         timeout,
         retry,
         rise: rise.unwrap_or(default.rise),
         fall: fall.unwrap_or(default.fall),
         max_age: max_age.unwrap_or(Check::default_max_age(interval, timeout)),
-    })
-}
-
-pub(crate) fn serialize<S: Serializer>(check: &Option<Check>, out: S) -> Result<S::Ok, S::Error> {
-    let kind = check.as_ref().map(|check| check.kind.check_type());
-    let word = TYPES.iter().find(|it| it.1 == kind).map(|it| it.0);
-    let mut map = out.serialize_map(None)?;
-    map.serialize_entry("type", &word)?;
-    if let Some(check) = check {
-        if let Some(port) = check.port {
-            map.serialize_entry("port", &port)?;
-        }
-        match check.kind {
-            CheckKind::Udp { echo } => map.serialize_entry("echo", &echo)?,
-            CheckKind::Tcp | CheckKind::Icmp | CheckKind::Data(_) => {}
-        }
-        map.serialize_entry("interval", &spell(check.interval))?;
-        map.serialize_entry("timeout", &spell(check.timeout))?;
-        map.serialize_entry("retry", &spell(check.retry))?;
-        map.serialize_entry("rise", &check.rise)?;
-        map.serialize_entry("fall", &check.fall)?;
-        map.serialize_entry("max_age", &spell(check.max_age))?;
+        ..default
     }
-    map.end()
 }
