@@ -23,8 +23,9 @@ pub mod packet;
 pub mod prober;
 mod rate;
 pub mod selection;
+pub mod stream;
 mod tables;
-mod timetable;
+pub mod timetable;
 
 pub use excerpt::excerpt;
 pub use model::*;

@@ -206,6 +206,8 @@ pub enum HostFault {
     },
     /// This station keeps using an address of the tenant's source, and does not answer for it.
     StrayClaims(Vni, Mac),
+    /// The tenant's checks, or the host's, have as many connections as they may.
+    ConnectionLimit(Vni),
 }
 
 /// Where this host loses a probe or its reply.
@@ -324,7 +326,7 @@ pub struct Tally {
     pub timeouts: u64,
     /// Probes repeated because of a fault of this host.
     pub local_faults: u64,
-    /// How long after their due time probes were sent.
+    /// How long after their due time probes were sent, but for those of checks that carry data.
     pub lag: Lag,
 }
 

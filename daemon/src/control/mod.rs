@@ -252,6 +252,7 @@ impl Control {
         if !is_new {
             return self.handle(Input::Configure(None, changes));
         }
+        self.executor.set_tls_profiles(host.tls.clone());
         let settings = NodeSettings {
             host: host.name.clone(),
             dataplane: host.dataplane.clone(),

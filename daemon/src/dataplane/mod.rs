@@ -146,6 +146,10 @@ impl Executor {
         }
     }
 
+    pub fn set_tls_profiles(&mut self, profiles: probe::TlsProfiles) {
+        self.probe.send(probe::Command::TlsProfiles(profiles));
+    }
+
     pub fn flush(&mut self) {
         self.probe.flush();
     }

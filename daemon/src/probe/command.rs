@@ -5,6 +5,8 @@ use evpulse_engine::Vni;
 use evpulse_engine::message::ProberCommand;
 use tokio::sync::oneshot;
 
+use super::TlsProfiles;
+
 pub enum Command {
     Prober(Vec<ProberCommand>),
     OpenPort(Vni, Tap),
@@ -13,6 +15,7 @@ pub enum Command {
     AddSocket(u32, Box<Socket>, u32),
     CloseNic(u32),
     Intake(Option<Intake>),
+    TlsProfiles(TlsProfiles),
     /// Answered when all earlier commands have been carried out.
     Sync(oneshot::Sender<()>),
     /// Resets the probes in flight, closes everything, and answers.

@@ -189,6 +189,11 @@ impl Wire for Devices {
         }
     }
 
+    fn longest_frame(&self, nic: u32) -> usize {
+        let queue = self.queues.iter().find(|queue| queue.nic == nic);
+        queue.map_or(0, |queue| queue.socket.frame_len())
+    }
+
     fn conntrack_is_full(&mut self) -> bool {
         self.conntrack.is_full()
     }

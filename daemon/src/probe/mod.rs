@@ -2,12 +2,15 @@
 //!
 //! ```text
 //! control --- Command (bounded) + eventfd ---> probe thread <--> monitor ports, AF_XDP sockets
-//!         <-- ReportBatch (bounded) + Notify ----
+//!         <-- ReportBatch (bounded) + Notify ----  |  ^
+//!                                   StreamCommand  v  |  StreamEvent + eventfd
+//!                                              check thread
 //! ```
 //!
 //! Neither side ever waits for the other: a stalled probe thread must not stop control from
 //! expiring its results, and a busy control must not delay probes.
 
+mod checks;
 mod command;
 mod conntrack;
 mod devices;
@@ -25,6 +28,7 @@ use evpulse_engine::prober::Setup;
 use rustix::event::{EventfdFlags, eventfd};
 use tokio::sync::{Notify, oneshot};
 
+pub use self::checks::TlsProfiles;
 pub use self::command::Command;
 use self::thread::ProbeLoop;
 
@@ -34,6 +38,11 @@ const COMMANDS: usize = 64;
 const REPORT_BATCHES: usize = 16;
 /// How long to wait for the thread before going on without it.
 pub const ANSWER_TIMEOUT: Duration = Duration::from_millis(500);
+
+fn wake(eventfd: &OwnedFd) {
+    // It fails only when the count is at its maximum, and then the thread is woken already.
+    let _ = rustix::io::write(eventfd, &1_u64.to_ne_bytes());
+}
 
 pub struct Probe {
     commands: Sender<Command>,
@@ -95,8 +104,7 @@ impl Probe {
                 break;
             }
         }
-        // It fails only when the count is at its maximum, and then the thread is woken already.
-        let _ = rustix::io::write(&self.wakeup, &1_u64.to_ne_bytes());
+        wake(&self.wakeup);
     }
 
     /// Waits until there may be a report batch, or room for commands.

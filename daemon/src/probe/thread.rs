@@ -8,14 +8,16 @@ use std::time::Duration;
 
 use crossbeam_channel::{Receiver, Sender, TryRecvError};
 use evpulse_config::limits::MAX_TENANTS;
-use evpulse_ebpf::{Intake, MAX_FRAME};
+use evpulse_ebpf::Intake;
 use evpulse_engine::message::ReportBatch;
 use evpulse_engine::prober::{Prober, Setup};
+use evpulse_engine::stream::Batch;
 use evpulse_engine::{Time, Vni};
 use rustix::event::{PollFd, PollFlags, Timespec, epoll, poll};
 use smallvec::SmallVec;
 use tokio::sync::{Notify, oneshot};
 
+use super::checks::CheckThread;
 use super::command::Command;
 use super::devices::{Devices, NicQueue};
 use crate::clock;
@@ -30,23 +32,23 @@ const LINGER: Duration = Duration::from_millis(21);
 const PORT_BUDGET: usize = 256;
 /// How long to wait when control has no room for a report batch.
 const BACK_OFF: Duration = Duration::from_millis(10);
+/// How long a stop waits for connections to close politely.
+const CLOSE_TIMEOUT: Duration = Duration::from_millis(200);
+/// A datagram from a backend on this host can be as long as a jumbo frame.
+const LONGEST_PORT_FRAME: usize = 9216;
 
 pub struct ProbeLoop {
     prober: Prober,
+    checks: CheckThread,
     devices: Devices,
     intake: Option<Intake>,
     commands: Receiver<Command>,
     wakeup: Arc<OwnedFd>,
     report_batches: Sender<ReportBatch>,
     ready_signal: Arc<Notify>,
-    /// Frames copied out of a ring, so that its socket is free to send their RSTs.
-    replies: Vec<Reply>,
-}
-
-struct Reply {
-    bytes: [u8; MAX_FRAME],
-    length: usize,
-    stamp: Time,
+    /// Frames copied out of a ring, each with its time, so that its socket is free to send their RSTs.
+    replies: Batch<Time>,
+    port_frame: Vec<u8>,
 }
 
 impl ProbeLoop {
@@ -57,20 +59,17 @@ impl ProbeLoop {
         report_batches: Sender<ReportBatch>,
         ready_signal: Arc<Notify>,
     ) -> io::Result<Self> {
-        let empty = || Reply {
-            bytes: [0; MAX_FRAME],
-            length: 0,
-            stamp: Time::ZERO,
-        };
         Ok(Self {
             prober: Prober::new(setup, clock::now()),
+            checks: CheckThread::start(wakeup.clone())?,
             devices: Devices::new()?,
             intake: None,
             commands,
             wakeup,
             report_batches,
             ready_signal,
-            replies: std::iter::repeat_with(empty).take(BATCH).collect(),
+            replies: Batch::default(),
+            port_frame: vec![0; LONGEST_PORT_FRAME],
         })
     }
 
@@ -86,18 +85,48 @@ impl ProbeLoop {
             if ports_ready || self.prober.has_expired(now) {
                 self.read_ports(&mut events);
             }
+            self.take_stream_events();
             self.expire(now);
             self.prober.transmit(clock::now(), BATCH, &mut self.devices);
             let intact = self.devices.flush();
             let now = clock::now();
             self.prober.transmitted(now, intact);
+            self.send_stream_commands();
             self.report(now);
             ports_ready = self.sleep(now);
         };
         self.prober.stop(&mut self.devices);
-        self.devices.flush();
+        self.close_streams(&mut events);
         drop(self.devices);
         drop(answer);
+    }
+
+    /// Passes frames on until the connections have closed.
+    fn close_streams(&mut self, events: &mut Vec<epoll::Event>) {
+        let deadline = clock::now() + CLOSE_TIMEOUT;
+        loop {
+            self.devices.flush();
+            self.send_stream_commands();
+            if self.prober.active_streams() == 0 || clock::now() >= deadline {
+                return;
+            }
+            std::thread::sleep(Duration::from_millis(1));
+            self.read_queues(clock::now());
+            self.read_ports(events);
+            self.take_stream_events();
+        }
+    }
+
+    fn take_stream_events(&mut self) {
+        while let Some(events) = self.checks.take_events() {
+            (self.prober).take_stream_events(&events, clock::now(), &mut self.devices);
+        }
+    }
+
+    fn send_stream_commands(&mut self) {
+        if let Some(commands) = self.prober.stream_commands() {
+            self.checks.command(commands);
+        }
     }
 
     /// Carries out one command, if there is one.
@@ -124,6 +153,7 @@ impl ProbeLoop {
             }
             Command::CloseNic(nic) => devices.close_nic(nic),
             Command::Intake(intake) => self.intake = intake,
+            Command::TlsProfiles(profiles) => self.checks.set_profiles(profiles),
             Command::Sync(answer) => drop(answer),
             Command::Stop(answer) => return ControlFlow::Break(Some(answer)),
         }
@@ -137,21 +167,16 @@ impl ProbeLoop {
         }
         for queue in 0..self.devices.queues.len() {
             loop {
-                let mut slots = self.replies.iter_mut();
+                self.replies.clear();
                 let socket = &mut self.devices.queues[queue].socket;
-                let count = socket.receive(BATCH, |frame, stamp| {
-                    if let Some(slot) = slots.next() {
-                        slot.length = frame.len().min(MAX_FRAME);
-                        slot.bytes[..slot.length].copy_from_slice(&frame[..slot.length]);
-                        slot.stamp = stamp;
-                    }
-                });
-                for reply in &self.replies[..count] {
-                    let frame = &reply.bytes[..reply.length];
-                    self.prober
-                        .receive_from_nic(frame, reply.stamp, now, &mut self.devices);
+                let count =
+                    socket.receive(BATCH, |frame, stamp| self.replies.push_with(stamp, frame));
+                let mut last = Time::ZERO;
+                for (&stamp, frame) in self.replies.iter() {
+                    (self.prober).receive_from_nic(frame, stamp, now, &mut self.devices);
+                    last = stamp;
                 }
-                if count < BATCH || self.replies[count - 1].stamp > now {
+                if count < BATCH || last > now {
                     break;
                 }
             }
@@ -174,11 +199,10 @@ impl ProbeLoop {
         let Some(tap) = self.devices.ports.get_mut(vni).map(|port| port.tap.clone()) else {
             return;
         };
-        let mut buffer = [0; 2048];
         for _ in 0..PORT_BUDGET {
-            match tap.receive(&mut buffer) {
+            match tap.receive(&mut self.port_frame) {
                 Ok(Some(length)) => {
-                    let (frame, now) = (&buffer[..length], clock::now());
+                    let (frame, now) = (&self.port_frame[..length], clock::now());
                     self.prober
                         .receive_from_port(vni, frame, now, &mut self.devices);
                 }
@@ -230,9 +254,18 @@ impl ProbeLoop {
             wake = now;
         }
         let queues = &self.devices.queues;
-        // A UDP check can draw two replies.
-        let fits = 2 * self.prober.in_flight() < self.devices.ring_share() as usize;
-        let linger = wake <= now + LINGER && fits;
+        // A UDP check can draw two replies, and a stream a window of segments and a FIN.
+        let expected = 2 * self.prober.in_flight() + 6 * self.prober.active_streams();
+        let fits = expected < self.devices.ring_share() as usize;
+        let linger = match self.prober.patience() {
+            _ if !fits => false,
+            None => wake <= now + LINGER,
+            Some(Duration::ZERO) => false,
+            Some(patience) => {
+                wake = wake.min(now + patience);
+                true
+            }
+        };
 
         let mut watched = SmallVec::<[PollFd<'_>; 130]>::new();
         watched.push(PollFd::new(&self.wakeup, PollFlags::IN));

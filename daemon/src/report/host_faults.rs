@@ -6,6 +6,7 @@ use std::net::SocketAddr;
 
 use evpulse_engine::message::{DropPoint, HostFault, ReportBatch};
 use evpulse_engine::node::Node;
+use evpulse_engine::stream::{MAX_STREAMS, MAX_STREAMS_PER_TENANT};
 use evpulse_engine::{Fabric, Location, Receive, SendMode, Tenant, Vni};
 use evpulse_netlink::{View, port_name};
 
@@ -39,6 +40,20 @@ fn describe(fault: HostFault, node: &Node) -> HostFaultStatus {
                      diverts replies, so timeouts there count against no backend"
                 ),
                 remedy: "correct that station's addresses, or give its port a filter".to_owned(),
+                tenant: Some(tenant),
+            }
+        }
+        HostFault::ConnectionLimit(vni) => {
+            let tenant = tenant_name(node, vni);
+            HostFaultStatus {
+                cause: HostFaultCause::ConnectionLimit,
+                problem: format!(
+                    "checks in {tenant} are put off, because a tenant may have \
+                     {MAX_STREAMS_PER_TENANT} connections at a time and a host {MAX_STREAMS}"
+                ),
+                remedy: "lengthen the intervals of the checks that carry data, or shorten their \
+                         timeouts"
+                    .to_owned(),
                 tenant: Some(tenant),
             }
         }
@@ -112,7 +127,7 @@ fn is_on_path(fault: HostFault, tenant: &Tenant, is_remote: bool, receive: Recei
     let receives_by_bridge = receive == Receive::Port || !is_remote;
     match fault {
         HostFault::ConntrackFull => sends_by_bridge || receives_by_bridge,
-        HostFault::StrayClaims(vni, _) => vni == tenant.vni,
+        HostFault::StrayClaims(vni, _) | HostFault::ConnectionLimit(vni) => vni == tenant.vni,
         HostFault::Dropped { vni, point, .. } => match point {
             DropPoint::Bridge => vni == tenant.vni && sends_by_bridge,
             DropPoint::Output => vni == tenant.vni && is_remote,

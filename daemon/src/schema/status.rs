@@ -84,16 +84,18 @@ pub enum HostFaultCause {
     InputFirewall,
     FilterMissed,
     StrayClaims,
+    ConnectionLimit,
 }
 
 impl HostFaultCause {
-    pub const ALL: [Self; 6] = [
+    pub const ALL: [Self; 7] = [
         Self::ConntrackFull,
         Self::BridgeFirewall,
         Self::OutputFirewall,
         Self::InputFirewall,
         Self::FilterMissed,
         Self::StrayClaims,
+        Self::ConnectionLimit,
     ];
 }
 

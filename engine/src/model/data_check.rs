@@ -54,6 +54,11 @@ impl DataCheck {
         }
     }
 
+    /// Whether anything is awaited after the TLS handshake.
+    pub fn has_answer(&self) -> bool {
+        !matches!(self.application, Application::Handshake)
+    }
+
     /// Whether a connection that has passed is kept for the next check.
     pub fn reuses_connection(&self) -> bool {
         match &self.application {

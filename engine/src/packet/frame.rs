@@ -1,4 +1,4 @@
-//! A small frame, built from the innermost header outwards, and the IP layer of a received one.
+//! A frame, built from the innermost header outwards, and the IP layer of a received one.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::ops::Deref;
@@ -9,6 +9,7 @@ use etherparse::{
     Ipv6Slice,
 };
 
+use super::Checksum;
 use crate::Mac;
 
 /// The source and destination of an IP packet, which are of one family.
@@ -72,16 +73,16 @@ impl Ends {
     }
 }
 
-/// The largest frame built is an ICMPv6 error about a SYN, inside VXLAN over tagged IPv6.
-const CAPACITY: usize = 200;
+/// The largest frame without data is an ICMPv6 error about a SYN, inside VXLAN over tagged IPv6.
+const SHORT: usize = 200;
 
 #[derive(Clone)]
-pub struct Frame {
+pub struct Frame<const CAPACITY: usize = SHORT> {
     bytes: [u8; CAPACITY],
     start: usize,
 }
 
-impl Frame {
+impl<const CAPACITY: usize> Frame<CAPACITY> {
     pub(super) fn new() -> Self {
         Self {
             bytes: [0; CAPACITY],
@@ -101,6 +102,7 @@ impl Frame {
 
     /// Fills in the checksum at `offset` in the transport header that the frame now starts with.
     pub(super) fn seal(&mut self, offset: usize, ends: Ends, protocol: IpNumber) {
+        self.bytes[self.start + offset..][..2].fill(0);
         let sum = ends.pseudo_header(protocol, self.length()).add_slice(self);
         // To UDP, zero means that there is no checksum (RFC 768).
         let checksum = match protocol {
@@ -161,7 +163,7 @@ impl Frame {
     }
 }
 
-impl Deref for Frame {
+impl<const CAPACITY: usize> Deref for Frame<CAPACITY> {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
@@ -231,7 +233,21 @@ impl<'a> Packet<'a> {
             == 0
     }
 
-    pub fn pseudo_header(&self, protocol: IpNumber) -> Sum16BitWords {
+    /// What the checksums of a TCP or UDP packet say, whose own header has this `field`.
+    #[inline]
+    pub fn checksum(&self, field: u16) -> Checksum {
+        if !self.intact {
+            Checksum::Wrong
+        } else if self.verifies(self.protocol) {
+            Checksum::Right
+        } else if field.to_be() == !self.pseudo_header(self.protocol).ones_complement() {
+            Checksum::Unfinished
+        } else {
+            Checksum::Wrong
+        }
+    }
+
+    fn pseudo_header(&self, protocol: IpNumber) -> Sum16BitWords {
         // An IP header's length field has 16 bits.
         self.ends.pseudo_header(protocol, self.payload.len() as u16)
     }

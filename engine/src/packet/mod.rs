@@ -3,6 +3,7 @@
 mod discovery;
 mod frame;
 mod icmp_error;
+mod payload;
 mod tcp;
 mod udp_icmp;
 mod vxlan;
@@ -10,6 +11,7 @@ mod vxlan;
 pub use discovery::Discovery;
 pub use frame::{Ends, Frame};
 pub use icmp_error::{IcmpError, Quoted};
+pub use payload::{LongFrame, Payload};
 pub use tcp::{Checksum, Flags, TcpSegment};
 pub use udp_icmp::{Form, Message};
 pub use vxlan::{Envelope, Outer};

@@ -4,12 +4,16 @@ use etherparse::{Ethernet2Header, IpNumber, TcpHeader, TcpSlice};
 
 use super::frame::{Ends, Frame, Packet};
 use crate::Mac;
+use crate::stream::MAX_SEGMENT_SIZE;
 
 const WINDOW: u16 = 64_240;
-/// A maximum segment size of 1,220. Firewalls often take a SYN without one for a flood's.
-const SYN_OPTIONS: [u8; 4] = [2, 4, 0x04, 0xc4];
+/// The maximum segment size. Firewalls often take a SYN without one for a flood's.
+const SYN_OPTIONS: [u8; 4] = {
+    let [high, low] = MAX_SEGMENT_SIZE.to_be_bytes();
+    [2, 4, high, low]
+};
 const HOP_LIMIT: u8 = 64;
-const CHECKSUM_OFFSET: usize = 16;
+pub(super) const CHECKSUM_OFFSET: usize = 16;
 
 /// The combinations of flags that a check meets.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -70,16 +74,6 @@ impl TcpSegment {
             (false, true, true, false) => Flags::RstAck,
             _ => return None,
         };
-        let unfinished = || !packet.pseudo_header(IpNumber::TCP).ones_complement();
-        let checksum = if !packet.intact {
-            Checksum::Wrong
-        } else if packet.verifies(IpNumber::TCP) {
-            Checksum::Right
-        } else if tcp.checksum().to_be() == unfinished() {
-            Checksum::Unfinished
-        } else {
-            Checksum::Wrong
-        };
         let segment = Self {
             from_mac: Mac(ethernet.source),
             to_mac: Mac(ethernet.destination),
@@ -90,7 +84,7 @@ impl TcpSegment {
             acknowledgement: tcp.acknowledgment_number(),
             flags,
         };
-        Some((segment, checksum))
+        Some((segment, packet.checksum(tcp.checksum())))
     }
 
     pub fn frame(&self) -> Frame {

@@ -13,7 +13,7 @@ use super::{Checksum, Flags, TcpSegment};
 use crate::{Family, IcmpCause, Mac};
 
 const HOP_LIMIT: u8 = 64;
-const UDP_CHECKSUM_OFFSET: usize = 6;
+pub(super) const UDP_CHECKSUM_OFFSET: usize = 6;
 const ICMP_CHECKSUM_OFFSET: usize = 2;
 /// A UDP or ICMP header, and the token.
 const PROBE_LEN: u16 = 12;
@@ -255,7 +255,7 @@ impl Quote {
             // RFC 792 asks for no more than the header. The upper half of the token is the packet's
             // identification, and the lower half is what the checksum then lacks.
             None => {
-                let upper = number?;
+                let upper = number.unwrap_or(0);
                 let sum = ends.pseudo_header(protocol, PROBE_LEN);
                 let lower = sum.add_slice(header).add_2bytes(upper.to_be_bytes());
                 Some(join(upper, lower.ones_complement().to_be()))

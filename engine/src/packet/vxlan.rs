@@ -21,7 +21,12 @@ pub struct Outer {
     pub entropy: u16,
 }
 
-impl Frame {
+impl Outer {
+    /// UDP over tagged IPv6.
+    pub const MAX_LEN: usize = 66;
+}
+
+impl<const CAPACITY: usize> Frame<CAPACITY> {
     /// Makes an Ethernet frame the payload of a VXLAN datagram.
     pub fn prepend_vxlan(&mut self, vni: Vni) {
         let [_, high, middle, low] = vni.get().to_be_bytes();

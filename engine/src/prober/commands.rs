@@ -1,7 +1,5 @@
 //! Carrying out the health table's plans.
 
-use std::time::Duration;
-
 use super::sessions::{Activity, Attempt, ProbeSession, Turn};
 use super::tenant::ProberTenant;
 use super::wire::{Sender, Wire};
@@ -41,11 +39,18 @@ impl Prober {
         }
     }
 
-    /// Resets every probe in flight, so that no backend is left with a half-open connection.
-    pub fn stop(mut self, wire: &mut impl Wire) {
-        while let Some((id, _)) = self.deadlines.pop(Time::ZERO + Duration::MAX) {
+    /// Resets every probe in flight, so that no backend is left with a half-open connection, and has
+    /// the streams closed. Until those have ended, go on passing frames and stream events.
+    pub fn stop(&mut self, wire: &mut impl Wire) {
+        for id in self.busy_sessions() {
             self.abandon(id, wire);
         }
+    }
+
+    /// Those that have a probe in flight or a stream. Some may be listed twice.
+    fn busy_sessions(&self) -> Vec<SessionId> {
+        let with_stream = self.data.streams.sessions();
+        self.deadlines.ids().chain(with_stream).collect()
     }
 
     fn set_tenant(&mut self, vni: Vni, settings: TenantSettings, now: Time, wire: &mut impl Wire) {
@@ -83,14 +88,13 @@ impl Prober {
         if !self.tenants.get(&vni).is_some_and(ProberTenant::is_probing) {
             return;
         }
-        let of_tenant = self
-            .deadlines
-            .ids()
-            .filter(|&id| self.sessions[id].vni == vni);
-        for id in of_tenant.collect::<Vec<_>>() {
-            self.abandon(id, wire);
-            self.park(id);
+        for id in self.busy_sessions() {
+            if self.sessions[id].vni == vni {
+                self.abandon(id, wire);
+                self.park(id);
+            }
         }
+        self.data.streams.discard(vni);
     }
 
     pub(super) fn park(&mut self, id: SessionId) {
@@ -120,7 +124,7 @@ impl Prober {
     ) {
         let current = self.sessions.get(id);
         if current.is_some_and(|session| session.identity == settings.identity) {
-            return self.set_vteps(id, settings);
+            return self.set_vteps(id, settings, now);
         }
         let outcome = match settings.seed {
             Seed::Fresh(health) => Outcome::fresh(health),
@@ -168,7 +172,8 @@ impl Prober {
             shared: false,
             unreported: false,
         };
-        if matches!(settings.seed, Seed::Session(_)) {
+        if let Seed::Session(replaced) = settings.seed {
+            self.data.inherit_findings(id, replaced);
             // The replaced session's last report may have been on its way, and is void now.
             self.outbox.report(id, &mut session, true);
         }
@@ -179,7 +184,12 @@ impl Prober {
         self.due.set(id, due);
     }
 
-    fn set_vteps(&mut self, id: SessionId, settings: SessionSpec) {
+    fn set_vteps(&mut self, id: SessionId, settings: SessionSpec, now: Time) {
+        // A stream knows only the VTEPs that it began with.
+        if self.data.streams.checking(id).is_some() {
+            self.repeat(id, now);
+        }
+        self.data.streams.release(id);
         let Some(mut session) = self.sessions.remove(id) else {
             return;
         };
@@ -198,22 +208,23 @@ impl Prober {
         if let Some(session) = self.sessions.remove(id) {
             self.spent_slot = self.spent_slot.max(session.slot);
             self.icmp_rate.remove(id, &session);
+            if session.check.kind.data().is_some() {
+                self.data.forget(id);
+            }
         }
     }
 
-    /// Gives up on the session's probe, if one is in flight.
+    /// Gives up on the session's probe, if one is in flight, and on its stream.
     fn abandon(&mut self, id: SessionId, wire: &mut impl Wire) {
-        let Some(session) = self
-            .sessions
-            .get_mut(id)
-            .filter(|session| session.in_flight())
-        else {
+        let is_connected = self.data.streams.checking(id).is_some();
+        self.data.streams.release(id);
+        if !self.sessions.get(id).is_some_and(ProbeSession::in_flight) {
             return;
-        };
-        (session.activity, session.attempt) = (Activity::Idle, Attempt::Uncounted);
-        self.in_flight -= 1;
-        self.deadlines.cancel(id);
-        if let Some(ProberTenant { settings, .. }) = self.tenants.get(&session.vni) {
+        }
+        self.land(id).attempt = Attempt::Uncounted;
+        let session = &self.sessions[id];
+        if !is_connected && let Some(ProberTenant { settings, .. }) = self.tenants.get(&session.vni)
+        {
             let routes = &self.routes;
             Sender {
                 settings,

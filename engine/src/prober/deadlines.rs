@@ -3,10 +3,11 @@
 use std::time::Duration;
 
 use super::queue::Purpose;
-use super::sessions::{Activity, Attempt, ProbeSession};
+use super::sessions::{Activity, Attempt};
 use super::wire::{Sender, Wire};
 use super::{Prober, schedule};
 use crate::message::SessionId;
+use crate::stream::StreamCommand;
 use crate::{CheckKind, Reason, Time, Vni};
 
 /// A deadline noticed later than this was slept through, and the reply may have been too.
@@ -63,6 +64,7 @@ impl Prober {
             let needs_no_echo = is_up && session.check.kind == (CheckKind::Udp { echo: false });
             let stalled = now.since(deadline) > STALL && !stays_up;
             let mut local_fault = session.activity == Activity::LocalFault || stalled;
+            let stream = self.data.streams.checking(id);
             if let Some(tenant) = self.tenants.get_mut(&session.vni) {
                 tenant.count_losses(losses(wire, session.vni), now);
                 local_fault |= tenant.has_local_fault(session);
@@ -77,13 +79,21 @@ impl Prober {
                     || tenant.strays.may_have_diverted(session.sent_at)
                     || (self.tracer.replies_miss_filter() && !session.vteps.is_empty());
                 local_fault |= may_be_lost && !(stays_up || needs_no_echo);
-                if sender.uses_port(session) {
+                if sender.uses_port(session) && stream.is_none() {
                     sender.give_up(session);
                 }
             }
             // An echo shows that this uplink works.
             if !echoed {
                 self.sessions[id].hop = self.sessions[id].hop.wrapping_add(1);
+            }
+            // The answer may be whole, and waiting for the check thread.
+            if let Some(stream) = stream {
+                if local_fault {
+                    self.blame_this_host(stream);
+                }
+                self.data.streams.command(StreamCommand::TimeOut(stream));
+                continue;
             }
             match (local_fault, is_udp) {
                 (true, _) => self.repeat(id, now),
@@ -104,7 +114,9 @@ impl Prober {
         for (&vni, tenant) in &mut self.tenants {
             tenant.count_losses(losses(wire, vni), now);
         }
-        self.queue.end_period(|vni| self.tenants.contains_key(&vni));
+        for queue in [&mut self.queue, &mut self.data.queue] {
+            queue.end_period(|vni| self.tenants.contains_key(&vni));
+        }
         let is_probed =
             |vni, vtep| self.tenants.contains_key(&vni) && self.sessions.behind(vtep).is_some();
         self.outages.prune(is_probed, now);
@@ -112,7 +124,7 @@ impl Prober {
     }
 
     /// Drops the session's probe uncounted, and sends another soon.
-    fn repeat(&mut self, id: SessionId, now: Time) {
+    pub(super) fn repeat(&mut self, id: SessionId, now: Time) {
         let session = &self.sessions[id];
         let left = session.activity == Activity::InFlight;
         self.icmp_rate.end_with_local_fault(id, session, left, now);
@@ -122,13 +134,5 @@ impl Prober {
         let (interval, retry) = (session.check.interval, session.check.retry);
         self.due
             .set(id, schedule::turn_within(id, interval, retry, now));
-    }
-
-    /// Notes that the session's probe is no longer in flight.
-    pub(super) fn land(&mut self, id: SessionId) -> &ProbeSession {
-        let session = &mut self.sessions[id];
-        session.activity = Activity::Idle;
-        self.in_flight -= 1;
-        session
     }
 }

@@ -5,13 +5,15 @@
 //!
 //! 1. [`Prober::apply`] each plan.
 //! 2. [`Prober::receive_from_nic`] and [`Prober::receive_from_port`] each frame.
-//! 3. [`Prober::expire`].
+//! 3. [`Prober::take_stream_events`] from the check thread, and [`Prober::expire`].
 //! 4. [`Prober::transmit`] a batch, put it on the wire, and call [`Prober::transmitted`].
-//! 5. Pass on the [`Prober::report batch`], and sleep until [`Prober::next_wake`] or the next frame.
+//! 5. Pass on the [`Prober::stream_commands`] and the [`Prober::report_batch`], and
+//!    sleep until [`Prober::next_wake`] or the next frame.
 
 mod cache_repair;
 mod claims;
 mod commands;
+mod data_checks;
 mod deadlines;
 mod icmp_errors;
 mod icmp_rate;
@@ -24,6 +26,8 @@ mod responder;
 mod results;
 mod schedule;
 mod sessions;
+mod stream_frames;
+mod streams;
 mod stretch;
 mod tenant;
 mod trace;
@@ -38,6 +42,7 @@ use std::time::Duration;
 
 use self::cache_repair::CacheRepairs;
 use self::claims::Claims;
+use self::data_checks::DataChecks;
 use self::icmp_errors::RecentErrors;
 use self::icmp_rate::IcmpRateTracker;
 use self::outages::Outages;
@@ -50,6 +55,7 @@ use self::tuples::{RUN_AHEAD, Slot, Tuples};
 pub use self::wire::{CapturedFrame, Egress, Wire};
 use crate::message::{HostFault, Instance, ReportBatch, Route, SessionId, Tally};
 use crate::rate::Rate;
+use crate::stream::StreamId;
 use crate::timetable::Timetable;
 use crate::{Map, Time, Vni};
 
@@ -85,12 +91,17 @@ pub struct Prober {
     /// An idle session has a timer here, or else a place in the queue.
     due: Timetable,
     queue: SendQueue,
+    data: DataChecks,
+    /// The last probe that was taken from a queue was of a check that carries data.
+    data_went_last: bool,
     /// When a probe last left, or the queue was empty.
     progress_at: Time,
     /// A session whose probe is in flight has a timer here.
     deadlines: Timetable,
     /// Probes handed to the wire, whose deadlines start when it has taken them.
     batch: Vec<SessionId>,
+    /// Streams that have handed frames to the wire with them.
+    streams_sent: Vec<StreamId>,
     in_flight: usize,
     /// When to look for lost frames even if no deadline has passed.
     audit_at: Time,
@@ -121,9 +132,12 @@ impl Prober {
             outages: Outages::default(),
             due: Timetable::default(),
             queue: SendQueue::default(),
+            data: DataChecks::new(),
+            data_went_last: false,
             progress_at: now,
             deadlines: Timetable::default(),
             batch: Vec::new(),
+            streams_sent: Vec::new(),
             in_flight: 0,
             audit_at: now,
             conntrack_full_at: Time::ZERO,
@@ -143,6 +157,7 @@ impl Prober {
     /// When a probe or a deadline is next due.
     pub fn next_timer(&self) -> Option<Time> {
         let probe = self.queue.due().or(self.due.earliest());
+        let probe = probe.into_iter().chain(self.data.next_start()).min();
         let probe = probe.map(|due| self.limit.pace(due));
         probe.into_iter().chain(self.next_deadline()).min()
     }
@@ -177,14 +192,20 @@ impl Prober {
         let host_faults = conntrack
             .into_iter()
             .chain(strays)
-            .chain(self.tracer.faults());
+            .chain(self.tracer.faults())
+            .chain(self.data.faults(now))
+            .collect();
+        // A tenant may be behind in both queues, and the greater stretch stands for it.
+        let mut stretches = [self.queue.stretches(), self.data.queue.stretches()].concat();
+        stretches.sort_by(|a, b| a.0.cmp(&b.0).then(b.1.total_cmp(&a.1)));
+        stretches.dedup_by_key(|&mut (vni, _)| vni);
         Some(ReportBatch {
             instance: self.instance,
             progress: (now.since(self.progress_at) <= NO_PROGRESS).then_some(now),
-            stretches: self.queue.stretches(),
-            host_faults: host_faults.collect(),
+            stretches,
+            host_faults,
+            findings: self.data.findings_of(&reports),
             reports,
-            findings: Vec::new(),
             notices,
             rejections: self.outbox.take_rejections(),
             tally: self.tally,

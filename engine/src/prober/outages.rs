@@ -143,7 +143,9 @@ impl Prober {
                 let health = session.outcome.health;
                 let settled = health.reason() == Reason::Ok && !health.is_changing();
                 // A tenant that is behind has no room for more probes.
-                if settled && session.turn != Turn::Hurried && !self.queue.is_behind(session.vni) {
+                let queues = [&self.queue, &self.data.queue];
+                let is_behind = queues.iter().any(|it| it.is_behind(session.vni));
+                if settled && session.turn != Turn::Hurried && !is_behind {
                     self.bring_forward(id, window, now);
                 }
             }

@@ -4,12 +4,12 @@ use std::time::Duration;
 
 use super::queue::{Purpose, Queued};
 use super::sessions::{Activity, Attempt, Turn};
-use super::tuples::RUN_AHEAD;
+use super::tuples::{RUN_AHEAD, Tuples};
 use super::wire::{Sender, Wire};
 use super::{Prober, schedule, udp_icmp};
 use crate::message::SessionId;
 use crate::packet::Form;
-use crate::{CheckKind, Time};
+use crate::{CheckKind, Protocol, Time};
 
 impl Prober {
     /// Sends up to `most` of the probes that are due, and says how many.
@@ -20,12 +20,26 @@ impl Prober {
                 true => Purpose::Urgent,
                 false => Purpose::Regular(session.check.interval),
             };
-            self.queue.push(session.vni, id, due, purpose);
+            let queue = match session.check.kind {
+                CheckKind::Tcp | CheckKind::Udp { .. } | CheckKind::Icmp => &mut self.queue,
+                CheckKind::Data(_) => &mut self.data.queue,
+            };
+            queue.push(session.vni, id, due, purpose);
         }
         let mut sent = 0;
         while sent < most && self.limit.ready_at() <= now {
             let is_expiring = |id| self.sessions.get(id).is_some_and(|it| it.is_expiring(now));
-            let Some(probe) = self.queue.pop(now, is_expiring) else {
+            let may_start_data = self.data.queue.due().is_some()
+                && !self.data.streams.is_behind()
+                && self.data.starts.ready_at() <= now;
+            // When both kinds wait they take turns, so that neither shuts the other out.
+            self.data_went_last =
+                may_start_data && !(self.data_went_last && self.queue.due().is_some());
+            let queue = match self.data_went_last {
+                true => &mut self.data.queue,
+                false => &mut self.queue,
+            };
+            let Some(probe) = queue.pop(now, is_expiring) else {
                 break;
             };
             if self.send_queued(probe, now, wire) {
@@ -54,6 +68,12 @@ impl Prober {
     /// Starts the deadlines of the probes just sent. `now` is read after the wire has taken them, so
     /// that a pause in between costs no backend its time; `intact` says that it lost none.
     pub fn transmitted(&mut self, now: Time, intact: bool) {
+        if !intact {
+            for stream in std::mem::take(&mut self.streams_sent) {
+                self.blame_this_host(stream);
+            }
+        }
+        self.streams_sent.clear();
         for id in self.batch.drain(..) {
             let session = &mut self.sessions[id];
             if !intact {
@@ -78,7 +98,14 @@ impl Prober {
             let siblings = self.sessions.to(session.vni, session.address());
             spent = siblings.fold(spent, |spent, (_, session)| spent.max(session.slot));
         }
-        let slot = clock.max(spent + 1);
+        let mut slot = clock.max(spent + 1);
+        // A connection that is kept for reuse can outlast the round of source ports.
+        let (streams, backend) = (&self.data.streams, session.address());
+        while !streams.is_empty()
+            && (streams.find(session.vni, backend, Tuples::port(slot), Protocol::Tcp)).is_some()
+        {
+            slot += 1;
+        }
         if slot > clock + RUN_AHEAD {
             let pause = Duration::from_millis(2);
             self.due.set(id, schedule::batched(now + pause, pause));
@@ -92,13 +119,28 @@ impl Prober {
             _ if schedule::is_late(wait, interval) => Turn::Late,
             _ => Turn::OnTime,
         };
+        let (queue, starts_with_data) = match &session.check.kind {
+            CheckKind::Tcp | CheckKind::Udp { .. } | CheckKind::Icmp => {
+                self.tally.lag.record(wait);
+                (&mut self.queue, false)
+            }
+            CheckKind::Data(check) => {
+                self.data.starts.take(now);
+                self.data.count_start(session.check.timeout);
+                let is_connected = self.data.streams.ask_again(id, session.hop, now);
+                let needs_no_syn = is_connected || check.transport == Protocol::Udp;
+                (&mut self.data.queue, needs_no_syn)
+            }
+        };
         if !session.is_urgent && session.turn != Turn::Hurried {
-            self.queue.count_sent(session.vni, wait, interval);
+            queue.count_sent(session.vni, wait, interval);
         }
         let was_silent = session.sent_at != Time::ZERO && session.answers == 0;
         session.count_loss();
         session.attempt = match session.check.kind {
             CheckKind::Udp { echo: false } => Attempt::Uncounted,
+            // The check thread repeats what is lost.
+            CheckKind::Data(_) if starts_with_data => Attempt::Uncounted,
             // Dead backends would cost twice as much, and no verdict waits for their probes.
             _ if session.outcome.health.has_failed() && !session.is_urgent => Attempt::Only,
             CheckKind::Tcp
@@ -119,6 +161,10 @@ impl Prober {
             wire,
         };
         let sent = match session.check.kind {
+            CheckKind::Data(_) if starts_with_data => {
+                session.check.kind.is_over_tcp()
+                    || (self.data).open_datagrams((id, session), &sender, &self.tuples)
+            }
             CheckKind::Tcp | CheckKind::Data(_) => sender.syn(session),
             CheckKind::Udp { .. } => udp_icmp::send_udp(sender, &mut self.icmp_rate, id, session),
             CheckKind::Icmp => sender.message(session, Form::EchoRequest),
@@ -131,7 +177,6 @@ impl Prober {
         self.in_flight += 1;
         self.batch.push(id);
         self.tally.probes += 1;
-        self.tally.lag.record(wait);
         true
     }
 

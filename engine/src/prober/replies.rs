@@ -10,7 +10,7 @@ use super::tuples::Tuples;
 use super::wire::{Sender, Wire};
 use crate::message::{Notice, Reject, Rejection};
 use crate::packet::{Checksum, Discovery, Envelope, Flags, Message, TcpSegment};
-use crate::{CheckKind, Mac, Reason, Time, Vni};
+use crate::{CheckKind, Mac, Reason, Time, Vni, Vteps};
 
 /// Where a frame was taken.
 #[derive(Clone, Copy)]
@@ -18,6 +18,23 @@ pub enum Arrival {
     /// From this VTEP, at the time that the filter stamped on it.
     Nic(IpAddr, Time),
     Port,
+}
+
+impl Arrival {
+    pub fn vtep(self) -> Option<IpAddr> {
+        match self {
+            Self::Nic(vtep, _) => Some(vtep),
+            Self::Port => None,
+        }
+    }
+
+    /// Only the filter knows whether the link was a software one. The port finishes checksums.
+    pub fn check_checksum(self, checksum: Checksum) -> Result<(), Reject> {
+        match (checksum, self) {
+            (Checksum::Wrong, _) | (Checksum::Unfinished, Self::Port) => Err(Reject::Checksum),
+            _ => Ok(()),
+        }
+    }
 }
 
 /// What became of a genuine frame that is not rejected.
@@ -39,14 +56,45 @@ pub fn check_origin(
     if mac != session.mac && !session.any_mac {
         return Err(Reject::BackendMac);
     }
-    if let Arrival::Nic(vtep, _) = arrival {
-        let trusted =
-            || !session.vteps.is_empty() && tenant.settings.trusted.binary_search(&vtep).is_ok();
-        if !(session.vteps.contains(&vtep) || trusted()) {
-            return Err(Reject::Vtep);
+    check_vtep(tenant, &session.vteps, arrival)
+}
+
+#[inline]
+fn check_vtep(tenant: &ProberTenant, vteps: &Vteps, arrival: Arrival) -> Result<(), Reject> {
+    let is_trusted =
+        |vtep| !vteps.is_empty() && tenant.settings.trusted.binary_search(&vtep).is_ok();
+    match arrival.vtep() {
+        Some(vtep) if !(vteps.contains(&vtep) || is_trusted(vtep)) => Err(Reject::Vtep),
+        _ => Ok(()),
+    }
+}
+
+/// Where a session's backend is, for a stream that may outlast the session.
+pub struct ReplyOrigin {
+    /// `None` if any will do.
+    mac: Option<Mac>,
+    vteps: Vteps,
+}
+
+impl ReplyOrigin {
+    pub fn of(session: &ProbeSession) -> Self {
+        Self {
+            mac: (!session.any_mac).then_some(session.mac),
+            vteps: session.vteps.clone(),
         }
     }
-    Ok(())
+
+    pub fn is_remote(&self) -> bool {
+        !self.vteps.is_empty()
+    }
+
+    /// As [`check_origin`].
+    pub fn check(&self, tenant: &ProberTenant, mac: Mac, arrival: Arrival) -> Result<(), Reject> {
+        if self.mac.is_some_and(|expected| mac != expected) {
+            return Err(Reject::BackendMac);
+        }
+        check_vtep(tenant, &self.vteps, arrival)
+    }
 }
 
 impl Prober {
@@ -110,22 +158,25 @@ impl Prober {
         now: Time,
         wire: &mut impl Wire,
     ) -> Result<Taken, Reject> {
-        let Some((segment, checksum)) = TcpSegment::parse(frame) else {
+        if !self.data.streams.is_empty()
+            && let Some(taken) = self.stream_frame(vni, frame, arrival, now)
+        {
+            return taken;
+        }
+        let segment = TcpSegment::parse(frame).and_then(|(segment, checksum)| {
+            let result = match segment.flags {
+                Flags::SynAck => Reason::Ok,
+                Flags::RstAck => Reason::Refused,
+                Flags::Syn | Flags::Rst => return None,
+            };
+            Some((segment, checksum, result))
+        });
+        let Some((segment, checksum, result)) = segment else {
             return self.message(vni, frame, arrival, now, wire);
         };
         let tenant = self.tenants.get_mut(&vni).ok_or(Reject::Malformed)?;
-        let source = &tenant.settings.source;
-        let result = match segment.flags {
-            _ if segment.to_mac != source.mac || !source.has(segment.ends.to()) => None,
-            Flags::SynAck => Some(Reason::Ok),
-            Flags::RstAck => Some(Reason::Refused),
-            Flags::Syn | Flags::Rst => None,
-        };
-        let result = result.ok_or(Reject::Malformed)?;
-        // Only the filter knows whether the link was a software one. The port finishes checksums.
-        if let (Checksum::Wrong, _) | (Checksum::Unfinished, Arrival::Port) = (checksum, arrival) {
-            return Err(Reject::Checksum);
-        }
+        tenant.check_destination(segment.to_mac, segment.ends.to())?;
+        arrival.check_checksum(checksum)?;
 
         let backend = SocketAddr::new(segment.ends.from(), segment.from_port);
         let acknowledged = segment.acknowledgement.wrapping_sub(1);
@@ -133,7 +184,7 @@ impl Prober {
             session.in_flight()
                 && session.sequence == acknowledged
                 && Tuples::port(session.slot) == segment.to_port
-                && session.check.kind == CheckKind::Tcp
+                && session.check.kind.is_over_tcp()
         });
         let any = || self.sessions.to(vni, backend).next();
         let (id, session) = awaiting.or_else(any).ok_or(Reject::UnknownBackend)?;
@@ -145,29 +196,30 @@ impl Prober {
                 .ok_or(Reject::Acknowledgement)?,
         };
 
+        let in_flight = awaiting.is_some();
+        let timer = self.deadlines.get(id).filter(|_| in_flight);
+        let session = &mut self.sessions[id];
+        session.answers = (session.answers).saturating_add((slot == session.slot).into());
+        let at = arrived(tenant, session, &mut self.outbox, timer, arrival, now);
+        if let (Reason::Ok, CheckKind::Data(_), Ok(at)) = (result, &session.check.kind, at) {
+            return self.connected(id, frame, (arrival, at), now, wire);
+        }
+
         let (settings, routes) = (&tenant.settings, &self.routes);
         let mut sender = Sender {
             settings,
             routes,
             wire,
         };
-        let in_flight = awaiting.is_some();
-        let vtep = match arrival {
-            Arrival::Nic(vtep, _) => Some(vtep),
-            Arrival::Port => None,
-        };
         if result == Reason::Ok {
-            sender.close(session, (slot, acknowledged), vtep, !in_flight);
-        } else if in_flight && sender.uses_port(session) && vtep.is_some() {
+            sender.close(session, (slot, acknowledged), arrival.vtep(), !in_flight);
+        } else if in_flight && sender.uses_port(session) && arrival.vtep().is_some() {
             // A refusal taken at the NIC never reaches conntrack, which would keep the entry.
             sender.untrack(session, (slot, acknowledged));
         }
-        let timer = self.deadlines.get(id).filter(|_| in_flight);
-        let session = &mut self.sessions[id];
-        session.answers = (session.answers).saturating_add((slot == session.slot).into());
-        let at = arrived(tenant, session, &mut self.outbox, timer, arrival, now)?;
+        let at = at?;
         if result == Reason::Refused {
-            self.sessions[id].outcome.detail = None;
+            session.outcome.detail = None;
         }
         self.complete(id, result, at, now);
         Ok(Taken::Counted)

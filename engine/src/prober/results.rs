@@ -1,6 +1,6 @@
 //! The end of a check: its result is counted and reported, and the next one is scheduled.
 
-use super::sessions::{Activity, Turn};
+use super::sessions::{Activity, ProbeSession, Turn};
 use super::{Prober, schedule};
 use crate::message::SessionId;
 use crate::{Reason, Time};
@@ -14,7 +14,23 @@ impl Prober {
             Reason::Timeout => (self.result_of_silence(id), 0),
             _ => (result, self.sessions[id].round_trip(at)),
         };
+        if self.sessions[id].check.kind.data().is_some() {
+            self.data.clear_findings(id);
+        }
         self.conclude(id, Some(result), rtt_us, at, now);
+    }
+
+    /// Notes that the session's probe is no longer in flight.
+    #[inline]
+    pub(super) fn land(&mut self, id: SessionId) -> &mut ProbeSession {
+        let session = &mut self.sessions[id];
+        session.activity = Activity::Idle;
+        self.in_flight -= 1;
+        self.deadlines.cancel(id);
+        if session.check.kind.data().is_some() {
+            self.data.count_end(id);
+        }
+        session
     }
 
     /// With no `result`, the check renews the session's verdict and moves it neither way.
@@ -27,10 +43,8 @@ impl Prober {
         at: Time,
         now: Time,
     ) {
+        self.land(id);
         let session = &mut self.sessions[id];
-        session.activity = Activity::Idle;
-        self.in_flight -= 1;
-        self.deadlines.cancel(id);
         self.tally.timeouts += u64::from(result == Some(Reason::Timeout));
 
         let (check, outcome) = (&*session.check, &mut session.outcome);
@@ -59,12 +73,14 @@ impl Prober {
 
         self.outbox.report(id, session, health.reason() != before);
 
-        if result == Some(Reason::Timeout) && before == Reason::Ok {
+        // A backend that connects and then says nothing has a path that works.
+        let was_silent = result == Some(Reason::Timeout) && rtt_us == 0;
+        if was_silent && before == Reason::Ok {
             self.repair_cache(id, now);
         }
-        let recheck = match result {
-            Some(Reason::Timeout) => self.note_silence(id, before, now),
-            _ => self.note_answer(id, result, now),
+        let recheck = match was_silent {
+            true => self.note_silence(id, before, now),
+            false => self.note_answer(id, result, now),
         };
         let session = &mut self.sessions[id];
         let check = &session.check;

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use super::sessions::ProbeSession;
-use crate::message::{Stage, TenantSettings};
+use crate::message::{Reject, Stage, TenantSettings};
 use crate::rate::Rate;
 use crate::{Mac, Time};
 
@@ -80,6 +80,15 @@ impl ProberTenant {
         if std::mem::replace(&mut self.losses, losses) != losses {
             self.local_fault_until = now;
         }
+    }
+
+    /// Whether a frame is addressed to the source.
+    #[inline]
+    pub fn check_destination(&self, mac: Mac, ip: IpAddr) -> Result<(), Reject> {
+        let source = &self.settings.source;
+        (mac == source.mac && source.has(ip))
+            .then_some(())
+            .ok_or(Reject::Malformed)
     }
 
     pub fn is_probing(&self) -> bool {

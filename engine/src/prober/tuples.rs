@@ -47,13 +47,23 @@ impl Tuples {
     }
 
     pub fn sequence(&self, vni: Vni, backend: SocketAddr, slot: Slot) -> u32 {
+        self.hash(vni, backend, slot) as u32
+    }
+
+    /// A port that neither the clock nor the sequence number gives away.
+    pub fn secret_port(&self, vni: Vni, backend: SocketAddr, slot: Slot) -> u16 {
+        Self::port(self.hash(vni, backend, slot) >> u32::BITS)
+    }
+
+    #[inline]
+    fn hash(&self, vni: Vni, backend: SocketAddr, slot: Slot) -> u64 {
         let mut hasher = SipHasher13::new_with_key(&self.key);
         match backend {
             SocketAddr::V4(backend) => hasher.write(&backend.ip().octets()),
             SocketAddr::V6(backend) => hasher.write(&backend.ip().octets()),
         }
         (vni, backend.port(), slot).hash(&mut hasher);
-        hasher.finish() as u32
+        hasher.finish()
     }
 }
 

@@ -33,7 +33,9 @@ fn expects(session: &ProbeSession, form: Form) -> bool {
         Form::Datagram | Form::EchoRequest => return false,
     };
     match session.check.kind {
-        CheckKind::Tcp | CheckKind::Data(_) => sent == Quoted::TcpSegment,
+        CheckKind::Tcp | CheckKind::Data(_) => {
+            sent == Quoted::TcpSegment && session.check.kind.is_over_tcp()
+        }
         CheckKind::Udp { echo } => {
             sent == Quoted::Datagram || (echo && sent == Quoted::EchoRequest)
         }
@@ -62,7 +64,7 @@ fn answered(message: &Message, sequence: u32) -> Option<Sent> {
 }
 
 impl Prober {
-    /// Takes a frame that is not TCP.
+    /// Takes a frame that is no answer to a SYN.
     #[inline(never)]
     pub(super) fn message(
         &mut self,
@@ -72,16 +74,23 @@ impl Prober {
         now: Time,
         wire: &mut impl Wire,
     ) -> Result<Taken, Reject> {
-        let (message, checksum) = Message::parse(frame).ok_or(Reject::Malformed)?;
-        let tenant = self.tenants.get_mut(&vni).ok_or(Reject::Malformed)?;
-        let source = &tenant.settings.source;
-        let is_reply = matches!(message.form, Form::EchoReply | Form::Error(_));
-        if !is_reply || message.to_mac != source.mac || !source.has(message.ends.to()) {
-            return Err(Reject::Malformed);
-        }
+        let is_reply = |(it, _): &(Message, _)| matches!(it.form, Form::EchoReply | Form::Error(_));
+        let Some((message, checksum)) = Message::parse(frame).filter(is_reply) else {
+            let stray = self.stray_frame(vni, frame, arrival, wire);
+            return stray.unwrap_or(Err(Reject::Malformed));
+        };
+        let tenant = self.tenants.get(&vni).ok_or(Reject::Malformed)?;
+        tenant.check_destination(message.to_mac, message.ends.to())?;
         if checksum != Checksum::Right {
             return Err(Reject::Checksum);
         }
+        if let Form::Error(error) = message.form
+            && error.quoted == Quoted::Datagram
+            && let Some(taken) = self.datagram_rejected(vni, (&message, error), arrival, now, wire)
+        {
+            return taken;
+        }
+        let tenant = self.tenants.get_mut(&vni).ok_or(Reject::Malformed)?;
 
         let backend = SocketAddr::new(message.ends.from(), message.from_port);
         let sessions = || {

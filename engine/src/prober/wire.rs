@@ -5,8 +5,8 @@ use std::net::{IpAddr, SocketAddr};
 use super::sessions::ProbeSession;
 use super::tuples::{Slot, Tuples};
 use crate::message::{Route, TenantSettings};
-use crate::packet::{Ends, Flags, Form, Frame, Message, Outer, TcpSegment};
-use crate::{CheckKind, Family, Mac, Map, SendMode, Vni};
+use crate::packet::{Ends, Flags, Form, Frame, Message, Outer, Payload, TcpSegment};
+use crate::{Family, Mac, Map, Protocol, SendMode, Vni};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Egress {
@@ -31,6 +31,11 @@ pub struct CapturedFrame {
 pub trait Wire {
     /// Sends or queues a frame; false if it was lost on this host.
     fn send(&mut self, egress: Egress, frame: &[u8]) -> bool;
+
+    /// The longest frame that [`Egress::Nic`] takes. A stream's longer ones go by [`Egress::Tunnel`].
+    fn longest_frame(&self, _nic: u32) -> usize {
+        usize::MAX
+    }
 
     fn conntrack_is_full(&mut self) -> bool {
         false
@@ -57,6 +62,21 @@ pub fn tunnel(settings: &TenantSettings, vtep: IpAddr) -> Egress {
         from: settings.local.filter(same_family),
         to: SocketAddr::new(vtep, settings.udp_port),
     }
+}
+
+/// How the frames of one stream are addressed, and which way they go.
+#[derive(Clone, Copy)]
+pub struct Flow {
+    pub vni: Vni,
+    pub to_mac: Mac,
+    pub ends: Ends,
+    pub protocol: Protocol,
+    pub from_port: u16,
+    pub to_port: u16,
+    /// `None` if they go through the bridge.
+    pub vtep: Option<IpAddr>,
+    pub hop: u8,
+    token: u32,
 }
 
 /// Sends packets along sessions.
@@ -123,7 +143,7 @@ impl<W: Wire> Sender<'_, W> {
 
     /// Ends the session's latest attempt, which has timed out, by the way that its SYN took.
     pub fn give_up(&mut self, session: &ProbeSession) {
-        if session.check.kind == CheckKind::Tcp
+        if session.check.kind.is_over_tcp()
             && let Some(reset) = self.reset(session, (session.slot, session.sequence))
         {
             self.send(session, &mut reset.frame());
@@ -132,7 +152,7 @@ impl<W: Wire> Sender<'_, W> {
 
     /// Ends the session's latest attempt, whose answer nobody will wait for.
     pub fn abandon(&mut self, session: &ProbeSession) {
-        if session.check.kind == CheckKind::Tcp {
+        if session.check.kind.is_over_tcp() {
             self.close(session, (session.slot, session.sequence), None, true);
         }
     }
@@ -152,6 +172,61 @@ impl<W: Wire> Sender<'_, W> {
             form,
         };
         self.send(session, &mut message.frame())
+    }
+
+    /// The flow of a stream from this `port`, whose SYN-ACK came `from` this VTEP, or else by the
+    /// monitor port. One whose SYN-ACK the filter took goes round the bridge, for the reason that
+    /// [`Self::close`] gives.
+    pub fn flow(
+        &self,
+        session: &ProbeSession,
+        protocol: Protocol,
+        port: u16,
+        from: Option<IpAddr>,
+    ) -> Option<Flow> {
+        let vtep = match from {
+            _ if !self.uses_port(session) => session.vtep(),
+            Some(vtep) if session.vteps.contains(&vtep) => from,
+            Some(_) => session.vtep(),
+            None => None,
+        };
+        Some(Flow {
+            vni: session.vni,
+            to_mac: session.mac,
+            ends: self.ends(session)?,
+            protocol,
+            from_port: port,
+            to_port: session.port,
+            vtep,
+            hop: session.hop,
+            token: session.sequence,
+        })
+    }
+
+    /// Sends a segment, or a datagram with this data.
+    pub fn payload(&mut self, flow: &Flow, bytes: &[u8]) -> bool {
+        let payload = Payload {
+            from_mac: self.settings.source.mac,
+            to_mac: flow.to_mac,
+            ends: flow.ends,
+            protocol: flow.protocol,
+            from_port: flow.from_port,
+            to_port: flow.to_port,
+            bytes,
+        };
+        (payload.frame().as_mut()).is_some_and(|frame| self.along(flow, frame))
+    }
+
+    pub fn along<const N: usize>(&mut self, flow: &Flow, frame: &mut Frame<N>) -> bool {
+        let Some(vtep) = flow.vtep else {
+            return self.wire.send(Egress::Port(flow.vni), frame);
+        };
+        frame.prepend_vxlan(flow.vni);
+        let outer = self.outer(vtep, flow.hop, flow.token);
+        let fits =
+            |outer: &Outer| frame.len() + Outer::MAX_LEN <= self.wire.longest_frame(outer.hop.nic);
+        let egress = self.egress(vtep, outer.filter(fits), frame);
+        self.wire.send(egress, frame)
     }
 
     /// Whether the session's packets cross this host's bridge, where conntrack may see them.
@@ -196,22 +271,37 @@ impl<W: Wire> Sender<'_, W> {
     }
 
     fn encapsulate(&self, frame: &mut Frame, session: &ProbeSession, vtep: IpAddr) -> Egress {
-        let outer = self.routes.get(&vtep).and_then(|route| {
-            let local = self.settings.local.and_then(|local| Ends::new(local, vtep));
-            Some(Outer {
-                hop: route.hops[usize::from(session.hop).checked_rem(route.hops.len())?],
-                ends: local.or_else(|| Ends::new(route.source, vtep))?,
-                udp_port: self.settings.udp_port,
-                entropy: session.sequence as u16 ^ (session.sequence >> 16) as u16,
-            })
-        });
+        frame.prepend_vxlan(session.vni);
+        self.egress(vtep, self.outer(vtep, session.hop, session.sequence), frame)
+    }
+
+    /// `None` if only the kernel knows the way to `vtep`.
+    #[inline]
+    fn outer(&self, vtep: IpAddr, hop: u8, token: u32) -> Option<Outer> {
+        let route = self.routes.get(&vtep)?;
+        let local = self.settings.local.and_then(|local| Ends::new(local, vtep));
+        Some(Outer {
+            hop: route.hops[usize::from(hop).checked_rem(route.hops.len())?],
+            ends: local.or_else(|| Ends::new(route.source, vtep))?,
+            udp_port: self.settings.udp_port,
+            entropy: token as u16 ^ (token >> 16) as u16,
+        })
+    }
+
+    /// Finishes the payload of a VXLAN datagram for the NIC, or leaves it to the kernel's UDP stack.
+    #[inline]
+    fn egress<const N: usize>(
+        &self,
+        vtep: IpAddr,
+        outer: Option<Outer>,
+        frame: &mut Frame<N>,
+    ) -> Egress {
         match outer {
             Some(outer) => {
-                frame.prepend_vxlan(session.vni);
                 frame.prepend_outer(&outer);
                 Egress::Nic(outer.hop.nic)
             }
-            None => self.by_kernel(frame, session, vtep),
+            None => tunnel(self.settings, vtep),
         }
     }
 }

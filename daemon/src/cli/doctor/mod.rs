@@ -154,6 +154,7 @@ fn ask_daemon(run_dir: &Path, report: &mut Report) -> (bool, Option<Status>) {
             HostFaultCause::ConntrackFull => continue,
             HostFaultCause::FilterMissed => Check::Xdp,
             HostFaultCause::StrayClaims => Check::Source,
+            HostFaultCause::ConnectionLimit => Check::Daemon,
             HostFaultCause::BridgeFirewall
             | HostFaultCause::OutputFirewall
             | HostFaultCause::InputFirewall => Check::Firewall,
