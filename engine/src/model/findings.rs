@@ -62,9 +62,15 @@ pub enum Malformed {
     HttpHeaders,
     HeadersTooLong,
     HttpBody,
+    /// The backend does not speak HTTP/2, or does not agree to it by ALPN.
+    NotHttp2,
     Http2,
     Grpc,
     Dns,
+    /// A DNS answer was cut short to fit its datagram, and what is left lacks the check's `answer`.
+    DnsTruncated,
+    /// The backend sent too much that is not the answer, such as pings or session tickets.
+    Flood,
     /// It came in more segments than any answer within the limits needs.
     TooManySegments,
     /// It is long, and the tenant's other long answers have taken all the memory for those.
