@@ -61,6 +61,7 @@ impl Script {
         let result = |&reason| MemberResult {
             reason,
             expires: None,
+            check: None,
             drained: false,
         };
         let timing = Timing {

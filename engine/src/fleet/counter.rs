@@ -300,6 +300,7 @@ impl PoolVotes {
             .map(|(backend, last)| MemberResult {
                 reason: last.reason,
                 expires: None,
+                check: None,
                 drained: drains.iter().any(|it| it.contains(&backend.address)),
             });
         let timing = Timing {

@@ -7,15 +7,18 @@
 
 mod fair_queue;
 mod hosts;
+mod lists;
 mod monitors;
 mod pools;
 mod reply_macs;
+mod reports;
 mod review;
 mod solicitations;
 mod view;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
 use std::time::Duration;
 
 use self::hosts::{BackendAddress, ConfiguredMac};
@@ -23,13 +26,14 @@ use self::monitors::Monitor;
 use self::pools::CheckedPool;
 pub use self::pools::PoolSpec;
 use self::solicitations::Solicitations;
-pub use self::view::{BackendView, PoolView};
-use crate::message::{Instance, ProberCommand};
+pub use self::view::{BackendView, CertificateView, PoolView};
+use crate::message::{Instance, ProberCommand, SessionId};
 use crate::selection::SelectionChange;
 use crate::tables::{Arena, Owners, id};
 use crate::timetable::Timetable;
 use crate::{
-    Detail, Fabric, Generation, LARGE_BATCH, Mac, Map, PoolName, Reason, Time, Vni, first_round,
+    Check, DataFailure, Detail, Fabric, Findings, Generation, LARGE_BATCH, Mac, Map, PoolName,
+    Reason, Time, Vni, first_round,
 };
 
 id!(HostId);
@@ -48,13 +52,17 @@ pub enum TableCommand {
 }
 
 /// A monitor of some pool has a new reason.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Transition {
     pub vni: Vni,
     pub address: SocketAddr,
+    pub check: Arc<Check>,
+    /// Whether some pool has other checks of the backend, so that passing this one is not enough.
+    pub is_in_list: bool,
     pub from: Reason,
     pub to: Reason,
     pub detail: Option<Detail>,
+    pub failure: Option<DataFailure>,
 }
 
 pub struct HealthTable {
@@ -77,6 +85,8 @@ pub struct HealthTable {
     monitors: Arena<MonitorId, Monitor>,
     /// The monitor of each session.
     sessions: Owners,
+    /// Only sessions whose checks carry data have any.
+    findings: Map<SessionId, Findings>,
 
     pools: Arena<PoolId, CheckedPool>,
     pools_by_name: Map<PoolName, PoolId>,
@@ -112,6 +122,7 @@ impl HealthTable {
             solicitations: Solicitations::default(),
             monitors: Arena::default(),
             sessions: Owners::default(),
+            findings: Map::default(),
             pools: Arena::default(),
             pools_by_name: Map::default(),
             retired: Vec::new(),

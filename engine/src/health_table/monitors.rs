@@ -1,4 +1,4 @@
-//! Monitors: their sessions, the reports that count, and the verdict that follows.
+//! Monitors: their sessions, and the verdict that follows from those.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -7,11 +7,9 @@ use std::time::Duration;
 use smallvec::SmallVec;
 
 use super::{EXPIRY_MARGIN, HealthTable, HostId, MonitorId, PoolId, TableCommand, Transition};
-use crate::message::{
-    Health, Identity, Outcome, ProberCommand, Report, ReportBatch, Seed, SessionId, SessionSpec,
-};
+use crate::message::{Health, Identity, Outcome, ProberCommand, Seed, SessionId, SessionSpec};
 use crate::tables::Few;
-use crate::{Check, Fabric, Generation, Mac, Path, Reason, SendMode, State, Time, Vni};
+use crate::{Check, Fabric, Findings, Generation, Mac, Path, Reason, SendMode, State, Time, Vni};
 
 /// What makes two monitors of one backend the same.
 #[derive(Clone, PartialEq, Eq)]
@@ -26,10 +24,10 @@ pub(super) struct Definition {
 pub(super) struct Monitor {
     pub host: HostId,
     pub port: u16,
-    check: Arc<Check>,
+    pub check: Arc<Check>,
     send: SendMode,
     shared: bool,
-    definition: Generation,
+    pub definition: Generation,
     /// None without a path. In direct mode, one for each of the path's VTEPs, in their order.
     pub sessions: SmallVec<[MonitorSession; 1]>,
     /// What the next sessions start from, while there are none.
@@ -43,8 +41,8 @@ pub(super) struct Monitor {
 
 #[derive(Clone, Copy)]
 pub struct MonitorSession {
-    id: SessionId,
-    path: Generation,
+    pub id: SessionId,
+    pub path: Generation,
     pub outcome: Outcome,
 }
 
@@ -70,47 +68,6 @@ impl Monitor {
 }
 
 impl HealthTable {
-    /// Takes in the report batch's reports, except those that are void.
-    pub fn read(&mut self, report_batch: &ReportBatch, now: Time) {
-        if report_batch.instance == self.instance {
-            for report in &report_batch.reports {
-                self.accept(report, now);
-            }
-        }
-    }
-
-    fn accept(&mut self, report: &Report, now: Time) {
-        let Some(id) = self.sessions.get(report.session).map(MonitorId::from) else {
-            return;
-        };
-        let monitor = &mut self.monitors[id];
-        let definition = monitor.definition;
-        let current = |session: &&mut MonitorSession| {
-            let path = session.path;
-            session.id == report.session && report.identity == Identity { definition, path }
-        };
-        let Some(session) = monitor.sessions.iter_mut().find(current) else {
-            return;
-        };
-        let mut outcome = report.outcome;
-        let advance = outcome.sequence.wrapping_sub(session.outcome.sequence);
-        if advance.cast_signed() <= 0 {
-            return;
-        }
-        // The prober can count a failure just before an expiry that has been announced here.
-        let let_go = session.outcome.reason(now + EXPIRY_MARGIN) == Reason::Stale;
-        if let_go && outcome.health.is_changing() {
-            outcome.health = outcome.health.stale();
-        }
-        session.outcome = outcome;
-        monitor.checks += u64::from(advance);
-        let host = monitor.host;
-        if outcome.health.failures() > 0 && outcome.rtt_us == 0 {
-            self.mark_mac_stale(host, now);
-        }
-        self.update_verdict(id, now);
-    }
-
     /// Every backend of the tenant, with the MAC of its replies if it has a path.
     pub fn backends(&self, vni: Vni) -> impl Iterator<Item = (SocketAddr, Option<Mac>)> {
         let hosts = self.hosts_of(vni).into_iter();
@@ -153,23 +110,43 @@ impl HealthTable {
         if from.state() != to.state() {
             monitor.transitions = monitor.transitions.saturating_add(1);
         }
-        let host = &self.hosts[monitor.host];
-        let detail = monitor.best(now).and_then(|it| it.outcome.detail);
-        self.transitions
-            .extend(monitor.shared.then_some(Transition {
+        let monitor = &self.monitors[id];
+        if monitor.shared {
+            let host = &self.hosts[monitor.host];
+            let detail = monitor.best(now).and_then(|it| it.outcome.detail);
+            let failure = self.findings_of(monitor, now).and_then(|it| it.failure);
+            let mut pools = monitor.pools.iter().filter_map(|it| self.pools.get(it));
+            let is_in_list = pools.any(|pool| pool.spec.pool.checks.len() > 1);
+            self.transitions.push(Transition {
                 vni: host.vni,
                 address: SocketAddr::new(host.ip, monitor.port),
+                check: monitor.check.clone(),
+                is_in_list,
                 from,
                 to,
                 detail: detail.filter(|detail| detail.reason() == to),
-            }));
-        for pool in monitor.pools.clone().iter() {
-            self.review_soon(pool, to, now);
+                failure: failure.filter(|failure| failure.reason() == to),
+            });
+        }
+        self.review_pools_soon(id, now);
+    }
+
+    pub(super) fn review_pools_soon(&mut self, id: MonitorId, now: Time) {
+        let Monitor { pools, reason, .. } = &self.monitors[id];
+        let (pools, reason) = (pools.clone(), *reason);
+        for pool in pools.iter() {
+            self.review_soon(pool, reason, now);
         }
     }
 
-    /// The monitor with this definition, made if need be. A new one takes over the results of the
-    /// monitor that the pool `predecessor` had for the same port, since only its timing differs.
+    /// What the session whose result is the monitor's has found, if its check carries data.
+    pub(super) fn findings_of(&self, monitor: &Monitor, now: Time) -> Option<&Findings> {
+        monitor.check.kind.data()?;
+        self.findings.get(&monitor.best(now)?.id)
+    }
+
+    /// The monitor with this definition, made if need be. A new one takes over the results of a
+    /// monitor that the pool `predecessor` had, if only their timing differs.
     pub(super) fn monitor(
         &mut self,
         (host, port): (HostId, u16),
@@ -185,7 +162,7 @@ impl HealthTable {
                 return id;
             }
             let inherited = predecessor.is_some_and(|pool| other.pools.contains(pool));
-            if inherited && other.check.kind.check_type() == definition.check.kind.check_type() {
+            if inherited && other.check.kind == definition.check.kind {
                 previous = Some(id);
             }
         }
@@ -237,6 +214,11 @@ impl HealthTable {
                     ),
                 };
                 let session = self.new_session(id, outcome);
+                if let Seed::Session(previous) = seed
+                    && let Some(&findings) = self.findings.get(&previous)
+                {
+                    self.findings.insert(session.id, findings);
+                }
                 self.start_session(id, session, &path, via, seed);
             }
         }
@@ -375,6 +357,7 @@ impl HealthTable {
     fn retire(&mut self, sessions: &[MonitorSession]) {
         for session in sessions {
             self.sessions.remove(session.id);
+            self.findings.remove(&session.id);
             self.command(ProberCommand::Retire(session.id));
         }
     }

@@ -18,7 +18,7 @@ pub struct PoolSpec {
 
 pub(super) struct CheckedPool {
     pub spec: PoolSpec,
-    /// The monitor of each backend; empty if there is no check.
+    /// For each backend in turn, the monitor of each check.
     monitors: Vec<MonitorId>,
     pub selector: Selector,
     /// A change of verdict brings no review before this time.
@@ -29,10 +29,11 @@ pub(super) struct CheckedPool {
 const NO_MONITOR: MonitorId = MonitorId(u32::MAX);
 
 impl CheckedPool {
-    /// The monitor of the backend at `index`, or why it has none.
-    pub fn monitor(&self, index: usize) -> Result<MonitorId, Reason> {
-        match self.monitors.get(index) {
-            Some(&id) if id != NO_MONITOR => Ok(id),
+    /// The monitors of the backend at `index`, in the order of the checks, or why it has none.
+    pub fn monitors(&self, index: usize) -> Result<&[MonitorId], Reason> {
+        let count = self.spec.pool.checks.len();
+        match &self.monitors[index * count..][..count] {
+            monitors @ [first, ..] if *first != NO_MONITOR => Ok(monitors),
             _ if self.spec.pool.backends[index].enabled => Err(Reason::Unmonitored),
             _ => Err(Reason::Disabled),
         }
@@ -92,10 +93,10 @@ impl HealthTable {
         fabric: &impl Fabric,
         now: Time,
     ) -> Vec<MonitorId> {
-        let Some(check) = spec.pool.checks.first() else {
-            return Vec::new();
-        };
-        let definition = Definition {
+        let Pool {
+            backends, checks, ..
+        } = &*spec.pool;
+        let definition = |check: &Check| Definition {
             check: Arc::new(Check {
                 port: None,
                 ..check.clone()
@@ -103,20 +104,25 @@ impl HealthTable {
             send: spec.send,
             shared: true,
         };
+        let definitions: Vec<_> = checks.iter().map(definition).collect();
         let saved_macs: Map<_, _> = saved.iter().flat_map(|it| &it.macs).copied().collect();
         let pool = self.pools.next_id();
-        let monitors = spec.pool.backends.iter().map(|backend| {
-            if !backend.enabled {
-                return NO_MONITOR;
+        let mut monitors = Vec::with_capacity(backends.len() * checks.len());
+        for backend in backends {
+            for (check, definition) in checks.iter().zip(&definitions) {
+                if !backend.enabled {
+                    monitors.push(NO_MONITOR);
+                    continue;
+                }
+                let (ip, port) = (backend.address.ip(), backend.address.port());
+                let host = self.host((spec.vni, ip), saved_macs.get(&ip).copied(), fabric, now);
+                let port = check.port.unwrap_or(port);
+                let monitor = self.monitor((host, port), definition, predecessor, now);
+                self.monitors[monitor].pools.insert(pool);
+                monitors.push(monitor);
             }
-            let (ip, port) = (backend.address.ip(), backend.address.port());
-            let host = self.host((spec.vni, ip), saved_macs.get(&ip).copied(), fabric, now);
-            let port = check.port.unwrap_or(port);
-            let monitor = self.monitor((host, port), &definition, predecessor, now);
-            self.monitors[monitor].pools.insert(pool);
-            monitor
-        });
-        monitors.collect()
+        }
+        monitors
     }
 
     pub fn remove_pool(&mut self, name: &PoolName) {
@@ -146,7 +152,8 @@ impl HealthTable {
     /// What the next run of the daemon needs in order to leave the pool's outputs as they are.
     pub fn handover(&self, name: &str) -> Option<PoolHandover> {
         let pool = self.find_pool(name)?;
-        let monitors = pool.monitors.iter().filter_map(|&id| self.monitors.get(id));
+        let first_monitors = (pool.monitors.iter()).step_by(pool.spec.pool.checks.len().max(1));
+        let monitors = first_monitors.filter_map(|&id| self.monitors.get(id));
         let hosts = monitors.map(|monitor| &self.hosts[monitor.host]);
         let macs = hosts.filter_map(|host| Some((host.ip, host.discovered_mac()?)));
         Some(PoolHandover {

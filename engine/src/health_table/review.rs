@@ -2,9 +2,12 @@
 
 use std::time::Duration;
 
-use super::{EXPIRY_MARGIN, HealthTable, PoolId};
+use smallvec::SmallVec;
+
+use super::lists::deciding_check;
+use super::{EXPIRY_MARGIN, HealthTable, MonitorId, PoolId};
 use crate::selection::{MemberResult, SelectionChange, Timing};
-use crate::{Reason, Time};
+use crate::{Pool, Reason, Time};
 
 /// Reviews of a large pool are this far apart for each member, which keeps them a small part of the
 /// time when thousands of backends change at once.
@@ -60,7 +63,8 @@ impl HealthTable {
         let results: Vec<_> = (0..count).map(|it| self.result(id, it, now)).collect();
 
         let pool = &mut self.pools[id];
-        let horizon = (pool.spec.pool.checks.first()).map(|check| now + check.max_age + self.grace);
+        let max_ages = pool.spec.pool.checks.iter().map(|check| check.max_age);
+        let horizon = max_ages.min().map(|max_age| now + max_age + self.grace);
         let timing = Timing {
             cut_off: now + EXPIRY_MARGIN,
             waits_from: now,
@@ -84,22 +88,39 @@ impl HealthTable {
     }
 
     fn result(&mut self, pool: PoolId, index: usize, now: Time) -> MemberResult {
-        let (reason, expires) = match self.pools[pool].monitor(index) {
-            Ok(id) => {
-                self.update_verdict(id, now);
-                let monitor = &self.monitors[id];
-                let expiry = monitor.best(now).and_then(|it| it.outcome.expiry());
-                let expiry = expiry.filter(|&at| at > now + EXPIRY_MARGIN);
-                (monitor.reason, expiry.map(|at| at + self.grace))
+        let (reason, expires, check) = match self.pools[pool].monitors(index) {
+            Ok(&[id]) => {
+                let (reason, expires) = self.monitor_result(id, now);
+                (reason, expires, None)
             }
-            Err(reason) => (reason, None),
+            Ok(ids) => {
+                let ids = SmallVec::<[_; Pool::MAX_CHECKS]>::from_slice(ids);
+                let results = ids.iter().map(|&id| self.monitor_result(id, now));
+                let results: SmallVec<[_; Pool::MAX_CHECKS]> = results.collect();
+                let checks = &self.pools[pool].spec.pool.checks;
+                let check = deciding_check(checks, results.iter().map(|it| it.0));
+                let expires = results.iter().filter_map(|it| it.1).min();
+                (results[check].0, expires, u8::try_from(check).ok())
+            }
+            Err(reason) => (reason, None, None),
         };
         let spec = &self.pools[pool].spec;
         MemberResult {
             reason,
             expires,
+            check,
             drained: spec.drained.contains(&spec.pool.backends[index].address),
         }
+    }
+
+    /// The monitor's verdict, and when its result expires unless it has.
+    #[inline]
+    fn monitor_result(&mut self, id: MonitorId, now: Time) -> (Reason, Option<Time>) {
+        self.update_verdict(id, now);
+        let monitor = &self.monitors[id];
+        let expiry = monitor.best(now).and_then(|it| it.outcome.expiry());
+        let expiry = expiry.filter(|&at| at > now + EXPIRY_MARGIN);
+        (monitor.reason, expiry.map(|at| at + self.grace))
     }
 
     /// Ends the health table's work, and sets what outputs are left with. With a `grace`, selections

@@ -2,9 +2,13 @@
 
 use std::net::{IpAddr, SocketAddr};
 
+use super::lists::deciding_check;
 use super::{EXPIRY_MARGIN, HealthTable, MonitorId};
 use crate::selection::Serving;
-use crate::{Backend, Detail, Location, Mac, PoolStatus, Reason, Time, Vteps};
+use crate::{
+    Backend, Check, DataCheck, DataFailure, Detail, Findings, Location, Mac, PoolStatus, Reason,
+    State, StepTimes, Time, Vteps,
+};
 
 #[derive(Clone, Debug)]
 pub struct PoolView {
@@ -14,13 +18,22 @@ pub struct PoolView {
     pub backends: Vec<BackendView>,
 }
 
+/// With a list of checks, it shows the one at `check`. Its counts are those of all together.
 #[derive(Clone, Debug)]
 pub struct BackendView {
     pub address: SocketAddr,
     pub weight: u16,
     pub reason: Reason,
+    /// The index of the pool's check that has this reason.
+    pub check: usize,
     /// Of the last failure, which need not have made a verdict yet.
     pub detail: Option<Detail>,
+    /// The same, for a check that carries data.
+    pub failure: Option<DataFailure>,
+    /// Of the last check, if it carried data and any step ended.
+    pub steps: Option<StepTimes>,
+    /// With a list of checks, the one that expires first.
+    pub certificate: Option<CertificateView>,
     pub selected: bool,
     pub drained: bool,
     pub mac: Option<Mac>,
@@ -37,7 +50,52 @@ pub struct BackendView {
     pub paths: Vec<(IpAddr, Reason)>,
 }
 
+/// The last certificate that a backend has shown.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct CertificateView {
+    pub is_verified: bool,
+    /// In seconds since 1970. `None` if its dates cannot be read.
+    pub expires: Option<i64>,
+}
+
+impl CertificateView {
+    fn of(check: &DataCheck, findings: &Findings) -> Option<Self> {
+        let is_checked = check.tls.as_ref()?.profile.is_some();
+        let has_failed = matches!(findings.failure, Some(DataFailure::Tls(_)));
+        let expires = findings.certificate_expires;
+        (expires.is_some() || findings.steps.tls > 0).then_some(Self {
+            is_verified: is_checked && !has_failed,
+            expires,
+        })
+    }
+}
+
 impl BackendView {
+    pub fn failure_of_verdict(&self) -> Option<DataFailure> {
+        self.failure.filter(|it| it.reason() == self.reason)
+    }
+
+    /// One view from that of each of `checks`.
+    fn of_list(checks: &[Check], mut views: Vec<Self>) -> Self {
+        let deciding = deciding_check(checks, views.iter().map(|it| it.reason));
+        let mut list = views.remove(deciding);
+        for view in views {
+            list.checks += view.checks;
+            list.transitions = list.transitions.saturating_add(view.transitions);
+            if list.reason == Reason::Ok {
+                list.steps = list.steps.or(view.steps);
+            }
+            let certificates = list.certificate.into_iter().chain(view.certificate);
+            list.certificate = certificates.min_by_key(|it| it.expires.unwrap_or(i64::MAX));
+            for (path, (_, reason)) in list.paths.iter_mut().zip(view.paths) {
+                if path.1.state() != State::Down && reason != Reason::Ok {
+                    path.1 = reason;
+                }
+            }
+        }
+        list
+    }
+
     pub fn detail_of_verdict(&self) -> Option<Detail> {
         self.detail.filter(|detail| detail.reason() == self.reason)
     }
@@ -51,7 +109,11 @@ impl BackendView {
                 true => Reason::Unmonitored,
                 false => Reason::Disabled,
             },
+            check: 0,
             detail: None,
+            failure: None,
+            steps: None,
+            certificate: None,
             selected: false,
             drained: false,
             mac: None,
@@ -72,8 +134,12 @@ impl HealthTable {
         let pool = self.find_pool(name)?;
         let backends = pool.spec.pool.backends.iter().enumerate();
         let backends = backends.map(|(index, backend)| {
-            let mut view = match pool.monitor(index) {
-                Ok(monitor) => self.monitor_view(monitor, backend, now),
+            let mut view = match pool.monitors(index) {
+                Ok(&[monitor]) => self.monitor_view(monitor, backend, now),
+                Ok(monitors) => {
+                    let views = self.monitor_views(monitors, backend, now);
+                    BackendView::of_list(&pool.spec.pool.checks, views)
+                }
                 Err(_) => BackendView::unprobed(backend),
             };
             view.drained = pool.spec.drained.contains(&backend.address);
@@ -90,12 +156,30 @@ impl HealthTable {
         })
     }
 
+    /// What each of the pool's checks says of its backend at `index`. Empty if that is not probed.
+    pub fn check_views(&self, name: &str, index: usize, now: Time) -> Vec<BackendView> {
+        self.find_pool(name).map_or(Vec::new(), |pool| {
+            let monitors = pool.monitors(index).unwrap_or_default();
+            self.monitor_views(monitors, &pool.spec.pool.backends[index], now)
+        })
+    }
+
+    fn monitor_views(&self, ids: &[MonitorId], backend: &Backend, now: Time) -> Vec<BackendView> {
+        let view = |(check, &id)| BackendView {
+            check,
+            ..self.monitor_view(id, backend, now)
+        };
+        ids.iter().enumerate().map(view).collect()
+    }
+
     /// What the monitor says of `backend`, apart from any selection.
     pub fn monitor_view(&self, id: MonitorId, backend: &Backend, now: Time) -> BackendView {
         let monitor = &self.monitors[id];
         let host = &self.hosts[monitor.host];
         let outcome = monitor.best(now).map(|session| session.outcome);
         let outcome = outcome.filter(|outcome| outcome.expiry().is_some());
+        let findings = self.findings_of(monitor, now);
+        let tls = monitor.check.kind.data().zip(findings);
         let vteps = match &host.location {
             Some(Location::Remote(vteps)) => vteps.clone(),
             _ => Vteps::default(),
@@ -106,7 +190,11 @@ impl HealthTable {
             address: backend.address,
             weight: backend.weight,
             reason: self.verdict(monitor, now),
+            check: 0,
             detail: outcome.and_then(|outcome| outcome.detail),
+            failure: findings.and_then(|it| it.failure),
+            steps: (findings.map(|it| it.steps)).filter(|&it| it != StepTimes::default()),
+            certificate: tls.and_then(|(check, findings)| CertificateView::of(check, findings)),
             selected: false,
             drained: false,
             mac: host.mac,

@@ -81,6 +81,11 @@ impl Node {
         Some(view)
     }
 
+    /// What each of the pool's checks says of its backend at `index`, if this host probes that.
+    pub fn check_views(&self, running: &RunningPool, index: usize, now: Time) -> Vec<BackendView> {
+        (self.health_table).check_views(&running.pool.name, index, now)
+    }
+
     /// Whether local outputs may take the fleet's selections, which a drain reaches only through etcd.
     pub fn drains_through_fleet(&self) -> bool {
         (self.fleet()).is_some_and(|it| it.settings().local_outputs == Follow::Fleet)

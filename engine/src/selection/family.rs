@@ -24,7 +24,7 @@ pub(super) struct Candidate {
     pub target: Target,
     pub reason: Reason,
     pub selected: bool,
-    /// When its result ends, or its wait if that is why it is selected.
+    /// When its first result ends, or its wait if that is earlier and is why it is selected.
     pub expires: Option<Time>,
 }
 
@@ -145,7 +145,7 @@ impl FamilySelector {
         };
         let serving = if !selected.is_empty() {
             choice.serving = selected;
-            let lease = healthy_lease(candidates, rules.pool.checks.first());
+            let lease = healthy_lease(candidates, &rules.pool.checks);
             choice.lease = lease.into_iter().chain(rules.horizon).min();
             let is_overdue = |it: &Candidate| it.selected && it.ends_before(choice.lease);
             let overdue = candidates.iter().filter(|it| is_overdue(it));
@@ -178,14 +178,25 @@ impl FamilySelector {
 
 /// The first expiry among the selected members whose results are on time. A member whose result is
 /// late, or that is selected only while it waits, must not end the lease of the others.
-fn healthy_lease(candidates: &[Candidate], check: Option<&Check>) -> Option<Time> {
-    let spread = check.map(|check| check.interval + check.timeout + REPORT_ALLOWANCE)?;
+fn healthy_lease(candidates: &[Candidate], checks: &[Check]) -> Option<Time> {
+    let spread = on_time_spread(checks)?;
     let selected = candidates.iter().filter(|it| it.selected);
     let any_result = selected.clone().any(|it| it.reason == Reason::Ok);
     let deciding = selected.filter(|it| it.reason == Reason::Ok || !any_result);
     let expiries = deciding.filter_map(|it| it.expires);
     let latest = expiries.clone().max()?;
     expiries.filter(|&expiry| expiry + spread >= latest).min()
+}
+
+/// How far apart the expiries of members may be whose results are all on time. A member expires
+/// with the first of its checks, so a slow check with a long `max_age` adds nothing.
+fn on_time_spread(checks: &[Check]) -> Option<Duration> {
+    let shortest = checks.iter().map(|check| check.max_age).min()?;
+    let spreads = checks.iter().map(|check| {
+        let oldest = check.interval + check.timeout + REPORT_ALLOWANCE;
+        oldest.saturating_sub(check.max_age - shortest)
+    });
+    spreads.max()
 }
 
 /// Tests whether targets are in `list`. They must be asked for in the order of `all`, which `list`

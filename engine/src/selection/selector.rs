@@ -16,7 +16,10 @@ use crate::{Family, Pool, Reason, Time, Vni};
 #[derive(Clone, Copy, Debug)]
 pub struct MemberResult {
     pub reason: Reason,
+    /// When the first of its results does.
     pub expires: Option<Time>,
+    /// With a list of checks, the index of the one that has this reason.
+    pub check: Option<u8>,
     pub drained: bool,
 }
 
@@ -78,7 +81,15 @@ impl Selector {
         let wait = Wait::new(WaitCause::NewCheck, &pool, start);
         let until = wait.until;
         let waits = self.members.iter().map(|member| match member.service {
-            Service::Selected => Some(Wait::in_service(until)),
+            Service::Selected => Some(Wait {
+                selected: true,
+                ..wait
+            }),
+            // It may have been waiting for a slow check that has now been removed.
+            Service::Awaiting(wait) if self.pool.checks.len() > pool.checks.len().max(1) => {
+                let until = wait.until.min(until);
+                Some(Wait { until, ..wait })
+            }
             Service::Awaiting(wait) | Service::WaitEnded(wait) => Some(wait),
             Service::Out => None,
         });
@@ -97,7 +108,7 @@ impl Selector {
         let until = saved.until.unwrap_or(wait.until);
         let ends = saved.selected.iter().map(|&address| (address, until));
         let ends = ends.chain(saved.overdue.iter().copied());
-        let waits = ends.map(|(address, until)| (address, Some(Wait::in_service(until))));
+        let waits = ends.map(|(address, until)| (address, Some(Wait::restored(&pool, until))));
         let last = saved.last.as_ref().unwrap_or(&saved.selected);
         let inherited = Inherited {
             waits: waits.collect(),
@@ -156,7 +167,7 @@ impl Selector {
         let mut candidates = [Vec::new(), Vec::new()];
         for (index, (&target, result)) in (0..).zip(self.targets.iter().zip(results)) {
             let earlier = earlier_waits.next_if(|it| it.0 == index).map(|it| it.1);
-            let mut wait = Wait::next(earlier, result.reason, &self.pool, timing.waits_from);
+            let mut wait = Wait::next(earlier, result, &self.pool, timing);
             wait.take_if(|_| result.drained);
             if let Some(wait) = &mut wait {
                 wait.selected &= wait.until > cut_off;
@@ -175,7 +186,7 @@ impl Selector {
                     target,
                     reason: result.reason,
                     selected,
-                    expires: held_until.or(result.expires),
+                    expires: held_until.into_iter().chain(result.expires).min(),
                 });
             }
         }

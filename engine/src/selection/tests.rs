@@ -31,6 +31,7 @@ fn is(reason: Reason) -> MemberResult {
     MemberResult {
         reason,
         expires: None,
+        check: None,
         drained: false,
     }
 }
@@ -60,6 +61,7 @@ fn services(selector: &Selector, now: u64) -> Vec<Service> {
 
 fn waiting(until: u64, cause: WaitCause, selected: bool) -> Service {
     Service::Awaiting(Wait {
+        since: at(until - MAX_AGE),
         until: at(until),
         cause,
         selected,

@@ -2,10 +2,12 @@
 
 mod adverts;
 mod chaos;
+mod findings;
 mod host_faults;
 mod icmp_errors;
 mod invariants;
 mod kinds;
+mod lists;
 mod loss;
 mod network;
 mod node;
