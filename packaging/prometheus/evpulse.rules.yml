@@ -111,6 +111,14 @@ groups:
           summary: Probes on {{ $labels.instance }} go out {{ $value | humanizeDuration }} late
           description: Give evpulse more CPU, lengthen the intervals, or raise max_rate.
 
+      - alert: EvpulseCertificateExpiring
+        expr: evpulse_certificate_expiry_timestamp_seconds - time() < 14 * 86400
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: A backend that {{ $labels.instance }} checks has under 14 days of its certificate left
+          description: Renew it. `evpulse doctor` names the backend and the date.
+
       - alert: EvpulseOutOfFleet
         expr: evpulse_fleet_member == 0
         for: 1m

@@ -34,6 +34,10 @@ tests:
       - { series: 'evpulse_scheduler_lag_seconds_bucket{instance="bad", le="1.0"}', values: 0+100x20 }
       - { series: 'evpulse_scheduler_lag_seconds_bucket{instance="good", le="+Inf"}', values: 0+100x20 }
       - { series: 'evpulse_scheduler_lag_seconds_bucket{instance="bad", le="+Inf"}', values: 0+100x20 }
+      # The test's clock starts in 1970. The host "plain" has seen no certificate.
+      - { series: 'evpulse_certificate_expiry_timestamp_seconds{instance="good"}', values: 1296000x20 }
+      - { series: 'evpulse_certificate_expiry_timestamp_seconds{instance="plain"}', values: Inf+0x20 }
+      - { series: 'evpulse_certificate_expiry_timestamp_seconds{instance="bad"}', values: 1123200x20 }
       - { series: 'evpulse_fleet_member{instance="good"}', values: 1x20 }
       - { series: 'evpulse_fleet_member{instance="bad"}', values: 0x20 }
       - { series: 'evpulse_fleet_backends{instance="good", verdict="no-quorum"}', values: 0x20 }
@@ -44,4 +48,4 @@ tests:
       - expr: count by (instance) (count by (instance, alertname) (ALERTS{alertstate="firing"}))
         eval_time: 20m
         exp_samples:
-          - { labels: '{instance="bad"}', value: 15 }
+          - { labels: '{instance="bad"}', value: 16 }

@@ -101,6 +101,6 @@ fn backend_summary(backend: &BackendStatus) -> String {
         (_, true) => "selected",
         _ => "not selected",
     };
-    let detail = detail_suffix(backend.detail.as_deref());
+    let detail = detail_suffix(backend.failed_check, backend.detail.as_deref());
     format!("{address}{place} is {style}{state}/{reason}{style:#}{detail}, {selection}")
 }

@@ -49,7 +49,7 @@ impl Args {
 
 fn write_chain(out: &mut dyn Write, it: &Explanation) -> io::Result<()> {
     let style = state_style(it.state);
-    let detail = detail_suffix(it.detail.as_deref());
+    let detail = detail_suffix(it.failed_check, it.detail.as_deref());
     writeln!(
         out,
         "{STRONG}{}{STRONG:#} in pool {} of {}: {style}{}/{}{style:#}{detail}",
@@ -62,7 +62,11 @@ fn write_chain(out: &mut dyn Write, it: &Explanation) -> io::Result<()> {
             Verdict::Unused => (FAINT, "-"),
         };
         let (name, detail) = (&link.name, printable(link.detail.clone()));
-        writeln!(out, "  {name:<9}  {style}{mark:<6}{style:#}  {detail}")?;
+        let check = link.check.map_or(String::new(), |it| format!("{it}: "));
+        writeln!(
+            out,
+            "  {name:<9}  {style}{mark:<6}{style:#}  {check}{detail}"
+        )?;
     }
     match &it.broken {
         Some(name) => writeln!(out, "The first broken link is {BAD}{name}{BAD:#}."),

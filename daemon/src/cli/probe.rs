@@ -17,10 +17,10 @@ use super::output::Reported;
 use super::output::counted;
 use super::output::print;
 use super::output::print_more;
-use super::status::{detail_suffix, round_trip, state_style};
+use super::status::{detail_suffix, state_style};
 use crate::message::Request;
 use crate::schema::ProbeLine;
-use crate::schema::ProbeQuery;
+use crate::schema::{ProbeQuery, round_trip};
 use crate::{cleanup, service};
 use evpulse_config::Document;
 use evpulse_config::Draft;
@@ -180,6 +180,8 @@ impl Args {
             reason,
             detail,
             rtt_us,
+            steps_us,
+            certificate,
             mac,
             vteps,
             rejected,
@@ -188,10 +190,12 @@ impl Args {
             return Ok(());
         };
         let style = state_style(reason.state());
-        let detail = detail_suffix(detail.as_deref());
+        let detail = detail_suffix(None, detail.as_deref());
         write!(out, "{sequence}: {style}{reason}{style:#}{detail}")?;
-        if let Some(rtt) = rtt_us {
-            write!(out, " in {}", round_trip((*rtt).into()))?;
+        match (steps_us, rtt_us) {
+            (Some(steps), _) => write!(out, ", {steps}")?,
+            (None, Some(rtt)) => write!(out, " in {}", round_trip((*rtt).into()))?,
+            (None, None) => {}
         }
         let vteps: Vec<_> = vteps.iter().map(IpAddr::to_string).collect();
         match (mac, vteps.join(",").as_str()) {
@@ -199,6 +203,7 @@ impl Args {
             (Some(mac), vteps) => write!(out, ", {mac} behind {vteps}")?,
             (None, _) => {}
         }
+        (certificate.iter()).try_for_each(|it| write!(out, "; certificate {it}"))?;
         (rejected.iter()).try_for_each(|cause| write!(out, "; {cause}"))?;
         writeln!(out)
     }

@@ -10,12 +10,12 @@ use super::columns::{BAD, Cell, Columns, FAINT, GOOD, PLAIN, STRONG, WARNING, ce
 use super::dirs::Dirs;
 use super::output::print;
 use super::output::print_json;
-use crate::schema::BackendStatus;
 use crate::schema::PoolReport;
 use crate::schema::Serving;
 use crate::schema::Status;
 use crate::schema::StatusQuery;
 use crate::schema::TenantStatus;
+use crate::schema::{BackendStatus, CheckNumber, round_trip};
 use evpulse_engine::SourceState;
 
 /// Show each backend's state, reason, path, round trip, age and loss
@@ -84,8 +84,23 @@ fn write_status(out: &mut dyn Write, status: &Status, whole: bool) -> io::Result
         true => "LOSS",
         false => "",
     };
+    let certificate = match backends.clone().any(|it| it.certificate.is_some()) {
+        true => "CERTIFICATE",
+        false => "",
+    };
     let titles = [
-        "BACKEND", "STATE", "REASON", "SELECTED", "MAC", "VTEP", "RTT", "AGE", loss, fleet, votes,
+        "BACKEND",
+        "STATE",
+        "REASON",
+        "SELECTED",
+        "MAC",
+        "VTEP",
+        "RTT",
+        "AGE",
+        loss,
+        certificate,
+        fleet,
+        votes,
     ];
     let columns = Columns::fit(titles, backends.map(backend_row));
     for pool in &status.pools {
@@ -169,15 +184,15 @@ fn policy(pool: &PoolReport) -> String {
     }
 }
 
-fn backend_row(backend: &BackendStatus) -> [Cell; 11] {
+fn backend_row(backend: &BackendStatus) -> [Cell; 12] {
     let votes = backend.fleet.iter().flat_map(|fleet| &fleet.votes);
     let votes: Vec<_> = votes.map(|(host, vote)| format!("{host}={vote}")).collect();
-    let detail = detail_suffix(backend.detail.as_deref());
+    let certificate = backend.certificate.map(|it| it.to_string());
     let optional = |text: Option<String>| text.map_or(cell("-", FAINT), |text| cell(text, PLAIN));
     [
         cell(backend.address, PLAIN),
         cell(backend.state, state_style(backend.state)),
-        cell(format!("{}{detail}", backend.reason), PLAIN),
+        cell(full_reason(backend), PLAIN),
         match (backend.drained, backend.selected) {
             (true, _) => cell("drained", WARNING),
             (_, selected) => cell(if selected { "yes" } else { "no" }, PLAIN),
@@ -187,6 +202,7 @@ fn backend_row(backend: &BackendStatus) -> [Cell; 11] {
         optional(backend.rtt_us.map(round_trip)),
         optional(backend.age_ms.map(age)),
         cell(backend.loss.map(percent).unwrap_or_default(), PLAIN),
+        cell(certificate.unwrap_or_default(), PLAIN),
         match &backend.fleet {
             Some(it) if it.state == State::Unknown => cell(it.reason, WARNING),
             Some(it) => cell(it.state, state_style(it.state)),
@@ -196,9 +212,20 @@ fn backend_row(backend: &BackendStatus) -> [Cell; 11] {
     ]
 }
 
-/// What follows a reason that has a detail.
-pub fn detail_suffix(detail: Option<&str>) -> String {
-    detail.map_or(String::new(), |it| printable(format!(" ({it})")))
+/// What follows a reason that has a detail, or that is one check's of a list.
+pub fn detail_suffix(check: Option<CheckNumber>, detail: Option<&str>) -> String {
+    printable(match (check, detail) {
+        (Some(check), Some(detail)) => format!(" ({check}: {detail})"),
+        (Some(check), None) => format!(" ({check})"),
+        (None, Some(detail)) => format!(" ({detail})"),
+        (None, None) => String::new(),
+    })
+}
+
+/// The reason, with all that is known about it.
+pub fn full_reason(backend: &BackendStatus) -> String {
+    let detail = detail_suffix(backend.failed_check, backend.detail.as_deref());
+    format!("{}{detail}", backend.reason)
 }
 
 pub fn state_style(state: State) -> Style {
@@ -224,13 +251,6 @@ pub fn location(backend: &BackendStatus) -> Option<String> {
     Some(vteps.collect::<Vec<_>>().join(","))
 }
 
-pub fn round_trip(micros: u64) -> String {
-    match micros {
-        0..1000 => format!("{micros}us"),
-        _ => format!("{}.{}ms", micros / 1000, micros % 1000 / 100),
-    }
-}
-
 pub fn percent(ratio: f64) -> String {
     format!("{:.0}%", 100.0 * ratio)
 }
@@ -245,7 +265,29 @@ pub fn age(millis: u64) -> String {
 
 #[cfg(test)]
 mod tests {
+    use serde_json::json;
+
     use super::*;
+
+    #[test]
+    fn the_table_names_the_failed_check_and_the_certificate() {
+        let sample = include_str!("../../tests/interface/status.json");
+        let mut status: serde_json::Value = serde_json::from_str(sample).unwrap();
+        let backend = &mut status["pools"][0]["backends"][0];
+        (backend["reason"], backend["detail"]) = ("status".into(), "HTTP 503".into());
+        backend["failed_check"] = json!({"number": 2, "type": "https"});
+        backend["certificate"] = json!({"trust": "unverified", "expires": "2027-01-31T12:00:00Z"});
+        let mut table = Vec::new();
+        write_status(&mut table, &serde_json::from_value(status).unwrap(), true).unwrap();
+        let table = String::from_utf8(table).unwrap();
+        for part in [
+            "status (check 2, https: HTTP 503)",
+            "CERTIFICATE",
+            "unverified, until 2027-01-31",
+        ] {
+            assert!(table.contains(part), "no {part:?} in {table}");
+        }
+    }
 
     #[test]
     fn a_policy_that_holds_for_one_family_names_it() {

@@ -163,7 +163,7 @@ impl Control {
         }
         for batch in batches {
             self.run.record(&batch, &self.node, self.executor.view());
-            self.meter.time(&batch.reports);
+            self.meter.time(&batch);
             if let Some(progress) = batch.progress {
                 self.watchdog.feed(progress);
                 self.report_shared_outputs();

@@ -1,8 +1,8 @@
 //! The counts that are kept for the metrics alone.
 
 use evpulse_engine::health_table::{BackendView, Transition};
-use evpulse_engine::message::Report;
-use evpulse_engine::{Reason, State};
+use evpulse_engine::message::ReportBatch;
+use evpulse_engine::{Findings, Reason, State};
 
 pub(super) const REASONS: [Reason; 16] = [
     Reason::Ok,
@@ -26,6 +26,18 @@ pub(super) const STATES: [State; 3] = [State::Up, State::Down, State::Unknown];
 pub(super) const RTT_BOUNDS_US: [u32; 12] = [
     50, 100, 250, 500, 1000, 2500, 5000, 10_000, 25_000, 100_000, 250_000, 1_000_000,
 ];
+pub(super) const STEPS: [&str; 3] = ["connect", "tls", "answer"];
+pub(super) const STEP_BOUNDS_US: [u32; 15] = [
+    100, 250, 500, 1000, 2500, 5000, 10_000, 25_000, 50_000, 100_000, 250_000, 500_000, 1_000_000,
+    2_500_000, 10_000_000,
+];
+
+/// The times that one of [`STEPS`] has taken.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct StepHistogram {
+    pub counts: [u64; STEP_BOUNDS_US.len() + 1],
+    pub sum_us: u64,
+}
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Meter {
@@ -35,6 +47,7 @@ pub struct Meter {
     scraped: bool,
     pub(super) rtt_counts: [u64; RTT_BOUNDS_US.len() + 1],
     pub(super) rtt_sum_us: u64,
+    pub(super) steps: [StepHistogram; STEPS.len()],
 }
 
 impl Meter {
@@ -43,14 +56,21 @@ impl Meter {
         *self
     }
 
-    pub fn time(&mut self, reports: &[Report]) {
+    pub fn time(&mut self, batch: &ReportBatch) {
         if !self.scraped {
             return;
         }
-        for rtt in reports.iter().map(|report| report.outcome.rtt_us) {
+        for rtt in batch.reports.iter().map(|report| report.outcome.rtt_us) {
             if rtt > 0 {
                 self.rtt_counts[RTT_BOUNDS_US.partition_point(|&bound| bound < rtt)] += 1;
                 self.rtt_sum_us += u64::from(rtt);
+            }
+        }
+        for (_, Findings { steps, .. }) in &batch.findings {
+            let times = [steps.connect, steps.tls, steps.answer];
+            for (step, time) in self.steps.iter_mut().zip(times).filter(|it| it.1 > 0) {
+                step.counts[STEP_BOUNDS_US.partition_point(|&bound| bound < time)] += 1;
+                step.sum_us += u64::from(time);
             }
         }
     }
@@ -69,6 +89,8 @@ pub struct BackendCounts {
     pub(super) reasons: [usize; REASONS.len()],
     pub(super) selected: usize,
     pub(super) drained: usize,
+    /// When the first of their certificates expires, in seconds since 1970.
+    pub(super) certificate_expires: Option<i64>,
 }
 
 impl BackendCounts {
@@ -79,6 +101,8 @@ impl BackendCounts {
             counts.selected += usize::from(backend.selected);
             counts.drained += usize::from(backend.drained);
         }
+        let expiries = backends.iter().filter_map(|it| it.certificate?.expires);
+        counts.certificate_expires = expiries.min();
         counts
     }
 

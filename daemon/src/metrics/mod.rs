@@ -14,7 +14,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 pub use self::meter::{BackendCounts, Meter};
-use self::meter::{REASONS, RTT_BOUNDS_US, STATES};
+use self::meter::{REASONS, RTT_BOUNDS_US, STATES, STEP_BOUNDS_US, STEPS};
 pub use self::text::Format;
 use self::text::Text;
 use crate::schema::{BackendStatus, FleetReport, Health, HostFaultCause, Serving, Status};
@@ -51,6 +51,7 @@ pub fn render(readings: &Readings, detail: Detail, format: Format) -> String {
     daemon(&mut out, readings);
     states(&mut out, readings);
     probes(&mut out, readings);
+    data_checks(&mut out, readings);
     fleet::host(&mut out, readings.fleet.as_ref());
     if detail >= Detail::Pool {
         pools(&mut out, readings);
@@ -166,20 +167,41 @@ fn probes(out: &mut Text, readings: &Readings) {
         .sample(&[], status.timeouts);
     out.counter("local_faults", "Probes repeated for a fault of this host.")
         .sample(&[], status.local_faults);
-    out.histogram(
-        "round_trip_seconds",
-        "From a probe to its reply.",
-        &RTT_BOUNDS_US.map(|bound| f64::from(bound) / 1e6),
-        &meter.rtt_counts,
-        meter.rtt_sum_us as f64 / 1e6,
-    );
+    out.histogram("round_trip_seconds", "From a probe to its reply.")
+        .buckets(
+            &[],
+            &RTT_BOUNDS_US.map(|bound| f64::from(bound) / 1e6),
+            &meter.rtt_counts,
+            meter.rtt_sum_us as f64 / 1e6,
+        );
     out.histogram(
         "scheduler_lag_seconds",
         "How long after their due time probes were sent.",
+    )
+    .buckets(
+        &[],
         &Lag::BOUNDS_MS.map(|bound| bound as f64 / 1e3),
         &tally.lag.counts,
         tally.lag.sum.as_secs_f64(),
     );
+}
+
+fn data_checks(out: &mut Text, readings: &Readings) {
+    out.histogram("check_step_seconds", "Steps of checks that carry data.");
+    let bounds = STEP_BOUNDS_US.map(|bound| f64::from(bound) / 1e6);
+    for (step, times) in STEPS.iter().zip(&readings.meter.steps) {
+        let sum = times.sum_us as f64 / 1e6;
+        out.buckets(&[("step", step)], &bounds, &times.counts, sum);
+    }
+    out.gauge(
+        "certificate_expiry_timestamp_seconds",
+        "When the first certificate of any backend expires.",
+    );
+    let pools = readings.pools.iter();
+    match pools.filter_map(|it| it.certificate_expires).min() {
+        Some(expires) => out.sample(&[], expires),
+        None => out.sample(&[], "+Inf"),
+    };
 }
 
 fn pools(out: &mut Text, readings: &Readings) {
@@ -198,9 +220,18 @@ fn pools(out: &mut Text, readings: &Readings) {
         }
     }
     out.gauge("pool_selected", "The pool's backends that are selected.");
-    for (it, counts) in pools {
+    for (it, counts) in pools.clone() {
         let selected = counts.selected;
         out.sample(&[("tenant", &it.tenant), ("pool", &it.name)], selected);
+    }
+    out.gauge(
+        "pool_certificate_expiry_timestamp_seconds",
+        "When the first certificate of the pool's backends expires.",
+    );
+    for (it, counts) in pools {
+        if let Some(expires) = counts.certificate_expires {
+            out.sample(&[("tenant", &it.tenant), ("pool", &it.name)], expires);
+        }
     }
 }
 
@@ -233,6 +264,13 @@ fn backends(out: &mut Text, status: &Status) {
         "The share of its recent probes that were lost.",
     );
     each(out, |it| it.loss);
+    out.gauge(
+        "backend_certificate_expiry_timestamp_seconds",
+        "When its certificate expires.",
+    );
+    each(out, |it| {
+        Some(it.certificate?.expires?.unix_timestamp() as f64)
+    });
     out.counter("backend_transitions", "Changes of its state.");
     each(out, |it| Some(it.transitions as f64));
 }

@@ -52,18 +52,26 @@ impl Text {
         self.begin(name, "_total", "counter", help)
     }
 
-    /// `counts` has one for each of `bounds`, and last how many were beyond them.
-    pub fn histogram(&mut self, name: &str, help: &str, bounds: &[f64], counts: &[u64], sum: f64) {
-        self.begin(name, "", "histogram", help);
-        self.series = format!("evpulse_{name}_bucket");
+    pub fn histogram(&mut self, name: &str, help: &str) -> &mut Self {
+        self.begin(name, "", "histogram", help)
+    }
+
+    /// The samples of one histogram of the family. `counts` has one for each of `bounds`, and last
+    /// how many were beyond them.
+    pub fn buckets(&mut self, labels: Labels<'_>, bounds: &[f64], counts: &[u64], sum: f64) {
+        let family = self.series.clone();
+        self.series = format!("{family}_bucket");
         let bounds = bounds.iter().map(|bound| format!("{bound:?}"));
         let mut total = 0;
         for (bound, count) in bounds.chain(["+Inf".to_owned()]).zip(counts) {
             total += count;
-            self.sample(&[("le", &bound)], total);
+            self.sample(&[labels, &[("le", &bound)]].concat(), total);
         }
-        let _ = writeln!(self.text, "evpulse_{name}_sum {sum}");
-        let _ = writeln!(self.text, "evpulse_{name}_count {total}");
+        self.series = format!("{family}_sum");
+        self.sample(labels, sum);
+        self.series = format!("{family}_count");
+        self.sample(labels, total);
+        self.series = family;
     }
 
     fn begin(&mut self, name: &str, suffix: &str, kind: &str, help: &str) -> &mut Self {

@@ -1,19 +1,21 @@
 //! Following one backend from the source to the outputs, to find where the chain breaks.
 
 use std::net::SocketAddr;
+use std::slice;
 use std::time::Duration;
 
 use evpulse_engine::health_table::BackendView;
 use evpulse_engine::node::ProbeReading;
-use evpulse_engine::{
-    Backend, Check, CheckKind, Detail, Fabric, IcmpCause, Reason, SourceState, State, Tenant, Time,
-};
+use evpulse_engine::{Backend, Check, Fabric, Reason, SourceState, State, Tenant, Time};
 use evpulse_netlink::port_name;
 
+use super::probes_link::probes;
 use super::reporter::Reporter;
-use super::{detail, fleet};
+use super::{detail, fleet, pools};
 use crate::failure::Failure;
-use crate::schema::{ChainLink, Explanation, Explanations, ProbeLine, Selector, Serving, Verdict};
+use crate::schema::{
+    ChainLink, CheckNumber, Explanation, Explanations, ProbeLine, Selector, Serving, Verdict,
+};
 
 const MAX_EXPLAINED: usize = 64;
 /// An output that is further behind than this is not following the selection.
@@ -21,16 +23,19 @@ const MAX_OUTPUT_LAG: Duration = Duration::from_secs(5);
 
 const UNCHECKED: &str = "the pool has no check, so nothing is sent";
 
-type Finding = (Verdict, String);
+pub(super) type Finding = (Verdict, String);
 
 /// A backend that this host probes, or would.
-struct Target<'a> {
+#[derive(Clone)]
+pub(super) struct Target<'a> {
     tenant: &'a Tenant,
     source: (SourceState, Option<String>),
-    check: Option<&'a Check>,
+    checks: &'a [Check],
+    /// What each of `checks` says.
+    check_views: &'a [BackendView],
     /// The backends of its pool, any of which may give its MAC.
     siblings: &'a [Backend],
-    view: &'a BackendView,
+    pub view: &'a BackendView,
     now: Time,
 }
 
@@ -45,19 +50,20 @@ impl<'a> Target<'a> {
         Self {
             tenant,
             source: source.clone(),
-            check: Some(check),
+            checks: slice::from_ref(check),
+            check_views: slice::from_ref(view),
             siblings: &[],
             view,
             now,
         }
     }
 
-    fn ago(&self, time: Time) -> String {
+    pub fn ago(&self, time: Time) -> String {
         format!("{:.1} s ago", self.now.since(time).as_secs_f64())
     }
 
     /// What fails beside a backend that is up has not broken its chain.
-    fn fault(&self, detail: String) -> Finding {
+    pub fn fault(&self, detail: String) -> Finding {
         match self.view.reason.state() {
             State::Up => (Verdict::Ok, detail),
             _ => (Verdict::Broken, detail),
@@ -68,6 +74,7 @@ impl<'a> Target<'a> {
 fn link(name: &str, (verdict, detail): Finding) -> ChainLink {
     ChainLink {
         name: name.to_owned(),
+        check: None,
         verdict,
         detail,
     }
@@ -94,20 +101,18 @@ pub fn explain(daemon: &Reporter<'_>, selector: &Selector) -> Result<Explanation
             let unsent = |detail: &str| vec![link("probes", (Verdict::Unused, detail.into()))];
             let mut chain = match &running.tenant {
                 _ if running.is_delegated() => unsent("other hosts of the fleet check it"),
-                Some(tenant) => {
-                    let (check, siblings) = (pool.checks.first(), &*pool.backends);
-                    checking(
-                        daemon,
-                        &Target {
-                            tenant,
-                            source: node.source_state(tenant),
-                            check,
-                            siblings,
-                            view,
-                            now,
-                        },
-                    )
-                }
+                Some(tenant) => checking(
+                    daemon,
+                    &Target {
+                        tenant,
+                        source: node.source_state(tenant),
+                        checks: &pool.checks,
+                        check_views: &node.check_views(running, index, now),
+                        siblings: &pool.backends,
+                        view,
+                        now,
+                    },
+                ),
                 None => unsent(UNCHECKED),
             };
             let votes = node
@@ -123,7 +128,8 @@ pub fn explain(daemon: &Reporter<'_>, selector: &Selector) -> Result<Explanation
                 tenant: pool.tenant.to_string(),
                 state: view.reason.state(),
                 reason: view.reason,
-                detail: view.detail_of_verdict().map(detail::words),
+                detail: detail::of_verdict(view, pool.checks.get(view.check)),
+                failed_check: pools::failed_check(pool, view),
                 selected: view.selected,
                 broken: broken.map(|link| link.name.clone()),
                 chain,
@@ -143,11 +149,13 @@ pub fn probe_result(daemon: &Reporter<'_>, sequence: u64, reading: &ProbeReading
     ProbeLine::Result {
         sequence,
         reason: view.reason,
-        detail: view.detail_of_verdict().map(detail::words),
+        detail: detail::of_verdict(view, Some(&reading.check)),
         rtt_us: view.rtt_us,
+        steps_us: view.steps.map(Into::into),
+        certificate: view.certificate.map(pools::certificate),
         mac: view.mac,
         vteps: view.vteps.to_vec(),
-        rejected: rejected.filter(|_| view.reason == Reason::Timeout),
+        rejected: rejected.filter(|_| view.reason == Reason::Timeout && view.steps.is_none()),
     }
 }
 
@@ -166,7 +174,7 @@ fn checking(daemon: &Reporter<'_>, it: &Target<'_>) -> Vec<ChainLink> {
         let disabled = "the backend is disabled, so nothing is sent".to_owned();
         return vec![link("probes", (Verdict::Unused, disabled))];
     }
-    let Some(check) = it.check else {
+    let Some(check) = it.checks.get(it.view.check) else {
         let unchecked = UNCHECKED.to_owned();
         return vec![link("probes", (Verdict::Unused, unchecked))];
     };
@@ -176,11 +184,17 @@ fn checking(daemon: &Reporter<'_>, it: &Target<'_>) -> Vec<ChainLink> {
         ("vtep", vtep_link(daemon, it)),
         ("underlay", underlay_link(daemon, it)),
         ("replies", replies_link(daemon, it, check)),
-        ("probes", probes(it, check)),
     ];
     let mut chain = Vec::from(findings.map(|(name, it)| link(name, it)));
     if let Some(finding) = host_link(daemon, it) {
-        chain.insert(chain.len() - 2, link("host", finding));
+        chain.insert(chain.len() - 1, link("host", finding));
+    }
+    for (check, view) in it.checks.iter().zip(it.check_views) {
+        let finding = probes(&Target { view, ..it.clone() }, check);
+        chain.push(ChainLink {
+            check: (it.checks.len() > 1).then(|| CheckNumber::of(view.check, check)),
+            ..link("probes", finding)
+        });
     }
     chain
 }
@@ -299,8 +313,9 @@ fn rejection(daemon: &Reporter<'_>, it: &Target<'_>, check: &Check) -> Option<St
 }
 
 fn replies_link(daemon: &Reporter<'_>, it: &Target<'_>, check: &Check) -> Finding {
+    let has_answered = it.view.reason == Reason::Refused || it.view.failure_of_verdict().is_some();
     match rejection(daemon, it, check) {
-        Some(detail) if it.view.reason == Reason::Refused => (Verdict::Ok, detail),
+        Some(detail) if has_answered => (Verdict::Ok, detail),
         Some(detail) => it.fault(detail),
         None => (Verdict::Ok, "none is known to have been rejected".into()),
     }
@@ -327,80 +342,9 @@ fn outputs_link(daemon: &Reporter<'_>) -> Finding {
     }
 }
 
-fn probed(it: &Target<'_>, check: &Check) -> SocketAddr {
+pub(super) fn probed(it: &Target<'_>, check: &Check) -> SocketAddr {
     let address = it.view.address;
     SocketAddr::new(address.ip(), check.port.unwrap_or(address.port()))
-}
-
-fn probes(it: &Target<'_>, check: &Check) -> Finding {
-    let view = it.view;
-    let Some(at) = view.checked_at else {
-        return match view.reason {
-            Reason::NoRoute | Reason::SourceNotReady => (Verdict::Unused, "none is sent".into()),
-            _ => (Verdict::Broken, "none has completed yet".into()),
-        };
-    };
-    let (port, failures) = (probed(it, check).port(), view.failures);
-    let timeout = check.timeout;
-    // A closed UDP port is the one cause of an ICMP error that is not a firewall's or a router's.
-    let is_closed_port = matches!(check.kind, CheckKind::Udp { .. })
-        && view.detail == Some(Detail::Icmp(IcmpCause::PortUnreachable));
-    let error = view.detail.filter(|_| failures > 0 && !is_closed_port);
-    let last = match (&check.kind, failures, view.rtt_us) {
-        _ if let Some(error) = error => format!("it was refused with {}", detail::words(error)),
-        _ if is_closed_port && failures > 0 => {
-            format!("UDP port {port} was unreachable, so nothing listens there")
-        }
-        (CheckKind::Tcp | CheckKind::Data(_), 0, Some(rtt)) => {
-            format!("port {port} answered in {rtt} us")
-        }
-        (CheckKind::Tcp | CheckKind::Data(_), 0, None) => format!("port {port} passed"),
-        (CheckKind::Tcp | CheckKind::Data(_), _, Some(_)) => {
-            format!("port {port} refused, so nothing listens there")
-        }
-        (CheckKind::Tcp | CheckKind::Data(_), _, None) => {
-            format!("port {port} did not answer in {timeout:?}")
-        }
-        (CheckKind::Udp { .. }, 0, Some(rtt)) => {
-            format!("UDP port {port} did not refuse, and its host answered an echo in {rtt} us")
-        }
-        (CheckKind::Udp { .. }, 0, None) => format!("UDP port {port} did not refuse"),
-        (CheckKind::Udp { .. }, _, Some(_)) => format!("UDP port {port} was refused"),
-        (CheckKind::Icmp, _, Some(rtt)) => format!("it answered an echo in {rtt} us"),
-        (CheckKind::Udp { .. } | CheckKind::Icmp, _, None) => {
-            format!("it answered no echo in {timeout:?}")
-        }
-    };
-    let streak = match (view.reason, failures) {
-        (Reason::Stale, _) => "; that has expired, by a fault of this host".to_owned(),
-        (Reason::Ok, 0) => String::new(),
-        (_, 0) => format!("; it takes {} successes in a row", check.rise),
-        (_, u8::MAX) => format!("; {failures} or more failures in a row"),
-        (Reason::Refused | Reason::Timeout, _) => format!("; {failures} failed in a row"),
-        _ => format!("; {failures} failed in a row, of {} to go down", check.fall),
-    };
-    let remedy = match view.reason {
-        Reason::Timeout if failures > 0 && matches!(check.kind, CheckKind::Udp { .. }) => {
-            "; if its firewall drops echo requests, let them in or set echo = false in the check"
-        }
-        Reason::Timeout if failures > 0 => {
-            "; look at its firewall, and at its host's route to the source"
-        }
-        _ => "",
-    };
-    let remedy = error.map_or(remedy.to_owned(), |it| format!("; {}", detail::remedy(it)));
-    let loss = match view.loss {
-        Some(loss) if loss > 0.0 && failures == 0 => {
-            format!("; {:.1}% of recent probes were lost", 100.0 * loss)
-        }
-        _ => String::new(),
-    };
-    let detail = format!(
-        "{} done; {} {last}{streak}{loss}{remedy}",
-        view.checks,
-        it.ago(at)
-    );
-    it.fault(detail)
 }
 
 fn selection(view: &BackendView, serving: Serving) -> Finding {

@@ -7,12 +7,12 @@ use std::time::Duration;
 
 use evpulse_engine::health_table::{BackendView, PoolView};
 use evpulse_engine::node::{Node, RunningPool};
-use evpulse_engine::{Detail, Mac, Pool, PoolName, PoolStatus, Reason, Time, Vteps};
+use evpulse_engine::{DataFailure, Detail, Mac, Pool, PoolName, PoolStatus, Reason, Time, Vteps};
 use tokio::sync::broadcast;
 
 use super::pools;
 use crate::message::Subscription;
-use crate::schema::{Event, EventBody, Serving, Status, TenantStatus};
+use crate::schema::{CheckNumber, Event, EventBody, Serving, Status, TenantStatus};
 
 /// A reader may be this many batches behind, each of up to `BATCH` events.
 const BACKLOG: usize = 1024;
@@ -44,6 +44,8 @@ struct ToldPool {
 struct ToldBackend {
     reason: Reason,
     detail: Option<Detail>,
+    failure: Option<DataFailure>,
+    failed_check: Option<CheckNumber>,
     selected: bool,
     drained: bool,
     mac: Option<Mac>,
@@ -55,6 +57,8 @@ impl ToldPool {
         let backend = |view: &BackendView| ToldBackend {
             reason: view.reason,
             detail: view.detail_of_verdict(),
+            failure: view.failure_of_verdict(),
+            failed_check: pools::failed_check(&running.pool, view),
             selected: view.selected,
             drained: view.drained,
             mac: view.mac,

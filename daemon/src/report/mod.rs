@@ -6,7 +6,9 @@ mod feed;
 mod fleet;
 pub mod host_faults;
 mod pools;
+mod probes_link;
 mod rejections;
+mod remedy;
 mod reporter;
 mod transitions;
 

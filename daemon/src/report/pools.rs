@@ -1,11 +1,13 @@
 //! Tenants, pools and backends, as the status and the events show them.
 
-use evpulse_engine::Time;
-use evpulse_engine::health_table::{BackendView, PoolView};
+use evpulse_engine::health_table::{BackendView, CertificateView, PoolView};
 use evpulse_engine::node::{Node, RunningPool};
+use evpulse_engine::{Pool, Reason, State, Time};
 
 use super::{detail, fleet};
-use crate::schema::{BackendStatus, PathStatus, PoolReport, TenantStatus};
+use crate::schema::{
+    BackendStatus, Certificate, CheckNumber, PathStatus, PoolReport, TenantStatus, Trust,
+};
 
 pub fn tenants(node: &Node) -> impl Iterator<Item = TenantStatus> {
     let receive = node.dataplane().uplinks().receive();
@@ -35,8 +37,26 @@ pub fn pool(running: &RunningPool, view: PoolView, now: Time) -> PoolReport {
     }
 }
 
+/// Which check of a list has taken the backend down.
+pub fn failed_check(pool: &Pool, view: &BackendView) -> Option<CheckNumber> {
+    let has_failed = view.reason.state() == State::Down && view.reason != Reason::NoRoute;
+    let check = pool.checks.get(view.check)?;
+    (has_failed && pool.checks.len() > 1).then(|| CheckNumber::of(view.check, check))
+}
+
+pub fn certificate(view: CertificateView) -> Certificate {
+    Certificate {
+        trust: match view.is_verified {
+            true => Trust::Verified,
+            false => Trust::Unverified,
+        },
+        expires: view.expires.and_then(detail::timestamp),
+    }
+}
+
 pub fn backend(running: &RunningPool, index: usize, view: BackendView, now: Time) -> BackendStatus {
-    let detail = view.detail_of_verdict().map(detail::words);
+    let detail = detail::of_verdict(&view, running.pool.checks.get(view.check));
+    let failed_check = failed_check(&running.pool, &view);
     let paths = view.paths.into_iter().map(|(vtep, reason)| PathStatus {
         vtep,
         state: reason.state(),
@@ -47,12 +67,15 @@ pub fn backend(running: &RunningPool, index: usize, view: BackendView, now: Time
         state: view.reason.state(),
         reason: view.reason,
         detail,
+        failed_check,
         selected: view.selected,
         drained: view.drained,
         weight: view.weight,
         mac: view.mac,
         vteps: view.vteps,
         rtt_us: view.rtt_us.map(u64::from),
+        steps_us: view.steps.map(Into::into),
+        certificate: view.certificate.map(certificate),
         loss: view.loss,
         age_ms: view.checked_at.map(|at| now.since(at).as_millis() as u64),
         checks: view.checks,

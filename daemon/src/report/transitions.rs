@@ -8,6 +8,7 @@ use evpulse_engine::node::Node;
 use evpulse_engine::{State, Time};
 
 use super::detail;
+use super::probes_link::request;
 
 /// In each window this many changes get a line each, and the rest share one.
 const WINDOW: Duration = Duration::from_secs(5);
@@ -44,12 +45,24 @@ impl TransitionLog {
             }
             let tenant = node.tenant_with_vni(change.vni).map_or("", |it| &it.name);
             let backend = change.address;
-            let detail = change.detail.map(detail::words);
+            // Pools share the monitor, so its check has no one number.
+            let (kind, is_in_list) = (&change.check.kind, change.is_in_list);
+            let check = (is_in_list || kind.data().is_some()).then(|| kind.check_type().word());
+            let request = kind.data().map(|it| request(it));
+            let failure = (change.failure).map(|it| detail::failure_words(it, &change.check));
+            let detail = failure.or(change.detail.map(detail::words));
+            let good_news = if is_in_list {
+                "passes a check"
+            } else {
+                "is up"
+            };
             match state {
-                State::Up => tracing::info!(tenant, %backend, %state, %reason, "backend is up"),
-                _ => {
-                    tracing::warn!(tenant, %backend, %state, %reason, detail, "backend is {state}")
-                }
+                State::Up => tracing::info!(
+                    tenant, %backend, %state, %reason, check, request, "backend {good_news}"
+                ),
+                _ => tracing::warn!(
+                    tenant, %backend, %state, %reason, check, request, detail, "backend is {state}"
+                ),
             }
         }
     }

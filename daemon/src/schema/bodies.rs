@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use serde_json::{Map, Value};
 
+use super::checks::{Certificate, CheckNumber, StepTimes};
 use super::status::display_as_serialized;
 
 /// The body of every answer that is not a success.
@@ -109,6 +110,9 @@ pub struct Explanation {
     /// More about the reason, as in a backend's status.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub detail: Option<String>,
+    /// As in a backend's status.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub failed_check: Option<CheckNumber>,
     pub selected: bool,
     /// The name of the first link that is broken.
     pub broken: Option<String>,
@@ -122,6 +126,9 @@ pub struct ChainLink {
         "source", "mac", "vtep", "underlay", "replies", "probes", "fleet", "selection", "outputs",
     ]))]
     pub name: String,
+    /// A pool with a list of checks has a `probes` link for each.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub check: Option<CheckNumber>,
     pub verdict: Verdict,
     pub detail: String,
 }
@@ -141,12 +148,16 @@ pub enum Verdict {
 pub enum ProbeLine {
     Result {
         sequence: u64,
-        /// `ok`, `refused` or `timeout`.
+        /// `ok`, or a reason for being down.
         reason: Reason,
         /// More about the reason, as in a backend's status.
         #[serde(default, skip_serializing_if = "Option::is_none")]
         detail: Option<String>,
         rtt_us: Option<u32>,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        steps_us: Option<StepTimes>,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        certificate: Option<Certificate>,
         mac: Option<Mac>,
         vteps: Vec<IpAddr>,
         /// What was wrong with a reply that did not count.

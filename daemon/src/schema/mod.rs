@@ -2,11 +2,13 @@
 //! become the descriptions in docs/openapi.json.
 
 mod bodies;
+mod checks;
 mod events;
 mod query;
 mod status;
 
 pub use self::bodies::*;
+pub use self::checks::*;
 pub use self::events::*;
 pub use self::query::*;
 pub use self::status::*;

@@ -10,6 +10,8 @@ use evpulse_engine::{Policy, Receive, SourceState, selection};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::checks::{Certificate, CheckNumber, StepTimes};
+
 /// This host's view, at one moment.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Status {
@@ -142,9 +144,12 @@ pub struct BackendStatus {
     pub address: SocketAddr,
     pub state: State,
     pub reason: Reason,
-    /// More about the reason, in words, such as `ICMP administratively prohibited`.
+    /// More about the reason, in words, such as `HTTP 503` or `ICMP administratively prohibited`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub detail: Option<String>,
+    /// The check that has taken it down, if its pool has a list of them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub failed_check: Option<CheckNumber>,
     pub selected: bool,
     /// An operator has taken it out of the selection.
     pub drained: bool,
@@ -154,13 +159,20 @@ pub struct BackendStatus {
     #[serde(with = "vteps")]
     #[schemars(with = "Vec<IpAddr>")]
     pub vteps: Vteps,
+    /// The network's round trip. With a list of checks, this, `loss` and `age_ms` are those of the check that gives the reason, which is the first while all pass.
     pub rtt_us: Option<u64>,
+    /// Only for checks that carry data.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub steps_us: Option<StepTimes>,
+    /// With a list of checks, the one that expires first.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub certificate: Option<Certificate>,
     /// The share of about its last hundred probes that had no answer, from 0 to 1. It is absent before its second check.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub loss: Option<f64>,
     /// Since the last completed check.
     pub age_ms: Option<u64>,
-    /// Completed since the monitor was made.
+    /// Completed since the monitor was made. With a list of checks, this and `transitions` are sums.
     pub checks: u64,
     /// Changes of state since the monitor was made.
     pub transitions: u64,

@@ -1,5 +1,6 @@
 //! `evpulse doctor`. It only looks: the filter that it loads is attached to nothing.
 
+mod backends;
 mod fabric;
 mod host;
 mod installation;
@@ -178,6 +179,7 @@ fn ask_daemon(run_dir: &Path, report: &mut Report) -> (bool, Option<Status>) {
             None => report.ok(Check::Outputs, format!("{} is written", output.name)),
         }
     }
+    backends::examine(&status, time::OffsetDateTime::now_utc(), report);
     (true, Some(status))
 }
 

@@ -26,6 +26,7 @@ pub enum Check {
     Conntrack,
     Firewall,
     Outputs,
+    Backends,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]

@@ -9,11 +9,11 @@ use ratatui::text::Span;
 
 use crate::cli::columns::printable;
 use crate::cli::events::describe;
-use crate::cli::status::{age, location, percent, round_trip};
+use crate::cli::status::{age, full_reason, location, percent};
 use crate::schema::BackendStatus;
 use crate::schema::EventBody;
 use crate::schema::Serving;
-use crate::schema::Status;
+use crate::schema::{Status, round_trip};
 
 pub const PLAIN: Style = Style::new();
 pub const FAINT: Style = Style::new().dim();
@@ -163,7 +163,7 @@ pub fn backends(status: &Status) -> Vec<Row> {
             cell(it.address, PLAIN),
             cell(pool, PLAIN),
             cell(it.state, state_style(it.state)),
-            cell(it.reason, PLAIN),
+            cell(full_reason(it), PLAIN),
             match (it.drained, it.selected) {
                 (true, _) => cell("drained", WARNING),
                 (_, true) => cell("yes", PLAIN),
