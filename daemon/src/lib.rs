@@ -15,6 +15,7 @@ pub mod metrics;
 mod notify;
 mod priority;
 mod probe;
+mod probe_request;
 mod process;
 mod report;
 pub mod schema;

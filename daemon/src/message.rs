@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use evpulse_config::{HostSettings, Kind};
+use evpulse_engine::node::ProbeRequest;
 use evpulse_engine::{ConfigChange, Origin, PoolOffer};
 use evpulse_outputs::Receipt;
 use tokio::sync::{broadcast, mpsc, oneshot};
@@ -11,8 +12,8 @@ use tokio::sync::{broadcast, mpsc, oneshot};
 use crate::failure::{Cause, Failure};
 use crate::metrics::{Detail, Readings};
 use crate::schema::{
-    Event, Explanations, FleetReport, Health, Object, Outcome, ProbeLine, ProbeQuery, Selector,
-    Status, StatusQuery,
+    Event, Explanations, FleetReport, Health, Object, Outcome, ProbeLine, Selector, Status,
+    StatusQuery,
 };
 
 /// How long control may take over a request.
@@ -31,7 +32,7 @@ pub enum Request {
     Subscribe(Reply<Subscription>),
     Explain(Selector, Reply<Explanations>),
     /// The probes end when the receiver is dropped.
-    Probe(ProbeQuery, Reply<mpsc::Receiver<ProbeLine>>),
+    Probe(ProbeRequest, Reply<mpsc::Receiver<ProbeLine>>),
     Metrics(Detail, Reply<Readings>),
     Health(Reply<Health>),
     Fleet(Reply<FleetReport>),

@@ -162,8 +162,8 @@ pub async fn events(
 }
 
 pub async fn probe(daemon: State<Daemon>, query: Query<ProbeQuery>) -> Result<Response, Failure> {
-    let query = query?.0;
-    let results = daemon.ask(|it| Request::Probe(query, it)).await?;
+    let request = crate::probe_request::read(&query?.0)?;
+    let results = daemon.ask(|it| Request::Probe(request, it)).await?;
     Ok(streamed(stream::unfold(results, |mut results| async {
         Some((lines(&[results.recv().await?]).into(), results))
     })))

@@ -61,7 +61,7 @@ fn reports() -> Vec<Route> {
             .answers::<Explanations>("A chain for each pool that lists it")
             .fails([NotFound]),
         Route::new(Method::POST, "/v1/probe", handlers::probe)
-            .named("probe", "Ping a port or a host from a tenant's source")
+            .named("probe", "Run a check of one address from a tenant's source")
             .query::<ProbeQuery>()
             .answers_in::<ProbeLine>(&[NDJSON], "One result a line")
             .fails([NotFound, Conflict, TooManyClients]),

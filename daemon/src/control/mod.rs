@@ -295,9 +295,10 @@ impl Control {
             Request::Explain(selector, reply) => {
                 let _ = reply.send(explain::explain(&self.reporter(), &selector));
             }
-            Request::Probe(query, reply) => {
-                let (id, request) = self.probes.add(query, reply);
-                self.handle(Input::StartProbe(id, request));
+            Request::Probe(request, reply) => {
+                if let Some(id) = self.probes.add(&request, &self.run.host, reply) {
+                    self.handle(Input::StartProbe(id, request));
+                }
             }
             Request::Metrics(detail, reply) => {
                 let meter = self.meter.read();

@@ -2,13 +2,14 @@
 
 use std::collections::BTreeMap;
 
+use evpulse_config::HostSettings;
 use evpulse_engine::node::{ProbeEvent, ProbeId, ProbeRefusal, ProbeRequest};
 use tokio::sync::mpsc;
 
 use crate::failure::{Cause, Failure};
 use crate::message::Reply;
 use crate::report::{Reporter, explain};
-use crate::schema::{ProbeLine, ProbeQuery};
+use crate::schema::ProbeLine;
 
 /// A client that falls this many lines behind is dropped.
 const QUEUED_LINES: usize = 64;
@@ -26,23 +27,27 @@ pub struct ProbeClients {
 }
 
 impl ProbeClients {
+    /// Gives the id of the probe to start, unless the client has been refused.
     pub fn add(
         &mut self,
-        query: ProbeQuery,
+        request: &ProbeRequest,
+        host: &HostSettings,
         reply: Reply<mpsc::Receiver<ProbeLine>>,
-    ) -> (ProbeId, ProbeRequest) {
+    ) -> Option<ProbeId> {
+        let tls = request.kind.data().and_then(|it| it.tls.as_ref());
+        let section = tls.and_then(|it| it.profile.as_ref());
+        if let Some(name) = section.filter(|&name| !host.tls.contains_key(name)) {
+            let cause = format!(
+                "the config file has no section [tls.{name}]; add it and reload, or leave the \
+                 certificate unverified"
+            );
+            let _ = reply.send(Err(Failure::new(Cause::NotFound, cause)));
+            return None;
+        }
         self.started += 1;
         let id = ProbeId(self.started);
         self.clients.insert(id, ProbeClient::Starting(reply));
-        let request = ProbeRequest {
-            vni: query.vni,
-            backend: query.backend,
-            check_type: query.kind,
-            count: query.count.map(|it| it.get().into()),
-            interval_ms: query.interval_ms,
-            timeout_ms: query.timeout_ms,
-        };
-        (id, request)
+        Some(id)
     }
 
     /// A probe whose client no longer reads.

@@ -4,11 +4,13 @@
 mod bodies;
 mod checks;
 mod events;
+mod probe;
 mod query;
 mod status;
 
 pub use self::bodies::*;
 pub use self::checks::*;
 pub use self::events::*;
+pub use self::probe::*;
 pub use self::query::*;
 pub use self::status::*;

@@ -1,9 +1,7 @@
 //! The parameters of requests.
 
-use std::net::SocketAddr;
-
-use evpulse_config::{BackendPattern, parse_endpoint};
-use evpulse_engine::{Pool, State, Vni};
+use evpulse_config::BackendPattern;
+use evpulse_engine::{Pool, State};
 use schemars::JsonSchema;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -26,25 +24,6 @@ pub struct StatusQuery {
     pub cursor: Option<String>,
 }
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct ProbeQuery {
-    /// The tenant's.
-    pub vni: Vni,
-    /// ADDRESS:PORT. With `icmp`, any port will do.
-    #[serde(deserialize_with = "endpoint")]
-    pub backend: SocketAddr,
-    /// By default TCP.
-    #[serde(rename = "type")]
-    pub kind: Option<evpulse_engine::CheckType>,
-    /// By default 3.
-    pub count: Option<std::num::NonZeroU32>,
-    /// 500 to 60000; by default 1000.
-    pub interval_ms: Option<u64>,
-    /// At most the interval; by default at most 1000.
-    pub timeout_ms: Option<u64>,
-}
-
 /// Reads a keyword however it is capitalised.
 pub fn any_case<'de, D, T>(input: D) -> Result<T, D::Error>
 where
@@ -53,10 +32,6 @@ where
 {
     let word = String::deserialize(input)?.trim().to_lowercase();
     serde_json::from_value(word.into()).map_err(serde::de::Error::custom)
-}
-
-fn endpoint<'de, D: serde::Deserializer<'de>>(input: D) -> Result<SocketAddr, D::Error> {
-    parse_endpoint(&String::deserialize(input)?).map_err(serde::de::Error::custom)
 }
 
 /// Which backends are meant.

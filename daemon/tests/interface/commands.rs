@@ -178,6 +178,17 @@ fn with_json_every_failure_is_json() {
         (&["reload"], 1, "no daemon"),
         (&["explain", "198.18.0.11"], 1, "no daemon"),
         (&["probe", "--vni", "7", "198.18.0.11:80"], 1, "no daemon"),
+        (
+            &["probe", "--vni", "7", "http://198.18.0.11"],
+            1,
+            "no daemon",
+        ),
+        (&["probe", "--vni", "7", "http://example.com"], 2, "--host"),
+        (
+            &["probe", "--vni", "7", "dns://198.18.0.11/a..b"],
+            2,
+            "not a domain name",
+        ),
         (&["apply", "absent.toml"], 1, "cannot read absent.toml"),
         (&["doctor", "--config", "absent.toml"], 2, "not valid"),
         (&["delete", "pool", " "], 2, "a name cannot be empty"),

@@ -10,7 +10,7 @@ use super::sources::CheckRate;
 use crate::dataplane::Dataplane;
 use crate::health_table::{BackendView, HealthTable, MonitorId};
 use crate::{
-    Check, CheckType, Fabric, Family, Reason, SourceState, State, Tenant, TenantName, Time, Vni,
+    Check, CheckKind, Fabric, Family, Reason, SourceState, State, Tenant, TenantName, Time, Vni,
 };
 
 const MAX_PROBES: usize = 16;
@@ -25,11 +25,11 @@ const NO_DAEMON: &str = "give --source-mac and --source-ip to probe without the 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct ProbeId(pub u64);
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct ProbeRequest {
     pub vni: Vni,
     pub backend: SocketAddr,
-    pub check_type: Option<CheckType>,
+    pub kind: CheckKind,
     pub count: Option<u64>,
     pub interval_ms: Option<u64>,
     pub timeout_ms: Option<u64>,
@@ -91,13 +91,14 @@ pub(super) struct ManualProbes {
 
 fn check_for(request: &ProbeRequest) -> Result<Check, ProbeRefusal> {
     let interval = request.interval_ms.unwrap_or(1000);
-    let timeout = request.timeout_ms.unwrap_or(interval.min(1000));
+    let patience = request.kind.data().map_or(1000, |_| 2000);
+    let timeout = request.timeout_ms.unwrap_or(interval.min(patience));
     if !INTERVALS_MS.contains(&interval) || !(1..=interval).contains(&timeout) {
         return Err(ProbeRefusal::Timing);
     }
     let usual = Check::tcp(Duration::from_millis(interval));
     Ok(Check {
-        kind: request.check_type.unwrap_or(CheckType::Tcp).into(),
+        kind: request.kind.clone(),
         timeout: Duration::from_millis(timeout),
         // Each result is then the verdict.
         rise: 1,
@@ -157,7 +158,7 @@ impl ManualProbes {
             count: request.count.unwrap_or(DEFAULT_COUNT),
             checks: 0,
             results: 0,
-            overdue_at: now + RESULT_TIMEOUT,
+            overdue_at: now + check.timeout + RESULT_TIMEOUT,
             tenant,
             backend,
             check,
@@ -221,7 +222,8 @@ impl ManualProbes {
             });
             if checks > probe.checks && reason.state() != State::Unknown {
                 (probe.checks, probe.results) = (checks, probe.results + 1);
-                probe.overdue_at = now + probe.check.interval + RESULT_TIMEOUT;
+                probe.overdue_at =
+                    now + probe.check.interval + probe.check.timeout + RESULT_TIMEOUT;
                 (self.events).push_back((id, ProbeEvent::Result(probe.results, reading)));
                 ended.extend((probe.results >= probe.count).then_some((id, ProbeEvent::Finished)));
             } else if blocked || reason == Reason::NoRoute || now >= probe.overdue_at {

@@ -194,7 +194,7 @@ fn a_manual_probe_gives_each_result_and_touches_no_pool() {
     let request = ProbeRequest {
         vni: VNI,
         backend: Backend::new(1, 2).address,
-        check_type: None,
+        kind: evpulse_engine::CheckKind::Tcp,
         count: Some(2),
         interval_ms: None,
         timeout_ms: None,

@@ -219,7 +219,7 @@ fn a_manual_probe_that_carries_data_gets_long_frames() {
     let request = ProbeRequest {
         vni: VNI,
         backend: Backend::new(0, 2).address,
-        check_type: Some(CheckType::Http),
+        kind: CheckType::Http.into(),
         count: None,
         interval_ms: None,
         timeout_ms: None,

@@ -1,16 +1,25 @@
 //! `evpulse probe`.
 
+mod check;
+mod target;
+#[cfg(test)]
+mod tests;
+
 use std::io::{self, Write};
 use std::net::{IpAddr, SocketAddr};
 use std::num::NonZeroU32;
+use std::path::{self, PathBuf};
 use std::thread;
 use std::time::Duration;
 
 use anyhow::{anyhow, bail, ensure};
-use evpulse_engine::{CheckType, Mac, Reason, Vni};
-use serde_json::json;
+use evpulse_engine::node::ProbeRequest;
+use evpulse_engine::{CheckType, Mac, Protocol, Reason, Vni};
+use serde_json::{Map, Value, json};
 use tokio::sync::{mpsc, oneshot};
 
+use self::check::CheckArgs;
+use self::target::Target;
 use super::client::Client;
 use super::dirs::Dirs;
 use super::output::Reported;
@@ -18,10 +27,11 @@ use super::output::counted;
 use super::output::print;
 use super::output::print_more;
 use super::status::{detail_suffix, state_style};
+use crate::failure::Failure;
 use crate::message::Request;
 use crate::schema::ProbeLine;
 use crate::schema::{ProbeQuery, round_trip};
-use crate::{cleanup, service};
+use crate::{cleanup, probe_request, service};
 use evpulse_config::Document;
 use evpulse_config::Draft;
 use evpulse_config::parse_duration;
@@ -29,8 +39,10 @@ use evpulse_config::parse_endpoint;
 
 /// An ICMP check uses its backend's port only to identify its echoes.
 const ECHO_PORT: u16 = 7;
+/// The `[tls.NAME]` section that `--ca-file` makes.
+const CA_FILE_SECTION: &str = "ca-file";
 
-/// Ping a port or a host from inside a tenant's network
+/// Ping a port or a host, or check a URL, from inside a tenant's network
 ///
 /// The running daemon sends the probes from the tenant's source. Given a source, it needs no daemon
 /// and no config: it advertises that source from a monitor port, and removes both afterwards.
@@ -41,18 +53,27 @@ Examples:
   evpulse probe --vni 10100 --count 1 '[2001:db8:100::12]:443' && echo open
   evpulse probe --vni 10100 --udp 198.18.0.11:53
   evpulse probe --vni 10100 --icmp 198.18.0.11
+  evpulse probe --vni 10100 http://198.18.0.11/healthz --body ready
+  evpulse probe --vni 10100 https://198.18.0.11/ --host www.example.com --tls internal
+  evpulse probe --vni 10100 grpc://198.18.0.11:50051/shop.Cart
+  evpulse probe --vni 10100 'dns://198.18.0.11/www.example.com?type=AAAA'
+  evpulse probe --vni 10100 198.18.0.11:6379 --send $'PING\\r\\n' --expect PONG
   evpulse probe --vni 10100 --source-mac 02:65:76:00:00:09 --source-ip 198.18.0.249 198.18.0.11:80
 
 Exit status: 0 if any probe was accepted, 1 if not, 2 for bad usage.")]
 pub struct Args {
-    #[arg(value_name = "ADDRESS:PORT", value_parser = parse_endpoint)]
+    /// ADDRESS:PORT, or an http, https, grpc, tls or dns URL whose host is an address
+    #[arg(value_name = "ADDRESS:PORT|URL", value_parser = Target::parse)]
     #[arg(required_unless_present = "icmp")]
-    backend: Option<SocketAddr>,
+    target: Option<Target>,
     /// Send datagrams: a port accepts those that it does not refuse, if its host answers an echo
     #[arg(long)]
     udp: bool,
+    /// Send the query of a dns URL over TCP
+    #[arg(long, conflicts_with = "udp")]
+    tcp: bool,
     /// Send echo requests to this address
-    #[arg(long, value_name = "ADDRESS", conflicts_with_all = ["backend", "udp"])]
+    #[arg(long, value_name = "ADDRESS", conflicts_with_all = ["target", "udp", "tcp"])]
     icmp: Option<IpAddr>,
     /// The tenant's VNI
     #[arg(long, value_name = "N", value_parser = parse_vni)]
@@ -64,7 +85,7 @@ pub struct Args {
     #[arg(short, long, value_name = "TIME", default_value = "1s")]
     #[arg(value_parser = parse_duration)]
     interval: Duration,
-    /// The wait for a reply [default: 1s, or the interval if shorter]
+    /// The wait for a reply [default: 1s, or 2s with data, or the interval if shorter]
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     timeout: Option<Duration>,
     /// Probe with no daemon, from this MAC, which nothing else in the tenant may have
@@ -73,9 +94,19 @@ pub struct Args {
     /// The address that goes with --source-mac
     #[arg(long, value_name = "ADDRESS", requires = "source_mac")]
     source_ip: Option<IpAddr>,
+    /// With no daemon, use TLS and verify by the authorities in this PEM file
+    #[arg(
+        long,
+        value_name = "FILE",
+        requires = "source_mac",
+        conflicts_with = "tls"
+    )]
+    ca_file: Option<PathBuf>,
     /// Print each result as a line of JSON
     #[arg(long)]
     json: bool,
+    #[command(flatten)]
+    check: CheckArgs,
 }
 
 fn parse_vni(text: &str) -> anyhow::Result<Vni> {
@@ -84,40 +115,84 @@ fn parse_vni(text: &str) -> anyhow::Result<Vni> {
 
 impl Args {
     pub fn execute(self, dirs: &Dirs) -> anyhow::Result<()> {
-        let millis = |time: Duration| u64::try_from(time.as_millis()).unwrap_or(u64::MAX);
-        let (kind, backend) = match (self.icmp, self.backend) {
-            (Some(ip), _) => {
-                let backend = parse_endpoint(&SocketAddr::new(ip, ECHO_PORT).to_string());
-                (CheckType::Icmp, backend.map_err(anyhow::Error::msg)?)
-            }
-            (None, Some(backend)) if self.udp => (CheckType::Udp, backend),
-            (None, Some(backend)) => (CheckType::Tcp, backend),
-            (None, None) => bail!("give ADDRESS:PORT, or --icmp ADDRESS"),
-        };
-        let query = ProbeQuery {
-            vni: self.vni,
-            backend,
-            // A daemon that knows only TCP refuses the parameter.
-            kind: Some(kind).filter(|&kind| kind != CheckType::Tcp),
-            count: Some(self.count),
-            interval_ms: Some(millis(self.interval)),
-            timeout_ms: self.timeout.map(millis),
-        };
+        let query = self.query().map_err(Failure::malformed)?;
+        let request = probe_request::read(&query)?;
         match self.source_mac.zip(self.source_ip) {
-            Some(source) => self.alone(source, query, dirs),
+            Some(source) => self.alone(source, request, dirs),
             None => {
                 let client = Client::new(&dirs.run_dir);
-                self.report(client.stream("POST", "/v1/probe", &query)?)
+                self.report(query.backend, client.stream("POST", "/v1/probe", &query)?)
             }
         }
     }
 
+    fn query(&self) -> Result<ProbeQuery, String> {
+        let mut keys = Map::new();
+        let scheme = match &self.target {
+            Some(Target::Url(url)) => {
+                keys.clone_from(&url.keys);
+                Some(url.scheme)
+            }
+            Some(Target::Endpoint(_)) => None,
+            None => Some(CheckType::Icmp),
+        };
+        keys.extend(scheme.map(|it| ("type".into(), it.word().into())));
+        self.check.add_to(&mut keys)?;
+        if self.ca_file.is_some() {
+            check::add(&mut keys, "tls", CA_FILE_SECTION.into())?;
+        }
+        let uses_tls = (keys.get("tls")).is_some_and(|it| it != false && it != "false");
+        let backend = match (&self.target, self.icmp) {
+            (Some(Target::Endpoint(address)), _) => *address,
+            (Some(Target::Url(url)), _) => url.address(uses_tls),
+            (None, Some(ip)) => SocketAddr::new(ip, ECHO_PORT),
+            (None, None) => return Err("give ADDRESS:PORT, a URL, or --icmp ADDRESS".into()),
+        };
+        let is_udp = match scheme {
+            Some(CheckType::Dns) => self.udp || !(self.tcp || uses_tls),
+            Some(scheme) if self.udp => return Err(format!("{scheme} cannot go over UDP")),
+            _ => self.udp,
+        };
+        // A daemon refuses the parameters that are newer than it, so none is sent needlessly.
+        let (kind, check) = match scheme {
+            None if keys.is_empty() => (is_udp.then_some(CheckType::Udp), None),
+            Some(CheckType::Icmp) if keys.len() == 1 => (scheme, None),
+            _ => (None, Some(Value::Object(keys).to_string())),
+        };
+        let millis = |time: Duration| u64::try_from(time.as_millis()).unwrap_or(u64::MAX);
+        Ok(ProbeQuery {
+            vni: self.vni,
+            backend: parse_endpoint(&backend.to_string())?,
+            kind,
+            protocol: (is_udp && check.is_some()).then_some(Protocol::Udp),
+            check,
+            count: Some(self.count),
+            interval_ms: Some(millis(self.interval)),
+            timeout_ms: self.timeout.map(millis),
+        })
+    }
+
     /// Runs a control loop of its own for as long as the probes last.
-    fn alone(&self, source: (Mac, IpAddr), query: ProbeQuery, dirs: &Dirs) -> anyhow::Result<()> {
-        let config = json!({
+    fn alone(
+        &self,
+        source: (Mac, IpAddr),
+        request: ProbeRequest,
+        dirs: &Dirs,
+    ) -> anyhow::Result<()> {
+        let mut config = json!({
             "dataplane": { "xdp_mode": "off" },
             "tenant": { "name": "probe", "vni": self.vni, "source_mac": source.0, "source_ips": source.1 },
         });
+        let tls = request.kind.data().and_then(|it| it.tls.as_ref());
+        if let Some(file) = &self.ca_file {
+            let file = path::absolute(file)?;
+            config["tls"] = json!({ CA_FILE_SECTION: { "ca_file": file.to_string_lossy() } });
+        } else if let Some(name) = tls.and_then(|it| it.profile.as_ref()) {
+            bail!(Failure::malformed(format!(
+                "with no daemon there is no section [tls.{name}]; give --ca-file FILE instead"
+            )));
+        }
+        let backend = request.backend;
         let document = Document::new("the command line", config.to_string().into())?;
         let config = Draft::config_of(&document)?;
         let run_dir = cleanup::probe_dir(&dirs.run_dir, self.vni);
@@ -125,11 +200,12 @@ impl Args {
         thread::scope(|scope| {
             let control = scope.spawn(|| service::run_alone(&run_dir, config, inbox));
             let (reply, replied) = oneshot::channel();
-            let _ = requests.blocking_send(Request::Probe(query, reply));
+            let _ = requests.blocking_send(Request::Probe(request, reply));
             let outcome = match replied.blocking_recv() {
-                Ok(Ok(mut lines)) => {
-                    self.report(std::iter::from_fn(|| lines.blocking_recv()).map(Ok))
-                }
+                Ok(Ok(mut lines)) => self.report(
+                    backend,
+                    std::iter::from_fn(|| lines.blocking_recv()).map(Ok),
+                ),
                 Ok(Err(failure)) => Err(failure.into()),
                 Err(_) => Err(anyhow!("interrupted")),
             };
@@ -141,6 +217,7 @@ impl Args {
 
     fn report(
         &self,
+        backend: SocketAddr,
         mut lines: impl Iterator<Item = anyhow::Result<ProbeLine>>,
     ) -> anyhow::Result<()> {
         let (mut results, mut accepted) = (0, 0);
@@ -164,8 +241,7 @@ impl Args {
             }
         }
         let probes = counted(results, "probe");
-        let target = (self.backend.map(|it| it.to_string())).or(self.icmp.map(|it| it.to_string()));
-        let target = target.unwrap_or_default();
+        let target = (self.icmp).map_or(backend.to_string(), |it| it.to_string());
         let none = format!("{target} accepted none of {probes}");
         ensure!(accepted > 0, Reported(none));
         match self.json {
