@@ -42,15 +42,24 @@ fn under(faults: Faults, seed: u64, seconds: u64) -> World {
     for id in 0..4 {
         let (check, answer) = exact_body(id % 2 == 1);
         let check = Check::new(check.kind, ms(2000));
-        world.add(id, check, [AnswerAndClose, AnswerAndWait][id as usize % 2](answer));
+        world.add(
+            id,
+            check,
+            [AnswerAndClose, AnswerAndWait][id as usize % 2](answer),
+        );
     }
-    world.run_until(ms(10_000), |it| (0..4).all(|id| it.reason(id) == Reason::Ok));
+    world.run_until(ms(10_000), |it| {
+        (0..4).all(|id| it.reason(id) == Reason::Ok)
+    });
     for _ in 0..seconds * 10 {
         world.run(ms(100));
         for id in 0..4 {
             assert_eq!(world.reason(id), Reason::Ok, "seed {seed}");
             let failure = world.records[&id].findings.failure;
-            assert!(failure.is_none_or(|it| it.reason() == Reason::Timeout), "seed {seed}: {failure:?}");
+            assert!(
+                failure.is_none_or(|it| it.reason() == Reason::Timeout),
+                "seed {seed}: {failure:?}"
+            );
         }
     }
     for server in world.servers.values() {
@@ -64,8 +73,18 @@ fn under(faults: Faults, seed: u64, seconds: u64) -> World {
 fn duplicates_fail_no_check() {
     for seed in seeds() {
         let duplication = 0.3;
-        let world = under(Faults { duplication, ..Faults::default() }, seed, 20);
-        assert!(world.records.values().all(|it| it.failures == 0), "seed {seed}");
+        let world = under(
+            Faults {
+                duplication,
+                ..Faults::default()
+            },
+            seed,
+            20,
+        );
+        assert!(
+            world.records.values().all(|it| it.failures == 0),
+            "seed {seed}"
+        );
     }
 }
 
@@ -73,8 +92,18 @@ fn duplicates_fail_no_check() {
 fn reordering_fails_no_check() {
     for seed in seeds() {
         let reordering = 0.3;
-        let world = under(Faults { reordering, ..Faults::default() }, seed, 20);
-        assert!(world.records.values().all(|it| it.failures == 0), "seed {seed}");
+        let world = under(
+            Faults {
+                reordering,
+                ..Faults::default()
+            },
+            seed,
+            20,
+        );
+        assert!(
+            world.records.values().all(|it| it.failures == 0),
+            "seed {seed}"
+        );
     }
 }
 
@@ -82,7 +111,15 @@ fn reordering_fails_no_check() {
 fn loss_with_both_takes_no_backend_out_and_corrupts_no_byte() {
     for seed in seeds() {
         let (loss, duplication, reordering) = (0.03, 0.05, 0.05);
-        under(Faults { loss, duplication, reordering }, seed, 60);
+        under(
+            Faults {
+                loss,
+                duplication,
+                reordering,
+            },
+            seed,
+            60,
+        );
     }
 }
 
@@ -93,11 +130,18 @@ fn the_loss_of_any_one_frame_fails_no_check_and_leaves_no_connection() {
         (http(|_| {}), AnswerAndClose(answer(200, b"ok"))),
         (http(|_| {}), AnswerAndWait(answer(200, b"ok"))),
         (long, AnswerAndClose(long_answer)),
-        (expect(b"", "^220 ", Protocol::Tcp), Greet(b"220 ready\r\n".into())),
+        (
+            expect(b"", "^220 ", Protocol::Tcp),
+            Greet(b"220 ready\r\n".into()),
+        ),
     ];
     for (check, behaviour) in cases {
         for lost in 0..40 {
-            let check = Check { interval: ms(5000), max_age: ms(20_000), ..check.clone() };
+            let check = Check {
+                interval: ms(5000),
+                max_age: ms(20_000),
+                ..check.clone()
+            };
             let mut world = World::with(check, behaviour.clone());
             let mut numbers = 0..;
             world.drops = Box::new(move |_| numbers.next() == Some(lost));
@@ -116,7 +160,10 @@ fn a_check_thread_that_is_late_takes_no_backend_out() {
         world.stalled_until = world.now + ms(2500);
         world.run(ms(3000));
     }
-    assert_eq!((world.reason(0), world.records[&0].failures), (Reason::Ok, 0));
+    assert_eq!(
+        (world.reason(0), world.records[&0].failures),
+        (Reason::Ok, 0)
+    );
     assert!(world.tally.local_faults >= 5);
 }
 
@@ -152,7 +199,16 @@ fn an_answer_counts_only_with_its_tenant_path_checksum_and_acknowledgement() {
     world.receive(vni(2), &genuine, VTEP);
     world.receive(vni(1), &genuine, Ipv4Addr::new(192, 0, 2, 3));
     world.receive(vni(1), &corrupt, VTEP);
-    for forged in [Payload { from_mac, ..payload }, Payload { bytes: &other_token, ..payload }] {
+    for forged in [
+        Payload {
+            from_mac,
+            ..payload
+        },
+        Payload {
+            bytes: &other_token,
+            ..payload
+        },
+    ] {
         world.receive(vni(1), &forged.frame().unwrap(), VTEP);
     }
     world.run(ms(150));
@@ -160,20 +216,33 @@ fn an_answer_counts_only_with_its_tenant_path_checksum_and_acknowledgement() {
 
     world.receive(vni(1), &genuine, VTEP);
     world.run_until(ms(10), |it| it.reason(0) == Reason::Ok);
-    for reason in [Reject::Malformed, Reject::Vtep, Reject::Checksum, Reject::BackendMac] {
+    for reason in [
+        Reject::Malformed,
+        Reject::Vtep,
+        Reject::Checksum,
+        Reject::BackendMac,
+    ] {
         assert_eq!(world.tally.rejected[reason as usize], 1, "{reason:?}");
     }
 }
 
 #[test]
 fn an_answer_after_the_deadline_does_not_count_and_is_reset() {
-    let check = Check { interval: ms(5000), retry: ms(5000), fall: 1, ..http(|_| {}) };
+    let check = Check {
+        interval: ms(5000),
+        retry: ms(5000),
+        fall: 1,
+        ..http(|_| {})
+    };
     let mut world = World::with(check, AnswerAndWait(answer(200, b"ok")));
     let late = held_answer(&mut world);
     world.run_until(ms(1100), |it| it.reason(0) == Reason::Timeout);
     world.receive(vni(1), &late, VTEP);
     world.run(ms(300));
-    assert_eq!((world.records[&0].checks, world.server().open_connections()), (1, 0));
+    assert_eq!(
+        (world.records[&0].checks, world.server().open_connections()),
+        (1, 0)
+    );
 }
 
 #[test]
@@ -201,7 +270,10 @@ fn a_datagram_is_sent_again_at_half_the_timeout_from_a_port_that_follows_no_orde
         world.run_until(ms(300), |it| it.records[&0].checks == checks);
         ports.push(request.from_port);
     }
-    assert_eq!((world.reason(0), world.records[&0].failures), (Reason::Ok, 0));
+    assert_eq!(
+        (world.reason(0), world.records[&0].failures),
+        (Reason::Ok, 0)
+    );
     let steps = ports.windows(2).map(|pair| pair[0].abs_diff(pair[1]));
     assert!(steps.filter(|&step| step > 2000).count() >= 4, "{ports:?}");
     world.run_until(ms(4600), |it| it.reason(0) == Reason::Timeout);

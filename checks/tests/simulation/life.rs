@@ -15,9 +15,21 @@ fn has_ended(world: &World) -> bool {
 #[test]
 fn a_backend_goes_down_for_each_cause_and_up_again_on_every_path() {
     let causes = [
-        (AnswerAndClose(answer(503, b"")), Reason::Status, Some(DataFailure::HttpStatus(503))),
-        (AnswerAndClose(Vec::new()), Reason::Protocol, Some(DataFailure::Closed(Step::Answer))),
-        (Hang, Reason::Timeout, Some(DataFailure::TimedOut(Step::Answer))),
+        (
+            AnswerAndClose(answer(503, b"")),
+            Reason::Status,
+            Some(DataFailure::HttpStatus(503)),
+        ),
+        (
+            AnswerAndClose(Vec::new()),
+            Reason::Protocol,
+            Some(DataFailure::Closed(Step::Answer)),
+        ),
+        (
+            Hang,
+            Reason::Timeout,
+            Some(DataFailure::TimedOut(Step::Answer)),
+        ),
         (Refuse, Reason::Refused, None),
     ];
     for send in [SendMode::Port, SendMode::Direct] {
@@ -44,7 +56,14 @@ fn each_step_has_the_time_for_which_it_waited_for_the_backend() {
     world.stalled_until = world.now + ms(100);
     world.run_until(ms(200), |it| it.reason(0) == Reason::Ok);
     let (connect, tls, answer) = (2000, 0, 2000);
-    assert_eq!(world.records[&0].findings.steps, StepTimes { connect, tls, answer });
+    assert_eq!(
+        world.records[&0].findings.steps,
+        StepTimes {
+            connect,
+            tls,
+            answer
+        }
+    );
     assert_eq!(world.records[&0].outcome.unwrap().rtt_us, 2000);
 }
 
@@ -93,7 +112,10 @@ fn in_port_mode_a_connection_goes_on_by_the_way_that_its_syn_ack_came() {
 
 #[test]
 fn a_reused_connection_outlasts_the_round_of_source_ports() {
-    let mut world = World::with(http(|it| it.reuse = true), AnswerAndWait(answer(200, b"ok")));
+    let mut world = World::with(
+        http(|it| it.reuse = true),
+        AnswerAndWait(answer(200, b"ok")),
+    );
     world.run_until(ms(1100), |it| it.reason(0) == Reason::Ok);
     let port = Payload::parse(&world.sent[0].1).unwrap().0.from_port;
     world.run(ms(134_000));
@@ -102,9 +124,16 @@ fn a_reused_connection_outlasts_the_round_of_source_ports() {
     world.sent.clear();
     world.run(ms(3000));
     let segments = world.sent.iter().map(|it| Payload::parse(&it.1).unwrap().0);
-    let ports = Vec::from_iter(segments.filter(|it| it.tcp().unwrap().syn()).map(|it| it.from_port));
+    let ports = Vec::from_iter(
+        segments
+            .filter(|it| it.tcp().unwrap().syn())
+            .map(|it| it.from_port),
+    );
     assert!(ports.contains(&(port - 1)) && ports.contains(&(port + 1)) && !ports.contains(&port));
-    assert_eq!((world.records[&0].failures, world.server().accepted), (0, 1));
+    assert_eq!(
+        (world.records[&0].failures, world.server().accepted),
+        (0, 1)
+    );
     assert!(world.server().requests.len() >= 137);
 }
 
@@ -129,7 +158,10 @@ fn a_session_that_ends_lets_its_request_be_answered_and_then_closes() {
             world.run(ms(100 * requests_answered));
             end(&mut world);
             world.run_until(ms(20), has_ended);
-            assert_eq!((world.server().requests.len(), world.server().resets), (1, 0));
+            assert_eq!(
+                (world.server().requests.len(), world.server().resets),
+                (1, 0)
+            );
         }
     }
 }
@@ -142,5 +174,8 @@ fn a_suspended_tenant_sends_nothing_more_on_its_connections() {
     world.apply(ProberCommand::Suspend(vni(1)));
     world.run(ms(3000));
     assert_eq!(world.sent, []);
-    assert_eq!((world.prober.active_streams(), world.prober.in_flight()), (0, 0));
+    assert_eq!(
+        (world.prober.active_streams(), world.prober.in_flight()),
+        (0, 0)
+    );
 }

@@ -17,12 +17,21 @@ fn an_endless_or_trickling_answer_costs_its_own_check_only() {
     let cases = [
         (status, header, 0, too_long),
         (head, vec![b'x'; 8000], 0, DataFailure::BodyLacksText),
-        (head, vec![b'x'], 50, DataFailure::TimedOut(Step::RestOfAnswer)),
+        (
+            head,
+            vec![b'x'],
+            50,
+            DataFailure::TimedOut(Step::RestOfAnswer),
+        ),
         (head, vec![b'x'], 0, too_many),
     ];
     for (first, rest, pause, failure) in cases {
         let check = http(|it| it.body = Some("ready".into()));
-        let slow = Check { timeout: ms(3000), fall: 1, ..Check::new(check.kind.clone(), ms(3000)) };
+        let slow = Check {
+            timeout: ms(3000),
+            fall: 1,
+            ..Check::new(check.kind.clone(), ms(3000))
+        };
         let mut world = World::with(slow, Repeat(first.into(), rest, ms(pause)));
         world.add(1, check, AnswerAndClose(answer(200, b"ready")));
         for _ in 0..100 {
@@ -31,7 +40,10 @@ fn an_endless_or_trickling_answer_costs_its_own_check_only() {
         }
         assert_eq!(world.records[&0].findings.failure, Some(failure));
         assert_eq!(world.reason(0), failure.reason());
-        assert_eq!((world.reason(1), world.records[&1].failures), (Reason::Ok, 0));
+        assert_eq!(
+            (world.reason(1), world.records[&1].failures),
+            (Reason::Ok, 0)
+        );
     }
 }
 
@@ -41,7 +53,10 @@ fn a_body_that_no_condition_needs_is_cut_off_after_the_verdict() {
     for (rest, pause) in [(vec![b'x'; 8000], 0), (vec![b'x'], 50)] {
         let mut world = World::with(http(|_| {}), Repeat(head.into(), rest, ms(pause)));
         world.run(ms(10_000));
-        assert_eq!((world.reason(0), world.records[&0].failures), (Reason::Ok, 0));
+        assert_eq!(
+            (world.reason(0), world.records[&0].failures),
+            (Reason::Ok, 0)
+        );
         assert!(world.server().resets >= 8 && world.server().open_connections() <= 2);
     }
 }
@@ -50,9 +65,13 @@ fn a_body_that_no_condition_needs_is_cut_off_after_the_verdict() {
 fn a_tenant_at_its_limit_of_connections_is_named_and_costs_no_other_a_check() {
     let mut world = World::new(1, SendMode::Direct, true);
     world.add(0, http(|_| {}), AnswerAndClose(answer(200, b"ok")));
-    let hung = Check { timeout: ms(60_000), ..http(|_| {}) };
+    let hung = Check {
+        timeout: ms(60_000),
+        ..http(|_| {})
+    };
     let ids = 1..=MAX_STREAMS_PER_TENANT as u32 + 10;
-    ids.clone().for_each(|id| world.add_session(vni(2), id, hung.clone()));
+    ids.clone()
+        .for_each(|id| world.add_session(vni(2), id, hung.clone()));
     for _ in 0..3000 {
         world.run(ms(1));
         // The second tenant's backends accept each connection, and say no more.
@@ -66,7 +85,10 @@ fn a_tenant_at_its_limit_of_connections_is_named_and_costs_no_other_a_check() {
     }
     assert_eq!(world.host_faults, [HostFault::ConnectionLimit(vni(2))]);
     assert!(ids.into_iter().all(|id| world.records[&id].failures == 0));
-    assert_eq!((world.reason(0), world.records[&0].failures), (Reason::Ok, 0));
+    assert_eq!(
+        (world.reason(0), world.records[&0].failures),
+        (Reason::Ok, 0)
+    );
 }
 
 #[test]
@@ -79,6 +101,8 @@ fn port_checks_go_on_in_time_while_the_check_thread_is_behind() {
     assert!(world.prober.active_streams() < 300);
     assert!(world.records[&0].checks >= 26);
     assert_eq!(world.tally.lag.counts[1..].iter().sum::<u64>(), 0);
-    world.run_until(ms(1000), |it| (0..=1000).all(|id| it.reason(id) == Reason::Ok));
+    world.run_until(ms(1000), |it| {
+        (0..=1000).all(|id| it.reason(id) == Reason::Ok)
+    });
     assert!(world.records.values().all(|it| it.failures == 0));
 }

@@ -44,7 +44,10 @@ impl Device for Packets {
     type TxToken<'a> = Sending<'a>;
 
     fn receive(&mut self, _: Instant) -> Option<(Received, Sending<'_>)> {
-        Some((Received(self.received.pop_front()?), Sending(&mut self.sent)))
+        Some((
+            Received(self.received.pop_front()?),
+            Sending(&mut self.sent),
+        ))
     }
 
     fn transmit(&mut self, _: Instant) -> Option<Sending<'_>> {
@@ -191,7 +194,9 @@ impl Server {
             }
             _ => {}
         }
-        client.answer.drain(..socket.send_slice(&client.answer).unwrap_or(0));
+        client
+            .answer
+            .drain(..socket.send_slice(&client.answer).unwrap_or(0));
         if closes && client.answer.is_empty() {
             socket.close();
         }
