@@ -46,8 +46,6 @@ pub struct Connection {
     phase: Phase,
     /// Received since the check began.
     segments: u16,
-    /// When the last one arrived.
-    heard_at: Time,
     /// When the first thing happened that this connection has yet to react to.
     unanswered_since: Option<Time>,
     held_bytes: usize,
@@ -78,7 +76,6 @@ impl Connection {
             conversation,
             phase: Phase::Checking { is_reused: false },
             segments: 0,
-            heard_at: opening.at,
             unanswered_since: Some(opening.at),
             held_bytes: 0,
         }
@@ -94,11 +91,10 @@ impl Connection {
         if matches!(self.phase, Phase::Ending(_)) {
             return;
         }
-        self.heard_at = at;
         self.unanswered_since.get_or_insert(at);
         self.segments += 1;
         if self.segments > MAX_SEGMENTS {
-            return self.cut_off(Malformed::TooManySegments, context);
+            return self.cut_off(Malformed::TooManySegments, at, context);
         }
         let was_handshaking = self.conversation.is_handshaking();
         let (stack, send) = (&mut *context.stack, sender(self.id, context.events));
@@ -109,11 +105,11 @@ impl Connection {
                 .push(StreamEvent::HandshakeEnded(self.id, at));
         }
         if let Some(verdict) = self.conversation.take_verdict() {
-            self.report(verdict, context);
+            self.report(verdict, Some(at), context);
         }
         let before = std::mem::replace(&mut self.held_bytes, self.conversation.held_bytes());
         if !memory.change(self.vni, before, self.held_bytes) {
-            self.cut_off(Malformed::TenantMemory, context);
+            self.cut_off(Malformed::TenantMemory, at, context);
         }
     }
 
@@ -131,8 +127,9 @@ impl Connection {
     /// anything later, the prober resets it.
     pub fn time_out(&mut self, context: &mut Context<'_>) {
         if let Phase::Checking { .. } = self.phase {
+            self.report_own_time(context);
             let failure = self.conversation.time_out();
-            self.report(Err(failure), context);
+            self.report(Err(failure), None, context);
             self.phase = Phase::Ending(Next::Close);
         }
     }
@@ -148,13 +145,13 @@ impl Connection {
         self.phase = Phase::Finishing { until, is_released };
     }
 
-    fn cut_off(&mut self, limit: Malformed, context: &mut Context<'_>) {
-        self.report(Err(DataFailure::Malformed(limit)), context);
+    fn cut_off(&mut self, limit: Malformed, at: Time, context: &mut Context<'_>) {
+        self.report(Err(DataFailure::Malformed(limit)), Some(at), context);
         self.phase = Phase::Ending(Next::Reset);
     }
 
     /// Passes on the verdict, if the prober awaits one.
-    fn report(&mut self, result: Verdict, context: &mut Context<'_>) {
+    fn report(&mut self, result: Verdict, at: Option<Time>, context: &mut Context<'_>) {
         let Phase::Checking { is_reused } = self.phase else {
             return;
         };
@@ -168,7 +165,7 @@ impl Connection {
             _ => {
                 let verdict = StreamVerdict {
                     result,
-                    at: self.heard_at,
+                    at,
                     certificate_expires: self.conversation.certificate_expires(),
                 };
                 StreamEvent::Verdict(self.id, verdict)
@@ -186,18 +183,22 @@ impl Connection {
         let (stack, send) = (&mut *context.stack, sender(self.id, context.events));
         let output = (self.conversation.output(), next);
         let has_ended = self.transport.transmit(stack, output, context.now, send);
+        self.report_own_time(context);
+        !(has_ended || matches!(self.phase, Phase::Ending(_)))
+    }
+
+    fn report_own_time(&mut self, context: &mut Context<'_>) {
         if let Some(since) = self.unanswered_since.take()
             && let Phase::Checking { .. } = self.phase
         {
-            context.events.push(StreamEvent::Answered(self.id, since));
+            context.events.push(StreamEvent::Handled(self.id, since));
         }
-        !(has_ended || matches!(self.phase, Phase::Ending(_)))
     }
 
     /// Says what the transport is to do.
     fn advance_phase(&mut self, context: &mut Context<'_>) -> Next {
         if let Some(verdict) = self.conversation.take_verdict() {
-            self.report(verdict, context);
+            self.report(verdict, Some(context.now), context);
         }
         match (self.phase, self.conversation.next()) {
             // A FIN that waits behind other bytes would never leave.

@@ -55,8 +55,8 @@ pub struct Opening {
 pub enum StreamEvent {
     /// Its bytes are a datagram's data, or a TCP segment that lacks its ports and checksum.
     Send(StreamId),
-    /// The segments before this event answer what arrived at this time.
-    Answered(StreamId, Time),
+    /// What has waited on this host since this time is dealt with now.
+    Handled(StreamId, Time),
     /// What arrived at this time ended the TLS handshake.
     HandshakeEnded(StreamId, Time),
     Verdict(StreamId, StreamVerdict),
@@ -70,8 +70,8 @@ pub enum StreamEvent {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct StreamVerdict {
     pub result: Result<(), DataFailure>,
-    /// When the last frame before it arrived.
-    pub at: Time,
+    /// When the frame that decided it arrived; `None` if the check's time ran out.
+    pub at: Option<Time>,
     /// As in [`crate::Findings`].
     pub certificate_expires: Option<i64>,
 }

@@ -179,7 +179,10 @@ fn a_check_thread_that_has_stalled_keeps_no_backend_up() {
 fn held_answer(world: &mut World) -> Vec<u8> {
     let (keep, kept) = std::sync::mpsc::channel();
     world.drops = Box::new(move |frame| match frame {
-        InTransit::FromBackend(frame) if frame.ends_with(b"ok") => keep.send(frame.clone()).is_ok(),
+        InTransit::FromBackend(frame) if frame.ends_with(b"ok") => {
+            let _ = keep.send(frame.clone());
+            true
+        }
         _ => false,
     });
     world.run_until(ms(5100), |it| !it.servers[&0].requests.is_empty());

@@ -9,7 +9,7 @@ use smoltcp::iface::{Config, Interface, SocketHandle, SocketSet};
 use smoltcp::phy::{Device, DeviceCapabilities, Medium, RxToken, TxToken};
 use smoltcp::socket::tcp::{Socket, SocketBuffer, State};
 use smoltcp::time::Instant;
-use smoltcp::wire::{HardwareAddress, IpCidr};
+use smoltcp::wire::{HardwareAddress, IpCidr, Ipv4Packet, TcpPacket};
 
 /// Makes smoltcp retransmit after 200 ms, as Linux does.
 const CLOCK_SPEED: u32 = 5;
@@ -116,19 +116,23 @@ impl Server {
         }
     }
 
-    fn states(&self) -> impl Iterator<Item = State> {
-        (self.clients.iter()).map(|(handle, _)| self.sockets.get::<Socket>(*handle).state())
-    }
-
     /// Those that are neither closed nor in TIME-WAIT.
     pub fn open_connections(&self) -> usize {
-        self.states().filter(|&it| it != State::Listen).count()
+        self.clients.len()
+    }
+
+    /// A listening socket could take a second copy of a SYN, so there is one only for a new port.
+    fn is_for_new_connection(&self, packet: &[u8]) -> bool {
+        let segment = TcpPacket::new_unchecked(Ipv4Packet::new_unchecked(packet).payload());
+        let mut sockets = (self.clients.iter()).map(|it| self.sockets.get::<Socket>(it.0));
+        segment.syn() && sockets.all(|it| it.remote_endpoint().unwrap().port != segment.src_port())
     }
 
     /// Takes an IP packet, or only lets time pass, and gives the packets that it sends.
     pub fn poll(&mut self, packet: Option<&[u8]>, now: Time) -> Vec<Vec<u8>> {
-        let listens = self.states().any(|state| state == State::Listen);
-        if !listens && !matches!(self.behaviour, Behaviour::Refuse) {
+        if packet.is_some_and(|it| self.is_for_new_connection(it))
+            && !matches!(self.behaviour, Behaviour::Refuse)
+        {
             let [receive, send] = [2048, 8192].map(|size| SocketBuffer::new(vec![0; size]));
             let mut socket = Socket::new(receive, send);
             socket.listen(PORT).unwrap();
@@ -143,10 +147,9 @@ impl Server {
             self.clients.push((handle, client));
         }
         (self.interface).poll(clock, &mut self.packets, &mut self.sockets);
-        let refuses = matches!(self.behaviour, Behaviour::Refuse);
         self.clients.retain(|&(handle, _)| {
             let socket = self.sockets.get::<Socket>(handle);
-            let stays = socket.is_open() && !(refuses && socket.is_listening());
+            let stays = socket.is_active();
             if !stays {
                 self.sockets.remove(handle);
             }

@@ -204,7 +204,7 @@ impl Prober {
         for (&event, bytes) in events.events.iter() {
             match event {
                 StreamEvent::Send(stream) => self.send_on_stream(stream, bytes, wire),
-                StreamEvent::Answered(stream, arrived) => {
+                StreamEvent::Handled(stream, arrived) => {
                     if let Some((_, progress)) = self.check_on(stream) {
                         progress.own_time += now.since(arrived);
                         progress.delay += now.since(arrived + USUAL_ANSWER_TIME);
@@ -281,9 +281,9 @@ impl Prober {
         };
         *state = StreamState::Finishing(id);
         let session = &mut self.sessions[id];
-        let (mut at, timeout) = (verdict.at, session.check.timeout);
-        if let Err(DataFailure::TimedOut(_)) = verdict.result {
-            at = session.sent_at + timeout;
+        let timeout = session.check.timeout;
+        let at = verdict.at.unwrap_or(session.sent_at + timeout);
+        if verdict.at.is_none() {
             if session.activity == Activity::LocalFault || progress.delay > timeout / 4 {
                 return self.repeat(id, now);
             } else if progress.rtt_us == 0 {
