@@ -3,10 +3,13 @@
 use std::time::Duration;
 use std::{fs, thread};
 
-use evpulse_ebpf::{AttachMode, Error, Filter, MAX_FRAME, Socket, SocketOptions, receive_queues};
+use evpulse_ebpf::{
+    AttachMode, Error, Filter, LONG_FRAME, MAX_FRAME, Socket, SocketOptions, receive_queues,
+};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-use crate::support::host::{LOOPBACK, SMALL, add_tenant, isolate};
+use crate::support::frame::VNI;
+use crate::support::host::{LONG, LOOPBACK, SMALL, add_tenant, isolate};
 use crate::support::{
     FAR, NEAR, add_veth, assert_delivers, bind, bring_up, good_reply, now, push, receive, run,
     send, serve, veth_and_filter, wait_until,
@@ -228,9 +231,9 @@ fn on_igb_a_zero_copy_driver_rests_while_it_lacks_buffers_and_goes_on_when_it_ge
     // Fewer frames than the NIC's ring holds.
     let zero_copy = SocketOptions {
         zero_copy: true,
-        ..SMALL
+        ..LONG
     };
-    let (mut socket, mut sender) = (bind(near, 0, zero_copy), bind(far, 0, SMALL));
+    let (mut socket, mut sender) = (bind(near, 0, zero_copy), bind(far, 0, LONG));
     (filter.attachments.attach(near, false, AttachMode::Native)).unwrap();
     filter.attachments.register(near, 0, &socket).unwrap();
     wait_until("the link is up", || index("near").contains("state UP"));
@@ -254,4 +257,19 @@ fn on_igb_a_zero_copy_driver_rests_while_it_lacks_buffers_and_goes_on_when_it_ge
             polls() == before
         });
     }
+
+    // The machine has one NIC to take, so long frames are tried here too, in every transmit frame.
+    filter.entries.set_carries_data(VNI, true).unwrap();
+    (filter.attachments.attach(far, true, AttachMode::Generic)).unwrap();
+    filter.attachments.register(far, 0, &sender).unwrap();
+    let mut long = good_reply().as_data_segment().of_len(LONG_FRAME).bytes();
+    long[..6].fill(0xff);
+    let count = LONG.tx_frames as usize;
+    assert!((0..count).all(|_| push(&mut socket, &long)));
+    socket.flush().unwrap();
+    for (frame, _) in receive(&mut sender, count) {
+        assert_eq!(frame[8..], long[8..]);
+    }
+    send(&mut sender, &long);
+    assert_eq!(receive(&mut socket, 1)[0].0[8..], long[8..]);
 }

@@ -4,7 +4,9 @@ use std::fs;
 use std::net::UdpSocket;
 
 use anyhow::{Context, Result, ensure};
-use evpulse_lab::{Bpffs, Daemon, Family, Host, Lab, SOURCE_MAC, VNI, WAIT_TIMEOUT, wait_for};
+use evpulse_lab::{
+    Bpffs, Daemon, Family, Host, Lab, SOURCE_MAC, VNI, WAIT_TIMEOUT, pool_config, wait_for,
+};
 use serde_json::Value;
 
 use crate::rig::{DIRECT_VNI, NATIVE, PORT, Rig, addresses, stays_up, tenant, wait_nic, wait_up};
@@ -64,6 +66,27 @@ fn every_queue_is_bound_as_queues_are_added_and_no_backend_is_blamed() -> Result
     wait_nic(&rig.daemon, "eth0", |nic| nic["queues"] == 8)?;
     wait_replies_on_queues(rig.host(), 8)?;
     rig.stays_up(&start, NATIVE)
+}
+
+#[test]
+fn the_first_data_check_replaces_the_sockets_and_disturbs_nothing() -> Result<()> {
+    let rig = Rig::running(Lab::simulated_builder().queues(4))?;
+    let (start, filter) = (rig.daemon.status()?, program(rig.host())?);
+    let logged = rig.daemon.log().len();
+
+    // Nobody has this address, so the pool adds no probes.
+    let pool =
+        pool_config("app", "port", &["198.18.0.99:80".parse()?]) + "check = { type = \"http\" }\n";
+    rig.daemon.reload(&(rig.config("auto") + &pool))?;
+    rig.daemon.wait_log("sockets replaced")?;
+    rig.daemon.reload(&rig.config("auto"))?;
+    rig.stays_up(&start, NATIVE)?;
+
+    wait_nic(&rig.daemon, "eth0", |nic| nic["queues"] == 4)?;
+    assert_eq!(program(rig.host())?, filter);
+    let log = rig.daemon.log().split_off(logged);
+    assert!(!log.contains("WARN"), "{log}");
+    Ok(())
 }
 
 #[test]
