@@ -167,15 +167,15 @@ fn a_session_that_ends_lets_its_request_be_answered_and_then_closes() {
 }
 
 #[test]
-fn a_suspended_tenant_sends_nothing_more_on_its_connections() {
-    let mut world = World::with(http(|it| it.reuse = true), Hang);
-    world.run_until(ms(1100), |it| it.prober.active_streams() == 1);
-    world.sent.clear();
-    world.apply(ProberCommand::Suspend(vni(1)));
-    world.run(ms(3000));
-    assert_eq!(world.sent, []);
-    assert_eq!(
-        (world.prober.active_streams(), world.prober.in_flight()),
-        (0, 0)
-    );
+fn a_suspended_tenant_resets_its_connections_and_sends_nothing_more() {
+    for behaviour in [Hang, AnswerAndWait(answer(200, b"ok"))] {
+        let mut world = World::with(http(|it| it.reuse = true), behaviour);
+        world.run_until(ms(1100), |it| !it.servers[&0].requests.is_empty());
+        world.run(ms(100));
+        world.sent.clear();
+        world.apply(ProberCommand::Suspend(vni(1)));
+        world.run(ms(3000));
+        assert_eq!((world.sent.len(), world.server().resets), (1, 1));
+        assert!(has_ended(&world) && world.prober.in_flight() == 0);
+    }
 }

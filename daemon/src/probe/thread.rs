@@ -108,13 +108,15 @@ impl ProbeLoop {
             self.devices.flush();
             self.send_stream_commands();
             if self.prober.active_streams() == 0 || clock::now() >= deadline {
-                return;
+                break;
             }
             std::thread::sleep(Duration::from_millis(1));
             self.read_queues(clock::now());
             self.read_ports(events);
             self.take_stream_events();
         }
+        self.prober.reset_streams(&mut self.devices);
+        self.devices.flush();
     }
 
     fn take_stream_events(&mut self) {

@@ -80,7 +80,7 @@ fn by_filter(reason: DropReason) -> String {
             "its checksum was wrong; look at checksum offload on the backend's host"
         }
         DropReason::RateLimit => "the tenant is sending the source more than its probes call for",
-        DropReason::TcpFlags => "it was neither a SYN-ACK nor an RST",
+        DropReason::TcpFlags => "its TCP flags fit no check of this tenant",
         DropReason::SourceAddress | DropReason::SourcePort => {
             "it was not for the address and port that the probe came from; is there NAT on the way?"
         }

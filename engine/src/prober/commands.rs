@@ -94,7 +94,7 @@ impl Prober {
                 self.park(id);
             }
         }
-        self.data.streams.discard(vni);
+        self.discard_streams(vni, wire);
     }
 
     pub(super) fn park(&mut self, id: SessionId) {
@@ -223,15 +223,8 @@ impl Prober {
         }
         self.land(id).attempt = Attempt::Uncounted;
         let session = &self.sessions[id];
-        if !is_connected && let Some(ProberTenant { settings, .. }) = self.tenants.get(&session.vni)
-        {
-            let routes = &self.routes;
-            Sender {
-                settings,
-                routes,
-                wire,
-            }
-            .abandon(session);
+        if !is_connected && let Some(tenant) = self.tenants.get(&session.vni) {
+            Sender::new(tenant, &self.routes, wire).abandon(session);
         }
     }
 }

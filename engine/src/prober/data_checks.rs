@@ -6,6 +6,8 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
+use etherparse::TcpSlice;
+
 use super::Prober;
 use super::queue::SendQueue;
 use super::replies::ReplyOrigin;
@@ -145,6 +147,7 @@ impl DataChecks {
             flow,
             origin: ReplyOrigin::of(session),
             state: StreamState::Checking(id, progress),
+            next_sequence: session.sequence.wrapping_add(1),
         };
         self.streams.open(stream, opening, syn_ack);
     }
@@ -245,16 +248,35 @@ impl Prober {
         let Some(tenant) = self.tenants.get(&stream.flow.vni) else {
             return;
         };
-        let (settings, routes) = (&tenant.settings, &self.routes);
-        let mut sender = Sender {
-            settings,
-            routes,
-            wire,
-        };
+        let mut sender = Sender::new(tenant, &self.routes, wire);
+        if let Ok(tcp) = TcpSlice::from_slice(bytes) {
+            let length = tcp.payload().len() as u32 + u32::from(tcp.fin());
+            stream.next_sequence = tcp.sequence_number().wrapping_add(length);
+        }
         if sender.payload(&stream.flow, bytes) {
             self.streams_sent.push(id);
         } else {
             self.blame_this_host(id);
+        }
+    }
+
+    /// Resets the tenant's connections, since their backends' answers to a FIN would not be heard.
+    pub(super) fn discard_streams(&mut self, vni: Vni, wire: &mut impl Wire) {
+        let Some(tenant) = self.tenants.get(&vni) else {
+            return;
+        };
+        let mut sender = Sender::new(tenant, &self.routes, wire);
+        self.data.streams.discard(vni, |stream| {
+            if stream.flow.protocol == Protocol::Tcp {
+                sender.reset_flow(&stream.flow, stream.next_sequence);
+            }
+        });
+    }
+
+    /// Resets the connections that have not closed since [`Prober::stop`].
+    pub fn reset_streams(&mut self, wire: &mut impl Wire) {
+        for vni in Vec::from_iter(self.tenants.keys().copied()) {
+            self.discard_streams(vni, wire);
         }
     }
 

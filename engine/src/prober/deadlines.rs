@@ -68,13 +68,8 @@ impl Prober {
             if let Some(tenant) = self.tenants.get_mut(&session.vni) {
                 tenant.count_losses(losses(wire, session.vni), now);
                 local_fault |= tenant.has_local_fault(session);
-                let (settings, routes) = (&tenant.settings, &self.routes);
-                let mut sender = Sender {
-                    settings,
-                    routes,
-                    wire,
-                };
-                let is_tracked = sender.uses_port(session) || !settings.filtered;
+                let mut sender = Sender::new(tenant, &self.routes, wire);
+                let is_tracked = sender.uses_port(session) || !tenant.settings.filtered;
                 let may_be_lost = (is_tracked && session.sent_at <= self.conntrack_full_at)
                     || tenant.strays.may_have_diverted(session.sent_at)
                     || (self.tracer.replies_miss_filter() && !session.vteps.is_empty());

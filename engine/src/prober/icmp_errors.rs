@@ -75,11 +75,7 @@ impl Prober {
         }
 
         let tenant = (self.tenants.get_mut(&session.vni)).ok_or(Reject::Malformed)?;
-        let mut sender = Sender {
-            settings: &tenant.settings,
-            routes: &self.routes,
-            wire,
-        };
+        let mut sender = Sender::new(tenant, &self.routes, wire);
         let crossed_bridge = sender.uses_port(session);
         // An error leaves the attempt in this host's conntrack table, even if conntrack sees it.
         if crossed_bridge && timer.is_some() {

@@ -154,12 +154,7 @@ impl Prober {
         if was_silent && session.attempt != Attempt::Uncounted {
             (self.tracer).consider(id, session, tenant.settings.source.mac, now, wire);
         }
-        let (settings, routes) = (&tenant.settings, &self.routes);
-        let mut sender = Sender {
-            settings,
-            routes,
-            wire,
-        };
+        let mut sender = Sender::new(tenant, &self.routes, wire);
         let sent = match session.check.kind {
             CheckKind::Data(_) if starts_with_data => {
                 session.check.kind.is_over_tcp()
@@ -194,12 +189,7 @@ impl Prober {
             (self.tracer).consider(id, session, tenant.settings.source.mac, now, wire);
         }
         session.hop = session.hop.wrapping_add(1);
-        let (settings, routes) = (&tenant.settings, &self.routes);
-        let mut sender = Sender {
-            settings,
-            routes,
-            wire,
-        };
+        let mut sender = Sender::new(tenant, &self.routes, wire);
         // The first one left, so the check counts even if this one does not.
         match session.check.kind {
             CheckKind::Tcp | CheckKind::Data(_) => sender.syn(session),

@@ -205,12 +205,7 @@ impl Prober {
             return self.connected(id, frame, (arrival, at), now, wire);
         }
 
-        let (settings, routes) = (&tenant.settings, &self.routes);
-        let mut sender = Sender {
-            settings,
-            routes,
-            wire,
-        };
+        let mut sender = Sender::new(tenant, &self.routes, wire);
         if result == Reason::Ok {
             sender.close(session, (slot, acknowledged), arrival.vtep(), !in_flight);
         } else if in_flight && sender.uses_port(session) && arrival.vtep().is_some() {

@@ -9,7 +9,7 @@ use super::streams::StreamState;
 use super::tuples::Tuples;
 use super::wire::{Sender, Wire};
 use crate::message::{Notice, Reject, SessionId};
-use crate::packet::{Checksum, Flags, IcmpError, Message, Payload, TcpSegment};
+use crate::packet::{Checksum, IcmpError, Message, Payload};
 use crate::stream::{MAX_SEGMENT_SIZE, StreamId};
 use crate::{Protocol, Time, Vni};
 
@@ -85,12 +85,7 @@ impl Prober {
         let (syn_ack, _) = Payload::parse(frame).ok_or(Reject::Malformed)?;
         let session = &self.sessions[id];
         let tenant = self.tenants.get(&session.vni).ok_or(Reject::Malformed)?;
-        let (settings, routes) = (&tenant.settings, &self.routes);
-        let mut sender = Sender {
-            settings,
-            routes,
-            wire,
-        };
+        let mut sender = Sender::new(tenant, &self.routes, wire);
         let attempt = (session.slot, session.sequence);
         let flow = sender.flow(session, Protocol::Tcp, syn_ack.to_port, arrival.vtep());
         let Some(flow) = flow.filter(|_| self.data.admit(session.vni, now)) else {
@@ -156,24 +151,9 @@ impl Prober {
         if !(tcp.fin() || !tcp.payload().is_empty() || answers_syn) {
             return Some(Ok(Taken::Expected));
         }
-        let (settings, routes) = (&tenant.settings, &self.routes);
-        let mut sender = Sender {
-            settings,
-            routes,
-            wire,
-        };
+        let mut sender = Sender::new(tenant, &self.routes, wire);
         let flow = sender.flow(session, Protocol::Tcp, payload.to_port, arrival.vtep())?;
-        let reset = TcpSegment {
-            from_mac: payload.to_mac,
-            to_mac: flow.to_mac,
-            ends: flow.ends,
-            from_port: flow.from_port,
-            to_port: flow.to_port,
-            sequence: tcp.acknowledgment_number(),
-            acknowledgement: 0,
-            flags: Flags::Rst,
-        };
-        sender.along(&flow, &mut reset.frame());
+        sender.reset_flow(&flow, tcp.acknowledgment_number());
         Some(Ok(Taken::Expected))
     }
 }

@@ -19,6 +19,8 @@ pub struct Stream {
     pub flow: Flow,
     pub origin: ReplyOrigin,
     pub state: StreamState,
+    /// Over TCP, the sequence number that an RST would need.
+    pub next_sequence: u32,
 }
 
 pub enum StreamState {
@@ -170,9 +172,10 @@ impl Streams {
         sessions
     }
 
-    /// Ends the tenant's streams, which must all have been released.
-    pub fn discard(&mut self, vni: Vni) {
+    /// Ends the tenant's streams, which must all have been released, and calls `reset` for each.
+    pub fn discard(&mut self, vni: Vni, mut reset: impl FnMut(&Stream)) {
         for (_, id) in self.by_key.extract_if(|key, _| key.0 == vni) {
+            reset(&self.by_id[id]);
             self.by_id[id].state = StreamState::Discarded;
             self.commands.push(StreamCommand::Discard(id));
         }

@@ -3,6 +3,7 @@
 use std::net::{IpAddr, SocketAddr};
 
 use super::sessions::ProbeSession;
+use super::tenant::ProberTenant;
 use super::tuples::{Slot, Tuples};
 use crate::message::{Route, TenantSettings};
 use crate::packet::{Ends, Flags, Form, Frame, Message, Outer, Payload, TcpSegment};
@@ -86,7 +87,15 @@ pub struct Sender<'a, W> {
     pub wire: &'a mut W,
 }
 
-impl<W: Wire> Sender<'_, W> {
+impl<'a, W: Wire> Sender<'a, W> {
+    pub fn new(tenant: &'a ProberTenant, routes: &'a Map<IpAddr, Route>, wire: &'a mut W) -> Self {
+        Self {
+            settings: &tenant.settings,
+            routes,
+            wire,
+        }
+    }
+
     pub fn syn(&mut self, session: &ProbeSession) -> bool {
         let syn = self.segment(session, session.slot, session.sequence, Flags::Syn);
         syn.is_some_and(|syn| self.send(session, &mut syn.frame()))
@@ -217,7 +226,21 @@ impl<W: Wire> Sender<'_, W> {
         (payload.frame().as_mut()).is_some_and(|frame| self.along(flow, frame))
     }
 
-    pub fn along<const N: usize>(&mut self, flow: &Flow, frame: &mut Frame<N>) -> bool {
+    pub fn reset_flow(&mut self, flow: &Flow, sequence: u32) {
+        let reset = TcpSegment {
+            from_mac: self.settings.source.mac,
+            to_mac: flow.to_mac,
+            ends: flow.ends,
+            from_port: flow.from_port,
+            to_port: flow.to_port,
+            sequence,
+            acknowledgement: 0,
+            flags: Flags::Rst,
+        };
+        self.along(flow, &mut reset.frame());
+    }
+
+    fn along<const N: usize>(&mut self, flow: &Flow, frame: &mut Frame<N>) -> bool {
         let Some(vtep) = flow.vtep else {
             return self.wire.send(Egress::Port(flow.vni), frame);
         };
