@@ -1,6 +1,7 @@
 //! A running daemon as operators and controllers meet it: the API, the commands, and the metrics.
 
 mod api;
+mod applications;
 mod clients;
 mod crowds;
 mod diagnosis;

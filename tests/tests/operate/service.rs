@@ -79,6 +79,7 @@ fn the_tcp_listener_is_read_only_and_follows_the_config() -> Result<()> {
     for request in [
         "POST /v1/drain?backend=198.18.0.11",
         "POST /v1/probe?vni=10100&backend=198.18.0.11:80",
+        "POST /v1/probe?vni=10100&backend=198.18.0.11:80&type=http",
         "POST /v1/reload",
         "POST /v1/apply",
         "PUT /v1/pools/db",
