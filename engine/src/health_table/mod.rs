@@ -25,6 +25,7 @@ use self::hosts::{BackendAddress, ConfiguredMac};
 use self::monitors::Monitor;
 use self::pools::CheckedPool;
 pub use self::pools::PoolSpec;
+use self::reports::SessionFindings;
 use self::solicitations::Solicitations;
 pub use self::view::{BackendView, CertificateView, PoolView};
 use crate::message::{Instance, ProberCommand, SessionId};
@@ -32,8 +33,8 @@ use crate::selection::SelectionChange;
 use crate::tables::{Arena, Owners, id};
 use crate::timetable::Timetable;
 use crate::{
-    Check, DataFailure, Detail, Fabric, Findings, Generation, LARGE_BATCH, Mac, Map, PoolName,
-    Reason, Time, Vni, first_round,
+    Check, DataFailure, Detail, Fabric, Generation, LARGE_BATCH, Mac, Map, PoolName, Reason, Time,
+    Vni, first_round,
 };
 
 id!(HostId);
@@ -86,7 +87,7 @@ pub struct HealthTable {
     /// The monitor of each session.
     sessions: Owners,
     /// Only sessions whose checks carry data have any.
-    findings: Map<SessionId, Findings>,
+    findings: Map<SessionId, SessionFindings>,
 
     pools: Arena<PoolId, CheckedPool>,
     pools_by_name: Map<PoolName, PoolId>,

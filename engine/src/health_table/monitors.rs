@@ -6,10 +6,11 @@ use std::time::Duration;
 
 use smallvec::SmallVec;
 
+use super::reports::SessionFindings;
 use super::{EXPIRY_MARGIN, HealthTable, HostId, MonitorId, PoolId, TableCommand, Transition};
 use crate::message::{Health, Identity, Outcome, ProberCommand, Seed, SessionId, SessionSpec};
 use crate::tables::Few;
-use crate::{Check, Fabric, Findings, Generation, Mac, Path, Reason, SendMode, State, Time, Vni};
+use crate::{Check, Fabric, Generation, Mac, Path, Reason, SendMode, State, Time, Vni};
 
 /// What makes two monitors of one backend the same.
 #[derive(Clone, PartialEq, Eq)]
@@ -114,7 +115,9 @@ impl HealthTable {
         if monitor.shared {
             let host = &self.hosts[monitor.host];
             let detail = monitor.best(now).and_then(|it| it.outcome.detail);
-            let failure = self.findings_of(monitor, now).and_then(|it| it.failure);
+            let failure = self
+                .findings_of(monitor, now)
+                .and_then(|it| it.last.failure);
             let mut pools = monitor.pools.iter().filter_map(|it| self.pools.get(it));
             let is_in_list = pools.any(|pool| pool.spec.pool.checks.len() > 1);
             self.transitions.push(Transition {
@@ -140,7 +143,7 @@ impl HealthTable {
     }
 
     /// What the session whose result is the monitor's has found, if its check carries data.
-    pub(super) fn findings_of(&self, monitor: &Monitor, now: Time) -> Option<&Findings> {
+    pub(super) fn findings_of(&self, monitor: &Monitor, now: Time) -> Option<&SessionFindings> {
         monitor.check.kind.data()?;
         self.findings.get(&monitor.best(now)?.id)
     }

@@ -3,7 +3,27 @@
 use super::monitors::MonitorSession;
 use super::{EXPIRY_MARGIN, HealthTable, MonitorId};
 use crate::message::{Identity, Report, ReportBatch};
-use crate::{Findings, Reason, State, Time};
+use crate::{DataFailure, Findings, Reason, State, Time};
+
+/// What a session whose check carries data has found.
+#[derive(Clone, Copy, Default)]
+pub(super) struct SessionFindings {
+    pub last: Findings,
+    /// Whether its last TLS handshake passed. The certificate is shown until the next one, even if
+    /// no connection is made meanwhile.
+    pub has_passed_handshake: bool,
+}
+
+impl SessionFindings {
+    fn record(&mut self, findings: Findings) {
+        if findings.steps.tls > 0 || findings.steps.answer > 0 {
+            self.has_passed_handshake = true;
+        } else if matches!(findings.failure, Some(DataFailure::Tls(_))) {
+            self.has_passed_handshake = false;
+        }
+        self.last = findings;
+    }
+}
 
 impl HealthTable {
     pub fn read(&mut self, report_batch: &ReportBatch, now: Time) {
@@ -44,9 +64,11 @@ impl HealthTable {
         monitor.checks += u64::from(advance);
         let (host, was_down) = (monitor.host, monitor.reason.state() == State::Down);
         if let Some(&findings) = findings {
-            let before = self.findings.insert(report.session, findings);
+            let known = self.findings.entry(report.session).or_default();
+            let is_news = was_down && known.last.failure != findings.failure;
+            known.record(findings);
             // Readers of events learn of a new detail from the pool's review.
-            if was_down && before.and_then(|it| it.failure) != findings.failure {
+            if is_news {
                 self.review_pools_soon(id, now);
             }
         }

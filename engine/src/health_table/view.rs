@@ -3,11 +3,12 @@
 use std::net::{IpAddr, SocketAddr};
 
 use super::lists::deciding_check;
+use super::reports::SessionFindings;
 use super::{EXPIRY_MARGIN, HealthTable, MonitorId};
 use crate::selection::Serving;
 use crate::{
-    Backend, Check, DataCheck, DataFailure, Detail, Findings, Location, Mac, PoolStatus, Reason,
-    State, StepTimes, Time, Vteps,
+    Backend, Check, DataCheck, DataFailure, Detail, Location, Mac, PoolStatus, Reason, State,
+    StepTimes, Time, Vteps,
 };
 
 #[derive(Clone, Debug)]
@@ -59,12 +60,11 @@ pub struct CertificateView {
 }
 
 impl CertificateView {
-    fn of(check: &DataCheck, findings: &Findings) -> Option<Self> {
+    fn of(check: &DataCheck, findings: &SessionFindings) -> Option<Self> {
         let is_checked = check.tls.as_ref()?.profile.is_some();
-        let has_failed = matches!(findings.failure, Some(DataFailure::Tls(_)));
-        let expires = findings.certificate_expires;
-        (expires.is_some() || findings.steps.tls > 0).then_some(Self {
-            is_verified: is_checked && !has_failed,
+        let expires = findings.last.certificate_expires;
+        (expires.is_some() || findings.has_passed_handshake).then_some(Self {
+            is_verified: is_checked && findings.has_passed_handshake,
             expires,
         })
     }
@@ -192,8 +192,8 @@ impl HealthTable {
             reason: self.verdict(monitor, now),
             check: 0,
             detail: outcome.and_then(|outcome| outcome.detail),
-            failure: findings.and_then(|it| it.failure),
-            steps: (findings.map(|it| it.steps)).filter(|&it| it != StepTimes::default()),
+            failure: findings.and_then(|it| it.last.failure),
+            steps: (findings.map(|it| it.last.steps)).filter(|&it| it != StepTimes::default()),
             certificate: tls.and_then(|(check, findings)| CertificateView::of(check, findings)),
             selected: false,
             drained: false,

@@ -104,7 +104,7 @@ fn every_report_names_the_failed_check_of_a_list_and_none_shows_a_header() -> Re
 fn a_certificate_shows_in_the_status_explain_and_the_metrics() -> Result<()> {
     let lab = Lab::simulated()?;
     let (backend, web) = (lab.add_backend(2, 11)?, address(11, 443));
-    let (_nginx, certificates) = start_nginx(backend.netns())?;
+    let (mut nginx, certificates) = start_nginx(backend.netns())?;
     let with = |keys: &str| {
         let (pool, ca) = (config("web", &[web]), certificates.certificate("ca"));
         format!("{pool}check = {{ type = 'https', {keys} }}\n[tls.own]\nca_file = {ca:?}\n")
@@ -146,9 +146,21 @@ fn a_certificate_shows_in_the_status_explain_and_the_metrics() -> Result<()> {
     })?;
     daemon.reload(&with("host = 'other.test', tls = 'own'"))?;
     daemon.wait_backend(web, "down", "tls")?;
-    assert_ne!(first_backend(daemon)?["certificate"]["trust"], "verified");
     let notes = ["the certificate is for another name", "set server_name"];
-    expect(daemon, &["explain", "198.18.0.11"], 0, &notes).map(drop)
+    expect(daemon, &["explain", "198.18.0.11"], 0, &notes)?;
+
+    nginx.server.stop()?;
+    certificates.issue_expired("server", "ca", "DNS:other.test")?;
+    nginx.server.start()?;
+    let expired = format!("the certificate expired on {}", Certificates::EXPIRED_ON);
+    wait_until(&expired, WAIT_TIMEOUT, || {
+        Ok(first_backend(daemon)?["detail"] == expired)
+    })?;
+    // A closed port does not make the certificate that was refused a verified one.
+    nginx.server.stop()?;
+    daemon.wait_backend(web, "down", "refused")?;
+    let shown = format!("unverified, until {}", Certificates::EXPIRED_ON);
+    expect(daemon, &["status"], 0, &[&shown]).map(drop)
 }
 
 /// The words of `line` are separated by single spaces.
@@ -241,7 +253,7 @@ fn probe_runs_a_url_through_the_daemon() -> Result<()> {
 fn probe_runs_a_url_with_no_daemon() -> Result<()> {
     let lab = Lab::simulated()?;
     let backend = lab.add_backend(2, 11)?;
-    let (_nginx, certificates) = start_nginx(backend.netns())?;
+    let (nginx, certificates) = start_nginx(backend.netns())?;
     let stopped = &Daemon::new(lab.host(1).netns(), "version = 1")?;
     let line = format!(
         "--source-mac {SOURCE_MAC} --source-ip 198.18.0.250 https://198.18.0.11 --host web.test"
@@ -250,6 +262,12 @@ fn probe_runs_a_url_with_no_daemon() -> Result<()> {
     let verifying = format!("{line} --ca-file {}", ca.display());
     let passed = ["1: ok, connect ", "certificate verified"];
     expect(stopped, &probe(&verifying), 0, &passed)?;
+    wait_for("the connection to end", WAIT_TIMEOUT, || {
+        let open = backend.netns().run("ss -Htn sport = :443")?;
+        ensure!(open.is_empty(), open);
+        Ok(())
+    })?;
+    assert_eq!(nginx.complaints(), [""; 0]);
     let named = format!("{line} --tls own");
     expect(stopped, &probe(&named), 2, &["give --ca-file"]).map(drop)
 }

@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use evpulse_engine::Reason;
 use ratatui::Terminal;
 use ratatui::backend::TestBackend;
 use ratatui::crossterm::event::KeyCode;
@@ -81,6 +82,18 @@ fn the_one_problem_among_thousands_comes_first_in_every_table() {
             "Backends 1-11 of 4096",
         ],
     );
+}
+
+#[test]
+fn a_backend_shows_which_check_failed_and_can_be_found_by_that() {
+    let mut status = status();
+    let backend = &mut status.pools[511].backends[7];
+    (backend.reason, backend.detail) = (Reason::Status, Some("HTTP 503".into()));
+    backend.failed_check = serde_json::from_value(json!({"number": 2, "type": "http"})).unwrap();
+    let screen = &mut showing(status);
+    press(screen, "/http".chars().map(KeyCode::Char));
+    let row = "Pool511 down status (check 2, http: HTTP 503) no";
+    assert_shows(screen, &[row, "Backends 1, filtered"]);
 }
 
 #[test]
