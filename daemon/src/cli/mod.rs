@@ -64,7 +64,7 @@ enum Command {
     Events(events::Args),
     Explain(explain::Args),
     Fleet(fleet::Args),
-    Probe(probe::Args),
+    Probe(Box<probe::Args>),
     Reload(change::Reload),
     Apply(change::Apply),
     Delete(change::Delete),
