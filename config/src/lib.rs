@@ -39,7 +39,7 @@ mod value;
 
 pub use address::{BackendPattern, parse_endpoint};
 pub use catalog::{Catalog, Proposal};
-pub use check::{HIDDEN, read_check};
+pub use check::{Secrets, read_check};
 pub use document::Document;
 pub use draft::Draft;
 pub use duration::parse_duration;

@@ -104,11 +104,13 @@ impl Spec {
         }
     }
 
-    /// Makes [`Self::json`] give a placeholder for each header's value and for `send`.
-    pub fn hide_secrets(&mut self) {
-        if let Self::Pool(pool) = self {
-            pool.check.secrets = Secrets::Hidden;
+    /// Decides whether [`Self::json`] gives each header's value and `send`, or a placeholder.
+    #[must_use]
+    pub fn with_secrets(mut self, secrets: Secrets) -> Self {
+        if let Self::Pool(pool) = &mut self {
+            pool.check.secrets = secrets;
         }
+        self
     }
 
     /// As JSON, with every default filled in.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use evpulse_config::{HostSettings, Kind};
+use evpulse_config::{HostSettings, Kind, Secrets};
 use evpulse_engine::node::ProbeRequest;
 use evpulse_engine::{ConfigChange, Origin, PoolOffer};
 use evpulse_outputs::Receipt;
@@ -61,7 +61,7 @@ pub struct Configuration {
 pub enum Job {
     Edit(Edit, Reply<Outcome>),
     List(Kind, Reply<Vec<Object>>),
-    Get(Kind, String, Reply<Object>),
+    Get(Kind, String, Secrets, Reply<Object>),
     /// An [`Importer`] has queued offers.
     Import,
     /// The editor compacts its files, and ends.

@@ -8,7 +8,9 @@ use std::sync::Arc;
 
 use anyhow::{Result, anyhow, bail, ensure};
 use evpulse_config::{Restored, pool_json, restore_pool};
-use evpulse_engine::fleet::{Ballot, Key, Meta, NewerSpec, PoolRecord, Record, Stored};
+use evpulse_engine::fleet::{
+    Ballot, CheckFeatures, Key, Meta, NewerSpec, PoolRecord, Record, Stored,
+};
 use evpulse_engine::{Drained, Pool, Reason, State, excerpt};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -41,6 +43,8 @@ struct PoolJson {
     host: Option<String>,
     observers: u8,
     stamp: String,
+    #[serde(default, skip_serializing_if = "CheckFeatures::is_empty")]
+    needs: CheckFeatures,
     spec: Box<RawValue>,
 }
 
@@ -102,6 +106,7 @@ pub fn encode(record: &Record) -> Vec<u8> {
                 host: record.host.clone(),
                 observers: record.observers,
                 stamp: record.stamp.clone(),
+                needs: record.needs.clone(),
                 spec: RawValue::from_string(spec).expect("a spec is JSON"),
             })
         }
@@ -192,6 +197,7 @@ fn decode_pool(name: &str, json: PoolJson) -> Result<(Record, Option<String>)> {
         (true, None) => None,
     };
     let record = PoolRecord {
+        needs: json.needs.with(CheckFeatures::needed_by(&pool)),
         pool: Arc::new(pool),
         host: json.host,
         observers: json.observers,
@@ -252,6 +258,29 @@ mod tests {
     }
 
     #[test]
+    fn a_host_of_the_release_has_no_newer_check_and_may_balance_any_pool() {
+        let blue = json!({"part": "observing", "ipv4": true, "ipv6": false, "vteps": 3});
+        let mut host = json!({
+            "version": 1, "installation": "i", "release": "0.1.0",
+            "tenants": {"blue": blue}, "outputs": [],
+        });
+        let mut applied = pool(|it| it["check"] = json!({"type": "http"}));
+        applied["host"] = Value::Null;
+        let applied = read("pools/web", &applied).pool().cloned().unwrap();
+        let lacks = |host: &Value| match read("hosts/hv1", host).record {
+            Some(Record::Host(host)) if !host.can_observe(&applied) => {
+                host.lacks_for_outputs(&applied).to_string()
+            }
+            other => panic!("it is {other:?}"),
+        };
+        assert_eq!(lacks(&host), "http checks");
+        for (balancing, lacking) in [("none", ""), ("a-newer-word", "http checks")] {
+            host["balancing"] = balancing.into();
+            assert_eq!(lacks(&host), lacking);
+        }
+    }
+
+    #[test]
     fn a_host_with_a_new_part_in_a_tenant_is_waiting_there() {
         let blue = json!({"part": "resting", "ipv4": true, "ipv6": false, "vteps": 3});
         let presence: Presence = serde_json::from_value(blue).unwrap();
@@ -288,6 +317,23 @@ mod tests {
             let written: Value = serde_json::from_slice(&encode(&stored.record.unwrap())).unwrap();
             assert_eq!(written, value);
         }
+    }
+
+    #[test]
+    fn a_pool_says_what_its_checks_need_even_to_a_host_that_cannot_read_them() {
+        let check = json!([{"type": "tcp"}, {"type": "grpc", "tls": "internal"}]);
+        let written = |value: &Value| -> Value {
+            serde_json::from_slice(&encode(&read("pools/web", value).record.unwrap())).unwrap()
+        };
+        let listed = written(&pool(|it| it["check"] = check));
+        assert_eq!(listed["needs"], json!(["grpc", "list", "tls.internal"]));
+        assert_eq!(written(&pool(|_| {})).get("needs"), None);
+
+        let mut newer = pool(|it| it["check"] = json!({"type": "smtp"}));
+        newer["needs"] = json!(["smtp"]);
+        let needs = read("pools/web", &newer).pool().unwrap().needs.clone();
+        assert!(!CheckFeatures::of_host([]).cover(&needs));
+        assert_eq!(written(&newer), newer);
     }
 
     #[test]

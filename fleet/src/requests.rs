@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use evpulse_engine::fleet::{
-    Key, MAX_OPERATIONS, MAX_REQUEST_BYTES, Mirror, PoolRecord, Record, Write,
+    CheckFeatures, Key, MAX_OPERATIONS, MAX_REQUEST_BYTES, Mirror, PoolRecord, Record, Write,
 };
 use evpulse_engine::{Pool, PoolName};
 
@@ -59,16 +59,47 @@ pub enum Refusal {
 }
 
 /// Refuses a pool that no host would check, which is most likely a slip.
-fn require_observer(pool: &Pool, mirror: &Mirror) -> Result<(), Refusal> {
+fn require_observer(record: &PoolRecord, mirror: &Mirror) -> Result<(), Refusal> {
+    let (pool, hosts) = (&record.pool, || mirror.live_hosts());
     let (name, tenant) = (&pool.name, &pool.tenant);
-    let mut hosts = mirror
-        .live_hosts()
-        .filter_map(|it| it.1.tenants.get(tenant));
-    match hosts.any(|host| !pool.is_checked() || host.can_check(pool)) {
-        true => Ok(()),
-        false => Err(Refusal::Conflict(format!(
+    let with_source = hosts().filter(|(_, host)| {
+        (host.tenants.get(tenant)).is_some_and(|it| !pool.is_checked() || it.can_check(pool))
+    });
+    let lacks = with_source.map(|(host, it)| (host, record.needs.without(&it.checks)));
+    let nearest = lacks.min_by_key(|(_, it)| (!it.is_empty(), !it.without_sections().is_empty()));
+    Err(Refusal::Conflict(match nearest {
+        Some((_, lacking)) if lacking.is_empty() => return Ok(()),
+        Some((host, lacking)) => format!(
+            "pool {name:?}: no live host with a source in tenant {tenant:?} can run its checks: \
+             {host}, for one, lacks {lacking}; {}",
+            remedy(&lacking)
+        ),
+        None => format!(
             "pool {name:?}: no live host has a source in tenant {tenant:?} for all its backends"
-        ))),
+        ),
+    }))
+}
+
+/// Refuses a new definition that would take the pool out of a host's outputs, healthy as it may be.
+fn require_no_loss(old: &PoolRecord, new: &PoolRecord, mirror: &Mirror) -> Result<(), Refusal> {
+    for (host, it) in mirror.live_hosts() {
+        let lacking = it.lacks_for_outputs(new);
+        if !lacking.is_empty() && it.lacks_for_outputs(old).is_empty() {
+            return Err(Refusal::Conflict(format!(
+                "pool {:?}: the host {host} lacks {lacking}, and would drop the pool from its \
+                 outputs; {}, or delete the pool first if that is meant",
+                new.pool.name,
+                remedy(&lacking)
+            )));
+        }
+    }
+    Ok(())
+}
+
+fn remedy(lacking: &CheckFeatures) -> &'static str {
+    match lacking.without_sections().is_empty() {
+        true => "add that to its config file and reload",
+        false => "upgrade it",
     }
 }
 
@@ -100,7 +131,10 @@ fn action(
         {
             PoolAction::Unchanged
         }
-        (Some(_), Some(_)) => PoolAction::Updated,
+        (Some(known), Some(it)) => {
+            require_no_loss(known, it, mirror)?;
+            PoolAction::Updated
+        }
     })
 }
 
@@ -115,14 +149,12 @@ impl Request {
             Self::Delete(name, expected) => (vec![(name, None)], expected),
             Self::Apply(pools) if pools.len() > MAX_OPERATIONS => return Err(Refusal::TooLarge),
             Self::Apply(pools) => {
-                pools
-                    .iter()
-                    .try_for_each(|it| require_observer(it, mirror))?;
-                let record = |pool| Arc::new(PoolRecord::new(Arc::new(pool), None, observers));
-                let records = pools
-                    .into_iter()
-                    .map(|it| (it.name.clone(), Some(record(it))));
-                (records.collect(), None)
+                let records = pools.into_iter().map(|pool| {
+                    let record = Arc::new(PoolRecord::new(Arc::new(pool), None, observers));
+                    require_observer(&record, mirror)?;
+                    Ok((record.pool.name.clone(), Some(record)))
+                });
+                (records.collect::<Result<_, _>>()?, None)
             }
         };
         let keys: Vec<_> = wanted.iter().map(|it| Key::Pool(it.0.clone())).collect();

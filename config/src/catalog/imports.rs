@@ -34,7 +34,7 @@ pub(super) struct Imports {
     foreign: HashMap<PoolName, Arc<Pool>>,
 }
 
-fn is_configured(origin: Origin, host: &HostSettings) -> bool {
+pub(super) fn is_configured(origin: Origin, host: &HostSettings) -> bool {
     match origin {
         Origin::Ovn => !host.ovn.is_empty(),
         Origin::Fleet => host.fleet.is_some(),

@@ -5,6 +5,8 @@ use std::sync::Arc;
 
 use evpulse_engine::{ConfigChange, Listing, Origin, Pool, PoolName, TenantName};
 
+use super::imports::is_configured;
+use super::index::IndexedPool;
 use super::{Catalog, TenantEntry, is_imported, listed};
 use crate::document::Document;
 use crate::draft::Draft;
@@ -16,6 +18,7 @@ use crate::settings::Settings;
 use crate::spec::{Kind, Spec};
 use crate::table::read_document;
 use crate::tenant::TenantSpec;
+use crate::tls;
 
 /// A change that is valid, for as long as no other is committed.
 #[derive(Default)]
@@ -238,6 +241,30 @@ impl Catalog {
             tenants,
             pools,
         })
+    }
+
+    /// Fails if a config file lacks a `[tls.NAME]` section that a running imported pool uses. That
+    /// pool would stop running, and leave the outputs.
+    pub fn require_tls_sections_of_imports(&self, loaded: &Loaded) -> Result<(), ConfigErrors> {
+        let (settings, config) = (&loaded.settings, &loaded.config);
+        let keeps_running = |it: &&IndexedPool| {
+            it.pool.carries_data()
+                && is_configured(it.listing.origin, &config.host)
+                && config.tenant_of(&it.pool).is_some()
+                && config.pools.iter().all(|own| own.name != it.pool.name)
+        };
+        let problems = Problems::default();
+        if self
+            .host
+            .tls
+            .keys()
+            .any(|it| !settings.tls.contains_key(it))
+        {
+            let imports = listed(self.pools.all().filter(keeps_running));
+            let imports: Vec<_> = imports.into_iter().map(|it| self.pool_spec(it)).collect();
+            tls::check_names(&settings.tls, &imports, &problems);
+        }
+        problems.finish(Some(()))
     }
 
     /// Gives what has changed, which includes the imported pools that now fit or no longer do.

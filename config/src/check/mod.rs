@@ -13,8 +13,8 @@ mod write;
 
 use evpulse_engine::{Check, CheckKind, CheckType, Pool, Protocol};
 
-pub use self::write::HIDDEN;
-pub(crate) use self::write::{Secrets, WrittenChecks};
+pub use self::write::Secrets;
+pub(crate) use self::write::WrittenChecks;
 use crate::document::Document;
 use crate::error::{ConfigErrors, Fault, Problems};
 use crate::node::{Node, Value};
@@ -97,11 +97,9 @@ pub(crate) fn read(pool: &mut Table<'_>, protocol: Option<Protocol>) -> (Checks,
                 let fault = Fault::new("type \"none\" cannot be listed with other checks");
                 report(node, fault.help("remove it, or the others"));
             }
-            Some(Some(check)) if checks.iter().any(|it| it.value == check.value) => {
-                if is_right {
-                    let fault = Fault::new("the same check is listed twice");
-                    report(node, fault.help("remove one of them"));
-                }
+            Some(Some(check)) if is_right && checks.iter().any(|it| it.value == check.value) => {
+                let fault = Fault::new("the same check is listed twice");
+                report(node, fault.help("remove one of them"));
             }
             Some(check) => checks.extend(check),
             None => {}

@@ -132,8 +132,8 @@ fn the_keys_of_the_other_types_are_read() {
             Some(Expected::Bytes(vec![0xde, 0xad]))
         )
     );
-    let placeholder = format!("send_hex = '{}'", hex::encode(crate::HIDDEN));
-    assert_eq!(expect(&placeholder).0, crate::HIDDEN.as_bytes());
+    let placeholder = format!("send_hex = '{}'", hex::encode(super::write::HIDDEN));
+    assert_eq!(expect(&placeholder).0, super::write::HIDDEN.as_bytes());
 
     let keys = "type = 'dns', name = 'WWW.Example.com', record = 'aaaa', answer = '2001:DB8:0::1'";
     let Application::Dns(dns) = data(keys).application else {
@@ -427,8 +427,10 @@ fn a_spec_with_hidden_secrets_shows_none_and_cannot_be_put_back() {
     );
     let origin = Document::label("stored".into());
     let restored = Spec::restore(Kind::Pool, &pool_json(&pool), &origin);
-    let mut spec = restored.unwrap().object;
-    spec.hide_secrets();
+    let spec = restored
+        .unwrap()
+        .object
+        .with_secrets(super::Secrets::Hidden);
     let json = spec.json();
     assert!(
         !json.contains("s3cret") && !json.contains("c0ffee"),

@@ -11,7 +11,7 @@ use crate::duration::spell;
 use crate::error::Fault;
 
 /// Stands for a header's value or for `send` where they must not be shown.
-pub const HIDDEN: &str = "(hidden)";
+pub(super) const HIDDEN: &str = "(hidden)";
 
 pub(super) fn refuse_placeholder(text: &str) -> Result<(), Fault> {
     match text.trim() == HIDDEN {
@@ -25,7 +25,7 @@ pub(super) fn refuse_placeholder(text: &str) -> Result<(), Fault> {
 
 /// Whether header values and `send` are written.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Secrets {
+pub enum Secrets {
     Shown,
     Hidden,
 }

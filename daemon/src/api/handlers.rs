@@ -10,7 +10,7 @@ use axum::http::request::Parts;
 use axum::http::{HeaderMap, header};
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
-use evpulse_config::{Document, Kind, read_fleet_pools};
+use evpulse_config::{Document, Kind, Secrets, read_fleet_pools};
 use futures_util::{Stream, StreamExt, stream};
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -189,12 +189,17 @@ pub async fn list(
 pub async fn show(
     reading: Reading,
     Extension(kind): Extension<Kind>,
+    Extension(secrets): Extension<Secrets>,
     name: Name,
     _: NoQuery,
 ) -> Result<Response, Failure> {
     let name = name?.0;
     // The editor has written the spec already.
-    let get = async move |daemon: Daemon| daemon.submit(|reply| Job::Get(kind, name, reply)).await;
+    let get = async move |daemon: Daemon| {
+        daemon
+            .submit(|reply| Job::Get(kind, name, secrets, reply))
+            .await
+    };
     reading.json(Read::Objects, get).await
 }
 

@@ -56,8 +56,8 @@ pub fn serve(run_dir: &Path, daemon: Daemon) -> anyhow::Result<(Server, Listener
     let listener = listen(&server.path)
         .with_context(|| format!("cannot listen on {}", server.path.display()))?;
     let queue = bulk::Queue::default();
-    let read_only = routes::read_only(routes::router(daemon.clone(), queue.clone()));
-    let router = routes::router(daemon, queue);
+    let read_only = routes::read_only(daemon.clone(), queue.clone());
+    let router = routes::trusted(daemon, queue);
     let mut builder = Builder::new_multi_thread();
     let runtime = builder
         .worker_threads(1)

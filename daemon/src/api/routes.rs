@@ -7,7 +7,7 @@ use axum::http::{Method, Uri};
 use axum::middleware::{self, Next};
 use axum::response::IntoResponse;
 use axum::{Extension, Router};
-use evpulse_config::Kind;
+use evpulse_config::{Kind, Secrets};
 use schemars::JsonSchema;
 use tokio::sync::Semaphore;
 
@@ -80,7 +80,7 @@ fn objects(kind: Kind, title: &str) -> Vec<Route> {
             .answers::<Vec<Object>>("In the order of the status"),
         Route::new(Method::GET, &one, handlers::show)
             .named(format!("get{title}"), format!("A {kind}"))
-            .answers::<Object>("With every default filled in")
+            .answers::<Object>("With every default filled in; the read-only listener hides secrets")
             .fails([NotFound]),
         Route::new(Method::PUT, &one, handlers::put)
             .named(format!("put{title}"), format!("Add or replace a {kind}"))
@@ -157,7 +157,12 @@ fn fleet() -> Vec<Route> {
     ]
 }
 
-pub(super) fn router(daemon: Daemon, queue: Queue) -> Router {
+/// For the Unix socket, whose clients may read and write everything.
+pub(super) fn trusted(daemon: Daemon, queue: Queue) -> Router {
+    router(daemon, queue, Secrets::Shown)
+}
+
+fn router(daemon: Daemon, queue: Queue, secrets: Secrets) -> Router {
     let add = |router: Router<Daemon>, route: Route| router.route(&route.path, route.handler);
     (all().into_iter().fold(Router::new(), add))
         .fallback(async |uri: Uri| {
@@ -170,6 +175,7 @@ pub(super) fn router(daemon: Daemon, queue: Queue) -> Router {
         })
         .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
         .layer(Extension(queue))
+        .layer(Extension(secrets))
         .layer(Extension(Answers::default()))
         .layer(Extension(Uploads::default()))
         .layer(Extension(Parser::default()))
@@ -178,8 +184,8 @@ pub(super) fn router(daemon: Daemon, queue: Queue) -> Router {
 }
 
 /// The same routes for the network, where nobody is known.
-pub(super) fn read_only(router: Router) -> Router {
-    router.layer(middleware::from_fn(
+pub(super) fn read_only(daemon: Daemon, queue: Queue) -> Router {
+    router(daemon, queue, Secrets::Hidden).layer(middleware::from_fn(
         async |request: extract::Request, next: Next| match *request.method() {
             Method::GET | Method::HEAD => next.run(request).await,
             _ => {

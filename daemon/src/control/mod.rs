@@ -259,6 +259,7 @@ impl Control {
             has_local_outputs: evpulse_outputs::has_local_outputs(&host),
             balancing: evpulse_outputs::balancing(&host),
             shared_outputs: evpulse_outputs::shared_outputs(&host),
+            tls_sections: host.tls.keys().cloned().collect(),
             fleet: self.fleet.configure(&host),
         };
         self.handle(Input::Configure(Some(settings), changes));

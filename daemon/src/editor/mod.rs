@@ -10,7 +10,7 @@ use std::sync::mpsc::Receiver;
 use std::thread;
 
 use anyhow::Context;
-use evpulse_config::{Document, Kind};
+use evpulse_config::{Document, Kind, Secrets};
 use serde_json::value::RawValue;
 use tokio::sync::mpsc;
 
@@ -56,7 +56,9 @@ impl Editor {
         match job {
             Job::Import | Job::Stop(_) => {}
             Job::List(kind, reply) => drop(reply.send(Ok(self.list(kind)))),
-            Job::Get(kind, name, reply) => drop(reply.send(self.get(kind, &name))),
+            Job::Get(kind, name, secrets, reply) => {
+                drop(reply.send(self.get(kind, &name, secrets)));
+            }
             // Its client has given up, and may since have asked for the opposite. A reload says
             // nothing of its own, and may be a signal's.
             Job::Edit(edit, reply) if reply.is_closed() && !matches!(edit, Edit::Reload) => {
@@ -126,12 +128,12 @@ impl Editor {
         names.filter_map(|name| self.object(kind, name)).collect()
     }
 
-    fn get(&self, kind: Kind, name: &str) -> Result<Object, Failure> {
+    fn get(&self, kind: Kind, name: &str, secrets: Secrets) -> Result<Object, Failure> {
         let found = self
             .object(kind, name)
             .zip(self.objects.catalog().spec(kind, name));
         let (object, spec) = found.ok_or_else(|| Failure::missing(kind, name))?;
-        let spec = RawValue::from_string(spec.json()).ok();
+        let spec = RawValue::from_string(spec.with_secrets(secrets).json()).ok();
         Ok(Object { spec, ..object })
     }
 }

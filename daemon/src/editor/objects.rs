@@ -142,6 +142,10 @@ impl Objects {
 
     /// Checks a config file against the stored objects.
     pub fn propose_file(&mut self, loaded: Loaded) -> Result<Proposal, Failure> {
+        let in_use = "the config file lacks a section that an imported pool uses; keep it until \
+                      that pool is changed or deleted";
+        (self.catalog.require_tls_sections_of_imports(&loaded))
+            .map_err(|errors| Failure::invalid(in_use, errors))?;
         let stored = self.catalog.stored().collect();
         (self.catalog.propose_file(loaded, stored)).map_err(|errors| self.store.clash(errors))
     }

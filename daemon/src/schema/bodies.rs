@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use serde_json::{Map, Value};
 
+use super::check_keys::Checks;
 use super::checks::{Certificate, CheckNumber, StepTimes};
 use super::status::display_as_serialized;
 
@@ -43,7 +44,12 @@ pub struct Object {
 
 /// The keys of a tenant or a pool, as configuration.md lists them.
 #[derive(JsonSchema)]
-pub struct Spec(pub Map<String, Value>);
+pub struct Spec {
+    /// A pool's checks, all of which must pass.
+    pub check: Option<Checks>,
+    #[serde(flatten)]
+    pub other_keys: Map<String, Value>,
+}
 
 /// What a write did. It is on disk, and in force in every local output that is not `pending`.
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]

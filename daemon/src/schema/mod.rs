@@ -2,6 +2,7 @@
 //! become the descriptions in docs/openapi.json.
 
 mod bodies;
+mod check_keys;
 mod checks;
 mod events;
 mod probe;

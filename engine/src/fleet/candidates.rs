@@ -1,10 +1,12 @@
 //! Which of a tenant's hosts may observe a pool.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::assign;
+use super::features::CheckFeatures;
 use super::isolation::lacks_most;
-use super::record::{Participation, Presence};
+use super::record::{HostRecord, Participation, PoolRecord, Presence};
 use crate::Pool;
 
 #[derive(Clone, PartialEq)]
@@ -26,16 +28,48 @@ impl Candidate {
     }
 }
 
-/// A tenant's candidates, by the families that a pool's backends use.
+/// The hosts that have a source in one tenant.
+#[derive(Default)]
+pub(super) struct TenantHosts {
+    hosts: Vec<(Presence, Arc<HostRecord>, Candidate)>,
+    /// For each set of features that a pool has needed. A fleet has few different ones.
+    candidates: BTreeMap<CheckFeatures, Candidates>,
+}
+
+impl TenantHosts {
+    pub fn add(&mut self, presence: Presence, host: Arc<HostRecord>, candidate: Candidate) {
+        self.hosts.push((presence, host, candidate));
+    }
+
+    fn having(&mut self, needs: &CheckFeatures) -> &Candidates {
+        if !self.candidates.contains_key(needs) {
+            let able = self.hosts.iter().filter(|it| it.1.checks.cover(needs));
+            let able = Vec::from_iter(able.map(|it| (&it.0, it.2.clone())));
+            (self.candidates).insert(needs.clone(), Candidates::new(&able));
+        }
+        &self.candidates[needs]
+    }
+
+    pub fn candidates(&mut self, record: &PoolRecord) -> &[Candidate] {
+        self.having(&record.needs).of(&record.pool)
+    }
+
+    /// Whether every pool that `earlier` was asked about has the same candidates here.
+    pub fn agree_with(&mut self, earlier: &Self) -> bool {
+        (earlier.candidates.iter()).all(|(needs, candidates)| self.having(needs) == candidates)
+    }
+}
+
+/// The candidates that can run a pool's checks, by the families that its backends use.
 #[derive(PartialEq)]
-pub(super) struct Candidates {
+struct Candidates {
     ipv4: Vec<Candidate>,
     ipv6: Vec<Candidate>,
     both: Vec<Candidate>,
 }
 
 impl Candidates {
-    pub fn new(hosts: &[(&Presence, Candidate)]) -> Self {
+    fn new(hosts: &[(&Presence, Candidate)]) -> Self {
         let among = |able: fn(&Presence) -> bool| {
             eligible(&Vec::from_iter(hosts.iter().filter(|it| able(it.0))))
         };
@@ -46,7 +80,7 @@ impl Candidates {
         }
     }
 
-    pub fn of(&self, pool: &Pool) -> &[Candidate] {
+    fn of(&self, pool: &Pool) -> &[Candidate] {
         let uses = |ipv4| pool.backends.iter().any(|it| it.address.is_ipv4() == ipv4);
         match (uses(true), uses(false)) {
             (true, true) => &self.both,

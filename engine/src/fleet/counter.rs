@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::candidates::{Candidate, Candidates};
+use super::candidates::{Candidate, TenantHosts};
 use super::mirror::Mirror;
 use super::record::{Key, PoolRecord, Record};
 use super::verdict::{Observer, PoolVerdict};
@@ -47,7 +47,7 @@ struct PoolVotes {
 pub(super) struct VoteCounter {
     host: String,
     /// The hosts that observe in each tenant.
-    candidates: Map<TenantName, Candidates>,
+    tenants: Map<TenantName, TenantHosts>,
     pools: Map<PoolName, PoolVotes>,
     verdicts: BTreeMap<PoolName, Arc<PoolVerdict>>,
     /// The verdicts that have changed since they were last taken.
@@ -94,18 +94,18 @@ impl VoteCounter {
 
     /// True if any tenant has other observers to choose from.
     pub fn take_hosts(&mut self, mirror: &Mirror) -> bool {
-        let mut present = BTreeMap::<_, Vec<_>>::new();
+        let earlier = std::mem::take(&mut self.tenants);
         for (name, host) in mirror.live_hosts() {
             let candidate = Candidate::new(name);
             for (tenant, presence) in &host.tenants {
-                let hosts = present.entry(tenant).or_default();
-                hosts.push((presence, candidate.clone()));
+                let hosts = self.tenants.entry(tenant.clone()).or_default();
+                hosts.add(*presence, host.clone(), candidate.clone());
             }
         }
-        let tenants = present.into_iter();
-        let candidates = tenants.map(|(tenant, hosts)| (tenant.clone(), Candidates::new(&hosts)));
-        let earlier = std::mem::replace(&mut self.candidates, candidates.collect());
-        earlier != self.candidates
+        let agrees = |(tenant, hosts): (&TenantName, &mut TenantHosts)| {
+            earlier.get(tenant).is_some_and(|it| hosts.agree_with(it))
+        };
+        earlier.len() != self.tenants.len() || !self.tenants.iter_mut().all(agrees)
     }
 
     /// The pools that the passing of time may have changed.
@@ -174,10 +174,10 @@ impl VoteCounter {
     }
 
     /// The pool's observers, and whether this host is one or is about to be.
-    fn observers(&self, record: &PoolRecord, mirror: &Mirror) -> (Vec<Observer>, bool) {
+    fn observers(&mut self, record: &PoolRecord, mirror: &Mirror) -> (Vec<Observer>, bool) {
         let pool = &record.pool;
-        let candidates = self.candidates.get(&pool.tenant);
-        let Some(candidates) = candidates.filter(|_| pool.is_checked()) else {
+        let hosts = self.tenants.get_mut(&pool.tenant);
+        let Some(hosts) = hosts.filter(|_| pool.is_checked()) else {
             return (Vec::new(), false);
         };
         let votes = mirror
@@ -187,7 +187,7 @@ impl VoteCounter {
                 _ => None,
             });
         let mut votes: BTreeMap<_, _> = votes.collect();
-        let able = candidates.of(pool).iter();
+        let able = hosts.candidates(record).iter();
         let able = able.filter(|it| !it.needs_ballot || votes.contains_key(&*it.name));
         let able = able.map(|it| (it.hash, &it.name));
         let whole = |votes: &Vec<Reason>| !votes.contains(&Reason::Pending);
@@ -255,10 +255,10 @@ impl PoolVotes {
             let votes = observers.iter().filter_map(|it| it.vote(index));
             let cast = votes.clone().filter(|&it| it != Reason::Pending).count();
             let voters = if now < expected_until { expected } else { cast };
-            let verdict = match pool.checks.first() {
+            let verdict = match pool.is_checked() {
                 _ if !pool.backends[index].enabled => Some(Reason::Disabled),
-                Some(_) => quorum::verdict(votes.clone(), voters),
-                None => Some(Reason::Unmonitored),
+                true => quorum::verdict(votes.clone(), voters),
+                false => Some(Reason::Unmonitored),
             };
             if verdict.is_none() && now < expected_until {
                 recount_at(expected_until);

@@ -11,6 +11,7 @@ use super::mirror::{Mirror, Overfull, Stored};
 use super::record::{
     EncodedLength, Key, MAX_OPERATIONS, MAX_REQUEST_BYTES, Participation, Transaction,
 };
+use super::shortfalls::{self, Shortfalls};
 use super::writer::RecordWriter;
 use crate::message::HEARTBEAT_TIMEOUT;
 use crate::{Map, PoolName, Time};
@@ -34,6 +35,7 @@ pub struct Membership {
     epoch: Option<u64>,
     mirror: Mirror,
     counter: VoteCounter,
+    shortfalls: Shortfalls,
     writer: RecordWriter,
     status: FleetStatus,
     /// The status has changed since it was last taken.
@@ -71,6 +73,7 @@ impl Membership {
             epoch: None,
             mirror: Mirror::default(),
             counter: VoteCounter::new(host),
+            shortfalls: Shortfalls::default(),
             writer,
             status: FleetStatus::default(),
             changed: false,
@@ -193,8 +196,11 @@ impl Membership {
         now.since(self.progress) > HEARTBEAT_TIMEOUT
     }
 
-    fn set_abilities(&mut self, Abilities { tenants, outputs }: Abilities, now: Time) {
-        self.writer.declared.host.tenants = tenants;
+    fn set_abilities(&mut self, abilities: Abilities, now: Time) {
+        let outputs = abilities.outputs;
+        self.writer.declared.host.tenants = abilities.tenants;
+        self.writer.declared.host.checks = abilities.checks;
+        self.writer.declared.host.balancing = Some(abilities.balancing);
         self.writer.declared.host.outputs = outputs.keys().map(|&it| it.to_owned()).collect();
         let since = |output| self.failing.get(output).copied().unwrap_or(now);
         let failing = outputs.iter().filter(|(_, works)| !**works);
@@ -237,6 +243,7 @@ impl Membership {
         self.uncounted.extend(self.counter.take_due(now));
         for pool in std::mem::take(&mut self.uncounted) {
             self.counter.count(&pool, &self.mirror, now);
+            self.shortfalls.review(&pool, &self.mirror);
             self.changed = true;
         }
     }
@@ -264,6 +271,9 @@ impl Membership {
             .hosts()
             .map(|it| it.0)
             .eq(self.status.hosts.keys());
+        let retooled = self.mirror.live_hosts().any(|(name, new)| {
+            (self.status.hosts.get(name)).is_some_and(|old| !shortfalls::are_alike(old, new))
+        });
         let hosts = self.mirror.live_hosts();
         self.status.hosts = Arc::new(hosts.map(|(name, it)| (name.clone(), it.clone())).collect());
         let mut counts = BTreeMap::<_, Vec<_>>::new();
@@ -282,7 +292,7 @@ impl Membership {
             .filter_map(|(tenant, counts)| Some((tenant.clone(), PeerVteps::of(counts)?)));
         self.status.peer_vteps = Arc::new(peer_vteps.collect());
         (self.host_writes_due, self.changed) = (true, true);
-        self.counter.take_hosts(&self.mirror) || moved
+        self.counter.take_hosts(&self.mirror) || moved || retooled
     }
 
     /// A writer that cannot reach its output lets another host try.
@@ -377,6 +387,7 @@ impl Membership {
         let without_room =
             without_room.map(|(pool, why)| format!("pool {pool:?} is not written: {why}"));
         status.warnings = unreadable.chain(oversized).chain(without_room).collect();
+        status.warnings.extend(self.shortfalls.warnings());
         Some(FleetUpdate {
             status: status.clone(),
             verdicts: self.counter.take_changes(),

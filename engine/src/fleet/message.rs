@@ -3,10 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use super::features::CheckFeatures;
 use super::isolation::PeerVteps;
 use super::record::{Ballot, HostRecord, Presence};
 use super::verdict::PoolVerdict;
-use crate::{Drained, Pool, PoolName, Source, TenantName, Time, Vni};
+use crate::{Balancing, Drained, Pool, PoolName, Source, TenantName, Time, Vni};
 
 /// Commands come in batches, and the first has all that this host's config gives the fleet.
 #[derive(Clone, Debug)]
@@ -30,6 +31,8 @@ pub struct Abilities {
     pub tenants: BTreeMap<TenantName, Presence>,
     /// The shared outputs, and whether each works.
     pub outputs: BTreeMap<&'static str, bool>,
+    pub checks: CheckFeatures,
+    pub balancing: Balancing,
 }
 
 #[derive(Clone, Debug, Default)]

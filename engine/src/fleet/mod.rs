@@ -11,17 +11,20 @@
 pub mod assign;
 mod candidates;
 mod counter;
+mod features;
 mod isolation;
 mod membership;
 mod message;
 mod mirror;
 mod quorum;
 mod record;
+mod shortfalls;
 #[cfg(test)]
 mod tests;
 mod verdict;
 mod writer;
 
+pub use self::features::CheckFeatures;
 pub use self::isolation::PeerVteps;
 pub(crate) use self::isolation::VtepPeak;
 pub use self::membership::{Lease, Membership};

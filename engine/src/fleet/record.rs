@@ -8,8 +8,9 @@ use serde::de::value::StringDeserializer;
 use serde::{Deserialize, Deserializer, Serialize};
 use siphasher::sip::SipHasher13;
 
+use super::features::CheckFeatures;
 use crate::keywords::keywords;
-use crate::{Drained, Pool, PoolName, Reason, TenantName};
+use crate::{Balancing, Drained, Pool, PoolName, Reason, TenantName};
 
 /// Of one request, and so of one record. etcd takes 1.5 MiB unless it is told otherwise.
 pub const MAX_REQUEST_BYTES: usize = 1 << 20;
@@ -79,6 +80,35 @@ pub struct HostRecord {
     /// Those of them that do not work now.
     #[serde(default)]
     pub failing: BTreeSet<String>,
+    /// The checks that it can run. A release that writes none has none.
+    #[serde(default)]
+    pub checks: CheckFeatures,
+    /// What its local outputs serve. A release that does not say may serve any pool.
+    #[serde(default)]
+    pub balancing: Option<Balancing>,
+}
+
+impl HostRecord {
+    /// Whether it has a source for each of the pool's backends, and can run each of its checks.
+    pub fn can_observe(&self, record: &PoolRecord) -> bool {
+        let presence = self.tenants.get(&record.pool.tenant);
+        presence.is_some_and(|it| it.can_check(&record.pool)) && self.checks.cover(&record.needs)
+    }
+
+    /// What it lacks to put the pool into an output of its own. To balance the pool it must run the
+    /// checks, and to write the fleet's verdicts it must read the definition.
+    pub fn lacks_for_outputs(&self, record: &PoolRecord) -> CheckFeatures {
+        let lacking = record.needs.without(&self.checks);
+        let in_tenant = self.tenants.contains_key(&record.pool.tenant);
+        let balances = self.balancing.is_none_or(|it| it.covers(&record.pool));
+        if in_tenant && balances && record.host.is_none() {
+            lacking
+        } else if self.outputs.is_empty() {
+            CheckFeatures::default()
+        } else {
+            lacking.without_sections()
+        }
+    }
 }
 
 /// A host in a tenant.
@@ -131,6 +161,8 @@ pub struct PoolRecord {
     pub observers: u8,
     /// What a ballot must name. The record's author chooses it, so releases need not agree on how.
     pub stamp: String,
+    /// What a host must have to observe it.
+    pub needs: CheckFeatures,
     /// Set if a newer release wrote more than this one understands.
     pub newer: Option<NewerSpec>,
 }
@@ -153,6 +185,7 @@ impl PoolRecord {
         }
         Self {
             stamp: format!("{:016x}", hasher.finish()),
+            needs: CheckFeatures::needed_by(&pool),
             pool,
             host: host.map(str::to_owned),
             observers,

@@ -34,7 +34,7 @@ pub use fabric::{
 pub use findings::{DataFailure, Findings, Malformed, Step, StepTimes, TlsFailure};
 pub use name::{PoolName, TenantName};
 pub use path::{Hop, Location, NextHop, Path, Vteps};
-pub use pool::{Backend, Drained, Labels, Origin, Pool, Protocol};
+pub use pool::{Backend, Balancing, Drained, Labels, Origin, Pool, Protocol};
 pub use state::{Generation, PoolStatus, Reason, State};
 pub use tenant::Tenant;
 pub use time::Time;

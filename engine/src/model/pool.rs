@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::keywords::keywords;
 use super::{Check, Mac, Policy, PoolName, TenantName};
@@ -95,6 +95,28 @@ impl From<SocketAddr> for Backend {
             weight: 1,
             enabled: true,
             labels: None,
+        }
+    }
+}
+
+/// The pools whose traffic this host steers by its own view. In a fleet, it keeps checking those.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Balancing {
+    #[default]
+    None,
+    PoolsWithFrontends,
+    /// A word of a newer release is read as this.
+    #[serde(other)]
+    AllPools,
+}
+
+impl Balancing {
+    pub fn covers(self, pool: &Pool) -> bool {
+        match self {
+            Self::None => false,
+            Self::PoolsWithFrontends => !pool.frontends.is_empty(),
+            Self::AllPools => true,
         }
     }
 }

@@ -6,13 +6,14 @@ use std::time::Duration;
 use serde::Serialize;
 
 use super::manual::{ProbeEvent, ProbeId, ProbeRequest};
+pub use crate::Balancing;
 use crate::dataplane::{Command, Completion};
 use crate::fleet::{FleetCommand, FleetUpdate};
 use crate::health_table::Transition;
 use crate::message::ReportBatch;
 use crate::output::{Audience, PoolUpdate, WriterRole};
 use crate::selection::PoolHandover;
-use crate::{ConfigChange, DataplaneSettings, FabricChange, Pool, PoolName, PoolOffer, Time};
+use crate::{ConfigChange, DataplaneSettings, FabricChange, PoolName, PoolOffer, Time};
 
 pub enum Input<'a> {
     /// The changes take effect together, under the settings if there are new ones.
@@ -68,26 +69,9 @@ pub struct NodeSettings {
     pub balancing: Balancing,
     /// The outputs in [`Audience::Shared`].
     pub shared_outputs: Vec<&'static str>,
+    /// The names of the `[tls.NAME]` sections.
+    pub tls_sections: Vec<String>,
     pub fleet: Option<FleetSettings>,
-}
-
-/// The pools whose traffic this host steers by its own view. In a fleet, it keeps checking those.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Balancing {
-    #[default]
-    None,
-    PoolsWithFrontends,
-    AllPools,
-}
-
-impl Balancing {
-    pub fn covers(self, pool: &Pool) -> bool {
-        match self {
-            Self::None => false,
-            Self::PoolsWithFrontends => !pool.frontends.is_empty(),
-            Self::AllPools => true,
-        }
-    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

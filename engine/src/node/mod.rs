@@ -195,6 +195,8 @@ impl Node {
         if let Some(fleet_settings) = settings.fleet {
             let fleet = (self.fleet).get_or_insert_with(|| FleetMember::new(fleet_settings));
             fleet.view.set_settings(fleet_settings);
+            fleet.presence.configure(&settings);
+            fleet.recheck_presence();
             fleet.forget_roles();
             let observers = FleetCommand::SetObservers(fleet_settings.observers);
             self.actions.push_back(Action::Fleet(observers));

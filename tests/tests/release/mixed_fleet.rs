@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use anyhow::{Context, Result, ensure};
 use evpulse_lab::etcd::{Etcd, observer_config};
 use evpulse_lab::octavia::Octavia;
+use evpulse_lab::servers::Nginx;
 use evpulse_lab::{
     Backend, Daemon, Family, Lab, VNI, WAIT_TIMEOUT, evpulse_binary, plan, pool_config, wait_for,
 };
@@ -207,4 +208,88 @@ fn an_upgrade_host_by_host_loses_no_request_and_no_vote() -> Result<()> {
     let expected = format!("{failing}|ERROR\n{failing}|ONLINE\n").repeat(HOSTS.len());
     ensure!(history == expected, "Octavia was told:\n{history}");
     Ok(())
+}
+
+#[test]
+#[ignore = "needs the release: make matrix ARGS=mixed-fleet"]
+fn a_host_on_the_release_is_given_no_newer_check_and_loses_no_pool_to_one() -> Result<()> {
+    let lab = Lab::new()?;
+    let etcd = Etcd::start(&lab)?;
+    let backend = lab.backend(4, 11).ports(&[]).start()?;
+    let address = backend.address(Family::V4, SERVICE_PORT);
+    let listen = Nginx::listen(SERVICE_PORT, "");
+    let server = format!(
+        "server {{ {listen} {} return 200; }}",
+        Nginx::UNLESS_FAILING
+    );
+    let nginx = Nginx::start(backend.netns(), &server)?;
+    let config = |host| observer_config(host) + &etcd.config();
+    let mut old = install_release(lab.host(1).netns(), &(config(1) + "[output.nftables]"))?;
+    old.start(&[])?;
+    let new = [
+        lab.host(2).start_daemon(&config(2))?,
+        lab.host(3).start_daemon(&config(3))?,
+    ];
+    let pool = |name: &str, port: u16, check: &str| {
+        let (pool, vip) = (
+            pool_config(name, "blue", &[address]),
+            plan::vip(Family::V4, 1),
+        );
+        format!("{pool}frontends = ['{vip}:{port}']\ncheck = {check}\n")
+    };
+    let wait_verdict = |daemon: &Daemon, pool: &str, expected: serde_json::Value| {
+        wait_for(&format!("{pool} to have {expected}"), WAIT_TIMEOUT, || {
+            let status = reports::get(daemon, &format!("/v1/status?pool={pool}"))?;
+            let verdict = &status["pools"][0]["backends"][0]["fleet"];
+            let found = json!([verdict["reason"], verdict["votes"]]);
+            ensure!(found == expected, "it has {found}");
+            Ok(())
+        })
+    };
+    let all_up = json!(["ok", {"hv1": "up", "hv2": "up", "hv3": "up"}]);
+    wait_for("a host to observe", WAIT_TIMEOUT, || {
+        apply(&new[0], &["--fleet"], &pool("plain", 1, "{}"))
+    })?;
+    wait_verdict(&new[0], "plain", all_up.clone())?;
+
+    let newer = [
+        ("http", "{ type = 'http' }"),
+        ("list", "[{}, { type = 'http' }]"),
+    ];
+    for (port, (name, check)) in (2..).zip(newer) {
+        let refusal = apply(&new[0], &["--fleet"], &pool("plain", 1, check)).unwrap_err();
+        ensure!(
+            format!("{refusal:#}").contains("hv1 lacks http checks"),
+            "{refusal:#}"
+        );
+        apply(&new[0], &["--fleet"], &pool(name, port, check))?;
+        wait_verdict(&new[1], name, json!(["ok", {"hv2": "up", "hv3": "up"}]))?;
+    }
+    nginx.set_failing(true)?;
+    for (name, _) in newer {
+        wait_verdict(
+            &new[1],
+            name,
+            json!(["status", {"hv2": "down", "hv3": "down"}]),
+        )?;
+    }
+    // The release runs neither pool, by any check, and goes on with the one that it can read.
+    wait_verdict(&old, "plain", all_up)?;
+    let running = reports::get(&old, "/v1/pools")?;
+    ensure!(
+        items(&running).map(|it| &it["name"]).eq(["plain"]),
+        "it runs {running}"
+    );
+    let warnings = new[1].status_json()?["warnings"].to_string();
+    ensure!(
+        warnings.contains("left out of any output of the host hv1"),
+        "{warnings}"
+    );
+
+    old.stop()?;
+    old.set_binary(evpulse_binary()?);
+    old.start(&[])?;
+    let all_down = json!(["status", {"hv1": "down", "hv2": "down", "hv3": "down"}]);
+    wait_verdict(&old, "list", all_down)?;
+    apply(&old, &["--fleet"], &pool("plain", 1, "{ type = 'http' }"))
 }

@@ -5,7 +5,7 @@ use super::{record, stored, unreadable};
 use crate::Reason::{self, Ok, Pending, Stale, Timeout};
 use crate::fleet::counter::{REMOVAL_DELAY, VERDICT_LIFETIME, VoteCounter};
 use crate::fleet::*;
-use crate::{Policy, Pool, Time};
+use crate::{Application, Check, CheckType, DataCheck, Policy, Pool, Time, TlsOptions};
 
 const LEASE: Duration = Duration::from_secs(5);
 
@@ -69,6 +69,25 @@ impl Fleet {
             ..HostRecord::default()
         };
         self.put(Key::Host(name.into()), Some(Record::Host(Arc::new(host))));
+    }
+
+    /// A host of this release. The others write no features, as the release ce8c78c does.
+    fn upgraded_host(&mut self, name: &str, part: Participation, tls_sections: &[&str]) {
+        self.host(name, part);
+        let (_, host) = self.mirror.live_hosts().find(|it| it.0 == name).unwrap();
+        let host = HostRecord {
+            checks: CheckFeatures::of_host(tls_sections.iter().copied()),
+            ..HostRecord::clone(host)
+        };
+        self.put(Key::Host(name.into()), Some(Record::Host(Arc::new(host))));
+    }
+
+    fn observers(&self) -> Vec<&str> {
+        self.verdict()
+            .observers
+            .iter()
+            .map(|it| &*it.host)
+            .collect()
     }
 
     fn vote(&mut self, host: &str, votes: [Reason; 2]) {
@@ -279,4 +298,68 @@ fn a_ballot_counts_only_under_its_own_definition() {
     assert_eq!(ballot.votes(&retimed), None);
     ballot.runs[0].1 = u32::MAX;
     assert_eq!(ballot.votes(&labelled), None);
+}
+
+fn check_by_http(pool: &mut Pool) {
+    pool.checks[0].kind = CheckType::Http.into();
+}
+
+#[test]
+fn only_hosts_that_have_a_check_observe_its_pool_and_make_its_quorum() {
+    let edits: [fn(&mut Pool); 2] = [check_by_http, |pool| pool.checks.push(Check::tcp(LEASE))];
+    for edit in edits {
+        let mut fleet = Fleet::new(&["hv1", "hv2", "hv3"]);
+        fleet.upgraded_host("hv2", Participation::Observing, &[]);
+        assert_eq!(fleet.observers(), ["hv1", "hv2", "hv3"]);
+        fleet.define(edit);
+        fleet.vote("hv2", [Ok, Reason::Status]);
+        fleet.vote("hv3", [Ok, Ok]);
+        assert_eq!(fleet.observers(), ["hv2"]);
+        assert!(!fleet.verdict().assigned_here);
+        assert_eq!(fleet.verdict().reasons, [Some(Ok), Some(Reason::Status)]);
+        assert_eq!(fleet.selected(), [true, false]);
+    }
+}
+
+#[test]
+fn only_hosts_that_have_its_tls_section_observe_a_pool() {
+    let mut fleet = Fleet::new(&[]);
+    fleet.upgraded_host("hv1", Participation::Observing, &["other"]);
+    fleet.upgraded_host("hv2", Participation::Observing, &["internal"]);
+    fleet.define(|pool| {
+        let tls = Some(TlsOptions {
+            profile: Some("internal".into()),
+            server_name: None,
+        });
+        let plain = DataCheck::plain(Application::Handshake);
+        pool.checks[0].kind = DataCheck { tls, ..plain }.into();
+    });
+    assert_eq!(fleet.observers(), ["hv2"]);
+    fleet.upgraded_host("hv1", Participation::Observing, &["internal"]);
+    assert_eq!(fleet.observers(), ["hv1", "hv2"]);
+}
+
+#[test]
+fn an_isolated_host_does_not_abstain_for_one_that_lacks_the_check() {
+    let mut fleet = Fleet::new(&["hv2"]);
+    fleet.upgraded_host("hv1", Participation::Isolated, &[]);
+    assert_eq!(fleet.observers(), ["hv2"]);
+    fleet.define(check_by_http);
+    assert_eq!(fleet.observers(), ["hv1"]);
+}
+
+#[test]
+fn a_host_that_gains_a_needed_feature_makes_the_pools_be_counted_again() {
+    let mut fleet = Fleet::new(&["hv1"]);
+    fleet.define(check_by_http);
+    let mut host = HostRecord::clone(fleet.mirror.live_hosts().next().unwrap().1);
+    let mut regroups = |host: &HostRecord| {
+        let record = stored(Record::Host(Arc::new(host.clone())), 0);
+        fleet.mirror.apply(Key::Host("hv1".into()), Some(record));
+        fleet.counter.take_hosts(&fleet.mirror)
+    };
+    host.tenants.values_mut().for_each(|it| it.vteps += 1);
+    assert!(!regroups(&host));
+    host.checks = CheckFeatures::of_host([]);
+    assert!(regroups(&host));
 }

@@ -3,8 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::dataplane::Dataplane;
-use crate::fleet::{Abilities, FleetStatus, Participation, Presence, VtepPeak};
+use crate::fleet::{Abilities, CheckFeatures, FleetStatus, Participation, Presence, VtepPeak};
 use crate::node::desired::DesiredState;
+use crate::node::message::{Balancing, NodeSettings};
 use crate::{FabricView, SourceState, TenantName, Time, Vni};
 
 #[derive(Default)]
@@ -12,6 +13,8 @@ pub struct TenantPresence {
     /// The tenants whose source is another host's, or may be.
     withheld: BTreeSet<Vni>,
     peaks: BTreeMap<Vni, VtepPeak>,
+    checks: CheckFeatures,
+    balancing: Balancing,
     /// What the fleet was last told.
     abilities: Abilities,
 }
@@ -23,6 +26,11 @@ fn isolation_warning(tenant: &str) -> String {
 }
 
 impl TenantPresence {
+    pub fn configure(&mut self, settings: &NodeSettings) {
+        self.checks = CheckFeatures::of_host(settings.tls_sections.iter().map(String::as_str));
+        self.balancing = settings.balancing;
+    }
+
     pub fn is_withheld(&self, vni: Vni) -> bool {
         self.withheld.contains(&vni)
     }
@@ -85,8 +93,12 @@ impl TenantPresence {
             };
             tenants.insert(name.clone(), presence);
         }
-        let outputs = outputs.clone();
-        let abilities = Abilities { tenants, outputs };
+        let abilities = Abilities {
+            tenants,
+            outputs: outputs.clone(),
+            checks: self.checks.clone(),
+            balancing: self.balancing,
+        };
         (abilities != self.abilities).then(|| {
             self.abilities = abilities.clone();
             abilities

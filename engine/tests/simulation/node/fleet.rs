@@ -3,6 +3,7 @@
 mod isolation;
 
 use evpulse_engine::fleet::{Key, Meta, Stored};
+use evpulse_engine::{Application, CheckKind, DataCheck, TlsOptions};
 
 use super::cluster::{Cluster, LEASE};
 use super::host::*;
@@ -110,4 +111,29 @@ fn a_restart_keeps_the_import_of_a_pool_that_it_cannot_read_until_that_is_delete
     cluster.set(key, None);
     cluster.run_checking(seconds(1), |_| {});
     assert!(!cluster.members[1].kept_imports.contains("new"));
+}
+
+#[test]
+fn a_pool_goes_to_the_hosts_that_gain_its_tls_section_and_has_a_warning_until_one_does() {
+    let mut secured = pool("web", ALL);
+    secured.checks[0].kind = CheckKind::from(DataCheck {
+        tls: Some(TlsOptions {
+            profile: Some("internal".into()),
+            server_name: None,
+        }),
+        ..DataCheck::plain(Application::Handshake)
+    });
+    let mut cluster = Cluster::new(1, 5, 8, &[put(secured)]);
+    let warnings = |cluster: &Cluster| {
+        let view = cluster.members[4].host.node.fleet().unwrap();
+        view.status().warnings.join("\n")
+    };
+    assert_eq!(observers(&cluster, "web"), [0; 0]);
+    assert!(warnings(&cluster).contains("has tls checks and the section [tls.internal]"));
+    for member in [1, 3] {
+        (cluster.members[member].host).reload(|it| it.tls_sections = vec!["internal".into()]);
+    }
+    cluster.run_checking(seconds(1), |_| {});
+    assert_eq!(observers(&cluster, "web"), [1, 3]);
+    assert_eq!(warnings(&cluster), "");
 }
