@@ -1,11 +1,11 @@
 //! Clients, which ask backends for their names.
 
 use std::collections::BTreeMap;
-use std::io::{BufRead, BufReader, Write};
+use std::io::{BufRead, BufReader, Write, read_to_string};
 use std::net::{IpAddr, SocketAddr, TcpStream};
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
 use crate::host::Host;
 use crate::netns::Netns;
@@ -69,13 +69,27 @@ impl Client {
     /// Makes `count` requests on fresh connections, and counts the answers by backend. One
     /// failed request fails them all.
     pub fn requests(&self, to: SocketAddr, count: usize) -> Result<BTreeMap<String, usize>> {
+        self.count_answers(count, || {
+            Connection::open_here(to, REQUEST_TIMEOUT)?.request()
+        })
+    }
+
+    /// The same for web servers. An answer is the body, or with any status but 200, such as `HTTP 503`.
+    pub fn http_requests(&self, to: SocketAddr, count: usize) -> Result<BTreeMap<String, usize>> {
+        self.count_answers(count, || Connection::open_here(to, REQUEST_TIMEOUT)?.get())
+    }
+
+    fn count_answers(
+        &self,
+        count: usize,
+        request: impl Fn() -> Result<String> + Sync,
+    ) -> Result<BTreeMap<String, usize>> {
         self.netns.enter(|| {
             let mut answers = BTreeMap::new();
             for number in 1..=count {
-                let name = Connection::open_here(to, REQUEST_TIMEOUT)
-                    .and_then(|mut connection| connection.request())
+                let answer = request()
                     .with_context(|| format!("request {number} of {count}, after {answers:?}"))?;
-                *answers.entry(name).or_default() += 1;
+                *answers.entry(answer).or_default() += 1;
             }
             Ok(answers)
         })
@@ -103,6 +117,17 @@ impl Connection {
             .with_context(|| format!("cannot connect to {to}"))?;
         stream.set_read_timeout(Some(timeout))?;
         Ok(Self(BufReader::new(stream)))
+    }
+
+    fn get(mut self) -> Result<String> {
+        self.0.get_mut().write_all(b"GET / HTTP/1.0\r\n\r\n")?;
+        let answer = read_to_string(self.0).context("no answer came")?;
+        let status = answer.split(' ').nth(1);
+        match status.zip(answer.split_once("\r\n\r\n")) {
+            Some(("200", (_, body))) => Ok(body.to_owned()),
+            Some((status, _)) => Ok(format!("HTTP {status}")),
+            None => bail!("the answer is not HTTP: {answer:?}"),
+        }
     }
 
     /// Sends a request, and returns the name of the backend that answered.

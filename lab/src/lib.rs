@@ -63,7 +63,9 @@ pub use plan::{Family, Mac, SOURCE_IPS, SOURCE_MAC, VNI};
 pub use process::Process;
 pub use routing::{MacRoute, Router};
 pub use rustix::process::Signal;
-pub use status::{BackendStatus, PoolStatus, Status, TenantStatus};
+pub use status::{
+    BackendStatus, CertificateStatus, FailedCheck, PoolStatus, Status, StepTimes, TenantStatus,
+};
 pub use uplink::Uplink;
 pub use wait::{PATIENCE, WAIT_TIMEOUT, holds_for, wait_for, wait_until};
 pub use wire::Wire;

@@ -44,6 +44,31 @@ pub struct BackendStatus {
     pub age_ms: Option<u64>,
     pub checks: u64,
     pub transitions: u64,
+    pub failed_check: Option<FailedCheck>,
+    pub steps_us: Option<StepTimes>,
+    pub certificate: Option<CertificateStatus>,
+}
+
+/// Which of a pool's list of checks has failed.
+#[derive(Clone, Debug, Deserialize)]
+pub struct FailedCheck {
+    /// From 1.
+    pub number: u8,
+    #[serde(rename = "type")]
+    pub kind: String,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize)]
+pub struct StepTimes {
+    pub connect: Option<u64>,
+    pub tls: Option<u64>,
+    pub answer: Option<u64>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+pub struct CertificateStatus {
+    pub trust: String,
+    pub expires: Option<String>,
 }
 
 impl Status {

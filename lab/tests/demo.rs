@@ -21,6 +21,8 @@ fn the_demo_shows_requests_leaving_a_failed_backend_and_returning() -> Result<()
         "b12   0",
         "b12 is up",
         "the VIP refuses",
+        "HTTP 503",
+        "b13   0",
     ] {
         assert!(shown.contains(expected), "{expected:?} is not in:\n{shown}");
     }

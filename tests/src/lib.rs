@@ -1,12 +1,17 @@
 //! What the end-to-end scenarios share, beyond the lab itself.
 
 mod daemon;
+mod fabric;
 mod frame;
 mod guide;
 mod host;
 mod pause;
 
 pub use daemon::{DaemonExt, QUICK, QUICK_MAX_AGE, SEND_MODES, addresses, config_with};
+pub use fabric::{
+    ONLY_A_SYN_BEGINS_A_FLOW, OWN_VTEP, add_firewall, enable_bridge_netfilter,
+    lab_with_unused_vxlan_port,
+};
 pub use frame::{Flags, TcpSegment, Tunnelled, tap_uplink};
 pub use guide::{Guide, relocate, repository};
 pub use host::{Recorder, Snapshot};

@@ -36,7 +36,7 @@ enum EventBody {
         pool: PoolStatus,
     },
     Backend {
-        backend: BackendStatus,
+        backend: Box<BackendStatus>,
     },
     #[serde(other)]
     Other,

@@ -3,32 +3,12 @@
 use std::net::{Ipv6Addr, UdpSocket};
 
 use anyhow::{Result, ensure};
-use evpulse_lab::{Daemon, Lab, SOURCE_IPS, SOURCE_MAC, VNI, WAIT_TIMEOUT, wait_for};
-use evpulse_tests::{DaemonExt, QUICK, addresses, config_with};
+use evpulse_lab::{Daemon, SOURCE_IPS, SOURCE_MAC, VNI, WAIT_TIMEOUT, wait_for};
+use evpulse_tests::{
+    DaemonExt, OWN_VTEP, QUICK, addresses, config_with, lab_with_unused_vxlan_port,
+};
 
 use crate::with_xdp_mode;
-
-const OWN_VTEP: &str = "send = \"direct\"\nudp_port = 4789";
-
-/// A lab whose hv1 has its VXLAN device on a port that no other host uses.
-fn lab_with_unused_vxlan_port() -> Result<Lab> {
-    let lab = Lab::frr()?.build()?;
-    let host = lab.host(1);
-    let (vxlan, bridge, vtep) = (host.vxlan(VNI), host.bridge(VNI), host.vtep());
-    host.netns().ip(&format!(
-        "link delete {vxlan}
-         link add {vxlan} master {bridge} type vxlan id {VNI} local {vtep} dstport 60100 nolearning
-         link set {vxlan} type bridge_slave learning off neigh_suppress on
-         link set {vxlan} up"
-    ))?;
-    lab.wait_converged(VNI)?;
-    // Otherwise the other hosts would answer in evpulse's place.
-    for host in &lab.hosts()[1..] {
-        let flood = format!("link set dev {} neigh_suppress off", host.vxlan(VNI));
-        host.netns().bridge(&flood)?;
-    }
-    Ok(lab)
-}
 
 #[test]
 fn another_host_that_has_the_source_is_heard_before_its_route() -> Result<()> {

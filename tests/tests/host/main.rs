@@ -9,8 +9,8 @@ mod resets;
 use std::net::SocketAddr;
 
 use anyhow::Result;
-use evpulse_lab::{Daemon, Lab, Netns};
-use evpulse_tests::config_with;
+use evpulse_lab::{Daemon, Lab};
+use evpulse_tests::{add_firewall, config_with, enable_bridge_netfilter};
 
 /// Starts evpulse on hv1 with these `dataplane` and tenant keys, and waits until all is up.
 fn start(lab: &Lab, keys: [&str; 2], backends: &[SocketAddr], check: &str) -> Result<Daemon> {
@@ -22,22 +22,6 @@ fn start(lab: &Lab, keys: [&str; 2], backends: &[SocketAddr], check: &str) -> Re
 }
 
 const NO_XDP: &str = r#"xdp_mode = "off""#;
-
-fn enable_bridge_netfilter(host: &Netns) -> Result<()> {
-    host.sysctl(&[
-        ("bridge/bridge-nf-call-iptables", "1"),
-        ("bridge/bridge-nf-call-ip6tables", "1"),
-    ])
-}
-
-/// Adds the table `firewall` in this family, with one chain on this hook.
-fn add_firewall(netns: &Netns, family: &str, hook: &str, rules: &str) -> Result<()> {
-    let chain = format!("type filter hook {hook} priority 0; {rules};");
-    netns.nft(&format!(
-        "table {family} firewall {{ chain only {{ {chain} }}; }}"
-    ))?;
-    Ok(())
-}
 
 /// The value of a metric, with its labels.
 fn metric(daemon: &Daemon, series: &str) -> Result<f64> {

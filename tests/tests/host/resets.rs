@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 use evpulse_lab::{Backend, Lab, WAIT_TIMEOUT, wait_until};
-use evpulse_tests::{DaemonExt, QUICK, addresses};
+use evpulse_tests::{DaemonExt, ONLY_A_SYN_BEGINS_A_FLOW, QUICK, addresses};
 
 use crate::{NO_XDP, add_firewall, enable_bridge_netfilter, start};
 
@@ -37,9 +37,6 @@ fn leaves_nothing_behind(backend_host: u8, dataplane: &str, rules: &str) -> Resu
         Ok(half_open(&backend)? == 0)
     })
 }
-
-const ONLY_A_SYN_BEGINS_A_FLOW: &str =
-    "ct state invalid drop; ct state new tcp flags & (syn | rst | ack) != syn drop";
 
 #[test]
 fn a_stateful_firewall_stops_no_rst() -> Result<()> {

@@ -1,15 +1,18 @@
 //! The demo. Each step checks what it shows, so the demo is a test too.
 
+use std::collections::BTreeMap;
 use std::io::{self, IsTerminal};
+use std::net::SocketAddr;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
+use evpulse_lab::servers::Nginx;
 use evpulse_lab::{
-    Backend, Daemon, Family, Host, Lab, SOURCE_IPS, SOURCE_MAC, VNI, WAIT_TIMEOUT, wait_for,
-    wait_until,
+    Backend, Client, Daemon, Family, Host, Lab, SOURCE_IPS, SOURCE_MAC, VNI, WAIT_TIMEOUT,
+    wait_for, wait_until,
 };
 
-use crate::setup::{BALANCER, DemoSetup, PORT, frontend};
+use crate::setup::{BALANCER, DemoSetup, HTTP_PORT, PORT, frontend, http_frontend};
 
 /// Enough that four backends all get some, even when the choice is random.
 const REQUESTS: usize = 128;
@@ -51,6 +54,7 @@ pub fn run() -> Result<()> {
 
     fail_and_recover(&setup, &daemon, &setup.backends[1])?;
     freeze_and_resume(&setup, &daemon)?;
+    answer_503_and_recover(&setup, &daemon, 2)?;
 
     heading("evpulse stops, and the lab is removed");
     daemon.stop()?;
@@ -102,6 +106,48 @@ fn fail_and_recover(setup: &DemoSetup, daemon: &Daemon, victim: &Backend) -> Res
         .try_for_each(|address| victim.listen(address))?;
     await_verdict("up", "ok")?;
     show_requests(setup, None)
+}
+
+/// `victim` is an index into the backends.
+fn answer_503_and_recover(setup: &DemoSetup, daemon: &Daemon, victim: usize) -> Result<()> {
+    heading("nginx starts on each backend, and a reload adds a pool with an HTTP check");
+    let start_nginx = |backend: &Backend| {
+        let (listen, switch) = (Nginx::listen(HTTP_PORT, ""), Nginx::UNLESS_FAILING);
+        let site = format!(
+            "server {{ {listen} {switch} return 200 {}; }}",
+            backend.name()
+        );
+        Nginx::start(backend.netns(), &site)
+    };
+    let servers: Vec<_> = setup
+        .backends
+        .iter()
+        .map(start_nginx)
+        .collect::<Result<_>>()?;
+    let (nginx, victim) = (&servers[victim], &setup.backends[victim]);
+    let (name, address) = (victim.name(), victim.address(Family::V4, HTTP_PORT));
+    let show_http_requests =
+        |dead| show_shares(setup, http_frontend(), dead, Client::http_requests);
+    show(&format!("{}\n", setup.http_pool().trim_start()));
+    daemon.reload(&(setup.config() + &setup.http_pool()))?;
+    daemon.wait_backend(address, "up", "ok")?;
+    show_http_requests(None)?;
+
+    heading(&format!(
+        "{name} answers 503 behind its open port, and requests move off it"
+    ));
+    nginx.set_failing(true)?;
+    daemon.wait_backend(address, "down", "status")?;
+    show(&format!(
+        "$ evpulse status app\n{}\n",
+        daemon.cli(&["status", "app"])?
+    ));
+    show_http_requests(Some(victim))?;
+
+    heading("It answers 200 again, and the requests return");
+    nginx.set_failing(false)?;
+    daemon.wait_backend(address, "up", "ok")?;
+    show_http_requests(None)
 }
 
 fn freeze_and_resume(setup: &DemoSetup, daemon: &Daemon) -> Result<()> {
@@ -158,28 +204,36 @@ fn show_status(daemon: &Daemon) -> Result<()> {
     Ok(())
 }
 
-/// Shows that requests reach all backends but `dead`, with none failing.
 fn show_requests(setup: &DemoSetup, dead: Option<&Backend>) -> Result<()> {
+    (Family::BOTH.map(frontend).into_iter())
+        .try_for_each(|vip| show_shares(setup, vip, dead, Client::requests))
+}
+
+/// Shows that `requests` reach all backends but `dead`, with none failing.
+fn show_shares(
+    setup: &DemoSetup,
+    vip: SocketAddr,
+    dead: Option<&Backend>,
+    requests: fn(&Client, SocketAddr, usize) -> Result<BTreeMap<String, usize>>,
+) -> Result<()> {
     let names = || setup.backends.iter().map(Backend::name);
     let healthy = || names().filter(|&name| Some(name) != dead.map(Backend::name));
-    for vip in Family::BOTH.map(frontend) {
-        // nftables follows the status by some milliseconds.
-        let answers = wait_for(
-            "requests to reach the healthy backends",
-            WAIT_TIMEOUT,
-            || {
-                let answers = setup.client.requests(vip, REQUESTS)?;
-                ensure!(answers.keys().eq(healthy()), "they reached {answers:?}");
-                Ok(answers)
-            },
-        )?;
-        let share = |name| format!("  {name} {:>3}", answers.get(name).unwrap_or(&0));
-        let shares: String = names().map(share).collect();
-        show(&format!(
-            "{REQUESTS} requests to {:20}{shares}",
-            vip.to_string()
-        ));
-    }
+    // nftables follows the status by some milliseconds.
+    let answers = wait_for(
+        "requests to reach the healthy backends",
+        WAIT_TIMEOUT,
+        || {
+            let answers = requests(&setup.client, vip, REQUESTS)?;
+            ensure!(answers.keys().eq(healthy()), "they reached {answers:?}");
+            Ok(answers)
+        },
+    )?;
+    let share = |name| format!("  {name} {:>3}", answers.get(name).unwrap_or(&0));
+    let shares: String = names().map(share).collect();
+    show(&format!(
+        "{REQUESTS} requests to {:20}{shares}",
+        vip.to_string()
+    ));
     Ok(())
 }
 

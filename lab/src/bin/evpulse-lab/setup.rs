@@ -3,11 +3,13 @@
 use std::net::SocketAddr;
 
 use anyhow::Result;
-use evpulse_lab::{Backend, Client, Family, Lab, VNI, plan};
+use evpulse_lab::{Backend, Client, Family, Lab, VNI, plan, pool_config};
 
 /// The host that checks the backends and balances the VIP.
 pub const BALANCER: u8 = 1;
 pub const PORT: u16 = 80;
+/// Where the demo runs nginx, on the backends and on the VIP.
+pub const HTTP_PORT: u16 = 8080;
 
 pub struct DemoSetup {
     pub backends: Vec<Backend>,
@@ -36,6 +38,16 @@ impl DemoSetup {
             + &format!("frontends = [\"{ipv4}\", \"{ipv6}\"]\n\n[output.nftables]\n")
     }
 
+    /// A further pool for nginx on each backend, with an HTTP check.
+    pub fn http_pool(&self) -> String {
+        let address = |backend: &Backend| backend.address(Family::V4, HTTP_PORT);
+        let addresses: Vec<_> = self.backends.iter().map(address).collect();
+        let (pool, vip) = (pool_config("app", "blue", &addresses), http_frontend());
+        format!(
+            "{pool}frontends = [\"{vip}\"]\ncheck = {{ type = \"http\", path = \"/healthz\" }}\n"
+        )
+    }
+
     /// The topology, as a table.
     pub fn describe(&self) -> String {
         let mut table = format!("{:6}{:13}{:9}ADDRESSES\n", "HOST", "VTEP", "BACKEND");
@@ -51,6 +63,10 @@ impl DemoSetup {
         }
         table
     }
+}
+
+pub fn http_frontend() -> SocketAddr {
+    SocketAddr::new(plan::vip(Family::V4, 10), HTTP_PORT)
 }
 
 pub fn frontend(family: Family) -> SocketAddr {
