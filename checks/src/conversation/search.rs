@@ -117,12 +117,9 @@ impl Search {
         if self.scanned_bytes > MAX_SCANNED_BYTES && !is_last && !has_grown {
             return false;
         }
-        // What follows a match has to be a whole character for `\b` to be judged.
-        let held_back = match (rest, self.seen.last()) {
-            _ if !regex.looks_ahead => 0,
-            (Rest::Unknown | Rest::Nothing, _) => 0,
-            (_, Some(last)) if last.is_ascii() => 1,
-            _ => MAX_CHARACTER_BYTES,
+        let held_back = match rest {
+            Rest::Follows | Rest::Unread if regex.looks_ahead => 1 + unfinished_bytes(&self.seen),
+            _ => 0,
         };
         let Some(end) = length.checked_sub(held_back) else {
             return false;
@@ -136,6 +133,12 @@ impl Search {
         let input = Input::new(&self.seen).range(start.min(end)..end);
         regex.compiled.is_match(input)
     }
+}
+
+/// Those of a last character that is not whole, beside which `\b` cannot be judged yet.
+fn unfinished_bytes(text: &[u8]) -> usize {
+    let tail = &text[text.len().saturating_sub(MAX_CHARACTER_BYTES)..];
+    (tail.utf8_chunks().last()).map_or(0, |chunk| chunk.invalid().len())
 }
 
 #[cfg(test)]

@@ -26,6 +26,10 @@ impl Frames {
     /// Returns false if the backend does not begin as an HTTP/2 server does.
     pub fn follow(&mut self, mut bytes: &[u8]) -> bool {
         while let Some((&byte, rest)) = bytes.split_first() {
+            // No frame that is allowed has 64 KiB, so the first byte of its length is zero.
+            if !self.has_begun && self.received == 0 && byte != 0 {
+                return false;
+            }
             if self.received < HEADER_BYTES {
                 self.header[self.received] = byte;
                 self.received += 1;
@@ -35,7 +39,7 @@ impl Frames {
                 }
             }
             let [high, middle, low, kind, flags, ..] = self.header;
-            self.has_begun |= high == 0 && matches!(kind, SETTINGS | GOAWAY);
+            self.has_begun |= matches!(kind, SETTINGS | GOAWAY);
             if !self.has_begun {
                 return false;
             }
