@@ -7,6 +7,8 @@
 mod api;
 mod checksums;
 mod config;
+mod connections;
+mod conversation;
 mod discovery;
 mod edit;
 mod frames;
@@ -22,6 +24,8 @@ pub type Target = fn(&[u8]) -> bool;
 pub const TARGETS: &[(&str, Target)] = &[
     ("api", api::request),
     ("config", config::file),
+    ("connections", connections::segments),
+    ("conversation", conversation::answer),
     ("discovery", discovery::messages),
     ("frames", frames::replies),
     ("haproxy", haproxy::replies),

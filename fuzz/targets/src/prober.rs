@@ -137,7 +137,12 @@ impl Rig {
 
     /// Delivers `frame` as `edit` changes it. It gives the tenant that got it, the frame inside the
     /// tunnel, and what the prober sent in return, all of which must stay in that tenant.
-    pub fn deliver(&mut self, vni: Vni, frame: Frame, edit: &Edit) -> Option<Delivery> {
+    pub fn deliver<const N: usize>(
+        &mut self,
+        vni: Vni,
+        frame: Frame<N>,
+        edit: &Edit,
+    ) -> Option<Delivery> {
         let (mut sent, now) = (Sent::default(), self.now);
         let (vni, frame) = if edit.is(Edit::BY_PORT) {
             let frame = edit.apply(&frame, 0);
@@ -169,7 +174,7 @@ pub struct Delivery {
     pub answers: Vec<Vec<u8>>,
 }
 
-fn wrap(vni: Vni, mut frame: Frame, edit: &Edit) -> Frame {
+fn wrap<const N: usize>(vni: Vni, mut frame: Frame<N>, edit: &Edit) -> Frame<N> {
     frame.prepend_vxlan(vni);
     frame.prepend_outer(&Outer {
         hop: Hop {
