@@ -182,3 +182,32 @@ fn an_endless_header_block_is_counted_and_cut_off() {
     assert_eq!(give(&mut client, more).0, malformed(Malformed::Http2).0);
     assert_eq!(client.held_bytes(), 0);
 }
+
+/// h2 panics if anything but headers is first in a stream's queue, so no order may bring that about.
+#[test]
+fn frames_in_any_order_pass_only_with_a_final_status() {
+    let frames = [
+        headers(0, &[(":status", "200")]),
+        headers(END_STREAM, &[(":status", "200")]),
+        headers(0, &[(":status", "101")]),
+        headers(0, &[(":status", "103")]),
+        headers(END_STREAM, &[(":status", "103")]),
+        headers(0, &[(":status", "500"), ("content-length", "x")]),
+        headers(0, &[(":status", "500"), ("connection", "close")]),
+        headers(END_STREAM, &[("a", "b")]),
+        frame(DATA, 0, 1, b"a"),
+        frame(DATA, END_STREAM, 1, b""),
+        frame(RST_STREAM, 0, 1, &[0; 4]),
+        goodbye(0, 0),
+    ];
+    let (check, count) = (http2(|it| it.reuse = true), frames.len());
+    for number in 0..count.pow(3) {
+        let order = [1, count, count * count].map(|place| number / place % count);
+        let mut client = start(&check);
+        client.receive(&script(&order.map(|index| frames[index].clone())));
+        client.peer_closed();
+        let has_passed = client.take_verdict().unwrap().is_ok();
+        assert!(!has_passed || order.iter().any(|&it| it < 2), "{order:?}");
+        assert!(has_passed || order[0] >= 2, "{order:?}");
+    }
+}
