@@ -1,8 +1,6 @@
 //! One stream's life: its checks, one at a time, and its end.
 
-use std::time::Duration;
-
-use evpulse_engine::stream::{Batch, Opening, StreamEvent, StreamId, StreamVerdict};
+use evpulse_engine::stream::{Batch, CLOSE_TIMEOUT, Opening, StreamEvent, StreamId, StreamVerdict};
 use evpulse_engine::{DataFailure, Malformed, Step, Time, Vni};
 
 use crate::conversation::{Conversation, Next, Verdict};
@@ -10,8 +8,6 @@ use crate::memory::AnswerMemory;
 use crate::tcp::Stack;
 use crate::transport::Transport;
 
-/// After a verdict, the rest of the answer and the close may take this long before it is reset.
-const FINISH_TIMEOUT: Duration = Duration::from_secs(1);
 /// For one check. The longest answer that is read takes about 300 full segments.
 const MAX_SEGMENTS: u16 = 2048;
 
@@ -137,7 +133,7 @@ impl Connection {
     /// A request that has been sent is answered first, so that the backend sees no client give up.
     pub fn release(&mut self, now: Time) {
         let until = match self.phase {
-            Phase::Checking { .. } | Phase::Idle => now + FINISH_TIMEOUT,
+            Phase::Checking { .. } | Phase::Idle => now + CLOSE_TIMEOUT,
             Phase::Finishing { until, .. } => until,
             Phase::Ending(_) => return,
         };
@@ -172,7 +168,7 @@ impl Connection {
             }
         });
         self.phase = Phase::Finishing {
-            until: context.now + FINISH_TIMEOUT,
+            until: context.now + CLOSE_TIMEOUT,
             is_released: false,
         };
     }

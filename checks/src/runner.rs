@@ -31,6 +31,8 @@ pub struct Runner {
     timers: Timetable<StreamId>,
     memory: AnswerMemory,
     done: StreamEvents,
+    /// When it was given the first command since the last poll.
+    busy_since: Option<Time>,
     prune_at: Time,
 }
 
@@ -41,6 +43,7 @@ impl Runner {
     }
 
     pub fn handle(&mut self, commands: &Batch<StreamCommand>, now: Time) {
+        self.busy_since.get_or_insert(now);
         for (command, bytes) in commands.iter() {
             match *command {
                 StreamCommand::Open(id, ref opening) => self.open(id, (opening, bytes), now),
@@ -63,6 +66,7 @@ impl Runner {
 
     /// Sends what is due, and gives all that has happened since the last call, if anything has.
     pub fn poll(&mut self, now: Time) -> Option<StreamEvents> {
+        self.done.work = now.since(self.busy_since.take().unwrap_or(now));
         while let Some((id, _)) = self.timers.pop(now) {
             let Some(connection) = &mut self.connections[id as usize] else {
                 continue;

@@ -24,6 +24,14 @@ impl Rate {
         }
     }
 
+    /// Goes on at another rate.
+    pub fn change(&mut self, per_second: u32, burst: u32) {
+        *self = Self {
+            due: self.due,
+            ..Self::new(per_second, burst)
+        };
+    }
+
     /// When [`Rate::take`] will next succeed.
     pub fn ready_at(&self) -> Time {
         Time::from_nanos(self.due.saturating_sub(self.tolerance))

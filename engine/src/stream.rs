@@ -16,6 +16,8 @@ pub type StreamId = u32;
 
 /// The most data in one TCP segment, either way. It fits the least MTU of IPv6.
 pub const MAX_SEGMENT_SIZE: u16 = 1220;
+/// After a connection's last verdict, the rest of the answer and the close may take this long. Then it is reset.
+pub const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
 /// Connections that are kept for reuse or are closing count too.
 pub const MAX_STREAMS_PER_TENANT: usize = 8192;
 pub const MAX_STREAMS: usize = 32_768;
@@ -127,6 +129,8 @@ pub struct StreamEvents {
     pub events: Batch<StreamEvent>,
     /// How many commands it has carried out since its last.
     pub commands_done: usize,
+    /// The time that those took.
+    pub work: Duration,
 }
 
 impl StreamEvents {

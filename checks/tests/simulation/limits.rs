@@ -106,3 +106,20 @@ fn port_checks_go_on_in_time_while_the_check_thread_is_behind() {
     });
     assert!(world.records.values().all(|it| it.failures == 0));
 }
+
+#[test]
+fn checks_that_ask_for_four_times_the_check_threads_time_stretch_and_all_pass() {
+    let mut world = World::new(1, SendMode::Direct, true);
+    world.cost_of_connection = ms(5);
+    let check = Check::new(http(|_| {}).kind, ms(500));
+    (0..400).for_each(|id| world.add(id, check.clone(), AnswerAndClose(answer(200, b"ok"))));
+    let all_up = |world: &World| (0..400).all(|id| world.reason(id) == Reason::Ok);
+    world.run_until(ms(3000), all_up);
+    for _ in 0..100 {
+        world.run(ms(100));
+        assert!(all_up(&world));
+    }
+    assert!(world.records.values().all(|it| it.failures == 0));
+    assert_eq!(world.tally.local_faults, 0);
+    assert!(world.stretches.iter().map(|it| it.0).eq([vni(1)]));
+}

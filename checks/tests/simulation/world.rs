@@ -98,6 +98,7 @@ pub struct World {
     pub records: BTreeMap<SessionId, Record>,
     pub tally: Tally,
     pub host_faults: Vec<HostFault>,
+    pub stretches: Vec<(Vni, f32)>,
     pub faults: Faults,
     /// Decides which frames are lost, beside those that `faults` takes.
     pub drops: Box<dyn FnMut(&InTransit) -> bool>,
@@ -105,6 +106,8 @@ pub struct World {
     pub sent: Vec<(Egress, Vec<u8>)>,
     /// The check thread does nothing before this time.
     pub stalled_until: Time,
+    /// How long the check thread works on each connection.
+    pub cost_of_connection: Duration,
     /// Whether the filter takes replies, rather than the monitor port.
     filtered: bool,
     runner: Runner,
@@ -138,10 +141,12 @@ impl World {
             records: BTreeMap::new(),
             tally: Tally::default(),
             host_faults: Vec::new(),
+            stretches: Vec::new(),
             faults: Faults::default(),
             drops: Box::new(|_| false),
             sent: Vec::new(),
             stalled_until: Time::ZERO,
+            cost_of_connection: Duration::ZERO,
             filtered,
             runner: Runner::default(),
             commands: VecDeque::new(),
@@ -258,10 +263,7 @@ impl World {
         self.prober.transmitted(now, true);
         self.commands.extend(self.prober.stream_commands());
         if self.stalled_until <= now {
-            (self.commands.drain(..)).for_each(|it| self.runner.handle(&it, now));
-            if let Some(events) = self.runner.poll(now) {
-                self.prober.take_stream_events(&events, now, &mut self.wire);
-            }
+            self.run_check_thread();
         }
         for (egress, frame) in std::mem::take(&mut self.wire.0) {
             if frame.starts_with(&BACKEND_MAC.0) {
@@ -272,11 +274,34 @@ impl World {
         self.read_reports();
     }
 
+    /// Hands back what it has been working on, and takes the next commands.
+    fn run_check_thread(&mut self) {
+        let now = self.now;
+        loop {
+            if let Some(events) = self.runner.poll(now) {
+                self.prober.take_stream_events(&events, now, &mut self.wire);
+            }
+            let mut work = Duration::ZERO;
+            if self.commands.is_empty() {
+                return;
+            }
+            for commands in self.commands.drain(..) {
+                let opens = (commands.iter()).filter(|it| matches!(it.0, StreamCommand::Open(..)));
+                work += self.cost_of_connection * opens.count() as u32;
+                self.runner.handle(&commands, now);
+            }
+            if !work.is_zero() {
+                return self.stalled_until = now + work;
+            }
+        }
+    }
+
     fn read_reports(&mut self) {
         let Some(batch) = self.prober.report_batch(self.now) else {
             return;
         };
         (self.tally, self.host_faults) = (batch.tally, batch.host_faults);
+        self.stretches = batch.stretches;
         for report in batch.reports {
             let record = self.records.get_mut(&report.session).unwrap();
             record.checks = report.outcome.sequence;

@@ -33,7 +33,7 @@ const PORT_BUDGET: usize = 256;
 /// How long to wait when control has no room for a report batch.
 const BACK_OFF: Duration = Duration::from_millis(10);
 /// How long a stop waits for connections to close politely.
-const CLOSE_TIMEOUT: Duration = Duration::from_millis(200);
+const STOP_TIMEOUT: Duration = Duration::from_millis(200);
 /// A datagram from a backend on this host can be as long as a jumbo frame.
 const LONGEST_PORT_FRAME: usize = 9216;
 
@@ -103,7 +103,7 @@ impl ProbeLoop {
 
     /// Passes frames on until the connections have closed.
     fn close_streams(&mut self, events: &mut Vec<epoll::Event>) {
-        let deadline = clock::now() + CLOSE_TIMEOUT;
+        let deadline = clock::now() + STOP_TIMEOUT;
         loop {
             self.devices.flush();
             self.send_stream_commands();
@@ -153,7 +153,11 @@ impl ProbeLoop {
             Command::AddSocket(nic, socket, frames) => {
                 devices.queues.push(NicQueue::new(nic, socket, frames));
             }
-            Command::CloseNic(nic) => devices.close_nic(nic),
+            Command::CloseNic(nic) => {
+                self.read_queues(now);
+                self.devices.flush();
+                self.devices.close_nic(nic);
+            }
             Command::Intake(intake) => self.intake = intake,
             Command::TlsProfiles(profiles) => self.checks.set_profiles(profiles),
             Command::Sync(answer) => drop(answer),

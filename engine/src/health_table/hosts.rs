@@ -146,7 +146,7 @@ impl HealthTable {
         }
     }
 
-    fn find_host(&self, vni: Vni, ip: IpAddr) -> Option<HostId> {
+    pub(super) fn find_host(&self, vni: Vni, ip: IpAddr) -> Option<HostId> {
         self.hosts_by_ip.get(&vni)?.get(&ip).copied()
     }
 

@@ -5,6 +5,7 @@
 //! what gets resolved to a path. After any input, call [`HealthTable::settle`] and carry out
 //! [`HealthTable::take_commands`].
 
+mod closing;
 mod fair_queue;
 mod hosts;
 mod lists;
@@ -21,6 +22,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
+use self::closing::ClosingBackends;
 use self::hosts::{BackendAddress, ConfiguredMac};
 use self::monitors::Monitor;
 use self::pools::CheckedPool;
@@ -86,6 +88,7 @@ pub struct HealthTable {
     monitors: Arena<MonitorId, Monitor>,
     /// The monitor of each session.
     sessions: Owners,
+    closing: ClosingBackends,
     /// Only sessions whose checks carry data have any.
     findings: Map<SessionId, SessionFindings>,
 
@@ -123,6 +126,7 @@ impl HealthTable {
             solicitations: Solicitations::default(),
             monitors: Arena::default(),
             sessions: Owners::default(),
+            closing: ClosingBackends::default(),
             findings: Map::default(),
             pools: Arena::default(),
             pools_by_name: Map::default(),
@@ -144,6 +148,9 @@ impl HealthTable {
         while let Some(host) = self.solicitations.next(now) {
             self.solicit(host, now);
         }
+        while let Some(backend) = self.closing.pop(now) {
+            self.forget_if_unused(backend);
+        }
         self.review_due(now);
     }
 
@@ -151,6 +158,7 @@ impl HealthTable {
     pub fn next_wake(&self) -> Option<Time> {
         let wakes = [
             self.solicitations.next_wake(),
+            self.closing.next_wake(),
             self.changes_due.earliest(),
             self.renewals_due.earliest(),
         ];

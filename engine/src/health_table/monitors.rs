@@ -248,17 +248,17 @@ impl HealthTable {
     }
 
     /// Takes the pool off the monitor's list, and removes the monitor with its last pool.
-    pub(super) fn release(&mut self, id: MonitorId, pool: PoolId) {
+    pub(super) fn release(&mut self, id: MonitorId, pool: PoolId, now: Time) {
         // Two backends of a pool have one monitor if the check names a port.
         if let Some(monitor) = self.monitors.get_mut(id) {
             monitor.pools.remove(pool);
             if monitor.pools.is_empty() {
-                self.remove_monitor(id);
+                self.remove_monitor(id, now);
             }
         }
     }
 
-    pub fn remove_monitor(&mut self, id: MonitorId) {
+    pub fn remove_monitor(&mut self, id: MonitorId, now: Time) {
         let monitor = self.monitors.remove(id);
         self.retire(&monitor.sessions);
         let host = &mut self.hosts[monitor.host];
@@ -271,12 +271,22 @@ impl HealthTable {
         {
             host.monitors.remove(first + offset);
         }
-        if host.monitors_of(monitor.port).next().is_none() {
-            let address = SocketAddr::new(host.ip, monitor.port);
-            self.commands.push(TableCommand::Forget(host.vni, address));
-        }
+        let backend = (host.vni, SocketAddr::new(host.ip, monitor.port));
         if host.monitors.is_empty() {
             self.remove_host(monitor.host);
+        }
+        if monitor.check.kind.data().is_some() {
+            self.closing.add(backend, now);
+        }
+        self.forget_if_unused(backend);
+    }
+
+    /// Takes the backend out of the filter, unless a monitor or a closing connection needs it.
+    pub(super) fn forget_if_unused(&mut self, (vni, address): (Vni, SocketAddr)) {
+        let host = self.find_host(vni, address.ip()).map(|id| &self.hosts[id]);
+        let is_monitored = host.is_some_and(|it| it.monitors_of(address.port()).next().is_some());
+        if !(is_monitored || self.closing.contains((vni, address))) {
+            self.commands.push(TableCommand::Forget(vni, address));
         }
     }
 

@@ -135,7 +135,7 @@ impl HealthTable {
             self.renewals_due.cancel(id);
             let CheckedPool { spec, monitors, .. } = self.pools.remove(id);
             for monitor in monitors.into_iter().rev() {
-                self.release(monitor, id);
+                self.release(monitor, id, now);
             }
             self.remove_macs(spec.vni, &spec.pool, fabric, now);
         }

@@ -167,9 +167,9 @@ impl ManualProbes {
         self.events.push_back((id, ProbeEvent::Started));
     }
 
-    pub fn stop(&mut self, id: ProbeId, table: &mut HealthTable) {
+    pub fn stop(&mut self, id: ProbeId, table: &mut HealthTable, now: Time) {
         if let Some(probe) = self.running.remove(&id) {
-            table.remove_monitor(probe.monitor);
+            table.remove_monitor(probe.monitor, now);
             self.changed_tenants.push(probe.tenant.name.clone());
         }
     }
@@ -194,7 +194,7 @@ impl ManualProbes {
                             fabric,
                             now,
                         );
-                        table.remove_monitor(std::mem::replace(&mut probe.monitor, new));
+                        table.remove_monitor(std::mem::replace(&mut probe.monitor, new), now);
                         probe.checks = 0;
                     }
                     probe.tenant = tenant.clone();
@@ -202,7 +202,7 @@ impl ManualProbes {
                 Err(refusal) => refused.push((id, ProbeEvent::Refused(refusal))),
             }
         }
-        self.end(refused, table);
+        self.end(refused, table, now);
     }
 
     /// Passes on new results, and ends the probes that are over.
@@ -230,12 +230,12 @@ impl ManualProbes {
                 ended.push((id, ProbeEvent::NoResult(reading)));
             }
         }
-        self.end(ended, table);
+        self.end(ended, table, now);
     }
 
-    fn end(&mut self, last_events: Vec<(ProbeId, ProbeEvent)>, table: &mut HealthTable) {
+    fn end(&mut self, last_events: Vec<(ProbeId, ProbeEvent)>, table: &mut HealthTable, now: Time) {
         for (id, event) in last_events {
-            self.stop(id, table);
+            self.stop(id, table, now);
             self.events.push_back((id, event));
         }
     }

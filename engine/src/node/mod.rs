@@ -26,7 +26,7 @@ pub use self::message::*;
 use self::pools::RunningPools;
 pub use self::pools::{Roles, RunningPool};
 use self::publisher::Publisher;
-use self::sources::SourceVnis;
+use self::sources::{DataRates, SourceVnis};
 use crate::dataplane::Dataplane;
 use crate::fleet::{FleetCommand, FleetUpdate};
 use crate::health_table::HealthTable;
@@ -42,6 +42,7 @@ pub struct Node {
     health_table: HealthTable,
     dataplane: Dataplane,
     source_vnis: SourceVnis,
+    data_rates: DataRates,
     fleet: Option<FleetMember>,
     manual: ManualProbes,
     publisher: Publisher,
@@ -84,6 +85,7 @@ impl Node {
             health_table: HealthTable::new(instance),
             dataplane: Dataplane::new(instance.0, fabric, now),
             source_vnis: SourceVnis::default(),
+            data_rates: DataRates::default(),
             fleet: None,
             manual: ManualProbes::default(),
             publisher: Publisher::default(),
@@ -116,7 +118,7 @@ impl Node {
                 let withheld = |vni| fleet.is_some_and(|it| it.presence.is_withheld(vni));
                 (self.manual).start((id, request), &self.desired, withheld, (table, fabric), now);
             }
-            Input::StopProbe(id) => self.manual.stop(id, table),
+            Input::StopProbe(id) => self.manual.stop(id, table, now),
             Input::Timer => {}
             Input::Stop(grace) => return self.stop(grace, fabric, now),
         }
@@ -137,6 +139,7 @@ impl Node {
             self.health_table.next_wake(),
             self.dataplane.next_wake(),
             self.manual.next_wake(),
+            self.data_rates.next_wake(),
             self.fleet.as_ref().and_then(FleetMember::next_wake),
             (!self.due.sources.is_empty()).then_some(Time::ZERO),
         ];

@@ -158,8 +158,10 @@ impl Node {
     fn update_sources(&mut self, now: Time) {
         let mut names = std::mem::take(&mut self.due.sources);
         names.extend(self.manual.changed_tenants.drain(..));
+        names.extend(self.data_rates.take_ended(now));
         let changes = names.into_iter().map(|name| {
             let rate = self.pools.probe_rate(&name) + self.manual.probe_rate(&name);
+            let rate = self.data_rates.with_closing(&name, rate, now);
             let tenant = self
                 .desired
                 .tenant(&name)

@@ -5,7 +5,8 @@ use std::iter::Sum;
 use std::ops::{Add, Sub};
 
 use crate::dataplane::WantedSource;
-use crate::{Check, Map, Tenant, TenantName, Vni};
+use crate::stream::CLOSE_TIMEOUT;
+use crate::{Check, Map, Tenant, TenantName, Time, Vni};
 
 /// The filter lets through this many times the replies that a tenant's probes should bring, which
 /// covers retries, several paths and checks brought forward.
@@ -70,6 +71,43 @@ impl Sub for CheckRate {
 impl Sum for CheckRate {
     fn sum<I: Iterator<Item = Self>>(rates: I) -> Self {
         rates.fold(Self::default(), Self::add)
+    }
+}
+
+/// Holds a tenant's rate of checks that carry data for a moment after it falls, so that the source
+/// and its place in the filter outlast the connections that are closing.
+#[derive(Default)]
+pub(super) struct DataRates {
+    current: Map<TenantName, u64>,
+    held: BTreeMap<TenantName, (Time, u64)>,
+}
+
+impl DataRates {
+    /// Notes that the tenant's checks now have this `rate`.
+    pub fn with_closing(&mut self, tenant: &TenantName, rate: CheckRate, now: Time) -> CheckRate {
+        let before = match rate.with_data {
+            0 => self.current.remove(tenant),
+            with_data => self.current.insert(tenant.clone(), with_data),
+        };
+        let mut held = self.held.get(tenant).map_or(0, |&(_, held)| held);
+        if let Some(before) = before.filter(|&before| before > rate.with_data) {
+            held = held.max(before);
+            (self.held).insert(tenant.clone(), (now + CLOSE_TIMEOUT, held));
+        }
+        let with_data = rate.with_data.max(held);
+        CheckRate { with_data, ..rate }
+    }
+
+    pub fn next_wake(&self) -> Option<Time> {
+        self.held.values().map(|&(until, _)| until).min()
+    }
+
+    /// The tenants whose rate is held no longer.
+    pub fn take_ended(&mut self, now: Time) -> impl Iterator<Item = TenantName> {
+        let ended = self
+            .held
+            .extract_if(.., move |_, &mut (until, _)| until <= now);
+        ended.map(|(tenant, _)| tenant)
     }
 }
 

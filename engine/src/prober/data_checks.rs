@@ -9,6 +9,7 @@ use std::time::Duration;
 use etherparse::TcpSlice;
 
 use super::Prober;
+use super::pace::Pace;
 use super::queue::SendQueue;
 use super::replies::ReplyOrigin;
 use super::sessions::{Activity, ProbeSession};
@@ -16,15 +17,11 @@ use super::streams::{Progress, Stream, StreamState, Streams};
 use super::tuples::Tuples;
 use super::wire::{Flow, Sender, Wire};
 use crate::message::{HostFault, Report, SessionId};
-use crate::rate::Rate;
 use crate::stream::{
     Batch, Opening, StreamCommand, StreamEvent, StreamEvents, StreamId, StreamVerdict,
 };
 use crate::{DataFailure, Findings, Map, Protocol, Reason, StepTimes, Time, Vni};
 
-/// What a check costs the check thread shows only after a round trip, so they start at most this fast.
-const STARTS_PER_SECOND: u32 = 50_000;
-const STARTS_AT_ONCE: u32 = 256;
 /// A frame may wait in its ring for this part of its check's timeout, and at most this long.
 const PATIENCE_DIVISOR: u32 = 200;
 const MAX_PATIENCE: Duration = Duration::from_millis(5);
@@ -39,7 +36,7 @@ pub struct DataChecks {
     pub streams: Streams,
     /// Those that are due. They wait here while the check thread is behind, and hold up no other probe.
     pub queue: SendQueue,
-    pub starts: Rate,
+    pace: Pace,
     findings: Map<SessionId, Findings>,
     /// How many are in flight, and the shortest timeout of any since there were none.
     in_flight: usize,
@@ -53,7 +50,7 @@ impl DataChecks {
         Self {
             streams: Streams::default(),
             queue: SendQueue::default(),
-            starts: Rate::new(STARTS_PER_SECOND, STARTS_AT_ONCE),
+            pace: Pace::new(),
             findings: Map::default(),
             in_flight: 0,
             shortest_timeout: Duration::MAX,
@@ -64,16 +61,24 @@ impl DataChecks {
     /// When the next one that is due may start, unless they wait for the check thread.
     pub fn next_start(&self) -> Option<Time> {
         let due = self.queue.due().filter(|_| !self.streams.is_behind());
-        due.map(|due| self.starts.pace(due))
+        due.map(|due| self.pace.rate().pace(due))
     }
 
-    pub fn count_start(&mut self, timeout: Duration) {
+    pub fn may_start(&self, now: Time) -> bool {
+        self.queue.due().is_some()
+            && !self.streams.is_behind()
+            && self.pace.rate().ready_at() <= now
+    }
+
+    pub fn count_start(&mut self, timeout: Duration, now: Time) {
+        self.pace.count_start(now);
         self.in_flight += 1;
         self.shortest_timeout = self.shortest_timeout.min(timeout);
     }
 
     /// The session's check is no longer in flight. If its stream has not said so, that is closed.
     pub fn count_end(&mut self, id: SessionId) {
+        self.pace.count_end();
         self.in_flight -= 1;
         if self.in_flight == 0 {
             self.shortest_timeout = Duration::MAX;
@@ -204,6 +209,7 @@ impl Prober {
     /// Takes what the check thread has handed back.
     pub fn take_stream_events(&mut self, events: &StreamEvents, now: Time, wire: &mut impl Wire) {
         self.data.streams.commands_done(events.commands_done);
+        self.data.pace.count_work(events.work);
         for (&event, bytes) in events.events.iter() {
             match event {
                 StreamEvent::Send(stream) => self.send_on_stream(stream, bytes, wire),

@@ -19,6 +19,7 @@ mod icmp_errors;
 mod icmp_rate;
 mod outages;
 mod outbox;
+mod pace;
 mod probes;
 mod queue;
 mod replies;

@@ -29,12 +29,9 @@ impl Prober {
         let mut sent = 0;
         while sent < most && self.limit.ready_at() <= now {
             let is_expiring = |id| self.sessions.get(id).is_some_and(|it| it.is_expiring(now));
-            let may_start_data = self.data.queue.due().is_some()
-                && !self.data.streams.is_behind()
-                && self.data.starts.ready_at() <= now;
             // When both kinds wait they take turns, so that neither shuts the other out.
             self.data_went_last =
-                may_start_data && !(self.data_went_last && self.queue.due().is_some());
+                self.data.may_start(now) && !(self.data_went_last && self.queue.due().is_some());
             let queue = match self.data_went_last {
                 true => &mut self.data.queue,
                 false => &mut self.queue,
@@ -125,8 +122,7 @@ impl Prober {
                 (&mut self.queue, false)
             }
             CheckKind::Data(check) => {
-                self.data.starts.take(now);
-                self.data.count_start(session.check.timeout);
+                self.data.count_start(session.check.timeout, now);
                 let is_connected = self.data.streams.ask_again(id, session.hop, now);
                 let needs_no_syn = is_connected || check.transport == Protocol::Udp;
                 (&mut self.data.queue, needs_no_syn)
@@ -136,6 +132,10 @@ impl Prober {
             queue.count_sent(session.vni, wait, interval);
         }
         let was_silent = session.sent_at != Time::ZERO && session.answers == 0;
+        // What this host has lost is no loss of the backend's.
+        if session.attempt == Attempt::Second && tenant.has_local_fault(session) {
+            session.attempt = Attempt::Uncounted;
+        }
         session.count_loss();
         session.attempt = match session.check.kind {
             CheckKind::Udp { echo: false } => Attempt::Uncounted,

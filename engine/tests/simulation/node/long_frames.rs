@@ -260,3 +260,15 @@ fn the_rate_limit_allows_64_frames_for_each_data_check_of_a_list() {
     ];
     assert_eq!(rate_with(&list) - rate_with(&list[..1]), 64 * (3 + 6));
 }
+
+#[test]
+fn a_source_takes_segments_until_the_connections_of_its_last_data_check_have_closed() {
+    let mut host = running(&[Restart::USUAL], XdpMode::Auto);
+    host.configure([http_pool()]);
+    host.run(seconds(10));
+    host.configure([ConfigChange::RemovePool("app".into())]);
+    host.run(evpulse_engine::stream::CLOSE_TIMEOUT / 2);
+    assert!(last_entry(&host).carries_data);
+    host.run(evpulse_engine::stream::CLOSE_TIMEOUT);
+    assert!(!last_entry(&host).carries_data);
+}
