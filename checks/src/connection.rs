@@ -1,5 +1,7 @@
 //! One stream's life: its checks, one at a time, and its end.
 
+use std::time::Duration;
+
 use evpulse_engine::stream::{Batch, CLOSE_TIMEOUT, Opening, StreamEvent, StreamId, StreamVerdict};
 use evpulse_engine::{DataFailure, Malformed, Step, Time, Vni};
 
@@ -8,6 +10,9 @@ use crate::memory::AnswerMemory;
 use crate::tcp::Stack;
 use crate::transport::Transport;
 
+/// A connection is not kept beyond this age, so that a check notices a backend which accepts no new
+/// ones, or whose certificate has changed or expired.
+const MAX_AGE: Duration = Duration::from_secs(300);
 /// For one check. The longest answer that is read takes about 300 full segments.
 const MAX_SEGMENTS: u16 = 2048;
 
@@ -40,6 +45,7 @@ pub struct Connection {
     transport: Transport,
     conversation: Conversation,
     phase: Phase,
+    opened: Time,
     /// Received since the check began.
     segments: u16,
     /// When the first thing happened that this connection has yet to react to.
@@ -71,6 +77,7 @@ impl Connection {
             ),
             conversation,
             phase: Phase::Checking { is_reused: false },
+            opened: opening.at,
             segments: 0,
             unanswered_since: Some(opening.at),
             held_bytes: 0,
@@ -196,6 +203,7 @@ impl Connection {
         if let Some(verdict) = self.conversation.take_verdict() {
             self.report(verdict, Some(context.now), context);
         }
+        let is_old = context.now.since(self.opened) >= MAX_AGE;
         match (self.phase, self.conversation.next()) {
             // A FIN that waits behind other bytes would never leave.
             (Phase::Ending(_), _) if self.transport.has_unacknowledged_bytes() => {
@@ -203,7 +211,7 @@ impl Connection {
             }
             (Phase::Ending(next), _) => return next,
             (Phase::Finishing { until, .. }, _) if until <= context.now => return Next::Reset,
-            (Phase::Finishing { is_released, .. }, Next::Keep) => match is_released {
+            (Phase::Finishing { is_released, .. }, Next::Keep) => match is_released || is_old {
                 true => self.conversation.close(),
                 false => {
                     self.phase = Phase::Idle;

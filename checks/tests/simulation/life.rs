@@ -138,6 +138,16 @@ fn a_reused_connection_outlasts_the_round_of_source_ports() {
 }
 
 #[test]
+fn a_kept_connection_is_replaced_after_five_minutes() {
+    let check = Check::new(http(|it| it.reuse = true).kind, ms(30_000));
+    let mut world = World::with(check, AnswerAndWait(answer(200, b"ok")));
+    world.run_until(ms(31_000), |it| it.servers[&0].accepted == 1);
+    let age = world.run_until(ms(361_000), |it| it.servers[&0].accepted == 2);
+    assert!(age >= ms(300_000));
+    assert_eq!((world.records[&0].failures, world.server().resets), (0, 0));
+}
+
+#[test]
 fn a_kept_connection_that_the_server_ends_costs_no_check() {
     for behaviour in [AnswerOnce, AnswerAndClose] {
         let mut world = World::with(http(|it| it.reuse = true), behaviour(answer(200, b"ok")));

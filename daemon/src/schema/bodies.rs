@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use serde_json::{Map, Value};
 
-use super::check_keys::Checks;
+use super::check_keys::{Checks, require_nothing};
 use super::checks::{Certificate, CheckNumber, StepTimes};
 use super::status::display_as_serialized;
 
@@ -44,6 +44,7 @@ pub struct Object {
 
 /// The keys of a tenant or a pool, as configuration.md lists them.
 #[derive(JsonSchema)]
+#[schemars(transform = require_nothing)]
 pub struct Spec {
     /// A pool's checks, all of which must pass.
     pub check: Option<Checks>,

@@ -4,7 +4,12 @@
 use std::collections::BTreeMap;
 
 use evpulse_engine::{ProxyProtocol, Rcode, RecordType};
-use schemars::JsonSchema;
+use schemars::{JsonSchema, Schema};
+
+/// In the schema of an answer, schemars takes every field to be present, if only as null.
+pub fn require_nothing(schema: &mut Schema) {
+    schema.remove("required");
+}
 
 #[derive(JsonSchema)]
 #[serde(untagged)]
@@ -16,6 +21,7 @@ pub enum Checks {
 
 /// One health check. A key that names types belongs to those types only.
 #[derive(JsonSchema)]
+#[schemars(transform = require_nothing)]
 pub struct Check {
     /// By default the pool's protocol.
     #[schemars(extend("enum" = [

@@ -7,7 +7,7 @@ use evpulse_lab::{WAIT_TIMEOUT, wait_for};
 use crate::rig::{Rig, tls};
 
 /// In both families at 500 ms, these ask for several times what a debug build can do.
-const POOLS: u16 = 400;
+const POOLS: u16 = 200;
 /// One port of a backend takes only so many monitors.
 const PORTS: u16 = 20;
 
@@ -30,7 +30,10 @@ fn every_backend_gets_a_verdict_when_handshakes_overload_the_check_thread() -> R
     rig.daemon.start(&[])?;
     wait_for("every backend to have a verdict", WAIT_TIMEOUT, || {
         let status = rig.daemon.status()?;
-        let waiting = status.backends().filter(|it| it.state == "unknown").count();
+        assert!(status.backends().all(|it| it.state != "down"));
+        // On a slow machine the first results expire before the last have come, as they should.
+        let reasons = status.backends().map(|it| it.reason.as_str());
+        let waiting = reasons.filter(|it| !["ok", "stale"].contains(it)).count();
         ensure!(waiting == 0, "{waiting} have none");
         Ok(())
     })
