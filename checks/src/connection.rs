@@ -233,8 +233,9 @@ impl Connection {
         transport.into_iter().chain(end).min()
     }
 
-    /// Gives back the memory that it was counted for.
-    pub fn forget(&self, memory: &mut AnswerMemory) {
+    /// Gives back the memory that it was counted for, and its socket.
+    pub fn end(self, memory: &mut AnswerMemory, stack: &mut Stack) {
+        self.transport.recycle(stack);
         memory.change(self.vni, self.held_bytes, 0);
     }
 }

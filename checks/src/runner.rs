@@ -144,7 +144,7 @@ impl Runner {
 
     fn remove(&mut self, id: StreamId) {
         if let Some(connection) = self.connections.get_mut(id as usize).and_then(Option::take) {
-            connection.forget(&mut self.memory);
+            connection.end(&mut self.memory, &mut self.stack);
             self.timers.cancel(id);
             self.done.events.push(StreamEvent::Closed(id));
         }

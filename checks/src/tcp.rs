@@ -24,6 +24,7 @@ const PEER: (Ipv4Addr, u16) = (Ipv4Addr::new(192, 0, 2, 2), 2);
 /// What arrives is passed on at once, so this is only the window.
 const RECEIVE_BUFFER: usize = 4 * MAX_SEGMENT_SIZE as usize;
 const SEND_BUFFER: usize = MAX_SEGMENT_SIZE as usize;
+const MAX_SPARE_SOCKETS: usize = 256;
 /// smoltcp retransmits no sooner than this by its own clock, as RFC 6298 2.4 advises.
 const LEAST_RETRANSMISSION_TIMEOUT: Duration = Duration::from_secs(1);
 
@@ -31,6 +32,8 @@ const LEAST_RETRANSMISSION_TIMEOUT: Duration = Duration::from_secs(1);
 pub struct Stack {
     interface: Interface,
     buffers: Buffers,
+    /// Those of connections that have ended. New buffers would have to be cleared, all of their length.
+    spare_sockets: Vec<(SocketSet<'static>, SocketHandle)>,
 }
 
 #[derive(Default)]
@@ -114,8 +117,23 @@ impl Default for Stack {
         let config = Config::new(HardwareAddress::Ip);
         let mut interface = Interface::new(config, &mut buffers.link(|_| {}), Instant::ZERO);
         interface.update_ip_addrs(|addresses| addresses.extend([IpCidr::new(OWN.0.into(), 24)]));
-        Self { interface, buffers }
+        Self {
+            interface,
+            buffers,
+            spare_sockets: Vec::new(),
+        }
     }
+}
+
+fn new_socket() -> (SocketSet<'static>, SocketHandle) {
+    let [receive, send] = [RECEIVE_BUFFER, SEND_BUFFER].map(|it| SocketBuffer::new(vec![0; it]));
+    let mut socket = Socket::new(receive, send);
+    // All that has come for a connection is read before anything is sent, so waiting gains nothing.
+    socket.set_ack_delay(None);
+    socket.set_nagle_enabled(false);
+    let mut sockets = SocketSet::new(Vec::with_capacity(1));
+    let handle = sockets.add(socket);
+    (sockets, handle)
 }
 
 /// What has ended the backend's side of a connection.
@@ -141,16 +159,11 @@ impl TcpClient {
     /// A check is over long before smoltcp would retransmit, so its clock runs as much faster as
     /// makes that happen after `retransmit_after`.
     pub fn new(stack: &mut Stack, syn: u32, retransmit_after: Duration, now: Time) -> Self {
-        let [receive, send] =
-            [RECEIVE_BUFFER, SEND_BUFFER].map(|it| SocketBuffer::new(vec![0; it]));
-        let mut socket = Socket::new(receive, send);
-        // All that has come for a connection is read before anything is sent, so nothing is gained by waiting.
-        socket.set_ack_delay(None);
-        socket.set_nagle_enabled(false);
+        let (mut sockets, handle) = stack.spare_sockets.pop().unwrap_or_else(new_socket);
+        let socket = sockets.get_mut::<Socket>(handle);
+        socket.abort();
         (socket.connect(stack.interface.context(), PEER, OWN))
-            .expect("the socket is new, and its addresses are constants");
-        let mut sockets = SocketSet::new(Vec::with_capacity(1));
-        let handle = sockets.add(socket);
+            .expect("the socket is closed, and its addresses are constants");
         let mut shift = 0;
         let mut link =
             (stack.buffers).link(|own| shift = syn.cast_signed().wrapping_sub(own.seq_number().0));
@@ -255,6 +268,12 @@ impl TcpClient {
     pub fn next_timer(&self, stack: &mut Stack, now: Time) -> Option<Time> {
         let wait = stack.interface.poll_delay(self.clock(now), &self.sockets)?;
         Some(now + Duration::from(wait) / self.speed)
+    }
+
+    pub fn recycle(self, stack: &mut Stack) {
+        if stack.spare_sockets.len() < MAX_SPARE_SOCKETS {
+            stack.spare_sockets.push((self.sockets, self.handle));
+        }
     }
 
     /// TIME-WAIT counts, since a source port rests for longer anyway.

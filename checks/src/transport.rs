@@ -106,6 +106,10 @@ impl Transport {
         (self.tcp.as_mut()).is_some_and(TcpClient::has_unacknowledged_bytes)
     }
 
+    pub fn recycle(self, stack: &mut Stack) {
+        self.tcp.into_iter().for_each(|tcp| tcp.recycle(stack));
+    }
+
     pub fn next_timer(&self, stack: &mut Stack, now: Time) -> Option<Time> {
         let retransmission = self.tcp.as_ref().and_then(|tcp| tcp.next_timer(stack, now));
         let repeat = self.repeat.as_ref().map(|&(_, due)| due);

@@ -25,7 +25,7 @@ pub const MAX_STREAMS: usize = 32_768;
 #[derive(Clone, Debug)]
 pub enum StreamCommand {
     /// Over TCP, its bytes are the SYN-ACK.
-    Open(StreamId, Opening),
+    Open(StreamId, Box<Opening>),
     /// Its bytes are a TCP segment or a datagram's data, which arrived at this time.
     Receive(StreamId, Time),
     /// Starts a check, at this time, on a stream that is [idle](StreamEvent::Idle).
@@ -81,7 +81,7 @@ pub struct StreamVerdict {
 /// Items that each may have some bytes, in two allocations for all of them.
 #[derive(Clone, Debug)]
 pub struct Batch<T> {
-    items: Vec<(T, Range<usize>)>,
+    items: Vec<(T, Range<u32>)>,
     bytes: Vec<u8>,
 }
 
@@ -102,7 +102,8 @@ impl<T> Batch<T> {
     pub fn push_with(&mut self, item: T, bytes: &[u8]) {
         let start = self.bytes.len();
         self.bytes.extend_from_slice(bytes);
-        self.items.push((item, start..self.bytes.len()));
+        self.items
+            .push((item, start as u32..self.bytes.len() as u32));
     }
 
     pub fn clear(&mut self) {
@@ -119,7 +120,8 @@ impl<T> Batch<T> {
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (&T, &[u8])> {
-        (self.items.iter()).map(|(item, range)| (item, &self.bytes[range.clone()]))
+        (self.items.iter())
+            .map(|(item, range)| (item, &self.bytes[range.start as usize..range.end as usize]))
     }
 }
 

@@ -7,8 +7,9 @@ use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
+use std::thread::{self, Thread};
 
-use crossbeam_channel::{Receiver, RecvTimeoutError, Sender, unbounded};
+use crossbeam_channel::{Receiver, Sender, TryRecvError, unbounded};
 use evpulse_checks::Runner;
 use evpulse_engine::TlsProfile;
 use evpulse_engine::stream::{Batch, StreamCommand, StreamEvents};
@@ -21,10 +22,11 @@ pub type TlsProfiles = BTreeMap<String, Arc<TlsProfile>>;
 enum Work {
     Commands(Batch<StreamCommand>),
     Profiles(TlsProfiles),
+    Stop,
 }
 
-/// The thread ends when this is dropped.
 pub struct CheckThread {
+    thread: Thread,
     work: Sender<Work>,
     events: Receiver<StreamEvents>,
 }
@@ -33,18 +35,28 @@ impl CheckThread {
     /// `wakeup` is the probe thread's eventfd.
     pub fn start(wakeup: Arc<OwnedFd>) -> io::Result<Self> {
         let ((work, inbox), (outbox, events)) = (unbounded(), unbounded());
-        std::thread::Builder::new()
+        let started = thread::Builder::new()
             .name("checks".into())
             .spawn(move || run(&inbox, &outbox, &wakeup))?;
-        Ok(Self { work, events })
+        let thread = started.thread().clone();
+        Ok(Self {
+            thread,
+            work,
+            events,
+        })
     }
 
     pub fn command(&self, commands: Batch<StreamCommand>) {
-        let _ = self.work.send(Work::Commands(commands));
+        self.send(Work::Commands(commands));
     }
 
     pub fn set_profiles(&self, profiles: TlsProfiles) {
-        let _ = self.work.send(Work::Profiles(profiles));
+        self.send(Work::Profiles(profiles));
+    }
+
+    fn send(&self, work: Work) {
+        let _ = self.work.send(work);
+        self.thread.unpark();
     }
 
     pub fn take_events(&self) -> Option<StreamEvents> {
@@ -52,19 +64,25 @@ impl CheckThread {
     }
 }
 
+impl Drop for CheckThread {
+    fn drop(&mut self) {
+        self.send(Work::Stop);
+    }
+}
+
 fn run(inbox: &Receiver<Work>, outbox: &Sender<StreamEvents>, wakeup: &OwnedFd) {
     let mut runner = Runner::default();
     let mut unannounced = 0;
     loop {
-        let work = match runner.next_timer() {
-            Some(due) => inbox.recv_timeout(due.since(clock::now())),
-            None => inbox.recv().map_err(RecvTimeoutError::from),
-        };
-        match work {
+        match inbox.try_recv() {
             Ok(Work::Commands(commands)) => runner.handle(&commands, clock::now()),
             Ok(Work::Profiles(profiles)) => runner.set_profiles(profiles),
-            Err(RecvTimeoutError::Timeout) => {}
-            Err(RecvTimeoutError::Disconnected) => return,
+            Ok(Work::Stop) | Err(TryRecvError::Disconnected) => return,
+            // The channel's own wait would spin first, which costs as much as several checks.
+            Err(TryRecvError::Empty) => match runner.next_timer() {
+                Some(due) => thread::park_timeout(due.since(clock::now())),
+                None => thread::park(),
+            },
         }
         let Some(events) = runner.poll(clock::now()) else {
             continue;

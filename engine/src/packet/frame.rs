@@ -90,6 +90,10 @@ impl<const CAPACITY: usize> Frame<CAPACITY> {
         }
     }
 
+    pub(super) fn clear(&mut self) {
+        self.start = CAPACITY;
+    }
+
     pub(super) fn length(&self) -> u16 {
         (CAPACITY - self.start) as u16
     }
@@ -160,6 +164,12 @@ impl<const CAPACITY: usize> Frame<CAPACITY> {
             ether_type,
         };
         self.prepend(&header.to_bytes());
+    }
+}
+
+impl<const CAPACITY: usize> Default for Frame<CAPACITY> {
+    fn default() -> Self {
+        Self::new()
     }
 }
 

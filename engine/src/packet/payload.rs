@@ -68,12 +68,20 @@ impl<'a> Payload<'a> {
         TcpSlice::from_slice(self.bytes).ok().filter(|_| is_tcp)
     }
 
-    /// A TCP segment gets its ports and its checksum here. `None` if it is too long, or is no segment.
+    /// `None` as for [`Self::write`].
     pub fn frame(&self) -> Option<LongFrame> {
+        let mut frame = Frame::new();
+        self.write(&mut frame)?;
+        Some(frame)
+    }
+
+    /// Replaces what `frame` holds, which costs less than a new one. A TCP segment gets its ports
+    /// and its checksum here. `None` if it is too long, or is no segment.
+    pub fn write<'f>(&self, frame: &'f mut LongFrame) -> Option<&'f mut LongFrame> {
         if self.bytes.len() > MAX_BYTES {
             return None;
         }
-        let mut frame = Frame::new();
+        frame.clear();
         let (protocol, checksum_offset) = match self.protocol {
             Protocol::Tcp => {
                 self.tcp()?;

@@ -17,6 +17,7 @@ use super::streams::{Progress, Stream, StreamState, Streams};
 use super::tuples::Tuples;
 use super::wire::{Flow, Sender, Wire};
 use crate::message::{HostFault, Report, SessionId};
+use crate::packet::LongFrame;
 use crate::stream::{
     Batch, Opening, StreamCommand, StreamEvent, StreamEvents, StreamId, StreamVerdict,
 };
@@ -37,6 +38,7 @@ pub struct DataChecks {
     /// Those that are due. They wait here while the check thread is behind, and hold up no other probe.
     pub queue: SendQueue,
     pace: Pace,
+    frame: LongFrame,
     findings: Map<SessionId, Findings>,
     /// How many are in flight, and the shortest timeout of any since there were none.
     in_flight: usize,
@@ -51,6 +53,7 @@ impl DataChecks {
             streams: Streams::default(),
             queue: SendQueue::default(),
             pace: Pace::new(),
+            frame: LongFrame::default(),
             findings: Map::default(),
             in_flight: 0,
             shortest_timeout: Duration::MAX,
@@ -259,7 +262,7 @@ impl Prober {
             let length = tcp.payload().len() as u32 + u32::from(tcp.fin());
             stream.next_sequence = tcp.sequence_number().wrapping_add(length);
         }
-        if sender.payload(&stream.flow, bytes) {
+        if sender.payload(&stream.flow, bytes, &mut self.data.frame) {
             self.streams_sent.push(id);
         } else {
             self.blame_this_host(id);

@@ -122,7 +122,7 @@ impl Streams {
         self.by_session.insert(opening.session, id);
         *self.tenant_counts.entry(opening.vni).or_default() += 1;
         self.commands
-            .push_with(StreamCommand::Open(id, opening), bytes);
+            .push_with(StreamCommand::Open(id, opening.into()), bytes);
     }
 
     fn set_state(&mut self, id: StreamId, state: StreamState) {

@@ -6,7 +6,7 @@ use super::sessions::ProbeSession;
 use super::tenant::ProberTenant;
 use super::tuples::{Slot, Tuples};
 use crate::message::{Route, TenantSettings};
-use crate::packet::{Ends, Flags, Form, Frame, Message, Outer, Payload, TcpSegment};
+use crate::packet::{Ends, Flags, Form, Frame, LongFrame, Message, Outer, Payload, TcpSegment};
 use crate::{Family, Mac, Map, Protocol, SendMode, Vni};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -212,8 +212,8 @@ impl<'a, W: Wire> Sender<'a, W> {
         })
     }
 
-    /// Sends a segment, or a datagram with this data.
-    pub fn payload(&mut self, flow: &Flow, bytes: &[u8]) -> bool {
+    /// Sends a segment, or a datagram with this data. It is built in `frame`.
+    pub fn payload(&mut self, flow: &Flow, bytes: &[u8], frame: &mut LongFrame) -> bool {
         let payload = Payload {
             from_mac: self.settings.source.mac,
             to_mac: flow.to_mac,
@@ -223,7 +223,9 @@ impl<'a, W: Wire> Sender<'a, W> {
             to_port: flow.to_port,
             bytes,
         };
-        (payload.frame().as_mut()).is_some_and(|frame| self.along(flow, frame))
+        payload
+            .write(frame)
+            .is_some_and(|frame| self.along(flow, frame))
     }
 
     pub fn reset_flow(&mut self, flow: &Flow, sequence: u32) {

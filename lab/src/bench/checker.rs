@@ -77,6 +77,11 @@ pub trait Checker {
     /// How many checks it has made, by its own count. This is cheap to ask.
     fn checks(&self) -> Result<u64>;
 
+    /// Its first rounds are over.
+    fn warmed_up(&mut self, _job: &Job) -> Result<()> {
+        Ok(())
+    }
+
     /// How many results it has got wrong since it started. This takes the whole status.
     fn false_results(&self, job: &Job) -> Result<u64>;
 

@@ -4,12 +4,13 @@ use std::fs;
 use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
+use std::thread::sleep;
 
 use anyhow::{Context, Result};
 
 use super::checker::{Answer, CheckType, Checker, HOST_NAME, Job, POOL_SIZE};
 use super::{Bench, CHECKER};
-use crate::{Process, Signal, WAIT_TIMEOUT, wait_for};
+use crate::{Process, Signal, WAIT_TIMEOUT, wait_for, wait_until};
 
 pub struct HaproxyChecker {
     process: Process,
@@ -33,7 +34,7 @@ impl HaproxyChecker {
         };
         let (timeout, retry) = (interval.min(timeout), interval.min(200));
         let mut config = format!(
-            "global\n nbthread 1\n maxconn 16\n stats socket {}\n\
+            "global\n nbthread 1\n maxconn 16\n stats socket {} level admin\n\
              defaults\n mode tcp\n timeout client 1m\n timeout server 1m\n \
              timeout connect {timeout}\n timeout check {timeout}\n {request}\
              default-server check inter {interval} fastinter {retry} rise 2 fall 3 {tls}\n\
@@ -85,6 +86,22 @@ impl Checker for HaproxyChecker {
     /// HAProxy keeps no count of its checks, but each is a connection that its host opens.
     fn checks(&self) -> Result<u64> {
         Ok(opened(&self.process.pid().to_string())? - self.opened_before)
+    }
+
+    /// Its first round of full handshakes can take longer than their timeout, which is not what is measured.
+    fn warmed_up(&mut self, job: &Job) -> Result<()> {
+        if job.check == CheckType::Https {
+            wait_until(
+                "HAProxy to recover from its start",
+                2 * WAIT_TIMEOUT,
+                || {
+                    self.ask("clear counters all")?;
+                    sleep(3 * job.interval);
+                    Ok(self.false_results(job)? == 0)
+                },
+            )?;
+        }
+        Ok(())
     }
 
     fn false_results(&self, job: &Job) -> Result<u64> {

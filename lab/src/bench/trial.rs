@@ -92,6 +92,7 @@ impl Trial {
     pub fn of(bench: &Bench, mut checker: Box<dyn Checker>, job: &Job, name: &str) -> Result<Self> {
         let earlier_drops = Drops::read(bench)?;
         warm_up(&*checker, job)?;
+        checker.warmed_up(job)?;
         let pid = checker.pid()?;
         let (start, before) = (Instant::now(), checker.checks()?);
         let window = Window::measure(bench, Some(pid))?;
