@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use evpulse_engine::stream::{Batch, CLOSE_TIMEOUT, Opening, StreamEvent, StreamId, StreamVerdict};
+use evpulse_engine::stream::{
+    Batch, CLOSE_TIMEOUT, MAX_FRAMES_PER_CHECK, Opening, StreamEvent, StreamId, StreamVerdict,
+};
 use evpulse_engine::{DataFailure, Malformed, Step, Time, Vni};
 
 use crate::conversation::{Conversation, Next, Verdict};
@@ -13,8 +15,10 @@ use crate::transport::Transport;
 /// A connection is not kept beyond this age, so that a check notices a backend which accepts no new
 /// ones, or whose certificate has changed or expired.
 const MAX_AGE: Duration = Duration::from_secs(300);
-/// For one check. The longest answer that is read takes about 300 full segments.
-const MAX_SEGMENTS: u16 = 2048;
+/// A check takes this many frames, and one more for each so many bytes. An answer may come byte by
+/// byte, but only a short one.
+const FREE_FRAMES: u32 = 256;
+const BYTES_PER_FURTHER_FRAME: u32 = 512;
 
 /// What a connection works with, beside its own state.
 pub struct Context<'a> {
@@ -41,13 +45,14 @@ enum Phase {
 
 pub struct Connection {
     id: StreamId,
-    vni: Vni,
+    pub vni: Vni,
     transport: Transport,
     conversation: Conversation,
     phase: Phase,
     opened: Time,
     /// Received since the check began.
-    segments: u16,
+    frames: u32,
+    bytes: u32,
     /// When the first thing happened that this connection has yet to react to.
     unanswered_since: Option<Time>,
     held_bytes: usize,
@@ -78,7 +83,8 @@ impl Connection {
             conversation,
             phase: Phase::Checking { is_reused: false },
             opened: opening.at,
-            segments: 0,
+            frames: 0,
+            bytes: 0,
             unanswered_since: Some(opening.at),
             held_bytes: 0,
         }
@@ -95,9 +101,13 @@ impl Connection {
             return;
         }
         self.unanswered_since.get_or_insert(at);
-        self.segments += 1;
-        if self.segments > MAX_SEGMENTS {
-            return self.cut_off(Malformed::TooManySegments, at, context);
+        (self.frames, self.bytes) = (self.frames + 1, self.bytes + bytes.len() as u32);
+        let allowed = FREE_FRAMES + self.bytes / BYTES_PER_FURTHER_FRAME;
+        if self.frames > allowed.min(MAX_FRAMES_PER_CHECK) {
+            let failure = DataFailure::Malformed(Malformed::TooManySegments);
+            self.report(Err(failure), Some(at), context);
+            self.phase = Phase::Ending(Next::Reset);
+            return;
         }
         let was_handshaking = self.conversation.is_handshaking();
         let (stack, send) = (&mut *context.stack, sender(self.id, context.events));
@@ -112,7 +122,8 @@ impl Connection {
         }
         let before = std::mem::replace(&mut self.held_bytes, self.conversation.held_bytes());
         if !memory.change(self.vni, before, self.held_bytes) {
-            self.cut_off(Malformed::TenantMemory, at, context);
+            context.events.push(StreamEvent::OutOfMemory(self.id));
+            self.phase = Phase::Ending(Next::Reset);
         }
     }
 
@@ -123,7 +134,7 @@ impl Connection {
         }
         self.conversation.ask_again();
         self.phase = Phase::Checking { is_reused: true };
-        (self.segments, self.unanswered_since) = (0, Some(at));
+        (self.frames, self.bytes, self.unanswered_since) = (0, 0, Some(at));
     }
 
     /// The backend is slow or hung, so its answer to the FIN is not awaited either. If it sends
@@ -146,11 +157,6 @@ impl Connection {
         };
         let is_released = true;
         self.phase = Phase::Finishing { until, is_released };
-    }
-
-    fn cut_off(&mut self, limit: Malformed, at: Time, context: &mut Context<'_>) {
-        self.report(Err(DataFailure::Malformed(limit)), Some(at), context);
-        self.phase = Phase::Ending(Next::Reset);
     }
 
     /// Passes on the verdict, if the prober awaits one.

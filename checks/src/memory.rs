@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use evpulse_engine::Vni;
 
-/// A connection may always hold this much, so that other backends' long answers never fail a usual one.
+/// A connection may always hold this much, so that other backends' long answers never put off a usual one.
 const ALLOWANCE: usize = 32 << 10;
 /// What connections may hold beyond that, together.
 const MAX_PER_TENANT: usize = 64 << 20;
@@ -35,7 +35,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_tenant_at_its_limit_fails_only_its_own_long_answers() {
+    fn a_tenant_at_its_limit_refuses_only_its_own_long_answers() {
         let [blue, red] = [1, 2].map(|vni| Vni::new(vni).unwrap());
         let mut memory = AnswerMemory::default();
         let long = ALLOWANCE + (1 << 20);

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use evpulse_engine::message::SessionId;
-use evpulse_engine::stream::{Batch, Opening, StreamCommand, StreamEvent, StreamEvents, StreamId};
+use evpulse_engine::stream::{Opening, StreamCommand, StreamEvent, StreamEvents, StreamId};
 use evpulse_engine::timetable::Timetable;
-use evpulse_engine::{Time, TlsProfile};
+use evpulse_engine::{Time, TlsProfile, Vni};
 
 use crate::connection::{Connection, Context};
 use crate::conversation::{Conversations, Endpoints, Resumption};
@@ -18,7 +18,7 @@ use crate::tcp::Stack;
 const TIMER_GRID: Duration = Duration::from_millis(5);
 const PRUNE_EVERY: Duration = Duration::from_secs(5);
 
-/// Give it each batch of commands with [`Runner::handle`], and then hand back what [`Runner::poll`]
+/// Give it each command of a batch with [`Runner::handle`], and then hand back what [`Runner::poll`]
 /// gives. Poll at [`Runner::next_timer`] too.
 #[derive(Default)]
 pub struct Runner {
@@ -31,8 +31,8 @@ pub struct Runner {
     timers: Timetable<StreamId>,
     memory: AnswerMemory,
     done: StreamEvents,
-    /// When it was given the first command since the last poll.
-    busy_since: Option<Time>,
+    /// The tenant of the last command, and when that began.
+    working_for: Option<(Vni, Time)>,
     prune_at: Time,
 }
 
@@ -42,31 +42,40 @@ impl Runner {
         self.conversations.set_profiles(profiles);
     }
 
-    pub fn handle(&mut self, commands: &Batch<StreamCommand>, now: Time) {
-        self.busy_since.get_or_insert(now);
-        for (command, bytes) in commands.iter() {
-            match *command {
-                StreamCommand::Open(id, ref opening) => self.open(id, (opening, bytes), now),
-                StreamCommand::Receive(id, at) => self.change(id, now, |it, memory, context| {
-                    it.receive((bytes, at), memory, context);
-                }),
-                StreamCommand::AskAgain(id, at) => {
-                    self.change(id, now, |it, _, context| it.ask_again(at, context));
-                }
-                StreamCommand::TimeOut(id) => {
-                    self.change(id, now, |it, _, context| it.time_out(context));
-                }
-                StreamCommand::Release(id) => self.change(id, now, |it, _, _| it.release(now)),
-                StreamCommand::Discard(id) => self.remove(id),
-                StreamCommand::Forget(session) => drop(self.resumptions.remove(&session)),
+    /// The time from `now` to the next call counts as work for the command's tenant.
+    pub fn handle(&mut self, command: &StreamCommand, bytes: &[u8], now: Time) {
+        self.end_work(now);
+        self.done.commands_done += 1;
+        match *command {
+            StreamCommand::Open(id, ref opening) => self.open(id, (opening, bytes), now),
+            StreamCommand::Receive(id, at) => self.change(id, now, |it, memory, context| {
+                it.receive((bytes, at), memory, context);
+            }),
+            StreamCommand::AskAgain(id, at) => {
+                self.change(id, now, |it, _, context| it.ask_again(at, context));
             }
+            StreamCommand::TimeOut(id) => {
+                self.change(id, now, |it, _, context| it.time_out(context))
+            }
+            StreamCommand::Release(id) => self.change(id, now, |it, _, _| it.release(now)),
+            StreamCommand::Discard(id) => self.remove(id),
+            StreamCommand::Forget(session) => drop(self.resumptions.remove(&session)),
         }
-        self.done.commands_done += commands.len();
+    }
+
+    fn end_work(&mut self, now: Time) {
+        let Some((vni, since)) = self.working_for.take() else {
+            return;
+        };
+        match self.done.work.last_mut() {
+            Some((last, work)) if *last == vni => *work += now.since(since),
+            _ => self.done.work.push((vni, now.since(since))),
+        }
     }
 
     /// Sends what is due, and gives all that has happened since the last call, if anything has.
     pub fn poll(&mut self, now: Time) -> Option<StreamEvents> {
-        self.done.work = now.since(self.busy_since.take().unwrap_or(now));
+        self.end_work(now);
         while let Some((id, _)) = self.timers.pop(now) {
             let Some(connection) = &mut self.connections[id as usize] else {
                 continue;
@@ -96,6 +105,7 @@ impl Runner {
     }
 
     fn open(&mut self, id: StreamId, (opening, syn_ack): (&Opening, &[u8]), now: Time) {
+        self.working_for = Some((opening.vni, now));
         let mut unused = Resumption::default();
         let resumption = match opening.check.tls {
             Some(_) => self.resumptions.entry(opening.session).or_default(),
@@ -137,6 +147,7 @@ impl Runner {
                 events: &mut self.done.events,
                 now,
             };
+            self.working_for = Some((connection.vni, now));
             change(connection, &mut self.memory, &mut context);
             self.timers.set(id, Time::ZERO);
         }

@@ -246,12 +246,15 @@ impl Problems {
 
 /// Whether the last line of `text` may hold a header's value or `send`. Errors reach logs, so such
 /// a line is not shown. The text may not parse, so this goes by words: within one pool, every line
-/// from the first that mentions either after `check`.
+/// from the first that mentions either. In a tenant, `send` is another key.
 fn may_end_in_secret(text: &str) -> bool {
-    let starts = ["\n[[pool]]", "\n[[tenant]]"].map(|header| text.rfind(header));
-    let object = text[starts[0].max(starts[1]).unwrap_or(0)..].to_ascii_lowercase();
-    let check = object.split_once("check").unwrap_or_default().1;
-    (["header", "send", "authorization"].iter()).any(|word| check.contains(word))
+    let [pool, tenant] = ["[[pool]]", "\n[[tenant]]"].map(|header| text.rfind(header));
+    let object = text[pool.max(tenant).unwrap_or(0)..].to_ascii_lowercase();
+    let suspect = match pool > tenant {
+        true => &object,
+        false => object.split_once("check").unwrap_or_default().1,
+    };
+    (["header", "send", "authorization"].iter()).any(|word| suspect.contains(word))
 }
 
 fn unplaced(file: &str, fault: Fault) -> Problem {

@@ -131,9 +131,13 @@ int evpulse(struct xdp_md *ctx)
 		    !take_place(&state->discovery, shared->reading, shared->ring_share / 2))
 			return XDP_PASS;
 		finding = VALID;
-	} else if (finding == VALID && (!take_token(source, &state->full_at, now) ||
-					!take_place(unread, shared->reading, shared->ring_share))) {
-		finding = RATE_LIMIT;
+	} else if (finding == VALID) {
+		/* Long answers leave room for the replies to probes. */
+		__u32 most = shared->ring_share - (packet.is_data ? shared->ring_share / 4 : 0);
+
+		if (!take_token(source, &state->full_at, now) ||
+		    !take_place(unread, shared->reading, most))
+			finding = packet.is_data ? DATA_RATE_LIMIT : RATE_LIMIT;
 	}
 	/* It always is within bounds, which the verifier must see. */
 	asm volatile("" : "+r"(finding));

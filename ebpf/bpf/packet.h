@@ -18,6 +18,8 @@ struct packet {
 	__u8 protocol;
 	bool fragment;
 	bool malformed;
+	/* It is a datagram, or a segment that follows a handshake. */
+	bool is_data;
 };
 
 static __always_inline bool read_ipv4(struct xdp_md *ctx, struct packet *packet)

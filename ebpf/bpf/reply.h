@@ -74,6 +74,7 @@ static __always_inline enum finding check_tcp(struct xdp_md *ctx, struct packet 
 		return BAD_SOURCE_PORT;
 	if (!are_flags_expected(flags, source))
 		return BAD_TCP_FLAGS;
+	packet->is_data = !(flags & (TCP_SYN | TCP_RST));
 	return transport_checksum_holds(ctx, packet, tcp.checksum, nic) ? VALID : BAD_TCP_CHECKSUM;
 }
 
@@ -202,6 +203,7 @@ static __always_inline enum finding check_reply(struct xdp_md *ctx, struct packe
 		finding = check_icmp(ctx, packet, source);
 		break;
 	case IPPROTO_UDP:
+		packet->is_data = true;
 		return check_datagram(ctx, packet, from_mac, source, nic);
 	default:
 		return NOT_OURS;

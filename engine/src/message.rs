@@ -206,7 +206,7 @@ pub enum HostFault {
     },
     /// This station keeps using an address of the tenant's source, and does not answer for it.
     StrayClaims(Vni, Mac),
-    /// The tenant's checks, or the host's, have as many connections as they may.
+    /// The tenant's checks, or the host's, have as many connections, or as much memory, as they may.
     ConnectionLimit(Vni),
 }
 

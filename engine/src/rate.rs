@@ -1,7 +1,5 @@
 //! A rate limit that allows bursts.
 
-use std::time::Duration;
-
 use crate::Time;
 
 /// The generic cell rate algorithm: a token bucket that needs no refilling.
@@ -24,26 +22,9 @@ impl Rate {
         }
     }
 
-    /// Goes on at another rate.
-    pub fn change(&mut self, per_second: u32, burst: u32) {
-        *self = Self {
-            due: self.due,
-            ..Self::new(per_second, burst)
-        };
-    }
-
     /// When [`Rate::take`] will next succeed.
     pub fn ready_at(&self) -> Time {
         Time::from_nanos(self.due.saturating_sub(self.tolerance))
-    }
-
-    /// When to come back for events due at `due`: if the limit holds them up, late enough for a
-    /// batch to go at once.
-    pub fn pace(&self, due: Time) -> Time {
-        match self.ready_at() {
-            ready if ready > due => ready + Duration::from_millis(2),
-            _ => due,
-        }
     }
 
     pub fn take(&mut self, now: Time) -> bool {
@@ -57,6 +38,8 @@ impl Rate {
 
 #[cfg(test)]
 mod tests {
+    use std::time::Duration;
+
     use super::*;
 
     #[test]

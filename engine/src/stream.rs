@@ -16,6 +16,9 @@ pub type StreamId = u32;
 
 /// The most data in one TCP segment, either way. It fits the least MTU of IPv6.
 pub const MAX_SEGMENT_SIZE: u16 = 1220;
+/// From the backend, for one check. The filter allows as many, so that no answer within the limits
+/// uses up what the tenant's other checks need.
+pub const MAX_FRAMES_PER_CHECK: u32 = 2048;
 /// After a connection's last verdict, the rest of the answer and the close may take this long. Then it is reset.
 pub const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
 /// Connections that are kept for reuse or are closing count too.
@@ -64,6 +67,8 @@ pub enum StreamEvent {
     Verdict(StreamId, StreamVerdict),
     /// The check will have no verdict, for a cause that says nothing about the backend.
     Void(StreamId),
+    /// Its answer is long, and others have taken all the memory for those. It is about to be closed.
+    OutOfMemory(StreamId),
     /// The connection is kept for the session's next check.
     Idle(StreamId),
     Closed(StreamId),
@@ -131,8 +136,8 @@ pub struct StreamEvents {
     pub events: Batch<StreamEvent>,
     /// How many commands it has carried out since its last.
     pub commands_done: usize,
-    /// The time that those took.
-    pub work: Duration,
+    /// The time that those took, by tenant. A tenant may be listed several times.
+    pub work: Vec<(Vni, Duration)>,
 }
 
 impl StreamEvents {

@@ -32,7 +32,7 @@ impl Pattern {
 
     /// It has the syntax of `regex::bytes`, whose engine this is.
     pub fn regex(source: &str) -> Result<Self, Unavailable> {
-        let syntax = syntax::Config::new().utf8(false);
+        let syntax = syntax::Config::new().utf8(false).unicode(false);
         let parsed = syntax::parse_with(source, &syntax).map_err(|_| Unavailable)?;
         let config = meta::Config::new()
             .utf8_empty(false)

@@ -111,6 +111,16 @@ fn answers() -> Vec<Vec<u8>> {
     answers.extend(HEADERS.iter().map(|header| ok(header, b"hello")));
     answers.extend(CHUNKED_HEADERS.iter().map(|header| ok(header, CHUNKS[0])));
     answers.extend(CHUNKS.iter().map(|chunks| ok(CHUNKED_HEADERS[0], chunks)));
+    for unfinished in [
+        "",
+        "\n",
+        "\r\n",
+        "\r\nA: b\r\n",
+        "\r\nA: b",
+        "\r\nContent-Length: 0\r\n",
+    ] {
+        answers.push(format!("HTTP/1.1 200 OK{unfinished}").into());
+    }
     answers
 }
 

@@ -1,5 +1,7 @@
 //! Connections on a network that works: verdicts, closing, reuse, and the way that frames take.
 
+use std::net::Ipv4Addr;
+
 use evpulse_engine::message::ProberCommand;
 use evpulse_engine::packet::Payload;
 use evpulse_engine::prober::Egress;
@@ -187,5 +189,23 @@ fn a_suspended_tenant_resets_its_connections_and_sends_nothing_more() {
         world.run(ms(3000));
         assert_eq!((world.sent.len(), world.server().resets), (1, 1));
         assert!(has_ended(&world) && world.prober.in_flight() == 0);
+    }
+}
+
+#[test]
+fn a_kept_connection_is_closed_where_its_backend_has_moved_to() {
+    for send in [SendMode::Port, SendMode::Direct] {
+        let (mut world, check) = (World::new(1, send, true), http(|it| it.reuse = true));
+        world.add(0, check.clone(), AnswerAndWait(answer(200, b"ok")));
+        world.run(ms(2500));
+        world.vtep = Ipv4Addr::new(192, 0, 2, 3);
+        world.apply(ProberCommand::Retire(0));
+        world.add_session(vni(1), 0, check);
+        world.run(ms(2500));
+        let server = world.server();
+        assert_eq!(
+            (server.accepted, server.open_connections(), server.resets),
+            (2, 1, 0)
+        );
     }
 }

@@ -5,7 +5,7 @@ use evpulse_engine::packet::{Flags, TcpSegment};
 use evpulse_engine::stream::MAX_STREAMS_PER_TENANT;
 use evpulse_engine::{Check, DataFailure, Malformed, Reason, SendMode, Step};
 
-use crate::server::Behaviour::{AnswerAndClose, Repeat};
+use crate::server::Behaviour::{AnswerAndClose, Hang, Repeat};
 use crate::world::{VTEP, World, answer, http, ms, vni};
 
 #[test]
@@ -110,7 +110,7 @@ fn port_checks_go_on_in_time_while_the_check_thread_is_behind() {
 #[test]
 fn checks_that_ask_for_four_times_the_check_threads_time_stretch_and_all_pass() {
     let mut world = World::new(1, SendMode::Direct, true);
-    world.cost_of_connection = ms(5);
+    world.connection_costs[0] = ms(5);
     let check = Check::new(http(|_| {}).kind, ms(500));
     (0..400).for_each(|id| world.add(id, check.clone(), AnswerAndClose(answer(200, b"ok"))));
     let all_up = |world: &World| (0..400).all(|id| world.reason(id) == Reason::Ok);
@@ -122,4 +122,33 @@ fn checks_that_ask_for_four_times_the_check_threads_time_stretch_and_all_pass() 
     assert!(world.records.values().all(|it| it.failures == 0));
     assert_eq!(world.tally.local_faults, 0);
     assert!(world.stretches.iter().map(|it| it.0).eq([vni(1)]));
+}
+
+#[test]
+fn a_tenant_with_costly_checks_leaves_another_its_share_of_the_check_threads_time() {
+    let mut world = World::new(1, SendMode::Direct, true);
+    world.connection_costs = [ms(1) / 20, ms(10)];
+    for id in 0..700 {
+        let server = AnswerAndClose(answer(200, b"ok"));
+        world.add_in(vni(1 + id / 400), id, http(|_| {}), server);
+    }
+    world.run(ms(10_000));
+    assert!((0..400).all(|id| world.records[&id].checks >= 8));
+    assert!(world.stretches.iter().map(|it| it.0).eq([vni(2)]));
+    assert!(world.records.values().all(|it| it.failures == 0));
+}
+
+#[test]
+fn segments_that_the_filter_drops_excuse_the_timeouts_of_connections_only() {
+    let mut world = World::with(http(|_| {}), Hang);
+    world.add_session(vni(1), 1, Check::default());
+    for _ in 0..50 {
+        world.wire.stream_losses += 1;
+        world.run(ms(100));
+    }
+    assert_eq!(
+        [world.reason(0), world.reason(1)],
+        [Reason::Pending, Reason::Timeout]
+    );
+    world.run_until(ms(5000), |it| it.reason(0) == Reason::Timeout);
 }

@@ -70,11 +70,18 @@ pub enum InTransit {
 }
 
 #[derive(Default)]
-pub struct Sent(pub Vec<(Egress, Vec<u8>)>);
+pub struct Sent {
+    frames: Vec<(Egress, Vec<u8>)>,
+    pub stream_losses: u64,
+}
 
 impl Wire for Sent {
+    fn stream_losses(&mut self, _: Vni) -> u64 {
+        self.stream_losses
+    }
+
     fn send(&mut self, egress: Egress, frame: &[u8]) -> bool {
-        self.0.push(match egress {
+        self.frames.push(match egress {
             Egress::Tunnel { .. } => (egress, frame[VXLAN_HEADER..].into()),
             Egress::Port(_) | Egress::Nic(_) => (egress, frame.into()),
         });
@@ -100,21 +107,25 @@ pub struct World {
     pub host_faults: Vec<HostFault>,
     pub stretches: Vec<(Vni, f32)>,
     pub faults: Faults,
+    /// Where the servers are, and where sessions that are added look for them.
+    pub vtep: Ipv4Addr,
     /// Decides which frames are lost, beside those that `faults` takes.
     pub drops: Box<dyn FnMut(&InTransit) -> bool>,
     /// Every frame that has left the prober.
     pub sent: Vec<(Egress, Vec<u8>)>,
     /// The check thread does nothing before this time.
     pub stalled_until: Time,
-    /// How long the check thread works on each connection.
-    pub cost_of_connection: Duration,
+    /// How long the check thread works on each connection, by tenant.
+    pub connection_costs: [Duration; 2],
     /// Whether the filter takes replies, rather than the monitor port.
     filtered: bool,
+    /// Of each server.
+    tenants: BTreeMap<IpAddr, Vni>,
     runner: Runner,
     commands: VecDeque<Batch<StreamCommand>>,
     in_transit: BTreeMap<Time, Vec<InTransit>>,
     random: fastrand::Rng,
-    wire: Sent,
+    pub wire: Sent,
 }
 
 pub fn vni(number: u32) -> Vni {
@@ -126,7 +137,7 @@ pub fn backend_ip(id: SessionId) -> Ipv4Addr {
 }
 
 impl World {
-    /// It has the tenants 1 and 2. Only the first has servers.
+    /// It has the tenants 1 and 2.
     pub fn new(seed: u64, send: SendMode, filtered: bool) -> Self {
         let now = Time::ZERO + Duration::from_secs(1000);
         let setup = Setup {
@@ -146,8 +157,10 @@ impl World {
             drops: Box::new(|_| false),
             sent: Vec::new(),
             stalled_until: Time::ZERO,
-            cost_of_connection: Duration::ZERO,
+            connection_costs: [Duration::ZERO; 2],
             filtered,
+            tenants: BTreeMap::new(),
+            vtep: VTEP,
             runner: Runner::default(),
             commands: VecDeque::new(),
             in_transit: BTreeMap::new(),
@@ -192,8 +205,13 @@ impl World {
     }
 
     pub fn add(&mut self, id: SessionId, check: Check, behaviour: Behaviour) {
+        self.add_in(vni(1), id, check, behaviour);
+    }
+
+    pub fn add_in(&mut self, vni: Vni, id: SessionId, check: Check, behaviour: Behaviour) {
         (self.servers).insert(id, Server::new(backend_ip(id), behaviour));
-        self.add_session(vni(1), id, check);
+        self.tenants.insert(backend_ip(id).into(), vni);
+        self.add_session(vni, id, check);
     }
 
     pub fn add_session(&mut self, vni: Vni, id: SessionId, check: Check) {
@@ -209,7 +227,7 @@ impl World {
             address: SocketAddr::new(backend_ip(backend).into(), PORT),
             mac: BACKEND_MAC,
             to_mac: BACKEND_MAC,
-            vteps: Vteps::from_iter([IpAddr::from(VTEP)]),
+            vteps: Vteps::from_iter([IpAddr::from(self.vtep)]),
             via: 0,
             within: check.interval,
             check: check.into(),
@@ -250,7 +268,10 @@ impl World {
         for frame in self.in_transit.remove(&now).unwrap_or_default() {
             match frame {
                 InTransit::ToBackend(frame) => self.reach_backend(&frame),
-                InTransit::FromBackend(frame) => self.receive(vni(1), &frame, VTEP),
+                InTransit::FromBackend(frame) => {
+                    let from = Payload::parse(&frame).unwrap().0.ends.from();
+                    self.receive(self.tenants[&from], &frame, self.vtep);
+                }
             }
         }
         let busy = self.servers.iter().filter(|it| it.1.open_connections() > 0);
@@ -265,8 +286,9 @@ impl World {
         if self.stalled_until <= now {
             self.run_check_thread();
         }
-        for (egress, frame) in std::mem::take(&mut self.wire.0) {
-            if frame.starts_with(&BACKEND_MAC.0) {
+        for (egress, frame) in std::mem::take(&mut self.wire.frames) {
+            let is_astray = matches!(egress, Egress::Tunnel { to, .. } if to.ip() != self.vtep);
+            if frame.starts_with(&BACKEND_MAC.0) && !is_astray {
                 self.transmit(InTransit::ToBackend(frame.clone()));
             }
             self.sent.push((egress, frame));
@@ -286,9 +308,12 @@ impl World {
                 return;
             }
             for commands in self.commands.drain(..) {
-                let opens = (commands.iter()).filter(|it| matches!(it.0, StreamCommand::Open(..)));
-                work += self.cost_of_connection * opens.count() as u32;
-                self.runner.handle(&commands, now);
+                for (command, bytes) in commands.iter() {
+                    self.runner.handle(command, bytes, now + work);
+                    if let StreamCommand::Open(_, opening) = command {
+                        work += self.connection_costs[opening.vni.get() as usize - 1];
+                    }
+                }
             }
             if !work.is_zero() {
                 return self.stalled_until = now + work;

@@ -48,14 +48,14 @@ pub(super) fn regex(value: Value<'_>) -> Result<String, Fault> {
 
 fn compile(pattern: &str) -> Result<(), Fault> {
     let mut builder = RegexBuilder::new(pattern);
-    match builder.size_limit(MAX_REGEX_BYTES).build() {
+    match builder.unicode(false).size_limit(MAX_REGEX_BYTES).build() {
         Ok(_) => Ok(()),
         Err(regex::Error::CompiledTooBig(_)) => Err(Fault::new(format!(
             "{} would take more than {} KiB when compiled, which is the limit",
             quoted(pattern),
             MAX_REGEX_BYTES >> 10
         ))
-        .help("use smaller counts, or start it with (?-u) so that \\w and \\d match only ASCII")),
+        .help("use smaller counts")),
         Err(error) => {
             // The lines before the last draw the expression.
             let error = error.to_string();

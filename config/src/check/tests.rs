@@ -399,6 +399,8 @@ fn no_error_shows_a_secret() {
         "check = { type = 'http', header = { A = 's3cret' } }",
         "check = { type = 'http', path = 'http://me:s3cret@a/' , headers = {} }",
         "check = { send = 's3cret' }",
+        "chek = { type = 'expect', send = 's3cret' }",
+        "headers = { A = 's3cret' }",
         "check = { type = 'expect', send_hex = 's3cret' }",
         "[pool.check]\ntype = 'http'\n[pool.check.headers]\nA = \"s3cret",
         "[pool.check]\ntype = 'expect'\nsend = \"\"\"\ncheck\ns3cret\\q\"\"\"",
@@ -467,4 +469,15 @@ fn limits_count_every_check_of_a_list() {
     assert!(problems("", "max_monitors = 1", two).contains("would have 2 monitors"));
     // The backend's own port is 80, so these share a monitor.
     assert_eq!(problems("", "max_monitors = 1", "{}, { port = 80 }"), "");
+}
+
+#[test]
+fn the_classes_of_an_expression_are_ascii_so_that_usual_ones_fit_the_limit() {
+    let with = |expression| {
+        try_pool(&format!(
+            "check = {{ type = 'http', body_regex = '{expression}' }}"
+        ))
+    };
+    assert!(with(r"version: \w{40}").is_ok());
+    assert!(with(r"(?u)version: \w{40}").is_err());
 }

@@ -75,7 +75,11 @@ fn run(inbox: &Receiver<Work>, outbox: &Sender<StreamEvents>, wakeup: &OwnedFd) 
     let mut unannounced = 0;
     loop {
         match inbox.try_recv() {
-            Ok(Work::Commands(commands)) => runner.handle(&commands, clock::now()),
+            Ok(Work::Commands(commands)) => {
+                for (command, bytes) in commands.iter() {
+                    runner.handle(command, bytes, clock::now());
+                }
+            }
             Ok(Work::Profiles(profiles)) => runner.set_profiles(profiles),
             Ok(Work::Stop) | Err(TryRecvError::Disconnected) => return,
             // The channel's own wait would spin first, which costs as much as several checks.

@@ -6,7 +6,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use evpulse_ebpf::{Capture, Socket, Tap};
+use evpulse_ebpf::{Capture, Intake, Socket, Tap};
 use evpulse_engine::prober::{CapturedFrame, Egress, Wire};
 use evpulse_engine::{Mac, Vni};
 use rustix::event::epoll::{self, EventData, EventFlags};
@@ -73,6 +73,7 @@ pub struct Devices {
     pub ports: Ports,
     /// Each NIC's first queue is the one that sends.
     pub queues: Vec<NicQueue>,
+    pub intake: Option<Intake>,
     /// UDP sockets, by the address that they are bound to.
     tunnels: BTreeMap<IpAddr, UdpSocket>,
     /// A frame was lost since the last flush.
@@ -87,6 +88,7 @@ impl Devices {
         Ok(Self {
             ports: Ports::new()?,
             queues: Vec::new(),
+            intake: None,
             tunnels: BTreeMap::new(),
             lost: false,
             conntrack: ConntrackTable::default(),
@@ -192,6 +194,10 @@ impl Wire for Devices {
     fn longest_frame(&self, nic: u32) -> usize {
         let queue = self.queues.iter().find(|queue| queue.nic == nic);
         queue.map_or(0, |queue| queue.socket.frame_len())
+    }
+
+    fn stream_losses(&mut self, vni: Vni) -> u64 {
+        (self.intake.as_ref()).map_or(0, |intake| intake.data_rate_limited(vni))
     }
 
     fn conntrack_is_full(&mut self) -> bool {

@@ -41,7 +41,6 @@ pub struct ProbeLoop {
     prober: Prober,
     checks: CheckThread,
     devices: Devices,
-    intake: Option<Intake>,
     commands: Receiver<Command>,
     wakeup: Arc<OwnedFd>,
     report_batches: Sender<ReportBatch>,
@@ -63,7 +62,6 @@ impl ProbeLoop {
             prober: Prober::new(setup, clock::now()),
             checks: CheckThread::start(wakeup.clone())?,
             devices: Devices::new()?,
-            intake: None,
             commands,
             wakeup,
             report_batches,
@@ -158,7 +156,7 @@ impl ProbeLoop {
                 self.devices.flush();
                 self.devices.close_nic(nic);
             }
-            Command::Intake(intake) => self.intake = intake,
+            Command::Intake(intake) => devices.intake = intake,
             Command::TlsProfiles(profiles) => self.checks.set_profiles(profiles),
             Command::Sync(answer) => drop(answer),
             Command::Stop(answer) => return ControlFlow::Break(Some(answer)),
@@ -168,7 +166,7 @@ impl ProbeLoop {
 
     /// Empties each ring of what it held at `now`, however fast it is filling.
     fn read_queues(&mut self, now: Time) {
-        if let Some(intake) = &self.intake {
+        if let Some(intake) = &self.devices.intake {
             intake.begin_reading(self.devices.ring_share());
         }
         for queue in 0..self.devices.queues.len() {
@@ -231,12 +229,16 @@ impl ProbeLoop {
         }
         let queues = self.devices.queues.iter();
         let mut shared: u64 = queues.filter_map(|queue| queue.socket.losses().ok()).sum();
-        shared += self.intake.as_ref().map_or(0, Intake::unbound);
-        let intake = self.intake.as_ref();
+        shared += self.devices.intake.as_ref().map_or(0, Intake::unbound);
         self.prober.expire(now, &mut self.devices, |devices, vni| {
             let port = devices.ports.get_mut(vni);
             let port = port.map_or(0, |port| port.backlogs + port.tap.overflows());
-            shared + port + intake.map_or(0, |intake| intake.rate_limited(vni))
+            shared
+                + port
+                + devices
+                    .intake
+                    .as_ref()
+                    .map_or(0, |intake| intake.rate_limited(vni))
         });
     }
 
@@ -260,7 +262,8 @@ impl ProbeLoop {
             wake = now;
         }
         let queues = &self.devices.queues;
-        // A UDP check can draw two replies, and a stream a window of segments and a FIN.
+        // A UDP check can draw two replies. A stream can draw a window of four segments, which get
+        // three quarters of the share.
         let expected = 2 * self.prober.in_flight() + 6 * self.prober.active_streams();
         let fits = expected < self.devices.ring_share() as usize;
         let linger = match self.prober.patience() {

@@ -161,7 +161,6 @@ fn malformed_words(malformed: Malformed) -> String {
         Malformed::DnsTruncated => "the DNS answer was truncated",
         Malformed::Flood => "the backend sent too much that is not an answer",
         Malformed::TooManySegments => "the answer came in too many segments",
-        Malformed::TenantMemory => "the tenant's long answers have used up their memory",
     };
     words.into()
 }

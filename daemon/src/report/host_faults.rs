@@ -48,8 +48,9 @@ fn describe(fault: HostFault, node: &Node) -> HostFaultStatus {
             HostFaultStatus {
                 cause: HostFaultCause::ConnectionLimit,
                 problem: format!(
-                    "checks in {tenant} are put off, because a tenant may have \
-                     {MAX_STREAMS_PER_TENANT} connections at a time and a host {MAX_STREAMS}"
+                    "checks in {tenant} are put off, because they have as many connections as they \
+                     may ({MAX_STREAMS_PER_TENANT} in a tenant, {MAX_STREAMS} on a host), or as much \
+                     memory for long answers"
                 ),
                 remedy: "lengthen the intervals of the checks that carry data, or shorten their \
                          timeouts"

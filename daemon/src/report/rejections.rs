@@ -79,7 +79,9 @@ fn by_filter(reason: DropReason) -> String {
         | DropReason::IcmpChecksum => {
             "its checksum was wrong; look at checksum offload on the backend's host"
         }
-        DropReason::RateLimit => "the tenant is sending the source more than its probes call for",
+        DropReason::RateLimit | DropReason::DataRateLimit => {
+            "the tenant is sending the source more than its probes call for"
+        }
         DropReason::TcpFlags => "its TCP flags fit no check of this tenant",
         DropReason::SourceAddress | DropReason::SourcePort => {
             "it was not for the address and port that the probe came from; is there NAT on the way?"

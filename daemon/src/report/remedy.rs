@@ -61,9 +61,7 @@ fn malformed_remedy(malformed: Malformed) -> &'static str {
         Malformed::HttpHeaders | Malformed::HttpBody => {
             "compare with `curl -v`, and mend the application's answer"
         }
-        Malformed::HeadersTooLong | Malformed::TooManySegments | Malformed::TenantMemory => {
-            "ask for a shorter answer"
-        }
+        Malformed::HeadersTooLong | Malformed::TooManySegments => "ask for a shorter answer",
     }
 }
 

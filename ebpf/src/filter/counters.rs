@@ -28,10 +28,12 @@ pub enum DropReason {
     /// From another MAC than the backend's.
     BackendMac,
     RateLimit,
+    /// The same, for a datagram or a segment that follows a handshake.
+    DataRateLimit,
 }
 
 impl DropReason {
-    pub const ALL: [Self; 13] = [
+    pub const ALL: [Self; 14] = [
         Self::Fragment,
         Self::Oversized,
         Self::Malformed,
@@ -45,6 +47,7 @@ impl DropReason {
         Self::UnknownBackend,
         Self::BackendMac,
         Self::RateLimit,
+        Self::DataRateLimit,
     ];
 
     pub const fn name(self) -> &'static str {
@@ -62,6 +65,7 @@ impl DropReason {
             Self::UnknownBackend => "unknown-backend",
             Self::BackendMac => "backend-mac",
             Self::RateLimit => "rate-limit",
+            Self::DataRateLimit => "data-rate-limit",
         }
     }
 }

@@ -133,13 +133,22 @@ impl Intake {
 
     /// Replies dropped by the rate limit of the source in `vni`, since it was added; else zero.
     pub fn rate_limited(&self, vni: Vni) -> u64 {
+        self.dropped(vni, DropReason::RateLimit)
+    }
+
+    /// The same for the segments and datagrams of checks that carry data.
+    pub fn data_rate_limited(&self, vni: Vni) -> u64 {
+        self.dropped(vni, DropReason::DataRateLimit)
+    }
+
+    fn dropped(&self, vni: Vni, reason: DropReason) -> u64 {
         let shared = &self.0;
         shared
             .candidates(vni)
             .take(shared.reach.load(Relaxed))
             .find(|(_, owner)| owner.load(Relaxed) == vni.get())
             .map_or(0, |(index, _)| {
-                shared.state(index).dropped[DropReason::RateLimit as usize].load(Relaxed)
+                shared.state(index).dropped[reason as usize].load(Relaxed)
             })
     }
 

@@ -61,7 +61,14 @@ fn the_filter_redirects_what_the_engine_takes_for_a_reply(rig: Rig) {
     // Agreement means little unless the frames reach every verdict.
     let drops = DropReason::ALL.into_iter();
     // This source has no rate to speak of, and takes no datagrams.
-    let drops = drops.filter(|it| ![DropReason::RateLimit, DropReason::UdpChecksum].contains(it));
+    let drops = drops.filter(|it| {
+        ![
+            DropReason::RateLimit,
+            DropReason::DataRateLimit,
+            DropReason::UdpChecksum,
+        ]
+        .contains(it)
+    });
     let others = [
         "syn-ack",
         "rst-ack",

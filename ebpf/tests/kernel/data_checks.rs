@@ -256,14 +256,17 @@ fn an_icmp_error_may_quote_as_much_as_ipv6_allows(rig: Rig) {
     });
 }
 
-fn segments_and_datagrams_count_towards_the_share_of_a_ring(rig: Rig) {
+fn segments_and_datagrams_leave_a_quarter_of_the_share_of_a_ring_to_replies(rig: Rig) {
     let rig = carrying_data(rig);
     let (segment, datagram) = (good_reply().as_data_segment(), good_reply().as_datagram());
-    let replies = [segment.of_len(LONG_FRAME), datagram, good_reply()];
-    for last in &replies {
-        rig.filter.entries.intake().begin_reading(3);
-        replies.iter().for_each(|it| rig.expect(it, Redirect));
-        rig.expect(last, Drop(DropReason::RateLimit));
+    let data = [segment.of_len(LONG_FRAME), datagram, segment];
+    let intake = rig.filter.entries.intake();
+    for last in &data {
+        intake.begin_reading(4);
+        data.iter().for_each(|it| rig.expect(it, Redirect));
+        rig.expect(last, Drop(DropReason::DataRateLimit));
+        rig.expect(&good_reply(), Redirect);
+        rig.expect(&good_reply(), Drop(DropReason::RateLimit));
     }
 }
 
@@ -280,5 +283,5 @@ in_every_layout!(
     a_frame_cut_at_any_length_is_not_redirected,
     a_frame_of_any_length_is_redirected_if_its_socket_can_take_it_and_else_passes,
     an_icmp_error_may_quote_as_much_as_ipv6_allows,
-    segments_and_datagrams_count_towards_the_share_of_a_ring,
+    segments_and_datagrams_leave_a_quarter_of_the_share_of_a_ring_to_replies,
 );

@@ -73,8 +73,6 @@ pub enum Malformed {
     Flood,
     /// It came in more segments than any answer within the limits needs.
     TooManySegments,
-    /// It is long, and the tenant's other long answers have taken all the memory for those.
-    TenantMemory,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -5,14 +5,12 @@ use std::iter::Sum;
 use std::ops::{Add, Sub};
 
 use crate::dataplane::WantedSource;
-use crate::stream::CLOSE_TIMEOUT;
+use crate::stream::{CLOSE_TIMEOUT, MAX_FRAMES_PER_CHECK};
 use crate::{Check, Map, Tenant, TenantName, Time, Vni};
 
 /// The filter lets through this many times the replies that a tenant's probes should bring, which
 /// covers retries, several paths and checks brought forward.
 const REPLY_HEADROOM: u32 = 4;
-/// And this many frames for a check that carries data: a handshake and the longest body that is read.
-const FRAMES_PER_DATA_CHECK: u32 = 64;
 const LEAST_REPLY_RATE: u32 = 1000;
 
 /// The checks that start in a second, at most.
@@ -42,7 +40,7 @@ impl CheckRate {
         let sent = |rate| u32::try_from(rate).map_or(max_rate, |rate| rate.min(max_rate));
         LEAST_REPLY_RATE
             .saturating_add(sent(self.without_data).saturating_mul(REPLY_HEADROOM))
-            .saturating_add(sent(self.with_data).saturating_mul(FRAMES_PER_DATA_CHECK))
+            .saturating_add(sent(self.with_data).saturating_mul(MAX_FRAMES_PER_CHECK))
     }
 }
 

@@ -180,6 +180,7 @@ impl Prober {
         if matches!(session.check.kind, CheckKind::Udp { .. }) {
             self.icmp_rate.insert(id, &session);
         }
+        self.data.streams.follow(&session);
         self.sessions.insert(id, session);
         self.due.set(id, due);
     }
@@ -199,6 +200,7 @@ impl Prober {
         }
         (session.vteps, session.via) = (settings.vteps, settings.via);
         session.any_mac = settings.mac == Mac::ANY;
+        self.data.streams.follow(&session);
         self.sessions.insert(id, session);
     }
 

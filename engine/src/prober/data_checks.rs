@@ -8,14 +8,14 @@ use std::time::Duration;
 
 use etherparse::TcpSlice;
 
-use super::Prober;
 use super::pace::Pace;
-use super::queue::SendQueue;
+use super::queue::{Queued, SendQueue};
 use super::replies::ReplyOrigin;
 use super::sessions::{Activity, ProbeSession};
 use super::streams::{Progress, Stream, StreamState, Streams};
 use super::tuples::Tuples;
 use super::wire::{Flow, Sender, Wire};
+use super::{Prober, schedule};
 use crate::message::{HostFault, Report, SessionId};
 use crate::packet::LongFrame;
 use crate::stream::{
@@ -43,7 +43,7 @@ pub struct DataChecks {
     /// How many are in flight, and the shortest timeout of any since there were none.
     in_flight: usize,
     shortest_timeout: Duration,
-    /// When each tenant last had no room for a stream.
+    /// When each tenant last had no room for a stream or for a long answer.
     full_at: Map<Vni, Time>,
 }
 
@@ -64,24 +64,33 @@ impl DataChecks {
     /// When the next one that is due may start, unless they wait for the check thread.
     pub fn next_start(&self) -> Option<Time> {
         let due = self.queue.due().filter(|_| !self.streams.is_behind());
-        due.map(|due| self.pace.rate().pace(due))
+        due.map(|due| schedule::paced(due, self.pace.ready_at()))
     }
 
     pub fn may_start(&self, now: Time) -> bool {
-        self.queue.due().is_some()
-            && !self.streams.is_behind()
-            && self.pace.rate().ready_at() <= now
+        self.queue.due().is_some() && !self.streams.is_behind() && self.pace.ready_at() <= now
     }
 
-    pub fn count_start(&mut self, timeout: Duration, now: Time) {
-        self.pace.count_start(now);
+    /// Takes the next one that is due. Tenants get equal shares of the check thread's time.
+    pub fn pop(&mut self, now: Time) -> Option<Queued> {
+        (self.queue).pop_in_turns(now, |vni, _| self.pace.checks_per_turn(vni))
+    }
+
+    /// Call it once a second.
+    pub fn end_period(&mut self, exists: impl Fn(Vni) -> bool) {
+        self.queue.end_period(&exists);
+        self.pace.end_period(exists);
+    }
+
+    pub fn count_start(&mut self, session: &ProbeSession, now: Time) {
+        self.pace.count_start(session.vni, now);
         self.in_flight += 1;
-        self.shortest_timeout = self.shortest_timeout.min(timeout);
+        self.shortest_timeout = self.shortest_timeout.min(session.check.timeout);
     }
 
     /// The session's check is no longer in flight. If its stream has not said so, that is closed.
-    pub fn count_end(&mut self, id: SessionId) {
-        self.pace.count_end();
+    pub fn count_end(&mut self, id: SessionId, vni: Vni) {
+        self.pace.count_end(vni);
         self.in_flight -= 1;
         if self.in_flight == 0 {
             self.shortest_timeout = Duration::MAX;
@@ -181,11 +190,10 @@ impl DataChecks {
 }
 
 impl Progress {
-    /// The time for which the check has waited for the backend by `at`, less its earlier steps.
-    fn step(&self, session: &ProbeSession, at: Time) -> u32 {
-        let earlier = self.steps.connect.saturating_add(self.steps.tls);
-        let waited = session.round_trip(at - self.own_time);
-        waited.saturating_sub(earlier).max(1)
+    /// Ends the step that is under way `at` this time, and gives its microseconds.
+    fn end_step(&mut self, at: Time) -> u32 {
+        let taken = at.since(self.step_began.take().unwrap_or(at));
+        u32::try_from(taken.as_micros().max(1)).unwrap_or(u32::MAX)
     }
 }
 
@@ -212,23 +220,28 @@ impl Prober {
     /// Takes what the check thread has handed back.
     pub fn take_stream_events(&mut self, events: &StreamEvents, now: Time, wire: &mut impl Wire) {
         self.data.streams.commands_done(events.commands_done);
-        self.data.pace.count_work(events.work);
+        for &(vni, work) in &events.work {
+            self.data.pace.count_work(vni, work);
+        }
         for (&event, bytes) in events.events.iter() {
             match event {
-                StreamEvent::Send(stream) => self.send_on_stream(stream, bytes, wire),
+                StreamEvent::Send(stream) => self.send_on_stream(stream, bytes, now, wire),
                 StreamEvent::Handled(stream, arrived) => {
                     if let Some((_, progress)) = self.check_on(stream) {
-                        progress.own_time += now.since(arrived);
                         progress.delay += now.since(arrived + USUAL_ANSWER_TIME);
                     }
                 }
                 StreamEvent::HandshakeEnded(stream, at) => {
-                    if let Some((session, progress)) = self.check_on(stream) {
-                        progress.steps.tls = progress.step(session, at);
+                    if let Some((_, progress)) = self.check_on(stream) {
+                        progress.steps.tls = progress.end_step(at);
                     }
                 }
                 StreamEvent::Verdict(stream, verdict) => self.take_verdict(stream, verdict, now),
                 StreamEvent::Void(stream) => self.void_check(stream, now),
+                StreamEvent::OutOfMemory(stream) => {
+                    let vni = self.data.streams.get_mut(stream).map(|it| it.flow.vni);
+                    self.data.full_at.extend(vni.map(|vni| (vni, now)));
+                }
                 StreamEvent::Idle(stream) => self.data.streams.keep(stream),
                 StreamEvent::Closed(stream) => {
                     self.void_check(stream, now);
@@ -249,7 +262,7 @@ impl Prober {
         }
     }
 
-    fn send_on_stream(&mut self, id: StreamId, bytes: &[u8], wire: &mut impl Wire) {
+    fn send_on_stream(&mut self, id: StreamId, bytes: &[u8], now: Time, wire: &mut impl Wire) {
         let stream = self.data.streams.get_mut(id);
         let Some(stream) = stream.filter(|it| !matches!(it.state, StreamState::Discarded)) else {
             return;
@@ -258,6 +271,9 @@ impl Prober {
             return;
         };
         let mut sender = Sender::new(tenant, &self.routes, wire);
+        if let StreamState::Checking(_, progress) = &mut stream.state {
+            progress.step_began.get_or_insert(now);
+        }
         if let Ok(tcp) = TcpSlice::from_slice(bytes) {
             let length = tcp.payload().len() as u32 + u32::from(tcp.fin());
             stream.next_sequence = tcp.sequence_number().wrapping_add(length);
@@ -323,7 +339,7 @@ impl Prober {
         } else if session.check.kind.data().is_some_and(|it| it.has_answer())
             && verdict.result.err().map(DataFailure::reason) != Some(Reason::Tls)
         {
-            progress.steps.answer = progress.step(session, at);
+            progress.steps.answer = progress.end_step(at);
         }
 
         let failure = verdict.result.err();

@@ -68,6 +68,10 @@ impl Prober {
             if let Some(tenant) = self.tenants.get_mut(&session.vni) {
                 tenant.count_losses(losses(wire, session.vni), now);
                 local_fault |= tenant.has_local_fault(session);
+                if stream.is_some() {
+                    tenant.count_stream_losses(wire.stream_losses(session.vni), now);
+                    local_fault |= session.sent_at <= tenant.stream_fault_until;
+                }
                 let mut sender = Sender::new(tenant, &self.routes, wire);
                 let is_tracked = sender.uses_port(session) || !tenant.settings.filtered;
                 let may_be_lost = (is_tracked && session.sent_at <= self.conntrack_full_at)
@@ -108,10 +112,10 @@ impl Prober {
         self.audit_at = now + AUDIT_EVERY;
         for (&vni, tenant) in &mut self.tenants {
             tenant.count_losses(losses(wire, vni), now);
+            tenant.count_stream_losses(wire.stream_losses(vni), now);
         }
-        for queue in [&mut self.queue, &mut self.data.queue] {
-            queue.end_period(|vni| self.tenants.contains_key(&vni));
-        }
+        self.queue.end_period(|vni| self.tenants.contains_key(&vni));
+        self.data.end_period(|vni| self.tenants.contains_key(&vni));
         let is_probed =
             |vni, vtep| self.tenants.contains_key(&vni) && self.sessions.behind(vtep).is_some();
         self.outages.prune(is_probed, now);

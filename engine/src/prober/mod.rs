@@ -159,7 +159,7 @@ impl Prober {
     pub fn next_timer(&self) -> Option<Time> {
         let probe = self.queue.due().or(self.due.earliest());
         let probe = probe.into_iter().chain(self.data.next_start()).min();
-        let probe = probe.map(|due| self.limit.pace(due));
+        let probe = probe.map(|due| schedule::paced(due, self.limit.ready_at()));
         probe.into_iter().chain(self.next_deadline()).min()
     }
 

@@ -1,66 +1,111 @@
-//! Starting checks that carry data no faster than the check thread finishes them.
+//! Starting checks that carry data no faster than the check thread finishes them, and sharing its
+//! time among tenants.
 //!
 //! What a check costs that thread shows only after a round trip, and a full TLS handshake costs a
 //! hundred times what a plain request does. Checks that started any faster would all time out.
 
 use std::time::Duration;
 
-use crate::Time;
-use crate::rate::Rate;
+use crate::{Map, Time, Vni};
 
 /// The part of its time for which the thread may be busy.
 const UTILISATION: f32 = 0.8;
 /// As many checks may start at once as take this long.
-const BURST: Duration = Duration::from_millis(20);
-const MAX_BURST: u32 = 256;
-const MAX_PER_SECOND: u32 = 50_000;
-/// The mean cost is taken over about this many checks, or this much work if that is less.
-const WINDOW: (f32, Duration) = (512.0, Duration::from_millis(400));
+const BURST: Duration = Duration::from_millis(10);
+/// However little they cost, at most 50,000 start in a second.
+const LEAST_SPACING: Duration = Duration::from_micros(20);
+/// What a check is taken to cost before any has run.
+const FIRST_GUESS: Duration = Duration::from_millis(1);
+/// A mean is taken over about this many checks, or this much work if that is less.
+const WINDOW_CHECKS: f32 = 512.0;
+const WINDOW_WORK: Duration = Duration::from_millis(400);
 
-pub struct Pace {
-    rate: Rate,
-    /// Recent checks that have ended, and the thread's work in that time. Work comes before its check
-    /// ends, so their ratio errs on the slow side.
+/// Recent checks that have ended, and the thread's work in that time. Work comes before its check
+/// ends, so their ratio errs on the slow side.
+#[derive(Clone, Copy)]
+struct Cost {
     checks: f32,
     work: Duration,
 }
 
-impl Pace {
-    /// Until it knows better, a check costs a millisecond.
-    pub fn new() -> Self {
-        let mut pace = Self {
-            rate: Rate::new(1, 1),
+impl Cost {
+    /// The guess has the weight of a few checks.
+    fn guessed(mean: Duration) -> Self {
+        Self {
             checks: 4.0,
-            work: Duration::from_millis(4),
-        };
-        pace.adjust();
-        pace
+            work: 4 * mean,
+        }
     }
 
-    pub fn rate(&self) -> &Rate {
-        &self.rate
-    }
-
-    pub fn count_start(&mut self, now: Time) {
-        self.adjust();
-        self.rate.take(now);
-    }
-
-    pub fn count_end(&mut self) {
-        self.checks += 1.0;
-    }
-
-    pub fn count_work(&mut self, work: Duration) {
-        self.work += work;
-    }
-
-    fn adjust(&mut self) {
-        while self.checks > WINDOW.0 || (self.work > WINDOW.1 && self.checks > 2.0) {
+    fn add(&mut self, checks: f32, work: Duration) {
+        (self.checks, self.work) = (self.checks + checks, self.work + work);
+        while self.checks > WINDOW_CHECKS || (self.work > WINDOW_WORK && self.checks > 2.0) {
             (self.checks, self.work) = (self.checks / 2.0, self.work / 2);
         }
-        let per_second = UTILISATION * self.checks / self.work.as_secs_f32();
-        let per_second = (per_second as u32).min(MAX_PER_SECOND);
-        let burst = (BURST.as_secs_f32() * per_second as f32) as u32;
-        self.rate.change(per_second, burst.min(MAX_BURST));
+    }
+
+    fn mean(self) -> Duration {
+        self.work.div_f32(self.checks)
+    }
+
+    fn spacing(self) -> Duration {
+        self.mean().div_f32(UTILISATION).max(LEAST_SPACING)
+    }
+}
+
+pub struct Pace {
+    host: Cost,
+    tenants: Map<Vni, Cost>,
+    /// When the thread should have finished the checks that have started.
+    busy_until: Time,
+    /// The time that each tenant gets in its turn: that of the costliest tenant's check.
+    turn: Duration,
+}
+
+impl Pace {
+    pub fn new() -> Self {
+        Self {
+            host: Cost::guessed(FIRST_GUESS),
+            tenants: Map::default(),
+            busy_until: Time::ZERO,
+            turn: Duration::ZERO,
+        }
+    }
+
+    pub fn ready_at(&self) -> Time {
+        self.busy_until - BURST
+    }
+
+    /// How many of its checks a tenant may start before the next tenant has its turn.
+    pub fn checks_per_turn(&self, vni: Vni) -> usize {
+        let cost = self.tenants.get(&vni);
+        cost.map_or(1, |it| self.turn.div_duration_f32(it.spacing()) as usize)
+    }
+
+    fn cost(&mut self, vni: Vni) -> &mut Cost {
+        (self.tenants.entry(vni)).or_insert_with(|| Cost::guessed(self.host.mean()))
+    }
+
+    pub fn count_start(&mut self, vni: Vni, now: Time) {
+        let spacing = self.cost(vni).spacing();
+        self.busy_until = self.busy_until.max(now) + spacing;
+        self.turn = self.turn.max(spacing);
+    }
+
+    pub fn count_end(&mut self, vni: Vni) {
+        self.cost(vni).add(1.0, Duration::ZERO);
+        self.host.add(1.0, Duration::ZERO);
+    }
+
+    pub fn count_work(&mut self, vni: Vni, work: Duration) {
+        self.cost(vni).add(0.0, work);
+        self.host.add(0.0, work);
+    }
+
+    /// Call it once a second. It forgets the tenants that are gone, and costs that have passed.
+    pub fn end_period(&mut self, exists: impl Fn(Vni) -> bool) {
+        self.tenants.retain(|&vni, _| exists(vni));
+        let spacings = self.tenants.values().map(|cost| cost.spacing());
+        self.turn = spacings.max().unwrap_or_default();
     }
 }

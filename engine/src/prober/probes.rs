@@ -32,11 +32,11 @@ impl Prober {
             // When both kinds wait they take turns, so that neither shuts the other out.
             self.data_went_last =
                 self.data.may_start(now) && !(self.data_went_last && self.queue.due().is_some());
-            let queue = match self.data_went_last {
-                true => &mut self.data.queue,
-                false => &mut self.queue,
+            let probe = match self.data_went_last {
+                true => self.data.pop(now),
+                false => self.queue.pop(now, is_expiring),
             };
-            let Some(probe) = queue.pop(now, is_expiring) else {
+            let Some(probe) = probe else {
                 break;
             };
             if self.send_queued(probe, now, wire) {
@@ -122,7 +122,7 @@ impl Prober {
                 (&mut self.queue, false)
             }
             CheckKind::Data(check) => {
-                self.data.count_start(session.check.timeout, now);
+                self.data.count_start(session, now);
                 let is_connected = self.data.streams.ask_again(id, session.hop, now);
                 let needs_no_syn = is_connected || check.transport == Protocol::Udp;
                 (&mut self.data.queue, needs_no_syn)

@@ -116,13 +116,25 @@ impl SendQueue {
     /// result is near its end. Then the tenant takes up to as many as all tenants would together, so
     /// that many small tenants cannot expire a large one, and it cannot shut them out.
     pub fn pop(&mut self, now: Time, is_expiring: impl Fn(SessionId) -> bool) -> Option<Queued> {
-        let tenant = self.tenants.get_mut(self.turns.front()?)?;
+        let tenants = self.turns.len();
+        self.pop_in_turns(now, |_, id| if is_expiring(id) { tenants } else { 1 })
+    }
+
+    /// Takes the next probe. `turn` says how many in a row its tenant may take.
+    #[inline]
+    pub fn pop_in_turns(
+        &mut self,
+        now: Time,
+        turn: impl Fn(Vni, SessionId) -> usize,
+    ) -> Option<Queued> {
+        let &vni = self.turns.front()?;
+        let tenant = self.tenants.get_mut(&vni)?;
         let probe = tenant.pop(now)?;
         self.taken += 1;
         if tenant.len == 0 {
             self.turns.pop_front();
             self.taken = 0;
-        } else if self.taken >= self.turns.len() || !is_expiring(probe.id) {
+        } else if self.turns.len() == 1 || self.taken >= turn(vni, probe.id) {
             self.turns.rotate_left(1);
             self.taken = 0;
         }

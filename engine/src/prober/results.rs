@@ -28,7 +28,7 @@ impl Prober {
         self.in_flight -= 1;
         self.deadlines.cancel(id);
         if session.check.kind.data().is_some() {
-            self.data.count_end(id);
+            self.data.count_end(id, session.vni);
         }
         session
     }

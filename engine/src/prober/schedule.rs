@@ -47,3 +47,12 @@ pub fn batched(due: Time, span: Duration) -> Time {
     };
     due.rounded_up(Duration::from_millis(grid_ms))
 }
+
+/// When to come back for probes that are `due`, if a limit lets none go before it is `ready`. If that
+/// holds them up, it is late enough for a batch to go at once.
+pub fn paced(due: Time, ready: Time) -> Time {
+    match ready > due {
+        true => ready + Duration::from_millis(2),
+        false => due,
+    }
+}

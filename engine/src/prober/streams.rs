@@ -1,9 +1,11 @@
 //! The prober's table of streams, and the commands that wait for the check thread.
 
+use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use super::replies::ReplyOrigin;
+use super::sessions::ProbeSession;
 use super::wire::Flow;
 use crate::message::SessionId;
 use crate::stream::{
@@ -41,9 +43,9 @@ pub struct Progress {
     /// To the first frame from the backend; zero until that has come.
     pub rtt_us: u32,
     pub steps: StepTimes,
-    /// How long this host has taken to answer the backend's frames.
-    pub own_time: Duration,
-    /// The part of that which a host with CPU to spare would not have taken.
+    /// When this host sent the first bytes of the step that is under way.
+    pub step_began: Option<Time>,
+    /// How much longer it has taken to answer the backend than a host with CPU to spare would.
     pub delay: Duration,
 }
 
@@ -65,6 +67,8 @@ pub struct Streams {
     by_id: Arena<StreamId, Stream>,
     by_key: Map<Key, StreamId>,
     by_session: Map<SessionId, StreamId>,
+    /// Those that are closing, by their backend.
+    released: BTreeSet<(Vni, IpAddr, StreamId)>,
     tenant_counts: Map<Vni, usize>,
     idle: usize,
     commands: Batch<StreamCommand>,
@@ -162,6 +166,24 @@ impl Streams {
         if let Some(id) = self.by_session.remove(&session) {
             self.set_state(id, StreamState::Released);
             self.commands.push(StreamCommand::Release(id));
+            let flow = &self.by_id[id].flow;
+            self.released.insert((flow.vni, flow.ends.to(), id));
+        }
+    }
+
+    /// Sends what is left of the backend's closing connections to where `session` finds it, since
+    /// they may have been released because it moved.
+    pub fn follow(&mut self, session: &ProbeSession) {
+        let [first, last] = [0, StreamId::MAX].map(|id| (session.vni, session.ip, id));
+        for &(.., id) in self.released.range(first..=last) {
+            let Stream { flow, origin, .. } = &mut self.by_id[id];
+            if flow.to_mac == session.mac {
+                let has_left = |vtep: &IpAddr| !session.vteps.contains(vtep);
+                if flow.vtep.as_ref().is_some_and(has_left) {
+                    flow.vtep = session.vtep();
+                }
+                *origin = ReplyOrigin::of(session);
+            }
         }
     }
 
@@ -191,6 +213,7 @@ impl Streams {
             self.set_state(id, StreamState::Released);
         }
         let Stream { flow, state, .. } = self.by_id.remove(id);
+        self.released.remove(&(flow.vni, flow.ends.to(), id));
         if !matches!(state, StreamState::Discarded) {
             self.by_key.remove(&key(&flow));
         }

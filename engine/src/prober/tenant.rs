@@ -45,6 +45,9 @@ pub struct ProberTenant {
     losses: u64,
     /// Probes sent up to this time are not blamed for silence.
     pub local_fault_until: Time,
+    /// The same two for the frames of streams, whose loss excuses no other probe.
+    stream_losses: u64,
+    pub stream_fault_until: Time,
     /// VTEPs that have shown, by a reply, that the source's route has reached them.
     pub reached: BTreeSet<IpAddr>,
     pub answers: Rate,
@@ -65,6 +68,8 @@ impl ProberTenant {
             settings,
             losses: 0,
             local_fault_until: Time::ZERO,
+            stream_losses: 0,
+            stream_fault_until: Time::ZERO,
             reached: BTreeSet::new(),
             answers: Rate::new(5000, 4096),
             broadcasts: Rate::new(5, 10),
@@ -79,6 +84,12 @@ impl ProberTenant {
     pub fn count_losses(&mut self, losses: u64, now: Time) {
         if std::mem::replace(&mut self.losses, losses) != losses {
             self.local_fault_until = now;
+        }
+    }
+
+    pub fn count_stream_losses(&mut self, losses: u64, now: Time) {
+        if std::mem::replace(&mut self.stream_losses, losses) != losses {
+            self.stream_fault_until = now;
         }
     }
 

@@ -38,6 +38,11 @@ pub trait Wire {
         usize::MAX
     }
 
+    /// A count that moves whenever the filter drops frames of the tenant's streams for want of room.
+    fn stream_losses(&mut self, _vni: Vni) -> u64 {
+        0
+    }
+
     fn conntrack_is_full(&mut self) -> bool {
         false
     }

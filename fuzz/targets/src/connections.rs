@@ -99,7 +99,7 @@ impl Host {
                     assert!(self.open.insert(*id), "the stream {id} was opened twice");
                 }
             }
-            self.runner.handle(&commands, rig.now);
+            (commands.iter()).for_each(|(it, bytes)| self.runner.handle(it, bytes, rig.now));
         }
         if let Some(events) = self.runner.poll(rig.now) {
             for (event, _) in events.events.iter() {

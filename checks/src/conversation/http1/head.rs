@@ -64,6 +64,10 @@ impl HeadReader {
         Ok(Some(head).filter(|head| head.status >= 200 || head.status == 101))
     }
 
+    pub fn has_whole_line(&self) -> bool {
+        self.lines > 0
+    }
+
     pub fn held_bytes(&self) -> usize {
         self.collected.capacity()
     }

@@ -120,6 +120,13 @@ impl Client {
     }
 
     pub fn end_of_input(&mut self, progress: &mut Progress) {
+        // As for curl, the close stands for the empty line, as after `echo HTTP/1.1 200 OK`.
+        if matches!(&self.reading, Reading::Head(head) if head.has_whole_line()) {
+            self.receive(b"\n", progress);
+            if matches!(self.reading, Reading::Head(_)) {
+                self.receive(b"\n", progress);
+            }
+        }
         match &self.reading {
             Reading::UntilClose => {}
             Reading::Chunks(chunks) if chunks.is_in_trailers() => {}

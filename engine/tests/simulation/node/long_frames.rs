@@ -242,7 +242,7 @@ fn the_filter_takes_a_busy_sources_segments_before_its_first_data_check_starts()
 }
 
 #[test]
-fn the_rate_limit_allows_64_frames_for_each_data_check_of_a_list() {
+fn the_rate_limit_allows_the_longest_answer_for_each_data_check_of_a_list() {
     let mut host = running(&[Restart::USUAL], XdpMode::Auto);
     let mut rate_with = |checks: &[Check]| {
         let checks = checks.to_vec();
@@ -250,7 +250,7 @@ fn the_rate_limit_allows_64_frames_for_each_data_check_of_a_list() {
             checks,
             ..pool("app", 0..3)
         })]);
-        host.run(seconds(1));
+        host.run(seconds(2));
         last_entry(&host).replies_per_second
     };
     let list = [
@@ -258,7 +258,7 @@ fn the_rate_limit_allows_64_frames_for_each_data_check_of_a_list() {
         check(CheckType::Http, 1000),
         check(CheckType::Dns, 500),
     ];
-    assert_eq!(rate_with(&list) - rate_with(&list[..1]), 64 * (3 + 6));
+    assert_eq!(rate_with(&list) - rate_with(&list[..1]), 2048 * (3 + 6));
 }
 
 #[test]
