@@ -26,6 +26,8 @@ const WINDOW_WORK: Duration = Duration::from_millis(400);
 struct Cost {
     checks: f32,
     work: Duration,
+    /// Those that have started in this period, less those that have ended.
+    unfinished: f32,
 }
 
 impl Cost {
@@ -34,6 +36,7 @@ impl Cost {
         Self {
             checks: 4.0,
             work: 4 * mean,
+            unfinished: 0.0,
         }
     }
 
@@ -87,13 +90,17 @@ impl Pace {
     }
 
     pub fn count_start(&mut self, vni: Vni, now: Time) {
-        let spacing = self.cost(vni).spacing();
+        let cost = self.cost(vni);
+        cost.unfinished += 1.0;
+        let spacing = cost.spacing();
         self.busy_until = self.busy_until.max(now) + spacing;
         self.turn = self.turn.max(spacing);
     }
 
     pub fn count_end(&mut self, vni: Vni) {
-        self.cost(vni).add(1.0, Duration::ZERO);
+        let cost = self.cost(vni);
+        cost.unfinished -= 1.0;
+        cost.add(1.0, Duration::ZERO);
         self.host.add(1.0, Duration::ZERO);
     }
 
@@ -105,6 +112,11 @@ impl Pace {
     /// Call it once a second. It forgets the tenants that are gone, and costs that have passed.
     pub fn end_period(&mut self, exists: impl Fn(Vni) -> bool) {
         self.tenants.retain(|&vni, _| exists(vni));
+        // Checks of hung backends may not end for a minute, and have cost all that they will.
+        for cost in self.tenants.values_mut() {
+            let unfinished = std::mem::take(&mut cost.unfinished);
+            cost.add(unfinished.max(0.0), Duration::ZERO);
+        }
         let spacings = self.tenants.values().map(|cost| cost.spacing());
         self.turn = spacings.max().unwrap_or_default();
     }
