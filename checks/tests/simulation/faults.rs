@@ -69,18 +69,9 @@ fn under(faults: Faults, seed: u64, seconds: u64) -> World {
     world
 }
 
-#[test]
-fn duplicates_fail_no_check() {
+fn assert_no_check_fails(faults: Faults) {
     for seed in seeds() {
-        let duplication = 0.3;
-        let world = under(
-            Faults {
-                duplication,
-                ..Faults::default()
-            },
-            seed,
-            20,
-        );
+        let world = under(faults, seed, 20);
         assert!(
             world.records.values().all(|it| it.failures == 0),
             "seed {seed}"
@@ -89,22 +80,19 @@ fn duplicates_fail_no_check() {
 }
 
 #[test]
+fn duplicates_fail_no_check() {
+    assert_no_check_fails(Faults {
+        duplication: 0.3,
+        ..Faults::default()
+    });
+}
+
+#[test]
 fn reordering_fails_no_check() {
-    for seed in seeds() {
-        let reordering = 0.3;
-        let world = under(
-            Faults {
-                reordering,
-                ..Faults::default()
-            },
-            seed,
-            20,
-        );
-        assert!(
-            world.records.values().all(|it| it.failures == 0),
-            "seed {seed}"
-        );
-    }
+    assert_no_check_fails(Faults {
+        reordering: 0.3,
+        ..Faults::default()
+    });
 }
 
 #[test]
