@@ -9,6 +9,7 @@ mod error;
 mod follower;
 mod host_routes;
 mod kernel;
+mod own_route;
 mod owner;
 mod requests;
 mod thread;

@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::error::{Context, Result, opened};
-use crate::wire::{Address, Device, Kind, TableReader, Vlans};
+use crate::wire::{Address, Device, Kind, MAIN_TABLE, TableReader, Vlans};
 
 #[derive(Default)]
 pub(crate) struct Topology {
@@ -47,6 +47,23 @@ impl Topology {
 
     pub fn lower(&self, device: &Device) -> Option<&Device> {
         self.devices.get(&device.lower?)
+    }
+
+    /// The VRF that a device is in, or is. `None` stands for the default VRF.
+    pub fn vrf<'a>(&'a self, device: &'a Device) -> Option<&'a Device> {
+        let is_vrf = |it: &&Device| matches!(it.kind, Kind::Vrf { .. });
+        [Some(device), self.master(device)]
+            .into_iter()
+            .flatten()
+            .find(is_vrf)
+    }
+
+    /// The routing table for what arrives on a device.
+    pub fn table(&self, device: &Device) -> u32 {
+        match self.vrf(device).map(|vrf| vrf.kind) {
+            Some(Kind::Vrf { table }) => table,
+            _ => MAIN_TABLE,
+        }
     }
 
     /// The devices and addresses that can lie on the way to a VTEP.

@@ -3,14 +3,13 @@
 use std::io;
 use std::net::IpAddr;
 
-use netlink_packet_route::AddressFamily;
 use netlink_packet_route::RouteNetlinkMessage::{GetRoute, NewRoute};
 use netlink_packet_route::route::{
     RouteAddress, RouteAttribute, RouteFlags, RouteMessage, RouteType, RouteVia,
 };
 
 use super::Requests;
-use crate::wire::Gateway;
+use crate::wire::{Gateway, lookup};
 
 /// The route that matches a destination.
 pub(crate) struct MatchingRoute {
@@ -24,23 +23,6 @@ pub(crate) enum NextHops {
     Listed(Vec<Gateway>),
     /// With `nexthop_compat_mode` off, a route only names its nexthop object.
     Object(u32),
-}
-
-/// rtnetlink's builder makes routes to add, and the kernel refuses their header in a lookup.
-fn lookup(to: IpAddr, from: Option<IpAddr>) -> RouteMessage {
-    let (family, length) = match to {
-        IpAddr::V4(_) => (AddressFamily::Inet, 32),
-        IpAddr::V6(_) => (AddressFamily::Inet6, 128),
-    };
-    let mut message = RouteMessage::default();
-    message.header.address_family = family;
-    message.header.destination_prefix_length = length;
-    message.attributes = vec![RouteAttribute::Destination(to.into())];
-    if let Some(from) = from {
-        message.header.source_prefix_length = length;
-        message.attributes.push(RouteAttribute::Source(from.into()));
-    }
-    message
 }
 
 fn ip(address: &RouteAddress) -> Option<IpAddr> {

@@ -22,6 +22,7 @@ const IFLA_VXLAN_LOCAL: u16 = 4;
 const IFLA_VXLAN_PORT: u16 = 15;
 const IFLA_VXLAN_LOCAL6: u16 = 17;
 const IFLA_VXLAN_COLLECT_METADATA: u16 = 25;
+const IFLA_VRF_TABLE: u16 = 1;
 const IFLA_BOND_SLAVE_STATE: u16 = 1;
 const IFLA_BOND_SLAVE_MII_STATUS: u16 = 2;
 const IFLA_BOND_SLAVE_AD_ACTOR_OPER_PORT_STATE: u16 = 7;
@@ -68,6 +69,9 @@ pub(crate) enum Kind {
     },
     Macvlan,
     Bond,
+    Vrf {
+        table: u32,
+    },
     Tun,
     OtherSoftware,
 }
@@ -182,6 +186,9 @@ impl Kind {
             },
             Some("macvlan") => Self::Macvlan,
             Some("bond") => Self::Bond,
+            Some("vrf") => Self::Vrf {
+                table: data.get(IFLA_VRF_TABLE).and_then(Bytes::u32).unwrap_or(0),
+            },
             Some("tun") => Self::Tun,
             Some(_) => Self::OtherSoftware,
         }

@@ -10,6 +10,7 @@
 //! - rtnetlink has no nexthop objects, which EVPN multihoming uses.
 
 mod attributes;
+mod fib;
 pub mod framing;
 mod link;
 mod listener;
@@ -17,11 +18,12 @@ mod neighbour;
 mod route;
 mod tables;
 
+pub(crate) use fib::{Action, Delivery, Encap, MAIN_TABLE, Route, RouteHop, route_table};
 pub(crate) use framing::{Message, errno, messages};
 pub(crate) use link::{Address, Device, Kind, Vlans, Vxlan};
 pub(crate) use listener::Listener;
 pub(crate) use neighbour::{Entry, PROTOCOL, Selector, Target};
-pub(crate) use route::{Gateway, Nexthop, RTM_DELNEXTHOP, RTM_NEWNEXTHOP, route_span};
+pub(crate) use route::{Gateway, Nexthop, RTM_DELNEXTHOP, RTM_NEWNEXTHOP, lookup, route_span};
 pub(crate) use tables::TableReader;
 
 #[cfg(test)]

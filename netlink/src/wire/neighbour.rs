@@ -15,7 +15,7 @@ use netlink_packet_route::neighbour::{
 use super::attributes::Bytes;
 use super::tables::TableReader;
 
-/// The `NDA_PROTOCOL` of our neighbours. Neither Linux nor iproute2 assigns this number.
+/// The protocol of our neighbours and routes. Neither Linux nor iproute2 assigns this number.
 pub(crate) const PROTOCOL: u8 = 229;
 
 const NDMSG: usize = 12;

@@ -4,14 +4,16 @@ use std::io;
 use std::net::IpAddr;
 
 use netlink_packet_core::{DefaultNla, Emitable};
+use netlink_packet_route::AddressFamily;
+use netlink_packet_route::route::{RouteAttribute, RouteMessage};
 
 use super::attributes::Bytes;
+use super::fib::{RTMSG, RTNH_F_DEAD};
 use super::tables::{Query, TableReader};
 
 pub(crate) const RTM_NEWNEXTHOP: u16 = 104;
 pub(crate) const RTM_DELNEXTHOP: u16 = 105;
 const RTM_GETNEXTHOP: u16 = 106;
-const RTMSG: usize = 12;
 const NHMSG: usize = 8;
 const NEXTHOP_GRP: usize = 8;
 const NHA_ID: u16 = 1;
@@ -19,7 +21,6 @@ const NHA_GROUP: u16 = 2;
 const NHA_OIF: u16 = 5;
 const NHA_GATEWAY: u16 = 6;
 const NHA_FDB: u16 = 11;
-const RTNH_F_DEAD: u32 = 1;
 const RTNH_F_LINKDOWN: u32 = 16;
 
 /// One next hop of a route.
@@ -37,6 +38,23 @@ impl Gateway {
         let live = flags & (RTNH_F_DEAD | RTNH_F_LINKDOWN) == 0;
         Self { device, ip, live }
     }
+}
+
+/// rtnetlink's builder makes routes to add, and the kernel refuses their header in a lookup.
+pub(crate) fn lookup(to: IpAddr, from: Option<IpAddr>) -> RouteMessage {
+    let (family, length) = match to {
+        IpAddr::V4(_) => (AddressFamily::Inet, 32),
+        IpAddr::V6(_) => (AddressFamily::Inet6, 128),
+    };
+    let mut message = RouteMessage::default();
+    message.header.address_family = family;
+    message.header.destination_prefix_length = length;
+    message.attributes = vec![RouteAttribute::Destination(to.into())];
+    if let Some(from) = from {
+        message.header.source_prefix_length = length;
+        message.attributes.push(RouteAttribute::Source(from.into()));
+    }
+    message
 }
 
 /// The first and last address of a route's prefix.
