@@ -150,6 +150,8 @@ impl TenantSpec {
         Some(Tenant {
             name: self.name().into(),
             vni: self.vni.as_ref()?.value,
+            l3vni: None,
+            snat: Vec::new(),
             source: self.source_on(host),
             send: self.send,
             udp_port: self.udp_port,

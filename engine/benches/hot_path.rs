@@ -126,6 +126,7 @@ impl Rig {
             stage: Stage::Probing { spread_by: now },
             send: SendMode::Direct,
             udp_port: UDP_PORT,
+            l3vni: None,
             local: Some(LOCAL.into()),
             flood: fabric.0.clone(),
             trusted: Vteps::default(),

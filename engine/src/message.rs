@@ -7,7 +7,8 @@ use std::time::Duration;
 pub use crate::health::Health;
 pub use crate::loss::Loss;
 use crate::{
-    Check, Detail, Findings, Generation, Hop, Mac, Reason, SendMode, Source, Time, Vni, Vteps,
+    Check, Detail, Findings, Generation, Hop, L3vni, Mac, NextHops, Reason, ReplyFrom, SendMode,
+    Source, Time, Vni, Vteps,
 };
 
 /// Heartbeats come each second, so after this long without one the probe loop has stalled.
@@ -95,7 +96,7 @@ pub enum ProberCommand {
     Tenant(Vni, Box<TenantSettings>),
     /// Stops all sending for a tenant. Its sessions wait for it to return.
     Suspend(Vni),
-    /// Starts a session, or updates the VTEPs and `mac` of the one that has this id and identity.
+    /// Starts a session, or updates the path and `reply_from` of the one that has this id and identity.
     Session(SessionId, SessionSpec),
     Retire(SessionId),
     /// Sends one ARP request or neighbour solicitation.
@@ -129,6 +130,8 @@ pub struct TenantSettings {
     pub udp_port: u16,
     /// This host's VTEP address.
     pub local: Option<IpAddr>,
+    /// `None` unless the tenant is routed.
+    pub l3vni: Option<L3vni>,
     /// The VTEPs that broadcasts go to.
     pub flood: Vteps,
     /// VTEPs that may reply for any remote backend.
@@ -147,12 +150,14 @@ pub struct SessionSpec {
     pub identity: Identity,
     pub vni: Vni,
     pub address: SocketAddr,
-    /// What replies must come from, in the filter and in the prober: `to_mac`, or [`Mac::ANY`].
-    pub mac: Mac,
-    /// What probes go to.
+    /// Enforced by the filter, and again by the prober.
+    pub reply_from: ReplyFrom,
+    /// What probes go to in the tenant's bridge: the backend, or this host's gateway.
     pub to_mac: Mac,
     /// Empty for a backend on this host.
     pub vteps: Vteps,
+    /// For a backend behind a route, one for each of `vteps`.
+    pub next_hops: Option<NextHops>,
     /// The one of `vteps` that direct mode sends to.
     pub via: u8,
     pub check: Arc<Check>,
@@ -213,7 +218,7 @@ pub enum HostFault {
 /// Where this host loses a probe or its reply.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum DropPoint {
-    /// The probe enters the bridge, and leaves by none of its ports.
+    /// The probe enters the bridge, and is neither bridged nor routed.
     Bridge,
     /// The firewall forbids the VXLAN packet that carries the probe.
     Output,

@@ -123,6 +123,7 @@ impl<'a> VniIndex<'a> {
             port_mtu: bridge.mtu.max(device.mtu),
             udp_port: carrier.vxlan.udp_port,
             local: carrier.vxlan.local,
+            routing: None,
         })
     }
 

@@ -13,8 +13,8 @@ use evpulse_engine::packet::{Ends, Outer, Payload};
 use evpulse_engine::prober::{Egress, Prober, Setup, Wire};
 use evpulse_engine::stream::{Batch, StreamCommand};
 use evpulse_engine::{
-    Application, Check, DataCheck, Findings, Generation, Hop, HttpCheck, Mac, Reason, SendMode,
-    Source, Time, Vni, Vteps,
+    Application, Check, DataCheck, Findings, Generation, Hop, HttpCheck, Mac, Reason, ReplyFrom,
+    SendMode, Source, Time, Vni, Vteps,
 };
 
 use crate::server::{Behaviour, PORT, Server};
@@ -176,6 +176,7 @@ impl World {
             stage: Stage::Probing { spread_by: now },
             send,
             udp_port: 4789,
+            l3vni: None,
             local: None,
             flood: Vteps::default(),
             trusted: Vteps::default(),
@@ -225,7 +226,8 @@ impl World {
             identity: Identity { definition, path },
             vni,
             address: SocketAddr::new(backend_ip(backend).into(), PORT),
-            mac: BACKEND_MAC,
+            reply_from: ReplyFrom::Station(BACKEND_MAC),
+            next_hops: None,
             to_mac: BACKEND_MAC,
             vteps: Vteps::from_iter([IpAddr::from(self.vtep)]),
             via: 0,

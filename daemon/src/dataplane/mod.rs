@@ -96,12 +96,13 @@ impl Executor {
                 if let (ProberCommand::Session(_, session), Some(entries)) =
                     (&command, &mut self.entries)
                 {
-                    let refusal = filter::admit(entries, session.vni, session.address, session.mac);
+                    let refusal =
+                        filter::admit(entries, session.vni, session.address, &session.reply_from);
                     self.completed.extend(refusal);
                 }
                 self.probe.command(command);
             }
-            Command::Watch(vnis) => self.follower.watch(vnis),
+            Command::Watch(vnis) => self.follower.watch(vnis.into_keys()),
             Command::Filter(change) => {
                 let refusal = self
                     .entries

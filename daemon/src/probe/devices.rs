@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use evpulse_ebpf::{Capture, Intake, Socket, Tap};
 use evpulse_engine::prober::{CapturedFrame, Egress, Wire};
-use evpulse_engine::{Mac, Vni};
+use evpulse_engine::{Source, Vni};
 use rustix::event::epoll::{self, EventData, EventFlags};
 use tokio::runtime::Handle;
 
@@ -212,8 +212,8 @@ impl Wire for Devices {
         sent.is_err_and(|error| error.kind() == io::ErrorKind::PermissionDenied)
     }
 
-    fn start_capture(&mut self, source: Mac, backend: IpAddr) -> bool {
-        let capture = Capture::start(source, backend);
+    fn start_capture(&mut self, source: &Source, backend: IpAddr) -> bool {
+        let capture = Capture::start(source.mac, backend);
         self.capture = capture.inspect_err(|error| tracing::debug!("{error}")).ok();
         self.capture.is_some()
     }

@@ -123,6 +123,8 @@ fn every_key_reaches_the_config() {
         Some(Nftables { masquerade: false })
     );
     let blue = Tenant {
+        l3vni: None,
+        snat: Vec::new(),
         name: "blue".into(),
         vni: Vni::new(10100).unwrap(),
         source: Some(Source {

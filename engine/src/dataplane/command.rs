@@ -1,19 +1,19 @@
 //! What the dataplane asks of the daemon, and what comes back.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 
 use super::{LinkQuery, LinkReading};
 use crate::message::ProberCommand;
-use crate::{Mac, Nic, Source, UnderlayRoute, Vni, VniDevices, XdpMode};
+use crate::{L3vni, Nic, ReplyFrom, Source, UnderlayRoute, Vni, VniDevices, XdpMode};
 
 /// To be carried out in order. Only jobs may wait for the kernel, and those complete later.
 #[derive(Clone, Debug)]
 pub enum Command {
     /// The filter must admit a [`ProberCommand::Session`]'s backend first, if it has the source.
     Prober(ProberCommand),
-    /// Follow the rows of these VNIs, and no others.
-    Watch(BTreeSet<Vni>),
+    /// Follow the rows of these VNIs and the routes of each one's L3VNI, and no others.
+    Watch(BTreeMap<Vni, Option<Vni>>),
     Filter(FilterChange),
     /// The probe thread is to close the VNI's monitor port, or the sockets of a NIC.
     ClosePort(Vni),
@@ -34,7 +34,7 @@ pub enum FilterChange {
     /// Makes room for this many backends.
     Reserve(usize),
     /// Adds or updates a source. A new one comes with its backends.
-    PutSource(Vni, SourceEntry, Vec<(SocketAddr, Mac)>),
+    PutSource(Vni, SourceEntry, Vec<(SocketAddr, ReplyFrom)>),
     RemoveSource(Vni, Vec<SocketAddr>),
     RemoveBackend(Vni, SocketAddr),
 }
@@ -43,6 +43,8 @@ pub enum FilterChange {
 pub struct SourceEntry {
     pub source: Source,
     pub udp_port: u16,
+    /// Where its routed replies arrive. If that is the tenant's own VNI, it has no bridged ones.
+    pub routed: Option<L3vni>,
     pub replies_per_second: u32,
     /// Whether the filter takes ARP and neighbour discovery too.
     pub discovery: bool,

@@ -86,6 +86,8 @@ impl Dataplane {
         let mut regrouped = false;
         for (vni, wanted) in wanted {
             regrouped |= self.uplinks.serve(vni, wanted.as_ref().map(|it| it.send));
+            let before = self.sources.get(vni).and_then(|it| it.wanted()?.l3vni);
+            regrouped |= before != wanted.as_ref().and_then(|it| it.l3vni);
             if wanted.as_ref().is_some_and(|it| it.carries_data) {
                 self.uplinks.want_long_frames();
                 self.uplinks.admit_data(vni, &mut self.commands);
@@ -93,7 +95,9 @@ impl Dataplane {
             self.sources.want(vni, wanted, now);
         }
         if regrouped {
-            (self.commands).push_back(Command::Watch(self.uplinks.vnis().collect()));
+            let l3vni = |vni| self.sources.get(vni)?.wanted()?.l3vni;
+            let watched = self.uplinks.vnis().map(|vni| (vni, l3vni(vni)));
+            self.commands.push_back(Command::Watch(watched.collect()));
         }
     }
 

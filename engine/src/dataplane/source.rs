@@ -12,8 +12,8 @@ use super::{Command, Commands, SourceEntry, SourceJob, SourceOutcome};
 use crate::health_table::HealthTable;
 use crate::message::{self, ADDRESS_PROBE_WAITS, ProberCommand, TenantSettings};
 use crate::{
-    DevicesError, FabricView, Receive, SendMode, Source, SourceState, TenantName, Time, Vni,
-    VniDevices, Vteps,
+    DevicesError, FabricView, L3vni, Receive, Routing, SendMode, Source, SourceState, TenantName,
+    Time, Vni, VniDevices, Vteps,
 };
 
 /// How long a new route may take to reach other hosts. Some speakers batch updates for 5 s.
@@ -31,6 +31,7 @@ const LONGEST_RETRY: Duration = Duration::from_secs(5);
 pub struct WantedSource {
     pub tenant: TenantName,
     pub source: Source,
+    pub l3vni: Option<Vni>,
     pub send: SendMode,
     pub udp_port: Option<u16>,
     pub any_vtep: bool,
@@ -59,7 +60,12 @@ impl WantedSource {
     }
 
     fn entry(&self, devices: &VniDevices) -> SourceEntry {
+        let routed = devices.routing.as_ref().map(|Routing { l3vni, .. }| L3vni {
+            udp_port: self.udp_port.unwrap_or(l3vni.udp_port),
+            ..*l3vni
+        });
         SourceEntry {
+            routed,
             source: self.source,
             udp_port: self.udp_port.unwrap_or(devices.udp_port),
             replies_per_second: self.replies_per_second,
@@ -294,7 +300,10 @@ impl TenantSource {
             }
         } else if now < until {
             self.next_wake = Some(until);
-        } else if let Some(&wait) = ADDRESS_PROBE_WAITS.get(sent) {
+        } else if let Some(&wait) = ADDRESS_PROBE_WAITS.get(sent)
+            // An L3VNI carries no broadcasts. Another holder shows there by its route.
+            && !devices.is_l3vni()
+        {
             // Without the kernel's device, only the filter can bring the answers.
             if !wanted.is_own_vtep() || self.listen(wanted, devices, fabric, context) {
                 let (sent, until) = (sent + 1, now + wait);
@@ -463,11 +472,15 @@ impl TenantSource {
             return;
         };
         let (uplinks, known_vteps) = (&*context.uplinks, || fabric.known_vteps(self.vni));
+        let SourceEntry {
+            udp_port, routed, ..
+        } = wanted.entry(devices);
         let settings = TenantSettings {
             source: wanted.source,
             stage,
             send: wanted.send,
-            udp_port: wanted.entry(devices).udp_port,
+            udp_port,
+            l3vni: routed,
             local: devices.local,
             flood: fabric.flood_list(self.vni),
             trusted: match wanted.any_vtep {

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::source::{Context, TenantSource, WantedSource};
-use crate::{FabricChange, FabricView, Time, Vni};
+use crate::{FabricChange, FabricView, Prefix, Time, Vni};
 
 /// Sources that step in one turn, so that thousands starting at once delay no result.
 const STEPS_PER_TURN: usize = 64;
@@ -61,10 +61,11 @@ impl Sources {
     }
 
     pub fn fabric_changed(&mut self, change: FabricChange, now: Time) {
-        let (vni, mac, ip) = match change {
+        let (vni, mac, prefix) = match change {
             FabricChange::Devices(vni) | FabricChange::Vteps(vni) => (vni, None, None),
             FabricChange::Mac(vni, mac) => (vni, Some(mac), None),
-            FabricChange::Neighbour(vni, ip) => (vni, None, Some(ip)),
+            FabricChange::Neighbour(vni, ip) => (vni, None, Some(Prefix::host(ip))),
+            FabricChange::Route(vni, prefix) => (vni, None, Some(prefix)),
             FabricChange::Lost | FabricChange::Resynced => {
                 self.suspect = change == FabricChange::Lost;
                 return self.wake_all(now);
@@ -73,7 +74,8 @@ impl Sources {
         };
         let wanted = self.get(vni).and_then(TenantSource::wanted);
         if wanted.is_some_and(|WantedSource { source, .. }| {
-            mac.is_none_or(|mac| mac == source.mac) && ip.is_none_or(|ip| source.has(ip))
+            mac.is_none_or(|mac| mac == source.mac)
+                && prefix.is_none_or(|prefix| source.ips().any(|ip| prefix.contains(ip)))
         }) {
             self.update(vni, |source| source.wake(now));
         }

@@ -1,4 +1,5 @@
-//! From a backend's address to its path: Type-2 routes, the config, then ARP and neighbour discovery.
+//! From a backend's address to its path: Type-2 routes, the config, the tenant's routing table, then
+//! ARP and neighbour discovery.
 
 use std::net::IpAddr;
 use std::time::Duration;
@@ -7,7 +8,7 @@ use smallvec::SmallVec;
 
 use super::{HealthTable, HostId, MonitorId};
 use crate::message::{NeighbourAdvert, ProberCommand};
-use crate::{Fabric, Location, Mac, Path, Pool, Time, Vni};
+use crate::{Fabric, Mac, Path, Pool, Prefix, Reason, RouteMatch, Time, Vni};
 
 /// A new MAC restarts every monitor of the address, so adverts change it no more often than this.
 const MAC_HOLD_DOWN: Duration = Duration::from_secs(1);
@@ -27,11 +28,14 @@ pub(super) struct BackendAddress {
     learnt: Option<Mac>,
     keeps_mac_until: Time,
     /// A Type-2 route gives its MAC now.
-    routed: bool,
+    has_neighbour: bool,
+    /// It is outside the tenant's own VNI, so only a route can lead to it.
+    is_routed: bool,
+    /// `None` if it is routed.
     pub mac: Option<Mac>,
-    pub location: Option<Location>,
-    /// It has no path, and that is a verdict: its route was withdrawn, or resolution failed.
-    pub lost: bool,
+    pub path: Option<Path>,
+    /// Its Type-2 route was withdrawn, or resolution failed.
+    lost: bool,
     /// It has a path, but the MAC may be out of date.
     mac_is_stale: bool,
     awaits_answer: bool,
@@ -40,13 +44,26 @@ pub(super) struct BackendAddress {
 }
 
 impl BackendAddress {
-    pub fn path(&self) -> Option<Path> {
-        Some(Path::new(self.mac?, self.location.clone()?))
+    /// Whether it has no path, and that is a verdict.
+    pub fn has_no_route(&self) -> bool {
+        self.path.is_none() && (self.lost || self.is_routed)
+    }
+
+    /// Whether `new` leads to it only by a shorter prefix than its path does. The route that it had
+    /// is then withdrawn, whatever the one that covers it may still reach.
+    fn is_withdrawn_by(&self, new: Option<&Path>) -> bool {
+        let length = |path: &Path| path.prefix_len().unwrap_or(Prefix::host(self.ip).length());
+        (self.path.as_ref()).is_some_and(|old| new.is_none_or(|new| length(new) < length(old)))
     }
 
     /// Its MAC, if neither a route nor the config would give that again after a restart.
     pub fn discovered_mac(&self) -> Option<Mac> {
-        (self.learnt).filter(|_| !self.routed && self.configured.is_none())
+        self.learnt.filter(|_| self.needs_discovery())
+    }
+
+    /// Whether only ARP or neighbour discovery can give its MAC.
+    fn needs_discovery(&self) -> bool {
+        !self.has_neighbour && !self.is_routed && self.configured.is_none()
     }
 
     pub fn monitors_of(&self, port: u16) -> impl Iterator<Item = MonitorId> {
@@ -72,6 +89,14 @@ impl HealthTable {
         let [first, last] = [0, u32::MAX].map(|id| (vni, mac, HostId::from(id)));
         let with_mac = self.hosts_by_mac.range(first..=last);
         for id in with_mac.map(|entry| entry.2).collect::<SmallVec<[_; 4]>>() {
+            self.resolve(id, fabric, now);
+        }
+    }
+
+    pub fn route_changed(&mut self, vni: Vni, prefix: Prefix, fabric: &impl Fabric, now: Time) {
+        let hosts = self.hosts_by_ip.get(&vni).into_iter();
+        let within = hosts.flat_map(|hosts| hosts.range(prefix.addresses()));
+        for id in within.map(|(_, &id)| id).collect::<SmallVec<[_; 4]>>() {
             self.resolve(id, fabric, now);
         }
     }
@@ -210,9 +235,10 @@ impl HealthTable {
             configured: self.configured_macs.get(&(vni, ip)).map(|it| it.mac),
             learnt,
             keeps_mac_until: Time::ZERO,
-            routed: false,
+            has_neighbour: false,
+            is_routed: false,
             mac: None,
-            location: None,
+            path: None,
             lost: false,
             mac_is_stale: false,
             awaits_answer: false,
@@ -240,31 +266,48 @@ impl HealthTable {
     /// Finds the host's path afresh, and moves its monitors to it.
     pub(super) fn resolve(&mut self, id: HostId, fabric: &impl Fabric, now: Time) {
         let host = &mut self.hosts[id];
-        let routed = fabric.neighbour(host.vni, host.ip);
-        let mac = routed.or(host.configured).or(host.learnt);
-        let location = mac.and_then(|mac| fabric.locate(host.vni, mac));
-        if self.suspect && location.is_none() && host.location.is_some() {
+        let neighbour = fabric.neighbour(host.vni, host.ip);
+        let route = match neighbour.or(host.configured) {
+            Some(_) => RouteMatch::OwnVni,
+            None => fabric.route(host.vni, host.ip),
+        };
+        let is_routed = route != RouteMatch::OwnVni;
+        let mac = neighbour.or(host.configured).or(host.learnt);
+        let mac = mac.filter(|_| !is_routed);
+        let path = match route {
+            RouteMatch::Routed(path) => Some(path),
+            _ => mac.and_then(|mac| Some(Path::new(mac, fabric.locate(host.vni, mac)?))),
+        };
+        let is_withdrawn = host.is_withdrawn_by(path.as_ref());
+        if self.suspect && is_withdrawn {
             return;
         }
-        host.mac_is_stale |= host.routed && routed.is_none();
-        host.routed = routed.is_some();
-        host.learnt = routed.or(host.learnt);
+        host.mac_is_stale |= host.has_neighbour && neighbour.is_none();
+        host.has_neighbour = neighbour.is_some();
+        host.learnt = neighbour.or(host.learnt);
 
-        let (old_mac, old_path) = (host.mac, host.path());
-        (host.mac, host.location) = (mac, location);
+        let was_routed = std::mem::replace(&mut host.is_routed, is_routed);
+        let old_mac = std::mem::replace(&mut host.mac, mac);
+        let old_path = std::mem::replace(&mut host.path, path);
         if old_mac != mac {
             if let Some(old_mac) = old_mac {
                 self.hosts_by_mac.remove(&(host.vni, old_mac, id));
             }
             self.hosts_by_mac.extend(mac.map(|mac| (host.vni, mac, id)));
         }
-        if host.path() != old_path {
+        if host.path != old_path {
             // A new MAC whose own route has yet to come is no withdrawal.
-            host.lost = host.location.is_none() && old_mac == mac;
+            host.lost = host.path.is_none() && (old_mac == mac || was_routed);
+            let cause = match is_withdrawn && host.path.is_some() {
+                true => Reason::NoRoute,
+                false => Reason::PathChanged,
+            };
             self.solicitations.cancel(id);
             for (_, monitor) in host.monitors.clone() {
-                self.follow(monitor, old_path.as_ref(), now);
+                self.follow(monitor, old_path.as_ref(), cause, now);
             }
+        } else if is_routed != was_routed {
+            self.update_verdicts(id, now);
         }
         self.solicit_soon(id, now);
     }
@@ -273,14 +316,15 @@ impl HealthTable {
     /// have a new owner.
     pub(super) fn mark_mac_stale(&mut self, id: HostId, now: Time) {
         let host = &mut self.hosts[id];
-        if !host.routed && host.configured.is_none() {
+        if host.needs_discovery() {
             host.mac_is_stale = true;
             self.solicit_soon(id, now);
         }
     }
 
     fn needs_soliciting(&self, host: &BackendAddress) -> bool {
-        (host.location.is_none() || host.mac_is_stale) && self.ready.contains(&host.vni)
+        let lacks_mac = !host.is_routed && (host.path.is_none() || host.mac_is_stale);
+        lacks_mac && self.ready.contains(&host.vni)
     }
 
     fn solicit_soon(&mut self, id: HostId, now: Time) {
@@ -298,7 +342,7 @@ impl HealthTable {
         let BackendAddress { vni, ip, .. } = self.hosts[id];
         self.command(ProberCommand::Resolve(vni, ip));
         let host = &mut self.hosts[id];
-        let failed = self.solicitations.ask(id, now) && host.location.is_none() && !self.suspect;
+        let failed = self.solicitations.ask(id, now) && host.path.is_none() && !self.suspect;
         (host.mac_is_stale, host.awaits_answer) = (false, true);
         if failed && !host.lost {
             host.lost = true;

@@ -80,7 +80,7 @@ pub struct HealthTable {
     suspect: bool,
 
     hosts: Arena<HostId, BackendAddress>,
-    hosts_by_ip: BTreeMap<Vni, Map<IpAddr, HostId>>,
+    hosts_by_ip: BTreeMap<Vni, BTreeMap<IpAddr, HostId>>,
     hosts_by_mac: BTreeSet<(Vni, Mac, HostId)>,
     configured_macs: Map<(Vni, IpAddr), ConfiguredMac>,
     solicitations: Solicitations,

@@ -10,7 +10,7 @@ use super::reports::SessionFindings;
 use super::{EXPIRY_MARGIN, HealthTable, HostId, MonitorId, PoolId, TableCommand, Transition};
 use crate::message::{Health, Identity, Outcome, ProberCommand, Seed, SessionId, SessionSpec};
 use crate::tables::Few;
-use crate::{Check, Fabric, Generation, Mac, Path, Reason, SendMode, State, Time, Vni};
+use crate::{Check, Fabric, Generation, Path, Reason, ReplyFrom, SendMode, State, Time, Vni};
 
 /// What makes two monitors of one backend the same.
 #[derive(Clone, PartialEq, Eq)]
@@ -62,22 +62,21 @@ impl Monitor {
 
     fn session_count(&self, path: &Path) -> u8 {
         match self.send {
-            SendMode::Direct => u8::try_from(path.next_hops().len().max(1)).unwrap_or(u8::MAX),
+            SendMode::Direct => u8::try_from(path.vteps().len().max(1)).unwrap_or(u8::MAX),
             SendMode::Port => 1,
         }
     }
 }
 
 impl HealthTable {
-    /// Every backend of the tenant, with the MAC of its replies if it has a path.
-    pub fn backends(&self, vni: Vni) -> impl Iterator<Item = (SocketAddr, Option<Mac>)> {
+    /// Every backend of the tenant, with who its replies come from if it has a path.
+    pub fn backends(&self, vni: Vni) -> impl Iterator<Item = (SocketAddr, Option<ReplyFrom>)> {
         let hosts = self.hosts_of(vni).into_iter();
         let hosts = hosts.map(|id| &self.hosts[id]);
         hosts.flat_map(move |host| {
-            let mac = host.location.as_ref().and(host.mac);
-            let mac = mac.map(|mac| self.reply_mac(vni, mac));
+            let from = host.path.as_ref().map(|path| self.reply_from(vni, path));
             let ports = host.monitors.iter().map(|entry| entry.0);
-            ports.map(move |port| (SocketAddr::new(host.ip, port), mac))
+            ports.map(move |port| (SocketAddr::new(host.ip, port), from.clone()))
         })
     }
 
@@ -90,7 +89,7 @@ impl HealthTable {
         let host = || &self.hosts[monitor.host];
         let reason = match monitor.best(now) {
             Some(session) => session.outcome.reason(now + EXPIRY_MARGIN),
-            None if host().lost => Reason::NoRoute,
+            None if host().has_no_route() => Reason::NoRoute,
             None => monitor.last_health.reason(),
         };
         match reason {
@@ -204,7 +203,7 @@ impl HealthTable {
             (port, id),
         );
 
-        if let Some(path) = self.hosts[host].path() {
+        if let Some(path) = self.hosts[host].path.clone() {
             for via in 0..self.monitors[id].session_count(&path) {
                 let (seed, outcome) = match sessions.get(usize::from(via)).or(best.as_ref()) {
                     Some(previous) => {
@@ -291,29 +290,28 @@ impl HealthTable {
     }
 
     /// Moves the monitor from the path `old` to the one that its host has now. A session keeps its
-    /// results only if it still has a next hop that it had.
-    pub(super) fn follow(&mut self, id: MonitorId, old: Option<&Path>, now: Time) {
+    /// results only if it still has a next hop that it had, and its route was not withdrawn. The
+    /// others have the reason `cause` until their first verdict.
+    pub(super) fn follow(&mut self, id: MonitorId, old: Option<&Path>, cause: Reason, now: Time) {
         let monitor = &mut self.monitors[id];
-        let new = self.hosts[monitor.host].path();
+        let new = self.hosts[monitor.host].path.clone();
+        let old = old.filter(|_| cause != Reason::NoRoute);
         let health = monitor
             .best(now)
             .map_or(monitor.last_health, |session| session.outcome.health);
-        monitor.last_health = match health.reason() {
-            Reason::Pending => health.voided(Reason::Pending),
-            _ => health.voided(Reason::PathChanged),
+        monitor.last_health = match (health.reason(), cause) {
+            (Reason::Pending, Reason::PathChanged) => health.voided(Reason::Pending),
+            _ => health.voided(cause),
         };
         let (last_health, send) = (monitor.last_health, monitor.send);
         let mut leaving = std::mem::take(&mut monitor.sessions);
         let mut staying = SmallVec::<[_; 2]>::new();
         if let Some(new) = &new {
-            let old_hops = || old.into_iter().flat_map(Path::next_hops);
+            let old_place = |index| old?.place_of(new, index);
             for via in 0..monitor.session_count(new) {
                 let index = match send {
-                    SendMode::Port => old_hops()
-                        .any(|old| new.next_hops().any(|hop| hop == old))
-                        .then_some(0),
-                    SendMode::Direct => (new.next_hops().nth(via.into()))
-                        .and_then(|hop| old_hops().position(|old| old == hop)),
+                    SendMode::Port => (0..new.vteps().len()).find_map(old_place).and(Some(0)),
+                    SendMode::Direct => old_place(via.into()),
                 };
                 staying.push(index.and_then(|index| leaving.get(index).copied()));
             }
@@ -355,9 +353,10 @@ impl HealthTable {
             },
             vni: host.vni,
             address: SocketAddr::new(host.ip, monitor.port),
-            mac: self.reply_mac(host.vni, path.mac()),
+            reply_from: self.reply_from(host.vni, path),
             to_mac: path.mac(),
             vteps: path.vteps(),
+            next_hops: path.next_hops(),
             via,
             check: monitor.check.clone(),
             seed,

@@ -4,15 +4,17 @@ use std::collections::BTreeSet;
 
 use super::HealthTable;
 use crate::message::Seed;
-use crate::{Mac, Vni};
+use crate::{Path, ReplyFrom, Vni};
 
 impl HealthTable {
-    /// What replies must come from, for a backend that has `mac`. Linux sends a virtual router's
-    /// replies by its route, which is that of the parent interface and has that one's MAC.
-    pub(super) fn reply_mac(&self, vni: Vni, mac: Mac) -> Mac {
-        match mac.is_vrrp() || self.any_mac.contains(&vni) {
-            true => Mac::ANY,
-            false => mac,
+    pub(super) fn reply_from(&self, vni: Vni, path: &Path) -> ReplyFrom {
+        match path {
+            _ if self.any_mac.contains(&vni) => ReplyFrom::Any,
+            Path::Routed { next_hops, .. } => ReplyFrom::Routers(next_hops.clone()),
+            // Linux sends a virtual router's replies by its route, which is that of the parent
+            // interface and has that one's MAC.
+            Path::Local { mac, .. } | Path::Bridged { mac, .. } if mac.is_vrrp() => ReplyFrom::Any,
+            _ => ReplyFrom::Station(path.mac()),
         }
     }
 
@@ -22,7 +24,7 @@ impl HealthTable {
         self.any_mac = vnis;
         let hosts: Vec<_> = changed.iter().flat_map(|&it| self.hosts_of(it)).collect();
         for host in hosts {
-            let Some(path) = self.hosts[host].path() else {
+            let Some(path) = self.hosts[host].path.clone() else {
                 continue;
             };
             for (_, id) in self.hosts[host].monitors.clone() {

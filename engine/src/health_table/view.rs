@@ -7,7 +7,7 @@ use super::reports::SessionFindings;
 use super::{EXPIRY_MARGIN, HealthTable, MonitorId};
 use crate::selection::Serving;
 use crate::{
-    Backend, Check, DataCheck, DataFailure, Detail, Location, Mac, PoolStatus, Reason, State,
+    Backend, Check, DataCheck, DataFailure, Detail, Mac, Path, PoolStatus, Reason, State,
     StepTimes, Time, Vteps,
 };
 
@@ -37,7 +37,9 @@ pub struct BackendView {
     pub certificate: Option<CertificateView>,
     pub selected: bool,
     pub drained: bool,
+    /// `None` for a backend behind a route.
     pub mac: Option<Mac>,
+    pub path: Option<Path>,
     pub vteps: Vteps,
     pub rtt_us: Option<u32>,
     /// The share of its recent probes that had no answer.
@@ -117,6 +119,7 @@ impl BackendView {
             selected: false,
             drained: false,
             mac: None,
+            path: None,
             vteps: Vteps::default(),
             rtt_us: None,
             loss: None,
@@ -180,10 +183,7 @@ impl HealthTable {
         let outcome = outcome.filter(|outcome| outcome.expiry().is_some());
         let findings = self.findings_of(monitor, now);
         let tls = monitor.check.kind.data().zip(findings);
-        let vteps = match &host.location {
-            Some(Location::Remote(vteps)) => vteps.clone(),
-            _ => Vteps::default(),
-        };
+        let vteps = host.path.as_ref().map(Path::vteps).unwrap_or_default();
         let sessions = (monitor.sessions.iter()).filter(|_| monitor.sessions.len() > 1);
         let verdicts = sessions.map(|session| session.outcome.reason(now + EXPIRY_MARGIN));
         BackendView {
@@ -198,6 +198,7 @@ impl HealthTable {
             selected: false,
             drained: false,
             mac: host.mac,
+            path: host.path.clone(),
             rtt_us: outcome.map(|outcome| outcome.rtt_us).filter(|&rtt| rtt > 0),
             loss: outcome.and_then(|outcome| outcome.loss.ratio()),
             checked_at: outcome.map(|outcome| outcome.checked_at),

@@ -2,13 +2,18 @@
 
 use std::net::IpAddr;
 
-use super::{Hop, Location, Mac, Source, Vni, Vteps};
+use super::{Hop, Location, Mac, Prefix, RouteMatch, Routing, Source, Vni, Vteps};
 
 /// The kernel's tables, as far as they say where backends are.
 pub trait Fabric {
     /// The MAC that a Type-2 route gives this address.
     fn neighbour(&self, vni: Vni, ip: IpAddr) -> Option<Mac>;
     fn locate(&self, vni: Vni, mac: Mac) -> Option<Location>;
+
+    /// The longest match in the table of the tenant's L3VNI, if it has one.
+    fn route(&self, _vni: Vni, _ip: IpAddr) -> RouteMatch {
+        RouteMatch::OwnVni
+    }
 }
 
 /// All that the engine reads of the kernel. The answers come from a copy, so none of them waits.
@@ -16,11 +21,12 @@ pub trait FabricView: Fabric {
     /// Succeeds once the VNI is watched, its devices are up and its rows are read.
     fn devices(&self, vni: Vni) -> Result<&VniDevices, DevicesError>;
     fn flood_list(&self, vni: Vni) -> Vteps;
-    /// The flood list and every VTEP that a row names.
+    /// The flood list and every VTEP that a row names, in the tenant's L3VNI too.
     fn known_vteps(&self, vni: Vni) -> Vteps;
     /// Whoever else has the source's MAC or one of its addresses.
     fn holder(&self, vni: Vni, source: &Source) -> Option<SourceHolder>;
-    /// Whether the source's FDB row and all its neighbours are in place.
+    /// Whether the source's FDB row and all its neighbours are in place, and its host routes if the
+    /// tenant has only an L3VNI.
     fn is_advertised(&self, vni: Vni, source: &Source) -> bool;
     /// The index of our monitor port, if it is up and in the VNI's bridge and VLAN.
     fn port(&self, vni: Vni) -> Option<u32>;
@@ -42,6 +48,8 @@ pub enum FabricChange {
     Neighbour(Vni, IpAddr),
     /// Its rows changed, or the nexthop group that they name.
     Mac(Vni, Mac),
+    /// The longest match for any address within the prefix may differ.
+    Route(Vni, Prefix),
     /// The flood list or the set of known VTEPs changed.
     Vteps(Vni),
     /// A route to a VTEP, or the NICs below an interface, may have changed.
@@ -78,6 +86,15 @@ pub struct VniDevices {
     pub udp_port: u16,
     /// This host's VTEP address, if the VXLAN device names one.
     pub local: Option<IpAddr>,
+    /// `None` unless the tenant has an L3VNI.
+    pub routing: Option<Routing>,
+}
+
+impl VniDevices {
+    /// Whether these are the devices of the L3VNI itself, so that the source is a host route.
+    pub fn is_l3vni(&self) -> bool {
+        (self.routing.as_ref()).is_some_and(|routing| routing.l3vni.vni == self.vni)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

@@ -12,6 +12,7 @@ pub(crate) mod keywords;
 mod name;
 mod path;
 mod pool;
+mod route;
 mod state;
 mod tenant;
 mod time;
@@ -33,8 +34,9 @@ pub use fabric::{
 };
 pub use findings::{DataFailure, Findings, Malformed, Step, StepTimes, TlsFailure};
 pub use name::{PoolName, TenantName};
-pub use path::{Hop, Location, NextHop, Path, Vteps};
+pub use path::{Hop, Location, Path, ReplyFrom, Vteps};
 pub use pool::{Backend, Balancing, Drained, Labels, Origin, Pool, Protocol};
+pub use route::{L3vni, NextHop, NextHops, Prefix, RouteMatch, Routing};
 pub use state::{Generation, PoolStatus, Reason, State};
 pub use tenant::Tenant;
 pub use time::Time;

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::ops::Deref;
 use std::sync::Arc;
 
-use super::Mac;
+use super::{Mac, NextHops};
 
 /// A sorted set of VTEP addresses. Clones share their memory.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
@@ -53,13 +53,18 @@ pub enum Path {
     Local { mac: Mac, port: u32 },
     /// In the backend's own VNI, through any of these VTEPs. There is at least one.
     Bridged { mac: Mac, vteps: Vteps },
-}
-
-/// One VTEP of a path, and the MAC that frames through it are addressed to.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct NextHop {
-    pub vtep: IpAddr,
-    pub mac: Mac,
+    /// By a route of this length, through any of these next hops. There is at least one.
+    Routed {
+        prefix_len: u8,
+        gateway: Mac,
+        next_hops: NextHops,
+    },
+    /// By a route of this length that ends on this host, at the interface that has this index.
+    Forwarded {
+        prefix_len: u8,
+        gateway: Mac,
+        interface: u32,
+    },
 }
 
 impl Path {
@@ -70,28 +75,67 @@ impl Path {
         }
     }
 
+    /// What frames from the monitor port are addressed to: the backend, or this host's gateway.
     pub fn mac(&self) -> Mac {
         match *self {
             Self::Local { mac, .. } | Self::Bridged { mac, .. } => mac,
+            Self::Routed { gateway, .. } | Self::Forwarded { gateway, .. } => gateway,
         }
     }
 
     /// Empty for a backend on this host.
     pub fn vteps(&self) -> Vteps {
         match self {
-            Self::Local { .. } => Vteps::default(),
+            Self::Local { .. } | Self::Forwarded { .. } => Vteps::default(),
             Self::Bridged { vteps, .. } => vteps.clone(),
+            Self::Routed { next_hops, .. } => next_hops.vteps().clone(),
         }
     }
 
-    /// In the order of [`Self::vteps`].
-    pub fn next_hops(&self) -> impl ExactSizeIterator<Item = NextHop> + Clone {
-        let (mac, vteps) = match self {
-            Self::Local { mac, .. } => (*mac, &[][..]),
-            Self::Bridged { mac, vteps } => (*mac, &vteps[..]),
-        };
-        vteps.iter().map(move |&vtep| NextHop { vtep, mac })
+    /// `None` unless it follows a route, and empty if that ends on this host.
+    pub fn next_hops(&self) -> Option<NextHops> {
+        match self {
+            Self::Local { .. } | Self::Bridged { .. } => None,
+            Self::Routed { next_hops, .. } => Some(next_hops.clone()),
+            Self::Forwarded { .. } => Some(NextHops::default()),
+        }
     }
+
+    /// `None` unless it follows a route.
+    pub fn prefix_len(&self) -> Option<u8> {
+        match *self {
+            Self::Local { .. } | Self::Bridged { .. } => None,
+            Self::Routed { prefix_len, .. } | Self::Forwarded { prefix_len, .. } => {
+                Some(prefix_len)
+            }
+        }
+    }
+
+    /// The place among its VTEPs of the one that `other` has at `index`, if both paths send the
+    /// same frames to it.
+    pub fn place_of(&self, other: &Self, index: usize) -> Option<usize> {
+        match (self, other) {
+            (Self::Bridged { vteps: own, .. }, Self::Bridged { vteps, .. }) => own
+                .binary_search(vteps.get(index)?)
+                .ok()
+                .filter(|_| self.mac() == other.mac()),
+            (Self::Routed { next_hops: own, .. }, Self::Routed { next_hops, .. }) => {
+                own.binary_search(next_hops.get(index)?).ok()
+            }
+            _ => None,
+        }
+    }
+}
+
+/// Who a backend's replies from the fabric must come from.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum ReplyFrom {
+    /// Any MAC, bridged or routed.
+    Any,
+    /// This MAC, in the tenant's L2VNI.
+    Station(Mac),
+    /// The router MAC of one of these, in the tenant's L3VNI.
+    Routers(NextHops),
 }
 
 /// One way out of this host towards a VTEP: all that the outer headers of a frame need.

@@ -258,6 +258,7 @@ impl Node {
                 FabricChange::Devices(vni) => table.tenant_changed(vni, fabric, now),
                 FabricChange::Neighbour(vni, ip) => table.neighbour_changed(vni, ip, fabric, now),
                 FabricChange::Mac(vni, mac) => table.mac_changed(vni, mac, fabric, now),
+                FabricChange::Route(vni, prefix) => table.route_changed(vni, prefix, fabric, now),
                 FabricChange::Lost => table.suspect(),
                 FabricChange::Resynced => table.resynced(fabric, now),
                 FabricChange::Vteps(_) | FabricChange::Underlay => {}

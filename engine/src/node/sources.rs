@@ -114,6 +114,7 @@ pub(super) fn wanted(tenant: &Tenant, rate: CheckRate, max_rate: u32) -> Option<
     Some(WantedSource {
         tenant: tenant.name.clone(),
         source: tenant.source?,
+        l3vni: tenant.l3vni,
         send: tenant.send,
         udp_port: tenant.udp_port,
         any_vtep: tenant.any_vtep,

@@ -157,6 +157,11 @@ impl<const CAPACITY: usize> Frame<CAPACITY> {
         }
     }
 
+    /// Gives the Ethernet frame other MACs, as a router does.
+    pub fn set_macs(&mut self, from: Mac, to: Mac) {
+        self.bytes[self.start..][..12].copy_from_slice([to.0, from.0].as_flattened());
+    }
+
     pub(super) fn prepend_ethernet(&mut self, from: Mac, to: Mac, ether_type: EtherType) {
         let header = Ethernet2Header {
             source: from.0,
@@ -165,6 +170,12 @@ impl<const CAPACITY: usize> Frame<CAPACITY> {
         };
         self.prepend(&header.to_bytes());
     }
+}
+
+/// The address that the IP packet in an Ethernet frame goes to.
+pub fn destination(frame: &[u8]) -> Option<IpAddr> {
+    let packet = IpSlice::from_slice(frame.get(Ethernet2Header::LEN..)?).ok()?;
+    Some(packet.destination_addr())
 }
 
 impl<const CAPACITY: usize> Default for Frame<CAPACITY> {

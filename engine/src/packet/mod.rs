@@ -9,7 +9,7 @@ mod udp_icmp;
 mod vxlan;
 
 pub use discovery::Discovery;
-pub use frame::{Ends, Frame};
+pub use frame::{Ends, Frame, destination};
 pub use icmp_error::{IcmpError, Quoted};
 pub use payload::{LongFrame, Payload};
 pub use tcp::{Checksum, Flags, TcpSegment};

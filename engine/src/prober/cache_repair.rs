@@ -9,7 +9,7 @@ use std::net::IpAddr;
 
 use super::Prober;
 use super::claims::announcement;
-use super::wire::{Egress, Wire, tunnel};
+use super::wire::{Egress, Peer, Wire, tunnel};
 use crate::message::{ADDRESS_PROBE_WAITS, SessionId, TenantSettings};
 use crate::packet::Discovery;
 use crate::{Family, Mac, Time, Vni};
@@ -41,6 +41,10 @@ impl Prober {
     /// The session's backend is up, and has not answered a check.
     pub(super) fn repair_cache(&mut self, id: SessionId, now: Time) {
         let session = &self.sessions[id];
+        // It answers through its gateway, and has no entry for the source.
+        if session.is_routed() {
+            return;
+        }
         let Some(tenant) = self.tenants.get_mut(&session.vni) else {
             return;
         };
@@ -102,7 +106,7 @@ impl Site {
         let inner_length = frame.len();
         let egress = self.vtep.map_or(Egress::Port(self.vni), |vtep| {
             frame.prepend_vxlan(self.vni);
-            tunnel(settings, vtep)
+            tunnel(settings, Peer::Bridge(vtep))
         });
         let mut bytes = frame.to_vec();
         if let Some(Mac(mac)) = only_to {

@@ -8,7 +8,7 @@ use crate::message::{
     Health, Outcome, ProberCommand, Seed, SessionId, SessionSpec, TenantSettings,
 };
 use crate::rate::Rate;
-use crate::{CheckKind, LARGE_BATCH, Mac, Time, Vni, first_round};
+use crate::{CheckKind, LARGE_BATCH, ReplyFrom, Time, Vni, first_round};
 
 /// The limit on probes, with a burst that covers the longest wait between batches.
 pub fn limit(per_second: u32) -> Rate {
@@ -22,6 +22,7 @@ impl Prober {
             ProberCommand::Suspend(vni) => {
                 self.abandon_tenant(vni, wire);
                 self.tenants.remove(&vni);
+                self.routed_sources.set(vni, None);
             }
             ProberCommand::Session(id, settings) => self.set_session(id, settings, now, wire),
             ProberCommand::Retire(id) => self.retire(id, wire),
@@ -54,6 +55,7 @@ impl Prober {
     }
 
     fn set_tenant(&mut self, vni: Vni, settings: TenantSettings, now: Time, wire: &mut impl Wire) {
+        self.routed_sources.set(vni, Some(&settings));
         let continues = |old: &ProberTenant| {
             (old.settings.source, old.settings.stage) == (settings.source, settings.stage)
         };
@@ -153,8 +155,9 @@ impl Prober {
             ip: settings.address.ip(),
             port: settings.address.port(),
             mac: settings.to_mac,
-            any_mac: settings.mac == Mac::ANY,
+            any_mac: settings.reply_from == ReplyFrom::Any,
             vteps: settings.vteps,
+            next_hops: settings.next_hops,
             via: settings.via,
             hop: id as u8,
             check: settings.check,
@@ -199,7 +202,8 @@ impl Prober {
             session.activity = Activity::LocalFault;
         }
         (session.vteps, session.via) = (settings.vteps, settings.via);
-        session.any_mac = settings.mac == Mac::ANY;
+        (session.mac, session.next_hops) = (settings.to_mac, settings.next_hops);
+        session.any_mac = settings.reply_from == ReplyFrom::Any;
         self.data.streams.follow(&session);
         self.sessions.insert(id, session);
     }

@@ -8,9 +8,9 @@ use std::time::Duration;
 
 use etherparse::TcpSlice;
 
+use super::origin::ReplyOrigin;
 use super::pace::Pace;
 use super::queue::{Queued, SendQueue};
-use super::replies::ReplyOrigin;
 use super::sessions::{Activity, ProbeSession};
 use super::streams::{Progress, Stream, StreamState, Streams};
 use super::tuples::Tuples;
@@ -245,7 +245,11 @@ impl Prober {
                 StreamEvent::Idle(stream) => self.data.streams.keep(stream),
                 StreamEvent::Closed(stream) => {
                     self.void_check(stream, now);
-                    self.data.streams.remove(stream);
+                    if let Some(flow) = self.data.streams.remove(stream)
+                        && let Some(tenant) = self.tenants.get(&flow.vni)
+                    {
+                        Sender::new(tenant, &self.routes, wire).untrack_flow(&flow);
+                    }
                 }
             }
         }
@@ -294,6 +298,7 @@ impl Prober {
         self.data.streams.discard(vni, |stream| {
             if stream.flow.protocol == Protocol::Tcp {
                 sender.reset_flow(&stream.flow, stream.next_sequence);
+                sender.untrack_flow(&stream.flow);
             }
         });
     }

@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use super::Prober;
 use super::icmp_rate;
-use super::replies::{Arrival, Taken, arrived};
+use super::origin::Arrival;
+use super::replies::{Taken, arrived};
 use super::sessions::{Attempt, ProbeSession};
 use super::tuples::Slot;
 use super::wire::{Sender, Wire};

@@ -10,6 +10,7 @@
 //! again soon afterwards.
 
 use std::collections::VecDeque;
+use std::net::IpAddr;
 use std::time::Duration;
 
 use super::sessions::ProbeSession;
@@ -32,11 +33,19 @@ const INCONCLUSIVE_TIMEOUT: Duration = Duration::from_millis(2500);
 /// What it takes, beyond a retry and its timeout, to renew a result before it expires.
 const RENEWAL_MARGIN: Duration = Duration::from_millis(500);
 
-/// The rate limit belongs to a kernel, which may have many addresses behind one MAC.
-type HostKey = (Vni, Mac, Family);
+/// The rate limit belongs to a kernel, which may have many addresses behind one MAC. A route shows
+/// no MAC but the router's, so there each address stands for a kernel.
+#[derive(PartialEq, Eq, Hash)]
+pub enum HostKey {
+    Station(Vni, Mac, Family),
+    Routed(Vni, IpAddr),
+}
 
 pub fn key(session: &ProbeSession) -> HostKey {
-    (session.vni, session.mac, Family::of(session.ip))
+    match session.is_routed() {
+        true => HostKey::Routed(session.vni, session.ip),
+        false => HostKey::Station(session.vni, session.mac, Family::of(session.ip)),
+    }
 }
 
 #[derive(Default)]

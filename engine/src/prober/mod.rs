@@ -17,6 +17,7 @@ mod data_checks;
 mod deadlines;
 mod icmp_errors;
 mod icmp_rate;
+mod origin;
 mod outages;
 mod outbox;
 mod pace;
@@ -25,6 +26,7 @@ mod queue;
 mod replies;
 mod responder;
 mod results;
+mod routed_sources;
 mod schedule;
 mod sessions;
 mod stream_frames;
@@ -49,6 +51,7 @@ use self::icmp_rate::IcmpRateTracker;
 use self::outages::Outages;
 use self::outbox::Outbox;
 use self::queue::SendQueue;
+use self::routed_sources::RoutedSources;
 use self::sessions::Sessions;
 use self::tenant::ProberTenant;
 use self::trace::Tracer;
@@ -81,6 +84,7 @@ pub struct Prober {
     /// No probe may use this slot or an earlier one: a forgotten session, or an earlier run, may have.
     spent_slot: Slot,
     tenants: Map<Vni, ProberTenant>,
+    routed_sources: RoutedSources,
     claims: Claims,
     cache_repairs: CacheRepairs,
     routes: Map<IpAddr, Route>,
@@ -123,6 +127,7 @@ impl Prober {
             spent_slot: tuples.slot(now) + RUN_AHEAD,
             tuples,
             tenants: Map::default(),
+            routed_sources: RoutedSources::default(),
             claims: Claims::default(),
             cache_repairs: CacheRepairs::default(),
             routes: Map::default(),

@@ -3,39 +3,15 @@
 use std::net::{IpAddr, SocketAddr};
 
 use super::Prober;
+use super::origin::{Arrival, Carrier, check_origin};
 use super::outbox::Outbox;
 use super::sessions::{Activity, ProbeSession};
 use super::tenant::ProberTenant;
 use super::tuples::Tuples;
 use super::wire::{Sender, Wire};
 use crate::message::{Notice, Reject, Rejection};
-use crate::packet::{Checksum, Discovery, Envelope, Flags, Message, TcpSegment};
-use crate::{CheckKind, Mac, Reason, Time, Vni, Vteps};
-
-/// Where a frame was taken.
-#[derive(Clone, Copy)]
-pub enum Arrival {
-    /// From this VTEP, at the time that the filter stamped on it.
-    Nic(IpAddr, Time),
-    Port,
-}
-
-impl Arrival {
-    pub fn vtep(self) -> Option<IpAddr> {
-        match self {
-            Self::Nic(vtep, _) => Some(vtep),
-            Self::Port => None,
-        }
-    }
-
-    /// Only the filter knows whether the link was a software one. The port finishes checksums.
-    pub fn check_checksum(self, checksum: Checksum) -> Result<(), Reject> {
-        match (checksum, self) {
-            (Checksum::Wrong, _) | (Checksum::Unfinished, Self::Port) => Err(Reject::Checksum),
-            _ => Ok(()),
-        }
-    }
-}
+use crate::packet::{Discovery, Envelope, Flags, Message, TcpSegment};
+use crate::{CheckKind, Reason, Time, Vni};
 
 /// What became of a genuine frame that is not rejected.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -45,58 +21,6 @@ pub enum Taken {
     Expected,
 }
 
-/// Whether a reply from `mac` came from where the session's backend is.
-#[inline]
-pub fn check_origin(
-    tenant: &ProberTenant,
-    session: &ProbeSession,
-    mac: Mac,
-    arrival: Arrival,
-) -> Result<(), Reject> {
-    if mac != session.mac && !session.any_mac {
-        return Err(Reject::BackendMac);
-    }
-    check_vtep(tenant, &session.vteps, arrival)
-}
-
-#[inline]
-fn check_vtep(tenant: &ProberTenant, vteps: &Vteps, arrival: Arrival) -> Result<(), Reject> {
-    let is_trusted =
-        |vtep| !vteps.is_empty() && tenant.settings.trusted.binary_search(&vtep).is_ok();
-    match arrival.vtep() {
-        Some(vtep) if !(vteps.contains(&vtep) || is_trusted(vtep)) => Err(Reject::Vtep),
-        _ => Ok(()),
-    }
-}
-
-/// Where a session's backend is, for a stream that may outlast the session.
-pub struct ReplyOrigin {
-    /// `None` if any will do.
-    mac: Option<Mac>,
-    vteps: Vteps,
-}
-
-impl ReplyOrigin {
-    pub fn of(session: &ProbeSession) -> Self {
-        Self {
-            mac: (!session.any_mac).then_some(session.mac),
-            vteps: session.vteps.clone(),
-        }
-    }
-
-    pub fn is_remote(&self) -> bool {
-        !self.vteps.is_empty()
-    }
-
-    /// As [`check_origin`].
-    pub fn check(&self, tenant: &ProberTenant, mac: Mac, arrival: Arrival) -> Result<(), Reject> {
-        if self.mac.is_some_and(|expected| mac != expected) {
-            return Err(Reject::BackendMac);
-        }
-        check_vtep(tenant, &self.vteps, arrival)
-    }
-}
-
 impl Prober {
     /// Takes a VXLAN frame that the filter let through at the time `stamp`.
     pub fn receive_from_nic(&mut self, frame: &[u8], stamp: Time, now: Time, wire: &mut impl Wire) {
@@ -104,8 +28,12 @@ impl Prober {
             self.tally.rejected[Reject::Malformed as usize] += 1;
             return;
         };
-        let (vni, frame, vtep) = (envelope.vni, envelope.inner, envelope.from);
-        match self.reply(vni, frame, Arrival::Nic(vtep, stamp), now, wire) {
+        let (frame, vtep) = (envelope.inner, envelope.from);
+        let (vni, carrier) = match self.routed_sources.tenant_of(envelope.vni, frame) {
+            Some(tenant) => (tenant, Carrier::L3vni),
+            None => (envelope.vni, Carrier::L2vni),
+        };
+        match self.reply(vni, frame, Arrival::Nic(vtep, stamp, carrier), now, wire) {
             Ok(taken) => self.tally.nic_replies += u64::from(taken == Taken::Counted),
             Err(reason) => match Discovery::parse(frame) {
                 Some(message) => self.overhear(vni, (message, frame), Some(vtep), now, wire),
@@ -175,7 +103,7 @@ impl Prober {
             return self.message(vni, frame, arrival, now, wire);
         };
         let tenant = self.tenants.get_mut(&vni).ok_or(Reject::Malformed)?;
-        tenant.check_destination(segment.to_mac, segment.ends.to())?;
+        tenant.check_destination(segment.to_mac, segment.ends.to(), arrival)?;
         arrival.check_checksum(checksum)?;
 
         let backend = SocketAddr::new(segment.ends.from(), segment.from_port);
@@ -233,8 +161,8 @@ pub fn arrived(
 ) -> Result<Time, Reject> {
     let deadline = timer.ok_or(Reject::Late)? + session.time_after_timer();
     let at = match arrival {
-        Arrival::Nic(_, stamp) if stamp > deadline => return Err(Reject::Late),
-        Arrival::Nic(_, stamp) => stamp,
+        Arrival::Nic(_, stamp, _) if stamp > deadline => return Err(Reject::Late),
+        Arrival::Nic(_, stamp, _) => stamp,
         Arrival::Port if !session.vteps.is_empty() && tenant.settings.filtered => {
             session.activity = Activity::LocalFault;
             outbox.notice(Notice::Bypassed);

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use super::Prober;
-use super::wire::{Egress, Wire, tunnel};
+use super::wire::{Egress, Peer, Wire, tunnel};
 use crate::message::{NeighbourAdvert, Notice, Reject, TenantSettings};
 use crate::packet::{Discovery, Ends};
 use crate::{Family, Mac, Time, Vni};
@@ -138,7 +138,7 @@ impl Prober {
             let mut frame = Discovery::answer(mac, ends, to).frame();
             let egress = vtep.map_or(Egress::Port(vni), |vtep| {
                 frame.prepend_vxlan(vni);
-                tunnel(&tenant.settings, vtep)
+                tunnel(&tenant.settings, Peer::Bridge(vtep))
             });
             wire.send(egress, &frame);
         }
@@ -159,7 +159,7 @@ pub(super) fn broadcast(
     frame.prepend_vxlan(vni);
     let mut by_tunnel = settings.flood.is_empty();
     for &vtep in settings.flood.iter() {
-        by_tunnel |= wire.send(tunnel(settings, vtep), &frame);
+        by_tunnel |= wire.send(tunnel(settings, Peer::Bridge(vtep)), &frame);
     }
     by_port && by_tunnel
 }

@@ -10,8 +10,9 @@ use std::time::Duration;
 use hashbrown::HashTable;
 
 use super::tuples::Slot;
+use super::wire::Peer;
 use crate::message::{Identity, Outcome, SessionId};
-use crate::{Check, Hasher, Mac, Map, Time, Vni, Vteps};
+use crate::{Check, Hasher, Mac, Map, NextHops, Time, Vni, Vteps};
 
 pub struct ProbeSession {
     pub identity: Identity,
@@ -19,10 +20,13 @@ pub struct ProbeSession {
     // Not a `SocketAddr`, which is 13 bytes larger.
     pub ip: IpAddr,
     pub port: u16,
+    /// The backend's, or that of this host's gateway if it is behind a route.
     pub mac: Mac,
     /// Its replies may come from another MAC.
     pub any_mac: bool,
     pub vteps: Vteps,
+    /// For a backend behind a route, one for each of `vteps`.
+    pub next_hops: Option<NextHops>,
     pub via: u8,
     /// Picks the next hop in direct mode. It moves on after silence, so that a broken uplink neither
     /// fails a backend several times in a row nor keeps one from rising.
@@ -130,6 +134,19 @@ impl ProbeSession {
     /// The VTEP that direct mode sends to; `None` for a backend on this host.
     pub fn vtep(&self) -> Option<IpAddr> {
         self.vteps.get(usize::from(self.via)).copied()
+    }
+
+    /// How frames are addressed to one of its VTEPs.
+    #[inline]
+    pub fn peer(&self, vtep: IpAddr) -> Peer {
+        match self.next_hops.as_ref().and_then(|hops| hops.through(vtep)) {
+            Some(&next_hop) => Peer::Router(next_hop),
+            None => Peer::Bridge(vtep),
+        }
+    }
+
+    pub fn is_routed(&self) -> bool {
+        self.next_hops.is_some()
     }
 }
 

@@ -3,7 +3,8 @@
 use std::net::SocketAddr;
 
 use super::Prober;
-use super::replies::{Arrival, ReplyOrigin, Taken};
+use super::origin::{Arrival, ReplyOrigin};
+use super::replies::Taken;
 use super::sessions::Activity;
 use super::streams::StreamState;
 use super::tuples::Tuples;
@@ -37,7 +38,7 @@ impl Prober {
     ) -> Result<Taken, Reject> {
         let stream = self.data.streams.get_mut(id).ok_or(Reject::Late)?;
         let tenant = self.tenants.get(&stream.flow.vni).ok_or(Reject::Late)?;
-        tenant.check_destination(payload.to_mac, payload.ends.to())?;
+        tenant.check_destination(payload.to_mac, payload.ends.to(), arrival)?;
         arrival.check_checksum(checksum)?;
         stream.origin.check(tenant, payload.from_mac, arrival)?;
         // The filter passes on what is too long for its sockets. TCP has its sequence numbers to
@@ -47,7 +48,7 @@ impl Prober {
             && payload.protocol == Protocol::Udp
             && payload.bytes.len() <= MAX_SEGMENT_SIZE.into();
         let at = match arrival {
-            Arrival::Nic(_, stamp) => stamp,
+            Arrival::Nic(_, stamp, _) => stamp,
             Arrival::Port if should_be_filtered => {
                 self.blame_this_host(id);
                 self.outbox.notice(Notice::Bypassed);
@@ -93,7 +94,7 @@ impl Prober {
             self.repeat(id, now);
             return Ok(Taken::Expected);
         };
-        if sender.uses_port(session) && flow.vtep.is_some() {
+        if sender.uses_port(session) && flow.peer.is_some() && !flow.holds_conntrack_entry {
             sender.untrack(session, attempt);
         }
         self.data.open((id, session), flow, (syn_ack.bytes, at));
@@ -137,7 +138,7 @@ impl Prober {
             (session.check.kind.data()).is_some_and(|check| check.transport == payload.protocol)
         })?;
         let tenant = self.tenants.get(&vni).filter(|it| it.is_probing())?;
-        let genuine = (tenant.check_destination(payload.to_mac, payload.ends.to()))
+        let genuine = (tenant.check_destination(payload.to_mac, payload.ends.to(), arrival))
             .and(arrival.check_checksum(checksum))
             .and(ReplyOrigin::of(session).check(tenant, payload.from_mac, arrival));
         if let Err(reason) = genuine {

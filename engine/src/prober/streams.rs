@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
-use super::replies::ReplyOrigin;
+use super::origin::ReplyOrigin;
 use super::sessions::ProbeSession;
 use super::wire::Flow;
 use crate::message::SessionId;
@@ -178,10 +178,10 @@ impl Streams {
         for &(.., id) in self.released.range(first..=last) {
             let Stream { flow, origin, .. } = &mut self.by_id[id];
             if flow.to_mac == session.mac {
-                let has_left = |vtep: &IpAddr| !session.vteps.contains(vtep);
-                if flow.vtep.as_ref().is_some_and(has_left) {
-                    flow.vtep = session.vtep();
-                }
+                let vtep = flow.peer.and_then(|peer| {
+                    (Some(peer.vtep()).filter(|it| session.vteps.contains(it))).or(session.vtep())
+                });
+                flow.peer = vtep.map(|vtep| session.peer(vtep));
                 *origin = ReplyOrigin::of(session);
             }
         }
@@ -203,8 +203,8 @@ impl Streams {
         }
     }
 
-    /// The check thread has forgotten the stream.
-    pub fn remove(&mut self, id: StreamId) {
+    /// The check thread has forgotten the stream. Gives its flow, unless it was discarded.
+    pub fn remove(&mut self, id: StreamId) -> Option<Flow> {
         if let StreamState::Checking(session, _)
         | StreamState::Finishing(session)
         | StreamState::Idle(session) = self.by_id[id].state
@@ -214,13 +214,15 @@ impl Streams {
         }
         let Stream { flow, state, .. } = self.by_id.remove(id);
         self.released.remove(&(flow.vni, flow.ends.to(), id));
-        if !matches!(state, StreamState::Discarded) {
-            self.by_key.remove(&key(&flow));
-        }
         match self.tenant_counts.get_mut(&flow.vni) {
             Some(count @ 2..) => *count -= 1,
             _ => drop(self.tenant_counts.remove(&flow.vni)),
         }
+        if matches!(state, StreamState::Discarded) {
+            return None;
+        }
+        self.by_key.remove(&key(&flow));
+        Some(flow)
     }
 
     pub fn command(&mut self, command: StreamCommand) {

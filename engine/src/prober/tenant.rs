@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::time::Duration;
 
+use super::origin::{Arrival, Carrier};
 use super::sessions::ProbeSession;
 use crate::message::{Reject, Stage, TenantSettings};
 use crate::rate::Rate;
@@ -95,9 +96,13 @@ impl ProberTenant {
 
     /// Whether a frame is addressed to the source.
     #[inline]
-    pub fn check_destination(&self, mac: Mac, ip: IpAddr) -> Result<(), Reject> {
-        let source = &self.settings.source;
-        (mac == source.mac && source.has(ip))
+    pub fn check_destination(&self, mac: Mac, ip: IpAddr, arrival: Arrival) -> Result<(), Reject> {
+        let TenantSettings { source, l3vni, .. } = &self.settings;
+        let own_mac = match arrival {
+            Arrival::Nic(.., Carrier::L3vni) => l3vni.map(|l3vni| l3vni.router_mac),
+            _ => Some(source.mac),
+        };
+        (own_mac == Some(mac) && source.has(ip))
             .then_some(())
             .ok_or(Reject::Malformed)
     }

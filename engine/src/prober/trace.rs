@@ -13,7 +13,7 @@ use super::{Prober, schedule};
 use crate::message::{DropPoint, HostFault, Outcome, SessionId};
 use crate::packet::{Envelope, Flags, Form, Message, TcpSegment};
 use crate::rate::Rate;
-use crate::{Mac, Map, SendMode, Time, Vni};
+use crate::{Mac, Map, SendMode, Source, Time, Vni};
 
 /// Every packet of the host is offered to a capture, so it is short, and they are few.
 const CAPTURE_TIME: Duration = Duration::from_millis(20);
@@ -99,7 +99,7 @@ impl Trace {
     fn sightings(&self, frames: &[CapturedFrame]) -> Sightings {
         let mut seen = Sightings::default();
         for CapturedFrame { bytes, is_outgoing } in frames {
-            let envelope = Envelope::parse(bytes).filter(|it| it.vni == self.vni);
+            let envelope = Envelope::parse(bytes);
             let frame = envelope.map_or(&bytes[..], |it| it.inner);
             let (is_probe, is_reply) = (self.is_probe(frame), self.is_reply(frame));
             match (is_outgoing, envelope) {
@@ -159,7 +159,7 @@ impl Tracer {
         &mut self,
         id: SessionId,
         session: &ProbeSession,
-        source: Mac,
+        source: &Source,
         now: Time,
         wire: &mut impl Wire,
     ) {
@@ -236,7 +236,9 @@ impl Prober {
         }
         // A rule that rejects the probe answers it too.
         if seen.entered_bridge && !seen.left_bridge {
-            return Some(DropPoint::Bridge);
+            // To route it to one of its own interfaces, this host may first wait for an ARP reply.
+            let is_forwarded = session.is_routed() && session.vteps.is_empty();
+            return (!is_forwarded).then_some(DropPoint::Bridge);
         }
         if seen.reply_delivered {
             return None;
@@ -250,7 +252,7 @@ impl Prober {
         // No capture sees AF_XDP's frames, and a VTEP that answers no ARP keeps frames back too.
         let by_kernel = settings.send == SendMode::Port || session.activity == Activity::LocalFault;
         let vtep = session.vtep().filter(|_| by_kernel && !seen.left_host)?;
-        (wire.is_forbidden(wire::tunnel(settings, vtep))).then_some(DropPoint::Output)
+        (wire.is_forbidden(wire::tunnel(settings, session.peer(vtep)))).then_some(DropPoint::Output)
     }
 
     /// Forgets the findings whose backend has answered since, or is not probed any more.

@@ -4,7 +4,8 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use super::icmp_rate::{IcmpRateTracker, SilentCheck};
-use super::replies::{Arrival, Taken, arrived, check_origin};
+use super::origin::{Arrival, check_origin};
+use super::replies::{Taken, arrived};
 use super::sessions::ProbeSession;
 use super::tuples::Tuples;
 use super::wire::{Sender, Wire};
@@ -80,7 +81,7 @@ impl Prober {
             return stray.unwrap_or(Err(Reject::Malformed));
         };
         let tenant = self.tenants.get(&vni).ok_or(Reject::Malformed)?;
-        tenant.check_destination(message.to_mac, message.ends.to())?;
+        tenant.check_destination(message.to_mac, message.ends.to(), arrival)?;
         if checksum != Checksum::Right {
             return Err(Reject::Checksum);
         }

@@ -7,7 +7,7 @@ use super::tenant::ProberTenant;
 use super::tuples::{Slot, Tuples};
 use crate::message::{Route, TenantSettings};
 use crate::packet::{Ends, Flags, Form, Frame, LongFrame, Message, Outer, Payload, TcpSegment};
-use crate::{Family, Mac, Map, Protocol, SendMode, Vni};
+use crate::{Family, Mac, Map, NextHop, Protocol, SendMode, Source, Vni};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Egress {
@@ -53,7 +53,7 @@ pub trait Wire {
     }
 
     /// Starts to capture the frames between a source and a backend; false if it cannot.
-    fn start_capture(&mut self, _source: Mac, _backend: IpAddr) -> bool {
+    fn start_capture(&mut self, _source: &Source, _backend: IpAddr) -> bool {
         false
     }
 
@@ -62,11 +62,35 @@ pub trait Wire {
     }
 }
 
-pub fn tunnel(settings: &TenantSettings, vtep: IpAddr) -> Egress {
-    let same_family = |&local: &IpAddr| Family::of(local) == Family::of(vtep);
+/// A VTEP, and what it does with a frame.
+#[derive(Clone, Copy)]
+pub enum Peer {
+    Bridge(IpAddr),
+    Router(NextHop),
+}
+
+impl Peer {
+    pub fn vtep(self) -> IpAddr {
+        match self {
+            Self::Bridge(vtep) | Self::Router(NextHop { vtep, .. }) => vtep,
+        }
+    }
+
+    /// This host's VTEP address and the UDP port, in the VNI that leads to it.
+    #[inline]
+    fn endpoint(self, settings: &TenantSettings) -> (Option<IpAddr>, u16) {
+        match (self, &settings.l3vni) {
+            (Self::Router(_), Some(l3vni)) => (l3vni.local, l3vni.udp_port),
+            _ => (settings.local, settings.udp_port),
+        }
+    }
+}
+
+pub fn tunnel(settings: &TenantSettings, peer: Peer) -> Egress {
+    let ((local, udp_port), vtep) = (peer.endpoint(settings), peer.vtep());
     Egress::Tunnel {
-        from: settings.local.filter(same_family),
-        to: SocketAddr::new(vtep, settings.udp_port),
+        from: local.filter(|&local| Family::of(local) == Family::of(vtep)),
+        to: SocketAddr::new(vtep, udp_port),
     }
 }
 
@@ -80,8 +104,11 @@ pub struct Flow {
     pub from_port: u16,
     pub to_port: u16,
     /// `None` if they go through the bridge.
-    pub vtep: Option<IpAddr>,
+    pub peer: Option<Peer>,
     pub hop: u8,
+    /// This host has routed its SYN and sees no more of it. The RST that frees its conntrack entry
+    /// reaches the backend too, so it must wait until the connection has ended.
+    pub holds_conntrack_entry: bool,
     token: u32,
 }
 
@@ -147,10 +174,13 @@ impl<'a, W: Wire> Sender<'a, W> {
     }
 
     /// Frees an attempt's conntrack entry on this host. The RST is addressed to the source's own
-    /// MAC, so conntrack sees it enter the bridge, and the bridge then drops it.
+    /// MAC, so conntrack sees it enter the bridge, and the bridge then drops it. A routed attempt's
+    /// entry is freed only by an RST that is routed too, which the backend ignores.
     pub fn untrack(&mut self, session: &ProbeSession, attempt: (Slot, u32)) {
         if let Some(mut reset) = self.reset(session, attempt) {
-            reset.to_mac = reset.from_mac;
+            if !session.is_routed() {
+                reset.to_mac = reset.from_mac;
+            }
             self.wire.send(Egress::Port(session.vni), &reset.frame());
         }
     }
@@ -211,8 +241,9 @@ impl<'a, W: Wire> Sender<'a, W> {
             protocol,
             from_port: port,
             to_port: session.port,
-            vtep,
+            peer: vtep.map(|vtep| session.peer(vtep)),
             hop: session.hop,
+            holds_conntrack_entry: session.is_routed() && self.uses_port(session) && vtep.is_some(),
             token: session.sequence,
         })
     }
@@ -234,7 +265,19 @@ impl<'a, W: Wire> Sender<'a, W> {
     }
 
     pub fn reset_flow(&mut self, flow: &Flow, sequence: u32) {
-        let reset = TcpSegment {
+        self.along(flow, &mut self.reset_of(flow, sequence).frame());
+    }
+
+    /// Frees the conntrack entry that a connection which has ended may hold.
+    pub fn untrack_flow(&mut self, flow: &Flow) {
+        if flow.holds_conntrack_entry {
+            let reset = self.reset_of(flow, flow.token.wrapping_add(1));
+            self.wire.send(Egress::Port(flow.vni), &reset.frame());
+        }
+    }
+
+    fn reset_of(&self, flow: &Flow, sequence: u32) -> TcpSegment {
+        TcpSegment {
             from_mac: self.settings.source.mac,
             to_mac: flow.to_mac,
             ends: flow.ends,
@@ -243,23 +286,22 @@ impl<'a, W: Wire> Sender<'a, W> {
             sequence,
             acknowledgement: 0,
             flags: Flags::Rst,
-        };
-        self.along(flow, &mut reset.frame());
+        }
     }
 
     fn along<const N: usize>(&mut self, flow: &Flow, frame: &mut Frame<N>) -> bool {
-        let Some(vtep) = flow.vtep else {
+        let Some(peer) = flow.peer else {
             return self.wire.send(Egress::Port(flow.vni), frame);
         };
-        frame.prepend_vxlan(flow.vni);
-        let outer = self.outer(vtep, flow.hop, flow.token);
+        self.prepend_vxlan(frame, flow.vni, peer);
+        let outer = self.outer(peer, flow.hop, flow.token);
         let fits =
             |outer: &Outer| frame.len() + Outer::MAX_LEN <= self.wire.longest_frame(outer.hop.nic);
-        let egress = self.egress(vtep, outer.filter(fits), frame);
+        let egress = self.egress(peer, outer.filter(fits), frame);
         self.wire.send(egress, frame)
     }
 
-    /// Whether the session's packets cross this host's bridge, where conntrack may see them.
+    /// Whether the session's packets cross this host's bridge or routing, where conntrack may see them.
     pub fn uses_port(&self, session: &ProbeSession) -> bool {
         self.settings.send == SendMode::Port || session.vteps.is_empty()
     }
@@ -296,24 +338,39 @@ impl<'a, W: Wire> Sender<'a, W> {
     }
 
     fn by_kernel(&self, frame: &mut Frame, session: &ProbeSession, vtep: IpAddr) -> Egress {
-        frame.prepend_vxlan(session.vni);
-        tunnel(self.settings, vtep)
+        let peer = session.peer(vtep);
+        self.prepend_vxlan(frame, session.vni, peer);
+        tunnel(self.settings, peer)
     }
 
     fn encapsulate(&self, frame: &mut Frame, session: &ProbeSession, vtep: IpAddr) -> Egress {
-        frame.prepend_vxlan(session.vni);
-        self.egress(vtep, self.outer(vtep, session.hop, session.sequence), frame)
+        let peer = session.peer(vtep);
+        self.prepend_vxlan(frame, session.vni, peer);
+        self.egress(peer, self.outer(peer, session.hop, session.sequence), frame)
     }
 
-    /// `None` if only the kernel knows the way to `vtep`.
+    /// Takes a frame as it would enter the bridge of the tenant's `vni`.
     #[inline]
-    fn outer(&self, vtep: IpAddr, hop: u8, token: u32) -> Option<Outer> {
+    fn prepend_vxlan<const N: usize>(&self, frame: &mut Frame<N>, vni: Vni, peer: Peer) {
+        match (peer, &self.settings.l3vni) {
+            (Peer::Router(next_hop), Some(l3vni)) => {
+                frame.set_macs(l3vni.router_mac, next_hop.router_mac);
+                frame.prepend_vxlan(next_hop.vni);
+            }
+            _ => frame.prepend_vxlan(vni),
+        }
+    }
+
+    /// `None` if only the kernel knows the way to `peer`.
+    #[inline]
+    fn outer(&self, peer: Peer, hop: u8, token: u32) -> Option<Outer> {
+        let ((local, udp_port), vtep) = (peer.endpoint(self.settings), peer.vtep());
         let route = self.routes.get(&vtep)?;
-        let local = self.settings.local.and_then(|local| Ends::new(local, vtep));
+        let local = local.and_then(|local| Ends::new(local, vtep));
         Some(Outer {
             hop: route.hops[usize::from(hop).checked_rem(route.hops.len())?],
             ends: local.or_else(|| Ends::new(route.source, vtep))?,
-            udp_port: self.settings.udp_port,
+            udp_port,
             entropy: token as u16 ^ (token >> 16) as u16,
         })
     }
@@ -322,7 +379,7 @@ impl<'a, W: Wire> Sender<'a, W> {
     #[inline]
     fn egress<const N: usize>(
         &self,
-        vtep: IpAddr,
+        peer: Peer,
         outer: Option<Outer>,
         frame: &mut Frame<N>,
     ) -> Egress {
@@ -331,7 +388,7 @@ impl<'a, W: Wire> Sender<'a, W> {
                 frame.prepend_outer(&outer);
                 Egress::Nic(outer.hop.nic)
             }
-            None => tunnel(self.settings, vtep),
+            None => tunnel(self.settings, peer),
         }
     }
 }

@@ -82,6 +82,7 @@ impl Rig {
             send: SendMode::Port,
             udp_port: 4789,
             local: None,
+            l3vni: None,
             flood: Vteps::default(),
             peers: Default::default(),
             trusted: Vteps::default(),

@@ -324,7 +324,7 @@ impl Wire for Network {
         self.conntrack_full || self.conntrack_nearly_full
     }
 
-    fn start_capture(&mut self, _: Mac, _: IpAddr) -> bool {
+    fn start_capture(&mut self, _: &evpulse_engine::Source, _: IpAddr) -> bool {
         self.captures.push(self.now);
         self.captured.replace(Vec::new()).is_none()
     }

@@ -74,6 +74,7 @@ pub fn tenant_settings(send: SendMode, spread_by: Time) -> TenantSettings {
         stage: Stage::Probing { spread_by },
         send,
         udp_port: 4789,
+        l3vni: None,
         local: Some(vtep(1)),
         flood: Vteps::default(),
         trusted: Vteps::default(),

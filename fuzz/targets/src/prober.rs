@@ -8,7 +8,9 @@ use evpulse_engine::message::{
 };
 use evpulse_engine::packet::{Ends, Envelope, Frame, Outer};
 use evpulse_engine::prober::{Egress, Prober, Setup, Wire};
-use evpulse_engine::{Check, CheckKind, Generation, Hop, Mac, SendMode, Source, Time, Vni, Vteps};
+use evpulse_engine::{
+    Check, CheckKind, Generation, Hop, Mac, ReplyFrom, SendMode, Source, Time, Vni, Vteps,
+};
 
 use crate::edit::Edit;
 
@@ -82,6 +84,7 @@ impl Rig {
                 stage: [Stage::Probing { spread_by: now }, Stage::Asking][usize::from(bit(0))],
                 send: [SendMode::Port, SendMode::Direct][usize::from(bit(1))],
                 udp_port: UDP_PORT,
+                l3vni: None,
                 local: None,
                 flood: vteps.clone(),
                 trusted: Vteps::default(),
@@ -96,7 +99,8 @@ impl Rig {
                     identity: Identity { definition, path },
                     vni,
                     address: SocketAddr::new(ip, 80),
-                    mac: BACKEND_MAC,
+                    reply_from: ReplyFrom::Station(BACKEND_MAC),
+                    next_hops: None,
                     to_mac: BACKEND_MAC,
                     vteps: [vteps.clone(), Vteps::default()][usize::from(bit(7))].clone(),
                     via: 0,

@@ -30,7 +30,7 @@ impl Uplinks {
             Some(known) if known == entry => return false,
             Some(_) => Vec::new(),
             None => (table.backends(vni))
-                .filter_map(|(address, mac)| Some((address, mac?)))
+                .filter_map(|(address, from)| Some((address, from?)))
                 .collect(),
         };
         commands.push_back(Command::Filter(FilterChange::PutSource(

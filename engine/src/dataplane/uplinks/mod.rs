@@ -155,7 +155,10 @@ impl Uplinks {
                 self.routes.invalidate();
                 self.recount();
             }
-            FabricChange::Neighbour(..) | FabricChange::Mac(..) | FabricChange::Lost => return,
+            FabricChange::Route(..)
+            | FabricChange::Neighbour(..)
+            | FabricChange::Mac(..)
+            | FabricChange::Lost => return,
         }
         self.due = true;
     }

@@ -48,6 +48,8 @@ pub fn tenant(name: &str, vni: Vni) -> Tenant {
         any_mac: false,
         ingress: Vec::new(),
         mark: None,
+        l3vni: None,
+        snat: Vec::new(),
     }
 }
 

@@ -41,6 +41,7 @@ fn devices(vni: Vni) -> VniDevices {
     };
     VniDevices {
         vni,
+        routing: None,
         bridge: interface("br", 10),
         vxlan: interface("vx", 11),
         external: false,
@@ -80,9 +81,9 @@ impl Kernel {
     pub fn execute(&mut self, command: Command) {
         match command {
             Command::Watch(vnis) => {
-                let new = vnis.iter().filter(|vni| !self.watched.contains_key(vni));
+                let new = vnis.keys().filter(|vni| !self.watched.contains_key(vni));
                 self.changes.extend(new.copied().map(FabricChange::Devices));
-                self.watched = vnis.into_iter().map(|vni| (vni, devices(vni))).collect();
+                self.watched = vnis.into_keys().map(|vni| (vni, devices(vni))).collect();
             }
             Command::Filter(FilterChange::PutSource(vni, ..)) => {
                 self.filtered_sources.extend([vni])
