@@ -35,6 +35,14 @@ fn main() {
         Reply::new(Family::V4, Family::V4),
         Reply::new(Family::V6, Family::V6),
     );
+    host::add_routing(&mut filter);
+    let (routed_ipv4, routed_ipv6) = (ipv4.as_routed(), ipv6.as_routed());
+    let by_ecmp = routed_ipv4.with(|reply| reply.from_port += 1);
+    let routers = host::routers((0..64).map(|last| Mac([2, 0x52, 0, 0, 0, last])));
+    let backend = (by_ecmp.inner.from, by_ecmp.from_port).into();
+    (filter.entries.set_backend(frame::VNI, backend, &routers)).unwrap();
+
+    // The bitmaps leave out the UDP port, so a frame to another one is looked up.
     let others = [
         ("not VXLAN", ipv4.with(|reply| reply.outer.protocol = 6)),
         (
@@ -42,13 +50,28 @@ fn main() {
             ipv4.with(|reply| reply.to_mac = Mac([2; 6])),
         ),
         (
-            "the same, to a MAC that ends like a source's",
-            ipv4.with(|reply| reply.vni += 1),
+            "the same, needing a lookup",
+            ipv4.with(|reply| reply.udp_port += 1),
+        ),
+        (
+            "other routed traffic, IPv4 in IPv4",
+            routed_ipv4.with(|reply| reply.inner.to = frame::backend(Family::V4).ip()),
+        ),
+        (
+            "other routed traffic, IPv6 in IPv6",
+            routed_ipv6.with(|reply| reply.inner.to = frame::backend(Family::V6).ip()),
+        ),
+        (
+            "the same, needing a lookup",
+            routed_ipv6.with(|reply| reply.udp_port += 1),
         ),
     ];
     let valid = [
         ("a valid reply, IPv4 in IPv4", ipv4.clone()),
         ("a valid reply, IPv6 in IPv6", ipv6.clone()),
+        ("a routed reply, IPv4 in IPv4", routed_ipv4),
+        ("a routed reply, IPv6 in IPv6", routed_ipv6),
+        ("a routed reply, with 64 router MACs", by_ecmp),
         (
             "a longest segment, IPv4 in IPv4",
             ipv4.as_data_segment().of_len(LONG_FRAME),

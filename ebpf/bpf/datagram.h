@@ -37,7 +37,7 @@ static __always_inline enum finding check_datagram(struct xdp_md *ctx, struct pa
 		return NOT_OURS;
 	packet->from.port = udp.source;
 
-	enum finding sender = check_backend(&packet->from, from_mac);
+	enum finding sender = check_backend(&packet->from, from_mac, source);
 
 	if (sender == UNKNOWN_BACKEND)
 		return NOT_OURS;

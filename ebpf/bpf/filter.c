@@ -2,25 +2,7 @@
 #include "discovery.h"
 #include "maps.h"
 #include "reply.h"
-
-static __always_inline struct source *find_source(const struct tunnel *tunnel,
-						  const struct globals *shared)
-{
-	const __u8 *mac = tunnel->inner.h_dest;
-	__u16 ending = mac[4] << 8 | mac[5];
-
-	/* Spares nearly all other traffic the hash lookup. */
-	if (!(shared->mac_endings[ending / 64] >> ending % 64 & 1))
-		return NULL;
-
-	struct source_key key = {
-		.vni = bpf_ntohl(tunnel->vni) >> 8,
-		.udp_port = tunnel->udp.dest,
-	};
-
-	__builtin_memcpy(key.mac, mac, ETH_ALEN);
-	return bpf_map_lookup_elem(&sources, &key);
-}
+#include "source.h"
 
 /* Takes no lock: CPUs that race let a few replies too many through, and never too few. */
 static __always_inline bool take_token(const struct source *source, __u64 *bucket, __u64 now)
@@ -81,7 +63,7 @@ int evpulse(struct xdp_md *ctx)
 		return XDP_PASS;
 
 	struct globals *shared = only_entry(&globals);
-	struct source *source = shared ? find_source(tunnel, shared) : NULL;
+	struct source *source = shared ? find_source(ctx, tunnel, inner_offset, shared) : NULL;
 
 	if (!source)
 		return XDP_PASS;

@@ -5,8 +5,8 @@
 #include <linux/types.h>
 
 #define MAX_SOURCES 4096
-/* Its own, the broadcast address, and those of its solicited-node group and of all nodes. */
-#define MACS_PER_SOURCE 4
+/* Its MAC, the broadcast address, its solicited-node group, all nodes, and its two addresses. */
+#define KEYS_PER_SOURCE 6
 #define MAX_NICS 32
 #define MAX_QUEUES 1024
 /* A socket spaces its receive buffers by one of these, so nothing longer may be redirected to it. */
@@ -39,7 +39,11 @@ enum finding {
 struct source_key {
 	__u32 vni;
 	__be16 udp_port;
+	/* The inner destination. In a routed frame it is this host's router MAC. */
 	__u8 mac[ETH_ALEN];
+	/* Where a routed frame goes; both are zero for a bridged one. IPv4 takes the first word. */
+	__u32 ip_version;
+	__be32 address[4];
 };
 
 struct source {
@@ -51,9 +55,11 @@ struct source {
 	__be32 ipv4;
 	__u32 index;
 	/* Whether its ARP and ND are taken too. It is then also listed under the MACs that they go to. */
-	__u32 discovery;
+	__u16 discovery;
 	/* Whether the segments of connections, datagrams, and frames of up to LONG_FRAME are taken too. */
-	__u32 carries_data;
+	__u16 carries_data;
+	/* Whether this is its entry for routed frames. */
+	__u32 routed;
 };
 
 struct backend_key {
@@ -64,8 +70,24 @@ struct backend_key {
 	__u16 ip_version;
 };
 
+/* Who may send a backend's replies. Those of a station come bridged, and those of a router routed. */
+enum sender {
+	ANY_SENDER,
+	STATION,
+	ROUTER,
+	ROUTER_SET,
+};
+
+/* The kernel rounds a value up to eight bytes, so one more would cost each backend eight. */
 struct backend {
-	/* What its replies must come from; all zero for any MAC. */
+	/* The sender's. For ROUTER_SET it is the id of the set. */
+	__u8 mac[ETH_ALEN];
+	__u16 sender;
+};
+
+/* One member of a set of router MACs. */
+struct router_key {
+	__u8 set[ETH_ALEN];
 	__u8 mac[ETH_ALEN];
 };
 
@@ -96,6 +118,14 @@ struct source_state {
 	struct unread discovery;
 };
 
+/* Each has a bit for every digest of a VNI with a MAC or an address, set if a source's key has it. */
+enum bitmap {
+	SOURCE_MACS,
+	ROUTER_MACS,
+	SOURCE_ADDRESSES,
+	BITMAPS,
+};
+
 struct globals {
 	__u64 unbound;
 	/* Counts the times that the daemon has begun to empty the rings. */
@@ -104,6 +134,6 @@ struct globals {
 	__u32 ring_share;
 	/* Whether the kernel can give a socket a frame that is not all in its linear part. */
 	__u64 sockets_take_multi_buffer;
-	/* One bit for each value of a MAC's last two bytes, set if a source's MAC ends so. */
-	__u64 mac_endings[65536 / 64];
+	/* They spare nearly all other traffic the hash lookup. */
+	__u64 bitmaps[BITMAPS][65536 / 64];
 };

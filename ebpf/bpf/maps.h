@@ -9,7 +9,7 @@
 
 struct {
 	__uint(type, BPF_MAP_TYPE_HASH);
-	__uint(max_entries, MAX_SOURCES * MACS_PER_SOURCE);
+	__uint(max_entries, MAX_SOURCES * KEYS_PER_SOURCE);
 	__uint(map_flags, BPF_F_NO_PREALLOC);
 	__type(key, struct source_key);
 	__type(value, struct source);
@@ -43,6 +43,19 @@ struct {
 		__uint(value_size, sizeof(struct backend));
 	});
 } backends SEC(".maps");
+
+/* The router MACs of routes with several next hops. It grows in the same way. */
+struct {
+	__uint(type, BPF_MAP_TYPE_ARRAY_OF_MAPS);
+	__uint(max_entries, 1);
+	__type(key, __u32);
+	__array(values, struct {
+		__uint(type, BPF_MAP_TYPE_HASH);
+		__uint(max_entries, 1);
+		__uint(key_size, sizeof(struct router_key));
+		__uint(value_size, sizeof(__u8));
+	});
+} router_sets SEC(".maps");
 
 struct {
 	__uint(type, BPF_MAP_TYPE_HASH);

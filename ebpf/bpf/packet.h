@@ -1,4 +1,4 @@
-/* The inner IP packet of a frame to a source's MAC, read into one form for both families. */
+/* The inner IP packet of a frame for a source, read into one form for both families. */
 #pragma once
 
 #include <stdbool.h>

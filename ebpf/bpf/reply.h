@@ -208,5 +208,5 @@ static __always_inline enum finding check_reply(struct xdp_md *ctx, struct packe
 	default:
 		return NOT_OURS;
 	}
-	return finding == VALID ? check_backend(&packet->from, from_mac) : finding;
+	return finding == VALID ? check_backend(&packet->from, from_mac, source) : finding;
 }

@@ -3,8 +3,8 @@
 use std::net::IpAddr;
 use std::os::fd::{AsRawFd, OwnedFd};
 
-use evpulse_engine::Mac;
 use evpulse_engine::prober::CapturedFrame;
+use evpulse_engine::{Family, Source};
 use libc::{BPF_W, sockaddr_ll};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 
@@ -21,14 +21,15 @@ const MAX_FRAME_LEN: usize = 2048;
 pub struct Capture(OwnedFd);
 
 impl Capture {
-    pub fn start(source: Mac, backend: IpAddr) -> Result<Self> {
+    pub fn start(source: &Source, backend: IpAddr) -> Result<Self> {
         let action = "capture a probe";
         // With no protocol it receives nothing until it is bound, and by then it has its filter.
         let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
         let socket = socket_with(AddressFamily::PACKET, SocketType::RAW, flags, None);
         let socket = socket.doing(action)?;
         let rules = rules(source, backend);
-        let mut instructions = classic::any_of(&Vec::from_iter(rules.iter().map(|it| &it[..])));
+        let rules = Vec::from_iter(rules.iter().map(|it| &it[..]));
+        let mut instructions = classic::any_of(&rules, &[]);
         let program = libc::sock_fprog {
             len: instructions.len() as u16,
             filter: instructions.as_mut_ptr(),
@@ -74,16 +75,28 @@ fn any_interface() -> sockaddr_ll {
     }
 }
 
-/// Matches the source's MAC and the last word of the backend's address, in both directions.
-fn rules(source: Mac, backend: IpAddr) -> Vec<[Field; 3]> {
-    let (word, as_sender, as_receiver) = match backend {
-        IpAddr::V4(ip) => (ip.to_bits(), 26, 30),
-        IpAddr::V6(ip) => (ip.to_bits() as u32, 34, 50),
+/// Matches the backend's address with the source's MAC or address, in both directions. Routing
+/// rewrites the MAC, and NAT on a bridge the address. Only an address's last word is compared.
+fn rules(source: &Source, backend: IpAddr) -> Vec<Vec<Field>> {
+    let ip_at = |offset, ip| match ip {
+        IpAddr::V4(ip) => (BPF_W, offset, ip.to_bits()),
+        IpAddr::V6(ip) => (BPF_W, offset, ip.to_bits() as u32),
     };
-    let rule = |start, mac_offset, ip_offset| {
-        let [high, low] = classic::mac_at(start + mac_offset, source);
-        [high, low, (BPF_W, start + ip_offset, word)]
+    let (as_sender, as_receiver) = match Family::of(backend) {
+        Family::V4 => (26, 30),
+        Family::V6 => (34, 50),
     };
-    let both_ways = |start| [rule(start, 0, as_sender), rule(start, 6, as_receiver)];
-    FRAME_OFFSETS.into_iter().flat_map(both_ways).collect()
+    let source_ip = source.ip(Family::of(backend));
+    let mut rules = Vec::new();
+    for start in FRAME_OFFSETS {
+        for (of_backend, of_source, of_mac) in
+            [(as_sender, as_receiver, 0), (as_receiver, as_sender, 6)]
+        {
+            let backend = ip_at(start + of_backend, backend);
+            let [high, low] = classic::mac_at(start + of_mac, source.mac);
+            rules.push(vec![backend, high, low]);
+            rules.extend(source_ip.map(|ip| vec![backend, ip_at(start + of_source, ip)]));
+        }
+    }
+    rules
 }

@@ -13,20 +13,23 @@ pub fn mac_at(offset: u32, Mac([a, b, c, d, e, f]): Mac) -> [Field; 2] {
     ]
 }
 
+/// Keeps the frames that match one of `rules` and none of `exceptions`, which are tried first.
+///
 /// A field beyond a frame's end drops it, so rules that read further must come later.
-pub fn any_of(rules: &[&[Field]]) -> Vec<sock_filter> {
+pub fn any_of(rules: &[&[Field]], exceptions: &[&[Field]]) -> Vec<sock_filter> {
     let instruction = |code: u32, k, jt, jf| {
         let code = code as u16;
         sock_filter { code, jt, jf, k }
     };
     let mut program = Vec::new();
-    for rule in rules {
+    let dropped = exceptions.iter().map(|rule| (rule, 0));
+    for (rule, bytes_kept) in dropped.chain(rules.iter().map(|rule| (rule, u32::MAX))) {
         for (done, &(width, offset, value)) in rule.iter().enumerate() {
             let to_next_rule = (2 * (rule.len() - done) - 1) as u8;
             program.push(instruction(BPF_LD | width | BPF_ABS, offset, 0, 0));
             program.push(instruction(BPF_JMP | BPF_JEQ, value, 0, to_next_rule));
         }
-        program.push(instruction(BPF_RET, u32::MAX, 0, 0));
+        program.push(instruction(BPF_RET, bytes_kept, 0, 0));
     }
     program.push(instruction(BPF_RET, 0, 0, 0));
     program

@@ -1,5 +1,6 @@
 //! What can go wrong, in words that tell an operator what to do.
 
+use std::net::IpAddr;
 use std::path::PathBuf;
 use std::{io, iter};
 
@@ -60,6 +61,8 @@ pub enum Error {
     NotAttached { nic: String },
     #[error("the filter has no source in VNI {0}")]
     NoSource(Vni),
+    #[error("another tenant's source has the address {address} in L3VNI {l3vni}")]
+    AddressTaken { address: IpAddr, l3vni: Vni },
     #[error("at most {limit} {what} are supported")]
     TooMany { what: &'static str, limit: usize },
     #[error("the filter's entry for {0} did not read back as it was written")]

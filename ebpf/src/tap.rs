@@ -132,19 +132,34 @@ impl AsFd for Tap {
 }
 
 /// Classic BPF that keeps frames to `mac`, ARP, and neighbour solicitations and advertisements.
+///
+/// It drops ICMP redirects, which the kernel may send for each probe that it routes out of the
+/// interface that it came in on.
 fn frames_for(mac: Mac) -> Vec<sock_filter> {
     use libc::{BPF_B, BPF_H};
     const SOLICITATION: u32 = 135;
     const ADVERTISEMENT: u32 = 136;
+    const IPV6_REDIRECT: u32 = 137;
+    const IPV4_REDIRECT: u32 = 5;
+    const IPV4_WITHOUT_OPTIONS: u32 = 0x45;
     let ether_type = |value: i32| (BPF_H, 12, value.cast_unsigned());
     let icmpv6 = |kind| {
         let next_header = (BPF_B, 20, libc::IPPROTO_ICMPV6.cast_unsigned());
         [ether_type(libc::ETH_P_IPV6), next_header, (BPF_B, 54, kind)]
     };
-    classic::any_of(&[
-        &classic::mac_at(0, mac),
-        &[ether_type(libc::ETH_P_ARP)],
-        &icmpv6(SOLICITATION),
-        &icmpv6(ADVERTISEMENT),
-    ])
+    let ipv4_redirect = [
+        ether_type(libc::ETH_P_IP),
+        (BPF_B, 14, IPV4_WITHOUT_OPTIONS),
+        (BPF_B, 23, libc::IPPROTO_ICMP.cast_unsigned()),
+        (BPF_B, 34, IPV4_REDIRECT),
+    ];
+    classic::any_of(
+        &[
+            &classic::mac_at(0, mac),
+            &[ether_type(libc::ETH_P_ARP)],
+            &icmpv6(SOLICITATION),
+            &icmpv6(ADVERTISEMENT),
+        ],
+        &[&ipv4_redirect, &icmpv6(IPV6_REDIRECT)],
+    )
 }

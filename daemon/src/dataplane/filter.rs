@@ -13,7 +13,7 @@ use evpulse_ebpf::{
 use evpulse_engine::dataplane::{
     Completion, FilterChange, FilterFailure, FilterJob, FilterOutcome,
 };
-use evpulse_engine::{Mac, Nic, ReplyFrom, Vni, XdpMode};
+use evpulse_engine::{Nic, ReplyFrom, Vni, XdpMode};
 
 use super::last_uplinks;
 use crate::probe;
@@ -224,13 +224,6 @@ impl Attach<'_> {
     }
 }
 
-fn mac_of(from: &ReplyFrom) -> Mac {
-    match *from {
-        ReplyFrom::Station(mac) => mac,
-        ReplyFrom::Any | ReplyFrom::Routers(_) => Mac::ANY,
-    }
-}
-
 /// Lets a backend's replies through, if the filter has its source. Gives the refusal, if any.
 pub fn admit(
     entries: &mut Entries,
@@ -240,7 +233,7 @@ pub fn admit(
 ) -> Option<Completion> {
     let written = entries
         .has_source(vni)
-        .then(|| entries.set_backend(vni, backend, mac_of(from)));
+        .then(|| entries.set_backend(vni, backend, from));
     written?
         .err()
         .map(|error| Completion::EntryRefused(vni, describe(error)))
@@ -259,8 +252,9 @@ pub fn change(entries: &mut Entries, change: FilterChange) -> Option<Completion>
         FilterChange::PutSource(vni, entry, backends) => {
             let mut write = || {
                 entries.set_source(vni, entry.udp_port, &entry.source, entry.replies_per_second)?;
+                entries.set_routed(vni, entry.routed)?;
                 for (address, from) in &backends {
-                    entries.set_backend(vni, *address, mac_of(from))?;
+                    entries.set_backend(vni, *address, from)?;
                 }
                 entries.set_carries_data(vni, entry.carries_data)?;
                 entries.set_discovery(vni, entry.discovery)

@@ -213,7 +213,7 @@ impl Wire for Devices {
     }
 
     fn start_capture(&mut self, source: &Source, backend: IpAddr) -> bool {
-        let capture = Capture::start(source.mac, backend);
+        let capture = Capture::start(source, backend);
         self.capture = capture.inspect_err(|error| tracing::debug!("{error}")).ok();
         self.capture.is_some()
     }

@@ -1,90 +1,80 @@
-//! The table of backends, which grows while the filter runs.
+//! The table of backends, and who may send their replies.
 
-use aya::maps::{ArrayOfMaps, MapData};
+use evpulse_engine::{Mac, ReplyFrom};
 
-use super::layout::BackendKey;
-use super::syscall::Bulk;
-use super::table::{self, Table};
-use crate::error::{Context, Error, Result};
+use super::growing::{self, GrowingTable, Holder};
+use super::layout::{BackendEntry, BackendKey, Sender};
+use super::router_sets::RouterSets;
+use crate::error::Result;
 
-pub const MAX_BACKENDS: usize = 1 << 20;
-const FIRST_CAPACITY: usize = 256;
-
-type Macs = Table<BackendKey, [u8; 6]>;
+pub const MAX_BACKENDS: usize = growing::MAX_ENTRIES;
 
 /// The kernel's table is the only copy, which keeps a backend to about 100 bytes.
 pub struct Backends {
-    holder: ArrayOfMaps<MapData, Macs>,
-    table: Macs,
-    len: usize,
-    capacity: usize,
+    table: GrowingTable<BackendKey, BackendEntry>,
+    router_sets: RouterSets,
 }
 
 impl Backends {
-    pub fn new(mut holder: ArrayOfMaps<MapData, Macs>) -> Result<Self> {
-        let action = "create the filter's table of backends";
-        let table = Macs::create(FIRST_CAPACITY as u32, 0).doing(action)?;
-        holder.set(0, &table, 0).doing(action)?;
-        Ok(Self {
-            holder,
-            table,
-            len: 0,
-            capacity: FIRST_CAPACITY,
-        })
+    pub fn new(holder: Holder<BackendKey, BackendEntry>, router_sets: RouterSets) -> Result<Self> {
+        let table = GrowingTable::new("backends", holder)?;
+        Ok(Self { table, router_sets })
     }
 
-    /// Makes room for `total` backends. The filter sees the old table or its whole copy.
     pub fn reserve(&mut self, total: usize) -> Result<()> {
-        if total <= self.capacity {
-            return Ok(());
-        }
-        if total > MAX_BACKENDS {
-            let (what, limit) = ("backends", MAX_BACKENDS);
-            return Err(Error::TooMany { what, limit });
-        }
-        // The spare room keeps small steps from copying the table each time. It stops at a power of
-        // two, past which the kernel doubles the table's buckets.
-        let capacity = (total + total / 16)
-            .min(total.next_power_of_two())
-            .max(self.capacity * 3 / 2)
-            .min(MAX_BACKENDS);
-        let action = &format!("grow the filter's table to {capacity} backends");
-        let larger = Macs::create(capacity as u32, 0).doing(action)?;
-        Bulk(&self.table)
-            .scan(|keys, macs| Bulk(&larger).insert(keys, macs))
-            .doing(action)?;
-        self.holder.set(0, &larger, 0).doing(action)?;
-        (self.table, self.capacity) = (larger, capacity);
-        Ok(())
+        self.table.reserve(total)
     }
 
     /// Says whether the backend is new.
-    pub fn set(&mut self, key: BackendKey, mac: [u8; 6]) -> Result<bool> {
-        let is_new = self.table.get(&key, 0).is_err();
-        let len = self.len + usize::from(is_new);
-        self.reserve(len)?;
-        table::write(&mut self.table, key, mac, || {
-            format!("backend {}", key.backend())
-        })?;
-        self.len = len;
-        Ok(is_new)
+    pub fn set(&mut self, key: BackendKey, from: &ReplyFrom) -> Result<bool> {
+        let entry = self.acquire(from)?;
+        let name = || format!("backend {}", key.backend());
+        match self.table.set(key, entry, name) {
+            Ok(Some(old)) => self.release(old).map(|()| false),
+            Ok(None) => Ok(true),
+            Err(error) => self.release(entry).and(Err(error)),
+        }
     }
 
     /// Says whether the backend was there.
     pub fn remove(&mut self, key: &BackendKey) -> Result<bool> {
-        let removed = table::remove(&mut self.table, key)?;
-        self.len = self.len.saturating_sub(removed.into());
+        let old = match self.router_sets.is_empty() {
+            true => None,
+            false => self.table.get(key),
+        };
+        let removed = self.table.remove(key)?;
+        old.map(|old| self.release(old)).transpose()?;
         Ok(removed)
     }
 
     pub fn remove_all_of(&mut self, source: u32) -> Result<()> {
-        let mut found = Vec::new();
-        Bulk(&self.table)
-            .scan(|keys, _| {
-                found.extend(keys.iter().filter(|key| key.source == source));
-                Ok(())
-            })
-            .doing("list the filter's backends")?;
+        let found = self.table.keys_where(|key| key.source == source)?;
         found.iter().try_for_each(|key| self.remove(key).map(drop))
+    }
+
+    /// The entry for a backend. It must be released once it is out of the table.
+    fn acquire(&mut self, from: &ReplyFrom) -> Result<BackendEntry> {
+        let (sender, mac) = match from {
+            ReplyFrom::Any => (Sender::Any, [0; 6]),
+            ReplyFrom::Station(mac) => (Sender::Station, mac.0),
+            ReplyFrom::Routers(next_hops) => {
+                let mut macs = Vec::from_iter(next_hops.iter().map(|hop| hop.router_mac));
+                macs.sort_unstable();
+                macs.dedup();
+                match macs[..] {
+                    [Mac(only)] => (Sender::Router, only),
+                    _ => (Sender::RouterSet, self.router_sets.acquire(&macs)?),
+                }
+            }
+        };
+        let sender = sender as u16;
+        Ok(BackendEntry { mac, sender })
+    }
+
+    fn release(&mut self, entry: BackendEntry) -> Result<()> {
+        match entry.sender == Sender::RouterSet as u16 {
+            true => self.router_sets.release(entry.mac),
+            false => Ok(()),
+        }
     }
 }

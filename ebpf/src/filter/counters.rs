@@ -6,7 +6,7 @@ use std::ops::Add;
 
 use evpulse_engine::Time;
 
-/// Why a would-be reply to a source's MAC was dropped. A frame counts under one reason only.
+/// Why a would-be reply to a source was dropped. A frame counts under one reason only.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum DropReason {
     Fragment,
@@ -25,7 +25,7 @@ pub enum DropReason {
     IcmpChecksum,
     /// From an address and port that this source does not probe.
     UnknownBackend,
-    /// From another MAC than the backend's.
+    /// From another MAC than the backend's or its routers', or bridged in place of routed or the reverse.
     BackendMac,
     RateLimit,
     /// The same, for a datagram or a segment that follows a handshake.

@@ -1,65 +1,79 @@
 //! The filter's sources and their backends.
 
 use std::collections::BTreeMap;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use evpulse_engine::{Mac, Source, Vni};
+use evpulse_engine::{L3vni, Mac, ReplyFrom, Source, Vni};
 
 use super::backends::Backends;
 use super::counters::{Counters, Rejected};
 use super::layout::{BackendKey, MAX_SOURCES, SourceEntry, SourceKey};
 use super::shared::{Intake, Shared};
-use super::table::{self, Table};
+use super::sources::Sources;
 use crate::error::{Error, Result};
 
 const NANOS_PER_SECOND: u64 = 1_000_000_000;
 const MIN_BURST: u64 = 1024;
 
 /// A source that has an index.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Installed {
+    /// Of the bridged frames to its own MAC.
     key: SourceKey,
     entry: SourceEntry,
+    routed: Option<L3vni>,
     backends: usize,
 }
 
 impl Installed {
+    /// All that it has in the table of sources.
+    fn rows(&self) -> Vec<(SourceKey, SourceEntry)> {
+        let routed_entry = SourceEntry {
+            discovery: 0,
+            routed: 1,
+            ..self.entry
+        };
+        let bridged = self.bridged_keys().into_iter().map(|key| (key, self.entry));
+        let routed = self.routed_keys().map(|key| (key, routed_entry));
+        bridged.chain(routed).collect()
+    }
+
     /// Its own key, then those of the groups in which it is asked for and defended: everyone, its
     /// solicited-node group and all nodes (RFC 2464 7, RFC 4291 2.7.1).
-    fn keys(&self) -> impl Iterator<Item = SourceKey> + use<> {
-        let (
-            key,
-            SourceEntry {
-                ipv4,
-                ipv6,
-                discovery,
-                ..
-            },
-        ) = (self.key, self.entry);
+    fn bridged_keys(&self) -> Vec<SourceKey> {
+        if self.routed.is_some_and(|it| it.vni.get() == self.key.vni) {
+            return Vec::new();
+        }
+        let SourceEntry { ipv4, ipv6, .. } = self.entry;
         let [.., a, b, c] = ipv6;
         let groups = [
             (ipv4 != [0; 4]).then_some(Mac::BROADCAST.0),
             (ipv6 != [0; 16]).then_some([0x33, 0x33, 0xff, a, b, c]),
             (ipv6 != [0; 16]).then_some([0x33, 0x33, 0, 0, 0, 1]),
         ];
-        let groups = groups.into_iter().flatten().filter(move |_| discovery != 0);
-        std::iter::once(key).chain(groups.map(move |mac| SourceKey { mac, ..key }))
+        let groups = groups.into_iter().flatten();
+        let groups = groups.filter(|_| self.entry.discovery != 0);
+        let macs = std::iter::once(self.key.mac).chain(groups);
+        macs.map(|mac| SourceKey { mac, ..self.key }).collect()
     }
-}
 
-impl SourceKey {
-    /// The source's bit in the filter's pre-check.
-    fn mac_ending(&self) -> usize {
-        u16::from_be_bytes([self.mac[4], self.mac[5]]).into()
+    /// One for each of its addresses, if it has an L3VNI.
+    fn routed_keys(&self) -> impl Iterator<Item = SourceKey> {
+        let addresses: [IpAddr; 2] = [self.entry.ipv4.into(), self.entry.ipv6.into()];
+        let addresses = addresses.into_iter().filter(|ip| !ip.is_unspecified());
+        addresses.filter_map(|ip| {
+            let it = self.routed?;
+            Some(SourceKey::routed(it.vni, it.udp_port, it.router_mac, ip))
+        })
     }
 }
 
 /// No change waits for the kernel's network lock.
 pub struct Entries {
     pub(super) installed: BTreeMap<Vni, Installed>,
-    pub(super) sources: Table<SourceKey, SourceEntry>,
+    pub(super) sources: Sources,
     pub(super) backends: Backends,
     pub(super) shared: Arc<Shared>,
     /// What the sources that are gone had counted.
@@ -77,12 +91,7 @@ impl Entries {
         source: &Source,
         replies_per_second: u32,
     ) -> Result<()> {
-        let key = SourceKey {
-            vni: vni.get(),
-            udp_port: udp_port.to_be_bytes(),
-            mac: source.mac.0,
-        };
-        let old = self.installed.get(&vni);
+        let old = self.installed.get(&vni).copied();
         let (what, limit) = ("sources", MAX_SOURCES);
         let index = old
             .map(|old| old.entry.index)
@@ -98,64 +107,86 @@ impl Entries {
             index,
             discovery: old.map_or(0, |old| old.entry.discovery),
             carries_data: old.map_or(0, |old| old.entry.carries_data),
+            routed: 0,
         };
-        let is_new = old.is_none();
-        let written = self.install(vni, key, entry);
-        if written.is_err() && is_new && !self.has_source(vni) {
-            self.shared.vacate(index);
+        let new = Installed {
+            key: SourceKey::bridged(vni, udp_port, source.mac),
+            entry,
+            routed: old.and_then(|old| old.routed),
+            backends: old.map_or(0, |old| old.backends),
+        };
+        let written = self.install(vni, new);
+        if written.is_err() && old.is_none() {
+            self.remove_source(vni)?;
         }
         written
     }
 
+    /// Says how routed replies reach the source of `vni`, if they do. With `vni` itself as its
+    /// L3VNI, it takes no bridged ones.
+    pub fn set_routed(&mut self, vni: Vni, routed: Option<L3vni>) -> Result<()> {
+        self.change(vni, |source| source.routed = routed)
+    }
+
     /// Says whether ARP and neighbour discovery for the source of `vni` go to the sockets too.
     pub fn set_discovery(&mut self, vni: Vni, wanted: bool) -> Result<()> {
-        self.change(vni, |entry| entry.discovery = wanted.into())
+        self.change(vni, |source| source.entry.discovery = wanted.into())
     }
 
     /// Says whether the source of `vni` has checks that carry data. Its backends' TCP segments, UDP
     /// datagrams and long frames then go to the sockets too, or to the kernel if they do not fit.
     pub fn set_carries_data(&mut self, vni: Vni, carries_data: bool) -> Result<()> {
-        self.change(vni, |entry| entry.carries_data = carries_data.into())
+        self.change(vni, |source| {
+            source.entry.carries_data = carries_data.into()
+        })
     }
 
-    fn change(&mut self, vni: Vni, edit: impl FnOnce(&mut SourceEntry)) -> Result<()> {
+    fn change(&mut self, vni: Vni, edit: impl FnOnce(&mut Installed)) -> Result<()> {
         let old = *self.installed.get(&vni).ok_or(Error::NoSource(vni))?;
-        let mut entry = old.entry;
-        edit(&mut entry);
-        match entry == old.entry {
+        let mut new = old;
+        edit(&mut new);
+        match new == old {
             true => Ok(()),
-            false => self.install(vni, old.key, entry),
+            false => self.install(vni, new),
         }
     }
 
-    fn install(&mut self, vni: Vni, key: SourceKey, entry: SourceEntry) -> Result<()> {
-        let name = || format!("the source of VNI {vni}");
-        table::write(&mut self.sources, key, entry, name)?;
-        let backends = self.installed.get(&vni).map_or(0, |old| old.backends);
-        let new = Installed {
-            key,
-            entry,
-            backends,
-        };
-        let old = self.installed.insert(vni, new);
+    fn install(&mut self, vni: Vni, new: Installed) -> Result<()> {
+        self.check_addresses_are_free(&new)?;
+        let (old, rows) = (self.installed.get(&vni).copied(), new.rows());
+        for (left, _) in old.iter().flat_map(Installed::rows) {
+            if !rows.iter().any(|&(kept, _)| kept == left) {
+                self.sources.remove(&left)?;
+            }
+        }
+        // Before the writes, so that all of them can be undone if one fails.
+        self.installed.insert(vni, new);
+        for (key, entry) in rows {
+            (self.sources).set(key, entry, || format!("the source of VNI {vni}"))?;
+        }
         // What is owed at one rate means nothing at another.
-        if old.is_none_or(|old| old.entry.cost != entry.cost) {
-            let state = self.shared.state(entry.index);
+        if old.is_none_or(|old| old.entry.cost != new.entry.cost) {
+            let state = self.shared.state(new.entry.index);
             state.full_at.store(0, Relaxed);
             state.discovery_full_at.store(0, Relaxed);
         }
-        self.mark_ending(key.mac_ending(), true);
-        for left in old.iter().flat_map(Installed::keys) {
-            if !new.keys().any(|kept| kept == left) {
-                table::remove(&mut self.sources, &left)?;
-                self.review_ending(left.mac_ending());
-            }
-        }
-        for group in new.keys().skip(1) {
-            table::write(&mut self.sources, group, entry, name)?;
-            self.mark_ending(group.mac_ending(), true);
-        }
         Ok(())
+    }
+
+    /// A reload can give a tenant an address that another one of its L3VNI has yet to give up.
+    fn check_addresses_are_free(&self, source: &Installed) -> Result<()> {
+        let is_another = |holder: SourceEntry| holder.index != source.entry.index;
+        let mut keys = source.routed_keys();
+        let taken = keys.find(|key| self.sources.get(key).is_some_and(is_another));
+        match taken
+            .and_then(|key| key.routed_address())
+            .zip(source.routed)
+        {
+            Some((address, L3vni { vni: l3vni, .. })) => {
+                Err(Error::AddressTaken { address, l3vni })
+            }
+            None => Ok(()),
+        }
     }
 
     pub fn has_source(&self, vni: Vni) -> bool {
@@ -167,35 +198,15 @@ impl Entries {
         let Some(&source) = self.installed.get(&vni) else {
             return Ok(());
         };
-        for key in source.keys() {
-            table::remove(&mut self.sources, &key)?;
+        for (key, _) in source.rows() {
+            self.sources.remove(&key)?;
         }
         if source.backends > 0 {
             self.backends.remove_all_of(source.entry.index)?;
         }
         self.installed.remove(&vni);
         self.retired = self.retired + self.shared.vacate(source.entry.index);
-        for key in source.keys() {
-            self.review_ending(key.mac_ending());
-        }
         Ok(())
-    }
-
-    /// Clears a bit of the pre-check unless another source needs it.
-    fn review_ending(&self, ending: usize) {
-        let mut keys = self.installed.values().flat_map(Installed::keys);
-        self.mark_ending(ending, keys.any(|key| key.mac_ending() == ending));
-    }
-
-    fn mark_ending(&self, ending: usize, used: bool) {
-        let (word, bit) = (
-            &self.shared.globals().mac_endings[ending / 64],
-            1 << (ending % 64),
-        );
-        match used {
-            true => word.fetch_or(bit, Relaxed),
-            false => word.fetch_and(!bit, Relaxed),
-        };
     }
 
     /// Makes room for this many backends in all, so that `set_backend` need not do it in steps.
@@ -203,12 +214,12 @@ impl Entries {
         self.backends.reserve(backends)
     }
 
-    /// Lets replies from `backend` through if they come from `mac`, which may be [`Mac::ANY`].
-    pub fn set_backend(&mut self, vni: Vni, backend: SocketAddr, mac: Mac) -> Result<()> {
+    /// Lets replies from `backend` through if they come as `from` says.
+    pub fn set_backend(&mut self, vni: Vni, backend: SocketAddr, from: &ReplyFrom) -> Result<()> {
         let source = self.installed.get_mut(&vni).ok_or(Error::NoSource(vni))?;
         let is_new = self
             .backends
-            .set(BackendKey::new(source.entry.index, backend), mac.0)?;
+            .set(BackendKey::new(source.entry.index, backend), from)?;
         source.backends += usize::from(is_new);
         Ok(())
     }

@@ -4,6 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use aya::Pod;
+use evpulse_engine::{Mac, Vni};
 
 use super::DropReason;
 
@@ -11,12 +12,54 @@ pub const MAX_SOURCES: usize = 4096;
 pub const MAX_NICS: u32 = 32;
 pub const MAX_QUEUES: u32 = 1024;
 
+/// An address as the keys hold it, and its IP version.
+fn pack(ip: IpAddr) -> ([u8; 16], u16) {
+    match ip {
+        IpAddr::V4(ip) => ((u128::from(ip.to_bits()) << 96).to_be_bytes(), 4),
+        IpAddr::V6(ip) => (ip.octets(), 6),
+    }
+}
+
+fn unpack(address: [u8; 16], ip_version: u32) -> IpAddr {
+    match (ip_version, address) {
+        (4, [a, b, c, d, ..]) => IpAddr::from([a, b, c, d]),
+        (_, octets) => IpAddr::from(octets),
+    }
+}
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(C)]
 pub struct SourceKey {
     pub vni: u32,
     pub udp_port: [u8; 2],
     pub mac: [u8; 6],
+    pub ip_version: u32,
+    pub address: [u8; 16],
+}
+
+impl SourceKey {
+    pub fn bridged(vni: Vni, udp_port: u16, Mac(mac): Mac) -> Self {
+        Self {
+            vni: vni.get(),
+            udp_port: udp_port.to_be_bytes(),
+            mac,
+            ip_version: 0,
+            address: [0; 16],
+        }
+    }
+
+    pub fn routed(l3vni: Vni, udp_port: u16, router_mac: Mac, to: IpAddr) -> Self {
+        let (address, ip_version) = pack(to);
+        Self {
+            ip_version: ip_version.into(),
+            address,
+            ..Self::bridged(l3vni, udp_port, router_mac)
+        }
+    }
+
+    pub fn routed_address(&self) -> Option<IpAddr> {
+        (self.ip_version != 0).then(|| unpack(self.address, self.ip_version))
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -27,8 +70,9 @@ pub struct SourceEntry {
     pub ipv6: [u8; 16],
     pub ipv4: [u8; 4],
     pub index: u32,
-    pub discovery: u32,
-    pub carries_data: u32,
+    pub discovery: u16,
+    pub carries_data: u16,
+    pub routed: u32,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -42,10 +86,7 @@ pub struct BackendKey {
 
 impl BackendKey {
     pub fn new(source: u32, backend: SocketAddr) -> Self {
-        let (address, ip_version) = match backend.ip() {
-            IpAddr::V4(ip) => ((u128::from(ip.to_bits()) << 96).to_be_bytes(), 4),
-            IpAddr::V6(ip) => (ip.octets(), 6),
-        };
+        let (address, ip_version) = pack(backend.ip());
         let port = backend.port().to_be_bytes();
         Self {
             address,
@@ -61,12 +102,34 @@ impl BackendKey {
     }
 
     pub fn backend(&self) -> SocketAddr {
-        let ip = match (self.ip_version, self.address) {
-            (4, [a, b, c, d, ..]) => IpAddr::from([a, b, c, d]),
-            (_, octets) => IpAddr::from(octets),
-        };
+        let ip = unpack(self.address, self.ip_version.into());
         SocketAddr::new(ip, u16::from_be_bytes(self.port))
     }
+}
+
+#[derive(Clone, Copy)]
+pub enum Sender {
+    Any,
+    Station,
+    Router,
+    RouterSet,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+#[repr(C)]
+pub struct BackendEntry {
+    /// For [`Sender::RouterSet`] it is a [`RouterSetId`].
+    pub mac: [u8; 6],
+    pub sender: u16,
+}
+
+pub type RouterSetId = [u8; 6];
+
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub struct RouterKey {
+    pub set: RouterSetId,
+    pub mac: [u8; 6],
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -83,6 +146,10 @@ unsafe impl Pod for SourceEntry {}
 // SAFETY: as above.
 unsafe impl Pod for BackendKey {}
 // SAFETY: as above.
+unsafe impl Pod for BackendEntry {}
+// SAFETY: as above.
+unsafe impl Pod for RouterKey {}
+// SAFETY: as above.
 unsafe impl Pod for NicEntry {}
 
 #[repr(C)]
@@ -98,11 +165,18 @@ pub struct SourceState {
     pub discovery: AtomicU32,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Bitmap {
+    SourceMacs,
+    RouterMacs,
+    SourceAddresses,
+}
+
 #[repr(C)]
 pub struct Globals {
     pub unbound: AtomicU64,
     pub reading: AtomicU32,
     pub ring_share: AtomicU32,
     pub sockets_take_multi_buffer: AtomicU64,
-    pub mac_endings: [AtomicU64; 65536 / 64],
+    pub bitmaps: [[AtomicU64; 65536 / 64]; 3],
 }

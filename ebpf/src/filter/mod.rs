@@ -4,10 +4,13 @@ mod attachments;
 mod backends;
 mod counters;
 mod entries;
+mod growing;
 mod layout;
 mod links;
 mod pins;
+mod router_sets;
 mod shared;
+mod sources;
 mod syscall;
 mod table;
 
@@ -29,8 +32,10 @@ pub use self::layout::MAX_SOURCES;
 pub use self::links::AttachMode;
 use self::links::Links;
 pub use self::pins::pin_dir;
+use self::router_sets::RouterSets;
 pub use self::shared::Intake;
 use self::shared::Shared;
+use self::sources::Sources;
 use crate::error::{Context, Error, Result};
 use crate::process::{missing_capabilities, release_free_memory};
 
@@ -82,11 +87,13 @@ impl Filter {
             Map::from_map_data(map).and_then(T::try_from).doing(LOAD)
         }
         let mut map = |name| MapData::from_fd(in_object(map(name))?).doing(LOAD);
+        let shared = Arc::new(Shared::map(&map("globals")?, &map("states")?)?);
+        let router_sets = RouterSets::new(typed(map("router_sets")?)?)?;
         let entries = Entries {
             installed: BTreeMap::new(),
-            sources: typed(map("sources")?)?,
-            backends: Backends::new(typed(map("backends")?)?)?,
-            shared: Arc::new(Shared::map(&map("globals")?, &map("states")?)?),
+            sources: Sources::new(typed(map("sources")?)?, Arc::clone(&shared)),
+            backends: Backends::new(typed(map("backends")?)?, router_sets)?,
+            shared,
             retired: Counters::default(),
         };
         let attachments = Attachments {

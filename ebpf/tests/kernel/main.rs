@@ -2,11 +2,13 @@
 
 mod agreement;
 mod attach;
+mod capture;
 mod data_checks;
 mod icmp;
 mod long_frames;
 mod maps;
 mod multi_buffer;
+mod routed;
 mod sockets;
 mod support;
 mod tap;

@@ -5,6 +5,7 @@ use std::thread;
 use std::time::Instant;
 
 use evpulse_ebpf::{Counters, DropReason, Error, MAX_BACKENDS, MAX_SOURCES};
+use evpulse_engine::ReplyFrom::{Any, Station};
 use evpulse_engine::{Family, Mac, Source, Vni};
 use libbpf_rs::{MapCore, MapFlags};
 
@@ -23,7 +24,7 @@ fn add_twin(rig: &mut Rig, vni: u32, rate: u32) -> (Vni, Reply) {
         .unwrap();
     rig.filter
         .entries
-        .set_backend(twin, backend(Family::V4), BACKEND_MAC)
+        .set_backend(twin, backend(Family::V4), &Station(BACKEND_MAC))
         .unwrap();
     (twin, good_reply().with(|reply| reply.vni = vni))
 }
@@ -131,7 +132,10 @@ fn a_changed_source_keeps_its_backends_and_lets_go_of_its_old_identity(mut rig: 
 fn a_backend_can_move_and_leave(mut rig: Rig) {
     let (address, mac) = (backend(Family::V4), Mac([2; 6]));
     let moved = good_reply().with(|reply| reply.from_mac = mac);
-    rig.filter.entries.set_backend(VNI, address, mac).unwrap();
+    rig.filter
+        .entries
+        .set_backend(VNI, address, &Station(mac))
+        .unwrap();
     rig.expect(&good_reply(), Drop(DropReason::BackendMac));
     rig.expect(&moved, Redirect);
     for _ in 0..2 {
@@ -146,7 +150,7 @@ fn a_backend_that_may_reply_from_any_mac_is_held_to_all_else(mut rig: Rig) {
         let reply = from_elsewhere(family);
         rig.expect(&reply, Drop(DropReason::BackendMac));
         let entries = &mut rig.filter.entries;
-        entries.set_backend(VNI, backend(family), Mac::ANY).unwrap();
+        entries.set_backend(VNI, backend(family), &Any).unwrap();
         rig.expect(&reply, Redirect);
         rig.expect(&Reply::new(family, family), Redirect);
         rig.expect(
@@ -173,7 +177,7 @@ fn a_removed_source_takes_its_backends_and_no_one_elses(mut rig: Rig) {
     let orphan = rig
         .filter
         .entries
-        .set_backend(VNI, numbered_backend(0), BACKEND_MAC);
+        .set_backend(VNI, numbered_backend(0), &Station(BACKEND_MAC));
     assert!(matches!(orphan, Err(Error::NoSource(VNI))));
 
     rig.filter
@@ -196,7 +200,7 @@ fn the_backend_table_grows_without_losing_a_reply_or_an_entry(mut rig: Rig) {
             for number in 0..COUNT {
                 rig.filter
                     .entries
-                    .set_backend(VNI, numbered_backend(number), BACKEND_MAC)
+                    .set_backend(VNI, numbered_backend(number), &Station(BACKEND_MAC))
                     .unwrap();
             }
             rig.filter.entries.reserve(50_000).unwrap();

@@ -1,12 +1,13 @@
 //! The monitor port, on a bridge that floods to it whatever `far` sends.
 
+use std::fs;
 use std::net::UdpSocket;
 
 use etherparse::{SlicedPacket, TransportSlice};
 use evpulse_ebpf::{Socket, Tap};
 use evpulse_engine::{Family, Mac, Source};
 
-use crate::support::frame::{BACKEND_MAC, Reply, SOURCE};
+use crate::support::frame::{BACKEND_MAC, Reply, SOURCE, backend};
 use crate::support::host::{SMALL, isolate};
 use crate::support::{FAR, add_veth, bind, bring_up, good_reply, run, send, wait_until};
 
@@ -114,6 +115,42 @@ fn the_kernel_answers_what_is_sent_and_finishes_its_checksums() {
         .to_header()
         .calc_checksum_ipv4_raw(from, to.octets(), b"hello");
     assert_eq!(udp.checksum(), finished.unwrap());
+}
+
+#[test]
+fn what_the_kernel_routes_to_the_source_is_queued_but_not_its_redirects() {
+    let (tap, _) = bridged_tap();
+    run("ip link set far down");
+    let gateway = Mac([2, 0, 0, 0, 0, 0xfe]);
+    run(&format!("ip link set br0 address {gateway}"));
+    for setting in ["ipv4/ip_forward", "ipv6/conf/all/forwarding"] {
+        fs::write(format!("/proc/sys/net/{setting}"), "1").unwrap();
+    }
+    // The kernel sends an IPv6 redirect from its link-local address.
+    for address in ["10.1.0.1/24", "fd00:1::1/64 nodad", "fe80::1/64 nodad"] {
+        run(&format!("ip address add {address} dev br0"));
+    }
+    for family in Family::BOTH {
+        let (source, backend) = (SOURCE.ip(family).unwrap(), backend(family).ip());
+        for (ip, mac) in [(source, SOURCE.mac), (backend, BACKEND_MAC)] {
+            run(&format!("ip neigh add {ip} lladdr {mac} dev br0"));
+        }
+        let reply = Reply::new(family, family).with(|it| it.to_mac = gateway);
+        let probe = reply.with(|it| {
+            (it.from_mac, it.inner.from, it.inner.to) = (SOURCE.mac, source, backend);
+        });
+        // It leaves by the interface that it came in on, which draws a redirect.
+        wait_until("the kernel has sent a redirect", || {
+            tap.send(&probe.inner_frame()).unwrap();
+            let counter = ["IcmpOutRedirects", "Icmp6OutRedirects"][usize::from(source.is_ipv6())];
+            let counts = run(&format!("nstat --ignore --noupdate {counter}"));
+            counts.contains(counter)
+        });
+        tap.send(&reply.inner_frame()).unwrap();
+        let frame = next_frame(&tap);
+        assert_eq!(frame[..12], [SOURCE.mac.0, gateway.0].concat());
+        assert!(frame.ends_with(&reply.segment()), "{frame:02x?}");
+    }
 }
 
 #[test]

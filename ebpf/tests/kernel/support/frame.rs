@@ -3,7 +3,7 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use etherparse::{IpNumber, Ipv4Header, Ipv6Header, TcpHeader, UdpHeader};
-use evpulse_engine::{Family, Mac, Source, Vni};
+use evpulse_engine::{Family, L3vni, Mac, Source, Vni};
 
 pub const VNI: Vni = match Vni::new(10100) {
     Ok(vni) => vni,
@@ -16,6 +16,17 @@ pub const SOURCE: Source = Source {
     ipv6: Some(Ipv6Addr::new(0xfd00, 1, 0, 0, 0, 0, 0, 0x250)),
 };
 pub const BACKEND_MAC: Mac = Mac([2, 0xbe, 0, 0, 0, 0x11]);
+pub const L3VNI: L3vni = L3vni {
+    vni: match Vni::new(5000) {
+        Ok(vni) => vni,
+        Err(_) => unreachable!(),
+    },
+    router_mac: Mac([2, 0x52, 0, 0, 0, 1]),
+    udp_port: 4790,
+    local: None,
+};
+/// The router MAC of the host that has `routed_backend`.
+pub const REMOTE_ROUTER: Mac = Mac([2, 0x52, 0, 0, 0, 2]);
 
 pub const SYN_ACK: u8 = 0x12;
 pub const PSH_ACK: u8 = 0x18;
@@ -24,6 +35,14 @@ pub fn backend(family: Family) -> SocketAddr {
     let address = match family {
         Family::V4 => "10.1.0.11:8080",
         Family::V6 => "[fd00:1::11]:8080",
+    };
+    address.parse().unwrap()
+}
+
+pub fn routed_backend(family: Family) -> SocketAddr {
+    let address = match family {
+        Family::V4 => "10.2.0.21:8080",
+        Family::V6 => "[fd00:2::21]:8080",
     };
     address.parse().unwrap()
 }
@@ -144,6 +163,15 @@ impl Reply {
         let mut changed = self.clone();
         change(&mut changed);
         changed
+    }
+
+    /// The same, from `routed_backend` through `L3VNI`.
+    pub fn as_routed(&self) -> Self {
+        self.with(|reply| {
+            (reply.vni, reply.udp_port) = (L3VNI.vni.get(), L3VNI.udp_port);
+            (reply.from_mac, reply.to_mac) = (REMOTE_ROUTER, L3VNI.router_mac);
+            reply.inner.from = routed_backend(Family::of(reply.inner.to)).ip();
+        })
     }
 
     /// The same ends, in a TCP segment that follows the handshake.

@@ -1,13 +1,16 @@
 //! A private network namespace, and the least that runs the filter in it.
 
+use std::net::Ipv4Addr;
 use std::os::fd::{FromRawFd, OwnedFd};
 
 use evpulse_ebpf::{AttachMode, Filter, FrameSize, Socket, SocketOptions};
-use evpulse_engine::Family;
+use evpulse_engine::{Family, Mac, NextHop, ReplyFrom};
 use libbpf_rs::libbpf_sys::{self, bpf_insn, bpf_prog_load_opts};
 use rustix::thread::{UnshareFlags, unshare_unsafe};
 
-use super::frame::{BACKEND_MAC, SOURCE, UDP_PORT, VNI, backend};
+use super::frame::{
+    BACKEND_MAC, L3VNI, REMOTE_ROUTER, SOURCE, UDP_PORT, VNI, backend, routed_backend,
+};
 
 /// Test runs pretend that the frame came in on queue 0 of this interface.
 pub const LOOPBACK: u32 = 1;
@@ -37,9 +40,28 @@ pub fn add_tenant(filter: &mut Filter) {
     for family in Family::BOTH {
         filter
             .entries
-            .set_backend(VNI, backend(family), BACKEND_MAC)
+            .set_backend(VNI, backend(family), &ReplyFrom::Station(BACKEND_MAC))
             .unwrap();
     }
+}
+
+/// Gives that source the L3VNI and the backends of `Reply::as_routed`.
+pub fn add_routing(filter: &mut Filter) {
+    filter.entries.set_routed(VNI, Some(L3VNI)).unwrap();
+    for backend in Family::BOTH.map(routed_backend) {
+        let from = routers([REMOTE_ROUTER]);
+        filter.entries.set_backend(VNI, backend, &from).unwrap();
+    }
+}
+
+/// A route with a VTEP for each of these router MACs.
+pub fn routers(macs: impl IntoIterator<Item = Mac>) -> ReplyFrom {
+    let next_hop = |(router_mac, number)| NextHop {
+        vtep: Ipv4Addr::from_bits(number).into(),
+        router_mac,
+        vni: L3VNI.vni,
+    };
+    ReplyFrom::Routers(macs.into_iter().zip(0x0aff_0001..).map(next_hop).collect())
 }
 
 /// Makes the filter ready to redirect in test runs, for as long as the socket lives.
