@@ -1,18 +1,19 @@
 //! Checking tenants and pools against each other and the limits, and making the config of them.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use evpulse_engine::{Family, Mac};
+use evpulse_engine::Family;
 
 use crate::error::{Fault, Problems, place};
 use crate::limits::MAX_TENANTS;
 use crate::model::Config;
 use crate::pool::PoolSpec;
 use crate::settings::Settings;
+use crate::table::Located;
 use crate::tenant::TenantSpec;
-use crate::{overlap, quota, tls};
+use crate::{overlap, quota, reserved, tls};
 
 pub(crate) fn assemble(
     settings: &Settings,
@@ -30,14 +31,16 @@ pub(crate) fn assemble(
         return None;
     }
     let places = index_tenants(tenants, problems);
+    check_l3vnis(tenants, problems);
     let placed = place_pools(tenants, pools, &places, problems);
 
     let mut members = vec![Vec::new(); tenants.len()];
     for (pool, tenant) in &placed {
         members[*tenant].push(*pool);
     }
+    reserved::check(tenants, &members, problems);
     for (tenant, pools) in tenants.iter().zip(&members) {
-        check_sources(tenant, pools, problems);
+        check_families(tenant, pools, problems);
         check_macs(pools, problems);
         check_frontends(pools, problems);
     }
@@ -92,6 +95,35 @@ fn index_tenants<'a>(tenants: &'a [TenantSpec], problems: &Problems) -> HashMap<
     names
 }
 
+/// Tenants may share an L3VNI, but only one of them can do without an L2VNI, since it has its
+/// monitor port in the L3VNI's bridge.
+fn check_l3vnis(tenants: &[TenantSpec], problems: &Problems) {
+    let l2vnis = tenants
+        .iter()
+        .filter_map(|it| Some((it.vni.as_ref()?.value, it)));
+    let l2vnis: HashMap<_, _> = l2vnis.collect();
+    let mut without_l2vni = HashMap::new();
+    for tenant in tenants {
+        let Some(Located { value: l3vni, span }) = tenant.l3vni else {
+            continue;
+        };
+        if let Some(other) = l2vnis.get(&l3vni) {
+            tenant.report(problems, span, || {
+                let other = other.name();
+                Fault::new(format!("l3vni: {l3vni} is the vni of tenant {other:?}"))
+                    .help("a VNI is either an L2VNI, in vni, or an L3VNI, in l3vni")
+            });
+        } else if tenant.lacks_l2vni
+            && let Some(other) = without_l2vni.insert(l3vni, tenant.name())
+        {
+            tenant.report(problems, span, || {
+                Fault::new(format!("tenant {other:?} also has only L3VNI {l3vni}"))
+                    .help("put the pools of both in one tenant, or give one of them a vni")
+            });
+        }
+    }
+}
+
 fn name_taken(first: &str) -> Fault {
     Fault::new("the name is used twice").help(format!("rename this one or the first, at {first}"))
 }
@@ -126,43 +158,11 @@ fn place_pools<'a>(
 }
 
 /// Holds the pools to the sources of all hosts, so that a shared file is right on all or none.
-fn check_sources(tenant: &TenantSpec, pools: &[&PoolSpec], problems: &Problems) {
-    let ips: HashSet<&IpAddr> = tenant.sources().flat_map(|(_, _, ips)| ips).collect();
-    let macs: HashSet<Mac> = tenant.sources().filter_map(|(_, mac, _)| mac).collect();
-    let reserved = |what: String| {
-        Fault::new(format!(
-            "{what} belongs to the source of tenant {:?}",
-            tenant.name()
-        ))
-        .help("reserve a MAC and addresses for the source that nothing else uses")
-    };
-    for pool in pools {
-        for backend in &pool.backends {
-            let ip = backend.value.address.ip();
-            if ips.contains(&ip) {
-                pool.report(problems, backend.span, || {
-                    reserved(format!("backend address {ip}"))
-                });
-            }
-            if let Some(mac) = backend.value.mac.filter(|mac| macs.contains(mac)) {
-                pool.report(problems, backend.span, || {
-                    reserved(format!("backend MAC {mac}"))
-                });
-            }
-        }
-        for frontend in pool
-            .frontends
-            .iter()
-            .filter(|it| ips.contains(&it.value.ip()))
-        {
-            let what = format!("frontend address {}", frontend.value.ip());
-            pool.report(problems, frontend.span, || reserved(what));
-        }
-    }
-
+fn check_families(tenant: &TenantSpec, pools: &[&PoolSpec], problems: &Problems) {
     for family in Family::BOTH {
         let in_family = |ip: &IpAddr| Family::of(*ip) == family;
-        let lacks = |ips: &[IpAddr]| !ips.is_empty() && !ips.iter().any(in_family);
+        let lacks =
+            |ips: &[Located<IpAddr>]| !ips.is_empty() && !ips.iter().any(|ip| in_family(&ip.value));
         let Some((host, ..)) = tenant.sources().find(|(_, _, ips)| lacks(ips)) else {
             continue;
         };

@@ -29,7 +29,9 @@ mod overlap;
 pub mod ovn;
 mod pool;
 mod quota;
+mod reserved;
 mod settings;
+mod source;
 mod spec;
 mod syntax;
 mod table;
@@ -51,6 +53,7 @@ pub use model::*;
 pub use outputs::*;
 pub use ovn::Ovn;
 pub use pool::PoolSpec;
+
 pub use spec::{Kind, Restored, Spec, pool_json, read_fleet_pools, restore_pool};
 pub use tenant::TenantSpec;
 pub use tls::system_bundle;

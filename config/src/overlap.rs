@@ -3,6 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::hash::Hash;
 
+use evpulse_engine::Vni;
 use smallvec::SmallVec;
 
 use crate::error::{Fault, Problems};
@@ -11,14 +12,18 @@ use crate::tenant::TenantSpec;
 
 const OWN_INGRESS: &str =
     "give each an ingress list, with no interface in both: ingress = [\"br-blue\"]";
+const ONE_VRF: &str = "they have the same l3vni, and so one VRF; give each a frontend of its own, \
+    or an ingress list with no interface in both";
 const OWN_MARK: &str =
     "give each a mark of its own, and route by it: mark = 100, ip rule add fwmark 100 table 100";
 
 /// `pools` gives each pool with its tenant's place in `tenants`. Two tenants are reported once for
 /// their frontends and once for their backends, but every pool at fault is blamed.
 pub(crate) fn check(tenants: &[TenantSpec], pools: &[(&PoolSpec, usize)], problems: &Problems) {
-    let mut frontends = Claims::new(tenants.iter().map(|it| it.ingress.as_slice()));
-    let mut backends = Claims::new(tenants.iter().map(|it| it.mark.as_slice()));
+    let mut frontends = Claims::new(tenants, |it| it.ingress.as_slice());
+    frontends.share_within_each_l3vni(tenants);
+    // Within one L3VNI, two backends with the same address are the same machine.
+    let mut backends = Claims::new(tenants, |it| it.mark.as_slice());
     let mut reported = HashSet::new();
     for &(pool, place) in pools.iter().filter(|(pool, _)| !pool.frontends.is_empty()) {
         let mut fits = true;
@@ -36,7 +41,12 @@ pub(crate) fn check(tenants: &[TenantSpec], pools: &[(&PoolSpec, usize)], proble
         for frontend in &pool.frontends {
             if let Some(other) = frontends.other_tenant(&(pool.protocol, frontend.value), place) {
                 let what = || format!("frontend {}", frontend.value);
-                collide(other, frontend.span, &what, OWN_INGRESS);
+                let l3vni = tenants[place].l3vni();
+                let help = match l3vni.is_some() && l3vni == tenants[other].l3vni() {
+                    true => ONE_VRF,
+                    false => OWN_INGRESS,
+                };
+                collide(other, frontend.span, &what, help);
             }
         }
         for backend in &pool.backends {
@@ -58,22 +68,24 @@ pub(crate) fn check(tenants: &[TenantSpec], pools: &[(&PoolSpec, usize)], proble
     }
 }
 
-/// Which tenants use an address. Each uses it within its scopes: its interfaces, or its mark.
+/// Which tenants use an address. Each uses it within its scopes: its interfaces, or its mark. A
+/// tenant with an L3VNI that names none uses it within its VRF.
 ///
 /// Scopes are compared once, beforehand, so the cost is not that of every address in every scope.
 struct Claims<A> {
     /// Whether it shares a scope with each tenant, for each tenant; empty if it does with none.
-    /// `None` if it names no scope, which means all.
+    /// `None` if it names no scope and has no L3VNI, which means all.
     sharing: Vec<Option<Vec<bool>>>,
     /// The first tenant to use each address, and the later ones that share a scope with any.
     holders: HashMap<A, SmallVec<[usize; 1]>>,
 }
 
 impl<A: Hash + Eq> Claims<A> {
-    fn new<'a, S: Hash + Eq + 'a>(scopes: impl Iterator<Item = &'a [S]>) -> Self {
+    fn new<S: Hash + Eq>(tenants: &[TenantSpec], scopes: impl Fn(&TenantSpec) -> &[S]) -> Self {
         let (mut sharing, mut users) = (Vec::new(), HashMap::<_, Vec<_>>::new());
-        for (tenant, own) in scopes.enumerate() {
-            sharing.push((!own.is_empty()).then(Vec::new));
+        for (tenant, spec) in tenants.iter().enumerate() {
+            let own = scopes(spec);
+            sharing.push((!own.is_empty() || spec.l3vni.is_some()).then(Vec::new));
             for scope in own {
                 users.entry(scope).or_default().push(tenant);
             }
@@ -89,6 +101,25 @@ impl<A: Hash + Eq> Claims<A> {
         }
         let holders = HashMap::new();
         Self { sharing, holders }
+    }
+
+    /// A tenant with no `ingress` has every interface of its VRF, and so those of the L3VNI's others.
+    fn share_within_each_l3vni(&mut self, tenants: &[TenantSpec]) {
+        let mut groups = HashMap::<Vni, Vec<usize>>::new();
+        for (tenant, spec) in tenants.iter().enumerate() {
+            if let Some(l3vni) = spec.l3vni() {
+                groups.entry(l3vni).or_default().push(tenant);
+            }
+        }
+        for group in groups.values().filter(|it| it.len() > 1) {
+            for &whole in group.iter().filter(|&&it| tenants[it].ingress.is_empty()) {
+                for (one, other) in group.iter().flat_map(|&it| [(whole, it), (it, whole)]) {
+                    let shares = self.sharing[one].get_or_insert_default();
+                    shares.resize(tenants.len(), false);
+                    shares[other] = true;
+                }
+            }
+        }
     }
 
     /// Another tenant that uses `address` in a scope of `tenant`.

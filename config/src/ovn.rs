@@ -38,7 +38,7 @@ pub struct Ovn {
     pub retry: Duration,
     /// For its UDP checks: whether silence counts only while the host answers an ICMP echo.
     pub echo: bool,
-    /// The addresses of the tenant's sources on all hosts, which no backend may have.
+    /// The tenant's source and `snat` addresses on all hosts, which no backend may have.
     #[serde(skip)]
     pub reserved: BTreeSet<IpAddr>,
 }

@@ -48,10 +48,10 @@ impl Settings {
     pub fn on_host<'a>(&self, tenant: impl Fn(&str) -> Option<&'a TenantSpec>) -> HostSettings {
         let mut ovn = self.ovn.clone();
         for section in &mut ovn {
-            let sources = tenant(&section.tenant)
+            let own = tenant(&section.tenant)
                 .into_iter()
-                .flat_map(TenantSpec::sources);
-            section.reserved = sources.flat_map(|(_, _, ips)| ips).copied().collect();
+                .flat_map(TenantSpec::own_addresses);
+            section.reserved = own.map(|it| it.ip).collect();
         }
         HostSettings {
             tls: (self.tls.iter())

@@ -135,7 +135,8 @@ pub(crate) struct Table<'a> {
     pub span: Span,
     entries: Vec<Entry<'a>>,
     known: Vec<&'static str>,
-    missing: Vec<&'static str>,
+    /// Each with the key that would do in its place, if there is one.
+    missing: Vec<(&'static str, Option<&'static str>)>,
     named: bool,
 }
 
@@ -150,8 +151,15 @@ impl<'a> Table<'a> {
     pub fn require(&mut self, keys: &[&'static str]) {
         for key in keys {
             if self.find(key).is_none() {
-                self.missing.push(key);
+                self.missing.push((key, None));
             }
+        }
+    }
+
+    /// Makes it a problem that both keys are absent.
+    pub fn require_unless(&mut self, key: &'static str, other: &'static str) {
+        if self.find(key).or(self.find(other)).is_none() {
+            self.missing.push((key, Some(other)));
         }
     }
 
@@ -260,14 +268,19 @@ impl<'a> Table<'a> {
             self.reader.report_with(entry.key_span, || {
                 // A required key that was mistyped is one problem, not two.
                 let meant = nearest(&entry.key, &self.known);
-                self.missing.retain(|key| Some(*key) != meant);
+                if meant.is_some() {
+                    (self.missing).retain(|&(key, other)| Some(key) != meant && other != meant);
+                }
                 Fault::new(format!("unknown key {}", quoted(&entry.key)))
                     .help(format!("the keys here are {}", self.known.join(", ")))
                     .guess(&entry.key, &self.known)
             });
         }
-        for key in self.missing {
-            let fault = Fault::new(format!("the key {key:?} is missing"));
+        for (key, other) in self.missing {
+            let mut fault = Fault::new(format!("the key {key:?} is missing"));
+            if let Some(other) = other {
+                fault = fault.help(format!("give {key}, {other}, or both"));
+            }
             self.reader.report(self.span, fault);
         }
         if self.named {

@@ -1,15 +1,16 @@
 //! One tenant, as it is written for every host.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use evpulse_engine::{Family, Mac, SendMode, Source, Tenant, Vni};
+use evpulse_engine::{Mac, SendMode, Source, Tenant, Vni};
 use serde::Serialize;
 
 use crate::document::{Document, Span};
 use crate::error::{Fault, Problems};
 use crate::limits::MAX_MONITORS;
+use crate::source::{self, AddressUse, OwnAddress, SourceSpec, same_host};
 use crate::table::{Located, Table, subject};
 use crate::value;
 
@@ -21,12 +22,21 @@ pub struct TenantSpec {
     #[serde(skip)]
     pub(crate) document: Arc<Document>,
     pub(crate) name: Located<String>,
-    /// `None` only beside a problem, so that the tenant's pools can be checked all the same.
+    /// `None` if it has only an L3VNI. Also beside a problem, so that the tenant's pools can be
+    /// checked all the same.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) vni: Option<Located<Vni>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) l3vni: Option<Located<Vni>>,
+    /// No `vni` was written, right or wrong.
+    #[serde(skip)]
+    pub(crate) lacks_l2vni: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     source_mac: Option<Mac>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    source_ips: Vec<IpAddr>,
+    source_ips: Vec<Located<IpAddr>>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    snat: Vec<Located<IpAddr>>,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     sources: BTreeMap<String, Located<SourceSpec>>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -45,13 +55,6 @@ pub struct TenantSpec {
     pub(crate) mark: Option<u32>,
 }
 
-/// A source. A part that was written wrongly is left empty.
-#[derive(Clone, Debug, Default, Serialize)]
-struct SourceSpec {
-    mac: Option<Mac>,
-    ips: Vec<IpAddr>,
-}
-
 impl TenantSpec {
     pub fn name(&self) -> &str {
         &self.name.value
@@ -59,12 +62,15 @@ impl TenantSpec {
 
     pub(crate) fn read(table: &mut Table<'_>) -> Option<Self> {
         let name = table.name("tenant");
-        table.require(&["vni"]);
+        table.require_unless("vni", "l3vni");
+        let lacks_l2vni = table.find("vni").is_none();
         let vni = table.located("vni", value::vni);
+        let l3vni = read_l3vni(table, vni.as_ref());
         match (
             table.find("sources"),
             table.find("source_mac").or(table.find("source_ips")),
         ) {
+            (None, _) if lacks_l2vni => table.require(&["source_ips"]),
             (None, _) => table.require(&["source_mac", "source_ips"]),
             (Some(_), Some(span)) => {
                 let fault = Fault::new("it has both sources and source_mac or source_ips")
@@ -73,8 +79,18 @@ impl TenantSpec {
             }
             (Some(_), None) => {}
         }
-        let source = SourceSpec::read(table, "source_mac", "source_ips");
-        let sources = read_sources(table);
+        let has_owner = table.find("owner").is_some();
+        let mut source = SourceSpec::read(table, "source_mac", "source_ips");
+        let mut sources = source::read_for_each_host(table, lacks_l2vni);
+        if let Some(snat) = source.snat.first()
+            && let Some(fault) = shared_snat_fault(&sources, has_owner)
+        {
+            table.reader.report(snat.span, fault.of("snat"));
+        }
+        if lacks_l2vni {
+            source.default_mac();
+            sources.values_mut().for_each(|it| it.value.default_mac());
+        }
         let owner = table.get("owner", |value| {
             let owner = value::name(value)?;
             if sources.is_empty() || sources.keys().any(|host| same_host(host, &owner)) {
@@ -93,8 +109,11 @@ impl TenantSpec {
             document: Arc::clone(table.reader.document),
             name: name?,
             vni,
+            l3vni,
+            lacks_l2vni,
             source_mac: source.mac,
             source_ips: source.ips,
+            snat: source.snat,
             sources,
             owner,
             send: send.unwrap_or_default(),
@@ -120,13 +139,50 @@ impl TenantSpec {
         problems.at_with(&self.document, span, fault);
     }
 
+    pub(crate) fn l3vni(&self) -> Option<Vni> {
+        self.l3vni.as_ref().map(|it| it.value)
+    }
+
     /// The MAC and addresses of each source, after the name of its host if it has one.
-    pub(crate) fn sources(&self) -> impl Iterator<Item = (Option<&str>, Option<Mac>, &[IpAddr])> {
+    pub(crate) fn sources(
+        &self,
+    ) -> impl Iterator<Item = (Option<&str>, Option<Mac>, &[Located<IpAddr>])> {
         let shared = (None, self.source_mac, self.source_ips.as_slice());
         let per_host = self.sources.iter().map(|(host, Located { value, .. })| {
             (Some(host.as_str()), value.mac, value.ips.as_slice())
         });
         per_host.chain(self.sources.is_empty().then_some(shared))
+    }
+
+    /// The source addresses of all hosts, and then their `snat` addresses.
+    pub(crate) fn own_addresses(&self) -> impl Iterator<Item = OwnAddress<'_>> {
+        let sources = self
+            .sources()
+            .map(|(host, _, ips)| (AddressUse::Source, host, ips));
+        let snat = (self.sources.iter())
+            .map(|(host, it)| (Some(host.as_str()), &it.value.snat))
+            .chain([(None, &self.snat)])
+            .map(|(host, ips)| (AddressUse::Snat, host, ips.as_slice()));
+        sources.chain(snat).flat_map(move |(used_as, host, ips)| {
+            ips.iter().map(move |ip| OwnAddress {
+                ip: ip.value,
+                span: ip.span,
+                used_as,
+                host,
+                tenant: &self.name.value,
+            })
+        })
+    }
+
+    /// A host that has no source in the tenant has no such address either.
+    fn snat_on(&self, host: &str) -> Vec<IpAddr> {
+        if self.source_on(host).is_none() {
+            return Vec::new();
+        }
+        let here = self.own_addresses().filter(|it| {
+            it.used_as == AddressUse::Snat && it.host.is_none_or(|name| same_host(name, host))
+        });
+        here.map(|it| it.ip).collect()
     }
 
     pub(crate) fn source_on(&self, host: &str) -> Option<Source> {
@@ -138,7 +194,7 @@ impl TenantSpec {
             ipv6: None,
         };
         for ip in ips {
-            match *ip {
+            match ip.value {
                 IpAddr::V4(ip) => source.ipv4 = Some(ip),
                 IpAddr::V6(ip) => source.ipv6 = Some(ip),
             }
@@ -149,9 +205,9 @@ impl TenantSpec {
     pub(crate) fn on_host(&self, host: &str) -> Option<Tenant> {
         Some(Tenant {
             name: self.name().into(),
-            vni: self.vni.as_ref()?.value,
-            l3vni: None,
-            snat: Vec::new(),
+            vni: self.vni.as_ref().or(self.l3vni.as_ref())?.value,
+            l3vni: self.l3vni(),
+            snat: self.snat_on(host),
             source: self.source_on(host),
             send: self.send,
             udp_port: self.udp_port,
@@ -163,68 +219,27 @@ impl TenantSpec {
     }
 }
 
-impl SourceSpec {
-    fn read(table: &mut Table<'_>, mac_key: &'static str, ips_key: &'static str) -> Self {
-        let reader = table.reader;
-        let mac = table.get(mac_key, value::mac);
-        let span = table.find(ips_key);
-        let before = reader.problems.count();
-        let mut ips: Vec<IpAddr> = Vec::new();
-        for ip in table.set(ips_key, value::ip) {
-            let family = Family::of(ip.value);
-            if ips.iter().any(|other| Family::of(*other) == family) {
-                let fault = Fault::new(format!("{} is a second {family} address", ip.value))
-                    .help("a source has at most one address in each family");
-                reader.report(ip.span, fault.of(ips_key));
-            } else {
-                ips.push(ip.value);
-            }
+fn read_l3vni(table: &mut Table<'_>, vni: Option<&Located<Vni>>) -> Option<Located<Vni>> {
+    table.located("l3vni", |value| match value::vni(value)? {
+        l3vni if vni.is_some_and(|vni| vni.value == l3vni) => {
+            Err(Fault::new(format!("{l3vni} is also the tenant's vni"))
+                .help("vni is the L2VNI; leave it out on a host that has only the L3VNI"))
         }
-        if reader.problems.count() > before {
-            ips.clear();
-        } else if let Some(span) = span.filter(|_| ips.is_empty()) {
-            let fault = Fault::new("the list is empty")
-                .help("give an IPv4 address, an IPv6 address, or one of each");
-            reader.report(span, fault.of(ips_key));
-        }
-        ips.sort_unstable();
-        Self { mac, ips }
-    }
+        l3vni => Ok(l3vni),
+    })
 }
 
-fn read_sources(table: &mut Table<'_>) -> BTreeMap<String, Located<SourceSpec>> {
-    let reader = table.reader;
-    let span = table.find("sources");
-    let before = reader.problems.count();
-    let sources = table.map("sources", |node| {
-        let value = reader.table("sources", node, |table| {
-            table.require(&["mac", "ips"]);
-            Some(SourceSpec::read(table, "mac", "ips"))
-        })?;
-        let span = node.span();
-        Some(Located { value, span })
-    });
-    if let Some(span) = span.filter(|_| sources.is_empty() && reader.problems.count() == before) {
-        let fault = Fault::new("sources: it names no host")
-            .help("write sources.HOST = { mac = \"...\", ips = [\"...\"] } for each host");
-        reader.report(span, fault);
-    }
-    let mut holders = HashMap::new();
-    for (host, Located { value, span }) in &sources {
-        let name = format!("the name {:?}", host.to_ascii_lowercase());
-        let addresses = value.ips.iter().map(IpAddr::to_string);
-        for part in addresses.chain(value.mac.map(String::from)).chain([name]) {
-            if let Some(other) = holders.insert(part.clone(), host) {
-                let fault = Fault::new(format!("sources: {other:?} and {host:?} both have {part}"))
-                    .help("give each host a name, a MAC and addresses of its own");
-                reader.report(*span, fault);
-            }
+/// Why a `snat` of the whole tenant cannot stand beside these `sources`.
+fn shared_snat_fault(
+    sources: &BTreeMap<String, Located<SourceSpec>>,
+    has_owner: bool,
+) -> Option<Fault> {
+    let cause = match sources.iter().find(|it| !it.1.value.snat.is_empty()) {
+        Some((host, _)) => format!("sources.{host} has one too"),
+        None if sources.len() > 1 && !has_owner => {
+            format!("all {} hosts in sources would have it", sources.len())
         }
-    }
-    sources
-}
-
-/// Host names have no letter case (RFC 4343).
-fn same_host(one: &str, other: &str) -> bool {
-    one.eq_ignore_ascii_case(other)
+        None => return None,
+    };
+    Some(Fault::new(cause).help("give each host addresses of its own, in sources.HOST.snat"))
 }

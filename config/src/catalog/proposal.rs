@@ -84,10 +84,15 @@ impl Catalog {
     /// `incoming` among those of the host's own objects that they could clash with.
     fn draft_with(&self, incoming: Vec<Spec>) -> Draft {
         let (tenants, pools) = split(incoming);
-        // A tenant that changes can make any of its pools clash with any other.
+        // A tenant that changes can make any of its pools clash with any other. A new one's
+        // addresses can clash with the pools of the others in its L3VNI.
+        let l3vnis: HashSet<_> = tenants.iter().filter_map(TenantSpec::l3vni).collect();
+        let shares_l3vni =
+            |it: &TenantEntry| it.spec.l3vni().is_some_and(|it| l3vnis.contains(&it));
         let whole = tenants
             .iter()
-            .any(|it| self.tenants.contains_key(it.name()));
+            .any(|it| self.tenants.contains_key(it.name()))
+            || (!l3vnis.is_empty() && self.tenants.values().any(shares_l3vni));
         let scope = match whole {
             true => listed(self.pools.all()),
             false => self.scope(

@@ -41,15 +41,19 @@ impl Catalog {
         let balanced =
             |pool: &Pool| self.settings.output.nftables.is_some() && !pool.frontends.is_empty();
         let mark = |tenant: &TenantName| self.tenants.get(tenant).and_then(|it| it.spec.mark);
+        let is_scoped = |tenant: &TenantName| {
+            let spec = self.tenants.get(tenant).map(|it| &it.spec);
+            spec.is_some_and(|it| it.mark.is_some() || it.l3vni.is_some())
+        };
         let (gives_macs, own_mark) = (has_macs(pool), mark(&pool.tenant));
         let by_address = self.pools.sharing_an_address(pool).filter(move |other| {
             let other = &other.pool;
             match other.tenant == pool.tenant {
                 true => gives_macs && has_macs(other),
                 false => {
-                    let told_apart = own_mark
-                        .zip(mark(&other.tenant))
-                        .is_some_and(|(a, b)| a != b);
+                    let told_apart = is_scoped(&pool.tenant)
+                        && is_scoped(&other.tenant)
+                        && (own_mark.is_none() || own_mark != mark(&other.tenant));
                     balanced(pool) && balanced(other) && !told_apart
                 }
             }
@@ -60,7 +64,8 @@ impl Catalog {
             .chain(by_name)
     }
 
-    /// The tenants with these names, in order. If one is missing it gives all, for a suggestion.
+    /// The tenants with these names and those that share an L3VNI with them, in order. If one is
+    /// missing it gives all, for a suggestion.
     pub(super) fn tenants_named<'a>(
         &self,
         names: impl Iterator<Item = &'a str>,
@@ -68,6 +73,12 @@ impl Catalog {
         let names: BTreeSet<_> = names.collect();
         let found: Option<Vec<_>> = names.into_iter().map(|it| self.tenants.get(it)).collect();
         let mut found = found.unwrap_or_else(|| self.tenants.values().collect());
+        let l3vnis: BTreeSet<_> = found.iter().filter_map(|it| it.spec.l3vni()).collect();
+        if !l3vnis.is_empty() {
+            found.retain(|it| it.spec.l3vni.is_none());
+            let shares = |it: &&TenantEntry| it.spec.l3vni().is_some_and(|it| l3vnis.contains(&it));
+            found.extend(self.tenants.values().filter(shares));
+        }
         found.sort_by_key(|it| it.listing);
         found
     }

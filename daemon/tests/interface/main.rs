@@ -8,6 +8,7 @@ mod connections;
 mod limits;
 mod manual;
 mod problems;
+mod routed;
 
 use std::fs;
 use std::path::PathBuf;
