@@ -34,6 +34,8 @@ fn simulate(seed: u64, span: Duration) -> Invariants {
         .collect();
     for (place, backend) in backends.iter_mut().enumerate() {
         backend.duplication = 0.2;
+        // Half of the runs have backends in other subnets.
+        backend.prefix_len = (seed % 2 == 1 && random.bool()).then_some(24);
         (backend.loss, backend.delay) = if place < CLEAN {
             (0.0, ms(40))
         } else {
@@ -71,8 +73,10 @@ fn disturb_backend(world: &mut World, invariants: &mut Invariants, random: &mut 
                 backend.hosts = vec![(backend.hosts[0] - 1 + hop) % 4 + 1]
             });
         }
-        2 => world.change(place, |backend| {
-            backend.mac.0[3] = backend.mac.0[3].wrapping_add(1)
+        2 if place < STEADY && world.network.backends[place].prefix_len.is_some() => return,
+        2 => world.change(place, |backend| match &mut backend.prefix_len {
+            Some(length) => *length = *length - 1,
+            None => backend.mac.0[3] = backend.mac.0[3].wrapping_add(1),
         }),
         3 if place >= STEADY => world.change(place, |backend| backend.routed ^= true),
         _ if place >= STEADY => {
@@ -135,7 +139,7 @@ fn disturb_daemon(world: &mut World, invariants: &mut Invariants, random: &mut f
 #[test]
 fn results_obey_their_invariants_under_faults() {
     let seeds =
-        std::env::var("SEEDS").map_or(24, |seeds| seeds.parse().expect("SEEDS is a number"));
+        std::env::var("SEEDS").map_or(32, |seeds| seeds.parse().expect("SEEDS is a number"));
     let referees: Vec<_> = (0..seeds).map(|seed| simulate(seed, ms(60_000))).collect();
     let total = |count: fn(&Invariants) -> usize| referees.iter().map(count).sum::<usize>();
     assert!(total(|invariants| invariants.detections) > 1000);

@@ -13,6 +13,8 @@ mod network;
 mod node;
 mod outages;
 mod overload;
+mod routed;
+mod router;
 mod scripts;
 mod solicitations;
 mod world;

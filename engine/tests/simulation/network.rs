@@ -9,7 +9,9 @@ use evpulse_engine::packet::{
     Discovery, Ends, Envelope, Flags, Form, Frame, Message, Outer, Quoted, TcpSegment,
 };
 use evpulse_engine::prober::{CapturedFrame, Egress, Wire};
-use evpulse_engine::{Hop, IcmpCause, Location, Mac, Source, Time, Vni};
+use evpulse_engine::{Hop, IcmpCause, Location, Mac, RouteMatch, Source, Time, Vni};
+
+use crate::router::L3VNI;
 
 pub const VNI: Vni = match Vni::new(10100) {
     Ok(vni) => vni,
@@ -46,7 +48,9 @@ pub struct Backend {
     pub mac: Mac,
     pub hosts: Vec<u8>,
     pub listener: Listener,
-    /// Whether the kernel has a row for its MAC, and a neighbour entry for its address.
+    /// The length of its route, if it is in another subnet.
+    pub prefix_len: Option<u8>,
+    /// Whether the kernel has that route or a row for its MAC, and a neighbour entry for its address.
     pub routed: bool,
     pub announced: bool,
     pub loss: f32,
@@ -77,6 +81,7 @@ impl Backend {
             mac: Mac([2, 0, 0, 0, high, low]),
             hosts: vec![host],
             listener: Listener::Open,
+            prefix_len: None,
             routed: true,
             announced: true,
             loss: 0.0,
@@ -103,6 +108,9 @@ pub struct Network {
     pub now: Time,
     pub random: fastrand::Rng,
     pub backends: Vec<Backend>,
+    pub l3vni: Vni,
+    /// The hosts that announce one.
+    pub default_route: Option<Vec<u8>>,
     /// A host that drops every frame.
     pub black_hole: Option<u8>,
     /// A host that the kernel refuses to send datagrams to, as with a blackhole route.
@@ -140,6 +148,8 @@ impl Network {
             now: Time::ZERO + Duration::from_secs(100),
             random: fastrand::Rng::with_seed(seed),
             backends,
+            l3vni: L3VNI,
+            default_route: None,
             black_hole: None,
             unroutable: None,
             broken_nic: None,
@@ -166,7 +176,7 @@ impl Network {
         self.arrivals.insert((at, self.made), arrival);
     }
 
-    fn place_of(&self, ip: IpAddr) -> Option<usize> {
+    pub fn place_of(&self, ip: IpAddr) -> Option<usize> {
         let number = match ip {
             IpAddr::V4(ip) => ip.to_bits() as u16,
             IpAddr::V6(ip) => ip.to_bits() as u16,
@@ -248,8 +258,9 @@ impl Network {
                 backend.errors_paid_until.max(self.now) + backend.error_spacing;
             self.refusals += 1;
         }
-        let arrival = carried(message.frame(), backend.hosts[0]);
         let delay = Duration::from_micros(20) + backend.delay.mul_f32(self.random.f32());
+        let host = backend.hosts[0];
+        let arrival = self.returned(place, message.frame(), host);
         self.schedule(self.now + delay, arrival);
     }
 
@@ -274,7 +285,10 @@ impl Network {
             Listener::Silent => return,
         };
         let reply = probe.reply(flags, self.random.u32(..));
-        let arrival = arrival(place, reply, host);
+        let arrival = Arrival {
+            answers: Some((place, reply)),
+            ..self.returned(place, reply.frame(), host)
+        };
         if self.replies_miss_filter {
             let (bytes, is_outgoing) = (arrival.frame.to_vec(), false);
             if let Some(captured) = &mut self.captured {
@@ -301,10 +315,14 @@ pub fn arrival(place: usize, reply: TcpSegment, host: u8) -> Arrival {
     }
 }
 
-pub fn carried(mut frame: Frame, host: u8) -> Arrival {
+pub fn carried(frame: Frame, host: u8) -> Arrival {
+    carried_in(VNI, frame, host)
+}
+
+pub fn carried_in(vni: Vni, mut frame: Frame, host: u8) -> Arrival {
     let at_nic = host != 1;
     if at_nic {
-        frame.prepend_vxlan(VNI);
+        frame.prepend_vxlan(vni);
         frame.prepend_outer(&Outer {
             hop: HOP,
             ends: Ends::new(vtep(host), vtep(1)).expect("one family"),
@@ -324,7 +342,7 @@ impl Wire for Network {
         self.conntrack_full || self.conntrack_nearly_full
     }
 
-    fn start_capture(&mut self, _: &evpulse_engine::Source, _: IpAddr) -> bool {
+    fn start_capture(&mut self, _: &Source, _: IpAddr) -> bool {
         self.captures.push(self.now);
         self.captured.replace(Vec::new()).is_none()
     }
@@ -334,19 +352,23 @@ impl Wire for Network {
     }
 
     fn send(&mut self, egress: Egress, frame: &[u8]) -> bool {
-        let (via, frame) = match egress {
+        let (tunnel, frame) = match egress {
             Egress::Port(_) => (None, frame),
             Egress::Tunnel { to, .. } if self.unroutable.map(vtep) == Some(to.ip()) => {
                 return false;
             }
-            Egress::Tunnel { to, .. } => (Some(to.ip()), &frame[8..]),
+            Egress::Tunnel { to, .. } => {
+                let vni = u32::from_be_bytes([0, frame[4], frame[5], frame[6]]);
+                (Some((to.ip(), Vni::new(vni).expect("a VNI"))), &frame[8..])
+            }
             Egress::Nic(nic) if Some(nic) == self.broken_nic => return true,
             Egress::Nic(nic) => {
                 self.nics_used.insert(nic);
                 let envelope = Envelope::parse(frame).expect("a VXLAN frame");
-                (Some(envelope.to), envelope.inner)
+                (Some((envelope.to, envelope.vni)), envelope.inner)
             }
         };
+        let via = tunnel.map(|(vtep, _)| vtep);
         let reset = TcpSegment::parse(frame).filter(|it| it.0.flags == Flags::Rst);
         (self.resets).extend(reset.map(|it| (egress, it.0.to_mac != SOURCE.mac)));
         if via.is_none() && !self.crosses_bridge(frame) {
@@ -357,10 +379,15 @@ impl Wire for Network {
         match discovery {
             Some(Discovery::Solicitation { mac, ends }) => self.solicitation(mac, ends),
             Some(Discovery::Advertisement { .. }) => {}
-            None => match TcpSegment::parse(frame) {
-                Some((segment, _)) => self.segment(segment, via),
-                None => self.message(Message::parse(frame).expect("a probe").0),
-            },
+            None => {
+                let Some(frame) = self.routed(frame, tunnel) else {
+                    return true;
+                };
+                match TcpSegment::parse(&frame) {
+                    Some((segment, _)) => self.segment(segment, via),
+                    None => self.message(Message::parse(&frame).expect("a probe").0),
+                }
+            }
         }
         true
     }
@@ -369,7 +396,13 @@ impl Wire for Network {
 impl Fabric for Network {
     fn neighbour(&self, _: Vni, ip: IpAddr) -> Option<Mac> {
         let backend = &self.backends[self.place_of(ip)?];
-        (backend.routed && backend.announced).then_some(backend.mac)
+        let is_bridged = backend.prefix_len.is_none();
+        (is_bridged && backend.routed && backend.announced).then_some(backend.mac)
+    }
+
+    fn route(&self, _: Vni, ip: IpAddr) -> RouteMatch {
+        let backend = self.place_of(ip).map(|place| &self.backends[place]);
+        backend.map_or(RouteMatch::OwnVni, |backend| self.longest_match(backend))
     }
 
     fn locate(&self, _: Vni, mac: Mac) -> Option<Location> {

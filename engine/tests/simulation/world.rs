@@ -10,9 +10,10 @@ use evpulse_engine::message::{
 use evpulse_engine::packet::TcpSegment;
 use evpulse_engine::prober::{Prober, Setup};
 use evpulse_engine::selection::{SavedSelection, Selection, Target};
-use evpulse_engine::{Check, Hop, Mac, Pool, PoolName, Reason, SendMode, Time, Vteps};
+use evpulse_engine::{Check, Hop, Mac, Pool, PoolName, Prefix, Reason, SendMode, Time, Vteps};
 
 use crate::network::{Backend, HOP, Network, SOURCE, VNI, vtep};
+use crate::router::{L3VNI, own_end};
 
 /// How long a message takes from one thread to the other.
 pub const LATENCY: Duration = Duration::from_millis(2);
@@ -74,7 +75,7 @@ pub fn tenant_settings(send: SendMode, spread_by: Time) -> TenantSettings {
         stage: Stage::Probing { spread_by },
         send,
         udp_port: 4789,
-        l3vni: None,
+        l3vni: Some(own_end(L3VNI)),
         local: Some(vtep(1)),
         flood: Vteps::default(),
         trusted: Vteps::default(),
@@ -186,9 +187,11 @@ impl World {
         let (now, backend) = (self.now(), &mut self.network.backends[place]);
         let old_mac: Mac = backend.mac;
         change(backend);
-        let ip = backend.address.ip();
-        self.health_table
-            .neighbour_changed(VNI, ip, &self.network, now);
+        let (ip, table) = (backend.address.ip(), &mut self.health_table);
+        match backend.prefix_len {
+            Some(length) => table.route_changed(VNI, Prefix::new(ip, length), &self.network, now),
+            None => table.neighbour_changed(VNI, ip, &self.network, now),
+        }
         self.health_table
             .mac_changed(VNI, old_mac, &self.network, now);
         self.settle();

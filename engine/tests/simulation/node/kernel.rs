@@ -7,12 +7,13 @@ use evpulse_engine::dataplane::{
     Command, Completion, FilterChange, FilterJob, FilterOutcome, SourceJob, SourceOutcome,
 };
 use evpulse_engine::{
-    DevicesError, Fabric, FabricChange, FabricView, Interface, Location, Mac, Nic, Source,
-    SourceHolder, Time, UnderlayRoute, Vni, VniDevices, Vteps,
+    DevicesError, Fabric, FabricChange, FabricView, Interface, Location, Mac, Nic, RouteMatch,
+    Routing, Source, SourceHolder, Time, UnderlayRoute, Vni, VniDevices, Vteps,
 };
 
 use super::links::{Frames, Link};
 use crate::network::{Network, VNI, vtep};
+use crate::router::{GATEWAY, own_end};
 use crate::world::ms;
 
 pub struct Kernel {
@@ -34,14 +35,20 @@ pub struct Kernel {
     pub changes: Vec<FabricChange>,
 }
 
-fn devices(vni: Vni) -> VniDevices {
+fn devices(vni: Vni, l3vni: Option<Vni>) -> VniDevices {
     let interface = |kind, index| Interface {
         index,
         name: format!("{kind}{vni}"),
     };
     VniDevices {
         vni,
-        routing: None,
+        routing: l3vni.map(|l3vni| Routing {
+            l3vni: own_end(l3vni),
+            svi: interface("l3br", 12),
+            vrf: None,
+            table: 254,
+            gateway: GATEWAY,
+        }),
         bridge: interface("br", 10),
         vxlan: interface("vx", 11),
         external: false,
@@ -81,9 +88,10 @@ impl Kernel {
     pub fn execute(&mut self, command: Command) {
         match command {
             Command::Watch(vnis) => {
-                let new = vnis.keys().filter(|vni| !self.watched.contains_key(vni));
-                self.changes.extend(new.copied().map(FabricChange::Devices));
-                self.watched = vnis.into_keys().map(|vni| (vni, devices(vni))).collect();
+                let watched = vnis.into_iter().map(|it| (it.0, devices(it.0, it.1)));
+                let old = std::mem::replace(&mut self.watched, watched.collect());
+                let new = self.watched.iter().filter(|it| old.get(it.0) != Some(it.1));
+                (self.changes).extend(new.map(|(&vni, _)| FabricChange::Devices(vni)));
             }
             Command::Filter(FilterChange::PutSource(vni, ..)) => {
                 self.filtered_sources.extend([vni])
@@ -250,6 +258,11 @@ impl Fabric for Kernel {
     fn locate(&self, vni: Vni, mac: Mac) -> Option<Location> {
         let location = self.network.locate(vni, mac).filter(|_| self.has_paths());
         self.watched.get(&vni).and(location)
+    }
+
+    fn route(&self, vni: Vni, ip: IpAddr) -> RouteMatch {
+        let routing = self.watched.get(&vni).and_then(|it| it.routing.as_ref());
+        routing.map_or(RouteMatch::OwnVni, |_| self.network.route(vni, ip))
     }
 }
 

@@ -1,6 +1,7 @@
 //! A tenant's source, from nothing to advertised and back.
 
 mod conflicts;
+mod routed;
 
 use std::sync::Arc;
 

@@ -3,8 +3,8 @@
 use std::net::IpAddr;
 
 use evpulse_engine::{
-    DevicesError, Fabric, FabricView, Interface, Location, Mac, Nic, Source, SourceHolder, Vni,
-    VniDevices, Vteps,
+    DevicesError, Fabric, FabricView, Interface, Location, Mac, Nic, RouteMatch, Source,
+    SourceHolder, Vni, VniDevices, Vteps,
 };
 
 use crate::network::vtep;
@@ -23,6 +23,10 @@ impl Fabric for View<'_> {
 
     fn locate(&self, vni: Vni, mac: Mac) -> Option<Location> {
         self.kernel.locate(vni, mac)
+    }
+
+    fn route(&self, vni: Vni, ip: IpAddr) -> RouteMatch {
+        self.kernel.route(vni, ip)
     }
 }
 
