@@ -12,6 +12,7 @@ mod kernel;
 mod own_route;
 mod owner;
 mod requests;
+mod routing;
 mod thread;
 mod topology;
 mod uplink;

@@ -3,13 +3,14 @@
 use std::net::IpAddr;
 use std::{fmt, io};
 
+use evpulse_engine::VniDevices;
 use netlink_packet_core::{NLM_F_CREATE, NLM_F_EXCL};
 use netlink_packet_route::RouteNetlinkMessage::{DelRoute, NewRoute};
 use netlink_packet_route::route::{RouteMessage, RouteScope};
 use rtnetlink::RouteMessageBuilder;
 
 use crate::requests::Requests;
-use crate::wire::{Action, Delivery, PROTOCOL, Route, TableReader, errno};
+use crate::wire::{Action, Delivery, PROTOCOL, Route, RouteHop, TableReader, errno};
 
 /// What the address is for. The route's metric says so.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -48,6 +49,17 @@ pub(crate) struct OwnRoute {
 
 pub(crate) fn host_prefix_len(ip: IpAddr) -> u8 {
     if ip.is_ipv4() { 32 } else { 128 }
+}
+
+/// Whether the hop of another program's host route only repeats what the source's Type-2 route says.
+/// Such a route is made from the SVI's neighbours, or is this host's own, reflected back to it.
+pub(crate) fn leads_to_source(hop: RouteHop, devices: &VniDevices) -> bool {
+    match hop.gateway {
+        Some(gateway) => Some(gateway.to_canonical()) == devices.local,
+        None => {
+            !devices.is_l3vni() && (devices.svi.as_ref()).is_some_and(|it| it.index == hop.device)
+        }
+    }
 }
 
 impl OwnRoute {
@@ -104,17 +116,5 @@ impl TableReader {
         let routes = self.marked_routes()?;
         let own = routes.iter().filter_map(OwnRoute::of);
         Ok(own.filter(|it| it.purpose == purpose).collect())
-    }
-
-    /// The host route that takes packets to `ip` in `table`, whoever wrote it. Any other holder's
-    /// comes before ours. `vrf` is the device of the VRF that has the table.
-    pub fn host_route(
-        &mut self,
-        ip: IpAddr,
-        table: u32,
-        vrf: Option<u32>,
-    ) -> io::Result<Option<Route>> {
-        let route = self.matching_route(ip, table, vrf)?;
-        Ok(route.filter(|route| route.prefix_len == host_prefix_len(ip)))
     }
 }

@@ -1,9 +1,9 @@
 //! Finds the devices that carry a VNI on this host.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
-use evpulse_engine::{DevicesError, Interface, Mac, Vni, VniDevices};
+use evpulse_engine::{DevicesError, Interface, L3vni, Mac, Routing, Vni, VniDevices};
 
 use crate::topology::Topology;
 use crate::wire::{Device, Kind, Selector, Vxlan};
@@ -73,6 +73,68 @@ impl<'a> VniIndex<'a> {
             let found = self.carriers.keys().copied().collect();
             Err(DevicesError::NoDevice { vni, found })
         })
+    }
+
+    /// The same for a tenant, which also needs the devices of its L3VNI if it has one.
+    pub fn find_tenant(&self, vni: Vni, l3vni: Option<Vni>) -> Result<VniDevices, DevicesError> {
+        let mut devices = self.find(vni)?;
+        if let Some(l3vni) = l3vni {
+            devices.routing = Some(self.routing(&devices, &self.find(l3vni)?)?);
+        }
+        Ok(devices)
+    }
+
+    fn routing(&self, own: &VniDevices, l3: &VniDevices) -> Result<Routing, DevicesError> {
+        let ((own_svi, gateway), (svi, router_mac)) = (self.routed_svi(own)?, self.routed_svi(l3)?);
+        let (own_vrf, vrf) = (self.topology.vrf(own_svi), self.topology.vrf(svi));
+        if own_vrf != vrf {
+            let name = |vrf: Option<&Device>| vrf.map(|vrf| vrf.name.clone());
+            return Err(DevicesError::OtherVrf {
+                svi: own_svi.name.clone(),
+                vrf: name(own_vrf),
+                l3vni: l3.vni,
+                l3_vrf: name(vrf),
+            });
+        }
+        if let Some(vrf) = vrf.filter(|vrf| !vrf.up) {
+            return Err(DevicesError::Down(vrf.name.clone()));
+        }
+        Ok(Routing {
+            l3vni: L3vni {
+                vni: l3.vni,
+                router_mac,
+                udp_port: l3.udp_port,
+                local: l3.local,
+            },
+            svi: svi.interface(),
+            vrf: vrf.map(Device::interface),
+            table: self.topology.table(svi),
+            gateway,
+        })
+    }
+
+    /// The VNI's SVI, which must be up, and its MAC.
+    fn routed_svi(&self, devices: &VniDevices) -> Result<(&'a Device, Mac), DevicesError> {
+        let svi = (devices.svi.as_ref()).and_then(|svi| self.topology.devices.get(&svi.index));
+        match svi.and_then(|svi| Some((svi, svi.mac?))) {
+            Some((svi, mac)) if svi.up => Ok((svi, mac)),
+            Some((svi, _)) => Err(DevicesError::Down(svi.name.clone())),
+            None => Err(DevicesError::NoSvi {
+                vni: devices.vni,
+                bridge: devices.bridge.name.clone(),
+                vlan: devices.vlan.unwrap_or_default(),
+            }),
+        }
+    }
+
+    /// The devices through which a route enters some VNI: SVIs, macvlans on those, and VXLAN devices.
+    pub fn overlay(&self) -> BTreeSet<u32> {
+        let svis: BTreeSet<u32> = (self.carriers.keys().flat_map(|&vni| self.svis(vni))).collect();
+        let others = self.topology.all().filter(|device| match device.kind {
+            Kind::Macvlan => device.lower.is_some_and(|lower| svis.contains(&lower)),
+            kind => matches!(kind, Kind::Vxlan(_)),
+        });
+        &others.map(|device| device.index).collect() | &svis
     }
 
     /// The devices on which the VNI can have neighbours, up or not.

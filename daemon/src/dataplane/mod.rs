@@ -102,7 +102,7 @@ impl Executor {
                 }
                 self.probe.command(command);
             }
-            Command::Watch(vnis) => self.follower.watch(vnis.into_keys()),
+            Command::Watch(vnis) => self.follower.watch(vnis),
             Command::Filter(change) => {
                 let refusal = self
                     .entries

@@ -105,10 +105,28 @@ pub enum DevicesError {
     NoBridge(String),
     #[error("VXLAN device {vxlan} has no PVID on the VLAN-aware bridge {bridge}")]
     NoVlan { vxlan: String, bridge: String },
+    #[error("VNI {vni} has no interface to route through; add one for VLAN {vlan} on {bridge}")]
+    NoSvi { vni: Vni, bridge: String, vlan: u16 },
+    #[error(
+        "{svi} is in {}, but L3VNI {l3vni} is in {}; put both in one VRF, or correct `l3vni`",
+        name_vrf(.vrf.as_deref()),
+        name_vrf(.l3_vrf.as_deref())
+    )]
+    OtherVrf {
+        svi: String,
+        /// `None` stands for the default VRF.
+        vrf: Option<String>,
+        l3vni: Vni,
+        l3_vrf: Option<String>,
+    },
     #[error("{0} is down")]
     Down(String),
     #[error("the kernel's tables for VNI {0} are not read yet")]
     NotRead(Vni),
+}
+
+fn name_vrf(vrf: Option<&str>) -> String {
+    vrf.map_or_else(|| "the default VRF".into(), |name| format!("VRF {name}"))
 }
 
 fn list(vnis: &[Vni]) -> String {
@@ -155,6 +173,21 @@ pub enum SourceHolder {
     HostAddress { ip: IpAddr, device: String },
     #[error("{ip} belongs to {mac}{}", name_place(.vteps))]
     Neighbour { ip: IpAddr, mac: Mac, vteps: Vteps },
+    /// It leads to these VTEPs, or else out of this device, or nowhere.
+    #[error("{ip} has a host route {}", name_way(.vteps, .device.as_deref()))]
+    HostRoute {
+        ip: IpAddr,
+        vteps: Vteps,
+        device: Option<String>,
+    },
+}
+
+fn name_way(vteps: &[IpAddr], device: Option<&str>) -> String {
+    match (vteps, device) {
+        ([], Some(device)) => format!("out of {device}"),
+        ([], None) => "that is not evpulse's".into(),
+        _ => format!("to {}", name_vteps(vteps)),
+    }
 }
 
 fn name_vteps(vteps: &[IpAddr]) -> String {

@@ -10,7 +10,7 @@ use evpulse_netlink::View;
 /// True if they give some backend a path to another host.
 pub fn messages(input: &[u8]) -> bool {
     let vni = Vni::new(10100).unwrap();
-    let view = View::replay(input, vni);
+    let view = View::replay(input, vni, None);
     drop((view.nics("eth0"), view.ports(), view.addresses(vni)));
     let known = view.known_vteps(vni);
     assert!(view.flood_list(vni).iter().all(|vtep| known.contains(vtep)));

@@ -1,5 +1,6 @@
 //! Keeps the view current: events as they come, and dumps where events cannot tell.
 
+mod route_reader;
 mod row_dump;
 mod topology_reader;
 
@@ -11,15 +12,20 @@ use std::{io, mem};
 use evpulse_engine::{DevicesError, FabricChange, FabricView, Vni};
 use tokio::time::{Instant, sleep_until};
 
+use self::route_reader::RouteReader;
 use self::row_dump::{DumpPart, RowDump};
 use self::topology_reader::{RETRY_DELAY, TopologyReader};
 use crate::change::Changes;
 use crate::error::{Context, Result};
 use crate::kernel::Kernel;
 use crate::owner::Owner;
+use crate::routing::RoutingEvent;
 use crate::thread::NetlinkThread;
 use crate::view::{Reading, View};
-use crate::wire::{Entry, Listener, Message, Nexthop, RTM_DELNEXTHOP, RTM_NEWNEXTHOP, route_span};
+use crate::wire::{
+    Entry, Listener, MAIN_TABLE, Message, Nexthop, RTM_DELNEXTHOP, RTM_NEWNEXTHOP, route_span,
+    route_table,
+};
 
 /// Room for about 150,000 events. The kernel uses the memory only while they wait.
 const RECEIVE_BUFFER: usize = 64 << 20;
@@ -66,6 +72,7 @@ struct FollowerState {
     changes: Changes,
     kernel: Kernel,
     topology_reader: TopologyReader,
+    route_reader: RouteReader,
     dump_thread: NetlinkThread,
     dump: Option<RowDump>,
     next_dump: Instant,
@@ -101,6 +108,7 @@ impl Follower {
                 changes: Changes::default(),
                 kernel: Kernel::open(owner)?,
                 topology_reader,
+                route_reader: RouteReader::new(),
                 dump_thread: NetlinkThread::spawn("netlink-dump")?,
                 dump: None,
                 next_dump: Instant::now(),
@@ -119,17 +127,25 @@ impl Follower {
         (self.listener.set_buffer(bytes)).to(|| "size the netlink receive buffer".into())
     }
 
-    /// Sets the VNIs whose rows are kept. A [`FabricChange::Devices`] follows for each new one.
-    pub fn watch(&mut self, vnis: impl IntoIterator<Item = Vni>) {
-        let FollowerState { view, changes, .. } = &mut self.state;
-        view.watch(&vnis.into_iter().collect(), changes);
+    /// Sets the VNIs whose rows are kept, each with the L3VNI whose routes it needs. A
+    /// [`FabricChange::Devices`] follows for each new one.
+    pub fn watch(&mut self, tenants: impl IntoIterator<Item = (Vni, Option<Vni>)>) {
+        let state = &mut self.state;
+        (state.view).watch(tenants.into_iter().collect(), &mut state.changes);
+        state.route_reader.follow(state.view.scope());
     }
 
     /// Watches these VNIs, and waits until their rows are read. The changes meanwhile are dropped.
     pub async fn read(&mut self, vnis: &[Vni]) {
-        self.watch(vnis.iter().copied());
+        let tenants: Vec<_> = vnis.iter().map(|&vni| (vni, None)).collect();
+        self.read_routed(&tenants).await;
+    }
+
+    /// The same for VNIs that each may have an L3VNI, whose routes it waits for too.
+    pub async fn read_routed(&mut self, tenants: &[(Vni, Option<Vni>)]) {
+        self.watch(tenants.iter().copied());
         let unread = |view: &View, vni| matches!(view.devices(vni), Err(DevicesError::NotRead(_)));
-        while vnis.iter().any(|&vni| unread(self.view(), vni)) {
+        while tenants.iter().any(|&(vni, _)| unread(self.view(), vni)) {
             self.next().await;
         }
     }
@@ -195,7 +211,9 @@ impl Follower {
             biased;
             topology = state.topology_reader.next() => {
                 state.view.set_topology(topology, &mut state.changes);
+                state.route_reader.follow(state.view.scope());
             }
+            () = state.route_reader.dumped() => {}
             part = or_never(state.dump.as_mut().map(RowDump::next_part)) => state.take(part),
             () = async {}, if ready => {}
             () = self.listener.wait() => {}
@@ -207,6 +225,9 @@ impl Follower {
             state.advance();
         }
         state.view.settle(&mut state.changes);
+        if let Some(tables) = state.view.take_doubted_tables() {
+            state.route_reader.want(tables);
+        }
         self.should_yield = true;
     }
 
@@ -240,8 +261,7 @@ impl FollowerState {
                     self.handle_nexthop(nexthop, message.kind == RTM_DELNEXTHOP)
                 })
             }
-            libc::RTM_NEWROUTE | libc::RTM_DELROUTE => route_span(message.payload)
-                .is_some_and(|span| self.kernel.interest().has_vtep_in(span)),
+            libc::RTM_NEWROUTE | libc::RTM_DELROUTE => self.may_lead_to_vtep(message.payload),
             libc::RTM_NEWRULE | libc::RTM_DELRULE => true,
             libc::RTM_NEWLINK
             | libc::RTM_DELLINK
@@ -257,6 +277,17 @@ impl FollowerState {
         if underlay_changed {
             self.changes.push(FabricChange::Underlay);
         }
+        if let Some(event) = RoutingEvent::parse(message, self.view.scope()) {
+            self.route_reader.note(&event);
+            self.view.apply(event);
+        }
+    }
+
+    /// A tenant's VRF can hold a VTEP's address, in its default route if in no other.
+    fn may_lead_to_vtep(&self, route: &[u8]) -> bool {
+        let is_tenants = |table| table != MAIN_TABLE && self.view.scope().tables.contains(&table);
+        !route_table(route).is_some_and(is_tenants)
+            && route_span(route).is_some_and(|span| self.kernel.interest().has_vtep_in(span))
     }
 
     /// Returns whether it changes the underlay.
@@ -277,7 +308,7 @@ impl FollowerState {
     /// Returns whether it changes the underlay.
     fn handle_nexthop(&mut self, nexthop: Nexthop, deleted: bool) -> bool {
         if !nexthop.is_fdb {
-            return true;
+            return !self.view.is_overlay(&nexthop);
         }
         if let Some(dump) = &mut self.dump {
             dump.note_nexthop(nexthop.id, deleted);
@@ -305,6 +336,7 @@ impl FollowerState {
         self.dump = None;
         self.audit = Audit::default();
         self.view.want_reading(|_, _| true);
+        self.route_reader.note_lost_events();
         if let Some(last) = self.last_resync {
             self.next_dump = self.next_dump.max(last + RESYNC_INTERVAL);
         }
@@ -324,11 +356,12 @@ impl FollowerState {
 
     /// When `advance` next has something to start.
     fn due(&self) -> Option<Instant> {
-        match self.dump {
+        let rows = match self.dump {
             Some(_) => None,
             None if self.view.wants_reading() => Some(self.next_dump),
             None => self.audit.due,
-        }
+        };
+        rows.into_iter().chain(self.route_reader.due()).min()
     }
 
     /// Moves the dumps along. No event may be waiting.
@@ -336,6 +369,9 @@ impl FollowerState {
         if mem::take(&mut self.congested) {
             self.topology_reader.request();
             self.lost = Some(self.topology_reader.last_change());
+        }
+        if let Some(tables) = self.route_reader.advance() {
+            self.view.install(tables);
         }
         if let Some(dump) = &mut self.dump {
             if !dump.advance(&mut self.view, &self.dump_thread, &mut self.changes) {
@@ -359,7 +395,9 @@ impl FollowerState {
             }
         } else if self
             .lost
-            .take_if(|change| self.topology_reader.has_read(*change))
+            .take_if(|change| {
+                self.topology_reader.has_read(*change) && !self.route_reader.is_behind()
+            })
             .is_some()
         {
             tracing::info!("the view of the kernel's tables is current again");

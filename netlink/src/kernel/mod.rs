@@ -3,6 +3,7 @@
 mod link_state;
 mod port;
 mod source;
+mod source_routes;
 mod underlay;
 
 use std::collections::HashMap;
@@ -88,20 +89,20 @@ impl Kernel {
         self.call(move |call| call.remove_port(vni)).await
     }
 
-    /// Writes the rows from which a routing daemon makes the source's Type-2 routes. Ours that are
-    /// already there stay untouched, and an older source's go. A failure leaves nothing new behind.
+    /// Writes the rows from which a routing daemon makes the source's Type-2 routes, and then its
+    /// host routes if the VNI is an L3VNI. Ours that are already there stay untouched, and an older source's go. A failure leaves nothing new behind.
     pub async fn advertise(&self, port: u32, devices: &VniDevices, source: &Source) -> Result<()> {
         let (devices, source) = (devices.clone(), *source);
         self.call(move |call| call.advertise(port, devices, source))
             .await
     }
 
-    /// Removes the VNI's rows that are still ours, whether or not its port exists.
+    /// Removes the VNI's routes and rows that are still ours, whether or not its port exists.
     pub async fn withdraw(&self, vni: Vni) -> Result<()> {
         self.call(move |call| call.withdraw(vni)).await
     }
 
-    /// Removes every row and port of ours. Returns the VNIs that had a port.
+    /// Removes every source's routes, rows and port. Returns the VNIs that had a port.
     pub async fn cleanup(&self) -> Result<Vec<Vni>> {
         self.call(|call| call.cleanup()).await
     }

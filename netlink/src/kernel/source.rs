@@ -9,6 +9,7 @@ use netlink_packet_core::{NLM_F_CREATE, NLM_F_EXCL, NLM_F_REPLACE};
 use netlink_packet_route::RouteNetlinkMessage::{DelNeighbour, NewNeighbour};
 use netlink_packet_route::neighbour::{NeighbourAttribute, NeighbourFlags, NeighbourState};
 
+use super::source_routes::source_routes;
 use super::{Call, lock};
 use crate::error::{Context, Error, Result};
 use crate::owner::monitored_vni;
@@ -73,8 +74,15 @@ impl Call<'_> {
     ) -> Result<()> {
         let svi = devices.svi.as_ref().map(|svi| svi.index);
         let previous = lock(&self.shared.advertised).insert(devices.vni, (devices.clone(), source));
+        let had_routes = previous.as_ref().is_some_and(|(old, _)| old.is_l3vni());
         let old_svi = previous.and_then(|(old, _)| Some(old.svi?.index));
-        let svis = svi.into_iter().chain(old_svi).collect();
+        let svis: BTreeSet<u32> = svi.into_iter().chain(old_svi).collect();
+        let mut routes = source_routes(&devices, &source);
+        if had_routes || devices.is_l3vni() {
+            let kept = self
+                .remove_routes(|route| svis.contains(&route.device) && !routes.contains(route))?;
+            routes.retain(|route| !kept.contains(route));
+        }
         let neighbours = self.marked_on(&svis)?;
         self.remove_rows(Some(port), neighbours, |row| {
             row.mac == Some(source.mac)
@@ -90,8 +98,11 @@ impl Call<'_> {
         for ip in source.ips() {
             missing.extend(self.check_address(&devices, ip, source.mac)?);
         }
+        self.check_vrf(&devices, &source)?;
         let mut added = Vec::new();
         let result = self.add_rows(port, &devices, source.mac, has_mac, &missing, &mut added);
+        // The routes come last, since they are what other hosts act on.
+        let result = result.and_then(|()| self.add_routes(&routes));
         if result.is_err() {
             for &row in added.iter().rev() {
                 if let Err(error) = self.delete(row) {
@@ -168,7 +179,7 @@ impl Call<'_> {
         Err(Error::Conflict(holder))
     }
 
-    fn device_name(&mut self, index: u32) -> String {
+    pub(super) fn device_name(&mut self, index: u32) -> String {
         let device = self.tables.device(index).ok().flatten();
         device.map_or_else(|| format!("#{index}"), |device| device.name)
     }
@@ -269,6 +280,9 @@ impl Call<'_> {
         let neighbours = match advertised {
             // Asking for each is quicker than a dump, and cannot skip one.
             Some((devices, source)) => {
+                for route in source_routes(&devices, &source) {
+                    self.delete_route(route)?;
+                }
                 let rows = source.ips().filter_map(|ip| devices.neighbour(ip));
                 let found: Result<Vec<_>> = rows.map(|row| self.look_up(row)).collect();
                 found?
@@ -287,6 +301,7 @@ impl Call<'_> {
                 let bridge =
                     bridge.filter(|bridge| bridge.kind == Kind::Bridge { vlan_aware: false });
                 svis.extend(bridge.map(|bridge| bridge.index));
+                self.remove_routes(|route| svis.contains(&route.device))?;
                 self.marked_on(&svis)?
             }
         };
@@ -299,6 +314,10 @@ impl Call<'_> {
     pub(super) fn cleanup(&mut self) -> Result<Vec<Vni>> {
         let topology = Topology::read()?;
         let by_vni = VniIndex::new(&topology);
+        let others = topology.all().filter(|it| !self.shared.owner.owns(it));
+        let others = others.filter_map(monitored_vni);
+        let of_others: BTreeSet<u32> = others.flat_map(|vni| by_vni.svis(vni)).collect();
+        self.remove_routes(|route| !of_others.contains(&route.device))?;
         let mut neighbours = self.marked(None)?;
         let mut removed = Vec::new();
         for (port, vni) in topology

@@ -2,21 +2,29 @@
 
 use std::net::IpAddr;
 
-use evpulse_engine::{Location, Mac, Source, SourceHolder, Vni, Vteps};
+use evpulse_engine::{Location, Mac, Prefix, Source, SourceHolder, Vni, Vteps};
 
+use super::routes::RoutedTenant;
 use super::{Binding, Origin, Tenant, View};
+use crate::own_route::{Purpose, leads_to_source};
 use crate::owner::port_name;
+use crate::wire::Action;
 
 impl View {
     /// Whoever else has the source's MAC or an address of it, before or after we advertise.
     pub(super) fn find_holder(&self, vni: Vni, source: &Source) -> Option<SourceHolder> {
         let tenant = self.loaded(vni)?;
-        self.mac_holder(vni, tenant, source.mac).or_else(|| {
-            (source.ips()).find_map(|ip| self.address_holder(vni, tenant, ip, source.mac))
-        })
+        self.mac_holder(vni, tenant, source.mac)
+            .or_else(|| {
+                (source.ips()).find_map(|ip| self.address_holder(vni, tenant, ip, source.mac))
+            })
+            .or_else(|| {
+                let routed = self.routed(vni)?;
+                source.ips().find_map(|ip| routed.holder(ip))
+            })
     }
 
-    /// Whether the source's FDB row and all its neighbours are in place.
+    /// Whether the source's FDB row and all its neighbours are in place, and its host routes if it needs them.
     pub(super) fn has_rows_of(&self, vni: Vni, source: &Source) -> bool {
         self.loaded(vni).is_some_and(|tenant| {
             let has_svi = matches!(&tenant.site.devices, Ok(devices) if devices.svi.is_some());
@@ -26,7 +34,11 @@ impl View {
                         && matches!(neighbour.origin, Origin::Marked | Origin::Permanent)
                 })
             };
-            self.is_pinned_here(vni, tenant, source.mac) && (!has_svi || source.ips().all(in_place))
+            self.is_pinned_here(vni, tenant, source.mac)
+                && (!has_svi || source.ips().all(in_place))
+                && (self.l3vni(vni) != Some(vni)
+                    || (self.routed(vni))
+                        .is_some_and(|it| source.ips().all(|ip| it.has_route_to(ip))))
         })
     }
 
@@ -100,6 +112,38 @@ impl View {
                 _ => Vteps::default(),
             };
             SourceHolder::Neighbour { ip, mac, vteps }
+        })
+    }
+}
+
+impl RoutedTenant<'_> {
+    /// Whoever else has an address in the tenant's VRF: this host, or the owner of a host route.
+    fn holder(&self, ip: IpAddr) -> Option<SourceHolder> {
+        if let Some(&device) = self.domain.addresses.get(&ip) {
+            let device = self.view.device_name(device);
+            return Some(SourceHolder::HostAddress { ip, device });
+        }
+        let mut routes = self.table.routes_to(Prefix::host(ip));
+        let (_, action) = routes.find(|&(metric, action)| {
+            Purpose::of(metric, action) != Some(Purpose::Source) && !self.leads_here(action)
+        })?;
+        let vteps = self.next_hops(action).vteps().clone();
+        let hop = self.view.routing.hops(action).next();
+        let device = hop.filter(|hop| hop.device != 0 && vteps.is_empty());
+        let device = device.map(|hop| self.view.device_name(hop.device));
+        Some(SourceHolder::HostRoute { ip, vteps, device })
+    }
+
+    fn leads_here(&self, action: &Action) -> bool {
+        let mut hops = self.view.routing.hops(action).peekable();
+        hops.peek().is_some() && hops.all(|hop| leads_to_source(hop, self.devices))
+    }
+
+    fn has_route_to(&self, ip: IpAddr) -> bool {
+        let mut routes = self.table.routes_to(Prefix::host(ip));
+        routes.any(|(metric, action)| {
+            Purpose::of(metric, action) == Some(Purpose::Source)
+                && (self.view.routing.hops(action)).all(|hop| hop.device == self.routing.svi.index)
         })
     }
 }

@@ -3,31 +3,41 @@
 mod holder;
 mod nexthops;
 mod replay;
+mod routed_update;
+mod routes;
 mod rows;
+mod site;
 mod targets;
 mod update;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::IpAddr;
 
 use evpulse_engine::{
-    DevicesError, Fabric, FabricView, Interface, Location, Mac, Nic, Source, SourceHolder, Vni,
-    VniDevices, Vteps,
+    DevicesError, Fabric, FabricView, Interface, Location, Mac, Nic, RouteMatch, Source,
+    SourceHolder, Vni, VniDevices, Vteps,
 };
 
 use nexthops::Nexthops;
+use routes::Domain;
 use rows::Rows;
 pub(crate) use rows::{Binding, Key, Origin};
+use site::Site;
 pub(crate) use update::Reading;
 
 use crate::error::Error;
 use crate::owner::{Owner, monitored_vni, owner_name, port_name};
+use crate::routing::{RoutingTables, Scope};
 use crate::topology::Topology;
-use crate::wire::{Address, Device};
+use crate::wire::Device;
 
 pub struct View {
     owner: Owner,
     topology: Topology,
+    /// Each tenant's VNI, with its L3VNI.
+    watched: BTreeMap<Vni, Option<Vni>>,
+    l3vnis: BTreeSet<Vni>,
+    /// The watched VNIs and their L3VNIs. The rows of an L3VNI are kept as those of a tenant that has no other.
     tenants: BTreeMap<Vni, Tenant>,
     /// Which VNI the rows of each kernel table belong to.
     tables: HashMap<Table, Vni>,
@@ -36,6 +46,18 @@ pub struct View {
     /// With `wants_reading`, it spares a step that has nothing to do a look at every tenant.
     rows_changed: bool,
     wants_reading: bool,
+
+    scope: Scope,
+    routing: RoutingTables,
+    /// By routing table.
+    domains: BTreeMap<u32, Domain>,
+    /// The devices through which a route enters a VNI. It is empty unless a table is followed.
+    overlay: BTreeSet<u32>,
+    /// The tables and L3VNIs in which any match may differ, though no route has changed.
+    changed_tables: BTreeSet<u32>,
+    changed_l3vnis: BTreeSet<Vni>,
+    /// Whether a tenant with an L3VNI may have gained or lost something that it needs.
+    routed_changed: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -53,18 +75,8 @@ struct Tenant {
     loaded: bool,
     flood_list: Vteps,
     known_vteps: Vteps,
-}
-
-/// All that the topology says about a VNI.
-#[derive(PartialEq)]
-struct Site {
-    devices: Result<VniDevices, DevicesError>,
-    port: Option<u32>,
-    /// Whether some device has the monitor port's name, and if so whether it is ours.
-    port_is_ours: Option<bool>,
-    /// This host's interfaces in the tenant: the bridge, the SVI and macvlans on that.
-    own_macs: Vec<(Mac, u32)>,
-    addresses: Vec<Address>,
+    /// The VTEPs of its L3VNI, once that and its routes are read too.
+    l3_vteps: Option<Vteps>,
 }
 
 impl Tenant {
@@ -134,13 +146,19 @@ impl Fabric for View {
     fn locate(&self, vni: Vni, mac: Mac) -> Option<Location> {
         self.loaded(vni)?.locate(mac)
     }
+
+    fn route(&self, vni: Vni, ip: IpAddr) -> RouteMatch {
+        self.find_route(vni, ip)
+    }
 }
 
 impl FabricView for View {
     fn devices(&self, vni: Vni) -> Result<&VniDevices, DevicesError> {
-        let tenant = self.tenants.get(&vni).ok_or(DevicesError::NotRead(vni))?;
+        let tenant = (self.tenants.get(&vni)).filter(|_| self.watched.contains_key(&vni));
+        let tenant = tenant.ok_or(DevicesError::NotRead(vni))?;
         let devices = tenant.site.devices.as_ref().map_err(Clone::clone)?;
-        (tenant.loaded.then_some(devices)).ok_or(DevicesError::NotRead(vni))
+        let is_read = tenant.loaded && (devices.routing.is_none() || tenant.l3_vteps.is_some());
+        is_read.then_some(devices).ok_or(DevicesError::NotRead(vni))
     }
 
     fn flood_list(&self, vni: Vni) -> Vteps {
@@ -150,7 +168,10 @@ impl FabricView for View {
 
     fn known_vteps(&self, vni: Vni) -> Vteps {
         let tenant = self.loaded(vni);
-        tenant.map_or_else(Vteps::default, |tenant| tenant.known_vteps.clone())
+        tenant.map_or_else(Vteps::default, |tenant| match &tenant.l3_vteps {
+            Some(routed) => (tenant.known_vteps.iter().chain(&**routed).copied()).collect(),
+            None => tenant.known_vteps.clone(),
+        })
     }
 
     fn holder(&self, vni: Vni, source: &Source) -> Option<SourceHolder> {

@@ -7,25 +7,31 @@ use evpulse_engine::Vni;
 use super::View;
 use crate::change::Changes;
 use crate::owner::Owner;
+use crate::routing::{RoutingEvent, RoutingTables};
 use crate::topology::Topology;
 use crate::wire::{
     Address, Device, Entry, Nexthop, RTM_DELNEXTHOP, RTM_NEWNEXTHOP, Vlans, messages, route_span,
 };
 
 impl View {
-    /// Reads the devices in `capture`, and then its rows and nexthops in order, for the fuzzer.
-    /// Routes and errors are no part of a view, and are only parsed.
+    /// Reads the devices in `capture`, and then its rows, nexthops and routes in order, for the fuzzer.
+    /// Errors are no part of a view, and are only parsed.
     #[doc(hidden)]
-    pub fn replay(capture: &[u8], vni: Vni) -> Self {
+    pub fn replay(capture: &[u8], vni: Vni, l3vni: Option<Vni>) -> Self {
         let (mut view, mut changes) = (
             Self::new(Owner::new("replay"), devices(capture)),
             Changes::default(),
         );
-        view.watch(&[vni].into(), &mut changes);
+        view.watch([(vni, l3vni)].into(), &mut changes);
         view.begin_reading();
         view.finish_reading(&mut changes);
+        view.install(RoutingTables::with_tables(&view.scope().tables));
+        view.settle(&mut changes);
         for message in messages(capture) {
-            view.play(message.kind, message.payload, &mut changes);
+            match RoutingEvent::parse(message, view.scope()) {
+                Some(event) => view.apply(event),
+                None => _ = view.play(message.kind, message.payload, &mut changes),
+            }
             view.settle(&mut changes);
             if message.is_last() {
                 black_box(message.verdict().is_ok());

@@ -5,12 +5,13 @@ use std::mem;
 
 use evpulse_engine::{DevicesError, FabricChange, Mac, Vni, VniDevices, Vteps};
 
-use super::{Key, Nexthops, Rows, Site, Table, Tenant, View};
+use super::site::{Site, Sites};
+use super::{Key, Nexthops, Rows, Table, Tenant, View};
 use crate::change::Changes;
-use crate::owner::{Owner, port_name};
+use crate::owner::Owner;
 use crate::topology::Topology;
-use crate::vni_devices::{RowSelectors, VniIndex};
-use crate::wire::{Device, Entry, Kind, Nexthop, Selector};
+use crate::vni_devices::RowSelectors;
+use crate::wire::{Entry, Nexthop, Selector};
 
 /// How far the dump of a VNI's rows has come.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -55,67 +56,6 @@ impl Table {
     }
 }
 
-impl Site {
-    fn without(error: DevicesError) -> Self {
-        Self {
-            devices: Err(error),
-            port: None,
-            port_is_ours: None,
-            own_macs: Vec::new(),
-            addresses: Vec::new(),
-        }
-    }
-}
-
-/// A topology, indexed for finding many sites.
-struct Sites<'a> {
-    topology: &'a Topology,
-    by_vni: VniIndex<'a>,
-    names: HashMap<&'a str, &'a Device>,
-    macvlans: Vec<&'a Device>,
-}
-
-impl<'a> Sites<'a> {
-    fn new(topology: &'a Topology) -> Self {
-        Self {
-            topology,
-            by_vni: VniIndex::new(topology),
-            names: topology.all().map(|d| (d.name.as_str(), d)).collect(),
-            macvlans: topology.all().filter(|d| d.kind == Kind::Macvlan).collect(),
-        }
-    }
-
-    fn find(&self, vni: Vni, owner: &Owner) -> Site {
-        let devices = match self.by_vni.find(vni) {
-            Ok(devices) => devices,
-            Err(error) => return Site::without(error),
-        };
-        let svi = devices.svi.as_ref().map(|svi| svi.index);
-        let macvlans = (self.macvlans.iter()).filter(|d| svi.is_some() && d.lower == svi);
-        let routed: Vec<u32> = svi.into_iter().chain(macvlans.map(|d| d.index)).collect();
-        let named = self.names.get(port_name(vni).as_str());
-        let port = named.filter(|port| owner.owns(port) && self.has_joined(port, &devices));
-        Site {
-            port: port.map(|port| port.index),
-            port_is_ours: named.map(|port| owner.owns(port)),
-            own_macs: ([devices.bridge.index].iter().chain(&routed))
-                .filter_map(|index| Some((self.topology.devices.get(index)?.mac?, *index)))
-                .collect(),
-            addresses: (self.topology.addresses.iter().copied())
-                .filter(|address| routed.contains(&address.device))
-                .collect(),
-            devices: Ok(devices),
-        }
-    }
-
-    fn has_joined(&self, port: &Device, devices: &VniDevices) -> bool {
-        let pvid = self.topology.vlans.get(&port.index).and_then(|v| v.pvid);
-        port.up
-            && port.master == Some(devices.bridge.index)
-            && (devices.vlan.is_none() || devices.vlan == pvid)
-    }
-}
-
 impl Tenant {
     fn new(site: Site) -> Self {
         Self {
@@ -128,6 +68,7 @@ impl Tenant {
             loaded: false,
             flood_list: Vteps::default(),
             known_vteps: Vteps::default(),
+            l3_vteps: None,
         }
     }
 
@@ -136,6 +77,9 @@ impl Tenant {
             (Ok(old), Ok(new)) if Table::fdb(old) == Table::fdb(new) => {
                 if Table::neighbours(old) != Table::neighbours(new) {
                     self.reading = Reading::Wanted;
+                }
+                if old.routing != new.routing {
+                    self.l3_vteps = None;
                 }
                 self.site = site;
             }
@@ -155,16 +99,34 @@ impl View {
             nexthops_changed: false,
             rows_changed: false,
             wants_reading: false,
+            watched: BTreeMap::new(),
+            l3vnis: BTreeSet::new(),
+            scope: <_>::default(),
+            routing: <_>::default(),
+            domains: BTreeMap::new(),
+            overlay: BTreeSet::new(),
+            changed_tables: BTreeSet::new(),
+            changed_l3vnis: BTreeSet::new(),
+            routed_changed: false,
         }
     }
 
-    pub(crate) fn watch(&mut self, vnis: &BTreeSet<Vni>, changes: &mut Changes) {
+    pub(crate) fn watch(&mut self, tenants: BTreeMap<Vni, Option<Vni>>, changes: &mut Changes) {
+        self.l3vnis = tenants.values().flatten().copied().collect();
+        // An L3VNI that becomes a tenant's own VNI has its rows already.
+        let new = tenants.keys().filter(|vni| !self.watched.contains_key(vni));
+        for &vni in new.filter(|vni| self.tenants.contains_key(vni)) {
+            changes.push(FabricChange::Devices(vni));
+        }
+        let vnis = &tenants.keys().copied().collect() | &self.l3vnis;
+        self.watched = tenants;
         self.tenants.retain(|vni, _| vnis.contains(vni));
-        for &vni in vnis {
+        for vni in vnis {
             let unread = || Tenant::new(Site::without(DevicesError::NotRead(vni)));
             self.tenants.entry(vni).or_insert_with(unread);
         }
         self.place_tenants(changes);
+        self.settle(changes);
     }
 
     pub(crate) fn set_topology(&mut self, topology: Topology, changes: &mut Changes) {
@@ -177,9 +139,11 @@ impl View {
 
     fn place_tenants(&mut self, changes: &mut Changes) {
         let sites = Sites::new(&self.topology);
+        let mut moved = Vec::new();
         self.tables.clear();
         for (&vni, tenant) in &mut self.tenants {
-            let site = sites.find(vni, &self.owner);
+            let l3vni = self.watched.get(&vni).copied();
+            let site = sites.find(vni, l3vni.unwrap_or(Some(vni)), &self.owner);
             if let Ok(devices) = &site.devices {
                 let tables = Table::fdb(devices).into_iter();
                 let tables = tables.chain(Table::neighbours(devices));
@@ -187,10 +151,14 @@ impl View {
             }
             if tenant.site != site {
                 tenant.move_to(site);
-                changes.push(FabricChange::Devices(vni));
+                moved.push(vni);
             }
         }
+        for vni in moved {
+            self.tell(vni, FabricChange::Devices(vni), changes);
+        }
         self.wants_reading = self.devices_in(Reading::Wanted).count() > 0;
+        self.place_routes();
     }
 
     /// The watched VNI that a row belongs to, and its name there.
@@ -230,7 +198,7 @@ impl View {
             }
         };
         if tenant.loaded {
-            changes.push(change);
+            self.tell(vni, change, changes);
         }
     }
 
@@ -262,15 +230,21 @@ impl View {
 
     /// Brings up to date what is derived from many rows. Call it after each batch of them.
     pub(crate) fn settle(&mut self, changes: &mut Changes) {
+        self.settle_rows(changes);
+        self.settle_routes(changes);
+    }
+
+    fn settle_rows(&mut self, changes: &mut Changes) {
         let nexthops_changed = mem::take(&mut self.nexthops_changed);
         if !(mem::take(&mut self.rows_changed) || nexthops_changed) {
             return;
         }
+        let mut changed = Vec::new();
         for (&vni, tenant) in &mut self.tenants {
             if nexthops_changed {
                 let affected = tenant.rows.follow(&self.nexthops).into_iter();
                 for mac in affected.filter(|_| tenant.loaded) {
-                    changes.push(FabricChange::Mac(vni, mac));
+                    changed.push((vni, FabricChange::Mac(vni, mac)));
                 }
             }
             if mem::take(&mut tenant.rows.targets.changed) {
@@ -278,10 +252,13 @@ impl View {
                 if flood_list != tenant.flood_list || known != tenant.known_vteps {
                     (tenant.flood_list, tenant.known_vteps) = (flood_list, known);
                     if tenant.loaded {
-                        changes.push(FabricChange::Vteps(vni));
+                        changed.push((vni, FabricChange::Vteps(vni)));
                     }
                 }
             }
+        }
+        for (vni, change) in changed {
+            self.tell(vni, change, changes);
         }
     }
 
@@ -314,13 +291,18 @@ impl View {
     }
 
     pub(crate) fn finish_reading(&mut self, changes: &mut Changes) {
+        let mut loaded = Vec::new();
         for (&vni, tenant) in &mut self.tenants {
             if tenant.reading == Reading::Running {
                 tenant.reading = Reading::Done;
                 if !mem::replace(&mut tenant.loaded, true) {
-                    changes.push(FabricChange::Devices(vni));
+                    loaded.push(vni);
                 }
             }
+        }
+        for vni in loaded {
+            self.tell(vni, FabricChange::Devices(vni), changes);
+            self.routed_changed = true;
         }
     }
 

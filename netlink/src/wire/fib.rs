@@ -4,6 +4,7 @@ use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::ops::ControlFlow;
 
+use evpulse_engine::Prefix;
 use netlink_packet_route::AddressFamily;
 use netlink_packet_route::RouteNetlinkMessage::GetRoute;
 use netlink_packet_route::route::{RouteAttribute, RouteFlags, RouteMessage};
@@ -219,19 +220,26 @@ impl TableReader {
     /// Hands over the routes of a table, which need not exist. One that is deleted meanwhile can make
     /// the kernel leave out another.
     pub fn stream_routes(&mut self, table: u32, mut each: impl FnMut(Route)) -> io::Result<()> {
-        for family in FAMILIES {
-            let query = route_dump(family, |it| {
-                it.attributes.push(RouteAttribute::Table(table))
-            });
-            unless_absent(self.stream(&query, |payload| {
-                // Where a family is missing from the kernel, it answers with all the others.
-                let of_family = payload.first() == Some(&family.into());
-                let route = Route::parse(payload).filter(|it| of_family && it.table == table);
-                route.into_iter().for_each(&mut each);
-                ControlFlow::Continue(())
-            }))?;
-        }
-        Ok(())
+        (FAMILIES.into_iter()).try_for_each(|family| self.stream_family(family, table, &mut each))
+    }
+
+    fn stream_family(
+        &mut self,
+        family: AddressFamily,
+        table: u32,
+        mut each: impl FnMut(Route),
+    ) -> io::Result<()> {
+        let query = route_dump(family, |it| {
+            it.attributes.push(RouteAttribute::Table(table))
+        });
+        let dumped = self.stream(&query, |payload| {
+            // Where a family is missing from the kernel, it answers with all the others.
+            let of_family = payload.first() == Some(&family.into());
+            let route = Route::parse(payload).filter(|it| of_family && it.table == table);
+            route.into_iter().for_each(&mut each);
+            ControlFlow::Continue(())
+        });
+        unless_absent(dumped).map(drop)
     }
 
     /// The routes of every table that have our protocol number.
@@ -250,8 +258,35 @@ impl TableReader {
         Ok(routes)
     }
 
+    /// The host route that takes packets to `ip` in `table`, whoever wrote it. Any other holder's comes
+    /// before ours. One that refuses packets may not be found. `vrf` is the VRF that has the table.
+    pub fn host_route(
+        &mut self,
+        ip: IpAddr,
+        table: u32,
+        vrf: Option<u32>,
+    ) -> io::Result<Option<Route>> {
+        let is_wanted = |route: &Route| {
+            route.destination == ip && route.prefix_len == Prefix::host(ip).length()
+        };
+        let found = self.matching_route(ip, table, vrf)?;
+        let is_shared =
+            |it: &Route| ip.is_ipv6() && matches!(it.action.delivery, Delivery::Object(_));
+        if !found.as_ref().is_some_and(is_shared) {
+            return Ok(found.filter(is_wanted));
+        }
+        // IPv6 caches a lookup in the nexthop object, and answers with whichever route last used that.
+        let mut first = None;
+        self.stream_family(AddressFamily::Inet6, table, |route| {
+            if first.is_none() && is_wanted(&route) {
+                first = Some(route);
+            }
+        })?;
+        Ok(first)
+    }
+
     /// The route of `table` that takes packets to `ip`, unless it refuses them or the kernel's rules
-    /// lead to another table first. `vrf` is the device of the VRF that has the table.
+    /// lead to another table first.
     pub fn matching_route(
         &mut self,
         ip: IpAddr,
@@ -266,9 +301,8 @@ impl TableReader {
         }
         request.attributes.extend(vrf.map(RouteAttribute::Oif));
         match self.get(GetRoute(request), Route::parse) {
-            Ok(route) => Ok(route.filter(|route| route.table == table)),
             Err(error) if errno(&error).is_some_and(|it| REFUSALS.contains(&it)) => Ok(None),
-            Err(error) => Err(error),
+            found => Ok(found?.filter(|route| route.table == table)),
         }
     }
 }

@@ -61,6 +61,10 @@ pub fn open_netfilter() -> io::Result<OwnedFd> {
 }
 
 impl Message<'_> {
+    pub(crate) fn flags(self) -> u16 {
+        self.flags
+    }
+
     /// It ends a reply, and has a [`verdict`](Self::verdict).
     pub fn is_last(self) -> bool {
         matches!(self.kind, NLMSG_DONE | NLMSG_ERROR)

@@ -231,6 +231,10 @@ impl TableReader {
         })
     }
 
+    pub fn neighbours(&mut self, device: u32) -> io::Result<Vec<Entry>> {
+        self.dump(GetNeighbour(neighbour_dump(Some(device))), Entry::parse)
+    }
+
     /// The static rows that a bridge has for this port.
     pub fn static_rows(&mut self, port: u32) -> io::Result<Vec<Entry>> {
         let mut request = fdb_dump(None);

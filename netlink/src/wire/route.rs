@@ -2,13 +2,14 @@
 
 use std::io;
 use std::net::IpAddr;
+use std::ops::ControlFlow;
 
 use netlink_packet_core::{DefaultNla, Emitable};
 use netlink_packet_route::AddressFamily;
 use netlink_packet_route::route::{RouteAttribute, RouteMessage};
 
 use super::attributes::Bytes;
-use super::fib::{RTMSG, RTNH_F_DEAD};
+use super::fib::{Encap, RTMSG, RTNH_F_DEAD, RouteHop};
 use super::tables::{Query, TableReader};
 
 pub(crate) const RTM_NEWNEXTHOP: u16 = 104;
@@ -20,6 +21,8 @@ const NHA_ID: u16 = 1;
 const NHA_GROUP: u16 = 2;
 const NHA_OIF: u16 = 5;
 const NHA_GATEWAY: u16 = 6;
+const NHA_ENCAP_TYPE: u16 = 7;
+const NHA_ENCAP: u16 = 8;
 const NHA_FDB: u16 = 11;
 const RTNH_F_LINKDOWN: u32 = 16;
 
@@ -82,7 +85,9 @@ pub(crate) struct Nexthop {
     pub id: u32,
     /// Whether it serves FDB rows, and so names VTEPs.
     pub is_fdb: bool,
+    /// A blackhole has no device, and neither has a group.
     pub gateway: Gateway,
+    encap: Encap,
     /// Empty unless it is a group.
     pub members: Vec<u32>,
 }
@@ -98,10 +103,21 @@ impl Nexthop {
             id: attributes.get(NHA_ID)?.u32()?,
             is_fdb: attributes.get(NHA_FDB).is_some(),
             gateway: Gateway::new(device, message.skip(4).u32()?, ip),
+            encap: Encap::parse(attributes.get(NHA_ENCAP_TYPE), attributes.get(NHA_ENCAP)),
             members: (group.chunks(NEXTHOP_GRP))
                 .filter_map(|member| Bytes(member).u32())
                 .collect(),
         })
+    }
+
+    /// An object is never dead: the kernel deletes it instead.
+    pub fn hop(&self) -> RouteHop {
+        RouteHop {
+            device: self.gateway.device,
+            gateway: self.gateway.ip,
+            encap: self.encap,
+            is_dead: false,
+        }
     }
 
     fn query(id: Option<u32>) -> Query {
@@ -121,16 +137,32 @@ impl Nexthop {
 impl TableReader {
     /// The next hops of a nexthop object, or of its members if it is a group.
     pub fn nexthop_gateways(&mut self, id: u32) -> io::Result<Vec<Gateway>> {
-        let mut gateways = Vec::new();
+        let members = self.nexthop_members(id)?;
+        Ok(members.iter().map(|member| member.gateway).collect())
+    }
+
+    /// A nexthop object, or its members if it is a group.
+    pub fn nexthop_members(&mut self, id: u32) -> io::Result<Vec<Nexthop>> {
+        let mut members = Vec::new();
         let mut wanted = vec![id];
         while let Some(id) = wanted.pop() {
             match self.get(Nexthop::query(Some(id)), Nexthop::parse)? {
-                Some(single) if single.members.is_empty() => gateways.push(single.gateway),
+                Some(single) if single.members.is_empty() => members.push(single),
                 Some(group) => wanted.extend(group.members.iter().rev()),
                 None => {}
             }
         }
-        Ok(gateways)
+        Ok(members)
+    }
+
+    /// The kernel resumes this dump by ID, so a change meanwhile hides no other object.
+    pub fn route_nexthops(&mut self) -> io::Result<Vec<Nexthop>> {
+        let mut found = Vec::new();
+        self.stream(&Nexthop::query(None), |payload| {
+            found.extend(Nexthop::parse(payload).filter(|nexthop| !nexthop.is_fdb));
+            ControlFlow::Continue(())
+        })?;
+        Ok(found)
     }
 
     pub fn fdb_nexthops(&mut self) -> io::Result<Vec<Nexthop>> {

@@ -37,9 +37,15 @@ pub(crate) struct TableReader {
 
 impl TableReader {
     pub fn open() -> io::Result<Self> {
+        Self::with_pieces_of(MAX_DATAGRAM)
+    }
+
+    /// The kernel cuts a dump into pieces that fit the reader's buffer, and are at most 32 KiB unless
+    /// one object is larger.
+    pub fn with_pieces_of(bytes: usize) -> io::Result<Self> {
         let mut socket = netlink_sys::Socket::new(NETLINK_ROUTE)?;
         configure(&mut socket)?;
-        let buffer = Vec::with_capacity(MAX_DATAGRAM);
+        let buffer = Vec::with_capacity(bytes);
         Ok(Self { socket, buffer })
     }
 

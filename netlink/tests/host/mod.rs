@@ -20,7 +20,7 @@ pub const RED: Vni = vni(10200);
 pub const BACKEND: &str = "02:00:00:00:00:11";
 pub const SOURCE: &str = "02:65:76:00:00:01";
 
-const fn vni(number: u32) -> Vni {
+pub const fn vni(number: u32) -> Vni {
     match Vni::new(number) {
         Ok(vni) => vni,
         Err(_) => panic!("not a VNI"),
@@ -99,15 +99,22 @@ impl Host {
 
     /// Another daemon on this thread's host.
     pub async fn open(owner: &str, vnis: &[Vni]) -> Self {
+        let tenants: Vec<_> = vnis.iter().map(|&vni| (vni, None)).collect();
+        Self::open_routed(owner, &tenants).await
+    }
+
+    /// The same for tenants that each may have an L3VNI.
+    pub async fn open_routed(owner: &str, tenants: &[(Vni, Option<Vni>)]) -> Self {
         let mut fabric = Follower::open(owner).await.unwrap();
-        fabric.watch(vnis.iter().copied());
+        fabric.watch(tenants.iter().copied());
         let (kernel, told) = (fabric.kernel(), HashSet::new());
         let mut host = Self {
             fabric,
             kernel,
             told,
         };
-        host.until_read(vnis).await;
+        let vnis: Vec<Vni> = tenants.iter().map(|&(vni, _)| vni).collect();
+        host.until_read(&vnis).await;
         host
     }
 

@@ -5,6 +5,7 @@ mod host;
 mod host_routes;
 mod port;
 mod resync;
+mod routed;
 mod source;
 mod underlay;
 mod view;

@@ -28,7 +28,7 @@ async fn a_device_whose_alias_is_not_utf_8_is_found() {
 #[tokio::test]
 async fn a_vni_says_what_it_is_waiting_for() {
     let mut host = Host::new("", &[]).await;
-    host.fabric.watch([BLUE]);
+    host.fabric.watch([(BLUE, None)]);
     for (script, error) in [
         ("", "no VXLAN device has VNI 10100 (found none)"),
         (
@@ -216,7 +216,7 @@ async fn tenants_with_the_same_mac_are_apart_and_only_watched_ones_are_told_of()
     host.run(&red(&frr_route(BACKEND, "dst 192.0.2.3"))).await;
     assert_eq!(host.told, HashSet::new());
     host.run(&frr_route(BACKEND, "dst 192.0.2.2")).await;
-    host.fabric.watch([BLUE, RED]);
+    host.fabric.watch([(BLUE, None), (RED, None)]);
     host.until_read(&[RED]).await;
     assert_eq!(
         host.view().locate(BLUE, mac(BACKEND)),
@@ -226,6 +226,6 @@ async fn tenants_with_the_same_mac_are_apart_and_only_watched_ones_are_told_of()
         host.view().locate(RED, mac(BACKEND)),
         behind(&["192.0.2.3"])
     );
-    host.fabric.watch([RED]);
+    host.fabric.watch([(RED, None)]);
     assert_eq!(host.view().locate(BLUE, mac(BACKEND)), None);
 }

@@ -131,6 +131,13 @@ fn devices_remedy(error: &DevicesError) -> String {
         DevicesError::NoVlan { vxlan, .. } => {
             format!("run `bridge vlan add dev {vxlan} vid VLAN pvid untagged`")
         }
+        DevicesError::NoSvi { bridge, vlan, .. } => {
+            format!("run `ip link add vlan{vlan} link {bridge} up type vlan id {vlan}`")
+        }
+        DevicesError::OtherVrf { svi, l3_vrf, .. } => match l3_vrf {
+            Some(vrf) => format!("run `ip link set {svi} master {vrf}`"),
+            None => "put the L3VNI's interface in the tenant's VRF".to_owned(),
+        },
         DevicesError::Down(device) => format!("run `ip link set {device} up`"),
         DevicesError::NotRead(_) => "try again".to_owned(),
     }
