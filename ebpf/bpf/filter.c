@@ -55,36 +55,30 @@ static __always_inline bool can_deliver(struct xdp_md *ctx, __u64 frame_len, __u
 SEC("xdp.frags")
 int evpulse(struct xdp_md *ctx)
 {
-	__u32 inner_offset;
-	union header_copy copy;
-	struct tunnel *tunnel = find_tunnel(ctx, &copy, &inner_offset);
-
-	if (!tunnel)
-		return XDP_PASS;
-
-	struct globals *shared = only_entry(&globals);
-	struct source *source = shared ? find_source(ctx, tunnel, inner_offset, shared) : NULL;
+	struct arrival arrival;
+	struct source *source = find_source(ctx, &arrival);
 
 	if (!source)
 		return XDP_PASS;
 
+	struct globals *shared = arrival.shared;
 	__u32 ifindex = ctx->ingress_ifindex, queue = ctx->rx_queue_index, index = source->index;
 	struct nic *nic = bpf_map_lookup_elem(&nics, &ifindex);
 	struct source_state *state = bpf_map_lookup_elem(&states, &index);
-	struct packet packet = { .from.source = index, .start = inner_offset };
+	struct packet packet = { .from.source = index, .start = arrival.inner_offset };
 
 	if (!nic || !state)
 		return XDP_PASS;
 
-	bool to_group = tunnel->inner.h_dest[0] & 1;
-	__be16 type = tunnel->inner.h_proto;
+	bool to_group = arrival.inner.h_dest[0] & 1;
+	__be16 type = arrival.inner.h_proto;
 	__u32 socket = nic->first_socket + queue;
 	__u64 finding = NOT_OURS;
 
 	if (!to_group && read_packet(ctx, type, &packet))
-		finding = check_reply(ctx, &packet, tunnel->inner.h_source, source, nic);
+		finding = check_reply(ctx, &packet, arrival.inner.h_source, source, nic);
 	if (finding == NOT_OURS &&
-	    !(source->discovery && is_discovery(ctx, type, inner_offset, to_group, source)))
+	    !(source->discovery && is_discovery(ctx, type, packet.start, to_group, source)))
 		return XDP_PASS;
 
 	__u64 frame_len = bpf_xdp_get_buff_len(ctx);

@@ -31,39 +31,53 @@ static __always_inline bool may_be_listed(const struct globals *shared, enum bit
 	return shared->bitmaps[bitmap][digest / 64] >> digest % 64 & 1;
 }
 
-/* Reads `len` bytes, in place if the frame's linear part has them. */
-static __always_inline bool load_address(struct xdp_md *ctx, __u64 offset, __be32 *words, __u32 len)
+/* Reads `len` bytes of the inner IP header, from wherever that is cheapest. */
+static __always_inline bool read_inner(struct xdp_md *ctx, const struct header_copy *copy,
+				       const struct headers *headers, __u64 field, void *into, __u32 len)
 {
-	__be32 *start = (void *)(long)ctx->data + offset;
+	__u64 offset = headers->inner_offset + field;
 
-	if ((void *)start + len > (void *)(long)ctx->data_end)
-		return !bpf_xdp_load_bytes(ctx, offset, words, len);
-	__builtin_memcpy(words, start, len);
+	/* Otherwise clang may compare another register than the one that it adds. */
+	asm volatile("" : "+r"(offset));
+
+	const __u16 *in_place = (void *)(long)ctx->data + offset;
+
+	if ((void *)in_place + len <= (void *)(long)ctx->data_end)
+		__builtin_memcpy(into, in_place, len);
+	else if (offset <= HEADER_COPY_LEN - len && offset + len <= headers->copied)
+		__builtin_memcpy(into, (const __u16 *)(copy->bytes + offset), len);
+	else
+		return !bpf_xdp_load_bytes(ctx, offset, into, len);
 	return true;
 }
 
 /* Puts the inner packet's destination in the key. False if the frame shows none. */
-static __always_inline bool read_destination(struct xdp_md *ctx, __be16 type, __u32 inner_offset,
-					     struct source_key *key)
+static __always_inline bool read_destination(struct xdp_md *ctx, const struct header_copy *copy,
+					     const struct headers *headers, struct source_key *key)
 {
-	if (type == bpf_htons(ETH_P_IP)) {
+	switch (headers->tunnel->inner.h_proto) {
+	case bpf_htons(ETH_P_IP):
 		key->ip_version = 4;
-		return load_address(ctx, inner_offset + offsetof(struct iphdr, daddr), key->address,
-				    sizeof(struct in_addr));
+		return read_inner(ctx, copy, headers, offsetof(struct iphdr, daddr), key->address,
+				  sizeof(struct in_addr));
+	case bpf_htons(ETH_P_IPV6):
+		key->ip_version = 6;
+		return read_inner(ctx, copy, headers, offsetof(struct ipv6hdr, daddr), key->address,
+				  sizeof(struct in6_addr));
+	default:
+		return false;
 	}
-	key->ip_version = 6;
-	return type == bpf_htons(ETH_P_IPV6) &&
-	       load_address(ctx, inner_offset + offsetof(struct ipv6hdr, daddr), key->address,
-			    sizeof(struct in6_addr));
 }
 
 /*
  * A bridged frame is known by its destination MAC. A routed one comes to this host's router MAC, as
  * all routed traffic does, and is known by its destination address.
  */
-static __always_inline struct source *find_source(struct xdp_md *ctx, const struct tunnel *tunnel,
-						  __u32 inner_offset, const struct globals *shared)
+static __always_inline struct source *look_up(struct xdp_md *ctx, const struct header_copy *copy,
+					      const struct headers *headers,
+					      const struct globals *shared)
 {
+	const struct tunnel *tunnel = headers->tunnel;
 	__u32 vni = bpf_ntohl(tunnel->vni) >> 8;
 	__u16 digest = mac_digest(vni, tunnel->inner.h_dest);
 	struct source_key key = { .vni = vni, .udp_port = tunnel->udp.dest };
@@ -76,8 +90,35 @@ static __always_inline struct source *find_source(struct xdp_md *ctx, const stru
 			return source;
 	}
 	if (!may_be_listed(shared, ROUTER_MACS, digest) ||
-	    !read_destination(ctx, tunnel->inner.h_proto, inner_offset, &key) ||
+	    !read_destination(ctx, copy, headers, &key) ||
 	    !may_be_listed(shared, SOURCE_ADDRESSES, address_digest(vni, key.address)))
 		return NULL;
 	return bpf_map_lookup_elem(&sources, &key);
+}
+
+/* What the checks need of a frame that is for a source. */
+struct arrival {
+	struct globals *shared;
+	struct ethhdr inner __attribute__((aligned(2)));
+	__u32 inner_offset;
+};
+
+/*
+ * Nothing that it gives points into the frame or its copy. So the checks can reuse the copy's stack,
+ * and the verifier follows them once for both.
+ */
+static __always_inline struct source *find_source(struct xdp_md *ctx, struct arrival *arrival)
+{
+	struct header_copy copy;
+	struct headers headers;
+
+	if (!find_tunnel(ctx, &copy, &headers))
+		return NULL;
+
+	struct globals *shared = only_entry(&globals);
+	struct source *source = shared ? look_up(ctx, &copy, &headers, shared) : NULL;
+
+	if (source)
+		*arrival = (struct arrival){ shared, headers.tunnel->inner, headers.inner_offset };
+	return source;
 }

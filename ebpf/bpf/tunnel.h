@@ -31,11 +31,23 @@ struct tunnel {
 /* The shortest frame that shows an inner IP header. No shorter one can be ours. */
 #define MIN_FRAME (ETH_HLEN + 2 * sizeof(struct iphdr) + sizeof(struct tunnel))
 
-/* Room for headers that cannot be read in place. */
-union header_copy {
-	__u8 frame_start[MIN_FRAME];
-	struct tunnel tunnel;
+/* Enough for a VLAN tag, IPv6 and an inner IPv6 header, and for the tunnel after any IPv4 options. */
+#define HEADER_COPY_LEN 128
+
+/* The start of a frame whose headers cannot be read in place. */
+struct header_copy {
+	__u8 bytes[HEADER_COPY_LEN];
 } __attribute__((aligned(8)));
+
+/* Where a frame's headers were found. */
+struct headers {
+	/* In the frame, or in the copy. */
+	const struct tunnel *tunnel;
+	/* That of the inner IP header. */
+	__u64 inner_offset;
+	/* How many bytes the copy has; zero if none was made. */
+	__u64 copied;
+};
 
 /*
  * The offset of the UDP header, from a frame's first MIN_FRAME bytes; zero if it has none.
@@ -66,46 +78,45 @@ static __always_inline __u64 find_udp(const void *start)
 	return 0;
 }
 
-static __always_inline struct tunnel *load_tunnel(struct xdp_md *ctx, __u32 offset,
-						  union header_copy *copy)
-{
-	return bpf_xdp_load_bytes(ctx, offset, copy, sizeof(copy->tunnel)) ? NULL : &copy->tunnel;
-}
-
 /*
- * Finds the headers of what may be a VXLAN frame, and the offset of the inner packet.
+ * Finds the headers of what may be a VXLAN frame. False if it cannot be one.
  *
  * Only a frame's linear part can be read in place, and a driver may put some of the headers there,
- * or none: mlx5 leaves it empty at a jumbo MTU. The headers are then read into `copy`.
+ * or none: mlx5 leaves it empty at a jumbo MTU. They are then copied, all at once, since each copy
+ * costs more than all else that is done for another's frame.
  */
-static __always_inline struct tunnel *find_tunnel(struct xdp_md *ctx, union header_copy *copy,
-						  __u32 *inner_offset)
+static __always_inline bool find_tunnel(struct xdp_md *ctx, struct header_copy *copy,
+					struct headers *headers)
 {
 	void *data = (void *)(long)ctx->data;
 	void *end = (void *)(long)ctx->data_end;
-	struct tunnel *tunnel;
 	__u64 offset;
 
 	if (__builtin_expect(data + MIN_FRAME <= end, true)) {
 		offset = find_udp(data);
 		if (!offset)
-			return NULL;
-		tunnel = data + offset;
-		if ((void *)(tunnel + 1) > end)
-			tunnel = load_tunnel(ctx, offset, copy);
-	} else {
-		if (bpf_xdp_load_bytes(ctx, 0, copy->frame_start, MIN_FRAME))
-			return NULL;
-		offset = find_udp(copy->frame_start);
-		if (!offset)
-			return NULL;
-		/* Otherwise clang may compare another register than the one that it adds. */
-		asm volatile("" : "+r"(offset));
-		if (offset > MIN_FRAME - sizeof(*tunnel))
-			tunnel = load_tunnel(ctx, offset, copy);
-		else
-			tunnel = (void *)copy->frame_start + offset;
+			return false;
+
+		const struct tunnel *tunnel = data + offset;
+
+		if ((void *)(tunnel + 1) <= end) {
+			*headers = (struct headers){ tunnel, offset + sizeof(*tunnel), 0 };
+			return tunnel->flags & VXLAN_HAS_VNI;
+		}
 	}
-	*inner_offset = offset + sizeof(*tunnel);
-	return tunnel && tunnel->flags & VXLAN_HAS_VNI ? tunnel : NULL;
+
+	__u64 len = bpf_xdp_get_buff_len(ctx);
+
+	if (len < MIN_FRAME)
+		return false;
+	if (len > HEADER_COPY_LEN)
+		len = HEADER_COPY_LEN;
+	*copy = (struct header_copy){};
+	if (bpf_xdp_load_bytes(ctx, 0, copy, len))
+		return false;
+	offset = find_udp(copy);
+	if (!offset || offset + sizeof(struct tunnel) > len)
+		return false;
+	*headers = (struct headers){ (void *)copy + offset, offset + sizeof(struct tunnel), len };
+	return headers->tunnel->flags & VXLAN_HAS_VNI;
 }

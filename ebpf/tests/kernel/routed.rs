@@ -72,6 +72,10 @@ fn bits_in_bitmaps(rig: &Rig) -> u32 {
 fn a_routed_reply_with_one_wrong_field_is_dropped_for_that_reason(rig: Rig) {
     in_every_pairing(rig, |rig, good| {
         rig.expect(&good, Redirect);
+        if good.outer.to.is_ipv4() {
+            // The longest options put the destination beyond the headers that the filter copies.
+            rig.expect(&good.with(|it| it.outer.extensions = vec![0; 5]), Redirect);
+        }
         for byte in 0..6 {
             let wrong = good.with(|it| it.from_mac.0[byte] ^= 4);
             rig.expect(&wrong, Drop(DropReason::BackendMac));
