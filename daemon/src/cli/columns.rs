@@ -62,7 +62,8 @@ impl<const N: usize> Columns<N> {
             write!(out, "{indent}")?;
             // Padding is held back until there is text to put after it, so no line ends in spaces.
             let mut padding = 0;
-            for (Cell { text, style }, width) in row.iter().zip(self.widths) {
+            let columns = row.iter().zip(self.widths).filter(|it| it.1 > 0);
+            for (Cell { text, style }, width) in columns {
                 if !text.is_empty() {
                     write!(out, "{}{style}{text}{style:#}", " ".repeat(padding))?;
                     padding = 0;

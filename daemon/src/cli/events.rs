@@ -95,7 +95,11 @@ fn backend_summary(backend: &BackendStatus) -> String {
     let (address, state, reason) = (backend.address, backend.state, backend.reason);
     let style = state_style(state);
     let place = location(backend).map(|place| format!(" at {place}"));
-    let place = place.unwrap_or_default();
+    let route = backend
+        .route
+        .as_ref()
+        .map(|it| format!(" by {}", it.prefix));
+    let place = String::from_iter(place.into_iter().chain(route));
     let selection = match (backend.drained, backend.selected) {
         (true, _) => "drained",
         (_, true) => "selected",

@@ -68,9 +68,24 @@ fn write_status(out: &mut dyn Write, status: &Status, whole: bool) -> io::Result
     if status.tenants.is_empty() {
         writeln!(out, "No tenant is configured.")?;
     } else {
-        let troubled = status.tenants.iter().any(|tenant| tenant.problem.is_some());
-        let problem = if troubled { "PROBLEM" } else { "" };
-        let titles = ["TENANT", "VNI", "SOURCE", "SEND", "RECEIVE", problem];
+        let title = |title, applies: fn(&TenantStatus) -> bool| {
+            if status.tenants.iter().any(applies) {
+                title
+            } else {
+                ""
+            }
+        };
+        let titles = [
+            "TENANT",
+            "VNI",
+            title("L3VNI", |it| it.l3vni.is_some()),
+            title("VRF", |it| it.l3vni.is_some()),
+            "SOURCE",
+            title("SNAT", |it| !it.snat.is_empty()),
+            "SEND",
+            "RECEIVE",
+            title("PROBLEM", |it| it.problem.is_some()),
+        ];
         let rows = status.tenants.iter().map(tenant_row);
         Columns::fit(titles, rows.clone()).write(out, "", rows)?;
     }
@@ -88,12 +103,17 @@ fn write_status(out: &mut dyn Write, status: &Status, whole: bool) -> io::Result
         true => "CERTIFICATE",
         false => "",
     };
+    let route = match backends.clone().any(|it| it.route.is_some()) {
+        true => "ROUTE",
+        false => "",
+    };
     let titles = [
         "BACKEND",
         "STATE",
         "REASON",
         "SELECTED",
         "MAC",
+        route,
         "VTEP",
         "RTT",
         "AGE",
@@ -123,7 +143,7 @@ fn write_status(out: &mut dyn Write, status: &Status, whole: bool) -> io::Result
     Ok(())
 }
 
-fn tenant_row(tenant: &TenantStatus) -> [Cell; 6] {
+fn tenant_row(tenant: &TenantStatus) -> [Cell; 9] {
     let style = match tenant.source {
         SourceState::Advertised => GOOD,
         SourceState::Waiting => WARNING,
@@ -134,10 +154,21 @@ fn tenant_row(tenant: &TenantStatus) -> [Cell; 6] {
         SendMode::Port => "port",
         SendMode::Direct => "direct",
     };
+    let main_table = tenant.table.map_or("", |_| "default");
+    let snat = Vec::from_iter(tenant.snat.iter().map(ToString::to_string));
     [
         cell(&tenant.name, STRONG),
-        cell(tenant.vni, PLAIN),
+        match tenant.l3vni == Some(tenant.vni) {
+            true => cell("-", FAINT),
+            false => cell(tenant.vni, PLAIN),
+        },
+        cell(
+            tenant.l3vni.map(|it| it.to_string()).unwrap_or_default(),
+            PLAIN,
+        ),
+        cell(tenant.vrf.as_deref().unwrap_or(main_table), PLAIN),
         cell(tenant.source, style),
+        cell(snat.join(","), PLAIN),
         cell(send, PLAIN),
         cell(tenant.receive, PLAIN),
         cell(tenant.problem.as_deref().unwrap_or_default(), PLAIN),
@@ -184,7 +215,7 @@ fn policy(pool: &PoolReport) -> String {
     }
 }
 
-fn backend_row(backend: &BackendStatus) -> [Cell; 12] {
+fn backend_row(backend: &BackendStatus) -> [Cell; 13] {
     let votes = backend.fleet.iter().flat_map(|fleet| &fleet.votes);
     let votes: Vec<_> = votes.map(|(host, vote)| format!("{host}={vote}")).collect();
     let certificate = backend.certificate.map(|it| it.to_string());
@@ -198,6 +229,7 @@ fn backend_row(backend: &BackendStatus) -> [Cell; 12] {
             (_, selected) => cell(if selected { "yes" } else { "no" }, PLAIN),
         },
         optional(backend.mac.map(String::from)),
+        cell(backend.route.as_ref().map_or("", |it| &it.prefix), PLAIN),
         optional(location(backend)),
         optional(backend.rtt_us.map(round_trip)),
         optional(backend.age_ms.map(age)),
@@ -236,8 +268,12 @@ pub fn state_style(state: State) -> Style {
     }
 }
 
-/// The VTEPs, each with what is wrong on the way through it, or `local`.
+/// The VTEPs, each with what is wrong on the way through it; or `local`; or the interface that
+/// this host routes to.
 pub fn location(backend: &BackendStatus) -> Option<String> {
+    if let Some(interface) = backend.route.as_ref().and_then(|it| it.interface.as_ref()) {
+        return Some(printable(interface.clone()));
+    }
     if backend.vteps.is_empty() {
         let has_path = backend.mac.is_some() && backend.reason != Reason::NoRoute;
         return has_path.then(|| "local".to_owned());
@@ -286,6 +322,30 @@ mod tests {
             "unverified, until 2027-01-31",
         ] {
             assert!(table.contains(part), "no {part:?} in {table}");
+        }
+    }
+
+    #[test]
+    fn the_table_gives_a_routed_backend_its_prefix_and_never_calls_it_local() {
+        let sample = include_str!("../../tests/interface/status.json");
+        let mut status: serde_json::Value = serde_json::from_str(sample).unwrap();
+        (status["tenants"][0]["l3vni"], status["tenants"][0]["vrf"]) = (5000.into(), "red".into());
+        for backend in status["pools"][0]["backends"].as_array_mut().unwrap() {
+            (backend["mac"], backend["vteps"]) = (json!(null), json!([]));
+            backend["route"] =
+                json!({"prefix": "198.19.0.0/24", "next_hops": [], "interface": "br2"});
+        }
+        let mut table = Vec::new();
+        write_status(&mut table, &serde_json::from_value(status).unwrap(), true).unwrap();
+        let table = anstream::adapter::strip_str(str::from_utf8(&table).unwrap()).to_string();
+        let words = Vec::from_iter(table.split_whitespace()).join(" ");
+        for part in [
+            "VNI L3VNI VRF SOURCE",
+            "5000 red",
+            "MAC ROUTE VTEP",
+            "- 198.19.0.0/24 br2",
+        ] {
+            assert!(words.contains(part), "no {part:?} in {table}");
         }
     }
 

@@ -236,7 +236,7 @@ impl Control {
         }
         self.feed.take_if(|feed| !feed.has_readers());
         if let Some(feed) = &mut self.feed {
-            feed.send(&self.node, self.run.generation, now);
+            feed.send(&self.node, self.executor.view(), self.run.generation, now);
         }
     }
 
@@ -296,7 +296,8 @@ impl Control {
             Request::Explain(selector, reply) => {
                 let _ = reply.send(explain::explain(&self.reporter(), &selector));
             }
-            Request::Probe(request, reply) => {
+            Request::Probe(mut request, reply) => {
+                request.vni = (self.reporter()).probing_vni(request.vni, request.backend.ip());
                 if let Some(id) = self.probes.add(&request, &self.run.host, reply) {
                     self.handle(Input::StartProbe(id, request));
                 }
@@ -333,8 +334,10 @@ impl Control {
     fn subscribe(&mut self) -> Result<Subscription, Failure> {
         let reporter = self.reporter();
         let (status, now) = (reporter.status(&StatusQuery::default())?, reporter.now);
-        let feed = (self.feed).get_or_insert_with(|| Feed::new(&self.node, status.generation, now));
-        Ok(feed.subscribe(status, &self.node, now))
+        let fabric = self.executor.view();
+        let feed = (self.feed)
+            .get_or_insert_with(|| Feed::new(&self.node, fabric, status.generation, now));
+        Ok(feed.subscribe(status, &self.node, fabric, now))
     }
 
     /// Undoes the start, backwards: outputs, probes, advertisements, ports, filter.

@@ -2,7 +2,7 @@
 
 use evpulse_engine::health_table::{BackendView, Transition};
 use evpulse_engine::message::ReportBatch;
-use evpulse_engine::{Findings, Reason, State};
+use evpulse_engine::{Findings, Path, Reason, State};
 
 pub(super) const REASONS: [Reason; 16] = [
     Reason::Ok,
@@ -89,6 +89,7 @@ pub struct BackendCounts {
     pub(super) reasons: [usize; REASONS.len()],
     pub(super) selected: usize,
     pub(super) drained: usize,
+    pub(super) routed: usize,
     /// When the first of their certificates expires, in seconds since 1970.
     pub(super) certificate_expires: Option<i64>,
 }
@@ -100,6 +101,8 @@ impl BackendCounts {
             counts.reasons[backend.reason as usize] += 1;
             counts.selected += usize::from(backend.selected);
             counts.drained += usize::from(backend.drained);
+            counts.routed +=
+                usize::from(backend.path.as_ref().and_then(Path::prefix_len).is_some());
         }
         let expiries = backends.iter().filter_map(|it| it.certificate?.expires);
         counts.certificate_expires = expiries.min();

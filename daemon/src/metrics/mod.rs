@@ -131,6 +131,8 @@ fn states(out: &mut Text, readings: &Readings) {
         .sample(&[], sum(&|pool| pool.selected));
     out.gauge("backends_drained", "Backends that are drained.")
         .sample(&[], sum(&|pool| pool.drained));
+    out.gauge("backends_routed", "Backends that are reached by a route.")
+        .sample(&[], sum(&|pool| pool.routed));
     out.counter("transitions", "Changes of a monitor's state.");
     for state in STATES {
         let count = readings.meter.transitions[state as usize];

@@ -2,24 +2,22 @@
 
 use std::net::SocketAddr;
 use std::slice;
-use std::time::Duration;
 
 use evpulse_engine::health_table::BackendView;
 use evpulse_engine::node::ProbeReading;
-use evpulse_engine::{Backend, Check, Fabric, Reason, SourceState, State, Tenant, Time};
+use evpulse_engine::{Backend, Check, Fabric, Prefix, Reason, SourceState, State, Tenant, Time};
 use evpulse_netlink::port_name;
 
+use super::outputs_link::outputs_link;
 use super::probes_link::probes;
 use super::reporter::Reporter;
-use super::{detail, fleet, pools};
+use super::{detail, fleet, pools, route};
 use crate::failure::Failure;
 use crate::schema::{
     ChainLink, CheckNumber, Explanation, Explanations, ProbeLine, Selector, Serving, Verdict,
 };
 
 const MAX_EXPLAINED: usize = 64;
-/// An output that is further behind than this is not following the selection.
-const MAX_OUTPUT_LAG: Duration = Duration::from_secs(5);
 
 const UNCHECKED: &str = "the pool has no check, so nothing is sent";
 
@@ -28,13 +26,15 @@ pub(super) type Finding = (Verdict, String);
 /// A backend that this host probes, or would.
 #[derive(Clone)]
 pub(super) struct Target<'a> {
-    tenant: &'a Tenant,
+    pub tenant: &'a Tenant,
     source: (SourceState, Option<String>),
     checks: &'a [Check],
     /// What each of `checks` says.
     check_views: &'a [BackendView],
     /// The backends of its pool, any of which may give its MAC.
     siblings: &'a [Backend],
+    /// What is known of `siblings`.
+    pub pool_views: &'a [BackendView],
     pub view: &'a BackendView,
     now: Time,
 }
@@ -53,6 +53,7 @@ impl<'a> Target<'a> {
             checks: slice::from_ref(check),
             check_views: slice::from_ref(view),
             siblings: &[],
+            pool_views: &[],
             view,
             now,
         }
@@ -80,7 +81,7 @@ fn link(name: &str, (verdict, detail): Finding) -> ChainLink {
     }
 }
 
-fn listed(items: impl Iterator<Item = impl ToString>) -> String {
+pub(super) fn listed(items: impl Iterator<Item = impl ToString>) -> String {
     let items: Vec<_> = items.map(|item| item.to_string()).collect();
     items.join(", ")
 }
@@ -109,6 +110,7 @@ pub fn explain(daemon: &Reporter<'_>, selector: &Selector) -> Result<Explanation
                         checks: &pool.checks,
                         check_views: &node.check_views(running, index, now),
                         siblings: &pool.backends,
+                        pool_views: &whole.backends,
                         view,
                         now,
                     },
@@ -120,7 +122,10 @@ pub fn explain(daemon: &Reporter<'_>, selector: &Selector) -> Result<Explanation
                 .map(|it| fleet::explain(it, running, index, now));
             chain.extend(votes.map(|it| link("fleet", it)));
             chain.push(link("selection", selection(view, whole.serving.into())));
-            chain.push(link("outputs", outputs_link(daemon)));
+            chain.push(link(
+                "outputs",
+                outputs_link(daemon, pool, view.address.ip()),
+            ));
             let broken = chain.iter().find(|it| it.verdict == Verdict::Broken);
             backends.push(Explanation {
                 backend: view.address,
@@ -154,6 +159,7 @@ pub fn probe_result(daemon: &Reporter<'_>, sequence: u64, reading: &ProbeReading
         steps_us: view.steps.map(Into::into),
         certificate: view.certificate.map(pools::certificate),
         mac: view.mac,
+        route: route::status(view, daemon.fabric),
         vteps: view.vteps.to_vec(),
         rejected: rejected.filter(|_| view.reason == Reason::Timeout && view.steps.is_none()),
     }
@@ -178,14 +184,26 @@ fn checking(daemon: &Reporter<'_>, it: &Target<'_>) -> Vec<ChainLink> {
         let unchecked = UNCHECKED.to_owned();
         return vec![link("probes", (Verdict::Unused, unchecked))];
     };
+    let [first, second] = match route::is_routed(it, daemon.fabric) {
+        true => [
+            ("route", route::route_link(it, daemon.fabric)),
+            ("vtep", route::next_hops_link(it)),
+        ],
+        false => [
+            ("mac", mac_link(daemon, it)),
+            ("vtep", vtep_link(daemon, it)),
+        ],
+    };
     let findings = [
         ("source", source_link(daemon, it)),
-        ("mac", mac_link(daemon, it)),
-        ("vtep", vtep_link(daemon, it)),
+        first,
+        second,
         ("underlay", underlay_link(daemon, it)),
         ("replies", replies_link(daemon, it, check)),
     ];
-    let mut chain = Vec::from(findings.map(|(name, it)| link(name, it)));
+    let l3vni = route::l3vni_link(it, daemon.fabric).map(|finding| ("l3vni", finding));
+    let findings = l3vni.into_iter().chain(findings);
+    let mut chain = Vec::from_iter(findings.map(|(name, it)| link(name, it)));
     if let Some(finding) = host_link(daemon, it) {
         chain.insert(chain.len() - 1, link("host", finding));
     }
@@ -202,7 +220,7 @@ fn checking(daemon: &Reporter<'_>, it: &Target<'_>) -> Vec<ChainLink> {
 /// This link is left out unless something on this host is losing probes, or is late with them.
 fn host_link(daemon: &Reporter<'_>, it: &Target<'_>) -> Option<Finding> {
     let (faults, vni) = (&daemon.run.host_faults, Some(it.tenant.vni));
-    let losses = faults.on_path(daemon.node, it.tenant, !it.view.vteps.is_empty());
+    let losses = faults.on_path(daemon.node, daemon.fabric, it.tenant, it.view);
     let is_cause = match it.view.reason {
         Reason::Stale | Reason::Pending | Reason::PathChanged => true,
         Reason::Timeout => !losses.is_empty(),
@@ -222,10 +240,18 @@ fn source_link(daemon: &Reporter<'_>, it: &Target<'_>) -> Finding {
         (None, _) => "the tenant's owner or sources leave it to other hosts".to_owned(),
         (Some(source), (SourceState::Advertised, _)) => {
             let (port, receive) = (port_name(vni), daemon.node.dataplane().uplinks().receive());
-            let place = format!("VNI {vni} at {port}; replies by {receive}");
+            let mac = source.mac;
+            let form = match it.tenant.l3vni {
+                None => format!("{mac} is advertised in VNI {vni}"),
+                Some(_) if it.tenant.has_only_l3vni() => {
+                    let routes = listed(source.ips().map(Prefix::host));
+                    format!("it is a host route ({routes}) in L3VNI {vni}")
+                }
+                Some(_) => format!("{mac} is advertised as a Type-2 route in VNI {vni}"),
+            };
             return (
                 Verdict::Ok,
-                format!("{} is advertised in {place}", source.mac),
+                format!("{form} at {port}; replies by {receive}"),
             );
         }
         (_, (state, Some(problem))) => format!("{state}: {problem}"),
@@ -243,7 +269,10 @@ fn mac_link(daemon: &Reporter<'_>, it: &Target<'_>) -> Finding {
             Reason::NoRoute => "; is the backend running, and in this VNI?",
             _ => " yet",
         };
-        let detail = format!("no Type-2 route has {ip}, and nothing answers {protocol}{yet}");
+        let mut detail = format!("no Type-2 route has {ip}, and nothing answers {protocol}{yet}");
+        if it.view.reason == Reason::NoRoute {
+            detail.extend(route::l3vni_hint(it, daemon.fabric).map(|hint| format!(" {hint}")));
+        }
         return (Verdict::Broken, detail);
     };
     let configured = |other: &Backend| other.mac == Some(mac);
@@ -318,27 +347,6 @@ fn replies_link(daemon: &Reporter<'_>, it: &Target<'_>, check: &Check) -> Findin
         Some(detail) if has_answered => (Verdict::Ok, detail),
         Some(detail) => it.fault(detail),
         None => (Verdict::Ok, "none is known to have been rejected".into()),
-    }
-}
-
-fn outputs_link(daemon: &Reporter<'_>) -> Finding {
-    let mut verdict = Verdict::Unused;
-    let outputs = daemon.outputs.conditions().map(|(name, condition)| {
-        let behind = (condition.lag > MAX_OUTPUT_LAG)
-            .then(|| format!("{:.1} s behind", condition.lag.as_secs_f64()));
-        let problem = condition.error.or(behind);
-        if verdict != Verdict::Broken {
-            verdict = problem.as_ref().map_or(Verdict::Ok, |_| Verdict::Broken);
-        }
-        match (problem, condition.warnings.first()) {
-            (Some(problem), _) => format!("{name}: {problem}"),
-            (None, Some(warning)) => format!("{name} has the selection, but {warning}"),
-            (None, None) => format!("{name} has the selection"),
-        }
-    });
-    match listed(outputs) {
-        detail if detail.is_empty() => (verdict, "none is configured".into()),
-        detail => (verdict, detail),
     }
 }
 

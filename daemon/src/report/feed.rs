@@ -7,7 +7,10 @@ use std::time::Duration;
 
 use evpulse_engine::health_table::{BackendView, PoolView};
 use evpulse_engine::node::{Node, RunningPool};
-use evpulse_engine::{DataFailure, Detail, Mac, Pool, PoolName, PoolStatus, Reason, Time, Vteps};
+use evpulse_engine::{
+    DataFailure, Detail, Mac, Path, Pool, PoolName, PoolStatus, Reason, Time, Vteps,
+};
+use evpulse_netlink::View;
 use tokio::sync::broadcast;
 
 use super::pools;
@@ -50,6 +53,8 @@ struct ToldBackend {
     drained: bool,
     mac: Option<Mac>,
     vteps: Vteps,
+    /// Its path, if that follows a route.
+    route: Option<Path>,
 }
 
 impl ToldPool {
@@ -63,6 +68,7 @@ impl ToldPool {
             drained: view.drained,
             mac: view.mac,
             vteps: view.vteps.clone(),
+            route: view.path.clone().filter(|it| it.prefix_len().is_some()),
         };
         Self {
             definition: running.pool.clone(),
@@ -73,7 +79,7 @@ impl ToldPool {
 }
 
 impl Feed {
-    pub fn new(node: &Node, generation: u64, now: Time) -> Self {
+    pub fn new(node: &Node, fabric: &View, generation: u64, now: Time) -> Self {
         let told = |it: &RunningPool| {
             Some((
                 it.pool.name.clone(),
@@ -84,7 +90,7 @@ impl Feed {
             events: broadcast::Sender::new(BACKLOG),
             sequence: 0,
             generation,
-            tenants: pools::tenants(node)
+            tenants: pools::tenants(node, fabric)
                 .map(|it| (it.name.clone(), it))
                 .collect(),
             tenants_changed: false,
@@ -95,11 +101,17 @@ impl Feed {
     }
 
     /// Adds a reader, who starts with the `status` of `now`.
-    pub fn subscribe(&mut self, status: Status, node: &Node, now: Time) -> Subscription {
+    pub fn subscribe(
+        &mut self,
+        status: Status,
+        node: &Node,
+        fabric: &View,
+        now: Time,
+    ) -> Subscription {
         // Events go on from the snapshot only if everything is looked at as of the same moment.
         self.changed_pools.extend(self.pools.keys().cloned());
         (self.tenants_changed, self.tenants_not_before) = (true, now);
-        self.send(node, status.generation, now);
+        self.send(node, fabric, status.generation, now);
         let status = Box::new(status);
         Subscription {
             snapshot: Event::now(self.sequence, EventBody::Snapshot { status }),
@@ -124,7 +136,7 @@ impl Feed {
     }
 
     /// Tells readers what has changed.
-    pub fn send(&mut self, node: &Node, generation: u64, now: Time) {
+    pub fn send(&mut self, node: &Node, fabric: &View, generation: u64, now: Time) {
         let mut bodies = Vec::new();
         let reconfigured = mem::replace(&mut self.generation, generation) != generation;
         if reconfigured {
@@ -134,7 +146,7 @@ impl Feed {
             .next_wake()
             .is_some_and(|due| reconfigured || due <= now)
         {
-            self.compare_tenants(node, &mut bodies);
+            self.compare_tenants(node, fabric, &mut bodies);
             self.tenants_not_before = now + DEBOUNCE_PER_TENANT * self.tenants.len() as u32;
             self.tenants_changed = false;
         }
@@ -142,7 +154,7 @@ impl Feed {
         let mut names = Vec::from_iter(mem::take(&mut self.changed_pools));
         names.sort_by_cached_key(|name| node.pool(name).map(|it| it.listing).ok_or(()));
         for name in names {
-            self.compare_pool(name, node, &mut bodies, now);
+            self.compare_pool(name, node, fabric, &mut bodies, now);
         }
         let mut bodies = bodies.into_iter().peekable();
         while bodies.peek().is_some() {
@@ -155,9 +167,9 @@ impl Feed {
         }
     }
 
-    fn compare_tenants(&mut self, node: &Node, bodies: &mut Vec<EventBody>) {
+    fn compare_tenants(&mut self, node: &Node, fabric: &View, bodies: &mut Vec<EventBody>) {
         let mut old = mem::take(&mut self.tenants);
-        for tenant in pools::tenants(node) {
+        for tenant in pools::tenants(node, fabric) {
             if old.remove(&tenant.name).as_ref() != Some(&tenant) {
                 let tenant = tenant.clone();
                 bodies.push(EventBody::Tenant { tenant });
@@ -174,6 +186,7 @@ impl Feed {
         &mut self,
         name: PoolName,
         node: &Node,
+        fabric: &View,
         bodies: &mut Vec<EventBody>,
         now: Time,
     ) {
@@ -189,7 +202,7 @@ impl Feed {
         let new = ToldPool::of(running, &view);
         match old.filter(|old| old.definition == new.definition) {
             None => bodies.push(EventBody::PoolDefined {
-                pool: pools::pool(running, view, now),
+                pool: pools::pool(running, view, fabric, now),
             }),
             Some(old) => {
                 let backends = view.backends.into_iter().enumerate();
@@ -198,7 +211,7 @@ impl Feed {
                 bodies.extend(changed.map(|(index, view)| EventBody::Backend {
                     pool: name.to_string(),
                     was: old.backends[index].reason,
-                    backend: pools::backend(running, index, view, now),
+                    backend: pools::backend(running, index, view, fabric, now),
                 }));
                 if old.state != new.state {
                     let (name, (status, serving)) = (name.to_string(), new.state);

@@ -4,12 +4,14 @@ use std::collections::BTreeMap;
 use std::mem;
 use std::net::SocketAddr;
 
+use evpulse_engine::health_table::BackendView;
 use evpulse_engine::message::{DropPoint, HostFault, ReportBatch};
 use evpulse_engine::node::Node;
 use evpulse_engine::stream::{MAX_STREAMS, MAX_STREAMS_PER_TENANT};
-use evpulse_engine::{Fabric, Location, Receive, SendMode, Tenant, Vni};
+use evpulse_engine::{Fabric, Location, Path, Receive, RouteMatch, SendMode, Tenant, Vni};
 use evpulse_netlink::{View, port_name};
 
+use super::remedy;
 use crate::schema::{HostFaultCause, HostFaultStatus};
 
 const CONNTRACK_FULL: &str = "this host's conntrack table is full, so the kernel drops new \
@@ -23,8 +25,39 @@ fn tenant_name(node: &Node, vni: Vni) -> String {
     (node.tenant_with_vni(vni)).map_or_else(|| format!("VNI {vni}"), |it| it.name.to_string())
 }
 
-fn describe(fault: HostFault, node: &Node) -> HostFaultStatus {
+/// Whether the probe that was lost had been sent to this host's gateway, to be routed.
+fn concerns_routing(fault: HostFault, fabric: &View) -> bool {
+    let HostFault::Dropped {
+        vni,
+        backend,
+        mac,
+        point,
+    } = fault
+    else {
+        return false;
+    };
+    let route = fabric.route(vni, backend.ip());
+    point == DropPoint::Bridge && matches!(route, RouteMatch::Routed(path) if path.mac() == mac)
+}
+
+fn describe(fault: HostFault, node: &Node, fabric: &View) -> HostFaultStatus {
     match fault {
+        HostFault::Dropped { vni, backend, .. } if concerns_routing(fault, fabric) => {
+            let tenant = tenant_name(node, vni);
+            HostFaultStatus {
+                cause: HostFaultCause::NotForwarded,
+                problem: format!(
+                    "this host does not route probes: one to {backend} in {tenant} reached the \
+                     gateway, and was not forwarded"
+                ),
+                remedy: format!(
+                    "run `sysctl {}=1`, turn strict rp_filter off on the tenant's SVI, and accept \
+                     the source's addresses in the forward chain; send = \"direct\" needs none of these",
+                    remedy::forwarding(backend.ip())
+                ),
+                tenant: Some(tenant),
+            }
+        }
         HostFault::ConntrackFull => HostFaultStatus {
             cause: HostFaultCause::ConntrackFull,
             tenant: None,
@@ -156,7 +189,7 @@ impl HostFaults {
         self.mistaken = mistaken;
         let faults = mem::replace(&mut self.faults, faults);
         for &fault in self.faults.iter().filter(|it| !faults.contains(it)) {
-            tracing::warn!("{}", describe(fault, node));
+            tracing::warn!("{}", describe(fault, node, fabric));
         }
         if self.faults.is_empty() && !faults.is_empty() {
             tracing::info!("this host is no longer seen to lose probes");
@@ -170,14 +203,27 @@ impl HostFaults {
     }
 
     /// Those on the way to a backend of this tenant, in words.
-    pub fn on_path(&self, node: &Node, tenant: &Tenant, is_remote: bool) -> Vec<String> {
+    pub fn on_path(
+        &self,
+        node: &Node,
+        fabric: &View,
+        tenant: &Tenant,
+        backend: &BackendView,
+    ) -> Vec<String> {
         let receive = node.dataplane().uplinks().receive();
-        let faults = (self.faults.iter()).filter(|&&it| is_on_path(it, tenant, is_remote, receive));
-        faults.map(|&it| describe(it, node).to_string()).collect()
+        let is_remote = !backend.vteps.is_empty();
+        let is_routed = backend.path.as_ref().and_then(Path::prefix_len).is_some();
+        let faults = self.faults.iter().filter(|&&it| {
+            is_on_path(it, tenant, is_remote, receive)
+                && (is_routed || !concerns_routing(it, fabric))
+        });
+        faults
+            .map(|&it| describe(it, node, fabric).to_string())
+            .collect()
     }
 
-    pub fn list(&self, node: &Node) -> Vec<HostFaultStatus> {
-        let mut faults = Vec::from_iter(self.faults.iter().map(|&it| describe(it, node)));
+    pub fn list(&self, node: &Node, fabric: &View) -> Vec<HostFaultStatus> {
+        let mut faults = Vec::from_iter(self.faults.iter().map(|&it| describe(it, node, fabric)));
         faults.sort_by(|a, b| a.tenant.cmp(&b.tenant));
         faults
     }

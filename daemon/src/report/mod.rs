@@ -5,11 +5,13 @@ pub mod explain;
 mod feed;
 mod fleet;
 pub mod host_faults;
+mod outputs_link;
 mod pools;
 mod probes_link;
 mod rejections;
-mod remedy;
+pub mod remedy;
 mod reporter;
+pub mod route;
 mod transitions;
 
 pub use self::feed::Feed;

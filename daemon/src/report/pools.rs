@@ -3,19 +3,26 @@
 use evpulse_engine::health_table::{BackendView, CertificateView, PoolView};
 use evpulse_engine::node::{Node, RunningPool};
 use evpulse_engine::{Pool, Reason, State, Time};
+use evpulse_netlink::View;
 
-use super::{detail, fleet};
+use super::{detail, fleet, route};
 use crate::schema::{
     BackendStatus, Certificate, CheckNumber, PathStatus, PoolReport, TenantStatus, Trust,
 };
 
-pub fn tenants(node: &Node) -> impl Iterator<Item = TenantStatus> {
+pub fn tenants(node: &Node, fabric: &View) -> impl Iterator<Item = TenantStatus> {
     let receive = node.dataplane().uplinks().receive();
     node.tenants().into_iter().map(move |tenant| {
         let (source, problem) = node.source_state(tenant);
+        let routing = route::routing(tenant, fabric);
         TenantStatus {
             name: tenant.name.to_string(),
             vni: tenant.vni,
+            l3vni: tenant.l3vni,
+            vrf: routing.and_then(|it| Some(it.vrf.as_ref()?.name.clone())),
+            table: routing.map(|it| it.table),
+            router_mac: routing.map(|it| it.l3vni.router_mac),
+            snat: tenant.snat.clone(),
             source,
             receive,
             send: tenant.send,
@@ -24,7 +31,7 @@ pub fn tenants(node: &Node) -> impl Iterator<Item = TenantStatus> {
     })
 }
 
-pub fn pool(running: &RunningPool, view: PoolView, now: Time) -> PoolReport {
+pub fn pool(running: &RunningPool, view: PoolView, fabric: &View, now: Time) -> PoolReport {
     let backends = view.backends.into_iter().enumerate();
     PoolReport {
         name: running.pool.name.to_string(),
@@ -32,7 +39,7 @@ pub fn pool(running: &RunningPool, view: PoolView, now: Time) -> PoolReport {
         status: view.status,
         serving: view.serving.into(),
         backends: backends
-            .map(|(index, view)| backend(running, index, view, now))
+            .map(|(index, view)| backend(running, index, view, fabric, now))
             .collect(),
     }
 }
@@ -54,9 +61,16 @@ pub fn certificate(view: CertificateView) -> Certificate {
     }
 }
 
-pub fn backend(running: &RunningPool, index: usize, view: BackendView, now: Time) -> BackendStatus {
+pub fn backend(
+    running: &RunningPool,
+    index: usize,
+    view: BackendView,
+    fabric: &View,
+    now: Time,
+) -> BackendStatus {
     let detail = detail::of_verdict(&view, running.pool.checks.get(view.check));
     let failed_check = failed_check(&running.pool, &view);
+    let route = route::status(&view, fabric);
     let paths = view.paths.into_iter().map(|(vtep, reason)| PathStatus {
         vtep,
         state: reason.state(),
@@ -72,6 +86,7 @@ pub fn backend(running: &RunningPool, index: usize, view: BackendView, now: Time
         drained: view.drained,
         weight: view.weight,
         mac: view.mac,
+        route,
         vteps: view.vteps,
         rtt_us: view.rtt_us.map(u64::from),
         steps_us: view.steps.map(Into::into),

@@ -6,7 +6,7 @@ use evpulse_engine::{
 };
 
 use super::explain::{Finding, Target, probed};
-use super::{detail, remedy};
+use super::{detail, remedy, route};
 use crate::schema::{StepTimes, Verdict};
 
 pub(super) fn probes(it: &Target<'_>, check: &Check) -> Finding {
@@ -32,7 +32,7 @@ pub(super) fn probes(it: &Target<'_>, check: &Check) -> Finding {
         view.steps.map(|it| StepTimes::from(it).to_string()),
         view.certificate.map(certificate),
         loss.map(|loss| format!("{:.1}% of recent probes were lost", 100.0 * loss)),
-        advice(view, check).map(str::to_owned),
+        routed_advice(it).or_else(|| advice(view, check).map(str::to_owned)),
     ];
     let notes: String = notes.iter().flatten().map(|it| format!("; {it}")).collect();
     let (checks, ago) = (view.checks, it.ago(at));
@@ -114,6 +114,12 @@ fn certificate(certificate: CertificateView) -> String {
         Some(date) => format!("its certificate is {trust}, and valid until {date}"),
         None => format!("its certificate is {trust}"),
     }
+}
+
+fn routed_advice(it: &Target<'_>) -> Option<String> {
+    let view = it.view;
+    let is_silent = view.reason == Reason::Timeout && view.failures > 0 && view.failure.is_none();
+    is_silent.then(|| route::silence_causes(it))?
 }
 
 fn advice(view: &BackendView, check: &Check) -> Option<&'static str> {

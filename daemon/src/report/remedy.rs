@@ -1,6 +1,39 @@
-//! What to do about a failure of a check that carries data.
+//! What to do about missing devices, and about a failure of a check that carries data.
 
-use evpulse_engine::{DataFailure, Malformed, Step, TlsFailure};
+use std::net::IpAddr;
+
+use evpulse_engine::{DataFailure, DevicesError, Malformed, Step, TlsFailure, Vni};
+
+/// The setting that has this host forward in the family of `ip`.
+pub fn forwarding(ip: IpAddr) -> &'static str {
+    match ip {
+        IpAddr::V4(_) => "net.ipv4.ip_forward",
+        IpAddr::V6(_) => "net.ipv6.conf.all.forwarding",
+    }
+}
+
+/// `l3vni` is the tenant's.
+pub fn for_devices(error: &DevicesError, l3vni: Option<Vni>) -> String {
+    match error {
+        DevicesError::NoDevice { vni, .. } => {
+            let key = if l3vni == Some(*vni) { "l3vni" } else { "vni" };
+            format!("correct `{key}`, or make a bridge with a VXLAN device for VNI {vni}")
+        }
+        DevicesError::NoBridge(vxlan) => format!("run `ip link set {vxlan} master BRIDGE`"),
+        DevicesError::NoVlan { vxlan, .. } => {
+            format!("run `bridge vlan add dev {vxlan} vid VLAN pvid untagged`")
+        }
+        DevicesError::NoSvi { bridge, vlan, .. } => {
+            format!("run `ip link add vlan{vlan} link {bridge} up type vlan id {vlan}`")
+        }
+        DevicesError::OtherVrf { svi, l3_vrf, .. } => match l3_vrf {
+            Some(vrf) => format!("run `ip link set {svi} master {vrf}`"),
+            None => "run `ip link set INTERFACE master VRF` for the L3VNI's interface".to_owned(),
+        },
+        DevicesError::Down(device) => format!("run `ip link set {device} up`"),
+        DevicesError::NotRead(_) => "try again".to_owned(),
+    }
+}
 
 pub fn remedy(failure: DataFailure) -> &'static str {
     match failure {

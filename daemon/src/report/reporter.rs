@@ -1,12 +1,13 @@
 //! The status and the metrics' readings.
 
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use evpulse_config::{HostSettings, Kind};
 use evpulse_ebpf::{DropReason, Entries};
-use evpulse_engine::Time;
 use evpulse_engine::message::{self, HEARTBEAT_TIMEOUT, Instance, Reject, ReportBatch, Tally};
 use evpulse_engine::node::{Node, RunningPool};
+use evpulse_engine::{Fabric, Family, Tenant, Time, Vni};
 use evpulse_netlink::View;
 use evpulse_outputs::Outputs;
 
@@ -76,6 +77,21 @@ impl Reporter<'_> {
         }
     }
 
+    /// The VNI by which the node knows the tenant that is to probe `ip`, given its L2VNI or L3VNI.
+    /// Of several in one L3VNI, it is the one that has `ip` in its L2VNI, or else the first that can.
+    pub fn probing_vni(&self, vni: Vni, ip: IpAddr) -> Vni {
+        let unfitness = |tenant: &Tenant| {
+            let source = tenant.source.and_then(|it| it.ip(Family::of(ip)));
+            let is_elsewhere = self.fabric.neighbour(tenant.vni, ip).is_none();
+            (source.is_none(), is_elsewhere, tenant.vni != vni)
+        };
+        let tenants = self.node.tenants().into_iter();
+        let sharing = tenants.filter(|it| it.l3vni == Some(vni));
+        sharing
+            .min_by_key(|it| unfitness(it))
+            .map_or(vni, |it| it.vni)
+    }
+
     /// The pool of this name, or else all pools from `first` on. Fails if the pool or the tenant
     /// that is named does not exist.
     pub(super) fn pools(
@@ -112,7 +128,7 @@ impl Reporter<'_> {
             let Some(view) = self.node.pool_view(running, self.now) else {
                 continue;
             };
-            let mut pool = pools::pool(running, view, self.now);
+            let mut pool = pools::pool(running, view, self.fabric, self.now);
             yield_every.after(pool.backends.len());
             let skipped = cursor
                 .filter(|it| std::ptr::eq(it.0, running))
@@ -160,7 +176,9 @@ impl Reporter<'_> {
             if detail != Detail::Backend {
                 view.backends = Vec::new();
             }
-            status.pools.push(pools::pool(running, view, self.now));
+            status
+                .pools
+                .push(pools::pool(running, view, self.fabric, self.now));
         }
         Readings {
             status,
@@ -189,7 +207,7 @@ impl Reporter<'_> {
             *rejected.entry(reject.name().to_owned()).or_default() +=
                 tally.rejected[reject as usize];
         }
-        let host_faults = run.host_faults.list(self.node);
+        let host_faults = run.host_faults.list(self.node, self.fabric);
         let mut warnings = self.warnings();
         warnings.extend(host_faults.iter().map(ToString::to_string));
         let outputs = self.outputs.conditions().map(|(name, condition)| {
@@ -204,7 +222,7 @@ impl Reporter<'_> {
             host: run.host.name.clone(),
             instance: format!("{:016x}", run.instance.0),
             generation: run.generation,
-            tenants: pools::tenants(self.node).collect(),
+            tenants: pools::tenants(self.node, self.fabric).collect(),
             pools: Vec::new(),
             nics: self.node.dataplane().uplinks().nics(),
             probes: tally.probes,

@@ -11,6 +11,7 @@ use serde_json::{Map, Value};
 
 use super::check_keys::{Checks, require_nothing};
 use super::checks::{Certificate, CheckNumber, StepTimes};
+use super::route::RouteStatus;
 use super::status::display_as_serialized;
 
 /// The body of every answer that is not a success.
@@ -130,7 +131,8 @@ pub struct Explanation {
 #[schemars(rename = "Link")]
 pub struct ChainLink {
     #[schemars(extend("enum" = [
-        "source", "mac", "vtep", "underlay", "replies", "probes", "fleet", "selection", "outputs",
+        "l3vni", "source", "mac", "route", "vtep", "underlay", "host", "replies", "probes", "fleet",
+        "selection", "outputs",
     ]))]
     pub name: String,
     /// A pool with a list of checks has a `probes` link for each.
@@ -166,6 +168,8 @@ pub enum ProbeLine {
         #[serde(default, skip_serializing_if = "Option::is_none")]
         certificate: Option<Certificate>,
         mac: Option<Mac>,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        route: Option<RouteStatus>,
         vteps: Vec<IpAddr>,
         /// What was wrong with a reply that did not count.
         rejected: Option<String>,

@@ -53,7 +53,7 @@ pub enum EventBody {
     PoolRemoved {
         name: String,
     },
-    /// A backend's reason, detail, failed check, selection, drain, MAC or VTEPs have changed.
+    /// A backend's reason, detail, failed check, selection, drain, MAC, route or VTEPs have changed.
     Backend {
         pool: String,
         was: Reason,

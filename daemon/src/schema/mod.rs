@@ -7,6 +7,7 @@ mod checks;
 mod events;
 mod probe;
 mod query;
+mod route;
 mod status;
 
 pub use self::bodies::*;
@@ -14,4 +15,5 @@ pub use self::checks::*;
 pub use self::events::*;
 pub use self::probe::*;
 pub use self::query::*;
+pub use self::route::*;
 pub use self::status::*;

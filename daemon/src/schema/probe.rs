@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct ProbeQuery {
-    /// The tenant's.
+    /// The tenant's L2VNI or L3VNI.
     pub vni: Vni,
     /// ADDRESS:PORT. With `icmp`, any port will do.
     #[serde(deserialize_with = "endpoint")]

@@ -11,6 +11,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::checks::{Certificate, CheckNumber, StepTimes};
+use super::route::RouteStatus;
 
 /// This host's view, at one moment.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -59,7 +60,22 @@ impl Status {
 #[schemars(rename = "Tenant")]
 pub struct TenantStatus {
     pub name: String,
+    /// Its L2VNI, or its L3VNI if it has no other.
     pub vni: Vni,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub l3vni: Option<Vni>,
+    /// The L3VNI's. It is absent if the routes are in the main table, and until the devices are found.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub vrf: Option<String>,
+    /// The L3VNI's routing table; 254 is the main one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub table: Option<u32>,
+    /// This host's, in the L3VNI.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub router_mac: Option<Mac>,
+    /// What the connections that this host balances come from.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub snat: Vec<IpAddr>,
     pub source: SourceState,
     pub receive: Receive,
     pub send: SendMode,
@@ -87,10 +103,11 @@ pub enum HostFaultCause {
     FilterMissed,
     StrayClaims,
     ConnectionLimit,
+    NotForwarded,
 }
 
 impl HostFaultCause {
-    pub const ALL: [Self; 7] = [
+    pub const ALL: [Self; 8] = [
         Self::ConntrackFull,
         Self::BridgeFirewall,
         Self::OutputFirewall,
@@ -98,6 +115,7 @@ impl HostFaultCause {
         Self::FilterMissed,
         Self::StrayClaims,
         Self::ConnectionLimit,
+        Self::NotForwarded,
     ];
 }
 
@@ -154,7 +172,11 @@ pub struct BackendStatus {
     /// An operator has taken it out of the selection.
     pub drained: bool,
     pub weight: u16,
+    /// Null for a backend behind a route.
     pub mac: Option<Mac>,
+    /// Only for a backend that is reached by one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub route: Option<RouteStatus>,
     /// Empty for a backend on this host, and for one with no path.
     #[serde(with = "vteps")]
     #[schemars(with = "Vec<IpAddr>")]

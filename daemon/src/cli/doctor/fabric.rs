@@ -6,14 +6,17 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Context;
-use evpulse_engine::{DevicesError, FabricView, Nic, Source, Vni};
+use evpulse_engine::{FabricView, Nic};
 use evpulse_netlink::{Error, Follower, View, port_name};
 
+use super::dumps::Dumps;
 use super::installation::Installation;
 use super::report::SEE_LOG;
 use super::report::{Check, Level, Report};
+use super::tenant::Tenant;
+use super::{forwarding, host_routes, svi_routes};
 use crate::cli::output::counted;
-use crate::schema::TenantStatus;
+use crate::report::{remedy, route};
 use evpulse_engine::SourceState;
 use evpulse_engine::XdpMode;
 
@@ -22,46 +25,18 @@ const READ_TIMEOUT: Duration = Duration::from_secs(30);
 const RESERVE: &str = "give the tenant a source MAC and addresses that nothing else has, \
                        this host included, and one source for each host";
 
-/// A tenant that this host checks, as the config and the daemon have it.
-struct Tenant<'a> {
-    name: &'a str,
-    vni: Vni,
-    source: Option<Source>,
-    live: Option<&'a TenantStatus>,
-}
-
-fn tenants(installation: &Installation) -> Vec<Tenant<'_>> {
-    let live = installation
-        .status
-        .iter()
-        .flat_map(|status| &status.tenants);
-    let live = live.filter(|tenant| tenant.source != SourceState::NotOwner);
-    let live: BTreeMap<_, _> = live.map(|tenant| (tenant.vni, tenant)).collect();
-    let tenant = |name, vni, source| Tenant {
-        name,
-        vni,
-        source,
-        live: live.get(&vni).copied(),
-    };
-    let Some(config) = &installation.config else {
-        let running = live.values();
-        return running.map(|it| tenant(&it.name, it.vni, None)).collect();
-    };
-    let own = config.tenants.iter().filter(|it| it.source.is_some());
-    own.map(|it| tenant(&it.name, it.vni, it.source)).collect()
-}
-
 /// Gives the NICs that face the fabric.
 pub async fn examine(
     installation: &Installation,
+    tenants: &[Tenant<'_>],
+    dumps: &Dumps,
     run_dir: &Path,
     report: &mut Report,
 ) -> anyhow::Result<Vec<Nic>> {
-    let tenants = tenants(installation);
     let owner = run_dir.canonicalize().unwrap_or_else(|_| run_dir.into());
     let mut fabric = Follower::open(&owner.to_string_lossy()).await?;
-    let vnis: Vec<_> = tenants.iter().map(|tenant| tenant.vni).collect();
-    let read = tokio::time::timeout(READ_TIMEOUT, fabric.read(&vnis)).await;
+    let vnis: Vec<_> = tenants.iter().map(|it| (it.vni, it.l3vni)).collect();
+    let read = tokio::time::timeout(READ_TIMEOUT, fabric.read_routed(&vnis)).await;
     read.context("cannot read the kernel's tables")?;
 
     let view = fabric.view();
@@ -76,9 +51,10 @@ pub async fn examine(
         report.add(Check::Devices, Level::Warning, message, remedy);
     }
     let mut vteps = BTreeMap::new();
-    for tenant in &tenants {
+    for tenant in tenants {
         if devices(tenant, view, report) {
             source(tenant, view, report);
+            routes(tenant, view, dumps, report);
             let local = view.devices(tenant.vni).ok().and_then(|it| it.local);
             let known = view.known_vteps(tenant.vni);
             vteps.extend(known.iter().map(|&vtep| (vtep, local)));
@@ -97,7 +73,11 @@ fn devices(tenant: &Tenant, view: &View, report: &mut Report) -> bool {
     let devices = match view.devices(vni) {
         Ok(devices) => devices,
         Err(error) => {
-            fault(Level::Broken, error.to_string(), &devices_remedy(&error));
+            fault(
+                Level::Broken,
+                error.to_string(),
+                &remedy::for_devices(&error, tenant.l3vni),
+            );
             return false;
         }
     };
@@ -119,32 +99,27 @@ fn devices(tenant: &Tenant, view: &View, report: &mut Report) -> bool {
         let message = format!("tenant {name}: VNI {vni} is {vxlan} in {bridge}, with {vteps}");
         report.ok(Check::Devices, message);
     }
+    if let Some(routing) = &devices.routing {
+        report.ok(Check::Devices, tenant.about(route::describe(routing)));
+    }
     true
 }
 
-fn devices_remedy(error: &DevicesError) -> String {
-    match error {
-        DevicesError::NoDevice { vni, .. } => {
-            format!("correct `vni`, or make a bridge with a VXLAN device for VNI {vni}")
-        }
-        DevicesError::NoBridge(vxlan) => format!("run `ip link set {vxlan} master BRIDGE`"),
-        DevicesError::NoVlan { vxlan, .. } => {
-            format!("run `bridge vlan add dev {vxlan} vid VLAN pvid untagged`")
-        }
-        DevicesError::NoSvi { bridge, vlan, .. } => {
-            format!("run `ip link add vlan{vlan} link {bridge} up type vlan id {vlan}`")
-        }
-        DevicesError::OtherVrf { svi, l3_vrf, .. } => match l3_vrf {
-            Some(vrf) => format!("run `ip link set {svi} master {vrf}`"),
-            None => "put the L3VNI's interface in the tenant's VRF".to_owned(),
-        },
-        DevicesError::Down(device) => format!("run `ip link set {device} up`"),
-        DevicesError::NotRead(_) => "try again".to_owned(),
+/// Whether packets find their way to the backends, and back.
+fn routes(tenant: &Tenant, view: &View, dumps: &Dumps, report: &mut Report) {
+    let Ok(devices) = view.devices(tenant.vni) else {
+        return;
+    };
+    let backends = tenant.backends(view);
+    svi_routes::examine(tenant, &backends, (devices, view), dumps, report);
+    if let Some(routing) = &devices.routing {
+        forwarding::examine(tenant, &backends, (devices, view), report);
+        host_routes::examine(tenant, &backends, (routing, view), dumps, report);
     }
 }
 
 fn source(tenant: &Tenant, view: &View, report: &mut Report) {
-    let about = |what: &str| format!("tenant {}: {what}", tenant.name);
+    let about = |what: &str| tenant.about(what);
     if let Some(holder) = (tenant.source).and_then(|source| view.holder(tenant.vni, &source)) {
         let message = about(&holder.to_string());
         return report.add(Check::Source, Level::Broken, message, RESERVE);

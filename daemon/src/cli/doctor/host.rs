@@ -1,6 +1,6 @@
 //! The checks of the host as a whole: kernel, privileges, conntrack, and what nftables needs.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::ErrorKind;
 
 use evpulse_ebpf::{Filter, missing_capabilities, pin_dir};
@@ -9,6 +9,7 @@ use rustix::net::{AddressFamily, SocketType, socket};
 
 use super::installation::Installation;
 use super::report::{Check, Level, Report};
+use super::sysctl;
 use crate::report::host_faults::CONNTRACK_REMEDY;
 use evpulse_config::Config;
 use evpulse_engine::XdpMode;
@@ -121,14 +122,12 @@ fn xdp(installation: &Installation, report: &mut Report) {
     }
 }
 
-fn sysctl(name: &str) -> Option<u64> {
-    let path = format!("/proc/sys/{}", name.replace('.', "/"));
-    fs::read_to_string(path).ok()?.trim().parse().ok()
-}
-
 fn conntrack(installation: &Installation, report: &mut Report) {
     const MAX: &str = "net.netfilter.nf_conntrack_max";
-    let (Some(count), Some(max)) = (sysctl("net.netfilter.nf_conntrack_count"), sysctl(MAX)) else {
+    let (Some(count), Some(max)) = (
+        sysctl::read("net.netfilter.nf_conntrack_count"),
+        sysctl::read(MAX),
+    ) else {
         return report.ok(Check::Conntrack, "not loaded");
     };
     let message = format!("{count} of {max} entries are in use");
@@ -148,7 +147,7 @@ fn conntrack(installation: &Installation, report: &mut Report) {
     let balances = config.is_some_and(|config| config.host.outputs.nftables.is_some())
         || outputs.any(|output| output.name == "nftables");
     let switches = ["iptables", "ip6tables"].map(|it| format!("net.bridge.bridge-nf-call-{it}"));
-    let on = switches.iter().filter(|name| sysctl(name) == Some(1));
+    let on = switches.iter().filter(|name| sysctl::read(name) == Some(1));
     let off: Vec<_> = on.map(|name| format!("{name}=0")).collect();
     // With nothing tracked, no rule has turned conntrack on in this namespace.
     if !off.is_empty() && (balances || count > 0) {

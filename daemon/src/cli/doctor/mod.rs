@@ -1,19 +1,26 @@
 //! `evpulse doctor`. It only looks: the filter that it loads is attached to nothing.
 
 mod backends;
+mod dumps;
 mod fabric;
+mod forwarding;
 mod host;
+mod host_routes;
 mod installation;
 mod nics;
 mod report;
+mod svi_routes;
+mod sysctl;
+mod tenant;
 
 use std::io::ErrorKind;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 
-use anyhow::ensure;
+use anyhow::{Context, ensure};
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 
+use self::dumps::Dumps;
 use self::installation::Installation;
 use self::report::{Check, Level, Report, SEE_LOG};
 use super::client::Client;
@@ -33,7 +40,7 @@ const PACKAGED_CONFIG: &str = "/etc/evpulse/evpulse.toml";
 
 /// Check this host for what would stop evpulse, and say what to do
 ///
-/// It looks at the kernel, privileges, devices, sources, XDP, queues and conntrack, with or without
+/// It looks at the kernel, privileges, devices, sources, routing, XDP, queues and conntrack, with or without
 /// a running daemon, and changes nothing. The exit status is 1 if something is broken; a warning
 /// leaves it 0.
 #[derive(Debug, clap::Args)]
@@ -65,12 +72,20 @@ impl Args {
             status,
         };
         host::examine(&installation, &mut report);
+        let tenants = tenant::all(&installation);
+        let snat = tenants.iter().flat_map(|it| it.snat).copied().collect();
+        let dumps = Dumps::read(&snat).context("cannot read the kernel's tables")?;
         give_up_net_admin()?;
         let runtime = tokio::runtime::Builder::new_current_thread()
             .enable_all()
             .build()?;
-        let uplinks =
-            runtime.block_on(fabric::examine(&installation, &dirs.run_dir, &mut report))?;
+        let uplinks = runtime.block_on(fabric::examine(
+            &installation,
+            &tenants,
+            &dumps,
+            &dirs.run_dir,
+            &mut report,
+        ))?;
         nics::examine(&installation, &uplinks, &mut report);
 
         report.sort();
@@ -156,6 +171,7 @@ fn ask_daemon(run_dir: &Path, report: &mut Report) -> (bool, Option<Status>) {
             HostFaultCause::FilterMissed => Check::Xdp,
             HostFaultCause::StrayClaims => Check::Source,
             HostFaultCause::ConnectionLimit => Check::Daemon,
+            HostFaultCause::NotForwarded => Check::Routing,
             HostFaultCause::BridgeFirewall
             | HostFaultCause::OutputFirewall
             | HostFaultCause::InputFirewall => Check::Firewall,

@@ -21,6 +21,8 @@ pub enum Check {
     Privileges,
     Devices,
     Source,
+    Routing,
+    Frr,
     Xdp,
     Queues,
     Conntrack,
@@ -46,6 +48,9 @@ struct Finding {
     level: Level,
     message: String,
     remedy: Option<String>,
+    /// What the remedy says to add to another program's config.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    lines: Vec<String>,
 }
 
 #[derive(Debug, Default, Serialize)]
@@ -60,15 +65,28 @@ impl Report {
             level: Level::Ok,
             message: message.to_string(),
             remedy: None,
+            lines: Vec::new(),
         });
     }
 
     pub fn add(&mut self, check: Check, level: Level, message: impl ToString, remedy: &str) {
+        self.add_with_lines(check, level, message, remedy, Vec::new());
+    }
+
+    pub fn add_with_lines(
+        &mut self,
+        check: Check,
+        level: Level,
+        message: impl ToString,
+        remedy: &str,
+        lines: Vec<String>,
+    ) {
         self.findings.push(Finding {
             check,
             level,
             message: message.to_string(),
             remedy: Some(remedy.to_owned()),
+            lines,
         });
     }
 
@@ -96,6 +114,9 @@ impl Report {
                 writeln!(out, "{head}{}", printable(finding.message.clone()))?;
                 if let Some(remedy) = finding.remedy.clone().map(printable) {
                     writeln!(out, "{:21}{STRONG}remedy{STRONG:#}: {remedy}", "")?;
+                }
+                for line in finding.lines.iter().cloned().map(printable) {
+                    writeln!(out, "{:23}{line}", "")?;
                 }
             }
             if let more @ 1.. = group.len().saturating_sub(SHOWN) {

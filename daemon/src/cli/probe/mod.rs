@@ -21,6 +21,7 @@ use tokio::sync::{mpsc, oneshot};
 use self::check::CheckArgs;
 use self::target::Target;
 use super::client::Client;
+use super::columns::printable;
 use super::dirs::Dirs;
 use super::output::Reported;
 use super::output::counted;
@@ -59,6 +60,7 @@ Examples:
   evpulse probe --vni 10100 'dns://198.18.0.11/www.example.com?type=AAAA'
   evpulse probe --vni 10100 198.18.0.11:6379 --send $'PING\\r\\n' --expect PONG
   evpulse probe --vni 10100 --source-mac 02:65:76:00:00:09 --source-ip 198.18.0.249 198.18.0.11:80
+  evpulse probe --l3vni 5000 --source-ip 198.20.0.249 198.19.0.11:80
 
 Exit status: 0 if any probe was accepted, 1 if not, 2 for bad usage.")]
 pub struct Args {
@@ -75,9 +77,12 @@ pub struct Args {
     /// Send echo requests to this address
     #[arg(long, value_name = "ADDRESS", conflicts_with_all = ["target", "udp", "tcp"])]
     icmp: Option<IpAddr>,
-    /// The tenant's VNI
-    #[arg(long, value_name = "N", value_parser = parse_vni)]
-    vni: Vni,
+    /// The tenant's VNI: its L2VNI or, through a daemon, its L3VNI
+    #[arg(long, value_name = "N", value_parser = parse_vni, required_unless_present = "l3vni")]
+    vni: Option<Vni>,
+    /// With no daemon, follow the routes of this L3VNI; leave --vni out if the host has only that
+    #[arg(long, value_name = "N", value_parser = parse_vni, requires = "source_ip")]
+    l3vni: Option<Vni>,
     /// How many probes to send
     #[arg(short, long, value_name = "N", default_value = "3")]
     count: NonZeroU32,
@@ -91,14 +96,14 @@ pub struct Args {
     /// Probe with no daemon, from this MAC, which nothing else in the tenant may have
     #[arg(long, value_name = "MAC", requires = "source_ip")]
     source_mac: Option<Mac>,
-    /// The address that goes with --source-mac
-    #[arg(long, value_name = "ADDRESS", requires = "source_mac")]
+    /// The address that goes with --source-mac, or with --l3vni alone
+    #[arg(long, value_name = "ADDRESS")]
     source_ip: Option<IpAddr>,
     /// With no daemon, use TLS and verify by the authorities in this PEM file
     #[arg(
         long,
         value_name = "FILE",
-        requires = "source_mac",
+        requires = "source_ip",
         conflicts_with = "tls"
     )]
     ca_file: Option<PathBuf>,
@@ -117,7 +122,12 @@ impl Args {
     pub fn execute(self, dirs: &Dirs) -> anyhow::Result<()> {
         let query = self.query().map_err(Failure::malformed)?;
         let request = probe_request::read(&query)?;
-        match self.source_mac.zip(self.source_ip) {
+        match self.source_ip {
+            Some(_) if self.vni.is_some() && self.source_mac.is_none() => {
+                bail!(Failure::malformed(
+                    "a source in an L2VNI needs --source-mac too; for an L3VNI, give --l3vni in place of --vni"
+                ))
+            }
             Some(source) => self.alone(source, request, dirs),
             None => {
                 let client = Client::new(&dirs.run_dir);
@@ -161,7 +171,7 @@ impl Args {
         };
         let millis = |time: Duration| u64::try_from(time.as_millis()).unwrap_or(u64::MAX);
         Ok(ProbeQuery {
-            vni: self.vni,
+            vni: self.vni.or(self.l3vni).ok_or("give --vni")?,
             backend: parse_endpoint(&backend.to_string())?,
             kind,
             protocol: (is_udp && check.is_some()).then_some(Protocol::Udp),
@@ -173,15 +183,13 @@ impl Args {
     }
 
     /// Runs a control loop of its own for as long as the probes last.
-    fn alone(
-        &self,
-        source: (Mac, IpAddr),
-        request: ProbeRequest,
-        dirs: &Dirs,
-    ) -> anyhow::Result<()> {
+    fn alone(&self, source: IpAddr, request: ProbeRequest, dirs: &Dirs) -> anyhow::Result<()> {
         let mut config = json!({
             "dataplane": { "xdp_mode": "off" },
-            "tenant": { "name": "probe", "vni": self.vni, "source_mac": source.0, "source_ips": source.1 },
+            "tenant": {
+                "name": "probe", "vni": self.vni, "l3vni": self.l3vni,
+                "source_mac": self.source_mac, "source_ips": source,
+            },
         });
         let tls = request.kind.data().and_then(|it| it.tls.as_ref());
         if let Some(file) = &self.ca_file {
@@ -195,7 +203,7 @@ impl Args {
         let backend = request.backend;
         let document = Document::new("the command line", config.to_string().into())?;
         let config = Draft::config_of(&document)?;
-        let run_dir = cleanup::probe_dir(&dirs.run_dir, self.vni);
+        let run_dir = cleanup::probe_dir(&dirs.run_dir, request.vni);
         let (requests, inbox) = mpsc::channel(1);
         thread::scope(|scope| {
             let control = scope.spawn(|| service::run_alone(&run_dir, config, inbox));
@@ -259,6 +267,7 @@ impl Args {
             steps_us,
             certificate,
             mac,
+            route,
             vteps,
             rejected,
         } = line
@@ -278,6 +287,12 @@ impl Args {
             (Some(mac), "") => write!(out, ", {mac} on this host")?,
             (Some(mac), vteps) => write!(out, ", {mac} behind {vteps}")?,
             (None, _) => {}
+        }
+        if let Some(route) = route {
+            match &route.interface {
+                Some(name) => write!(out, ", {} on {}", route.prefix, printable(name.clone()))?,
+                None => write!(out, ", {} behind {}", route.prefix, vteps.join(","))?,
+            }
         }
         (certificate.iter()).try_for_each(|it| write!(out, "; certificate {it}"))?;
         (rejected.iter()).try_for_each(|cause| write!(out, "; {cause}"))?;

@@ -112,7 +112,7 @@ fn bad_usage_is_refused_with_its_cause() {
         (r#"http://198.18.0.1/ --check {"path":"/b"}"#, "given twice"),
         (r#"198.18.0.1:80 --check {"port":81}"#, "cannot have port"),
         (r#"198.18.0.1:80 --check {"interval":"5s"}"#, "cannot have"),
-        ("https://198.18.0.1/ --ca-file a.pem", "--source-mac"),
+        ("https://198.18.0.1/ --ca-file a.pem", "--source-ip"),
     ] {
         let error = request(line).err().unwrap_or_default();
         assert!(error.contains(cause), "{line}: {error:?}");

@@ -125,22 +125,30 @@ fn serving_style(serving: Serving) -> Style {
 }
 
 pub fn vteps(status: &Status) -> Vec<Row> {
-    // `None` is this host.
+    // Backends on this host have no VTEP, and are counted under their `location`.
     let mut vteps = BTreeMap::<_, Tally>::new();
     for backend in status.pools.iter().flat_map(|pool| &pool.backends) {
-        if backend.vteps.is_empty() && location(backend).is_some() {
-            vteps.entry(None).or_default().add(backend, backend.state);
+        if backend.vteps.is_empty()
+            && let Some(place) = location(backend)
+        {
+            vteps
+                .entry((None, place))
+                .or_default()
+                .add(backend, backend.state);
         }
         for &vtep in backend.vteps.iter() {
             let path = backend.paths.iter().find(|path| path.vtep == vtep);
             let state = path.map_or(backend.state, |path| path.state);
-            vteps.entry(Some(vtep)).or_default().add(backend, state);
+            vteps
+                .entry((Some(vtep), String::new()))
+                .or_default()
+                .add(backend, state);
         }
     }
     let mut vteps = Vec::from_iter(vteps);
     vteps.sort_by_key(|(_, tally)| tally.share_up());
-    let rows = vteps.into_iter().map(|(vtep, tally)| {
-        let name = vtep.map_or(cell("local", PLAIN), |vtep| cell(vtep, PLAIN));
+    let rows = vteps.into_iter().map(|((vtep, place), tally)| {
+        let name = vtep.map_or(cell(place, PLAIN), |vtep| cell(vtep, PLAIN));
         std::iter::once(name).chain(tally.cells()).collect()
     });
     rows.collect()
@@ -174,7 +182,10 @@ pub fn backends(status: &Status) -> Vec<Row> {
             optional(it.age_ms.map(age)),
             optional(it.loss.map(percent)),
             cell(it.transitions, PLAIN),
-            optional(it.mac.map(String::from)),
+            match &it.route {
+                Some(route) => cell(format_args!("route {}", route.prefix), PLAIN),
+                None => optional(it.mac.map(String::from)),
+            },
         ]
     });
     rows.collect()
