@@ -12,6 +12,7 @@ use crate::listener::Service;
 use crate::lock;
 use crate::netns::Netns;
 use crate::plan::{self, Family, Mac, VNI};
+use crate::routed::{L3VNI, Prefix, Subnet};
 use crate::wait::{WAIT_TIMEOUT, wait_for, wait_until};
 
 /// IEEE 802's EtherType for local experiments, which no stack acts on.
@@ -35,6 +36,7 @@ pub struct BackendBuilder<'a> {
     host: u8,
     id: u8,
     vni: u32,
+    subnet: Option<Subnet>,
     name: Option<String>,
     mac: Mac,
     ports: Vec<u16>,
@@ -55,6 +57,7 @@ impl<'a> BackendBuilder<'a> {
             host,
             id,
             vni: VNI,
+            subnet: None,
             name: None,
             mac,
             ports: vec![80],
@@ -68,7 +71,15 @@ impl<'a> BackendBuilder<'a> {
         self
     }
 
+    /// Puts it into a subnet of a routed lab, with default routes through the gateway.
+    pub fn subnet(mut self, subnet: &Subnet) -> Self {
+        self.vni = subnet.vni();
+        self.subnet = Some(subnet.clone());
+        self
+    }
+
     /// Its name, unique in the lab. Default: `b11` for backend 11, or `b11-10200` in VNI 10200.
+    /// In every subnet of the first VRF it is `b11`.
     pub fn name(mut self, name: &str) -> Self {
         self.name = Some(name.to_owned());
         self
@@ -94,8 +105,9 @@ impl<'a> BackendBuilder<'a> {
 
     /// Starts it and, unless it is silent, waits until every host has its routes.
     pub fn start(self) -> Result<Backend> {
+        let in_first_vrf = (self.subnet.as_ref()).is_some_and(|it| it.vrf().l3vni() == L3VNI);
         let name = self.name.unwrap_or_else(|| match self.vni {
-            VNI => format!("b{}", self.id),
+            vni if vni == VNI || in_first_vrf => format!("b{}", self.id),
             vni => format!("b{}-{vni}", self.id),
         });
         let attachment = Attachment::new(self.host, 0, self.mac);
@@ -105,6 +117,7 @@ impl<'a> BackendBuilder<'a> {
             service: Service::new(&name),
             id: self.id,
             vni: self.vni,
+            subnet: self.subnet,
             attachment: Mutex::new(attachment.clone()),
         }));
         lock(self.started).push(backend.clone());
@@ -124,7 +137,8 @@ impl<'a> BackendBuilder<'a> {
     }
 }
 
-/// A handle to a backend. Backend `id` has the addresses [`plan::backend_ip`].
+/// A handle to a backend. Backend `id` has the addresses [`plan::backend_ip`], or
+/// [`Subnet::ip`] in a subnet.
 #[derive(Clone)]
 pub struct Backend(Arc<Inner>);
 
@@ -134,6 +148,7 @@ struct Inner {
     service: Arc<Service>,
     id: u8,
     vni: u32,
+    subnet: Option<Subnet>,
     attachment: Mutex<Attachment>,
 }
 
@@ -182,7 +197,10 @@ impl Backend {
     }
 
     pub fn ip(&self, family: Family) -> IpAddr {
-        plan::backend_ip(family, self.0.id)
+        match &self.0.subnet {
+            Some(subnet) => subnet.ip(family, self.0.id),
+            None => plan::backend_ip(family, self.0.id),
+        }
     }
 
     pub fn address(&self, family: Family, port: u16) -> SocketAddr {
@@ -267,8 +285,19 @@ impl Backend {
         home.netns().ip(&ips.map(neighbour).concat())?;
 
         let fabric = &self.0.fabric;
-        let reachable =
-            |host: &&Host| host.number() != home.number() && !host.is_dead() && !home.is_dead();
+        if home.is_dead() {
+            return Ok(());
+        }
+        if let Some(subnet) = &self.0.subnet {
+            for ip in ips {
+                subnet
+                    .vrf()
+                    .wait_route(Prefix::host(ip), &[home.number()])?;
+            }
+        }
+        let reachable = |host: &&Host| {
+            host.number() != home.number() && !host.is_dead() && self.is_bridged_on(host)
+        };
         fabric.hosts.iter().filter(reachable).try_for_each(|host| {
             wait_for(
                 &format!("{} to learn {}", host.name(), self.name()),
@@ -359,6 +388,10 @@ impl Backend {
         })
     }
 
+    fn is_bridged_on(&self, host: &Host) -> bool {
+        (self.0.subnet.as_ref()).is_none_or(|subnet| subnet.is_on(host.number()))
+    }
+
     fn attachment(&self) -> Attachment {
         lock(&self.0.attachment).clone()
     }
@@ -368,12 +401,20 @@ impl Backend {
         let (host, interface) = (self.0.fabric.host(attachment.host), attachment.interface());
         let options = &self.0.fabric.options;
         let mtu = options.tenant_mtu();
-        let addresses =
-            Family::BOTH.map(|family| plan::add_tenant_address(self.ip(family), &interface));
+        ensure!(
+            self.is_bridged_on(host),
+            "{} does not have the subnet of {}",
+            host.name(),
+            self.name()
+        );
+        let address = |family| plan::add_tenant_address(self.ip(family), &interface);
+        let addresses = match &self.0.subnet {
+            Some(subnet) => subnet.configure_station(self.0.id, &interface),
+            None => Family::BOTH.map(address).concat(),
+        };
         self.netns().ip(&format!(
-            "link add {interface} up address {mac} mtu {mtu} type veth peer name {host_port} mtu {mtu} netns {}\n{}",
+            "link add {interface} up address {mac} mtu {mtu} type veth peer name {host_port} mtu {mtu} netns {}\n{addresses}",
             host.netns().name(),
-            addresses.concat(),
         ))?;
         if !options.backend_offload {
             self.netns()

@@ -12,6 +12,14 @@ use crate::routing::Router;
 const SHARED_BRIDGE: &str = "br0";
 const SHARED_VXLAN: &str = "vx0";
 
+/// How a tenant's interface differs from that of a tenant that is only bridged.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Svi<'a> {
+    /// The MAC to which stations or other VTEPs send what this host should route.
+    pub mac: Option<plan::Mac>,
+    pub vrf: Option<&'a str>,
+}
+
 impl Bridging {
     /// The interface that has a tenant's addresses and neighbours: its bridge, or its VLAN on
     /// the shared one.
@@ -47,7 +55,8 @@ pub(crate) fn add_shared(netns: &Netns, host: u8, options: &Options) -> Result<(
         return Ok(());
     }
     let filtering = "vlan_filtering 1 vlan_default_pvid 0";
-    let mut script = add_bridge(SHARED_BRIDGE, plan::bridge_mac(host, 0), filtering, options);
+    let address = format!("address {}", plan::bridge_mac(host, 0));
+    let mut script = add_bridge(SHARED_BRIDGE, &address, filtering, options);
     if options.bridging == Bridging::SingleVxlan {
         let kind = "external vnifilter";
         script += &add_vxlan(SHARED_VXLAN, SHARED_BRIDGE, kind, host, options);
@@ -61,17 +70,25 @@ pub(crate) fn add_tenants(
     netns: &Netns,
     host: u8,
     vnis: &[u32],
+    svi: Svi<'_>,
     router: &dyn Router,
     options: &Options,
 ) -> Result<()> {
     let (mut links, mut vlans) = (String::new(), String::new());
     for &vni in vnis {
         let (interface, vxlan) = (Bridging::interface(vni), options.bridging.vxlan(vni));
-        let (mac, vlan) = (plan::bridge_mac(host, vni), plan::vlan(vni));
+        let (mac, vlan) = (
+            svi.mac.unwrap_or(plan::bridge_mac(host, vni)),
+            plan::vlan(vni),
+        );
+        let settings = match svi.vrf {
+            Some(vrf) => format!("address {mac} master {vrf}"),
+            None => format!("address {mac}"),
+        };
         let fixed = |bridge| add_vxlan(&vxlan, bridge, &format!("id {vni}"), host, options);
         match options.bridging {
             Bridging::PerTenant => {
-                links += &add_bridge(&interface, mac, "", options);
+                links += &add_bridge(&interface, &settings, "", options);
                 if options.routing == Routing::ZebraRs {
                     netns.ip(&std::mem::take(&mut links))?;
                 }
@@ -93,9 +110,13 @@ pub(crate) fn add_tenants(
             }
         }
         links += &format!(
-            "link add {interface} up address {mac} link {SHARED_BRIDGE} type vlan id {vlan}\n"
+            "link add {interface} up {settings} link {SHARED_BRIDGE} type vlan id {vlan}\n"
         );
         vlans += &format!("vlan add dev {SHARED_BRIDGE} vid {vlan} self\n");
+        if svi.mac.is_some() {
+            // Without this row, the bridge would also flood every frame that the host routes.
+            vlans += &format!("fdb replace {mac} dev {SHARED_BRIDGE} vlan {vlan} self local\n");
+        }
     }
     netns.ip(&links)?;
     if !vlans.is_empty() {
@@ -113,9 +134,9 @@ pub(crate) fn vteps_in(rows: &str, vni: u32, mac: plan::Mac) -> Vec<IpAddr> {
         .collect()
 }
 
-fn add_bridge(name: &str, mac: plan::Mac, extra: &str, options: &Options) -> String {
+fn add_bridge(name: &str, settings: &str, extra: &str, options: &Options) -> String {
     format!(
-        "link add {name} up address {mac} mtu {} type bridge mcast_snooping 0 ageing_time 8640000 {extra}\n",
+        "link add {name} up {settings} mtu {} type bridge mcast_snooping 0 ageing_time 8640000 {extra}\n",
         options.tenant_mtu()
     )
 }

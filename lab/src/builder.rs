@@ -3,8 +3,8 @@
 use anyhow::{Result, ensure};
 
 use crate::lab::Lab;
-use crate::options::{Bridging, Options, Routing};
-use crate::plan::{Family, VXLAN_PORT};
+use crate::options::{Bridging, Options, Routing, Tables};
+use crate::plan::{Family, HOSTS, VXLAN_PORT};
 
 /// Chooses a lab's options; see [`Lab::builder`].
 #[derive(Clone, Debug, Default)]
@@ -25,6 +25,8 @@ pub struct LabBuilder {
     uplink_vlan: Option<u16>,
     bridging: Bridging,
     udp_port: Option<u16>,
+    hosts: Option<u8>,
+    routed: Option<Tables>,
 }
 
 impl Lab {
@@ -152,6 +154,19 @@ impl LabBuilder {
         self
     }
 
+    /// The number of hosts, for where each costs much. Default: 4, which is the most.
+    pub fn hosts(mut self, hosts: u8) -> Self {
+        self.hosts = Some(hosts);
+        self
+    }
+
+    /// Makes it a [routed](crate::routed) lab. That starts with no tenant, has IPv4 VTEPs unless
+    /// told otherwise, advertises no SVI's address, and runs FRR in the place of zebra-rs.
+    pub fn routed(mut self, tables: Tables) -> Self {
+        self.routed = Some(tables);
+        self
+    }
+
     /// Builds the fabric and waits until it has converged.
     pub fn build(self) -> Result<Lab> {
         let routing = if self.simulate_bgp {
@@ -167,10 +182,15 @@ impl LabBuilder {
         } else {
             self.routing.map_or_else(Routing::from_env, Ok)?
         };
+        let (routing, vtep_family) = match (self.routed, routing) {
+            (None, _) => (routing, routing.vtep_family()),
+            (Some(_), Routing::ZebraRs) => (Routing::Frr, Family::V4),
+            (Some(_), _) => (routing, Family::V4),
+        };
         let options = Options {
             routing,
             simulate_bgp: self.simulate_bgp,
-            vtep_family: self.vtep_family.unwrap_or(routing.vtep_family()),
+            vtep_family: self.vtep_family.unwrap_or(vtep_family),
             backend_offload: self.backend_offload,
             queues: self.queues.unwrap_or(1),
             mtu: self.mtu.unwrap_or(1500),
@@ -182,7 +202,25 @@ impl LabBuilder {
             uplink_vlan: self.uplink_vlan,
             bridging: self.bridging,
             udp_port: self.udp_port.unwrap_or(VXLAN_PORT),
+            hosts: self.hosts.unwrap_or(HOSTS),
+            routed: self.routed,
         };
+        ensure!(
+            (1..=HOSTS).contains(&options.hosts),
+            "a lab has 1 to {HOSTS} hosts, not {}",
+            options.hosts
+        );
+        if let Some(tables) = options.routed {
+            ensure!(
+                !options.simulate_bgp
+                    || (tables == Tables::Main && options.vtep_family == Family::V4),
+                "a lab that simulates BGP routes only in the main table, between IPv4 VTEPs"
+            );
+            ensure!(
+                !options.unnumbered || tables == Tables::Vrfs,
+                "an unnumbered underlay cannot share the main table with an L3VNI"
+            );
+        }
         ensure!(
             !(options.unnumbered && routing == Routing::ZebraRs),
             "the lab runs an unnumbered underlay with FRR only"

@@ -7,18 +7,22 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 
+use crate::backend::Backend;
 use crate::host::Host;
 use crate::netns::Netns;
 use crate::plan::{self, Family};
+use crate::routed::Subnet;
 
 /// Long enough for a loaded machine, and for a lost SYN to be sent again.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// A namespace outside all tenants, routed through one host.
+/// A namespace whose default routes lead through one host: outside all tenants, or in a subnet.
 #[derive(Clone, Debug)]
 pub struct Client {
     netns: Netns,
-    number: u16,
+    host_port: String,
+    /// For IPv4, then for IPv6.
+    link_ips: [[IpAddr; 2]; 2],
 }
 
 impl Client {
@@ -39,7 +43,19 @@ impl Client {
         }
         host.netns().ip(&near)?;
         netns.ip(&far)?;
-        Ok(Self { netns, number })
+        Ok(Self {
+            host_port: port.to_owned(),
+            link_ips: Family::BOTH.map(|family| plan::client_ips(family, number)),
+            netns,
+        })
+    }
+
+    pub(crate) fn in_subnet(station: &Backend, subnet: &Subnet) -> Self {
+        Self {
+            netns: station.netns().clone(),
+            host_port: station.host_port(),
+            link_ips: Family::BOTH.map(|family| [subnet.gateway(family), station.ip(family)]),
+        }
     }
 
     pub fn netns(&self) -> &Netns {
@@ -48,12 +64,12 @@ impl Client {
 
     /// The host's address and its own, on the link between them.
     pub fn link_ips(&self, family: Family) -> [IpAddr; 2] {
-        plan::client_ips(family, self.number)
+        self.link_ips[usize::from(family == Family::V6)]
     }
 
     /// The host's interface on which this client's packets arrive.
     pub fn host_port(&self) -> &str {
-        self.netns.role()
+        &self.host_port
     }
 
     /// Opens a connection that lasts.

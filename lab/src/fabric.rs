@@ -3,7 +3,6 @@
 use crate::claim::Claim;
 use crate::host::Host;
 use crate::options::Options;
-use crate::plan::HOSTS;
 
 pub(crate) struct Fabric {
     pub hosts: Vec<Host>,
@@ -13,9 +12,10 @@ pub(crate) struct Fabric {
 
 impl Fabric {
     pub fn host(&self, number: u8) -> &Host {
+        let last = self.options.hosts;
         assert!(
-            (1..=HOSTS).contains(&number),
-            "the hosts are 1 to {HOSTS}, not {number}"
+            (1..=last).contains(&number),
+            "the hosts are 1 to {last}, not {number}"
         );
         &self.hosts[usize::from(number - 1)]
     }

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Result, ensure};
 
-use crate::bridging;
+use crate::bridging::{self, Svi};
 use crate::daemon::Daemon;
 use crate::netns::Netns;
 use crate::options::{Bridging, Options};
@@ -150,7 +150,28 @@ impl Host {
 
     /// As [`add_tenant`](Self::add_tenant), quickly for many.
     pub fn add_tenants(&self, vnis: &[u32]) -> Result<()> {
-        bridging::add_tenants(&self.netns, self.number, vnis, self.router(), &self.options)
+        self.add_tenants_with(vnis, Svi::default())
+    }
+
+    pub(crate) fn add_tenants_with(&self, vnis: &[u32], svi: Svi<'_>) -> Result<()> {
+        bridging::add_tenants(
+            &self.netns,
+            self.number,
+            vnis,
+            svi,
+            self.router(),
+            &self.options,
+        )
+    }
+
+    /// Waits until it floods a tenant's frames to at least `count` VTEPs.
+    pub(crate) fn wait_flood_list(&self, vni: u32, count: usize) -> Result<()> {
+        let what = format!("{} to learn the VTEPs of VNI {vni}", self.name());
+        wait_for(&what, WAIT_TIMEOUT, || {
+            let vteps = self.vteps_of(vni, Mac([0; 6]))?;
+            ensure!(vteps.len() >= count, "it knows {vteps:?}");
+            Ok(())
+        })
     }
 
     /// Makes an interface of this host a port of a tenant's bridge, and brings it up.

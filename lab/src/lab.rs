@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicU16, Ordering};
 use std::sync::{Arc, Mutex};
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 
 use crate::backend::{Backend, BackendBuilder};
 use crate::claim::Claim;
@@ -14,10 +14,11 @@ use crate::host::Host;
 use crate::lock;
 use crate::netns::Netns;
 use crate::options::{Options, Routing};
-use crate::plan::{self, HOSTS, Mac, SPINE, VNI};
+use crate::plan::{self, Family, SPINE, VNI};
+use crate::routed::{PrefixBackend, Subnet, Vrf};
 use crate::routing::{Router, RouterSpec, SpineRouter};
 use crate::underlay;
-use crate::wait::{WAIT_TIMEOUT, wait_for, wait_until};
+use crate::wait::{WAIT_TIMEOUT, wait_until};
 
 /// Four hosts and a spine that speak BGP EVPN, with no link to the machine's network.
 ///
@@ -26,6 +27,7 @@ pub struct Lab {
     pub(crate) fabric: Arc<Fabric>,
     /// Backends serve for as long as the lab lives, whether or not the test keeps their handles.
     pub(crate) backends: Mutex<Vec<Backend>>,
+    prefix_backends: Mutex<Vec<PrefixBackend>>,
     spine_router: SpineRouter,
     spine: Netns,
     clients: AtomicU16,
@@ -52,7 +54,7 @@ impl Lab {
             )
         };
         let hosts = std::thread::scope(|scope| {
-            let threads: Vec<_> = (1..=HOSTS)
+            let threads: Vec<_> = (1..=options.hosts)
                 .map(|number| scope.spawn(move || start_host(number)))
                 .collect();
             threads
@@ -71,12 +73,15 @@ impl Lab {
                 claim,
             }),
             backends: Mutex::default(),
+            prefix_backends: Mutex::default(),
             spine_router,
             spine,
             clients: AtomicU16::new(0),
             closed: false,
         };
-        lab.add_tenant(VNI)?;
+        if options.routed.is_none() {
+            lab.add_tenant(VNI)?;
+        }
         if options.bfd {
             // A session that has never been up cannot go down.
             wait_until("BFD to come up", WAIT_TIMEOUT, || {
@@ -122,7 +127,7 @@ impl Lab {
 
     /// Adds a tenant to every host, and waits until each floods to all the others.
     pub fn add_tenant(&self, vni: u32) -> Result<()> {
-        self.add_tenants(&[vni], &Vec::from_iter(1..=HOSTS))?;
+        self.add_tenants(&[vni], &Vec::from_iter(1..=self.fabric.options.hosts))?;
         self.wait_converged(vni)
     }
 
@@ -142,17 +147,8 @@ impl Lab {
 
     /// Waits until every host floods a tenant's frames to all the others.
     pub fn wait_converged(&self, vni: u32) -> Result<()> {
-        self.hosts().iter().try_for_each(|host| {
-            wait_for(
-                &format!("{} to learn the VTEPs of VNI {vni}", host.name()),
-                WAIT_TIMEOUT,
-                || {
-                    let vteps = host.vteps_of(vni, Mac([0; 6]))?;
-                    ensure!(vteps.len() + 1 >= self.hosts().len(), "it knows {vteps:?}");
-                    Ok(())
-                },
-            )
-        })
+        let others = self.hosts().len() - 1;
+        (self.hosts().iter()).try_for_each(|host| host.wait_flood_list(vni, others))
     }
 
     /// Adds backend `id` to a host: announced, and listening on port 80 in both families.
@@ -175,6 +171,31 @@ impl Lab {
         )
     }
 
+    /// Adds a VRF with this L3VNI to some hosts of a [routed](crate::routed) lab.
+    pub fn add_vrf(&self, l3vni: u32, hosts: &[u8]) -> Result<Vrf> {
+        Vrf::add(&self.fabric, l3vni, hosts)
+    }
+
+    /// Adds a client to a subnet on a host, as the station `id`. Its default routes lead to the
+    /// gateway.
+    pub fn add_client_in(&self, subnet: &Subnet, host: u8, id: u8) -> Result<Client> {
+        let name = format!("c{id}-{}", subnet.vni());
+        let station = self.backend(host, id).subnet(subnet).name(&name);
+        Ok(Client::in_subnet(&station.ports(&[]).start()?, subnet))
+    }
+
+    /// Adds a backend behind the Type-5 prefix `number`, which each of `hosts` announces. It
+    /// listens on port 80 in both families.
+    pub fn add_prefix_backend(&self, vrf: &Vrf, number: u8, hosts: &[u8]) -> Result<PrefixBackend> {
+        let backend = PrefixBackend::new(vrf, number)?;
+        lock(&self.prefix_backends).push(backend.clone());
+        for family in Family::BOTH {
+            backend.listen(backend.address(family, 80))?;
+        }
+        hosts.iter().try_for_each(|&host| backend.announce(host))?;
+        Ok(backend)
+    }
+
     /// Adds a namespace with nothing but a loopback, to be wired up by the caller.
     pub fn add_netns(&self, role: &str) -> Result<Netns> {
         self.fabric.claim.add_netns(role)
@@ -192,6 +213,7 @@ impl Drop for Lab {
         let claim = &self.fabric.claim;
         // An open socket would keep its namespace alive.
         lock(&self.backends).iter().for_each(Backend::close_sockets);
+        (lock(&self.prefix_backends).iter()).for_each(PrefixBackend::close_sockets);
         let shown = if self.closed {
             Ok(())
         } else {

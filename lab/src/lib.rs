@@ -37,6 +37,7 @@ pub mod ovn;
 mod pair;
 pub mod plan;
 mod process;
+pub mod routed;
 mod routing;
 pub mod servers;
 mod shutdown;
@@ -61,7 +62,7 @@ pub use options::{Bridging, Routing};
 pub use pair::{LEAVES, Pair, Redundancy};
 pub use plan::{Family, Mac, SOURCE_IPS, SOURCE_MAC, VNI};
 pub use process::Process;
-pub use routing::{MacRoute, Router};
+pub use routing::{MacRoute, Router, VrfSpec};
 pub use rustix::process::Signal;
 pub use status::{
     BackendStatus, CertificateStatus, FailedCheck, PoolStatus, Status, StepTimes, TenantStatus,

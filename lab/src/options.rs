@@ -23,6 +23,8 @@ pub(crate) struct Options {
     pub uplink_vlan: Option<u16>,
     pub bridging: Bridging,
     pub udp_port: u16,
+    pub hosts: u8,
+    pub routed: Option<Tables>,
 }
 
 impl Options {
@@ -44,6 +46,15 @@ pub enum Bridging {
     VlanAware,
     /// One VLAN-aware bridge, and one `external vnifilter` VXLAN device. FRR 8 lacks this.
     SingleVxlan,
+}
+
+/// Where the hosts of a routed lab keep their tenants' routes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Tables {
+    /// In the main table, beside the underlay's. Any kernel can do that, for one L3VNI.
+    Main,
+    /// In a VRF for each L3VNI.
+    Vrfs,
 }
 
 /// The routing daemons that a lab can run.

@@ -25,7 +25,7 @@ pub enum Family {
 impl Family {
     pub const BOTH: [Self; 2] = [Self::V4, Self::V6];
 
-    const fn pick(self, v4: [u8; 4], v6: [u16; 3]) -> IpAddr {
+    pub(crate) const fn pick(self, v4: [u8; 4], v6: [u16; 3]) -> IpAddr {
         match self {
             Self::V4 => IpAddr::V4(Ipv4Addr::from_octets(v4)),
             Self::V6 => IpAddr::V6(Ipv6Addr::new(0x2001, 0xdb8, v6[0], v6[1], 0, 0, 0, v6[2])),
@@ -49,7 +49,7 @@ impl fmt::Debug for Mac {
 }
 
 /// Turns 250 into 0x250, so that a number reads the same in IPv4, IPv6 and MAC addresses.
-const fn same_digits(number: u8) -> u16 {
+pub(crate) const fn same_digits(number: u8) -> u16 {
     let number = number as u16;
     ((number / 100) << 8) | ((number / 10 % 10) << 4) | (number % 10)
 }
@@ -146,10 +146,14 @@ pub(crate) fn add_link_local(global: Ipv6Addr, device: &str) -> String {
 
 /// The same for an address in a tenant's network.
 pub(crate) fn add_tenant_address(ip: IpAddr, device: &str) -> String {
+    let family = if ip.is_ipv4() { Family::V4 } else { Family::V6 };
+    add_lan_address(ip, tenant_network(family).1, device)
+}
+
+/// The same for an address in a network of any size.
+pub(crate) fn add_lan_address(ip: IpAddr, length: u8, device: &str) -> String {
     match ip {
-        IpAddr::V4(_) => add_address(ip, tenant_network(Family::V4).1, device),
-        IpAddr::V6(v6) => {
-            add_address(ip, tenant_network(Family::V6).1, device) + &add_link_local(v6, device)
-        }
+        IpAddr::V4(_) => add_address(ip, length, device),
+        IpAddr::V6(v6) => add_address(ip, length, device) + &add_link_local(v6, device),
     }
 }

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::fs;
 use std::io::{Read, Write};
+use std::net::IpAddr;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -12,11 +13,12 @@ use anyhow::{Context, Result, ensure};
 use rustix::process::Signal;
 use serde_json::Value;
 
-use super::{AS_NUMBER, MacRoute, Router, RouterSpec, Routing};
+use super::{AS_NUMBER, MacRoute, Router, RouterSpec, Routing, VrfSpec, frr_vrf};
 use crate::lock;
 use crate::netns::Netns;
 use crate::plan::{self, Family, HOSTS};
 use crate::process::{self, Process};
+use crate::routed::Prefix;
 use crate::uplink::{MAX_UPLINKS, Uplink};
 use crate::wait::{WAIT_TIMEOUT, wait_for};
 
@@ -38,7 +40,10 @@ pub(super) struct Frr {
     programs: PathBuf,
     share: PathBuf,
     netns: Netns,
+    router_id: IpAddr,
     daemons: Mutex<Vec<FrrProcesses>>,
+    /// What each daemon was told after its start, and is told again after a restart.
+    added_config: Mutex<Vec<(&'static str, String)>>,
 }
 
 struct FrrProcesses {
@@ -63,10 +68,12 @@ impl Frr {
             programs,
             share,
             netns: node.netns.clone(),
+            router_id: node.router_id(),
             daemons: Mutex::default(),
+            added_config: Mutex::default(),
         };
         let mut zebra_config = "";
-        if frr.programs.join("mgmtd").exists() {
+        if frr.has_mgmtd() {
             // Without mgmtd, zebra tries to reach it a hundred times a second.
             frr.start_daemon(node, "mgmtd", &[], "")?;
         } else if node.options.unnumbered {
@@ -130,6 +137,17 @@ impl Frr {
             command,
             process: daemon,
         });
+        Ok(())
+    }
+
+    fn has_mgmtd(&self) -> bool {
+        self.programs.join("mgmtd").exists()
+    }
+
+    fn configure(&self, daemon: &'static str, lines: &str) -> Result<()> {
+        let lines = format!("configure terminal\n{lines}\nend");
+        self.vty(daemon, &lines)?;
+        lock(&self.added_config).push((daemon, lines));
         Ok(())
     }
 
@@ -204,7 +222,31 @@ impl Router for Frr {
         for daemon in daemons.iter_mut().rev() {
             daemon.process.end(Signal::TERM)?;
         }
-        (daemons.into_iter()).try_for_each(|daemon| self.launch(daemon.name, daemon.command))
+        (daemons.into_iter()).try_for_each(|daemon| self.launch(daemon.name, daemon.command))?;
+        let added = lock(&self.added_config);
+        (added.iter()).try_for_each(|(daemon, lines)| self.vty(daemon, lines).map(drop))
+    }
+
+    fn add_vrf(&self, vrf: &VrfSpec) -> Result<()> {
+        if let Some(device) = &vrf.device {
+            self.wait_interface(device)?;
+        }
+        let zebra = if self.has_mgmtd() { "mgmtd" } else { "zebra" };
+        self.configure(zebra, &frr_vrf::l3vni(vrf))?;
+        wait_for("zebra to have the L3VNI", WAIT_TIMEOUT, || {
+            let shown = self.vty("zebra", &format!("show evpn vni {}", vrf.l3vni))?;
+            ensure!(shown.contains("Type: L3"), "{shown}");
+            Ok(())
+        })?;
+        self.configure("bgpd", &frr_vrf::instance(vrf, self.router_id))
+    }
+
+    fn redistribute(&self, vrf: &VrfSpec, on: bool) -> Result<()> {
+        self.configure("bgpd", &frr_vrf::redistribute(vrf, on))
+    }
+
+    fn advertise(&self, vrf: &VrfSpec, prefix: Prefix, on: bool) -> Result<()> {
+        self.configure("bgpd", &frr_vrf::network(vrf, prefix, on))
     }
 
     fn command(&self, lines: &str) -> Result<String> {
@@ -273,8 +315,13 @@ fn bgp_config(node: &RouterSpec<'_>) -> String {
         "  neighbor fabric route-reflector-client".into()
     } else {
         // Tests move a MAC far more often than the detection allows.
-        "  advertise-all-vni\n  advertise-svi-ip\n  no dup-addr-detection".into()
+        "  advertise-all-vni\n  no dup-addr-detection".into()
     });
+    match node.options.routed {
+        _ if node.is_spine() => {}
+        Some(_) => lines.insert(0, frr_vrf::route_maps()),
+        None => lines.push("  advertise-svi-ip".into()),
+    }
     lines.join("\n") + "\n exit-address-family\nexit\n"
 }
 

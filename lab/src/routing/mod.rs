@@ -3,6 +3,7 @@
 //! The spine reflects EVPN routes between the hosts, over iBGP sessions between loopbacks.
 
 mod frr;
+mod frr_vrf;
 mod simulated;
 mod zebra_rs;
 
@@ -15,6 +16,7 @@ use self::simulated::{RouteReflector, SimulatedRouter};
 use crate::netns::Netns;
 use crate::options::{Options, Routing};
 use crate::plan::{self, Family, HOSTS, SPINE};
+use crate::routed::Prefix;
 
 pub(crate) const AS_NUMBER: u32 = 65000;
 
@@ -59,6 +61,31 @@ pub trait Router: Send + Sync {
     fn make_vxlan(&self, _name: &str, _bridge: &str, _vni: u32) -> Result<bool> {
         Ok(false)
     }
+
+    /// Makes a VNI the L3VNI of a VRF.
+    fn add_vrf(&self, _vrf: &VrfSpec) -> Result<()> {
+        bail!(NO_VRFS)
+    }
+
+    /// Whether it advertises the host routes and the /32 and /128 addresses of a VRF.
+    fn redistribute(&self, _vrf: &VrfSpec, _on: bool) -> Result<()> {
+        bail!(NO_VRFS)
+    }
+
+    /// Whether it advertises a Type-5 route for `prefix`.
+    fn advertise(&self, _vrf: &VrfSpec, _prefix: Prefix, _on: bool) -> Result<()> {
+        bail!(NO_VRFS)
+    }
+}
+
+const NO_VRFS: &str = "the lab routes between subnets only on a host with FRR or simulated BGP";
+
+/// A VRF, as a routing daemon knows it.
+#[derive(Clone, Debug)]
+pub struct VrfSpec {
+    pub l3vni: u32,
+    /// `None` for the default VRF.
+    pub device: Option<String>,
 }
 
 /// An EVPN Type-2 (MAC/IP advertisement) route.

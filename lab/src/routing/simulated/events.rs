@@ -4,8 +4,9 @@ use std::os::fd::OwnedFd;
 
 use anyhow::Result;
 use nix::libc::{
-    AF_BRIDGE, NTF_EXT_LEARNED, RTM_DELNEIGH, RTM_NEWNEIGH, RTMGRP_IPV4_IFADDR, RTMGRP_IPV6_IFADDR,
-    RTMGRP_LINK, RTMGRP_NEIGH,
+    AF_BRIDGE, NTF_EXT_LEARNED, RTM_DELNEIGH, RTM_DELROUTE, RTM_NEWNEIGH, RTM_NEWROUTE,
+    RTMGRP_IPV4_IFADDR, RTMGRP_IPV4_ROUTE, RTMGRP_IPV6_IFADDR, RTMGRP_IPV6_ROUTE, RTMGRP_LINK,
+    RTMGRP_NEIGH,
 };
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::{self, Errno};
@@ -16,10 +17,11 @@ use super::tables::HostTables;
 use super::waker::Waker;
 use crate::netns::Netns;
 
-/// A `struct nlmsghdr` and a `struct ndmsg`. The rest of an event is not read.
+/// A `struct nlmsghdr` and a `struct ndmsg` or `rtmsg`. The rest of an event is not read.
 const EVENT_HEADERS: usize = 28;
+const RTPROT_BGP: u8 = 186;
 
-/// A subscription to changes of a namespace's links, addresses, FDB and neighbours.
+/// A subscription to changes of a namespace's links, addresses, routes, FDB and neighbours.
 pub(super) struct KernelEvents {
     socket: OwnedFd,
     waker: Waker,
@@ -31,6 +33,7 @@ impl KernelEvents {
         let open = || net::socket_with(AddressFamily::NETLINK, SocketType::RAW, flags, None);
         let socket = netns.enter(|| Ok(open()?))?;
         let groups = RTMGRP_LINK | RTMGRP_NEIGH | RTMGRP_IPV4_IFADDR | RTMGRP_IPV6_IFADDR;
+        let groups = groups | RTMGRP_IPV4_ROUTE | RTMGRP_IPV6_ROUTE;
         net::bind(&socket, &SocketAddrNetlink::new(0, groups.cast_unsigned()))?;
         Ok(Self { socket, waker })
     }
@@ -57,14 +60,17 @@ impl KernelEvents {
 /// False for the rows that the lab has just installed, and for neighbours outside all tenants.
 fn affects(event: &[u8; EVENT_HEADERS], tables: &HostTables) -> bool {
     let kind = u16::from_ne_bytes([event[4], event[5]]);
+    if kind == RTM_NEWROUTE || kind == RTM_DELROUTE {
+        return tables.l3vni.is_some() && event[21] != RTPROT_BGP;
+    }
     if kind != RTM_NEWNEIGH && kind != RTM_DELNEIGH {
         return true;
     }
     let (family, flags) = (event[16], event[26]);
     let interface = u32::from_ne_bytes([event[20], event[21], event[22], event[23]]);
     let installed = kind == RTM_NEWNEIGH && flags & NTF_EXT_LEARNED != 0;
-    let mut tenants = tables.tenants.values();
-    let of_tenant =
-        i32::from(family) == AF_BRIDGE || tenants.any(|it| it.bridge_index == interface);
+    let bridges = tables.tenants.values().map(|it| it.bridge_index);
+    let mut bridges = bridges.chain(tables.l3vni.iter().map(|it| it.bridge_index));
+    let of_tenant = i32::from(family) == AF_BRIDGE || bridges.any(|it| it == interface);
     of_tenant && !installed
 }

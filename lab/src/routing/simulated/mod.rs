@@ -4,6 +4,7 @@
 //! lab's [`RouteReflector`], and installs the rows for the routes of the other hosts.
 
 mod events;
+mod l3vni;
 mod reflector;
 mod rows;
 mod tables;
@@ -12,20 +13,23 @@ mod waker;
 use std::fs::File;
 use std::io::Write;
 use std::net::IpAddr;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use anyhow::{Result, bail};
 
 use self::events::KernelEvents;
+use self::l3vni::VrfConfig;
 pub(crate) use self::reflector::RouteReflector;
 use self::rows::InstalledRows;
 use self::tables::HostTables;
 use self::waker::Waker;
-use super::{MacRoute, Router, RouterSpec};
+use super::{MacRoute, Router, RouterSpec, VrfSpec};
+use crate::lock;
 use crate::netns::Netns;
+use crate::routed::Prefix;
 
 /// The pause after each round, in which a burst of changes gathers for the next one.
 const ROUND_INTERVAL: Duration = Duration::from_millis(10);
@@ -42,6 +46,7 @@ struct Switches {
     paused: AtomicBool,
     cut_off: AtomicBool,
     stopped: AtomicBool,
+    vrf: Mutex<VrfConfig>,
 }
 
 /// The state of a host's thread.
@@ -82,6 +87,12 @@ impl SimulatedRouter {
         switch.store(on, Ordering::SeqCst);
         self.waker.wake();
     }
+
+    fn configure(&self, change: impl FnOnce(&mut VrfConfig)) -> Result<()> {
+        change(&mut lock(&self.switches.vrf));
+        self.waker.wake();
+        Ok(())
+    }
 }
 
 impl Drop for SimulatedRouter {
@@ -104,11 +115,14 @@ impl RouteInstaller {
     /// Waits for a change here or on another host, and brings routes and rows up to date.
     fn round(&mut self) -> Result<()> {
         let tables = self.tables.take();
+        let config = || lock(&self.switches.vrf).clone();
         // Tables that could not be read are read again without waiting for an event.
         let mut tables = match tables {
-            Some(tables) if !self.events.wait_for_change(&tables)? => tables,
+            Some(tables) if !self.events.wait_for_change(&tables)? && tables.config == config() => {
+                tables
+            }
             _ => {
-                let tables = HostTables::read(&self.netns)?;
+                let tables = HostTables::read(&self.netns, config)?;
                 self.installed.forget_missing(&tables);
                 tables
             }
@@ -116,7 +130,7 @@ impl RouteInstaller {
         let held = [&self.switches.paused, &self.switches.cut_off];
         let mut written = Ok(());
         if !held.iter().any(|switch| switch.load(Ordering::SeqCst))
-            && let Some(routes) = self.reflector.exchange(self.vtep, tables.local_routes())
+            && let Some(routes) = self.reflector.exchange(self.vtep, tables.advertised())
         {
             let changes = self.installed.update(&mut tables, &routes);
             written = changes.apply(&self.netns, &mut self.log);
@@ -150,6 +164,21 @@ impl Router for SimulatedRouter {
 
     fn set_cut_off(&self, on: bool) {
         self.set(&self.switches.cut_off, on);
+    }
+
+    fn add_vrf(&self, vrf: &VrfSpec) -> Result<()> {
+        self.configure(|config| config.l3vni = Some(vrf.l3vni))
+    }
+
+    fn redistribute(&self, _vrf: &VrfSpec, on: bool) -> Result<()> {
+        self.configure(|config| config.redistribute = on)
+    }
+
+    fn advertise(&self, _vrf: &VrfSpec, prefix: Prefix, on: bool) -> Result<()> {
+        self.configure(|config| {
+            config.networks.remove(&prefix);
+            config.networks.extend(on.then_some(prefix));
+        })
     }
 }
 

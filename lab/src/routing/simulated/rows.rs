@@ -5,7 +5,8 @@ use std::io::Write;
 
 use anyhow::Result;
 
-use super::reflector::RemoteRoutes;
+use super::l3vni::METRIC;
+use super::reflector::{Received, RemoteRoutes};
 use super::tables::{FLOOD_MAC, HostTables, RowKey, TenantTables};
 use crate::netns::Netns;
 
@@ -28,12 +29,13 @@ impl InstalledRows {
 
     /// Returns the commands that make the rows match `routes`, and records their effect. Rows that
     /// a test has added itself are left alone.
-    pub fn update(
-        &mut self,
-        tables: &mut HostTables,
-        routes: &BTreeMap<u32, RemoteRoutes>,
-    ) -> RowChanges {
-        let mut wanted = BTreeMap::new();
+    pub fn update(&mut self, tables: &mut HostTables, received: &Received) -> RowChanges {
+        let routes = &received.by_vni;
+        let routed = tables
+            .l3vni
+            .as_ref()
+            .map(|it| it.rows_for(&received.prefixes));
+        let mut wanted = routed.unwrap_or_default();
         for (vni, tenant) in &mut tables.tenants {
             wanted.extend(rows_for(tenant, &routes[vni]));
             // The remote row replaces the local one of a MAC that has moved away.
@@ -42,8 +44,11 @@ impl InstalledRows {
         }
         let mut changes = RowChanges::default();
         for (key, command) in self.0.iter().filter(|row| !wanted.contains_key(row.0)) {
-            if !has_moved_here(key, command, tables) {
-                changes.push(key, &key.removal());
+            if let Some(removal) = key
+                .removal()
+                .filter(|_| !has_moved_here(key, command, tables))
+            {
+                changes.push(key, &removal);
             }
         }
         for (key, command) in &wanted {
@@ -59,7 +64,7 @@ impl InstalledRows {
 /// Whether a row is for a MAC that is now on a local port. FRR leaves such rows behind.
 fn has_moved_here(key: &RowKey, command: &str, tables: &HostTables) -> bool {
     let has_row = |tenant: &&TenantTables| match key {
-        RowKey::Flood { .. } => false,
+        RowKey::Flood { .. } | RowKey::Nexthop(_) | RowKey::Route(_) => false,
         RowKey::BridgeMac { vxlan, .. } | RowKey::VxlanMac { vxlan, .. } => *vxlan == tenant.vxlan,
         RowKey::Neighbour { bridge, .. } => *bridge == tenant.bridge,
     };
@@ -109,8 +114,8 @@ fn rows_for(tenant: &TenantTables, routes: &RemoteRoutes) -> Vec<(RowKey, String
 
 impl RowKey {
     /// The command that removes the row, and spares a local one that has replaced it.
-    fn removal(&self) -> String {
-        match self {
+    fn removal(&self) -> Option<String> {
+        Some(match self {
             Self::Flood { vxlan, vtep } => {
                 format!("fdb delete {FLOOD_MAC} dev {vxlan} dst {vtep} self")
             }
@@ -119,14 +124,17 @@ impl RowKey {
             Self::Neighbour { bridge, ip } => {
                 format!("neighbour flush to {ip} dev {bridge} nud noarp")
             }
-        }
+            Self::Route(prefix) => format!("route delete {prefix} proto bgp metric {METRIC}"),
+            // zebra keeps an unused nexthop object for minutes.
+            Self::Nexthop(_) => return None,
+        })
     }
 }
 
 impl RowChanges {
     fn push(&mut self, key: &RowKey, command: &str) {
         let script = match key {
-            RowKey::Neighbour { .. } => &mut self.ip,
+            RowKey::Neighbour { .. } | RowKey::Nexthop(_) | RowKey::Route(_) => &mut self.ip,
             _ => &mut self.bridge,
         };
         *script += command;

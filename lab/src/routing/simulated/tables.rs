@@ -7,8 +7,10 @@ use anyhow::{Context, Result};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
-use super::reflector::{LocalRoutes, MacAdvertisement};
+use super::l3vni::{L3vniTables, VrfConfig};
+use super::reflector::{Advertised, MacAdvertisement};
 use crate::netns::Netns;
+use crate::routed::Prefix;
 
 pub(super) const FLOOD_MAC: &str = "00:00:00:00:00:00";
 
@@ -19,11 +21,16 @@ pub(super) enum RowKey {
     BridgeMac { vxlan: String, mac: String },
     VxlanMac { vxlan: String, mac: String },
     Neighbour { bridge: String, ip: IpAddr },
+    Nexthop(u32),
+    Route(Prefix),
 }
 
 /// What a routing daemon would know of its host.
 pub(super) struct HostTables {
-    /// By VNI.
+    /// The configuration under which they were read.
+    pub config: VrfConfig,
+    pub l3vni: Option<L3vniTables>,
+    /// By L2VNI.
     pub tenants: BTreeMap<u32, TenantTables>,
     /// The rows of the kinds that routes install, whoever installed them.
     pub remote_rows: BTreeSet<RowKey>,
@@ -39,12 +46,12 @@ pub(super) struct TenantTables {
 }
 
 #[derive(Deserialize)]
-struct LinkJson {
-    ifindex: u32,
-    ifname: String,
+pub(super) struct LinkJson {
+    pub ifindex: u32,
+    pub ifname: String,
     flags: Vec<String>,
     master: Option<String>,
-    address: Option<String>,
+    pub address: Option<String>,
     #[serde(default)]
     linkinfo: serde_json::Value,
     addr_info: Vec<Address>,
@@ -53,6 +60,7 @@ struct LinkJson {
 #[derive(Deserialize)]
 struct Address {
     local: IpAddr,
+    prefixlen: u8,
 }
 
 #[derive(Deserialize)]
@@ -76,7 +84,7 @@ struct FdbRow {
 }
 
 impl HostTables {
-    pub fn read(netns: &Netns) -> Result<Self> {
+    pub fn read(netns: &Netns, config: impl Fn() -> VrfConfig) -> Result<Self> {
         let script = "address show\nneighbour show nud all";
         let json = netns.tool("ip -json -details -batch -", script)?;
         let (links, neighbours) = json.split_once('\n').context("ip printed one table")?;
@@ -86,24 +94,41 @@ impl HostTables {
 
         let up = links.iter().filter(|link| has(&link.flags, "UP"));
         let up: HashMap<&str, &LinkJson> = up.map(|link| (link.ifname.as_str(), link)).collect();
-        let tenant = |vxlan: &&LinkJson| {
-            let bridge = up.get(vxlan.master.as_deref()?)?;
-            let vni = vxlan.vni()?;
-            Some((vni, TenantTables::new(vxlan, bridge, &fdb, &neighbours)))
+        let mut vnis: BTreeMap<u32, [&LinkJson; 2]> = (up.values())
+            .filter_map(|&vxlan| Some((vxlan.vni()?, [vxlan, *up.get(vxlan.master.as_deref()?)?])))
+            .collect();
+        // An L3VNI is configured before its devices are made, so this must come after the links.
+        let config = config();
+        let l3vni = (config.l3vni.and_then(|vni| vnis.remove(&vni)))
+            .map(|devices| L3vniTables::read(netns, &config, devices, &links))
+            .transpose()?;
+        let tenant = |(vni, [vxlan, bridge]): (u32, [&LinkJson; 2])| {
+            let mut tenant = TenantTables::new(vxlan, bridge, &fdb, &neighbours);
+            // Unless it is routed, the lab configures FRR with `advertise-svi-ip`.
+            if config.l3vni.is_none() {
+                tenant.advertise_svi(bridge);
+            }
+            (vni, tenant)
         };
+        let routes = l3vni.iter().flat_map(|it| it.remote_rows.iter().cloned());
         let remote_macs = fdb.iter().filter_map(FdbRow::remote_key);
         let remote_neighbours = neighbours.iter().filter_map(Neighbour::remote_key);
         Ok(Self {
-            tenants: up.values().filter_map(tenant).collect(),
-            remote_rows: remote_macs.chain(remote_neighbours).collect(),
+            tenants: vnis.into_iter().map(tenant).collect(),
+            remote_rows: remote_macs.chain(remote_neighbours).chain(routes).collect(),
+            config,
+            l3vni,
         })
     }
 
-    pub fn local_routes(&self) -> LocalRoutes {
+    pub fn advertised(&self) -> Advertised {
         let tenants = self.tenants.iter();
-        tenants
-            .map(|(&vni, tenant)| (vni, tenant.local_macs.clone()))
-            .collect()
+        Advertised {
+            macs: tenants
+                .map(|(&vni, tenant)| (vni, tenant.local_macs.clone()))
+                .collect(),
+            l3vni: self.l3vni.as_ref().map(|it| it.advertised.clone()),
+        }
     }
 }
 
@@ -129,13 +154,6 @@ impl TenantTables {
                 route.ips.insert(neighbour.dst, is_router);
             }
         }
-        // The lab configures FRR with `advertise-svi-ip`.
-        if let Some(mac) = &bridge.address {
-            for Address { local } in &bridge.addr_info {
-                let route = local_macs.entry(mac.clone()).or_default();
-                route.ips.insert(*local, false);
-            }
-        }
         Self {
             vxlan: vxlan.ifname.clone(),
             bridge: bridge.ifname.clone(),
@@ -143,9 +161,26 @@ impl TenantTables {
             local_macs,
         }
     }
+
+    fn advertise_svi(&mut self, bridge: &LinkJson) {
+        if let Some(mac) = &bridge.address {
+            for address in &bridge.addr_info {
+                let route = self.local_macs.entry(mac.clone()).or_default();
+                route.ips.insert(address.local, false);
+            }
+        }
+    }
 }
 
 impl LinkJson {
+    /// Its addresses, each with the length of its network.
+    pub fn prefixes(&self) -> impl Iterator<Item = Prefix> {
+        self.addr_info.iter().map(|address| Prefix {
+            network: address.local,
+            length: address.prefixlen,
+        })
+    }
+
     fn vni(&self) -> Option<u32> {
         let vni = self.linkinfo["info_data"]["id"].as_u64();
         let vni = vni.filter(|_| self.linkinfo["info_kind"] == "vxlan");
