@@ -6,12 +6,12 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
-use super::plan::{L3VNI, NO_SUBNET, Prefix, Source};
+use super::plan::{L3VNI, NO_SUBNET, Prefix, Source, type5_prefix};
 use crate::bridging::Svi;
 use crate::fabric::Fabric;
 use crate::host::Host;
-use crate::options::{Bridging, Tables};
-use crate::plan::{self, Mac};
+use crate::options::{Bridging, Routing, Tables};
+use crate::plan::{self, Family, Mac};
 use crate::routing::VrfSpec;
 use crate::wait::{WAIT_TIMEOUT, wait_for};
 
@@ -69,7 +69,20 @@ impl Vrf {
             mac: Some(self.router_mac(host.number())),
             vrf: self.device(),
         };
-        host.add_tenants_with(&[self.l3vni()], svi)
+        host.add_tenants_with(&[self.l3vni()], svi)?;
+        let options = &self.fabric.options;
+        if options.routing == Routing::Frr && !options.simulate_bgp {
+            self.advertise_spare_prefixes(host.number())?;
+        }
+        Ok(())
+    }
+
+    /// Has a host advertise a prefix of each family that nothing uses, as it does from the start
+    /// with FRR 8.4. When a route changes and keeps a next hop, that version removes the hop's
+    /// router MAC from the kernel, unless another route of the family has the same hop.
+    pub fn advertise_spare_prefixes(&self, host: u8) -> Result<()> {
+        let advertise = |family| self.advertise(host, type5_prefix(family, 250 + host), true);
+        Family::BOTH.into_iter().try_for_each(advertise)
     }
 
     pub fn l3vni(&self) -> u32 {
