@@ -33,7 +33,7 @@ pub fn probe_dir(run_dir: &Path, vni: Vni) -> PathBuf {
 pub struct Cleaned {
     /// Those whose monitor port was removed.
     pub vnis: Vec<Vni>,
-    /// Whether the nftables table was this run directory's to remove.
+    /// Whether the nftables table, with its `snat` addresses, was this run directory's to remove.
     pub table: bool,
     /// The VNIs that still have a monitor port, by the run directory that it belongs to.
     pub others: BTreeMap<String, Vec<Vni>>,

@@ -7,12 +7,14 @@
 mod change;
 mod error;
 mod follower;
+mod host_devices;
 mod host_routes;
 mod kernel;
 mod own_route;
 mod owner;
 mod requests;
 mod routing;
+mod snat;
 mod thread;
 mod topology;
 mod uplink;
@@ -22,9 +24,11 @@ mod wire;
 
 pub use error::{Error, Result};
 pub use follower::{Follower, Update};
+pub use host_devices::{DeviceEvents, DomainError, Domains, HostDevices, RoutingDomain};
 pub use host_routes::{HostRoutes, Reachability};
 pub use kernel::Kernel;
 pub use owner::port_name;
+pub use snat::{SnatHolder, SnatRow, SnatRows};
 pub use view::View;
 #[doc(hidden)]
 pub use wire::framing;

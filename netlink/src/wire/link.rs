@@ -10,10 +10,12 @@ use netlink_packet_route::address::AddressMessage;
 use netlink_packet_route::link::{LinkAttribute, LinkExtentMask, LinkMessage};
 
 use super::attributes::Bytes;
+use super::neighbour::PROTOCOL;
 use super::tables::TableReader;
 
 const IFINFOMSG: usize = 16;
 const IFADDRMSG: usize = 8;
+const IFA_PROTO: u16 = 11;
 const IFLA_BR_VLAN_FILTERING: u16 = 7;
 const IFLA_VLAN_ID: u16 = 1;
 const IFLA_VLAN_PROTOCOL: u16 = 5;
@@ -251,6 +253,8 @@ pub(crate) struct Address {
     pub ip: IpAddr,
     pub prefix: u8,
     pub is_global: bool,
+    /// It has our protocol number.
+    pub is_marked: bool,
 }
 
 impl Address {
@@ -264,6 +268,7 @@ impl Address {
             ip: ip.or_else(|| attributes.get(libc::IFA_ADDRESS))?.ip()?,
             prefix: message.skip(1).u8()?,
             is_global: message.skip(3).u8()? == libc::RT_SCOPE_UNIVERSE,
+            is_marked: attributes.get(IFA_PROTO).and_then(Bytes::u8) == Some(PROTOCOL),
         })
     }
 }

@@ -1,6 +1,6 @@
 //! How the host itself would forward to an address.
 
-use evpulse_netlink::{HostRoutes, Reachability};
+use evpulse_netlink::{HostDevices, HostRoutes, Reachability};
 use tokio::task::spawn_blocking;
 
 use crate::host::{Host, ip};
@@ -18,7 +18,8 @@ async fn each_kind_of_route_has_its_own_answer() {
 }
 
 fn assert_answers() {
-    let mut routes = HostRoutes::read().unwrap();
+    let devices = HostDevices::read().unwrap();
+    let mut routes = HostRoutes::open(&devices).unwrap();
     for (to, mark, expected) in [
         ("198.18.0.1", None, Reachability::Reachable),
         ("198.18.0.11", None, Reachability::Reachable),

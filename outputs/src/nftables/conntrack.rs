@@ -1,7 +1,9 @@
-//! Listing and deleting the UDP flows and the unanswered TCP SYNs that conntrack follows.
+//! Listing and deleting the UDP flows and the unanswered TCP SYNs that conntrack follows, and
+//! finding the source addresses that translated connections use.
 //!
 //! The numbers are those of `linux/netfilter/nfnetlink_conntrack.h`.
 
+use std::collections::BTreeSet;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 
@@ -31,9 +33,12 @@ const TUPLE_ZONE: u16 = 3;
 const PROTOCOL: u16 = 1;
 const DESTINATION_PORT: u16 = 3;
 const SEEN_REPLY: u32 = 1 << 1;
+const DESTINATION_NAT: u32 = 1 << 5;
 const TCP_INFO: u16 = 1;
 const TCP_STATE: u16 = 1;
 const SYN_SENT: u8 = 1;
+const TIME_WAIT: u8 = 7;
+const CLOSE: u8 = 8;
 
 /// The attributes of one end of a tuple: its IPv4 address, IPv6 address and port.
 const SOURCE: [u16; 3] = [1, 3, 2];
@@ -54,16 +59,44 @@ pub struct Entry {
     pub frontend: Frontend,
     /// Where it goes. That is the frontend's address if it was not translated.
     pub backend: SocketAddr,
+    /// The address that the backend sees.
+    pub source: IpAddr,
     pub is_answered: bool,
+}
+
+fn header(family: Family) -> [u8; 4] {
+    match family {
+        Family::V4 => [2, 0, 0, 0],
+        Family::V6 => [10, 0, 0, 0],
+    }
+}
+
+/// Those of `addresses` that open, translated connections come from, each with the connection's zone.
+pub fn sources_in_use(addresses: &BTreeSet<IpAddr>) -> io::Result<BTreeSet<(IpAddr, Option<u16>)>> {
+    let mut in_use = BTreeSet::new();
+    let families: BTreeSet<_> = addresses.iter().map(|&it| Family::of(it)).collect();
+    for header in families.into_iter().map(header) {
+        let mut dump = Request::default();
+        dump.message(GET, DUMP, &header, |request| {
+            request.bytes(STATUS, &DESTINATION_NAT.to_be_bytes());
+            request.bytes(STATUS_MASK, &DESTINATION_NAT.to_be_bytes());
+        });
+        Socket::open()?.query(&dump, |body| {
+            let listed = body.get(header.len()..).unwrap_or_default();
+            let source = attribute(listed, REPLY).and_then(|it| end(it, DESTINATION));
+            let source = source.map(|it| it.ip()).filter(|it| addresses.contains(it));
+            if !matches!(tcp_state(listed), Some(TIME_WAIT | CLOSE)) {
+                in_use.extend(source.map(|it| (it, attribute(listed, ORIGINAL).and_then(zone))));
+            }
+        })?;
+    }
+    Ok(in_use)
 }
 
 /// Deletes the entries that `unwanted` picks, and says how many there were.
 pub fn delete(filter: Filter, unwanted: impl Fn(&Entry) -> bool) -> io::Result<usize> {
     let (mut lister, mut deleter) = (Socket::open()?, Socket::open()?);
-    let header = match filter.family {
-        Family::V4 => [2, 0, 0, 0],
-        Family::V6 => [10, 0, 0, 0],
-    };
+    let header = header(filter.family);
     let mut dump = Request::default();
     dump.message(GET, DUMP, &header, |request| filter.put(request));
     let (mut deleted, mut failure) = (0, None);
@@ -122,25 +155,29 @@ fn number(protocol: Protocol) -> u8 {
 /// and a zone in both directions, which is someone else's.
 fn parse(listed: &[u8], protocol: Protocol) -> Option<Entry> {
     let (original, reply) = (attribute(listed, ORIGINAL)?, attribute(listed, REPLY)?);
-    let tcp_state = || {
-        array(
-            attribute(attribute(listed, PROTOCOL_INFO)?, TCP_INFO)?,
-            TCP_STATE,
-        )
-    };
     let entry = Entry {
         frontend: Frontend {
             protocol,
-            zone: array(original, TUPLE_ZONE).map(u16::from_be_bytes),
+            zone: zone(original),
             address: end(original, DESTINATION)?,
         },
         backend: end(reply, SOURCE)?,
+        source: end(reply, DESTINATION)?.ip(),
         is_answered: u32::from_be_bytes(array(listed, STATUS)?) & SEEN_REPLY != 0,
     };
     let is_candidate = array(attribute(original, TUPLE_PORTS)?, PROTOCOL)? == [number(protocol)]
         && attribute(listed, ZONE).is_none()
-        && (protocol == Protocol::Udp || !entry.is_answered && tcp_state() == Some([SYN_SENT]));
+        && (protocol == Protocol::Udp || !entry.is_answered && tcp_state(listed) == Some(SYN_SENT));
     is_candidate.then_some(entry)
+}
+
+fn tcp_state(listed: &[u8]) -> Option<u8> {
+    let info = attribute(attribute(listed, PROTOCOL_INFO)?, TCP_INFO)?;
+    array(info, TCP_STATE).map(u8::from_be_bytes)
+}
+
+fn zone(tuple: &[u8]) -> Option<u16> {
+    array(tuple, TUPLE_ZONE).map(u16::from_be_bytes)
 }
 
 fn end(tuple: &[u8], [ipv4, ipv6, port]: [u16; 3]) -> Option<SocketAddr> {

@@ -162,6 +162,11 @@ impl Contents {
         }
     }
 
+    /// How many fixed elements [`Self::write_fixed`] may have to change.
+    pub fn uncommitted(&self) -> usize {
+        self.uncommitted.len()
+    }
+
     /// Adds to `batch` the fixed elements that differ, now that every frontend of it has been counted.
     pub fn write_fixed(&mut self, batch: &mut Batch) {
         for (key, old) in std::mem::take(&mut self.uncommitted) {

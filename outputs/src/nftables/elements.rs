@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use super::kernel::Element;
 use super::layout::Service;
 use super::netlink::octets;
-use super::sets::{Frontend, Part, SetId, endpoint_bytes};
+use super::sets::{Frontend, Part, SetId, endpoint_bytes, padded};
 
 /// `IFNAMSIZ`.
 const INTERFACE_BYTES: usize = 16;
@@ -17,7 +17,13 @@ pub fn slot(frontend: Frontend, slot: u32, backend: Option<SocketAddr>) -> Eleme
     Element::new(key, backend.map(endpoint_bytes))
 }
 
-/// Those that follow from the config alone. Several frontends may need the same one.
+fn interface_bytes(name: &str) -> Vec<u8> {
+    let mut bytes = name.as_bytes().to_vec();
+    bytes.resize(INTERFACE_BYTES, 0);
+    bytes
+}
+
+/// Those that do not depend on the selection. Several frontends may need the same one.
 pub fn fixed(frontend: Frontend, service: &Service) -> Vec<(SetId, Element)> {
     let described = Element {
         comment: Some(service.comment.clone()),
@@ -34,15 +40,34 @@ pub fn fixed(frontend: Frontend, service: &Service) -> Vec<(SetId, Element)> {
         );
         add(SetId::Marks, mark.clone(), None);
     }
+    if let Some(ip) = service.site.snat_of(frontend.group().family) {
+        add(frontend.set(Part::Snat), frontend.key(), Some(octets(ip)));
+    }
+    if let Some((zone, vrf)) = frontend.zone.zip(service.site.vrf.as_ref()) {
+        let in_zone = |rest: Vec<u8>| [&padded(zone.to_ne_bytes())[..], &rest].concat();
+        add(frontend.set(Part::VrfFrontends), frontend.key(), None);
+        let address = in_zone(octets(frontend.address.ip()));
+        add(frontend.set(Part::VrfAddresses), address, None);
+        for interface in &vrf.gateways[frontend.group().family as usize] {
+            add(
+                frontend.set(Part::VrfGateways),
+                interface_bytes(interface),
+                None,
+            );
+        }
+        for interface in &vrf.egress {
+            let key = in_zone(interface_bytes(interface));
+            add(frontend.set(Part::VrfEgress), key, None);
+        }
+    }
     if let Some(zone) = frontend.zone {
         let zone = || Some(zone.to_ne_bytes().to_vec());
         let (to, ip) = (
             endpoint_bytes(frontend.address),
             octets(frontend.address.ip()),
         );
-        for interface in &service.ingress {
-            let mut name = interface.clone().into_bytes();
-            name.resize(INTERFACE_BYTES, 0);
+        for interface in &service.site.ingress {
+            let name = interface_bytes(interface);
             add(frontend.set(Part::Ingress), [&name[..], &to].concat(), None);
             add(
                 frontend.set(Part::ZoneByInterface),

@@ -151,10 +151,12 @@ impl Flows {
         };
         let new = SweptPool {
             frontends: placed.frontends.clone(),
-            backends: Arc::new(Backends::of(state, &old.backends, now)),
+            backends: Arc::new(Backends::of(state, &placed.site.snat, &old.backends, now)),
         };
         let frontends = new.frontends.iter().copied();
-        if has_lost_a_backend(&old.backends, &new.backends, state) {
+        if has_lost_a_backend(&old.backends, &new.backends, state)
+            || old.backends.snat != new.backends.snat
+        {
             self.outdate(frontends.clone(), &new.backends, now);
         } else if old.frontends != new.frontends {
             let known: BTreeSet<_> = old.frontends.iter().collect();

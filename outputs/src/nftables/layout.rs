@@ -1,6 +1,6 @@
 //! What the pools ask of the table: its frontends, how each is keyed, and who may reach it.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::SocketAddr;
 use std::sync::Arc;
 
@@ -8,14 +8,15 @@ use evpulse_engine::output::PoolState;
 use evpulse_engine::{Family, Pool, PoolName, Protocol, Tenant, Vni};
 
 use super::sets::Frontend;
-use super::shape::Shape;
+use super::shape::{Feature, Shape};
+use super::site::{Site, quotable};
 use super::slots;
 
 /// What a pool's frontends have in common, apart from its selection.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Service {
     pub pool: PoolName,
-    pub ingress: Vec<String>,
+    pub site: Arc<Site>,
     pub mark: Option<u32>,
     /// Names the pool and tenant, in characters that are safe between nft's quotes.
     pub comment: String,
@@ -27,12 +28,23 @@ impl Service {
     pub fn depth(&self, frontend: Frontend) -> u32 {
         self.depths[frontend.group().family as usize]
     }
+
+    pub fn features(&self, frontend: Frontend) -> Vec<Feature> {
+        let snat = self.site.snat_of(frontend.group().family);
+        let features = [
+            self.mark.map(|_| Feature::Mark),
+            snat.map(|_| Feature::Snat),
+            self.site.vrf.as_ref().map(|_| Feature::Vrf),
+        ];
+        features.into_iter().flatten().collect()
+    }
 }
 
 /// A pool that has frontends, as it was laid out.
 pub struct LaidOutPool {
     pub pool: Arc<Pool>,
     pub tenant: Arc<Tenant>,
+    pub site: Arc<Site>,
     pub frontends: Vec<Frontend>,
 }
 
@@ -41,11 +53,13 @@ pub struct Layout {
     pools: HashMap<PoolName, LaidOutPool>,
     services: HashMap<Frontend, Arc<Service>>,
     /// The tenant that has each scoped frontend's zone.
-    zones: HashMap<Frontend, Vni>,
+    zones: BTreeMap<(Protocol, SocketAddr, u16), Vni>,
     /// It only grows, until [`Self::shrink`].
     pub shape: Shape,
     /// The pools whose last definition cannot be written, and why. They stay as they were.
     refused: BTreeMap<PoolName, String>,
+    /// The pools that lack a frontend because another tenant has it in the same place, and which.
+    clashes: BTreeMap<PoolName, String>,
 }
 
 impl Layout {
@@ -62,7 +76,12 @@ impl Layout {
     }
 
     pub fn refusal(&self) -> Option<&String> {
-        self.refused.values().next()
+        self.refused.values().chain(self.clashes.values()).next()
+    }
+
+    /// These must be placed again after any other pool has been, since it may have made room.
+    pub fn clashing(&self) -> BTreeSet<PoolName> {
+        self.clashes.keys().cloned().collect()
     }
 
     /// Whether the pool is laid out as `state` defines it.
@@ -77,11 +96,15 @@ impl Layout {
         }
     }
 
-    /// Lays out the pool as `state` defines it, and gives the frontends that it has given up.
-    pub fn place(&mut self, name: &PoolName, state: Option<&PoolState>) -> Vec<Frontend> {
-        let wanted = balanced(state);
+    /// Lays out the pool, or with `None` takes it away, and gives the frontends that it has given up.
+    pub fn place(
+        &mut self,
+        name: &PoolName,
+        wanted: Option<(&Arc<Pool>, &Arc<Tenant>, Arc<Site>)>,
+    ) -> Vec<Frontend> {
         self.refused.remove(name);
-        if let Some(cause) = wanted.and_then(|(_, tenant)| unusable_ingress(tenant)) {
+        self.clashes.remove(name);
+        if let Some(cause) = wanted.as_ref().and_then(|it| unusable_ingress(it.1)) {
             self.refused.insert(name.clone(), cause);
             return Vec::new();
         }
@@ -92,77 +115,109 @@ impl Layout {
         // Another pool may have taken one of them in the same change.
         left.retain(|it| self.services.get(it).is_some_and(|it| it.pool == *name));
         left.iter().for_each(|it| drop(self.services.remove(it)));
-        if let Some((pool, tenant)) = wanted {
-            let service = Arc::new(service(pool, tenant));
-            let frontends = pool
-                .frontends
-                .iter()
-                .map(|&it| self.frontend(tenant, pool.protocol, it));
-            let frontends: Vec<_> = frontends.collect();
-            for &frontend in &frontends {
-                (self.shape).include(
-                    frontend.group(),
-                    service.depth(frontend),
-                    service.mark.is_some(),
-                );
+        if let Some((pool, tenant, site)) = wanted {
+            let mut placed = LaidOutPool {
+                pool: pool.clone(),
+                tenant: tenant.clone(),
+                site,
+                frontends: Vec::new(),
+            };
+            let service = Arc::new(service(&placed));
+            for &address in &pool.frontends {
+                if let Some(clash) = self.clash(&placed, address) {
+                    self.clashes.insert(name.clone(), clash);
+                    continue;
+                }
+                let frontend = self.frontend(&placed, address);
+                let (depth, features) = (service.depth(frontend), service.features(frontend));
+                self.shape.include(frontend.group(), depth, &features);
                 self.services.insert(frontend, service.clone());
+                placed.frontends.push(frontend);
             }
-            let (pool, tenant) = (pool.clone(), tenant.clone());
-            self.pools.insert(
-                name.clone(),
-                LaidOutPool {
-                    pool,
-                    tenant,
-                    frontends,
-                },
-            );
+            self.pools.insert(name.clone(), placed);
         }
         left.retain(|it| !self.services.contains_key(it));
         for frontend in &left {
-            self.zones.remove(frontend);
+            if let Some(zone) = frontend.zone {
+                (self.zones).remove(&(frontend.protocol, frontend.address, zone));
+            }
         }
         left
     }
 
+    /// The config keeps tenants apart by the names in `ingress` and by their L3VNIs. Only the host
+    /// shows whether those are different places.
+    fn clash(&self, new: &LaidOutPool, address: SocketAddr) -> Option<String> {
+        let protocol = new.pool.protocol;
+        let in_zones = (protocol, address, 0)..=(protocol, address, u16::MAX);
+        let zones = self.zones.range(in_zones).map(|(key, _)| Some(key.2));
+        zones.chain([None]).find_map(|zone| {
+            let service = self.services.get(&Frontend {
+                protocol,
+                zone,
+                address,
+            })?;
+            let old = self.pools.get(&service.pool)?;
+            let is_found_on_host =
+                |it: &LaidOutPool| it.tenant.l3vni.is_some() || it.site.vrf.is_some();
+            if old.tenant.name == new.tenant.name || ![old, new].into_iter().any(is_found_on_host) {
+                return None;
+            }
+            let place = match (&old.site.ingress, &new.site.ingress) {
+                (old, new) if old.is_empty() && new.is_empty() => "in the main table".into(),
+                (old, new) => format!("on {}", old.intersection(new).next()?),
+            };
+            Some(format!(
+                "tenant {} cannot have the frontend {address}, since tenant {} has it {place}; put \
+                 them in different VRFs, or give them distinct `ingress`",
+                new.tenant.name, old.tenant.name
+            ))
+        })
+    }
+
     /// A scoped frontend's zone must outlive restarts, as connections do. So it is the VNI, folded
     /// into 16 bits, and moves on from there only if another tenant has it for the same frontend.
-    fn frontend(&mut self, tenant: &Tenant, protocol: Protocol, address: SocketAddr) -> Frontend {
-        let in_zone = |zone| Frontend {
+    fn frontend(&mut self, placed: &LaidOutPool, address: SocketAddr) -> Frontend {
+        let (protocol, vni) = (placed.pool.protocol, placed.tenant.vni);
+        let zone = (!placed.site.ingress.is_empty()).then(|| {
+            let first = usual_zone(vni);
+            let mut zones = (first..=u16::MAX).chain(1..first);
+            let is_free =
+                |&it: &u16| *self.zones.entry((protocol, address, it)).or_insert(vni) == vni;
+            zones.find(is_free).unwrap_or(first)
+        });
+        Frontend {
             protocol,
             zone,
             address,
-        };
-        if tenant.ingress.is_empty() {
-            return in_zone(None);
         }
-        let first = ((tenant.vni.get() - 1) % u32::from(u16::MAX) + 1) as u16;
-        let mut frontends = (first..=u16::MAX).chain(1..first).map(Some).map(in_zone);
-        let free = frontends.find(|&it| *self.zones.entry(it).or_insert(tenant.vni) == tenant.vni);
-        free.unwrap_or(in_zone(Some(first)))
     }
 
     /// Takes from the shape what no frontend needs any more.
     pub fn shrink(&mut self) {
-        (self.shape.depths, self.shape.marked) = Default::default();
+        (self.shape.depths, self.shape.features) = Default::default();
         for (&frontend, service) in &self.services {
-            (self.shape).include(
-                frontend.group(),
-                service.depth(frontend),
-                service.mark.is_some(),
-            );
+            let (depth, features) = (service.depth(frontend), service.features(frontend));
+            self.shape.include(frontend.group(), depth, &features);
         }
     }
 }
 
-fn balanced(state: Option<&PoolState>) -> Option<(&Arc<Pool>, &Arc<Tenant>)> {
+pub fn usual_zone(vni: Vni) -> u16 {
+    ((vni.get() - 1) % u32::from(u16::MAX) + 1) as u16
+}
+
+/// The pool and its tenant, if it has frontends.
+pub fn balanced(state: Option<&PoolState>) -> Option<(&Arc<Pool>, &Arc<Tenant>)> {
     let state = state.filter(|it| !it.pool.frontends.is_empty())?;
     Some((&state.pool, state.tenant.as_ref()?))
 }
 
-fn service(pool: &Pool, tenant: &Tenant) -> Service {
+fn service(placed: &LaidOutPool) -> Service {
+    let (pool, tenant) = (&placed.pool, &placed.tenant);
     Service {
         pool: pool.name.clone(),
-        ingress: tenant.ingress.clone(),
+        site: placed.site.clone(),
         mark: tenant.mark,
         comment: format!("pool {}, tenant {}", label(&pool.name), label(&tenant.name)),
         depths: Family::BOTH.map(|family| {
@@ -185,11 +240,6 @@ fn unusable_ingress(tenant: &Tenant) -> Option<String> {
         "tenant {}: nft cannot match the ingress interface {name:?}; rename the interface",
         tenant.name
     ))
-}
-
-/// nft's strings have no escapes, and a star in one is a wildcard.
-fn quotable(character: char) -> bool {
-    !character.is_control() && !"\"\\*".contains(character)
 }
 
 /// A name cut down so that two fit in the 128 bytes of a comment.

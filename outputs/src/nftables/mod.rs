@@ -3,7 +3,9 @@
 //! The rules depend only on the table's `shape`, and `nft` loads them in the background (`rules`,
 //! `script`, `loader`). Frontends, backends and leases are set elements, which change over netlink
 //! (`layout`, `slots`, `lease`, `contents`). `table` puts the two in order. Conntrack entries that
-//! the table has outdated are deleted (`flows`, `retries`, `sweep`).
+//! the table has outdated are deleted (`flows`, `retries`, `sweep`). What depends on the host's
+//! devices, a tenant's VRF and its `snat` addresses, is worked out on another thread (`site`, `sites`,
+//! `site_thread`, `snat`).
 
 mod audit;
 mod background;
@@ -23,24 +25,32 @@ mod rules;
 mod script;
 mod sets;
 mod shape;
+mod site;
+mod site_thread;
+mod sites;
 mod slots;
+mod snat;
 mod sweep;
 mod table;
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use evpulse_config::HostSettings;
-use evpulse_engine::{Protocol, Time};
+use evpulse_engine::{PoolName, Protocol, Time};
+use evpulse_netlink::SnatRows;
 
 use self::background::Background;
 use self::flows::Flows;
 use self::kernel::{Kernel, TABLE};
-use self::layout::Layout;
+use self::layout::{Layout, balanced};
 use self::routing::Destinations;
+use self::sites::{Lookup, Sites};
 use self::table::Table;
 use crate::output::{Clock, Desired, Output, Progress};
+use crate::pools::Pools;
 
 pub const NAME: &str = "nftables";
 
@@ -53,6 +63,7 @@ const BACKGROUND_POLL: Duration = Duration::from_millis(50);
 pub struct Nftables {
     clock: Clock,
     host: Option<Arc<HostSettings>>,
+    sites: Sites,
     layout: Layout,
     table: Table,
     flows: Flows,
@@ -67,6 +78,7 @@ impl Nftables {
         Self {
             clock,
             host: None,
+            sites: Sites::default(),
             layout: Layout::default(),
             table: Table::new(clock),
             flows: Flows::default(),
@@ -94,31 +106,59 @@ impl Nftables {
                 .is_some_and(|it| it.masquerade);
             self.next_routing_check = Time::ZERO;
         }
-        let redefined = changes.changed.iter().map(|name| (name, pools.get(name)));
-        let mut redefined: Vec<_> = redefined
-            .filter(|&(name, state)| !self.layout.has(name, state))
-            .collect();
-        // Zones must not depend on the names of the pools.
-        redefined.sort_by_key(|(_, state)| state.and_then(|it| Some(it.tenant.as_ref()?.vni)));
-        for (name, state) in redefined {
-            if let Some(old) = self.layout.pool(name) {
-                self.destinations.remove(&old.pool, &old.tenant);
-            }
-            self.table.remove(&self.layout.place(name, state));
-            if (self.layout.pool(name))
-                .is_some_and(|new| self.destinations.add(&new.pool, &new.tenant))
-            {
-                self.next_routing_check = Time::ZERO;
-            }
+        for name in &changes.changed {
+            let tenant = balanced(pools.get(name)).map(|(_, tenant)| tenant);
+            self.sites.follow(name, tenant);
+        }
+        let mut placed = self.sites.step();
+        let is_redefined = |name: &&PoolName| !self.layout.has(name, pools.get(name));
+        placed.extend(changes.changed.iter().filter(is_redefined).cloned());
+        if !placed.is_empty() {
+            self.place(&placed, pools);
+            let clashing = self.layout.clashing();
+            self.place(&clashing, pools);
+            placed.extend(clashing);
         }
         let frontends = |name| self.layout.pool(name).map_or(&[][..], |it| &it.frontends);
-        for name in &changes.changed {
+        for name in changes.changed.union(&placed) {
             self.table.change(frontends(name));
             self.flows.change(name);
         }
         for name in &changes.renewed {
             self.table.renew(frontends(name));
         }
+    }
+
+    /// A pool whose tenant's site is being looked up stays as it is, and is placed afterwards.
+    fn place(&mut self, names: &BTreeSet<PoolName>, pools: &Pools) {
+        let wanted = names.iter().map(|name| (name, balanced(pools.get(name))));
+        let mut wanted: Vec<_> = wanted.collect();
+        // Zones must not depend on the names of the pools.
+        wanted.sort_by_key(|(_, wanted)| wanted.map(|(_, tenant)| tenant.vni));
+        for (name, wanted) in wanted {
+            let wanted = match wanted.map(|(pool, tenant)| (pool, tenant, self.sites.of(tenant))) {
+                Some((_, _, Lookup::Pending)) => continue,
+                Some((pool, tenant, Lookup::Found(site))) => Some((pool, tenant, site)),
+                Some((_, _, Lookup::Missing)) | None => None,
+            };
+            let old = self.layout.pool(name);
+            let old_site = old.map(|it| it.site.clone());
+            if let Some(old) = old {
+                self.destinations.remove(&old.pool, &old.tenant);
+            }
+            self.table.remove(&self.layout.place(name, wanted));
+            if let Some(new) = self.layout.pool(name)
+                && (self.destinations.add(&new.pool, &new.tenant)
+                    || old_site.is_some_and(|it| it != new.site))
+            {
+                self.next_routing_check = Time::ZERO;
+            }
+        }
+    }
+
+    /// The table of an earlier run serves until this one knows what all its frontends need.
+    fn awaits_first_sites(&self) -> bool {
+        !self.table.has_begun() && self.sites.has_pending_lookups()
     }
 
     fn check_routing(&mut self) {
@@ -129,8 +169,8 @@ impl Nftables {
         let now = (self.clock)();
         if !self.routing_check.is_running() && now >= self.next_routing_check {
             self.next_routing_check = now + ROUTING_CHECK_INTERVAL;
-            let check = self.destinations.check();
-            self.routing_check.start("routing-check", || Ok(check()?));
+            let check = self.destinations.check(self.layout.shape.masquerade);
+            self.routing_check.start("routing-check", check);
         }
     }
 }
@@ -139,6 +179,9 @@ impl Output for Nftables {
     fn reconcile(&mut self, desired: Desired<'_>) -> Result<Progress> {
         self.take_changes(desired);
         let replacements = self.table.replacements;
+        if self.awaits_first_sites() {
+            return (self.sites.error()).map_or(Ok(Progress::Working), |cause| bail!("{cause}"));
+        }
         self.table.step(&mut self.layout, desired.pools);
         if self.table.replacements != replacements {
             self.flows.sweep_all();
@@ -146,15 +189,22 @@ impl Output for Nftables {
         if self.table.is_written() {
             (self.flows).step(&self.table, &self.layout, desired.pools, self.clock);
         }
+        let is_settled = self.table.is_settled(&self.layout);
+        if is_settled {
+            self.sites.confirm_translation();
+        }
         self.check_routing();
 
         let failure = self.layout.refusal().or(self.table.failure());
-        match (failure, self.flows.failure(Protocol::Udp)) {
+        let other_failure = self.flows.failure(Protocol::Udp).or(self.sites.error());
+        match (failure, other_failure) {
             _ if self.table.has_writes() || self.table.is_loading() => Ok(Progress::Working),
+            _ if self.sites.is_working() => Ok(Progress::Working),
             (Some(cause), _) => bail!("table inet {TABLE}: {cause}"),
             (None, Some(cause)) => bail!("{cause}"),
-            (None, None) if self.table.is_settled(&self.layout) => Ok(Progress::Done),
-            (None, None) => Ok(Progress::Working),
+            (None, None) if !is_settled => Ok(Progress::Working),
+            (None, None) if self.sites.is_any_missing() => Ok(Progress::Incomplete),
+            (None, None) => Ok(Progress::Done),
         }
     }
 
@@ -166,11 +216,12 @@ impl Output for Nftables {
             .flows
             .next_step()
             .filter(|_| table.is_written() && !in_background);
+        let load = (table.load_due(&self.layout)).filter(|_| !self.awaits_first_sites());
         let calls = [
             table.has_writes().then_some(Duration::ZERO),
-            table.is_loading().then_some(LOAD_POLL),
+            (table.is_loading() || self.sites.is_working()).then_some(LOAD_POLL),
             in_background.then_some(BACKGROUND_POLL),
-            table.load_due(&self.layout).map(|due| due.since(now)),
+            load.map(|due| due.since(now)),
             sweep.map(|due| due.since(now)),
         ];
         calls.into_iter().flatten().min()
@@ -183,16 +234,18 @@ impl Output for Nftables {
     }
 
     fn warnings(&self) -> Vec<String> {
-        let mut warnings = self.warnings.clone();
+        let mut warnings = [self.sites.warnings(), &self.warnings].concat();
         // TCP is balanced well enough without sweeps, so for it their failure is no error.
         warnings.extend(self.flows.failure(Protocol::Tcp).cloned());
         warnings
     }
 }
 
-/// Deletes the table, if there is one.
+/// Withdraws the `snat` addresses and deletes the table, if there is one. It tries both.
 pub fn remove() -> Result<()> {
+    let withdrawn = SnatRows::open().and_then(|mut rows| rows.remove_all());
     Kernel::open()
         .and_then(|mut kernel| kernel.delete_table())
-        .with_context(|| format!("cannot delete the nftables table inet {TABLE}"))
+        .with_context(|| format!("cannot delete the nftables table inet {TABLE}"))?;
+    Ok(withdrawn?)
 }

@@ -1,24 +1,32 @@
 //! Checks the operator's side: that this host can forward to each tenant's backends.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
 use std::net::IpAddr;
-use std::{fs, io};
+use std::sync::Arc;
 
+use anyhow::Result;
 use evpulse_engine::{Family, Pool, PoolName, Tenant, TenantName};
-use evpulse_netlink::{HostRoutes, Reachability};
+use evpulse_netlink::{Domains, HostDevices, HostRoutes, Reachability, RoutingDomain};
 
 /// A tenant's backends in one subnet, as the host routes to them.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 struct Destination {
     family: Family,
     tenant: TenantName,
-    mark: Option<u32>,
     subnet: u128,
 }
 
 /// The subnets that balanced traffic goes to, each with a backend of every pool that has one there.
 #[derive(Default)]
-pub struct Destinations(BTreeMap<Destination, BTreeMap<PoolName, IpAddr>>);
+pub struct Destinations(BTreeMap<Destination, BTreeMap<PoolName, (Arc<Tenant>, IpAddr)>>);
+
+/// The backend that stands for a subnet.
+struct Sample {
+    tenant: Arc<Tenant>,
+    pool: PoolName,
+    ip: IpAddr,
+}
 
 fn destinations(pool: &Pool, tenant: &Tenant) -> impl Iterator<Item = (Destination, IpAddr)> {
     let families: BTreeSet<_> = pool
@@ -33,12 +41,11 @@ fn destinations(pool: &Pool, tenant: &Tenant) -> impl Iterator<Item = (Destinati
         .into_iter()
         .filter(move |it| families.contains(&it.0.0));
     balanced.map(|((family, subnet), ip)| {
-        let (tenant, mark) = (tenant.name.clone(), tenant.mark);
+        let tenant = tenant.name.clone();
         (
             Destination {
                 family,
                 tenant,
-                mark,
                 subnet,
             },
             ip,
@@ -48,13 +55,13 @@ fn destinations(pool: &Pool, tenant: &Tenant) -> impl Iterator<Item = (Destinati
 
 impl Destinations {
     /// True if the pool is the first in some subnet.
-    pub fn add(&mut self, pool: &Pool, tenant: &Tenant) -> bool {
+    pub fn add(&mut self, pool: &Pool, tenant: &Arc<Tenant>) -> bool {
         let before = self.0.len();
         for (destination, ip) in destinations(pool, tenant) {
             self.0
                 .entry(destination)
                 .or_default()
-                .insert(pool.name.clone(), ip);
+                .insert(pool.name.clone(), (tenant.clone(), ip));
         }
         self.0.len() > before
     }
@@ -69,37 +76,127 @@ impl Destinations {
         }
     }
 
-    /// The check, to be run where it may wait for the kernel. It gives at most one warning for each
-    /// tenant and family, and one for each family's forwarding.
-    pub fn check(&self) -> impl FnOnce() -> io::Result<Vec<String>> + use<> {
-        let samples = self.0.iter().filter_map(|(destination, pools)| {
-            let (pool, &ip) = pools.first_key_value()?;
-            Some((destination.clone(), pool.clone(), ip))
+    /// The check, to be run where it may wait for the kernel. Its warnings grow with the number of
+    /// tenants, and not with that of their subnets.
+    pub fn check(&self, masquerade: bool) -> impl FnOnce() -> Result<Vec<String>> + use<> {
+        let samples = self.0.values().filter_map(|pools| {
+            let (pool, (tenant, ip)) = pools.first_key_value()?;
+            Some(Sample {
+                tenant: tenant.clone(),
+                pool: pool.clone(),
+                ip: *ip,
+            })
         });
         let samples: Vec<_> = samples.collect();
         move || {
-            let (mut routes, mut warnings) = (HostRoutes::read()?, Vec::new());
-            for of_family in samples.chunk_by(|a, b| a.0.family == b.0.family) {
-                warnings.extend(forwarding(of_family[0].0.family));
-                for of_tenant in of_family.chunk_by(|a, b| a.0.tenant == b.0.tenant) {
-                    warnings.extend(of_tenant.iter().find_map(|it| warning(&mut routes, it)));
+            let devices = HostDevices::read()?;
+            let mut check = Check {
+                routes: HostRoutes::open(&devices)?,
+                domains: devices.domains(),
+                masquerade,
+                warnings: Vec::new(),
+            };
+            for of_family in samples.chunk_by(|a, b| a.ip.is_ipv4() == b.ip.is_ipv4()) {
+                (check.warnings).extend(forwarding(Family::of(of_family[0].ip)));
+                for of_tenant in of_family.chunk_by(|a, b| a.tenant.name == b.tenant.name) {
+                    check.tenant(of_tenant, &devices)?;
                 }
             }
-            Ok(warnings)
+            Ok(check.warnings)
         }
     }
 }
 
-fn warning(
-    routes: &mut HostRoutes,
-    (to, pool, ip): &(Destination, PoolName, IpAddr),
+struct Check<'a> {
+    routes: HostRoutes<'a>,
+    domains: Domains<'a>,
+    masquerade: bool,
+    warnings: Vec<String>,
+}
+
+impl Check<'_> {
+    /// `samples` are those of one tenant in one family.
+    fn tenant(&mut self, samples: &[Sample], devices: &HostDevices) -> Result<()> {
+        let (tenant, family) = (&*samples[0].tenant, Family::of(samples[0].ip));
+        let domain = self.domains.of(tenant).ok();
+        let has_snat = tenant.snat.iter().any(|&it| Family::of(it) == family);
+        let is_masqueraded = self.masquerade && !has_snat;
+        if tenant.l3vni.is_some() && is_masqueraded {
+            self.warnings.push(anycast_warning(tenant, family));
+        }
+        // Nothing says which table has its routes.
+        if tenant.l3vni.is_some() && domain.is_none() {
+            return Ok(());
+        }
+        // A mark's rule decides, unless the VRF's comes first.
+        let is_in_vrf = |it: &RoutingDomain| it.vrf.is_some() && tenant.mark.is_none();
+        let domain = domain.filter(|it| tenant.l3vni.is_some() || is_in_vrf(it));
+        let names_vrf = |name: &String| devices.vrf_members(name).is_some();
+        if let Some(vrf) = domain.as_ref().and_then(|it| it.vrf.as_ref())
+            && tenant.l3vni.is_none()
+            && !tenant.ingress.iter().any(names_vrf)
+            && let warning = reset_warning(tenant, &vrf.name)
+            && !self.warnings.contains(&warning)
+        {
+            self.warnings.push(warning);
+        }
+        let needs_address = is_masqueraded || tenant.l3vni.is_none() && !has_snat;
+        for sample in samples {
+            let reachability = match &domain {
+                Some(domain) => self.routes.reachability_in(domain, sample.ip)?,
+                None => self.routes.reachability(sample.ip, tenant.mark),
+            };
+            if (needs_address || reachability != Reachability::NoSourceAddress)
+                && let Some(warning) = route_warning(sample, reachability, domain.as_ref())
+            {
+                self.warnings.push(warning);
+                break;
+            }
+        }
+        Ok(())
+    }
+}
+
+fn anycast_warning(tenant: &Tenant, family: Family) -> String {
+    format!(
+        "tenant {}: masquerading gives {family} connections a gateway's address, which in a routed \
+         fabric is an anycast address, so a backend's own host would take its replies; set `snat` \
+         to an {family} address that only this host has",
+        tenant.name
+    )
+}
+
+fn reset_warning(tenant: &Tenant, vrf: &str) -> String {
+    format!(
+        "tenant {}: its bridge is in VRF {vrf}, but its resets would leave by the main table; set \
+         `l3vni`, or `ingress = [\"{vrf}\"]`",
+        tenant.name
+    )
+}
+
+fn route_warning(
+    Sample { tenant, pool, ip }: &Sample,
+    reachability: Reachability,
+    domain: Option<&RoutingDomain>,
 ) -> Option<String> {
-    let fault = fault(routes.reachability(*ip, to.mark))?;
-    let mark = to.mark.map(|mark| format!(" with mark {mark:#x}"));
-    let (tenant, family, mark) = (&to.tenant, to.family, mark.unwrap_or_default());
+    let (fault, family) = (fault(reachability)?, Family::of(*ip));
+    let table = match domain {
+        Some(domain) => domain.vrf.as_ref().map(|it| format!(" in VRF {}", it.name)),
+        None => tenant.mark.map(|mark| format!(" with mark {mark:#x}")),
+    };
+    let remedy = match (tenant.l3vni, reachability) {
+        (None, _) => {
+            format!("give it an {family} address and a route on the tenant's bridge (an SVI)")
+        }
+        (Some(_), Reachability::NoSourceAddress) => {
+            format!("set `snat` to an {family} address that only this host has")
+        }
+        (Some(l3vni), _) => format!("have the backend's host advertise it in L3VNI {l3vni}"),
+    };
     Some(format!(
-        "tenant {tenant}: this host has {fault} {ip} (pool {pool}){mark}; give it an {family} address \
-         and a route on the tenant's bridge (an SVI)"
+        "tenant {}: this host has {fault} {ip} (pool {pool}){}; {remedy}",
+        tenant.name,
+        table.unwrap_or_default()
     ))
 }
 

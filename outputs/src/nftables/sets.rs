@@ -52,6 +52,14 @@ pub enum Part {
     ZoneByInterface,
     ZoneByMark,
     ZoneOfErrors,
+    Snat,
+    /// The frontends that are in a VRF, and their addresses alone.
+    VrfFrontends,
+    VrfAddresses,
+    /// The interfaces by which their connections' packets may leave.
+    VrfEgress,
+    /// Those of their interfaces that have an address.
+    VrfGateways,
     Slots(Tier),
     Leases(Tier),
 }
@@ -92,6 +100,11 @@ impl SetId {
             Part::ZoneByInterface => "by_interface",
             Part::ZoneByMark => "by_mark",
             Part::ZoneOfErrors => "errors",
+            Part::Snat => "snat",
+            Part::VrfFrontends => "vrf_frontends",
+            Part::VrfAddresses => "vrf_addresses",
+            Part::VrfEgress => "vrf_egress",
+            Part::VrfGateways => "vrf_gateways",
             Part::Slots(Tier::Serving) => "serving",
             Part::Slots(Tier::Remaining) => "remaining",
             Part::Slots(Tier::Fallback) => "fallback",
@@ -138,7 +151,7 @@ pub struct Frontend {
 }
 
 /// The kernel pads each field of a key to four bytes.
-fn padded([a, b]: [u8; 2]) -> [u8; 4] {
+pub fn padded([a, b]: [u8; 2]) -> [u8; 4] {
     [a, b, 0, 0]
 }
 

@@ -9,25 +9,36 @@ use super::sets::Group;
 const LEAST_DEPTH: u32 = 8;
 const DEPTH_STEP: u32 = 4;
 
+/// What takes rules of its own, which a group has only once one of its tenants needs them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Feature {
+    Mark,
+    Snat,
+    Vrf,
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Shape {
     /// The groups that have frontends, each with the deepest tree of slots that it can draw from.
     pub depths: BTreeMap<Group, u32>,
-    /// The groups in which some tenant has a mark.
-    pub marked: BTreeSet<Group>,
+    pub features: BTreeSet<(Group, Feature)>,
     pub masquerade: bool,
 }
 
 impl Shape {
-    pub fn include(&mut self, group: Group, depth: u32, marked: bool) {
+    pub fn include(&mut self, group: Group, depth: u32, features: &[Feature]) {
         let known = self.depths.entry(group).or_insert(LEAST_DEPTH);
         *known = depth.next_multiple_of(DEPTH_STEP).max(*known);
-        self.marked.extend(marked.then_some(group));
+        self.features.extend(features.iter().map(|&it| (group, it)));
+    }
+
+    pub fn has(&self, group: Group, feature: Feature) -> bool {
+        self.features.contains(&(group, feature))
     }
 
     /// The depth that a frontend of `group` can use. `None` if there are no rules for it.
-    pub fn depth_for(&self, group: Group, marked: bool) -> Option<u32> {
+    pub fn depth_for(&self, group: Group, features: &[Feature]) -> Option<u32> {
         let depth = self.depths.get(&group).copied();
-        depth.filter(|_| !marked || self.marked.contains(&group))
+        depth.filter(|_| features.iter().all(|&it| self.has(group, it)))
     }
 }

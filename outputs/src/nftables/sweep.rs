@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::io;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -25,13 +25,19 @@ pub struct Backends {
     /// Those of a UDP pool that are not served but may be well, because they are drained or have no
     /// verdict, and since when. They keep the flows that they have answered.
     pub unserved: HashMap<SocketAddr, Time>,
+    /// The `snat` addresses that it has, and those that it has given up, to which no reply can come.
+    pub snat: Vec<IpAddr>,
+    former_snat: Vec<IpAddr>,
 }
 
 impl Backends {
-    pub fn of(state: &PoolState, old: &Self, now: Time) -> Self {
+    pub fn of(state: &PoolState, snat: &[IpAddr], old: &Self, now: Time) -> Self {
+        let known = old.snat.iter().chain(&old.former_snat);
         let mut backends = Self {
             served: Family::BOTH.map(|family| state.selection.of(family).at(now).clone()),
             unserved: HashMap::new(),
+            snat: snat.to_vec(),
+            former_snat: known.filter(|it| !snat.contains(it)).copied().collect(),
         };
         if state.pool.protocol == Protocol::Udp {
             let served = backends.served();
@@ -48,6 +54,13 @@ impl Backends {
     pub fn served(&self) -> HashSet<SocketAddr> {
         let targets = self.served.iter().flat_map(|it| it.iter());
         targets.map(|it| it.address).collect()
+    }
+
+    /// An entry from before the tenant had `snat` stays if its replies have found their way.
+    fn has_wrong_source(&self, entry: &Entry) -> bool {
+        let is_other = |it: &IpAddr| it.is_ipv4() == entry.source.is_ipv4() && *it != entry.source;
+        self.former_snat.contains(&entry.source)
+            || !entry.is_answered && self.snat.iter().any(is_other)
     }
 }
 
@@ -70,6 +83,7 @@ impl Swept {
         match self {
             // Whatever else goes to that address is no longer our business.
             Self::Removed(_) => is_served || unserved_since.is_some(),
+            Self::InService(backends) if backends.has_wrong_source(entry) => true,
             Self::InService(_) if is_served => false,
             Self::InService(_) => unserved_since
                 .is_none_or(|&since| !entry.is_answered && since + UDP_ANSWER_TIMEOUT <= now),

@@ -121,6 +121,11 @@ impl Table {
         self.awaiting_rules.contains(&frontend) || self.unwritable.contains(&frontend)
     }
 
+    /// Whether a first load has been started.
+    pub fn has_begun(&self) -> bool {
+        self.replacements > 0 || self.is_loading()
+    }
+
     pub fn is_loading(&self) -> bool {
         self.loader.is_running()
     }
@@ -269,7 +274,7 @@ impl Table {
                 false => drop(self.expiring.insert(frontend)),
             }
         }
-        while batch.size() < ELEMENTS_PER_COMMIT
+        while batch.size() + contents.uncommitted() < ELEMENTS_PER_COMMIT
             && let Some(frontend) = self.next_to_write()
         {
             if !self.unwritable.contains(&frontend) {
@@ -321,7 +326,7 @@ impl Table {
             Some((service, choice)) => {
                 let depth = contents
                     .shape
-                    .depth_for(frontend.group(), service.mark.is_some());
+                    .depth_for(frontend.group(), &service.features(frontend));
                 if depth.is_none_or(|depth| depth < service.depth(frontend)) {
                     self.awaiting_rules.insert(frontend);
                 }
@@ -329,7 +334,7 @@ impl Table {
                 let held = contents.service(frontend).cloned();
                 let Some((service, depth)) = depth
                     .map(|it| (service.clone(), it))
-                    .or_else(|| held.zip(contents.shape.depth_for(frontend.group(), false)))
+                    .or_else(|| held.zip(contents.shape.depth_for(frontend.group(), &[])))
                 else {
                     return;
                 };

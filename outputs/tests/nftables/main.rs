@@ -5,5 +5,8 @@ mod balancing;
 mod changes;
 mod connections;
 mod rig;
+mod routed_rig;
+mod snat;
 mod stale_entries;
 mod tenants;
+mod vrfs;

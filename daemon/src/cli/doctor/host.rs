@@ -49,7 +49,7 @@ pub fn examine(installation: &Installation, report: &mut Report) {
 /// A daemon reports on its own outputs, but `config` may be one that it has yet to load.
 fn outputs(config: &Config, installation: &Installation, report: &mut Report) {
     let mut warnings = Vec::new();
-    if config.host.outputs.nftables.is_some() {
+    if let Some(nftables) = &config.host.outputs.nftables {
         try_nft(report);
         let unreadable = |error| vec![format!("cannot read the routes: {error}")];
         let mut destinations = routing::Destinations::default();
@@ -58,7 +58,7 @@ fn outputs(config: &Config, installation: &Installation, report: &mut Report) {
                 destinations.add(pool, tenant);
             }
         }
-        warnings = destinations.check()().unwrap_or_else(unreadable);
+        warnings = destinations.check(nftables.masquerade)().unwrap_or_else(unreadable);
     }
     warnings.extend(evpulse_outputs::unattended(&config.host));
     if let Some(status) = &installation.status {

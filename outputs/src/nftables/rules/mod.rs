@@ -1,11 +1,13 @@
 //! The sets and rules of one copy, in nft's language.
 
+mod vrf;
+
 use std::collections::BTreeMap;
 
 use evpulse_engine::{Family, Protocol};
 
 use super::sets::{Group, Part, SetId, TableCopy, Tier};
-use super::shape::Shape;
+use super::shape::{Feature, Shape};
 use super::slots::first_at;
 
 /// A draw misses with a chance of at most a half. After this many, it is made within the left half
@@ -59,6 +61,7 @@ struct RuleExpressions {
     key: String,
     /// The key of a packet that has been translated.
     original_key: String,
+    refusal: &'static str,
 }
 
 impl RuleExpressions {
@@ -77,6 +80,10 @@ impl RuleExpressions {
         let key = format!("{zone}{destination}");
         Self {
             original_key: format!("{zone}ct original {ip} daddr . ct original proto-dst"),
+            refusal: match group.protocol {
+                Protocol::Tcp => "reject with tcp reset",
+                Protocol::Udp => "reject",
+            },
             ip,
             protocol,
             destination,
@@ -103,16 +110,19 @@ impl Rules {
         // Scoped groups sort last, and their frontends take precedence.
         for (&group, &depth) in shape.depths.iter().rev() {
             rules.balance(group, depth);
-            rules.guard(group);
+            rules.guard(group, shape.has(group, Feature::Vrf));
             if group.scoped {
                 rules.scope(group);
             }
-            if shape.masquerade {
-                rules.masquerade(group);
+            if shape.has(group, Feature::Vrf) {
+                rules.keep_in_vrf(group);
             }
+            rules.translate_source(group, shape);
         }
-        if !shape.marked.is_empty() {
-            rules.mark(shape.marked.iter().copied());
+        let marked = shape.features.iter().filter(|it| it.1 == Feature::Mark);
+        let marked: Vec<_> = marked.map(|it| it.0).collect();
+        if !marked.is_empty() {
+            rules.mark(marked);
         }
         rules
     }
@@ -242,11 +252,12 @@ impl Rules {
     }
 
     /// Refuses what is for a frontend and was not translated.
-    fn guard(&mut self, group: Group) {
+    fn guard(&mut self, group: Group, has_vrf: bool) {
         let RuleExpressions {
             protocol,
             destination,
             key,
+            refusal,
             ..
         } = RuleExpressions::of(group);
         let frontends = self.set(SetId::Of(group, Part::Frontends));
@@ -266,15 +277,18 @@ impl Rules {
         } else {
             self.rule("guard", format!("ct state invalid {key} @{frontends} drop"));
         }
-        let (attempt, refusal) = match group.protocol {
-            Protocol::Tcp => ("tcp flags syn ", "reject with tcp reset"),
-            Protocol::Udp => ("", "reject"),
+        let attempt = match group.protocol {
+            Protocol::Tcp => "tcp flags syn ",
+            Protocol::Udp => "",
         };
         // Its entry is from before the frontend, and is about to be swept. The next retry is served.
         self.rule(
             "guard",
             format!("ct status confirmed {attempt}{key} @{frontends} drop"),
         );
+        if has_vrf {
+            self.guard_vrf(group);
+        }
         self.rule(
             "guard",
             format!("meta l4proto {protocol} {key} @{frontends} {refusal}"),
@@ -308,19 +322,37 @@ impl Rules {
 
     /// By default the kernel keeps the client's port if it is free. Two clients with the same port
     /// could then both be given it, on two cores, and the second packet would be dropped.
-    fn masquerade(&mut self, group: Group) {
+    fn translate_source(&mut self, group: Group, shape: &Shape) {
         let RuleExpressions {
+            ip,
             protocol,
+            key,
             original_key,
             ..
         } = RuleExpressions::of(group);
         let frontends = self.set(SetId::Of(group, Part::Frontends));
         let ours = format!("meta l4proto {protocol} ct status dnat {original_key} @{frontends}");
-        self.hook(NAT_POSTROUTING, format!("{ours} masquerade fully-random"));
+        if shape.has(group, Feature::Snat) {
+            let map = self.declare(SetId::Of(group, Part::Snat), &format!("{key} : {ip} saddr"));
+            self.hook(
+                NAT_POSTROUTING,
+                format!("{ours} snat {ip} to {original_key} map @{map} fully-random"),
+            );
+        }
+        let unscoped = Group {
+            scoped: false,
+            ..group
+        };
+        if shape.masquerade {
+            self.hook(NAT_POSTROUTING, format!("{ours} masquerade fully-random"));
+        } else if group.scoped && shape.has(unscoped, Feature::Snat) {
+            // The keys of that map have no zone, so it could hold another tenant's address for this.
+            self.hook(NAT_POSTROUTING, format!("{ours} accept"));
+        }
     }
 
     /// The connection keeps its tenant's mark, and lends it to each packet while that is routed.
-    fn mark(&mut self, groups: impl Iterator<Item = Group>) {
+    fn mark(&mut self, groups: Vec<Group>) {
         for group in groups {
             let key = RuleExpressions::of(group).key;
             let map = self.declare(SetId::Of(group, Part::Marks), &format!("{key} : ct mark"));

@@ -1,0 +1,182 @@
+//! The sites of the tenants that have frontends, as the thread that renews leases knows them.
+//!
+//! A `snat` address takes three steps. The site thread finds that nobody else holds it, the table
+//! translates to it, and only then is that thread told to advertise it.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::sync::Arc;
+
+use evpulse_engine::{PoolName, Tenant, TenantName};
+
+use super::site::Site;
+use super::site_thread::{Report, Request, SiteThread};
+use super::snat::Translations;
+
+pub enum Lookup {
+    Pending,
+    Found(Arc<Site>),
+    /// Its L3VNI has no devices, so nothing says where its frontends belong.
+    Missing,
+}
+
+struct Followed {
+    tenant: Arc<Tenant>,
+    pools: BTreeSet<PoolName>,
+    is_pending: bool,
+    site: Option<Arc<Site>>,
+}
+
+#[derive(Default)]
+pub struct Sites {
+    /// Only those whose site depends on the host.
+    tenants: BTreeMap<TenantName, Followed>,
+    tenant_of: HashMap<PoolName, TenantName>,
+    /// Whether `tenants` differs from the last request's, and a site from its `translations`.
+    has_new_tenants: bool,
+    has_new_sites: bool,
+    request: Request,
+    /// The first request that had the tenants of the last.
+    tenants_since: u64,
+    report: Report,
+    thread: Option<SiteThread>,
+    start_failure: Option<String>,
+}
+
+/// Any name in `ingress` may be a VRF's.
+fn depends_on_host(tenant: &Tenant) -> bool {
+    tenant.l3vni.is_some() || !tenant.snat.is_empty() || !tenant.ingress.is_empty()
+}
+
+fn have_one_site(a: &Tenant, b: &Tenant) -> bool {
+    (a.vni, a.l3vni, &a.snat, &a.ingress) == (b.vni, b.l3vni, &b.snat, &b.ingress)
+}
+
+impl Sites {
+    /// Notes the tenant of a pool that has frontends, or with `None` that it has none.
+    pub fn follow(&mut self, pool: &PoolName, tenant: Option<&Arc<Tenant>>) {
+        let tenant = tenant.filter(|it| {
+            // One that has lost its last key stays, so that its `snat` is known to have gone with that.
+            depends_on_host(it) || self.tenants.contains_key(&it.name)
+        });
+        let old = match tenant {
+            Some(tenant) => self.tenant_of.insert(pool.clone(), tenant.name.clone()),
+            None => self.tenant_of.remove(pool),
+        };
+        if let Some(old) = old.filter(|old| tenant.is_none_or(|it| it.name != *old))
+            && let Some(followed) = self.tenants.get_mut(&old)
+        {
+            followed.pools.remove(pool);
+            self.has_new_tenants |= followed.pools.is_empty();
+        }
+        let Some(tenant) = tenant else {
+            return;
+        };
+        let known = self.tenants.get_mut(&tenant.name);
+        match known {
+            Some(known) if have_one_site(&known.tenant, tenant) => {
+                known.pools.insert(pool.clone());
+            }
+            known => {
+                let mut pools =
+                    known.map_or_else(BTreeSet::new, |it| std::mem::take(&mut it.pools));
+                pools.insert(pool.clone());
+                let followed = Followed {
+                    tenant: tenant.clone(),
+                    pools,
+                    is_pending: true,
+                    site: None,
+                };
+                self.tenants.insert(tenant.name.clone(), followed);
+                self.has_new_tenants = true;
+            }
+        }
+    }
+
+    /// Asks for the sites that are new, and gives the pools whose site has been found or has changed.
+    pub fn step(&mut self) -> BTreeSet<PoolName> {
+        if std::mem::take(&mut self.has_new_tenants) || self.thread.is_none() {
+            self.tenants.retain(|_, it| !it.pools.is_empty());
+            self.request.tenants = self.tenants.values().map(|it| it.tenant.clone()).collect();
+            self.post();
+            (self.tenants_since, self.has_new_sites) = (self.request.serial, true);
+        }
+        let mut moved = BTreeSet::new();
+        let Some(report) = self.thread.as_ref().and_then(SiteThread::take_report) else {
+            return moved;
+        };
+        if let Some(sites) = &report.sites
+            && report.serial >= self.tenants_since
+        {
+            for (name, followed) in &mut self.tenants {
+                // While its devices are being made anew, a tenant stays where it was.
+                let site = sites.get(name).or(followed.site.as_ref()).cloned();
+                if std::mem::take(&mut followed.is_pending) || site != followed.site {
+                    moved.extend(followed.pools.iter().cloned());
+                    (followed.site, self.has_new_sites) = (site, true);
+                }
+            }
+        }
+        self.report = report;
+        moved
+    }
+
+    pub fn of(&self, tenant: &Tenant) -> Lookup {
+        let followed = self.tenants.get(&tenant.name);
+        match followed.map(|it| (it.is_pending, &it.site)) {
+            Some((_, Some(site))) => Lookup::Found(site.clone()),
+            Some((true, None)) if depends_on_host(tenant) => Lookup::Pending,
+            Some((false, None)) => Lookup::Missing,
+            _ => Lookup::Found(Arc::new(Site::as_written(tenant))),
+        }
+    }
+
+    /// Call it when the kernel has acknowledged every frontend as it is laid out.
+    pub fn confirm_translation(&mut self) {
+        if !self.has_new_sites || self.has_pending_lookups() {
+            return;
+        }
+        self.has_new_sites = false;
+        let mut translations = Translations::new();
+        for (name, followed) in &self.tenants {
+            let addresses = followed.site.iter().flat_map(|it| &it.snat);
+            translations.extend(addresses.map(|&ip| (name.clone(), ip)));
+        }
+        if self.request.translations.as_deref() != Some(&translations) {
+            self.request.translations = Some(Arc::new(translations));
+            self.post();
+        }
+    }
+
+    fn post(&mut self) {
+        self.request.serial += 1;
+        if self.thread.is_none() {
+            let started = SiteThread::start();
+            self.start_failure = started.as_ref().err().map(|error| format!("{error:#}"));
+            self.thread = started.ok();
+        }
+        if let Some(thread) = &self.thread {
+            thread.post(self.request.clone());
+        }
+    }
+
+    pub fn has_pending_lookups(&self) -> bool {
+        self.tenants.values().any(|it| it.is_pending)
+    }
+
+    /// Whether the site thread has yet to answer the last request.
+    pub fn is_working(&self) -> bool {
+        self.thread.is_some() && self.report.serial < self.request.serial
+    }
+
+    pub fn is_any_missing(&self) -> bool {
+        self.tenants.values().any(|it| it.site.is_none())
+    }
+
+    pub fn error(&self) -> Option<&String> {
+        self.start_failure.as_ref().or(self.report.errors.first())
+    }
+
+    pub fn warnings(&self) -> &[String] {
+        &self.report.warnings
+    }
+}

@@ -1,0 +1,385 @@
+//! `snat`: the translation, and the address or host route that brings replies back.
+
+use std::net::UdpSocket;
+
+use anyhow::Result;
+use evpulse_engine::Protocol;
+use evpulse_lab::{Family, VNI, WAIT_TIMEOUT, plan, wait_until};
+use evpulse_outputs::{Output, Progress, nftables};
+
+use crate::rig::*;
+use crate::routed_rig::*;
+
+fn wait_rows(rig: &RoutedRig, ips: Ips, count: usize) -> Result<()> {
+    wait_until("the snat rows", WAIT_TIMEOUT, || {
+        Ok(rig.rows(ips)?.len() == count)
+    })
+}
+
+/// Runs the output until its error has `text`, or with `None` until it has no error.
+fn wait_error(rig: &mut RoutedRig, text: Option<&str>) -> Result<()> {
+    let balancer = &mut rig.balancer;
+    rig.host.enter(|| {
+        wait_until("the output's error", WAIT_TIMEOUT, || {
+            Ok(match (balancer.step(), text) {
+                (Err(error), Some(text)) => error.to_string().contains(text),
+                (Ok(Progress::Done), None) => true,
+                _ => false,
+            })
+        })
+    })
+}
+
+#[test]
+fn an_address_outside_the_hosts_subnets_is_a_host_route_and_one_inside_is_on_the_svi() -> Result<()>
+{
+    let mut rig = RoutedRig::new()?;
+    rig.serve()?;
+    rig.comes_from(SNAT_OUTSIDE)?;
+    let rows = rig.rows(SNAT_OUTSIDE)?;
+    assert_eq!(rows.len(), 2, "{rows:?}");
+    assert!(rows.iter().all(|it| it.contains("dev l3br0")), "{rows:?}");
+
+    rig.config.tenants[0].snat = both(SNAT_INSIDE);
+    rig.serve()?;
+    rig.comes_from(SNAT_INSIDE)?;
+    assert_eq!(rig.rows(SNAT_OUTSIDE)?, [""; 0]);
+    let rows = rig.rows(SNAT_INSIDE)?;
+    assert_eq!(rows.len(), 2, "{rows:?}");
+    assert!(rows.iter().all(|it| it.contains(": br0 ")), "{rows:?}");
+    Ok(())
+}
+
+#[test]
+fn without_an_l3vni_backends_find_the_address_by_arp_and_nd() -> Result<()> {
+    let mut rig = Rig::new()?;
+    let mut config = web();
+    config.host.outputs.nftables = Some(evpulse_config::Nftables { masquerade: false });
+    config.tenants[0].snat = Family::BOTH.map(|it| plan::backend_ip(it, 241)).into();
+    rig.reconcile(&serving(&config, &[(11, 1)]))?;
+    // The backends have no route to the client.
+    rig.serves(&["b11"])?;
+    for family in Family::BOTH {
+        let snat = plan::backend_ip(family, 241);
+        let neighbour = rig.backends[0]
+            .netns()
+            .ip(&format!("neighbour show {snat}"))?;
+        let mac = plan::bridge_mac(1, VNI).to_string();
+        assert!(neighbour.contains(&mac), "{neighbour}");
+    }
+    Ok(())
+}
+
+#[test]
+fn a_family_without_an_address_follows_masquerade() -> Result<()> {
+    let mut rig = RoutedRig::new()?;
+    rig.config.host.outputs.nftables = Some(evpulse_config::Nftables { masquerade: false });
+    rig.config.tenants[0].snat.truncate(1);
+    rig.serve()?;
+    rig.comes_from([SNAT_OUTSIDE[0], NEAR_CLIENT[1]])
+}
+
+#[test]
+fn a_change_of_pool_or_address_loads_no_rules() -> Result<()> {
+    let mut rig = RoutedRig::new()?;
+    rig.serve()?;
+    let rules = |rig: &RoutedRig| rig.host.run("nft --handle --terse list table inet evpulse");
+    let before = rules(&rig)?;
+    rig.config.tenants[0].snat = both(SNAT_INSIDE);
+    rig.config.pools[0].frontends.push(frontend(Family::V4, 2));
+    rig.serve()?;
+    let map = rig.host.run("nft list map inet evpulse tcp4_snat")?;
+    assert!(map.contains("203.0.113.2 . 80 : 198.18.1.241"), "{map}");
+    assert_eq!(rules(&rig)?, before);
+    Ok(())
+}
+
+#[test]
+fn the_address_is_advertised_only_once_the_table_translates_to_it() -> Result<()> {
+    let mut rig = RoutedRig::new()?;
+    rig.balancer.set(&serving(&rig.config, &[(11, 1)]));
+    wait_until("the output to finish", WAIT_TIMEOUT, || {
+        let progress = rig.host.enter(|| rig.balancer.step())?;
+        if !rig.rows(SNAT_OUTSIDE)?.is_empty() {
+            let table = rig.host.run("nft list table inet evpulse")?;
+            for ip in SNAT_OUTSIDE {
+                assert_eq!(table.matches(&format!(": {ip}")).count(), 2, "{table}");
+            }
+        }
+        Ok(progress == Progress::Done)
+    })?;
+    assert_eq!(rig.rows(SNAT_OUTSIDE)?.len(), 2);
+    Ok(())
+}
+
+#[test]
+fn a_removed_address_or_route_comes_back() -> Result<()> {
+    let mut rig = RoutedRig::new()?;
+    for (ips, delete) in [
+        (SNAT_OUTSIDE, "route delete {} dev l3br0"),
+        (SNAT_INSIDE, "address delete {} dev br0"),
+    ] {
+        rig.config.tenants[0].snat = both(ips);
+        rig.serve()?;
+        for (ip, length) in ips.iter().zip([32, 128]) {
+            rig.host
+                .ip(&delete.replace("{}", &format!("{ip}/{length}")))?;
+        }
+        wait_rows(&rig, ips, 2)?;
+        rig.comes_from(ips)?;
+    }
+    Ok(())
+}
+
+#[test]
+fn an_address_that_somebody_else_holds_is_not_used_and_not_touched() -> Result<()> {
+    let mut rig = RoutedRig::new()?;
+    rig.config.host.outputs.nftables = Some(evpulse_config::Nftables { masquerade: false });
+    for family in Family::BOTH {
+        let hop = ["192.0.2.10", "fe80::2"][family as usize];
+        let (inside, outside) = (ip(SNAT_INSIDE, family), ip(SNAT_OUTSIDE, family));
+        let neighbour = format!("{inside} dev br0 lladdr 02:00:00:00:00:77 extern_learn nud noarp");
+        for (snat, (object, row), holder) in [
+            (
+                outside,
+                (
+                    "route",
+                    format!("{outside} via {hop} dev l3br0 onlink metric 20"),
+                ),
+                format!("another host route for it, via {hop} dev l3br0"),
+            ),
+            (
+                outside,
+                ("address", format!("{outside} dev underlay")),
+                "an address of this host's underlay".into(),
+            ),
+            (
+                inside,
+                ("neighbour", neighbour),
+                "belongs to 02:00:00:00:00:77 on br0".into(),
+            ),
+        ] {
+            let source = |rig: &RoutedRig| {
+                let side = &rig.sides[0];
+                let flow = side.accept(side.near_client(Protocol::Tcp, family, 0)?)?;
+                anyhow::Ok(flow.source.ip())
+            };
+            let own_rows = |rig: &RoutedRig| {
+                let rows = [rig.rows(SNAT_INSIDE)?, rig.rows(SNAT_OUTSIDE)?].concat();
+                anyhow::Ok(rows.iter().filter(|it| !it.contains("underlay")).count())
+            };
+            rig.config.tenants[0].snat = vec![snat];
+            // The holder is there first, and then comes later.
+            for _ in 0..2 {
+                rig.host.ip(&format!("{object} add {row}"))?;
+                rig.balancer.set(&serving(&rig.config, &[(11, 1)]));
+                wait_error(&mut rig, Some(&holder))?;
+                assert_eq!(own_rows(&rig)?, 0, "{holder}");
+                assert_eq!(source(&rig)?, ip(NEAR_CLIENT, family), "{holder}");
+
+                // This fails if the holder's row has gone.
+                rig.host.ip(&format!("{object} delete {row}"))?;
+                wait_error(&mut rig, None)?;
+                assert_eq!(own_rows(&rig)?, 1, "{holder}");
+                assert_eq!(source(&rig)?, snat, "{holder}");
+            }
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn a_restart_adopts_the_rows_and_keeps_connections() -> Result<()> {
+    let mut rig = RoutedRig::new()?;
+    let ips = [SNAT_INSIDE[0], SNAT_OUTSIDE[1]];
+    rig.config.tenants[0].snat = both(ips);
+    rig.serve()?;
+    // The kernel drops such marks with the row that has them.
+    let rows = |rig: &RoutedRig| {
+        rig.host
+            .run("ip address show dev br0; ip -6 route show proto 229")
+    };
+    rig.host.run(&format!(
+        "ip -6 route change {} dev l3br0 proto 229 metric $((250 << 24 | 1001)) mtu 1400",
+        ips[1]
+    ))?;
+    let before = rows(&rig)?;
+    let side = &rig.sides[0];
+    let flows =
+        kinds().map(|(protocol, family)| side.accept(side.near_client(protocol, family, 0)?));
+    let mut flows = flows.collect::<Result<Vec<_>>>()?;
+
+    rig.balancer = Balancer::new();
+    flows.iter_mut().try_for_each(Flow::exchange)?;
+    rig.serve()?;
+    assert_eq!(rows(&rig)?, before);
+    flows.iter_mut().try_for_each(Flow::exchange)?;
+
+    // The key goes while nothing runs.
+    rig.balancer = Balancer::new();
+    rig.host.run("conntrack -F")?;
+    rig.config.tenants[0].snat.clear();
+    rig.serve()?;
+    wait_rows(&rig, ips, 0)
+}
+
+#[test]
+fn the_address_outlasts_the_last_frontend_until_its_connections_end() -> Result<()> {
+    let mut rig = RoutedRig::new()?;
+    rig.serve()?;
+    let side = &rig.sides[0];
+    let mut flow = side.accept(side.near_client(Protocol::Tcp, Family::V4, 0)?)?;
+    rig.config.pools.clear();
+    rig.serve()?;
+    wait_rows(&rig, SNAT_OUTSIDE, 1)?;
+    assert!(rig.rows(SNAT_OUTSIDE)?[0].contains(SNAT_OUTSIDE[0]));
+    flow.exchange()?;
+    drop(flow);
+    wait_rows(&rig, SNAT_OUTSIDE, 0)
+}
+
+#[test]
+fn a_udp_flow_moves_to_a_new_address() -> Result<()> {
+    let mut rig = RoutedRig::new()?;
+    rig.serve()?;
+    let side = &rig.sides[0];
+    let mut flow = side.accept(side.near_client(Protocol::Udp, Family::V4, 0)?)?;
+    rig.config.tenants[0].snat = both(SNAT_INSIDE);
+    rig.serve()?;
+    rig.host.enter(|| rig.balancer.finish())?;
+    flow.exchange()?;
+    assert_eq!(flow.source.ip(), ip(SNAT_INSIDE, Family::V4));
+    Ok(())
+}
+
+#[test]
+fn removing_the_output_takes_its_rows_and_no_others() -> Result<()> {
+    let mut rig = RoutedRig::new()?;
+    let listing = |rig: &RoutedRig| rig.host.run("ip -oneline address; ip route; ip -6 route");
+    // The second is a probe source's.
+    rig.host.run(
+        "ip address add 198.18.1.242/32 dev br0
+         ip route add 198.18.99.250 dev l3br0 proto 229 metric $((250 << 24 | 1000))",
+    )?;
+    let before = listing(&rig)?;
+    for ips in [SNAT_INSIDE, SNAT_OUTSIDE] {
+        rig.config.tenants[0].snat = both(ips);
+        rig.balancer = Balancer::new();
+        rig.serve()?;
+        rig.host.enter(|| rig.balancer.output.remove())?;
+        assert_eq!(listing(&rig)?, before);
+
+        // `evpulse cleanup` does this.
+        rig.balancer = Balancer::new();
+        rig.serve()?;
+        rig.balancer = Balancer::new();
+        assert_eq!(rig.rows(ips)?.len(), 2);
+        rig.host.enter(nftables::remove)?;
+        assert_eq!(listing(&rig)?, before);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_packet_to_the_address_with_no_connection_is_not_sent_back() -> Result<()> {
+    let mut rig = RoutedRig::new()?;
+    rig.serve()?;
+    rig.host
+        .ip("route add default via 192.0.2.10 dev l3br0 onlink
+                 route add default via fe80::2 dev l3br0")?;
+    let far = &rig.sides[0].far;
+    far.nft("table inet seen { chain stray { type filter hook prerouting priority 0; udp dport 9 counter; }; }")?;
+    for family in Family::BOTH {
+        let socket = far.enter(|| Ok(UdpSocket::bind((ip(FAR_CLIENT, family), 0))?))?;
+        socket.send_to(b"?", (ip(SNAT_OUTSIDE, family), 9))?;
+    }
+    // These follow the strays over the same links.
+    rig.comes_from(SNAT_OUTSIDE)?;
+    let seen = far.nft("list table inet seen")?;
+    assert!(seen.contains("counter packets 0"), "{seen}");
+    Ok(())
+}
+
+#[test]
+fn masquerading_in_a_routed_tenant_is_warned_of() -> Result<()> {
+    let mut rig = RoutedRig::new()?;
+    let warnings = |rig: &mut RoutedRig| {
+        rig.balancer = Balancer::new();
+        rig.serve()?;
+        rig.warnings()
+    };
+    // A default route over the L3VNI, whose SVI has no address, is as it should be.
+    rig.host.ip("route delete 198.18.0.0/24
+                 route add default via 192.0.2.10 dev l3br0 onlink")?;
+    assert_eq!(warnings(&mut rig)?, "");
+
+    rig.config.tenants[0].snat.remove(0);
+    let text = warnings(&mut rig)?;
+    for part in [
+        "is an anycast address",
+        "no address on the interface that leads to 198.18.0.11",
+        "set `snat` to an IPv4 address",
+    ] {
+        assert!(text.contains(part) && !text.contains("IPv6"), "{text}");
+    }
+
+    rig.config.host.outputs.nftables = Some(evpulse_config::Nftables { masquerade: false });
+    assert_eq!(warnings(&mut rig)?, "");
+    rig.host
+        .ip("route replace default via 192.0.2.10 dev underlay")?;
+    let text = warnings(&mut rig)?;
+    assert!(
+        text.contains("only a default route to 198.18.0.11"),
+        "{text}"
+    );
+    Ok(())
+}
+
+#[test]
+fn a_tenant_whose_l3vni_is_missing_is_named_and_served_once_it_is_there() -> Result<()> {
+    let mut rig = RoutedRig::new()?;
+    rig.host.ip("link set l3vx0 nomaster")?;
+    rig.balancer.set(&serving(&rig.config, &[(11, 1)]));
+    wait_until("the output to finish", WAIT_TIMEOUT, || {
+        Ok(rig.host.enter(|| rig.balancer.step())? == Progress::Incomplete)
+    })?;
+    let text = rig.warnings()?;
+    assert!(text.contains("l3vx0 is not in a bridge"), "{text}");
+
+    rig.host.ip("link set l3vx0 master l3br0")?;
+    wait_error(&mut rig, None)?;
+    // The bridge dropped these when it lost its carrier.
+    rig.host.ip(
+        "neighbour replace 192.0.2.10 dev l3br0 lladdr 02:00:00:00:00:02
+                 neighbour replace fe80::2 dev l3br0 lladdr 02:00:00:00:00:02",
+    )?;
+    rig.comes_from(SNAT_OUTSIDE)
+}
+
+#[test]
+fn two_l3vnis_in_one_table_cannot_share_a_frontend() -> Result<()> {
+    let mut rig = RoutedRig::new()?;
+    rig.serve()?;
+    rig.host.ip("link add l3br1 up type bridge
+                 link add l3vx1 up master l3br1 type vxlan id 501 dstport 4789")?;
+    let (mut tenant, mut pool) = (rig.config.tenants[0].clone(), rig.config.pools[0].clone());
+    (tenant.name, tenant.vni) = ("other".into(), 501.try_into()?);
+    (tenant.l3vni, tenant.snat) = (Some(tenant.vni), both(SNAT_INSIDE));
+    (pool.name, pool.tenant) = ("other".into(), tenant.name.clone());
+    rig.config.tenants.push(tenant);
+    rig.config.pools.push(pool);
+    let error = rig.serve().unwrap_err().to_string();
+    assert!(
+        error.contains("tenant0 has it in the main table"),
+        "{error}"
+    );
+    rig.comes_from(SNAT_OUTSIDE)?;
+
+    // It gets the frontend when that is given up.
+    rig.config.pools.remove(0);
+    rig.serve()?;
+    let side = &rig.sides[0];
+    let flow = side.accept(side.near_client(Protocol::Tcp, Family::V4, 0)?)?;
+    assert_eq!(flow.source.ip(), ip(SNAT_INSIDE, Family::V4));
+    Ok(())
+}
