@@ -128,14 +128,20 @@ impl Check<'_> {
         if tenant.l3vni.is_some() && domain.is_none() {
             return Ok(());
         }
-        // A mark's rule decides, unless the VRF's comes first.
-        let is_in_vrf = |it: &RoutingDomain| it.vrf.is_some() && tenant.mark.is_none();
-        let domain = domain.filter(|it| tenant.l3vni.is_some() || is_in_vrf(it));
+        // Without an L3VNI, a mark's rule chooses the table.
+        let domain =
+            domain.filter(|it| tenant.l3vni.is_some() || it.vrf.is_some() && tenant.mark.is_none());
         let names_vrf = |name: &String| devices.vrf_members(name).is_some();
         if let Some(vrf) = domain.as_ref().and_then(|it| it.vrf.as_ref())
             && tenant.l3vni.is_none()
             && !tenant.ingress.iter().any(names_vrf)
             && let warning = reset_warning(tenant, &vrf.name)
+            && !self.warnings.contains(&warning)
+        {
+            self.warnings.push(warning);
+        }
+        let is_in_vrf = domain.as_ref().is_some_and(|it| it.vrf.is_some());
+        if let Some(warning) = is_in_vrf.then(|| bridge_netfilter(family)).flatten()
             && !self.warnings.contains(&warning)
         {
             self.warnings.push(warning);
@@ -200,13 +206,32 @@ fn route_warning(
     ))
 }
 
+/// `None` if the kernel has no such setting.
+fn is_on(setting: &str) -> Option<bool> {
+    let value = fs::read_to_string(format!("/proc/sys/{}", setting.replace('.', "/"))).ok()?;
+    Some(value.trim() != "0")
+}
+
+/// It matters for clients behind a bridge, and in a VRF that is nearly all of them.
+fn bridge_netfilter(family: Family) -> Option<String> {
+    let setting = match family {
+        Family::V4 => "net.bridge.bridge-nf-call-iptables",
+        Family::V6 => "net.bridge.bridge-nf-call-ip6tables",
+    };
+    is_on(setting)?.then(|| {
+        format!(
+            "bridge netfilter is on, so an {family} client in a VRF cannot reach a backend behind the \
+             VXLAN device that it came by; set {setting}=0"
+        )
+    })
+}
+
 fn forwarding(family: Family) -> Option<String> {
     let setting = match family {
         Family::V4 => "net.ipv4.ip_forward",
         Family::V6 => "net.ipv6.conf.all.forwarding",
     };
-    let value = fs::read_to_string(format!("/proc/sys/{}", setting.replace('.', "/"))).ok()?;
-    (value.trim() == "0").then(|| {
+    (!is_on(setting)?).then(|| {
         format!(
             "{family} forwarding is off, so only this host can use the frontends; set {setting}=1"
         )

@@ -64,7 +64,7 @@ impl RoutedRig {
     }
 
     fn build(tenants: u8, has_vrfs: bool) -> Result<Self> {
-        let lab = Lab::simulated()?;
+        let lab = Lab::simulated_builder().hosts(1).build()?;
         let host = lab.add_netns("balancer")?;
         host.sysctl(&[("ipv4/ip_forward", "1"), ("ipv6/conf/all/forwarding", "1")])?;
         no_bridge_netfilter(&host)?;

@@ -101,8 +101,13 @@ fn two_vrfs_with_the_same_addresses_and_ports_stay_apart() -> Result<()> {
 fn refusals_and_unroutable_packets_stay_in_the_vrf() -> Result<()> {
     let mut rig = RoutedRig::with_vrfs()?;
     rig.host.sysctl(&[("ipv6/icmp/ratelimit", "0")])?;
+    rig.config.tenants[1].l3vni = None;
+    rig.serve()?;
+    let text = rig.warnings()?;
+    assert!(text.ends_with(r#"`ingress = ["vrf1"]`"#), "{text}");
+
     // The second tenant has its VRF from `ingress`, and its table ends as Proxmox VE's do.
-    (rig.config.tenants[1].l3vni, rig.config.tenants[1].ingress) = (None, vec!["vrf1".into()]);
+    rig.config.tenants[1].ingress = vec!["vrf1".into()];
     rig.host
         .ip("route add unreachable default vrf vrf1 metric 4278198272
                  route add unreachable ::/0 vrf vrf1 metric 4278198272")?;
@@ -182,4 +187,24 @@ fn a_frontend_exists_on_the_interfaces_of_its_vrf_and_on_no_other() -> Result<()
         rig.sides[0].accept(rig.sides[1].near_client(protocol, family, 0)?)?;
     }
     Ok(())
+}
+
+#[test]
+#[ignore = "needs a kernel with VRFs"]
+fn bridge_netfilter_is_warned_of_and_spares_the_clients_of_an_svi() -> Result<()> {
+    let mut rig = RoutedRig::with_vrfs()?;
+    rig.host.run("modprobe br_netfilter")?;
+    rig.host.sysctl(&[
+        ("bridge/bridge-nf-call-iptables", "1"),
+        ("bridge/bridge-nf-call-ip6tables", "1"),
+    ])?;
+    rig.config.pools.truncate(2);
+    rig.serve()?;
+    let text = rig.warnings()?;
+    assert!(text.contains("bridge-nf-call-ip6tables=0"), "{text}");
+    rig.comes_from(SNAT_OUTSIDE)?;
+    rig.reconcile(&serving(&rig.config, &[]))?;
+    kinds().try_for_each(|(protocol, family)| {
+        is_refused(rig.sides[0].near_client(protocol, family, 0))
+    })
 }

@@ -1,5 +1,7 @@
 //! The rules that keep the packets of a VRF's frontends in that VRF.
 
+use evpulse_engine::Protocol;
+
 use super::{Hook, RuleExpressions, Rules, hook};
 use crate::nftables::sets::{Group, Part, SetId};
 
@@ -33,11 +35,18 @@ impl Rules {
         ] {
             self.hook(READDRESS, format!("{key} @{frontends} {target}"));
         }
+        // With bridge netfilter on, a reset goes straight to the bridge port and not through NAT.
+        let restore = match group.protocol {
+            Protocol::Tcp => {
+                format!(
+                    "{ip} daddr set ct original {ip} daddr tcp dport set ct original proto-dst "
+                )
+            }
+            Protocol::Udp => String::new(),
+        };
+        let refused = format!("{protocol} dport 0 ct status dnat {original_key} @{frontends}");
         for hook in [REFUSE_INPUT, REFUSE_FORWARD] {
-            self.hook(
-                hook,
-                format!("{protocol} dport 0 ct status dnat {original_key} @{frontends} {refusal}"),
-            );
+            self.hook(hook, format!("{refused} {restore}{refusal}"));
         }
 
         // A lookup that finds nothing in a VRF's table goes on to the main one. This key has no
