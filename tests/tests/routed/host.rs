@@ -1,0 +1,57 @@
+//! Probes that this host routes: its firewall, its conntrack table and its underlay.
+
+use anyhow::{Result, ensure};
+use evpulse_lab::routed::RoutedLab;
+use evpulse_lab::{WAIT_TIMEOUT, pool_config, wait_for};
+use evpulse_tests::{DaemonExt, ONLY_A_SYN_BEGINS_A_FLOW, QUICK, SEND_MODES, add_firewall, addresses};
+
+use crate::support::{start, tenant, web_pool};
+
+const CHECKS: u64 = 30;
+/// A probe of each of the six monitors may be under way, and a busy machine may be a few more behind.
+const UNDER_WAY: usize = 12;
+
+#[test]
+fn a_stateful_firewall_keeps_no_entry_and_stops_no_rst_or_connection() -> Result<()> {
+    let lab = RoutedLab::simulated()?;
+    let station = lab.backend(3, 13).subnet(&lab.far).start()?;
+    let [open, closed] = [80, 81].map(|port| addresses(&[&station], port));
+    let host = lab.host(1).netns();
+    add_firewall(host, "inet", "forward", ONLY_A_SYN_BEGINS_A_FLOW)?;
+    let expect = QUICK.replace('{', r#"{ type = "expect", send = "\n", expect = "b13","#);
+    let daemon = lab.host(1).start_daemon(&format!(
+        "{}{}{}check = {expect}\n",
+        tenant(&lab, 1),
+        web_pool(&[&open[..], &closed].concat()),
+        pool_config("app", "blue", &open),
+    ))?;
+    let status = daemon.wait_status("many checks", |status| {
+        Ok(status.backends().all(|it| it.checks > CHECKS))
+    })?;
+    let reasons = status.backends().map(|it| (&*it.reason, it.transitions));
+    let expected = ["ok", "ok", "refused", "refused", "ok", "ok"].map(|it| (it, 1));
+    ensure!(reasons.eq(expected), "{status:#?}");
+
+    let half_open = station.netns().run("ss -Htn state syn-recv")?;
+    ensure!(half_open.lines().count() <= UNDER_WAY, "{half_open}");
+    let entries = host.run("for f in ipv4 ipv6; do conntrack -L -f $f -p tcp; done")?;
+    let waiting = entries.lines().filter(|it| it.contains("SYN_SENT"));
+    ensure!(waiting.count() <= UNDER_WAY, "conntrack keeps {entries}");
+    Ok(())
+}
+
+#[test]
+fn a_host_that_does_not_forward_is_named_and_needs_direct_mode() -> Result<()> {
+    let lab = RoutedLab::simulated()?;
+    let web = addresses(&[&lab.backend(3, 13).subnet(&lab.far).start()?], 80);
+    let mut daemon = start(&lab, 1, SEND_MODES[0], &web)?;
+    let off = [("ipv4/ip_forward", "0"), ("ipv6/conf/all/forwarding", "0")];
+    lab.host(1).netns().sysctl(&off)?;
+    wait_for("the fault", WAIT_TIMEOUT, || {
+        let status = daemon.cli(&["status"])?;
+        ensure!(status.contains("forwarding"), "{status}");
+        Ok(())
+    })?;
+    daemon.stop()?;
+    start(&lab, 1, SEND_MODES[1], &web).map(drop)
+}
