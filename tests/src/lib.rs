@@ -9,8 +9,8 @@ mod pause;
 
 pub use daemon::{DaemonExt, QUICK, QUICK_MAX_AGE, SEND_MODES, addresses, config_with};
 pub use fabric::{
-    ONLY_A_SYN_BEGINS_A_FLOW, OWN_VTEP, add_firewall, enable_bridge_netfilter,
-    lab_with_unused_vxlan_port,
+    ONLY_A_SYN_BEGINS_A_FLOW, OWN_VTEP, add_firewall, disable_bridge_netfilter,
+    enable_bridge_netfilter, lab_with_unused_vxlan_port,
 };
 pub use frame::{Flags, TcpSegment, Tunnelled, tap_uplink};
 pub use guide::{Guide, relocate, repository};

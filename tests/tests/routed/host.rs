@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use evpulse_lab::routed::RoutedLab;
 use evpulse_lab::{WAIT_TIMEOUT, pool_config, wait_for};
-use evpulse_tests::{DaemonExt, ONLY_A_SYN_BEGINS_A_FLOW, QUICK, SEND_MODES, add_firewall, addresses};
+use evpulse_tests::{ONLY_A_SYN_BEGINS_A_FLOW, QUICK, SEND_MODES, add_firewall, addresses};
 
 use crate::support::{start, tenant, web_pool};
 
@@ -48,8 +48,8 @@ fn a_host_that_does_not_forward_is_named_and_needs_direct_mode() -> Result<()> {
     let off = [("ipv4/ip_forward", "0"), ("ipv6/conf/all/forwarding", "0")];
     lab.host(1).netns().sysctl(&off)?;
     wait_for("the fault", WAIT_TIMEOUT, || {
-        let status = daemon.cli(&["status"])?;
-        ensure!(status.contains("forwarding"), "{status}");
+        let faults = &daemon.status_json()?["host_faults"];
+        ensure!(faults[0]["cause"] == "not-forwarded", "{faults:#}");
         Ok(())
     })?;
     daemon.stop()?;

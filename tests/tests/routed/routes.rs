@@ -81,7 +81,8 @@ fn direct_mode_names_the_vtep_of_an_ecmp_route_that_black_holes() -> Result<()> 
     for (is_black_hole, reason) in [(true, "timeout"), (false, "ok")] {
         behind.black_hole(3, is_black_hole)?;
         wait_each(&daemon, &format!("{reason} through hv3"), |backend| {
-            [2, 3].map(|host| reason_through(backend, host)) == [json!("ok"), json!(reason)].map(Some)
+            [2, 3].map(|host| reason_through(backend, host))
+                == [json!("ok"), json!(reason)].map(Some)
         })?;
     }
     daemon.ensure_always_up(&web)?;
