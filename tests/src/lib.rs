@@ -2,6 +2,7 @@
 
 mod daemon;
 mod fabric;
+pub mod forgery;
 mod frame;
 mod guide;
 mod host;

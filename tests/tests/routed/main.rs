@@ -1,6 +1,7 @@
 //! Symmetric IRB, with the L3VNI in the main table. `tests/vrf` has real VRFs.
 
 mod checks;
+mod forgery;
 mod host;
 mod routes;
 mod source;
