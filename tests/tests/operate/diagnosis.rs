@@ -16,12 +16,12 @@ use crate::metrics::{scrape, value};
 use crate::{QUICK_CHECK, UNCHECKED, address, expect};
 
 /// Waits until `link` is the first that is broken, and says `cause`.
-fn wait_broken(daemon: &Daemon, backend: SocketAddr, link: &str, cause: &str) -> Result<()> {
+pub fn wait_broken(daemon: &Daemon, backend: SocketAddr, link: &str, cause: &str) -> Result<()> {
     wait_for(&format!("{link} to break by {cause}"), WAIT_TIMEOUT, || {
         let it = &get(daemon, &format!("/v1/explain?backend={backend}"))?["backends"][0];
         let mut chain = it["chain"].as_array().unwrap().iter();
-        let named = chain.find(|it| it["name"] == link).unwrap();
-        let said = named["detail"].as_str().unwrap().contains(cause);
+        let named = chain.find(|it| it["name"] == link);
+        let said = named.is_some_and(|it| it["detail"].as_str().unwrap().contains(cause));
         ensure!(it["broken"] == link && said, "it is {it:#}");
         Ok(())
     })

@@ -1,5 +1,8 @@
 //! `evpulse doctor` on hosts that have something wrong with them.
 
+mod frr;
+mod routed;
+
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
@@ -40,12 +43,38 @@ impl Diagnosis {
     }
 
     /// `words` are in the message or the remedy.
-    fn has(&self, level: &str, check: &str, words: &str) -> Result<&Self> {
+    fn find(&self, level: &str, check: &str, words: &str) -> Result<&Value> {
         let mut findings = self.0.iter();
-        let found = findings.any(|it| {
+        let found = findings.find(|it| {
             it["level"] == level && it["check"] == check && it.to_string().contains(words)
         });
-        ensure!(found, "no {level} {check} with {words:?} in {:#?}", self.0);
+        found.with_context(|| format!("no {level} {check} with {words:?} in {:#?}", self.0))
+    }
+
+    fn has(&self, level: &str, check: &str, words: &str) -> Result<&Self> {
+        self.find(level, check, words).map(|_| self)
+    }
+
+    /// Asks the running daemon, with no config.
+    fn by(daemon: &Daemon) -> Result<Self> {
+        Self::of(daemon.command(&["doctor", "--json"]))
+    }
+
+    /// Waits until the running daemon's doctor has such a finding, and gives it.
+    fn wait(daemon: &Daemon, level: &str, check: &str, words: &str) -> Result<Value> {
+        wait_for(&format!("{level} {check}: {words}"), WAIT_TIMEOUT, || {
+            Self::by(daemon)?.find(level, check, words).cloned()
+        })
+    }
+
+    /// Nothing of these checks is a warning or broken.
+    fn is_content_with(&self, checks: &[&str]) -> Result<&Self> {
+        let mut findings = self.0.iter();
+        let alarm = findings.find(|it| {
+            checks.iter().any(|&check| it["check"] == check)
+                && (it["level"] == "warning" || it["level"] == "broken")
+        });
+        ensure!(alarm.is_none(), "{alarm:#?}");
         Ok(self)
     }
 
