@@ -58,7 +58,10 @@ fn a_balancer_is_told_to_advertise_its_svi_when_no_other_host_does() -> Result<(
     }
     let finding = Diagnosis::wait(&daemon, "warning", "frr", "probably not advertised")?;
     let text = daemon.cli(&["doctor"])?;
-    ensure!(text.contains("\n                         advertise-svi-ip\n"), "{text}");
+    ensure!(
+        text.contains("\n                         advertise-svi-ip\n"),
+        "{text}"
+    );
 
     hosts.iter().try_for_each(|host| apply(host, &finding))?;
     hosts[1].wait_route(plan::bridge_mac(1, VNI), Some(plan::svi_ip(Family::V4, 1)))?;
@@ -136,13 +139,18 @@ fn a_snat_address_that_gets_no_answer_gets_the_lines_for_its_kind_of_route() -> 
         .is_content_with(&["frr"])?
         .has("skipped", "frr", "until it is used")?;
 
-    for (place, kind) in ["redistribute kernel", "redistribute connected"].iter().enumerate() {
+    for (place, kind) in ["redistribute kernel", "redistribute connected"]
+        .iter()
+        .enumerate()
+    {
         let (frontend, route) = (frontends[place], format!("snat {} is", snat[place]));
         let finding = wait_for("unanswered connections", WAIT_TIMEOUT, || {
             let connect = || TcpStream::connect_timeout(&frontend, Duration::from_millis(200));
             client.netns().enter(|| Ok(connect().is_ok()))?;
             let words = format!("{route} probably not redistributed");
-            Diagnosis::by(&daemon)?.find("warning", "frr", &words).cloned()
+            Diagnosis::by(&daemon)?
+                .find("warning", "frr", &words)
+                .cloned()
         })?;
         ensure!(finding["lines"].to_string().contains(kind), "{finding}");
         apply(lab.host(1), &finding)?;

@@ -33,6 +33,22 @@ fn a_sound_routed_host_raises_no_alarm_and_its_l3vni_is_described() -> Result<()
 }
 
 #[test]
+fn frr_is_not_blamed_for_probes_that_this_host_does_not_route() -> Result<()> {
+    let lab = RoutedLab::simulated()?;
+    let far = lab.backend(3, 13).subnet(&lab.far).start()?;
+    let (host, backend) = (lab.host(4), far.address(Family::V4, 80));
+    host.netns()
+        .sysctl(&[("ipv4/conf/br5000/forwarding", "0")])?;
+    let config = lab.vrf.tenant_config("blue", 4) + &pool_config("web", "blue", &[backend]);
+    let daemon = host.start_daemon(&config)?;
+    daemon.wait_backend(backend, "down", "timeout")?;
+    Diagnosis::by(&daemon)?
+        .has("broken", "routing", "forwarding is off")?
+        .is_content_with(&["frr"])?;
+    Ok(())
+}
+
+#[test]
 fn an_l3vni_that_is_missing_or_down_is_named() -> Result<()> {
     let lab = RoutedLab::simulated()?;
     let (host, config) = (lab.host(1).netns(), lab.near.tenant_config("blue", 1));

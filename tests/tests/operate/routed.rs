@@ -70,7 +70,10 @@ fn the_status_gives_the_route_and_the_real_vteps() -> Result<()> {
     remote.withdraw(1)?;
     wait_for("an event with one next hop", WAIT_TIMEOUT, || {
         let event = events.json()?;
-        ensure!(event["backend"]["route"]["next_hops"] == json!([hops[1]]), "{event}");
+        ensure!(
+            event["backend"]["route"]["next_hops"] == json!([hops[1]]),
+            "{event}"
+        );
         Ok(())
     })
 }
@@ -94,9 +97,15 @@ fn explain_follows_the_route_link_by_link() -> Result<()> {
         "No link is broken",
     ];
     expect(daemon, &["explain", "198.19.1.10"], 0, &sound)?;
-    wait_broken(daemon, nowhere, "route", "`ip route show match 198.19.9.10`")?;
+    wait_broken(
+        daemon,
+        nowhere,
+        "route",
+        "`ip route show match 198.19.9.10`",
+    )?;
 
-    host.netns().sysctl(&[("ipv4/conf/br5000/forwarding", "0")])?;
+    host.netns()
+        .sysctl(&[("ipv4/conf/br5000/forwarding", "0")])?;
     wait_broken(daemon, backend, "host", "this host does not route probes")?;
     let cause = &get(daemon, "/v1/status")?["host_faults"][0]["cause"];
     assert_eq!(cause, "not-forwarded");
@@ -108,7 +117,8 @@ fn explain_follows_the_route_link_by_link() -> Result<()> {
 fn explain_asks_for_l3vni_only_for_a_backend_outside_the_subnets() -> Result<()> {
     let lab = RoutedLab::simulated()?;
     let [inside, outside] = [&lab.near, &lab.far].map(|it| (it.ip(Family::V4, 13), 80).into());
-    let config = tenant_config("blue", lab.near.vni()) + &pool_config("web", "blue", &[inside, outside]);
+    let config =
+        tenant_config("blue", lab.near.vni()) + &pool_config("web", "blue", &[inside, outside]);
     let daemon = &lab.host(1).start_daemon(&config)?;
     let hint = "outside 198.18.0.0/24, so set the tenant's l3vni";
     wait_broken(daemon, outside, "mac", hint)?;
@@ -121,10 +131,17 @@ fn explain_asks_for_l3vni_only_for_a_backend_outside_the_subnets() -> Result<()>
 #[test]
 fn explain_breaks_at_the_outputs_while_masquerading_would_use_the_anycast_address() -> Result<()> {
     let lab = RoutedLab::simulated()?;
-    let backend = lab.backend(3, 13).subnet(&lab.far).start()?.address(Family::V4, 80);
+    let backend = lab
+        .backend(3, 13)
+        .subnet(&lab.far)
+        .start()?
+        .address(Family::V4, 80);
     let pools = pool_config("idle", "blue", &[backend])
         + &pool_config("web", "blue", &[backend])
-        + &format!("frontends = [\"{}:80\"]\n[output.nftables]\n", plan::vip(Family::V4, 10));
+        + &format!(
+            "frontends = [\"{}:80\"]\n[output.nftables]\n",
+            plan::vip(Family::V4, 10)
+        );
     let tenant = lab.near.tenant_config("blue", 1);
     let daemon = &lab.host(1).start_daemon(&(tenant.clone() + &pools))?;
     let wait_says = |pool: &str, phrases: &[&str]| {
@@ -149,7 +166,9 @@ fn probe_takes_either_vni_of_a_tenant_and_an_l3vni_with_no_daemon() -> Result<()
         let line = format!("probe -c 1 198.19.1.10:80 {options}");
         expect(daemon, &Vec::from_iter(line.split(' ')), code, &[phrase])
     };
-    let daemon = lab.host(1).start_daemon(&lab.near.tenant_config("blue", 1))?;
+    let daemon = lab
+        .host(1)
+        .start_daemon(&lab.near.tenant_config("blue", 1))?;
     probe(&daemon, "--vni 10100", 0, &route)?;
     probe(&daemon, "--vni 5000", 0, &route)?;
     probe(&daemon, "--vni 5001", 1, "no tenant has VNI 5001")?;
@@ -158,6 +177,11 @@ fn probe_takes_either_vni_of_a_tenant_and_an_l3vni_with_no_daemon() -> Result<()
     let none = Daemon::new(host, "version = 1")?;
     probe(&none, "--l3vni 5000 --source-ip 198.18.99.249", 0, &route)?;
     assert_eq!(host.ip("route show 198.18.99.249")?, "");
-    probe(&none, "--vni 5000 --source-ip 198.18.99.249", 2, "give --l3vni")?;
+    probe(
+        &none,
+        "--vni 5000 --source-ip 198.18.99.249",
+        2,
+        "give --l3vni",
+    )?;
     Ok(())
 }

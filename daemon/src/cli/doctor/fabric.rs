@@ -13,7 +13,7 @@ use super::dumps::Dumps;
 use super::installation::Installation;
 use super::report::SEE_LOG;
 use super::report::{Check, Level, Report};
-use super::tenant::Tenant;
+use super::tenant::{Answer, Tenant};
 use super::{forwarding, host_routes, svi_routes};
 use crate::cli::output::counted;
 use crate::report::{remedy, route};
@@ -110,10 +110,15 @@ fn routes(tenant: &Tenant, view: &View, dumps: &Dumps, report: &mut Report) {
     let Ok(devices) = view.devices(tenant.vni) else {
         return;
     };
-    let backends = tenant.backends(view);
+    let mut backends = tenant.backends(view);
     svi_routes::examine(tenant, &backends, (devices, view), dumps, report);
     if let Some(routing) = &devices.routing {
+        let faults = report.count(Level::Broken);
         forwarding::examine(tenant, &backends, (devices, view), report);
+        // Silence shows nothing about the way back while probes do not leave this host.
+        if tenant.has_host_fault || report.count(Level::Broken) > faults {
+            backends.retain(|it| it.answer != Answer::Silence);
+        }
         host_routes::examine(tenant, &backends, (routing, view), dumps, report);
     }
 }

@@ -22,6 +22,8 @@ pub struct Tenant<'a> {
     pub live: Option<&'a TenantStatus>,
     /// Whether nftables balances for it. With no config, it is whether that output runs.
     pub is_balanced: bool,
+    /// The daemon sees this host lose its probes or replies.
+    pub has_host_fault: bool,
     /// A backend is listed once for each pool that has it.
     listed: Vec<(IpAddr, Option<&'a BackendStatus>)>,
 }
@@ -59,6 +61,10 @@ pub fn all(installation: &Installation) -> Vec<Tenant<'_>> {
         let backends = pool.backends.iter().map(|it| (it.address.ip(), Some(it)));
         listed.entry(&pool.tenant).or_default().extend(backends);
     }
+    let has_host_fault = |name: &str| {
+        let mut faults = status.iter().flat_map(|status| &status.host_faults);
+        faults.any(|fault| fault.tenant.as_ref().is_none_or(|tenant| tenant == name))
+    };
     let Some(config) = &installation.config else {
         let mut outputs = status.iter().flat_map(|status| &status.outputs);
         let is_balanced = outputs.any(|output| output.name == "nftables");
@@ -71,6 +77,7 @@ pub fn all(installation: &Installation) -> Vec<Tenant<'_>> {
             snat: &it.snat,
             live: Some(it),
             is_balanced,
+            has_host_fault: has_host_fault(&it.name),
             listed: listed.remove(it.name.as_str()).unwrap_or_default(),
         });
         return running.collect();
@@ -92,6 +99,7 @@ pub fn all(installation: &Installation) -> Vec<Tenant<'_>> {
         live: live.get(&it.vni).copied(),
         is_balanced: config.host.outputs.nftables.is_some()
             && has_frontends.get(&*it.name) == Some(&true),
+        has_host_fault: has_host_fault(&it.name),
         listed: listed.remove(&*it.name).unwrap_or_default(),
     });
     own.collect()
