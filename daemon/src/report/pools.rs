@@ -70,7 +70,7 @@ pub fn backend(
 ) -> BackendStatus {
     let detail = detail::of_verdict(&view, running.pool.checks.get(view.check));
     let failed_check = failed_check(&running.pool, &view);
-    let route = route::status(&view, fabric);
+    let route = route::status(&view, fabric).map(Box::new);
     let paths = view.paths.into_iter().map(|(vtep, reason)| PathStatus {
         vtep,
         state: reason.state(),

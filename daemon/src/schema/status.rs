@@ -176,7 +176,7 @@ pub struct BackendStatus {
     pub mac: Option<Mac>,
     /// Only for a backend that is reached by one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub route: Option<RouteStatus>,
+    pub route: Option<Box<RouteStatus>>,
     /// Empty for a backend on this host, and for one with no path.
     #[serde(with = "vteps")]
     #[schemars(with = "Vec<IpAddr>")]
