@@ -1,10 +1,11 @@
 //! Keeps the view current: events as they come, and dumps where events cannot tell.
 
+mod audit;
+mod pacing;
 mod route_reader;
 mod row_dump;
 mod topology_reader;
 
-use std::collections::BTreeSet;
 use std::future::pending;
 use std::time::Duration;
 use std::{io, mem};
@@ -12,6 +13,8 @@ use std::{io, mem};
 use evpulse_engine::{DevicesError, FabricChange, FabricView, Vni};
 use tokio::time::{Instant, sleep_until};
 
+use self::audit::Audit;
+use self::pacing::Pacing;
 use self::route_reader::RouteReader;
 use self::row_dump::{DumpPart, RowDump};
 use self::topology_reader::{RETRY_DELAY, TopologyReader};
@@ -33,7 +36,6 @@ const RECEIVE_BUFFER: usize = 64 << 20;
 const EVENTS_PER_STEP: usize = 512;
 /// The least time from one resync to the next.
 const RESYNC_INTERVAL: Duration = Duration::from_secs(1);
-const MAX_AUDIT_DELAY: Duration = Duration::from_secs(3600);
 
 const RTM_NEWVLAN: u16 = 112;
 const RTM_DELVLAN: u16 = 113;
@@ -63,6 +65,7 @@ pub struct Follower {
     backlog: bool,
     /// Whether it has worked since it last yielded to the runtime.
     should_yield: bool,
+    pacing: Pacing,
     state: FollowerState,
 }
 
@@ -73,6 +76,8 @@ struct FollowerState {
     kernel: Kernel,
     topology_reader: TopologyReader,
     route_reader: RouteReader,
+    /// The events of this step that bear on followed routes.
+    routing_events: u32,
     dump_thread: NetlinkThread,
     dump: Option<RowDump>,
     next_dump: Instant,
@@ -82,14 +87,6 @@ struct FollowerState {
     /// The kernel reports a loss once, and drops events in silence until the socket is empty.
     congested: bool,
     audit: Audit,
-}
-
-/// VNIs whose dumps all raced and may lack a row. They are re-read, ever more rarely.
-#[derive(Default)]
-struct Audit {
-    vnis: BTreeSet<Vni>,
-    due: Option<Instant>,
-    delay: Duration,
 }
 
 impl Follower {
@@ -103,12 +100,14 @@ impl Follower {
             sync: None,
             backlog: true,
             should_yield: false,
+            pacing: Pacing::new(Instant::now()),
             state: FollowerState {
                 view: View::new(Owner::new(owner), topology),
                 changes: Changes::default(),
                 kernel: Kernel::open(owner)?,
                 topology_reader,
                 route_reader: RouteReader::new(),
+                routing_events: 0,
                 dump_thread: NetlinkThread::spawn("netlink-dump")?,
                 dump: None,
                 next_dump: Instant::now(),
@@ -216,11 +215,12 @@ impl Follower {
             () = state.route_reader.dumped() => {}
             part = or_never(state.dump.as_mut().map(RowDump::next_part)) => state.take(part),
             () = async {}, if ready => {}
-            () = self.listener.wait() => {}
+            () = async { self.pacing.pause().await; self.listener.wait().await } => {}
             () = or_never(due.map(sleep_until)) => {}
         }
         self.backlog = !self.read_events();
         let state = &mut self.state;
+        (self.pacing).record(mem::take(&mut state.routing_events), Instant::now());
         if !self.backlog {
             state.advance();
         }
@@ -278,6 +278,7 @@ impl FollowerState {
             self.changes.push(FabricChange::Underlay);
         }
         if let Some(event) = RoutingEvent::parse(message, self.view.scope()) {
+            self.routing_events += 1;
             self.route_reader.note(&event);
             self.view.apply(event);
         }
@@ -403,20 +404,6 @@ impl FollowerState {
             tracing::info!("the view of the kernel's tables is current again");
             self.changes.push(FabricChange::Underlay);
             self.changes.push(FabricChange::Resynced);
-        }
-    }
-}
-
-impl Audit {
-    fn record(&mut self, read: impl Iterator<Item = Vni>, disturbed: bool) {
-        if disturbed {
-            self.vnis.extend(read);
-            if self.due.is_none() {
-                self.delay = (2 * self.delay).clamp(RESYNC_INTERVAL, MAX_AUDIT_DELAY);
-                self.due = Some(Instant::now() + self.delay);
-            }
-        } else if self.vnis.is_empty() {
-            *self = Self::default();
         }
     }
 }
