@@ -176,6 +176,16 @@ fn a_fleet_writes_each_observers_vote_on_what_fails() -> Result<()> {
 
 #[test]
 #[ignore = "slow: make matrix ARGS=bench-and-soak"]
+fn a_changing_routing_table_is_compared_with_an_empty_one() -> Result<()> {
+    let results = measure(&empty_folder("bench-routes")?, "routes")?;
+    figures(&results, "routes", "Changes made", 1)?;
+    figures(&results, "routes", "Process time", 2)?;
+    figures(&results, "routes", "Peak memory while it is read again", 2)?;
+    Ok(())
+}
+
+#[test]
+#[ignore = "slow: make matrix ARGS=bench-and-soak"]
 fn a_checker_that_gets_results_wrong_or_does_without_xdp_fails_the_benchmark() -> Result<()> {
     let out = empty_folder("bench-wrong")?;
     let wrapper = out.join("evpulse");

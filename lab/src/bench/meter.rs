@@ -118,6 +118,16 @@ impl ResourceUse {
     }
 }
 
+/// The highest RSS of a process since [`reset_peak_resident`], in bytes.
+pub fn peak_resident(pid: u32) -> Result<u64> {
+    let status = fs::read_to_string(format!("/proc/{pid}/status"))?;
+    Ok(1024 * number_after(&status, "VmHWM:").context("the checker has ended")?)
+}
+
+pub fn reset_peak_resident(pid: u32) -> Result<()> {
+    Ok(fs::write(format!("/proc/{pid}/clear_refs"), "5")?)
+}
+
 fn number_after(text: &str, key: &str) -> Option<u64> {
     let rest = text.lines().find_map(|line| line.strip_prefix(key))?;
     rest.split_whitespace().next()?.parse().ok()

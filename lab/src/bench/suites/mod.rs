@@ -8,6 +8,7 @@ mod lateness;
 mod rate;
 mod reaction;
 mod round_trip;
+mod routes;
 
 use anyhow::Result;
 use clap::ValueEnum;
@@ -64,6 +65,8 @@ pub enum Suite {
     Changes,
     /// Three observers with 10 monitors for each backend, of which a tenth go silent at once
     Fleet,
+    /// CPU and memory for an L3VNI's table of 100,000 routes, with 1,000 changes a second
+    Routes,
     /// Memory for many tenants
     Tenants,
 }
@@ -108,6 +111,7 @@ impl Suite {
             Self::Lateness => lateness::under_disturbance(bench, figures),
             Self::Changes => changes::at_every_size(bench, figures),
             Self::Fleet => fleet::mass_failure(bench, figures),
+            Self::Routes => routes::under_churn(bench, figures),
             Self::Tenants => cost::of_tenants(bench, figures),
         }
     }
