@@ -1,4 +1,8 @@
 //! The host routes that evpulse writes for a routing daemon to redistribute.
+//!
+//! An IPv4 route has a spare: a blackhole with a higher metric, which the kernel does not use. Whenever
+//! any interface goes down, FRR 10.7 forgets each IPv4 kernel route whose interface has no IPv4 address,
+//! as an L3VNI's SVI has not. It then goes on redistributing the spare.
 
 use std::net::IpAddr;
 use std::{fmt, io};
@@ -6,7 +10,7 @@ use std::{fmt, io};
 use evpulse_engine::VniDevices;
 use netlink_packet_core::{NLM_F_CREATE, NLM_F_EXCL};
 use netlink_packet_route::RouteNetlinkMessage::{DelRoute, NewRoute};
-use netlink_packet_route::route::{RouteMessage, RouteScope};
+use netlink_packet_route::route::{RouteMessage, RouteScope, RouteType};
 use rtnetlink::RouteMessageBuilder;
 
 use crate::requests::Requests;
@@ -31,10 +35,20 @@ impl Purpose {
         }
     }
 
-    /// `None` if the route is not one of ours.
+    const fn spare_metric(self) -> u32 {
+        self.metric() + 2
+    }
+
+    /// `None` if the route is neither one of ours nor a spare.
     pub fn of(metric: u32, action: &Action) -> Option<Self> {
         let mut purposes = [Self::Source, Self::Snat].into_iter();
-        purposes.find(|it| action.protocol == PROTOCOL && it.metric() == metric)
+        let is_spare = action.delivery == Delivery::Refused(libc::RTN_BLACKHOLE);
+        let metric_of = if is_spare {
+            Self::spare_metric
+        } else {
+            Self::metric
+        };
+        purposes.find(|&it| action.protocol == PROTOCOL && metric_of(it) == metric)
     }
 }
 
@@ -43,6 +57,7 @@ impl Purpose {
 pub(crate) struct OwnRoute {
     pub ip: IpAddr,
     pub table: u32,
+    /// [`Self::NO_DEVICE`] if only the spare is left, as after its device has gone down.
     pub device: u32,
     pub purpose: Purpose,
 }
@@ -63,29 +78,40 @@ pub(crate) fn leads_to_source(hop: RouteHop, devices: &VniDevices) -> bool {
 }
 
 impl OwnRoute {
-    pub fn of(route: &Route) -> Option<Self> {
-        let Delivery::Hops(hops) = &route.action.delivery else {
-            return None;
-        };
+    pub const NO_DEVICE: u32 = 0;
+
+    fn of(route: &Route) -> Option<Self> {
         let own = Self {
             ip: route.destination,
             table: route.table,
-            device: hops.first()?.device,
+            device: match &route.action.delivery {
+                Delivery::Hops(hops) => hops.first()?.device,
+                Delivery::Refused(libc::RTN_BLACKHOLE) => Self::NO_DEVICE,
+                _ => return None,
+            },
             purpose: Purpose::of(route.metric, &route.action)?,
         };
         (route.prefix_len == host_prefix_len(own.ip)).then_some(own)
     }
 
-    fn message(self) -> io::Result<RouteMessage> {
+    fn builder(self) -> io::Result<RouteMessageBuilder<IpAddr>> {
         Ok(RouteMessageBuilder::<IpAddr>::new()
             .destination_prefix(self.ip, host_prefix_len(self.ip))
             .map_err(io::Error::other)?
             .table_id(self.table)
-            .output_interface(self.device)
-            .scope(RouteScope::Link)
-            .protocol(PROTOCOL.into())
-            .priority(self.purpose.metric())
-            .build())
+            .protocol(PROTOCOL.into()))
+    }
+
+    fn message(self) -> io::Result<RouteMessage> {
+        let route = self.builder()?.output_interface(self.device);
+        let route = route.scope(RouteScope::Link);
+        Ok(route.priority(self.purpose.metric()).build())
+    }
+
+    fn spare(self) -> io::Result<Option<RouteMessage>> {
+        let spare = self.builder()?.kind(RouteType::BlackHole);
+        let spare = spare.priority(self.purpose.spare_metric());
+        Ok(self.ip.is_ipv4().then(|| spare.build()))
     }
 }
 
@@ -97,16 +123,27 @@ impl fmt::Display for OwnRoute {
 
 impl Requests {
     /// It fails with `AlreadyExists` only for a route with the same metric, so look for a holder first.
+    /// A missing spare is added even then.
     pub fn add_own_route(&mut self, route: OwnRoute) -> io::Result<()> {
-        self.change(NewRoute(route.message()?), NLM_F_CREATE | NLM_F_EXCL)
+        let mut add = |message| match self.change(NewRoute(message), NLM_F_CREATE | NLM_F_EXCL) {
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(Err(error)),
+            result => result.map(Ok),
+        };
+        let outcome = add(route.message()?)?;
+        route.spare()?.map(add).transpose()?;
+        outcome
     }
 
     /// It may be gone already. No route with another protocol, metric or device is touched.
     pub fn delete_own_route(&mut self, route: OwnRoute) -> io::Result<()> {
-        match self.delete(DelRoute(route.message()?)) {
-            Err(error) if errno(&error) == Some(libc::ESRCH) => Ok(()),
-            result => result,
+        let itself = (route.device != OwnRoute::NO_DEVICE).then(|| route.message());
+        for message in [route.spare()?, itself.transpose()?].into_iter().flatten() {
+            match self.delete(DelRoute(message)) {
+                Err(error) if errno(&error) == Some(libc::ESRCH) => {}
+                result => result?,
+            }
         }
+        Ok(())
     }
 }
 
@@ -115,6 +152,11 @@ impl TableReader {
     pub fn own_routes(&mut self, purpose: Purpose) -> io::Result<Vec<OwnRoute>> {
         let routes = self.marked_routes()?;
         let own = routes.iter().filter_map(OwnRoute::of);
-        Ok(own.filter(|it| it.purpose == purpose).collect())
+        let mut own: Vec<OwnRoute> = own.filter(|it| it.purpose == purpose).collect();
+        // A spare comes straight after its route.
+        own.dedup_by(|next, route| {
+            next.device == OwnRoute::NO_DEVICE && (next.ip, next.table) == (route.ip, route.table)
+        });
+        Ok(own)
     }
 }

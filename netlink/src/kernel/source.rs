@@ -77,12 +77,11 @@ impl Call<'_> {
         let had_routes = previous.as_ref().is_some_and(|(old, _)| old.is_l3vni());
         let old_svi = previous.and_then(|(old, _)| Some(old.svi?.index));
         let svis: BTreeSet<u32> = svi.into_iter().chain(old_svi).collect();
-        let mut routes = source_routes(&devices, &source);
-        if had_routes || devices.is_l3vni() {
-            let kept = self
-                .remove_routes(|route| svis.contains(&route.device) && !routes.contains(route))?;
-            routes.retain(|route| !kept.contains(route));
-        }
+        let routes = source_routes(&devices, &source);
+        let kept = match had_routes || devices.is_l3vni() {
+            true => self.remove_routes(|it| svis.contains(&it.device) && !routes.contains(it))?,
+            false => Vec::new(),
+        };
         let neighbours = self.marked_on(&svis)?;
         self.remove_rows(Some(port), neighbours, |row| {
             row.mac == Some(source.mac)
@@ -102,7 +101,7 @@ impl Call<'_> {
         let mut added = Vec::new();
         let result = self.add_rows(port, &devices, source.mac, has_mac, &missing, &mut added);
         // The routes come last, since they are what other hosts act on.
-        let result = result.and_then(|()| self.add_routes(&routes));
+        let result = result.and_then(|()| self.add_routes(&routes, &kept));
         if result.is_err() {
             for &row in added.iter().rev() {
                 if let Err(error) = self.delete(row) {

@@ -1,5 +1,6 @@
 //! A source's place in its tenant's routing table: its host routes, and other holders there.
 
+use std::io;
 use std::net::IpAddr;
 
 use evpulse_engine::{Routing, Source, SourceHolder, VniDevices, Vteps};
@@ -89,12 +90,19 @@ impl Call<'_> {
         SourceHolder::HostRoute { ip, vteps, device }
     }
 
-    /// A failure leaves none of them behind.
-    pub(super) fn add_routes(&mut self, routes: &[OwnRoute]) -> Result<()> {
-        for (count, &route) in routes.iter().enumerate() {
-            let result = self.requests.add_own_route(route);
+    /// Those that are `kept` are there already, but may lack their spares. A failure leaves no other behind.
+    pub(super) fn add_routes(&mut self, routes: &[OwnRoute], kept: &[OwnRoute]) -> Result<()> {
+        for (place, &route) in routes.iter().enumerate() {
+            let result = match self.requests.add_own_route(route) {
+                Err(error)
+                    if error.kind() == io::ErrorKind::AlreadyExists && kept.contains(&route) =>
+                {
+                    Ok(())
+                }
+                result => result,
+            };
             if result.is_err() {
-                for &added in &routes[..count] {
+                for &added in routes[..=place].iter().filter(|it| !kept.contains(it)) {
                     if let Err(error) = self.delete_route(added) {
                         tracing::warn!(%error, "a failed advertisement left a route behind");
                     }
@@ -109,14 +117,16 @@ impl Call<'_> {
         (self.requests.delete_own_route(route)).to(|| format!("delete {route}"))
     }
 
-    /// Removes some of the sources' host routes on this host, and returns the others.
+    /// Removes some of the sources' host routes on this host, and returns the others. A spare that has
+    /// lost its route goes too, since nothing says whose it was.
     pub(super) fn remove_routes(
         &mut self,
         is_unwanted: impl Fn(&OwnRoute) -> bool,
     ) -> Result<Vec<OwnRoute>> {
         let routes = self.tables.own_routes(Purpose::Source);
         let mut routes = routes.to(|| "list the sources' host routes".into())?;
-        for route in routes.extract_if(.., |route| is_unwanted(route)) {
+        let goes = |route: &mut OwnRoute| route.device == OwnRoute::NO_DEVICE || is_unwanted(route);
+        for route in routes.extract_if(.., goes) {
             self.delete_route(route)?;
         }
         Ok(routes)

@@ -139,11 +139,16 @@ impl RoutedTenant<'_> {
         hops.peek().is_some() && hops.all(|hop| leads_to_source(hop, self.devices))
     }
 
+    /// Whether our host route is in place, with its spare if it needs one.
     fn has_route_to(&self, ip: IpAddr) -> bool {
-        let mut routes = self.table.routes_to(Prefix::host(ip));
-        routes.any(|(metric, action)| {
-            Purpose::of(metric, action) == Some(Purpose::Source)
-                && (self.view.routing.hops(action)).all(|hop| hop.device == self.routing.svi.index)
-        })
+        let (mut has_route, mut has_spare) = (false, ip.is_ipv6());
+        let routes = self.table.routes_to(Prefix::host(ip));
+        for (_, action) in routes.filter(|it| Purpose::of(it.0, it.1) == Some(Purpose::Source)) {
+            match self.view.routing.hops(action).next() {
+                Some(hop) => has_route |= hop.device == self.routing.svi.index,
+                None => has_spare = true,
+            }
+        }
+        has_route && has_spare
     }
 }

@@ -114,7 +114,7 @@ impl RoutedRig {
     pub fn rows(&self, ips: Ips) -> Result<Vec<String>> {
         let listing = self
             .host
-            .run("ip -oneline address; ip route show table all proto 229")?;
+            .run("ip -oneline address; ip route show table all proto 229 type unicast")?;
         let has_one = |line: &&str| line.split([' ', '/']).any(|word| ips.contains(&word));
         Ok(listing.lines().filter(has_one).map(Into::into).collect())
     }

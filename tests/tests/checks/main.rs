@@ -3,6 +3,7 @@
 mod advertisement;
 mod fabric;
 mod forgery;
+mod host_route;
 mod icmp_errors;
 mod kinds;
 mod lifecycle;

@@ -55,8 +55,8 @@ async fn a_route_gives_the_vtep_the_router_mac_and_this_hosts_gateway() {
 
 #[tokio::test]
 async fn the_longest_match_wins_and_then_the_lowest_metric() {
-    let families: [(_, _, _, fn(u8) -> String); 2] = [
-        (V4, "0.0.0.0/0", "198.19.0.0/24", via),
+    let families = [
+        (V4, "0.0.0.0/0", "198.19.0.0/24", via as fn(u8) -> String),
         (V6, "::/0", "2001:db8:200::/64", via6),
     ];
     for (address, default, prefix, via) in families {

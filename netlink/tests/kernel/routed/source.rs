@@ -7,6 +7,7 @@ use super::{L3, restarted, routed_host, via, via6};
 use crate::host::{BLUE, Host, ip, sh, source};
 
 const OUR_ROUTES: &str = "198.18.0.250 dev br5 scope link metric 4194305000 \n\
+    blackhole 198.18.0.250 metric 4194305002 \n\
     2001:db8:100::250 dev br5 metric 4194305000 pref medium\n";
 const SNAT: &str = "198.18.0.241 dev br5 proto 229 metric 4194305001";
 
@@ -67,10 +68,17 @@ async fn with_only_an_l3vni_a_source_is_host_routes_until_withdrawn() {
     assert_eq!(holder(&host, L3), None);
     assert_eq!(host.way_in(L3, "198.18.0.250"), "no route");
 
-    host.run("ip route del 2001:db8:100::250").await;
-    assert!(host.was_told_of(L3, "2001:db8:100::250") && !host.view().is_advertised(L3, &source()));
-    host.advertise(L3, &source()).await.unwrap();
-    assert_eq!(marked_routes(), OUR_ROUTES);
+    for (kind, address) in [
+        ("", "2001:db8:100::250"),
+        ("", "198.18.0.250"),
+        ("blackhole", "198.18.0.250"),
+    ] {
+        host.run(&format!("ip route del {kind} {address}")).await;
+        assert!(host.was_told_of(L3, address) && !host.view().is_advertised(L3, &source()));
+        assert_eq!(holder(&host, L3), None);
+        host.advertise(L3, &source()).await.unwrap();
+        assert_eq!(marked_routes(), OUR_ROUTES);
+    }
     host.kernel.withdraw(L3).await.unwrap();
     assert_eq!(marked_routes() + &marked_rows(), "");
 }
@@ -129,7 +137,7 @@ async fn a_later_holder_is_noticed_and_outlasts_our_withdrawal() {
         host.kernel.withdraw(L3).await.unwrap();
         host.catch_up().await;
         assert_eq!(holder(&host, L3).as_deref(), Some(expected));
-        assert!(!marked_routes().contains("4194305000"));
+        assert!(!marked_routes().contains("419430500"));
     }
 }
 
@@ -173,6 +181,21 @@ async fn after_a_restart_the_routes_are_removed_and_those_for_snat_stay() {
             false => kernel.withdraw(L3).await.unwrap(),
         }
         assert_eq!(marked_routes() + &marked_rows(), before);
+    }
+}
+
+#[tokio::test]
+async fn a_spare_route_that_outlasts_its_device_is_removed() {
+    for restarts in [false, true] {
+        let mut host = joined_host(L3).await;
+        host.advertise(L3, &source()).await.unwrap();
+        sh("ip link del br5");
+        assert!(marked_routes().starts_with("blackhole"));
+        if restarts {
+            host = Host::open("test", &[]).await;
+        }
+        host.kernel.withdraw(L3).await.unwrap();
+        assert_eq!(marked_routes(), "");
     }
 }
 
