@@ -108,7 +108,7 @@ impl Lab {
     /// The host `hv<number>`.
     ///
     /// # Panics
-    /// Unless `number` is 1 to 4.
+    /// Unless the lab has that host: 1 to 4, unless it was built with fewer.
     pub fn host(&self, number: u8) -> &Host {
         self.fabric.host(number)
     }

@@ -144,7 +144,12 @@ impl Frr {
         self.programs.join("mgmtd").exists()
     }
 
-    fn configure(&self, daemon: &'static str, lines: &str) -> Result<()> {
+    /// The daemon that takes zebra's lines about VRFs.
+    fn vrf_daemon(&self) -> &'static str {
+        if self.has_mgmtd() { "mgmtd" } else { "zebra" }
+    }
+
+    fn configure_daemon(&self, daemon: &'static str, lines: &str) -> Result<()> {
         let lines = format!("configure terminal\n{lines}\nend");
         self.vty(daemon, &lines)?;
         lock(&self.added_config).push((daemon, lines));
@@ -227,26 +232,33 @@ impl Router for Frr {
         (added.iter()).try_for_each(|(daemon, lines)| self.vty(daemon, lines).map(drop))
     }
 
+    fn configure(&self, lines: &str) -> Result<()> {
+        let Some((vrfs, bgp)) = lines.rsplit_once("exit-vrf") else {
+            return self.configure_daemon("bgpd", lines);
+        };
+        self.configure_daemon(self.vrf_daemon(), &format!("{vrfs}exit-vrf"))?;
+        self.configure_daemon("bgpd", bgp)
+    }
+
     fn add_vrf(&self, vrf: &VrfSpec) -> Result<()> {
         if let Some(device) = &vrf.device {
             self.wait_interface(device)?;
         }
-        let zebra = if self.has_mgmtd() { "mgmtd" } else { "zebra" };
-        self.configure(zebra, &frr_vrf::l3vni(vrf))?;
+        self.configure_daemon(self.vrf_daemon(), &frr_vrf::l3vni(vrf))?;
         wait_for("zebra to have the L3VNI", WAIT_TIMEOUT, || {
             let shown = self.vty("zebra", &format!("show evpn vni {}", vrf.l3vni))?;
             ensure!(shown.contains("Type: L3"), "{shown}");
             Ok(())
         })?;
-        self.configure("bgpd", &frr_vrf::instance(vrf, self.router_id))
+        self.configure_daemon("bgpd", &frr_vrf::instance(vrf, self.router_id))
     }
 
     fn redistribute(&self, vrf: &VrfSpec, on: bool) -> Result<()> {
-        self.configure("bgpd", &frr_vrf::redistribute(vrf, on))
+        self.configure_daemon("bgpd", &frr_vrf::redistribute(vrf, on))
     }
 
     fn advertise(&self, vrf: &VrfSpec, prefix: Prefix, on: bool) -> Result<()> {
-        self.configure("bgpd", &frr_vrf::network(vrf, prefix, on))
+        self.configure_daemon("bgpd", &frr_vrf::network(vrf, prefix, on))
     }
 
     fn command(&self, lines: &str) -> Result<String> {

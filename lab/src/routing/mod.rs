@@ -62,6 +62,11 @@ pub trait Router: Send + Sync {
         Ok(false)
     }
 
+    /// Adds lines of `frr.conf`. Any `vrf` sections must come first.
+    fn configure(&self, _lines: &str) -> Result<()> {
+        bail!("the lab can add to the configuration of FRR only")
+    }
+
     /// Makes a VNI the L3VNI of a VRF.
     fn add_vrf(&self, _vrf: &VrfSpec) -> Result<()> {
         bail!(NO_VRFS)
