@@ -4,6 +4,7 @@
 //! the source's rows, and looks up routes in the underlay. Whatever can wait on the kernel's
 //! routing lock runs on a netlink thread, so the caller's runtime never does.
 
+mod address_tables;
 mod change;
 mod error;
 mod follower;
@@ -22,6 +23,7 @@ mod view;
 mod vni_devices;
 mod wire;
 
+pub use address_tables::{AddressTables, Neighbour};
 pub use error::{Error, Result};
 pub use follower::{Follower, Update};
 pub use host_devices::{DeviceEvents, DomainError, Domains, HostDevices, RoutingDomain};

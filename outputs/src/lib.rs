@@ -14,9 +14,11 @@ mod pools;
 mod removal;
 mod runner;
 mod running;
+pub mod sysctl;
 #[cfg(test)]
 mod testing;
 pub mod unix;
+mod warning;
 
 pub use kinds::{balancing, has_local_outputs, shared_outputs, unattended};
 pub use mailbox::Mailbox;
@@ -24,3 +26,4 @@ pub use output::{Clock, Desired, Importer, Output, Progress};
 pub use pools::{Changes, Pools};
 pub use runner::Condition;
 pub use running::{Outputs, Receipt};
+pub use warning::Warning;

@@ -8,6 +8,7 @@ use evpulse_engine::output::WriterRole;
 use evpulse_engine::{PoolOffer, Time};
 
 use crate::pools::{Changes, Pools};
+use crate::warning::Warning;
 
 /// An output lists at most this many warnings of one kind.
 pub(crate) const SHOWN_WARNINGS: usize = 10;
@@ -55,7 +56,7 @@ pub trait Output: Send {
     fn remove(&mut self) -> anyhow::Result<()>;
 
     /// What the operator must put right before this output can carry traffic.
-    fn warnings(&self) -> Vec<String> {
+    fn warnings(&self) -> Vec<Warning> {
         Vec::new()
     }
 }

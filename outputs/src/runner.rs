@@ -13,6 +13,7 @@ use tokio::sync::oneshot;
 use crate::mailbox::Mailbox;
 use crate::output::{Clock, Desired, Output, Progress};
 use crate::pools::{Changes, PendingUpdates, Pools};
+use crate::warning::Warning;
 
 const RECONCILE_EVERY: Duration = Duration::from_secs(1);
 
@@ -20,9 +21,16 @@ const RECONCILE_EVERY: Duration = Duration::from_secs(1);
 #[derive(Clone, Debug, Default)]
 pub struct Condition {
     pub error: Option<String>,
-    pub warnings: Vec<String>,
+    pub warnings: Vec<Warning>,
     /// How long the last selection took to apply, or one has been waiting, whichever is longer.
     pub lag: Duration,
+}
+
+impl Condition {
+    /// The warnings for the status and the log, which have only so many of one kind.
+    pub fn listed_warnings(&self) -> impl Iterator<Item = &Warning> {
+        self.warnings.iter().filter(|it| it.is_listed)
+    }
 }
 
 /// What the output is to do next. It is posted as a whole, so that the output sees a change of
@@ -242,9 +250,8 @@ fn log_changes(output: &str, old: &Condition, new: &Condition) {
         None => tracing::info!(output, "output works again"),
     }
     for warning in new
-        .warnings
-        .iter()
-        .filter(|new| !old.warnings.contains(new))
+        .listed_warnings()
+        .filter(|&new| old.listed_warnings().all(|old| old != new))
     {
         tracing::warn!(output, "{warning}");
     }

@@ -8,10 +8,10 @@ use evpulse_engine::health_table::BackendView;
 use evpulse_engine::message::{DropPoint, HostFault, ReportBatch};
 use evpulse_engine::node::Node;
 use evpulse_engine::stream::{MAX_STREAMS, MAX_STREAMS_PER_TENANT};
-use evpulse_engine::{Fabric, Location, Path, Receive, RouteMatch, SendMode, Tenant, Vni};
+use evpulse_engine::{Fabric, Family, Location, Path, Receive, RouteMatch, SendMode, Tenant, Vni};
 use evpulse_netlink::{View, port_name};
+use evpulse_outputs::sysctl;
 
-use super::remedy;
 use crate::schema::{HostFaultCause, HostFaultStatus};
 
 const CONNTRACK_FULL: &str = "this host's conntrack table is full, so the kernel drops new \
@@ -53,7 +53,7 @@ fn describe(fault: HostFault, node: &Node, fabric: &View) -> HostFaultStatus {
                 remedy: format!(
                     "run `sysctl {}=1`, turn strict rp_filter off on the tenant's SVI, and accept \
                      the source's addresses in the forward chain; send = \"direct\" needs none of these",
-                    remedy::forwarding(backend.ip())
+                    sysctl::forwarding(Family::of(backend.ip()))
                 ),
                 tenant: Some(tenant),
             }

@@ -1,16 +1,6 @@
 //! What to do about missing devices, and about a failure of a check that carries data.
 
-use std::net::IpAddr;
-
 use evpulse_engine::{DataFailure, DevicesError, Malformed, Step, TlsFailure, Vni};
-
-/// The setting that has this host forward in the family of `ip`.
-pub fn forwarding(ip: IpAddr) -> &'static str {
-    match ip {
-        IpAddr::V4(_) => "net.ipv4.ip_forward",
-        IpAddr::V6(_) => "net.ipv6.conf.all.forwarding",
-    }
-}
 
 /// `l3vni` is the tenant's.
 pub fn for_devices(error: &DevicesError, l3vni: Option<Vni>) -> String {

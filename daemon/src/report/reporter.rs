@@ -211,7 +211,7 @@ impl Reporter<'_> {
         let mut warnings = self.warnings();
         warnings.extend(host_faults.iter().map(ToString::to_string));
         let outputs = self.outputs.conditions().map(|(name, condition)| {
-            warnings.extend(condition.warnings);
+            warnings.extend(condition.listed_warnings().map(ToString::to_string));
             OutputStatus {
                 name: name.to_owned(),
                 error: condition.error,

@@ -7,6 +7,7 @@ use evpulse_engine::{
     Fabric, FabricView, Family, Path, Prefix, Reason, RouteMatch, Routing, SendMode, Tenant,
 };
 use evpulse_netlink::View;
+use evpulse_outputs::sysctl;
 
 use super::explain::{Finding, Target, listed};
 use super::remedy;
@@ -171,7 +172,7 @@ pub(super) fn silence_causes(it: &Target<'_>) -> Option<String> {
     let forwarding = (!is_remote || it.tenant.send == SendMode::Port).then(|| {
         format!(
             "forwarding is off here (`sysctl {}`)",
-            remedy::forwarding(ip)
+            sysctl::forwarding(Family::of(ip))
         )
     });
     let way_back = is_remote.then(|| match it.tenant.has_only_l3vni() {

@@ -104,6 +104,10 @@ impl Entry {
         self.state & libc::NUD_PERMANENT != 0
     }
 
+    pub fn is_reachable(&self) -> bool {
+        self.state == libc::NUD_REACHABLE
+    }
+
     pub fn is_static(&self) -> bool {
         self.state & libc::NUD_NOARP != 0
     }

@@ -18,6 +18,7 @@ use evpulse_engine::{PoolName, Time};
 use self::steering::Steering;
 use crate::output::{Clock, Desired, Output, Progress};
 use crate::removal::CleanupRetry;
+use crate::warning::Warning;
 
 pub const NAME: &str = "haproxy";
 
@@ -115,7 +116,7 @@ impl Output for Haproxy {
         Ok(())
     }
 
-    fn warnings(&self) -> Vec<String> {
-        self.warnings.clone()
+    fn warnings(&self) -> Vec<Warning> {
+        self.warnings.iter().cloned().map(Warning::from).collect()
     }
 }

@@ -1,9 +1,9 @@
 //! Listing and deleting the UDP flows and the unanswered TCP SYNs that conntrack follows, and
-//! finding the source addresses that translated connections use.
+//! finding the connections that come from `snat` addresses.
 //!
 //! The numbers are those of `linux/netfilter/nfnetlink_conntrack.h`.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 
@@ -53,7 +53,7 @@ pub struct Filter {
     pub port: Option<u16>,
 }
 
-/// A UDP flow, or a TCP SYN that has had no answer.
+/// A UDP flow or a TCP connection.
 pub struct Entry {
     /// Where the client sent it.
     pub frontend: Frontend,
@@ -64,6 +64,13 @@ pub struct Entry {
     pub is_answered: bool,
 }
 
+/// How many TCP connections have had an answer, and how many have not.
+#[derive(Clone, Copy, Default)]
+pub struct ConnectionCounts {
+    pub answered: usize,
+    pub unanswered: usize,
+}
+
 fn header(family: Family) -> [u8; 4] {
     match family {
         Family::V4 => [2, 0, 0, 0],
@@ -71,26 +78,59 @@ fn header(family: Family) -> [u8; 4] {
     }
 }
 
-/// Those of `addresses` that open, translated connections come from, each with the connection's zone.
-pub fn sources_in_use(addresses: &BTreeSet<IpAddr>) -> io::Result<BTreeSet<(IpAddr, Option<u16>)>> {
-    let mut in_use = BTreeSet::new();
+/// Hands `each` the source and the attributes of every entry that its backend sees come from one of
+/// `addresses`, among those that `filter` has the kernel list.
+fn list_from(
+    addresses: &BTreeSet<IpAddr>,
+    filter: impl Fn(&mut Request),
+    mut each: impl FnMut(IpAddr, &[u8]),
+) -> io::Result<()> {
     let families: BTreeSet<_> = addresses.iter().map(|&it| Family::of(it)).collect();
     for header in families.into_iter().map(header) {
         let mut dump = Request::default();
-        dump.message(GET, DUMP, &header, |request| {
-            request.bytes(STATUS, &DESTINATION_NAT.to_be_bytes());
-            request.bytes(STATUS_MASK, &DESTINATION_NAT.to_be_bytes());
-        });
+        dump.message(GET, DUMP, &header, &filter);
         Socket::open()?.query(&dump, |body| {
             let listed = body.get(header.len()..).unwrap_or_default();
             let source = attribute(listed, REPLY).and_then(|it| end(it, DESTINATION));
-            let source = source.map(|it| it.ip()).filter(|it| addresses.contains(it));
-            if !matches!(tcp_state(listed), Some(TIME_WAIT | CLOSE)) {
-                in_use.extend(source.map(|it| (it, attribute(listed, ORIGINAL).and_then(zone))));
+            if let Some(source) = source.filter(|it| addresses.contains(&it.ip())) {
+                each(source.ip(), listed);
             }
         })?;
     }
+    Ok(())
+}
+
+/// Those of `addresses` that open, translated connections come from, each with the connection's zone.
+pub fn sources_in_use(addresses: &BTreeSet<IpAddr>) -> io::Result<BTreeSet<(IpAddr, Option<u16>)>> {
+    let mut in_use = BTreeSet::new();
+    let translated = |request: &mut Request| {
+        request.bytes(STATUS, &DESTINATION_NAT.to_be_bytes());
+        request.bytes(STATUS_MASK, &DESTINATION_NAT.to_be_bytes());
+    };
+    list_from(addresses, translated, |source, listed| {
+        if !matches!(tcp_state(listed), Some(TIME_WAIT | CLOSE)) {
+            in_use.insert((source, attribute(listed, ORIGINAL).and_then(zone)));
+        }
+    })?;
     Ok(in_use)
+}
+
+/// The TCP connections from `addresses`, by that address and the backend's. It takes `CAP_NET_ADMIN`.
+pub fn count_connections(
+    addresses: &BTreeSet<IpAddr>,
+) -> io::Result<BTreeMap<(IpAddr, IpAddr), ConnectionCounts>> {
+    let mut counts = BTreeMap::<_, ConnectionCounts>::new();
+    let count = |source, listed: &[u8]| {
+        if let Some(entry) = parse(listed, Protocol::Tcp) {
+            let counts = counts.entry((source, entry.backend.ip())).or_default();
+            match entry.is_answered {
+                true => counts.answered += 1,
+                false => counts.unanswered += 1,
+            }
+        }
+    };
+    list_from(addresses, |_| {}, count)?;
+    Ok(counts)
 }
 
 /// Deletes the entries that `unwanted` picks, and says how many there were.
@@ -103,7 +143,8 @@ pub fn delete(filter: Filter, unwanted: impl Fn(&Entry) -> bool) -> io::Result<u
     // Each goes as soon as it is listed, so that it has no time to change, and no list grows.
     lister.query(&dump, |body| {
         let listed = body.get(header.len()..).unwrap_or_default();
-        if failure.is_some() || !parse(listed, filter.protocol).is_some_and(|it| unwanted(&it)) {
+        let entry = parse(listed, filter.protocol).filter(|it| may_delete(it, listed));
+        if failure.is_some() || !entry.is_some_and(|it| unwanted(&it)) {
             return;
         }
         let Some((tuple, id)) = attribute(listed, ORIGINAL).zip(attribute(listed, ID)) else {
@@ -151,8 +192,7 @@ fn number(protocol: Protocol) -> u8 {
     }
 }
 
-/// `None` for what is never ours to delete: another protocol, a TCP connection that is past its SYN,
-/// and a zone in both directions, which is someone else's.
+/// `None` for an entry of another protocol.
 fn parse(listed: &[u8], protocol: Protocol) -> Option<Entry> {
     let (original, reply) = (attribute(listed, ORIGINAL)?, attribute(listed, REPLY)?);
     let entry = Entry {
@@ -165,10 +205,15 @@ fn parse(listed: &[u8], protocol: Protocol) -> Option<Entry> {
         source: end(reply, DESTINATION)?.ip(),
         is_answered: u32::from_be_bytes(array(listed, STATUS)?) & SEEN_REPLY != 0,
     };
-    let is_candidate = array(attribute(original, TUPLE_PORTS)?, PROTOCOL)? == [number(protocol)]
-        && attribute(listed, ZONE).is_none()
-        && (protocol == Protocol::Udp || !entry.is_answered && tcp_state(listed) == Some(SYN_SENT));
-    is_candidate.then_some(entry)
+    (array(attribute(original, TUPLE_PORTS)?, PROTOCOL)? == [number(protocol)]).then_some(entry)
+}
+
+/// False for a TCP connection that is past its SYN, and for a zone in both directions, which is
+/// someone else's.
+fn may_delete(entry: &Entry, listed: &[u8]) -> bool {
+    let is_unanswered_syn = || !entry.is_answered && tcp_state(listed) == Some(SYN_SENT);
+    attribute(listed, ZONE).is_none()
+        && (entry.frontend.protocol == Protocol::Udp || is_unanswered_syn())
 }
 
 fn tcp_state(listed: &[u8]) -> Option<u8> {

@@ -43,6 +43,7 @@ use evpulse_engine::{PoolName, Protocol, Time};
 use evpulse_netlink::SnatRows;
 
 use self::background::Background;
+pub use self::conntrack::{ConnectionCounts, count_connections};
 use self::flows::Flows;
 use self::kernel::{Kernel, TABLE};
 use self::layout::{Layout, balanced};
@@ -51,6 +52,7 @@ use self::sites::{Lookup, Sites};
 use self::table::Table;
 use crate::output::{Clock, Desired, Output, Progress};
 use crate::pools::Pools;
+use crate::warning::Warning;
 
 pub const NAME: &str = "nftables";
 
@@ -68,9 +70,9 @@ pub struct Nftables {
     table: Table,
     flows: Flows,
     destinations: Destinations,
-    routing_check: Background<Vec<String>>,
+    routing_check: Background<Vec<Warning>>,
     next_routing_check: Time,
-    warnings: Vec<String>,
+    warnings: Vec<Warning>,
 }
 
 impl Nftables {
@@ -163,7 +165,7 @@ impl Nftables {
 
     fn check_routing(&mut self) {
         if let Some(warnings) = self.routing_check.finished() {
-            let unread = |error| vec![format!("cannot read the host's routes: {error}")];
+            let unread = |error| vec![format!("cannot read the host's routes: {error}").into()];
             self.warnings = warnings.unwrap_or_else(unread);
         }
         let now = (self.clock)();
@@ -233,10 +235,15 @@ impl Output for Nftables {
         remove()
     }
 
-    fn warnings(&self) -> Vec<String> {
+    fn warnings(&self) -> Vec<Warning> {
         let mut warnings = [self.sites.warnings(), &self.warnings].concat();
         // TCP is balanced well enough without sweeps, so for it their failure is no error.
-        warnings.extend(self.flows.failure(Protocol::Tcp).cloned());
+        warnings.extend(
+            self.flows
+                .failure(Protocol::Tcp)
+                .cloned()
+                .map(Warning::from),
+        );
         warnings
     }
 }

@@ -1,13 +1,15 @@
 //! Checks the operator's side: that this host can forward to each tenant's backends.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs;
 use std::net::IpAddr;
 use std::sync::Arc;
 
 use anyhow::Result;
 use evpulse_engine::{Family, Pool, PoolName, Tenant, TenantName};
 use evpulse_netlink::{Domains, HostDevices, HostRoutes, Reachability, RoutingDomain};
+
+use crate::sysctl;
+use crate::warning::{Scope, Warning};
 
 /// A tenant's backends in one subnet, as the host routes to them.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
@@ -78,7 +80,7 @@ impl Destinations {
 
     /// The check, to be run where it may wait for the kernel. Its warnings grow with the number of
     /// tenants, and not with that of their subnets.
-    pub fn check(&self, masquerade: bool) -> impl FnOnce() -> Result<Vec<String>> + use<> {
+    pub fn check(&self, masquerade: bool) -> impl FnOnce() -> Result<Vec<Warning>> + use<> {
         let samples = self.0.values().filter_map(|pools| {
             let (pool, (tenant, ip)) = pools.first_key_value()?;
             Some(Sample {
@@ -111,7 +113,7 @@ struct Check<'a> {
     routes: HostRoutes<'a>,
     domains: Domains<'a>,
     masquerade: bool,
-    warnings: Vec<String>,
+    warnings: Vec<Warning>,
 }
 
 impl Check<'_> {
@@ -123,10 +125,6 @@ impl Check<'_> {
         let is_masqueraded = self.masquerade && !has_snat;
         if tenant.l3vni.is_some() && is_masqueraded {
             self.warnings.push(anycast_warning(tenant, family));
-        }
-        // Nothing says which table has its routes.
-        if tenant.l3vni.is_some() && domain.is_none() {
-            return Ok(());
         }
         // Without an L3VNI, a mark's rule chooses the table.
         let domain =
@@ -141,10 +139,15 @@ impl Check<'_> {
             self.warnings.push(warning);
         }
         let is_in_vrf = domain.as_ref().is_some_and(|it| it.vrf.is_some());
-        if let Some(warning) = is_in_vrf.then(|| bridge_netfilter(family)).flatten()
+        if (is_in_vrf || tenant.l3vni.is_some())
+            && let Some(warning) = bridge_netfilter(family)
             && !self.warnings.contains(&warning)
         {
             self.warnings.push(warning);
+        }
+        // Nothing says which table has its routes.
+        if tenant.l3vni.is_some() && domain.is_none() {
+            return Ok(());
         }
         let needs_address = is_masqueraded || tenant.l3vni.is_none() && !has_snat;
         for sample in samples {
@@ -163,28 +166,30 @@ impl Check<'_> {
     }
 }
 
-fn anycast_warning(tenant: &Tenant, family: Family) -> String {
-    format!(
+fn anycast_warning(tenant: &Tenant, family: Family) -> Warning {
+    let text = format!(
         "tenant {}: masquerading gives {family} connections a gateway's address, which in a routed \
          fabric is an anycast address, so a backend's own host would take its replies; set `snat` \
          to an {family} address that only this host has",
         tenant.name
-    )
+    );
+    Warning::stopping(Scope::Tenant(tenant.name.clone()), Some(family), text)
 }
 
-fn reset_warning(tenant: &Tenant, vrf: &str) -> String {
-    format!(
+fn reset_warning(tenant: &Tenant, vrf: &str) -> Warning {
+    let text = format!(
         "tenant {}: its bridge is in VRF {vrf}, but its resets would leave by the main table; set \
          `l3vni`, or `ingress = [\"{vrf}\"]`",
         tenant.name
-    )
+    );
+    Warning::stopping(Scope::Tenant(tenant.name.clone()), None, text)
 }
 
 fn route_warning(
     Sample { tenant, pool, ip }: &Sample,
     reachability: Reachability,
     domain: Option<&RoutingDomain>,
-) -> Option<String> {
+) -> Option<Warning> {
     let (fault, family) = (fault(reachability)?, Family::of(*ip));
     let table = match domain {
         Some(domain) => domain.vrf.as_ref().map(|it| format!(" in VRF {}", it.name)),
@@ -199,42 +204,37 @@ fn route_warning(
         }
         (Some(l3vni), _) => format!("have the backend's host advertise it in L3VNI {l3vni}"),
     };
-    Some(format!(
+    let text = format!(
         "tenant {}: this host has {fault} {ip} (pool {pool}){}; {remedy}",
         tenant.name,
         table.unwrap_or_default()
+    );
+    Some(Warning::stopping(
+        Scope::Pool(pool.clone()),
+        Some(family),
+        text,
     ))
 }
 
-/// `None` if the kernel has no such setting.
-fn is_on(setting: &str) -> Option<bool> {
-    let value = fs::read_to_string(format!("/proc/sys/{}", setting.replace('.', "/"))).ok()?;
-    Some(value.trim() != "0")
-}
-
-/// It matters for clients behind a bridge, and in a VRF that is nearly all of them.
-fn bridge_netfilter(family: Family) -> Option<String> {
-    let setting = match family {
-        Family::V4 => "net.bridge.bridge-nf-call-iptables",
-        Family::V6 => "net.bridge.bridge-nf-call-ip6tables",
-    };
-    is_on(setting)?.then(|| {
-        format!(
-            "bridge netfilter is on, so an {family} client in a VRF cannot reach a backend behind the \
-             VXLAN device that it came by; set {setting}=0"
-        )
+/// It matters for clients behind a bridge, and in a VRF or an L3VNI that is nearly all of them.
+fn bridge_netfilter(family: Family) -> Option<Warning> {
+    let setting = sysctl::bridge_netfilter(family);
+    (sysctl::read(setting)? != 0).then(|| {
+        let text = format!(
+            "bridge netfilter is on, so an {family} client in a VRF or an L3VNI cannot reach a \
+             backend behind the VXLAN device that it came by; set {setting}=0"
+        );
+        Warning::stopping(Scope::RoutedTenants, Some(family), text)
     })
 }
 
-fn forwarding(family: Family) -> Option<String> {
-    let setting = match family {
-        Family::V4 => "net.ipv4.ip_forward",
-        Family::V6 => "net.ipv6.conf.all.forwarding",
-    };
-    (!is_on(setting)?).then(|| {
-        format!(
+fn forwarding(family: Family) -> Option<Warning> {
+    let setting = sysctl::forwarding(family);
+    (sysctl::read(setting)? == 0).then(|| {
+        let text = format!(
             "{family} forwarding is off, so only this host can use the frontends; set {setting}=1"
-        )
+        );
+        Warning::stopping(Scope::Host, Some(family), text)
     })
 }
 

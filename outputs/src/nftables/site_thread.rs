@@ -15,6 +15,7 @@ use super::site::Site;
 use super::snat::{Claim, Snat, Translations};
 use crate::mailbox::Mailbox;
 use crate::output::SHOWN_WARNINGS;
+use crate::warning::{Scope, Warning};
 
 /// Routes and neighbours change too often to follow, so ours are looked up, within this time. It is
 /// drawn at random, so that two hosts which gave up one address do not take it again together.
@@ -41,7 +42,7 @@ pub struct Report {
     /// `None` if the host could not be read. A tenant whose L3VNI has no devices has no site.
     pub sites: Option<BTreeMap<TenantName, Arc<Site>>>,
     pub errors: Vec<String>,
-    pub warnings: Vec<String>,
+    pub warnings: Vec<Warning>,
 }
 
 #[derive(Default)]
@@ -176,12 +177,20 @@ impl Watcher {
         let (mut sites, mut claims) = (BTreeMap::new(), Vec::new());
         for tenant in request.tenants.iter() {
             let (name, domain) = (&tenant.name, domains.of(tenant));
+            let mut warn = |text| {
+                let mut warning = Warning::stopping(Scope::Tenant(name.clone()), None, text);
+                warning.is_listed = report.warnings.len() < SHOWN_WARNINGS;
+                report.warnings.push(warning);
+            };
             match &domain {
-                Err(cause) if tenant.l3vni.is_some() => (report.warnings).push(format!(
-                    "tenant {name} cannot be balanced on this host: {cause}"
-                )),
-                Err(cause) if !tenant.snat.is_empty() => (report.warnings)
-                    .push(format!("tenant {name}: its `snat` is not used: {cause}")),
+                Err(cause) if tenant.l3vni.is_some() => {
+                    warn(format!(
+                        "tenant {name} cannot be balanced on this host: {cause}"
+                    ));
+                }
+                Err(cause) if !tenant.snat.is_empty() => {
+                    warn(format!("tenant {name}: its `snat` is not used: {cause}"));
+                }
                 _ => {}
             }
             let domain = domain.ok();
@@ -190,7 +199,6 @@ impl Watcher {
             }
             claims.push(Claim { tenant, domain });
         }
-        report.warnings.truncate(SHOWN_WARNINGS);
         let translations = request.translations.as_deref();
         let usable = (self.snat).step(&claims, translations, devices, &mut report.errors)?;
         for (name, ip) in usable {

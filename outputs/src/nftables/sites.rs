@@ -11,6 +11,7 @@ use evpulse_engine::{PoolName, Tenant, TenantName};
 use super::site::Site;
 use super::site_thread::{Report, Request, SiteThread};
 use super::snat::Translations;
+use crate::warning::Warning;
 
 pub enum Lookup {
     Pending,
@@ -176,7 +177,7 @@ impl Sites {
         self.start_failure.as_ref().or(self.report.errors.first())
     }
 
-    pub fn warnings(&self) -> &[String] {
+    pub fn warnings(&self) -> &[Warning] {
         &self.report.warnings
     }
 }

@@ -26,6 +26,7 @@ use crate::output::{Clock, Desired, Output, Progress, SHOWN_WARNINGS};
 use crate::pools::Pools;
 use crate::removal::CleanupRetry;
 use crate::unix;
+use crate::warning::Warning;
 
 pub const NAME: &str = "octavia";
 
@@ -202,7 +203,7 @@ impl Output for Octavia {
         Ok(())
     }
 
-    fn warnings(&self) -> Vec<String> {
+    fn warnings(&self) -> Vec<Warning> {
         let labels = self.label_warnings.values().flatten();
         let mut warnings: Vec<_> = labels.take(SHOWN_WARNINGS).cloned().collect();
         if let Some(writer) = &self.writer {
@@ -215,6 +216,6 @@ impl Output for Octavia {
                 warnings.push("Octavia is behind: its agent is still taking statuses".into());
             }
         }
-        warnings
+        warnings.into_iter().map(Warning::from).collect()
     }
 }

@@ -28,6 +28,7 @@ use evpulse_engine::Pool;
 use self::link::DatabaseLink;
 use self::zone_pools::ZonePools;
 use crate::output::{Clock, Desired, Importer, Output, Progress};
+use crate::warning::Warning;
 
 pub const NAME: &str = "ovn";
 
@@ -102,8 +103,9 @@ impl Output for Ovn {
         Ok(())
     }
 
-    fn warnings(&self) -> Vec<String> {
-        self.links.iter().flat_map(DatabaseLink::warnings).collect()
+    fn warnings(&self) -> Vec<Warning> {
+        let warnings = self.links.iter().flat_map(DatabaseLink::warnings);
+        warnings.map(Warning::from).collect()
     }
 }
 

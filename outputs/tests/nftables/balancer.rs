@@ -103,6 +103,11 @@ impl Balancer {
         self.step_until(|output, _| output.next_call().is_none())
     }
 
+    /// The output's warnings, one a line.
+    pub fn warnings(&self) -> String {
+        Vec::from_iter(self.output.warnings().iter().map(ToString::to_string)).join("\n")
+    }
+
     fn step_until(&mut self, is_done: impl Fn(&Nftables, Progress) -> bool) -> Result<()> {
         let start = Instant::now();
         while let progress = self.step()?

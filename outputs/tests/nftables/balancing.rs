@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::Result;
 use evpulse_engine::selection::Overdue;
 use evpulse_lab::{Family, VNI, plan};
-use evpulse_outputs::{Output, nftables};
+use evpulse_outputs::nftables;
 
 use crate::rig::*;
 
@@ -170,7 +170,7 @@ fn a_missing_route_address_or_forwarding_is_named() -> Result<()> {
         rig.balancer = Balancer::new();
         rig.reconcile(&serving(&config, &[]))?;
         rig.finish()?;
-        anyhow::Ok(rig.balancer.output.warnings().join("\n"))
+        anyhow::Ok(rig.balancer.warnings())
     };
     assert_eq!(warnings(&mut rig, None)?, "");
 

@@ -105,9 +105,8 @@ impl RoutedRig {
     }
 
     pub fn warnings(&mut self) -> Result<String> {
-        use evpulse_outputs::Output;
         self.host.enter(|| self.balancer.finish())?;
-        Ok(self.balancer.output.warnings().join("\n"))
+        Ok(self.balancer.warnings())
     }
 
     /// The addresses and host routes that the host has for `ips`, one a line.

@@ -5,7 +5,7 @@ use std::net::UdpSocket;
 use anyhow::Result;
 use evpulse_engine::Protocol;
 use evpulse_lab::{Family, VNI, WAIT_TIMEOUT, plan, wait_until};
-use evpulse_outputs::{Output, Progress, nftables};
+use evpulse_outputs::{Condition, Output, Progress, nftables};
 
 use crate::rig::*;
 use crate::routed_rig::*;
@@ -354,6 +354,36 @@ fn a_tenant_whose_l3vni_is_missing_is_named_and_served_once_it_is_there() -> Res
                  neighbour replace fe80::2 dev l3br0 lladdr 02:00:00:00:00:02",
     )?;
     rig.comes_from(SNAT_OUTSIDE)
+}
+
+#[test]
+fn a_warning_that_is_one_too_many_to_list_still_stops_its_tenant() -> Result<()> {
+    let mut rig = RoutedRig::new()?;
+    let config = &mut rig.config;
+    let (tenant, pool) = (config.tenants[0].clone(), config.pools[0].clone());
+    for vni in 600..612 {
+        let (mut tenant, mut pool) = (tenant.clone(), pool.clone());
+        (tenant.name, tenant.vni) = (format!("missing{vni}").into(), vni.try_into()?);
+        tenant.l3vni = Some(tenant.vni);
+        (pool.name, pool.tenant) = (format!("web{vni}").into(), tenant.name.clone());
+        config.tenants.push(tenant);
+        config.pools.push(pool);
+    }
+    rig.balancer.set(&serving(&rig.config, &[(11, 1)]));
+    wait_until("the output to finish", WAIT_TIMEOUT, || {
+        Ok(rig.host.enter(|| rig.balancer.step())? == Progress::Incomplete)
+    })?;
+    let condition = Condition {
+        warnings: rig.balancer.output.warnings(),
+        ..Condition::default()
+    };
+    assert_eq!(condition.listed_warnings().count(), 10);
+    for pool in &rig.config.pools {
+        let backend = pool.backends[0].address.ip();
+        let obstacles = (condition.warnings.iter()).filter(|it| it.stops(pool, None, backend));
+        assert_eq!(obstacles.count(), usize::from(pool.tenant != tenant.name));
+    }
+    Ok(())
 }
 
 #[test]

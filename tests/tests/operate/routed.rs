@@ -3,6 +3,7 @@
 use anyhow::{Result, ensure};
 use evpulse_lab::routed::{RoutedLab, type5_ip};
 use evpulse_lab::{Daemon, Family, WAIT_TIMEOUT, plan, pool_config, tenant_config, wait_for};
+use evpulse_tests::disable_bridge_netfilter;
 use serde_json::json;
 
 use crate::api::{self, get};
@@ -128,33 +129,53 @@ fn explain_asks_for_l3vni_only_for_a_backend_outside_the_subnets() -> Result<()>
     Ok(())
 }
 
+/// Two pools with a backend on another host in each family. Only `web` has frontends.
+fn idle_and_balanced_pools(lab: &RoutedLab) -> Result<String> {
+    let backend = lab.backend(3, 13).subnet(&lab.far).start()?;
+    let backends = Family::BOTH.map(|family| backend.address(family, 80));
+    let [ipv4, ipv6] = Family::BOTH.map(|family| plan::vip(family, 10));
+    Ok(pool_config("idle", "blue", &backends)
+        + &pool_config("web", "blue", &backends)
+        + &format!("frontends = ['{ipv4}:80', '[{ipv6}]:80']\n[output.nftables]\n"))
+}
+
+fn wait_explains(daemon: &Daemon, backend: &str, pool: &str, phrases: &[&str]) -> Result<()> {
+    wait_for(&format!("{phrases:?}"), WAIT_TIMEOUT, || {
+        let said = daemon.cli(&["explain", backend, "--pool", pool])?;
+        ensure!(phrases.iter().all(|it| said.contains(it)), "{said}");
+        Ok(())
+    })
+}
+
 #[test]
 fn explain_breaks_at_the_outputs_while_masquerading_would_use_the_anycast_address() -> Result<()> {
     let lab = RoutedLab::simulated()?;
-    let backend = lab
-        .backend(3, 13)
-        .subnet(&lab.far)
-        .start()?
-        .address(Family::V4, 80);
-    let pools = pool_config("idle", "blue", &[backend])
-        + &pool_config("web", "blue", &[backend])
-        + &format!(
-            "frontends = [\"{}:80\"]\n[output.nftables]\n",
-            plan::vip(Family::V4, 10)
-        );
+    disable_bridge_netfilter(lab.host(1).netns())?;
+    let pools = idle_and_balanced_pools(&lab)?;
     let tenant = lab.near.tenant_config("blue", 1);
     let daemon = &lab.host(1).start_daemon(&(tenant.clone() + &pools))?;
-    let wait_says = |pool: &str, phrases: &[&str]| {
-        wait_for(&format!("{phrases:?}"), WAIT_TIMEOUT, || {
-            let said = daemon.cli(&["explain", "198.18.1.13", "--pool", pool])?;
-            ensure!(phrases.iter().all(|it| said.contains(it)), "{said}");
-            Ok(())
-        })
-    };
+    let wait_says = |pool, phrases| wait_explains(daemon, "198.18.1.13", pool, phrases);
     wait_says("web", &["anycast", "The first broken link is outputs"])?;
     wait_says("idle", &["No link is broken"])?;
     daemon.reload(&(tenant + &lab.near.source(1).snat_key() + &pools))?;
     wait_says("web", &["No link is broken"])
+}
+
+#[test]
+fn bridge_netfilter_is_warned_of_in_its_family_for_an_l3vni_in_the_main_table() -> Result<()> {
+    let lab = RoutedLab::simulated()?;
+    let host = lab.host(1).netns();
+    disable_bridge_netfilter(host)?;
+    host.sysctl(&[("bridge/bridge-nf-call-iptables", "1")])?;
+    let tenant = lab.near.tenant_config("blue", 1) + &lab.near.source(1).snat_key();
+    let daemon = &(lab.host(1)).start_daemon(&(tenant + &idle_and_balanced_pools(&lab)?))?;
+    let remedy = "set net.bridge.bridge-nf-call-iptables=0";
+    let broken = [remedy, "The first broken link is outputs"];
+    wait_explains(daemon, "198.18.1.13", "web", &broken)?;
+    wait_explains(daemon, "2001:db8:101::13", "web", &["No link is broken"])?;
+    expect(daemon, &["status"], 0, &[remedy])?;
+    disable_bridge_netfilter(host)?;
+    wait_explains(daemon, "198.18.1.13", "web", &["No link is broken"])
 }
 
 #[test]

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use anyhow::{Result, ensure};
 use evpulse_lab::routed::{Prefix, RoutedLab, Source};
 use evpulse_lab::{Client, Daemon, Family, WAIT_TIMEOUT, plan, pool_config, wait_for};
-use evpulse_tests::addresses;
+use evpulse_tests::{addresses, disable_bridge_netfilter};
 
 fn frontend(family: Family) -> SocketAddr {
     (plan::vip(family, 1), 80).into()
@@ -92,7 +92,7 @@ fn snat_outlasts_a_crash_and_goes_with_cleanup() -> Result<()> {
     }
     let host = lab.host(4).netns();
     // Bridge netfilter, where its module is loaded, would drop what goes back into the L3VNI.
-    host.run("for key in /proc/sys/net/bridge/bridge-nf-call-ip*; do [ ! -e $key ] || echo 0 >$key; done")?;
+    disable_bridge_netfilter(host)?;
     let source = lab.vrf.source(4);
     let tenant = lab.vrf.tenant_config("blue", 4) + &source.snat_key();
     let mut daemon = lab.host(4).start_daemon(&balancer(&tenant, &backends))?;

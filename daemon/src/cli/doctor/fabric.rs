@@ -7,9 +7,9 @@ use std::time::Duration;
 
 use anyhow::Context;
 use evpulse_engine::{FabricView, Nic};
-use evpulse_netlink::{Error, Follower, View, port_name};
+use evpulse_netlink::{AddressTables, Error, Follower, View, port_name};
 
-use super::dumps::Dumps;
+use super::host_routes::SnatConnections;
 use super::installation::Installation;
 use super::report::SEE_LOG;
 use super::report::{Check, Level, Report};
@@ -29,10 +29,11 @@ const RESERVE: &str = "give the tenant a source MAC and addresses that nothing e
 pub async fn examine(
     installation: &Installation,
     tenants: &[Tenant<'_>],
-    dumps: &Dumps,
+    connections: &SnatConnections,
     run_dir: &Path,
     report: &mut Report,
 ) -> anyhow::Result<Vec<Nic>> {
+    let tables = AddressTables::read()?;
     let owner = run_dir.canonicalize().unwrap_or_else(|_| run_dir.into());
     let mut fabric = Follower::open(&owner.to_string_lossy()).await?;
     let vnis: Vec<_> = tenants.iter().map(|it| (it.vni, it.l3vni)).collect();
@@ -54,7 +55,7 @@ pub async fn examine(
     for tenant in tenants {
         if devices(tenant, view, report) {
             source(tenant, view, report);
-            routes(tenant, view, dumps, report);
+            routes(tenant, view, &tables, connections, report);
             let local = view.devices(tenant.vni).ok().and_then(|it| it.local);
             let known = view.known_vteps(tenant.vni);
             vteps.extend(known.iter().map(|&vtep| (vtep, local)));
@@ -106,12 +107,18 @@ fn devices(tenant: &Tenant, view: &View, report: &mut Report) -> bool {
 }
 
 /// Whether packets find their way to the backends, and back.
-fn routes(tenant: &Tenant, view: &View, dumps: &Dumps, report: &mut Report) {
+fn routes(
+    tenant: &Tenant,
+    view: &View,
+    tables: &AddressTables,
+    connections: &SnatConnections,
+    report: &mut Report,
+) {
     let Ok(devices) = view.devices(tenant.vni) else {
         return;
     };
     let mut backends = tenant.backends(view);
-    svi_routes::examine(tenant, &backends, (devices, view), dumps, report);
+    svi_routes::examine(tenant, &backends, (devices, view), tables, report);
     if let Some(routing) = &devices.routing {
         let faults = report.count(Level::Broken);
         forwarding::examine(tenant, &backends, (devices, view), report);
@@ -119,7 +126,14 @@ fn routes(tenant: &Tenant, view: &View, dumps: &Dumps, report: &mut Report) {
         if tenant.has_host_fault || report.count(Level::Broken) > faults {
             backends.retain(|it| it.answer != Answer::Silence);
         }
-        host_routes::examine(tenant, &backends, (routing, view), dumps, report);
+        host_routes::examine(
+            tenant,
+            &backends,
+            (routing, view),
+            tables,
+            connections,
+            report,
+        );
     }
 }
 

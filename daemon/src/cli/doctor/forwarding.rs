@@ -4,11 +4,10 @@ use std::net::IpAddr;
 
 use evpulse_engine::{Family, Prefix, SendMode, VniDevices};
 use evpulse_netlink::View;
+use evpulse_outputs::sysctl;
 
 use super::report::{Check, Level, Report};
-use super::sysctl;
 use super::tenant::{Answer, Backend, Place, Tenant};
-use crate::report::remedy;
 
 const STRICT_RP_FILTER: u64 = 1;
 
@@ -48,7 +47,7 @@ pub fn examine(
 
 /// IPv4 is forwarded by the setting of the interface that it comes in by.
 fn forwarding_to_turn_on(ip: IpAddr, svi: &str) -> Option<String> {
-    let whole_host = remedy::forwarding(ip).to_owned();
+    let whole_host = sysctl::forwarding(Family::of(ip)).to_owned();
     let deciding = match ip {
         IpAddr::V4(_) => sysctl::of_interface(Family::V4, svi, "forwarding"),
         IpAddr::V6(_) => whole_host.clone(),

@@ -9,11 +9,11 @@ use rustix::net::{AddressFamily, SocketType, socket};
 
 use super::installation::Installation;
 use super::report::{Check, Level, Report};
-use super::sysctl;
 use crate::report::host_faults::CONNTRACK_REMEDY;
 use evpulse_config::Config;
-use evpulse_engine::XdpMode;
+use evpulse_engine::{Family, XdpMode};
 use evpulse_outputs::nftables::{nft, routing};
+use evpulse_outputs::sysctl;
 
 /// The share of the conntrack table, in percent, from which it is a warning and a fault.
 const WARNING_PERCENT: u64 = 75;
@@ -51,14 +51,15 @@ fn outputs(config: &Config, installation: &Installation, report: &mut Report) {
     let mut warnings = Vec::new();
     if let Some(nftables) = &config.host.outputs.nftables {
         try_nft(report);
-        let unreadable = |error| vec![format!("cannot read the routes: {error}")];
+        let unreadable = |error| vec![format!("cannot read the routes: {error}").into()];
         let mut destinations = routing::Destinations::default();
         for pool in &config.pools {
             if let Some(tenant) = config.tenant_of(pool) {
                 destinations.add(pool, tenant);
             }
         }
-        warnings = destinations.check(nftables.masquerade)().unwrap_or_else(unreadable);
+        let found = destinations.check(nftables.masquerade)().unwrap_or_else(unreadable);
+        warnings.extend(found.iter().map(ToString::to_string));
     }
     warnings.extend(evpulse_outputs::unattended(&config.host));
     if let Some(status) = &installation.status {
@@ -146,7 +147,7 @@ fn conntrack(installation: &Installation, report: &mut Report) {
         .flat_map(|status| &status.outputs);
     let balances = config.is_some_and(|config| config.host.outputs.nftables.is_some())
         || outputs.any(|output| output.name == "nftables");
-    let switches = ["iptables", "ip6tables"].map(|it| format!("net.bridge.bridge-nf-call-{it}"));
+    let switches = Family::BOTH.map(sysctl::bridge_netfilter);
     let on = switches.iter().filter(|name| sysctl::read(name) == Some(1));
     let off: Vec<_> = on.map(|name| format!("{name}=0")).collect();
     // With nothing tracked, no rule has turned conntrack on in this namespace.

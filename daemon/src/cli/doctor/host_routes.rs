@@ -2,18 +2,22 @@
 //!
 //! This host's kernel does not show what FRR advertises, only whether answers come back.
 
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use evpulse_engine::{Family, Prefix, Routing, SourceState};
-use evpulse_netlink::View;
+use evpulse_netlink::{AddressTables, View};
+use evpulse_outputs::nftables::ConnectionCounts;
 
-use super::dumps::Dumps;
 use super::report::{Check, Level, Report};
 use super::tenant::{Answer, Backend, Place, Tenant};
 use crate::cli::output::counted;
 
 /// Fewer connections than this may just be waiting for their answer.
 const MIN_UNANSWERED: usize = 3;
+
+/// By `snat` address and backend.
+pub type SnatConnections = BTreeMap<(IpAddr, IpAddr), ConnectionCounts>;
 
 /// The kind of route that FRR takes a host route for.
 #[derive(Clone, Copy, PartialEq)]
@@ -32,7 +36,8 @@ pub fn examine(
     tenant: &Tenant,
     backends: &[Backend],
     (routing, view): (&Routing, &View),
-    dumps: &Dumps,
+    tables: &AddressTables,
+    connections: &SnatConnections,
     report: &mut Report,
 ) {
     for family in Family::BOTH {
@@ -49,9 +54,9 @@ pub fn examine(
         let snat = tenant.snat.iter().find(|&&it| Family::of(it) == family);
         if let Some(&snat) = snat.filter(|_| tenant.is_balanced) {
             let mut own = view.addresses(tenant.vni).into_iter();
-            let is_address = dumps.addresses.contains(&snat)
+            let is_address = tables.is_own(snat)
                 || own.any(|(ip, length)| Prefix::new(ip, length).contains(snat));
-            let evidence = match of_snat(snat, &backends, dumps) {
+            let evidence = match of_snat(snat, &backends, connections) {
                 Evidence::None if kernel_routes_spread && !is_address => {
                     Evidence::Redistributed("the source's is, by the same lines".into())
                 }
@@ -96,14 +101,14 @@ fn of_source(tenant: &Tenant, backends: &[&Backend]) -> Evidence {
 }
 
 /// Only the backends on other hosts that answer their checks count.
-fn of_snat(snat: IpAddr, backends: &[&Backend], dumps: &Dumps) -> Evidence {
+fn of_snat(snat: IpAddr, backends: &[&Backend], connections: &SnatConnections) -> Evidence {
     let (mut answered, mut unanswered) = (0, 0);
     for backend in backends.iter().filter(|it| it.answer == Answer::Given) {
         if matches!(backend.place, Place::Routed | Place::Bridged(_))
-            && let Some(connections) = dumps.connections.get(&(snat, backend.ip))
+            && let Some(counts) = connections.get(&(snat, backend.ip))
         {
-            answered += connections.answered;
-            unanswered += connections.unanswered;
+            answered += counts.answered;
+            unanswered += counts.unanswered;
         }
     }
     match (answered, unanswered) {

@@ -1,7 +1,6 @@
 //! `evpulse doctor`. It only looks: the filter that it loads is attached to nothing.
 
 mod backends;
-mod dumps;
 mod fabric;
 mod forwarding;
 mod host;
@@ -10,17 +9,15 @@ mod installation;
 mod nics;
 mod report;
 mod svi_routes;
-mod sysctl;
 mod tenant;
 
 use std::io::ErrorKind;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, ensure};
+use anyhow::ensure;
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 
-use self::dumps::Dumps;
 use self::installation::Installation;
 use self::report::{Check, Level, Report, SEE_LOG};
 use super::client::Client;
@@ -35,6 +32,7 @@ use crate::report::host_faults::OVERLOAD_REMEDY;
 use crate::schema::{HostFaultCause, Status};
 use crate::state::Store;
 use evpulse_config::Config;
+use evpulse_outputs::nftables::count_connections;
 
 const PACKAGED_CONFIG: &str = "/etc/evpulse/evpulse.toml";
 
@@ -74,7 +72,8 @@ impl Args {
         host::examine(&installation, &mut report);
         let tenants = tenant::all(&installation);
         let snat = tenants.iter().flat_map(|it| it.snat).copied().collect();
-        let dumps = Dumps::read(&snat).context("cannot read the kernel's tables")?;
+        // Without them, the finding says that the kernel does not show it.
+        let connections = count_connections(&snat).unwrap_or_default();
         give_up_net_admin()?;
         let runtime = tokio::runtime::Builder::new_current_thread()
             .enable_all()
@@ -82,7 +81,7 @@ impl Args {
         let uplinks = runtime.block_on(fabric::examine(
             &installation,
             &tenants,
-            &dumps,
+            &connections,
             &dirs.run_dir,
             &mut report,
         ))?;

@@ -7,11 +7,10 @@ use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use evpulse_engine::{Fabric, FabricView, Family, Location, Mac, VniDevices};
-use evpulse_netlink::View;
+use evpulse_netlink::{AddressTables, Neighbour, View};
+use evpulse_outputs::sysctl;
 
-use super::dumps::{Dumps, Neighbour};
 use super::report::{Check, Level, Report};
-use super::sysctl;
 use super::tenant::{Backend, Place, Tenant};
 use crate::cli::output::counted;
 
@@ -25,14 +24,14 @@ pub fn examine(
     tenant: &Tenant,
     backends: &[Backend],
     (devices, view): (&VniDevices, &View),
-    dumps: &Dumps,
+    tables: &AddressTables,
     report: &mut Report,
 ) {
     let vteps = view.flood_list(tenant.vni).len();
     let Some(svi) = (devices.svi.as_ref()).filter(|_| vteps > 0 && !tenant.has_only_l3vni()) else {
         return;
     };
-    let neighbours = dumps.neighbours.get(&svi.index).map_or(&[][..], |it| it);
+    let neighbours = tables.neighbours(svi.index);
     let (svi, vni) = (&svi.name, tenant.vni);
     let mut add = |level, message: String, hosts: &str| {
         let remedy = format!(

@@ -18,3 +18,19 @@ pub fn of_interface(family: Family, interface: &str, setting: &str) -> String {
         interface.replace('.', "/")
     )
 }
+
+/// The setting that has this host forward.
+pub fn forwarding(family: Family) -> &'static str {
+    match family {
+        Family::V4 => "net.ipv4.ip_forward",
+        Family::V6 => "net.ipv6.conf.all.forwarding",
+    }
+}
+
+/// The setting that has bridged packets pass netfilter. It exists only while its module is loaded.
+pub fn bridge_netfilter(family: Family) -> &'static str {
+    match family {
+        Family::V4 => "net.bridge.bridge-nf-call-iptables",
+        Family::V6 => "net.bridge.bridge-nf-call-ip6tables",
+    }
+}
