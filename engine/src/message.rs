@@ -98,6 +98,9 @@ pub enum ProberCommand {
     Suspend(Vni),
     /// Starts a session, or updates the path and `reply_from` of the one that has this id and identity.
     Session(SessionId, SessionSpec),
+    /// The session is about to be retired, because its backend's route has gone. This host's gateway
+    /// would now send its last packets by the default route, which may lead onto the underlay.
+    RouteLost(SessionId),
     Retire(SessionId),
     /// Sends one ARP request or neighbour solicitation.
     Resolve(Vni, IpAddr),

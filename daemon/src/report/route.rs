@@ -108,11 +108,17 @@ pub(super) fn route_link(it: &Target<'_>, fabric: &View) -> Finding {
     }
     let flag = if ip.is_ipv6() { " -6" } else { "" };
     let vrf = routing.vrf.as_ref().map(|it| format!(" vrf {}", it.name));
+    let underlay = match vrf {
+        None => {
+            ". In the main table, a route out of anything but a VNI's bridge counts as underlay"
+        }
+        Some(_) => "",
+    };
     let vrf = vrf.unwrap_or_default();
     let detail = format!(
         "{table} has no route to {ip} with a resolved EVPN next hop; compare \
          `ip{flag} route show{vrf} match {ip}` with `vtysh -c 'show bgp l2vpn evpn route'`, and \
-         see that the backend's host advertises it"
+         see that the backend's host advertises it{underlay}"
     );
     (Verdict::Broken, detail)
 }

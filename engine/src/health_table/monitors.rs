@@ -317,6 +317,11 @@ impl HealthTable {
             }
         }
         leaving.retain(|session| !staying.iter().flatten().any(|kept| kept.id == session.id));
+        if new.is_none() && old.is_some_and(|old| old.prefix_len().is_some()) {
+            for session in &leaving {
+                self.command(ProberCommand::RouteLost(session.id));
+            }
+        }
         self.retire(&leaving);
         for (via, kept) in (0..=u8::MAX).zip(staying) {
             let session = kept.unwrap_or_else(|| self.new_session(id, Outcome::fresh(last_health)));

@@ -11,10 +11,12 @@ impl HealthTable {
         match path {
             _ if self.any_mac.contains(&vni) => ReplyFrom::Any,
             Path::Routed { next_hops, .. } => ReplyFrom::Routers(next_hops.clone()),
+            // A router in the source's own subnet answers it directly, and any other by the gateway.
+            Path::Forwarded { .. } => ReplyFrom::Any,
             // Linux sends a virtual router's replies by its route, which is that of the parent
             // interface and has that one's MAC.
             Path::Local { mac, .. } | Path::Bridged { mac, .. } if mac.is_vrrp() => ReplyFrom::Any,
-            _ => ReplyFrom::Station(path.mac()),
+            &(Path::Local { mac, .. } | Path::Bridged { mac, .. }) => ReplyFrom::Station(mac),
         }
     }
 

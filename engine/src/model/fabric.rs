@@ -173,6 +173,15 @@ pub enum SourceHolder {
     HostAddress { ip: IpAddr, device: String },
     #[error("{ip} belongs to {mac}{}", name_place(.vteps))]
     Neighbour { ip: IpAddr, mac: Mac, vteps: Vteps },
+    /// A host route would take the address from any station there, and none shows in the table.
+    #[error(
+        "{ip} is in {subnet} on this host's {device}; with only l3vni, take the source from outside all subnets"
+    )]
+    Subnet {
+        ip: IpAddr,
+        subnet: Prefix,
+        device: String,
+    },
     /// It leads to these VTEPs, or else out of this device, or nowhere.
     #[error("{ip} has a host route {}", name_way(.vteps, .device.as_deref()))]
     HostRoute {

@@ -35,7 +35,7 @@ pub struct Routing {
 /// What a tenant's routing table says of an address.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum RouteMatch {
-    /// It is to be found in the tenant's L2VNI. This is never so for a tenant that has none.
+    /// It is to be found in the tenant's L2VNI, or the routes are not read yet.
     OwnVni,
     /// A [`Path::Routed`] or a [`Path::Forwarded`].
     Routed(Path),

@@ -25,6 +25,7 @@ impl Prober {
                 self.routed_sources.set(vni, None);
             }
             ProberCommand::Session(id, settings) => self.set_session(id, settings, now, wire),
+            ProberCommand::RouteLost(id) => self.avoid_gateway(id),
             ProberCommand::Retire(id) => self.retire(id, wire),
             ProberCommand::Resolve(vni, ip) => self.resolve(vni, ip, wire),
             ProberCommand::AddressProbe(vni) => self.probe_own_addresses(vni, wire),
@@ -206,6 +207,17 @@ impl Prober {
         session.any_mac = settings.reply_from == ReplyFrom::Any;
         self.data.streams.follow(&session);
         self.sessions.insert(id, session);
+    }
+
+    /// The bridge drops a frame that is addressed to the source's own MAC. What goes straight to a
+    /// VTEP gets the router MACs as before.
+    fn avoid_gateway(&mut self, id: SessionId) {
+        if let Some(session) = self.sessions.get_mut(id)
+            && let Some(tenant) = self.tenants.get(&session.vni)
+        {
+            session.mac = tenant.settings.source.mac;
+            self.data.streams.readdress(id, session);
+        }
     }
 
     fn retire(&mut self, id: SessionId, wire: &mut impl Wire) {

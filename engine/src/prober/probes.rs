@@ -152,7 +152,7 @@ impl Prober {
         session.sequence = self.tuples.sequence(session.vni, session.address(), slot);
         session.sent_at = now;
         if was_silent && session.attempt != Attempt::Uncounted {
-            (self.tracer).consider(id, session, &tenant.settings.source, now, wire);
+            (self.tracer).consider(id, session, &tenant.settings, now, wire);
         }
         let mut sender = Sender::new(tenant, &self.routes, wire);
         let sent = match session.check.kind {
@@ -186,7 +186,7 @@ impl Prober {
         session.attempt = Attempt::Second;
         // No retry will follow that could be traced.
         if session.check.fall == 1 {
-            (self.tracer).consider(id, session, &tenant.settings.source, now, wire);
+            (self.tracer).consider(id, session, &tenant.settings, now, wire);
         }
         session.hop = session.hop.wrapping_add(1);
         let mut sender = Sender::new(tenant, &self.routes, wire);

@@ -62,6 +62,15 @@ fn key(flow: &Flow) -> Key {
     )
 }
 
+/// Those of the `released` streams that lead to the session's backend.
+fn closing(
+    released: &BTreeSet<(Vni, IpAddr, StreamId)>,
+    session: &ProbeSession,
+) -> impl Iterator<Item = StreamId> {
+    let [first, last] = [0, StreamId::MAX].map(|id| (session.vni, session.ip, id));
+    released.range(first..=last).map(|&(.., id)| id)
+}
+
 #[derive(Default)]
 pub struct Streams {
     by_id: Arena<StreamId, Stream>,
@@ -174,8 +183,7 @@ impl Streams {
     /// Sends what is left of the backend's closing connections to where `session` finds it, since
     /// they may have been released because it moved.
     pub fn follow(&mut self, session: &ProbeSession) {
-        let [first, last] = [0, StreamId::MAX].map(|id| (session.vni, session.ip, id));
-        for &(.., id) in self.released.range(first..=last) {
+        for id in closing(&self.released, session) {
             let Stream { flow, origin, .. } = &mut self.by_id[id];
             if flow.to_mac == session.mac {
                 let vtep = flow.peer.and_then(|peer| {
@@ -184,6 +192,14 @@ impl Streams {
                 flow.peer = vtep.map(|vtep| session.peer(vtep));
                 *origin = ReplyOrigin::of(session);
             }
+        }
+    }
+
+    /// Gives the session's stream, and its backend's closing ones, the MAC that it has now.
+    pub fn readdress(&mut self, id: SessionId, session: &ProbeSession) {
+        let own = self.by_session.get(&id).copied();
+        for id in closing(&self.released, session).chain(own) {
+            self.by_id[id].flow.to_mac = session.mac;
         }
     }
 

@@ -10,10 +10,10 @@ use super::sessions::{Activity, ProbeSession};
 use super::tuples::Tuples;
 use super::wire::{self, CapturedFrame, Wire};
 use super::{Prober, schedule};
-use crate::message::{DropPoint, HostFault, Outcome, SessionId};
+use crate::message::{DropPoint, HostFault, Outcome, SessionId, TenantSettings};
 use crate::packet::{Envelope, Flags, Form, Message, TcpSegment};
 use crate::rate::Rate;
-use crate::{Mac, Map, SendMode, Source, Time, Vni};
+use crate::{L3vni, Mac, Map, SendMode, Time, Vni};
 
 /// Every packet of the host is offered to a capture, so it is short, and they are few.
 const CAPTURE_TIME: Duration = Duration::from_millis(20);
@@ -31,6 +31,8 @@ struct Trace {
     vni: Vni,
     backend: SocketAddr,
     mac: Mac,
+    source_mac: Mac,
+    l3vni: Option<L3vni>,
     port: u16,
     sequence: u32,
     ends_at: Time,
@@ -96,12 +98,22 @@ impl Trace {
             || Message::parse(frame).is_some_and(|it| has_token(it.0))
     }
 
+    /// Whether a frame is addressed as the filter and the monitor port need. One that is not was
+    /// misdirected elsewhere, which is no fault of this host.
+    fn is_for_source(&self, frame: &[u8], vni: Option<Vni>) -> bool {
+        let routed = self.l3vni.map(|it| (it.vni, it.router_mac));
+        let mut ways_in = [(self.vni, self.source_mac)].into_iter().chain(routed);
+        ways_in.any(|(own, mac)| vni.is_none_or(|vni| vni == own) && frame.starts_with(&mac.0))
+    }
+
     fn sightings(&self, frames: &[CapturedFrame]) -> Sightings {
         let mut seen = Sightings::default();
         for CapturedFrame { bytes, is_outgoing } in frames {
             let envelope = Envelope::parse(bytes);
             let frame = envelope.map_or(&bytes[..], |it| it.inner);
-            let (is_probe, is_reply) = (self.is_probe(frame), self.is_reply(frame));
+            let is_probe = self.is_probe(frame);
+            let is_reply =
+                self.is_reply(frame) && self.is_for_source(frame, envelope.map(|it| it.vni));
             match (is_outgoing, envelope) {
                 (false, None) if is_probe => seen.entered_bridge = true,
                 (true, None) if is_probe => seen.left_bridge = true,
@@ -159,7 +171,7 @@ impl Tracer {
         &mut self,
         id: SessionId,
         session: &ProbeSession,
-        source: &Source,
+        settings: &TenantSettings,
         now: Time,
         wire: &mut impl Wire,
     ) {
@@ -180,12 +192,14 @@ impl Tracer {
             return;
         }
         tenant.next = now + TENANT_PAUSE;
-        if wire.start_capture(source, session.ip) {
+        if wire.start_capture(&settings.source, session.ip) {
             self.running = Some(Trace {
                 id,
                 vni: session.vni,
                 backend: session.address(),
                 mac: session.mac,
+                source_mac: settings.source.mac,
+                l3vni: settings.l3vni,
                 port: Tuples::port(session.slot),
                 sequence: session.sequence,
                 ends_at: schedule::batched(now + CAPTURE_TIME, CAPTURE_TIME),
@@ -236,9 +250,10 @@ impl Prober {
         }
         // A rule that rejects the probe answers it too.
         if seen.entered_bridge && !seen.left_bridge {
-            // To route it to one of its own interfaces, this host may first wait for an ARP reply.
-            let is_forwarded = session.is_routed() && session.vteps.is_empty();
-            return (!is_forwarded).then_some(DropPoint::Bridge);
+            // This host may be waiting for a local backend's ARP reply, or have lost the route unseen.
+            let is_explained =
+                session.is_routed() && (session.vteps.is_empty() || settings.impaired);
+            return (!is_explained).then_some(DropPoint::Bridge);
         }
         if seen.reply_delivered {
             return None;

@@ -134,6 +134,8 @@ pub struct Network {
     pub conntrack_nearly_full: bool,
     /// TCP replies pass the filter, and are lost before the monitor port.
     pub replies_miss_filter: bool,
+    /// What they then come in, in place of the VNI and the MAC that lead to the source.
+    pub misdirection: Option<(Vni, Mac)>,
     /// When each capture began, and the frames of the one that is running.
     pub captures: Vec<Time>,
     captured: Option<Vec<CapturedFrame>>,
@@ -164,6 +166,7 @@ impl Network {
             conntrack_full: false,
             conntrack_nearly_full: false,
             replies_miss_filter: false,
+            misdirection: None,
             captures: Vec::new(),
             captured: None,
             resets: Vec::new(),
@@ -290,6 +293,9 @@ impl Network {
             ..self.returned(place, reply.frame(), host)
         };
         if self.replies_miss_filter {
+            let arrival = self.misdirection.map_or(arrival, |(vni, to_mac)| {
+                carried_in(vni, TcpSegment { to_mac, ..reply }.frame(), host)
+            });
             let (bytes, is_outgoing) = (arrival.frame.to_vec(), false);
             if let Some(captured) = &mut self.captured {
                 captured.push(CapturedFrame { bytes, is_outgoing });

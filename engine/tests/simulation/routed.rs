@@ -1,6 +1,6 @@
 //! Backends behind routes.
 
-use evpulse_engine::Reason::{self, NoRoute, Ok, PathChanged, Refused, Timeout};
+use evpulse_engine::Reason::{self, NoRoute, Ok, PathChanged, Refused, Stale, Timeout};
 use evpulse_engine::message::{Reject, TenantSettings};
 use evpulse_engine::packet::{Flags, TcpSegment};
 use evpulse_engine::prober::Egress;
@@ -179,6 +179,43 @@ fn port_mode_resets_round_this_hosts_firewall_and_frees_its_conntrack_entry() {
         assert!(
             matches!(ways, [Egress::Nic(_), Egress::Port(VNI)]),
             "{ways:?}"
+        );
+    }
+}
+
+#[test]
+fn nothing_goes_to_the_gateway_for_a_backend_whose_route_has_gone() {
+    for host in [1, 2] {
+        let mut world = world(&[host], Check::default(), SendMode::Port);
+        world.network.backends[0].listener = Listener::Silent;
+        let before = sent(&world, Flags::Syn);
+        while sent(&world, Flags::Syn) == before {
+            world.run(ms(1));
+        }
+        world.network.resets.clear();
+        world.change(0, |backend| backend.routed = false);
+        world.run(ms(1000));
+        let resets = &world.network.resets;
+        assert!(!resets.is_empty() && !resets.contains(&(Egress::Port(VNI), true)));
+    }
+}
+
+#[test]
+fn a_reply_in_the_wrong_vni_or_to_the_wrong_mac_excuses_no_timeout() {
+    for (way, reason) in [
+        ((L3VNI, router_mac(1)), Stale),
+        ((L3VNI, router_mac(9)), Timeout),
+        ((VNI, GATEWAY), Timeout),
+        ((Vni::new(7).unwrap(), SOURCE.mac), Timeout),
+    ] {
+        let mut world = world(&[2], Check::default(), SendMode::Port);
+        world.network.replies_miss_filter = true;
+        world.network.misdirection = Some(way);
+        world.run(ms(10_000));
+        let faults = usize::from(reason == Stale);
+        assert_eq!(
+            (world.reasons(), world.host_faults.len()),
+            (vec![reason], faults)
         );
     }
 }

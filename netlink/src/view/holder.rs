@@ -20,7 +20,7 @@ impl View {
             })
             .or_else(|| {
                 let routed = self.routed(vni)?;
-                source.ips().find_map(|ip| routed.holder(ip))
+                (source.ips()).find_map(|ip| routed.holder(ip).or_else(|| routed.subnet_around(ip)))
             })
     }
 
@@ -132,6 +132,19 @@ impl RoutedTenant<'_> {
         let device = hop.filter(|hop| hop.device != 0 && vteps.is_empty());
         let device = device.map(|hop| self.view.device_name(hop.device));
         Some(SourceHolder::HostRoute { ip, vteps, device })
+    }
+
+    /// The connected subnet that the host route of a source would cut into.
+    fn subnet_around(&self, ip: IpAddr) -> Option<SourceHolder> {
+        let matches = self.table.matches(ip).filter(|_| self.devices.is_l3vni());
+        let mut connected = matches.filter(|(.., action)| action.protocol == libc::RTPROT_KERNEL);
+        let (length, _, action) = connected.next()?;
+        let hop = self.view.routing.hops(action).next()?;
+        Some(SourceHolder::Subnet {
+            ip,
+            subnet: Prefix::new(ip, length),
+            device: self.view.device_name(hop.device),
+        })
     }
 
     fn leads_here(&self, action: &Action) -> bool {

@@ -53,12 +53,9 @@ impl View {
         })
     }
 
+    /// Until the routes are read, the backends that ARP or ND has found keep their paths.
     pub(super) fn find_route(&self, vni: Vni, ip: IpAddr) -> RouteMatch {
-        match self.routed(vni) {
-            Some(routed) => routed.find(ip),
-            None if self.l3vni(vni).is_some() => RouteMatch::NoRoute,
-            None => RouteMatch::OwnVni,
-        }
+        (self.routed(vni)).map_or(RouteMatch::OwnVni, |routed| routed.find(ip))
     }
 }
 

@@ -3,9 +3,9 @@
 use std::net::SocketAddr;
 
 use anyhow::{Context, Result, ensure};
-use evpulse_lab::routed::{Prefix, RoutedLab};
+use evpulse_lab::routed::{Prefix, RoutedLab, type5_ip};
 use evpulse_lab::servers::{self, GrpcHealth, Nginx};
-use evpulse_lab::{Certificates, Family, plan, pool_config};
+use evpulse_lab::{Certificates, Family, WAIT_TIMEOUT, plan, pool_config, wait_for};
 use evpulse_tests::{
     DaemonExt, QUICK, SEND_MODES, add_firewall, addresses, disable_bridge_netfilter,
 };
@@ -145,7 +145,9 @@ fn open_closed_filtered_and_unrouted_backends_are_told_apart() -> Result<()> {
 #[test]
 fn a_tenant_gains_and_loses_its_l3vni_with_no_change_to_its_bridged_backends() -> Result<()> {
     let lab = RoutedLab::simulated()?;
-    let bridged = addresses(&[&lab.backend(2, 12).subnet(&lab.near).start()?], 80);
+    // This host has no Type-2 route for the second, so only ARP and ND find it.
+    let near = |host, id| lab.backend(host, id).subnet(&lab.near);
+    let bridged = addresses(&[&near(2, 12).start()?, &near(1, 11).start()?], 80);
     let routed = addresses(&[&lab.backend(3, 13).subnet(&lab.far).start()?], 80);
     let with = tenant(&lab, 1) + &web_pool(&[&bridged[..], &routed].concat());
     let without = with.replace(&format!("l3vni = {}\n", lab.vrf.l3vni()), "");
@@ -160,6 +162,22 @@ fn a_tenant_gains_and_loses_its_l3vni_with_no_change_to_its_bridged_backends() -
         daemon.ensure_always_up(&bridged)?;
     }
     Ok(())
+}
+
+#[test]
+fn a_router_in_the_sources_own_subnet_may_answer_for_the_backends_behind_it() -> Result<()> {
+    let lab = RoutedLab::simulated()?;
+    let router = lab.backend(1, 11).subnet(&lab.near).start()?;
+    let web = Family::BOTH.map(|family| SocketAddr::new(type5_ip(family, 7, 10), 80));
+    for (family, address) in Family::BOTH.into_iter().zip(web) {
+        let (ip, via) = (address.ip(), router.ip(family));
+        router.netns().ip(&format!("address add {ip} dev lo"))?;
+        lab.host(1)
+            .netns()
+            .ip(&format!("route add {ip} via {via}"))?;
+        wait_for("the address", WAIT_TIMEOUT, || router.listen(address))?;
+    }
+    start(&lab, 1, "", &web).map(drop)
 }
 
 #[test]

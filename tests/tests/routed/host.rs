@@ -2,8 +2,10 @@
 
 use anyhow::{Result, ensure};
 use evpulse_lab::routed::RoutedLab;
-use evpulse_lab::{WAIT_TIMEOUT, pool_config, wait_for};
-use evpulse_tests::{ONLY_A_SYN_BEGINS_A_FLOW, QUICK, SEND_MODES, add_firewall, addresses};
+use evpulse_lab::{Family, WAIT_TIMEOUT, pool_config, wait_for, wait_until};
+use evpulse_tests::{
+    DaemonExt, ONLY_A_SYN_BEGINS_A_FLOW, QUICK, SEND_MODES, add_firewall, addresses,
+};
 
 use crate::support::{start, tenant, web_pool};
 
@@ -54,4 +56,37 @@ fn a_host_that_does_not_forward_is_named_and_needs_direct_mode() -> Result<()> {
     })?;
     daemon.stop()?;
     start(&lab, 1, SEND_MODES[1], &web).map(drop)
+}
+
+#[test]
+fn a_withdrawal_sends_nothing_of_an_open_connection_by_the_default_route() -> Result<()> {
+    let lab = RoutedLab::simulated()?;
+    let behind = lab.add_prefix_backend(&lab.vrf, 1, &[3])?;
+    let web = [behind.address(Family::V4, 80)];
+    let host = lab.host(1).netns();
+    let uplink = &lab.host(1).uplinks()[0].name;
+    host.ip(&format!("route replace default dev {uplink}"))?;
+    let bare = format!("oifname {uplink} ip daddr {} counter", web[0].ip());
+    add_firewall(host, "inet", "postrouting", &bare)?;
+    // It sends nothing, so the backend stays silent and the connection open.
+    let check = "check = { type = 'expect', expect = 'p1', interval = '1h', timeout = '50s' }";
+    let pool = pool_config("web", "blue", &web);
+    let established = || behind.netns().run("ss -Htn state established");
+    for xdp_mode in ["native", "off"] {
+        let config = format!("[dataplane]\nxdp_mode = '{xdp_mode}'\n{}", tenant(&lab, 1));
+        let known = established()?;
+        let mut daemon = lab
+            .host(1)
+            .start_daemon(&format!("{config}{pool}{check}\n"))?;
+        wait_until("the connection", WAIT_TIMEOUT, || {
+            Ok(established()?.lines().any(|it| !known.contains(it)))
+        })?;
+        behind.withdraw(3)?;
+        daemon.wait_backends(&web, "down", "no-route")?;
+        daemon.stop()?;
+        let rules = host.nft("list table inet firewall")?;
+        ensure!(rules.contains("counter packets 0 "), "{xdp_mode}: {rules}");
+        behind.announce(3)?;
+    }
+    Ok(())
 }

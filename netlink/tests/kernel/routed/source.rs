@@ -20,9 +20,28 @@ fn marked_rows() -> String {
 }
 
 async fn joined_host(vni: Vni) -> Host {
-    let mut host = routed_host("", &[vni]).await;
+    // A source that is a host route must lie outside the host's subnets.
+    let script = ["", "ip addr flush dev br0"][usize::from(vni == L3)];
+    let mut host = routed_host(script, &[vni]).await;
     host.join(vni).await;
     host
+}
+
+#[tokio::test]
+async fn a_host_route_takes_no_address_from_a_subnet_of_this_host() {
+    for (address, subnet, device) in [
+        ("198.18.0.1/24", "198.18.0.0/24", "br0"),
+        ("2001:db8:100::1/64", "2001:db8:100::/64", "br1"),
+        ("198.18.0.1/16", "198.18.0.0/16", "eth0"),
+    ] {
+        let mut host = joined_host(L3).await;
+        assert_eq!(holder(&host, L3), None);
+        host.run(&format!("ip addr add {address} dev {device}"))
+            .await;
+        let holder = holder(&host, L3).unwrap_or_default();
+        let expected = format!("is in {subnet} on this host's {device}");
+        assert!(holder.contains(&expected), "{holder}");
+    }
 }
 
 fn holder(host: &Host, vni: Vni) -> Option<String> {

@@ -77,6 +77,7 @@ async fn each_vrf_has_its_own_routes() {
 async fn only_a_holder_in_the_sources_own_vrf_counts() {
     let mut host = host_with_two_vrfs().await;
     host.join(L3).await;
+    host.run("ip addr flush dev br0").await;
     host.run("ip addr add 198.18.0.250/32 dev lo; ip route add 2001:db8:100::250 dev br1 vrf red")
         .await;
     for (route, address) in [(via(2), "198.18.0.250"), (via6(2), "2001:db8:100::250")] {
