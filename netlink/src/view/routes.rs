@@ -53,9 +53,14 @@ impl View {
         })
     }
 
-    /// Until the routes are read, the backends that ARP or ND has found keep their paths.
     pub(super) fn find_route(&self, vni: Vni, ip: IpAddr) -> RouteMatch {
-        (self.routed(vni)).map_or(RouteMatch::OwnVni, |routed| routed.find(ip))
+        let lacks_devices = || (self.tenants.get(&vni)).is_some_and(|it| it.site.devices.is_err());
+        match self.routed(vni) {
+            Some(routed) => routed.find(ip),
+            None if self.l3vni(vni).is_some() && lacks_devices() => RouteMatch::NoRoute,
+            // Until the routes are read, the backends that ARP or ND has found keep their paths.
+            None => RouteMatch::OwnVni,
+        }
     }
 }
 

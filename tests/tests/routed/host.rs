@@ -69,7 +69,7 @@ fn a_withdrawal_sends_nothing_of_an_open_connection_by_the_default_route() -> Re
     let bare = format!("oifname {uplink} ip daddr {} counter", web[0].ip());
     add_firewall(host, "inet", "postrouting", &bare)?;
     // It sends nothing, so the backend stays silent and the connection open.
-    let check = "check = { type = 'expect', expect = 'p1', interval = '1h', timeout = '50s' }";
+    let check = "check = { type = 'expect', expect = 'p1', interval = '4s', timeout = '4s' }";
     let pool = pool_config("web", "blue", &web);
     let established = || behind.netns().run("ss -Htn state established");
     for xdp_mode in ["native", "off"] {

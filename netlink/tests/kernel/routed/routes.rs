@@ -302,3 +302,12 @@ async fn tenants_come_and_go_on_a_shared_l3vni() {
         ["/24 to 192.0.2.3", "own VNI"]
     );
 }
+
+#[tokio::test]
+async fn a_tenant_that_gains_an_l3vni_keeps_its_stations_while_the_routes_are_read() {
+    routed_host("", &[]).await;
+    let mut host = Host::open("test", &[BLUE]).await;
+    host.fabric.watch([(BLUE, Some(L3))]);
+    assert!(host.view().devices(BLUE).is_err());
+    assert_eq!(host.way("198.18.0.11"), "own VNI");
+}
