@@ -85,6 +85,27 @@ impl SourceSpec {
         }
     }
 
+    /// No router forwards a packet to a link-local address (RFC 3927 section 2.7, RFC 4291 section
+    /// 2.5.6). So `snat` cannot be one, nor can the source of a routed tenant.
+    pub fn refuse_link_local(&self, table: &Table<'_>, ips_key: &'static str, is_routed: bool) {
+        let sources = self
+            .ips
+            .iter()
+            .filter(|_| is_routed)
+            .map(|ip| (ips_key, ip));
+        for (key, ip) in sources.chain(self.snat.iter().map(|ip| ("snat", ip))) {
+            let is_link_local = match ip.value {
+                IpAddr::V4(ip) => ip.is_link_local(),
+                IpAddr::V6(ip) => ip.is_unicast_link_local(),
+            };
+            if is_link_local {
+                let fault = Fault::new(format!("{} is a link-local address", ip.value))
+                    .help("use an address to which replies can be routed");
+                table.reader.report(ip.span, fault.of(key));
+            }
+        }
+    }
+
     pub fn default_mac(&mut self) {
         let default = self.ips.first().map(|ip| default_source_mac(ip.value));
         self.mac = self.mac.or(default);

@@ -82,6 +82,10 @@ impl TenantSpec {
         let has_owner = table.find("owner").is_some();
         let mut source = SourceSpec::read(table, "source_mac", "source_ips");
         let mut sources = source::read_for_each_host(table, lacks_l2vni);
+        source.refuse_link_local(table, "source_ips", l3vni.is_some());
+        for source in sources.values() {
+            (source.value).refuse_link_local(table, "ips", l3vni.is_some());
+        }
         if let Some(snat) = source.snat.first()
             && let Some(fault) = shared_snat_fault(&sources, has_owner)
         {

@@ -122,6 +122,19 @@ fn a_bad_snat_is_refused() {
 }
 
 #[test]
+fn a_link_local_address_is_only_for_the_source_of_a_bridged_tenant() {
+    for ip in ["fe80::1", "169.254.0.1"] {
+        let cause = format!("{ip} is a link-local address");
+        assert_refused(format!("{BLUE}snat = '{ip}'"), 6, &cause);
+        assert_refused(format!("{TWO_HOSTS}sources.hv1.snat = '{ip}'"), 7, &cause);
+        assert_refused(ROUTED.replace("198.20.0.250", ip), 4, &cause);
+        assert_refused(TWO_HOSTS.replace("198.20.0.252", ip), 5, &cause);
+        assert_refused(red(2, 5000, ip), 6, &cause);
+        valid(red(2, 5000, ip).replace("l3vni = 5000", ""));
+    }
+}
+
+#[test]
 fn an_address_has_one_use_in_an_l3vni_and_is_free_in_another() {
     let blue = format!("{ROUTED}snat = '198.20.0.241'\n");
     let pool = WEB.replace("blue", "red") + "backends = '198.20.0.250:80'";
