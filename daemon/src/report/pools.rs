@@ -36,6 +36,7 @@ pub fn pool(running: &RunningPool, view: PoolView, fabric: &View, now: Time) -> 
     PoolReport {
         name: running.pool.name.to_string(),
         tenant: running.pool.tenant.to_string(),
+        frontends: running.pool.frontends.clone(),
         status: view.status,
         serving: view.serving.into(),
         backends: backends

@@ -130,6 +130,9 @@ impl std::fmt::Display for HostFaultStatus {
 pub struct PoolReport {
     pub name: String,
     pub tenant: String,
+    /// The addresses at which the nftables output balances it.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub frontends: Vec<SocketAddr>,
     pub status: PoolStatus,
     pub serving: Serving,
     pub backends: Vec<BackendStatus>,

@@ -44,12 +44,16 @@ fn a_balancer_is_told_to_advertise_its_svi_when_no_other_host_does() -> Result<(
     let backend = lab.add_backend(2, 12)?.address(Family::V4, 80);
     hosts[0].add_svi(VNI)?;
     let frontend = (plan::vip(Family::V4, 10), 80).into();
-    let daemon = hosts[0].start_daemon(&(config("web", &[backend]) + &balanced(&[frontend])))?;
+    let checked = config("web", &[backend]);
+    let daemon = hosts[0].start_daemon(&format!("{checked}{QUICK_CHECK}[output.nftables]\n"))?;
     daemon.wait_all_up()?;
+    // A tenant with no frontend is not balanced.
+    let findings = format!("{:?}", Diagnosis::by(&daemon)?.0);
+    ensure!(!findings.contains("advertise-svi-ip"), "{findings}");
+    daemon.reload(&(checked + &balanced(&[frontend])))?;
     // The other hosts' SVIs have no address at all, so that their absence shows nothing.
-    Diagnosis::by(&daemon)?
-        .is_content_with(&["frr"])?
-        .has("skipped", "frr", "advertise-svi-ip")?;
+    Diagnosis::wait(&daemon, "skipped", "frr", "advertise-svi-ip")?;
+    Diagnosis::by(&daemon)?.is_content_with(&["frr"])?;
 
     for host in hosts {
         configure(host, NO_SVI_ROUTES)?;
@@ -154,8 +158,15 @@ fn a_snat_address_that_gets_no_answer_gets_the_lines_for_its_kind_of_route() -> 
         })?;
         ensure!(finding["lines"].to_string().contains(kind), "{finding}");
         apply(lab.host(1), &finding)?;
-        wait_for("an answer", WAIT_TIMEOUT, || client.request(frontend))?;
-        Diagnosis::by(&daemon)?.has("ok", "frr", &format!("{route} reached"))?;
+        wait_for(
+            "more answered connections than others",
+            WAIT_TIMEOUT,
+            || {
+                client.requests(frontend, 5)?;
+                let diagnosis = Diagnosis::by(&daemon)?;
+                (diagnosis.has("ok", "frr", &format!("{route} reached"))).map(drop)
+            },
+        )?;
     }
     let diagnosis = Diagnosis::by(&daemon)?;
     diagnosis.is_content_with(&["frr"])?;

@@ -111,14 +111,22 @@ fn of_snat(snat: IpAddr, backends: &[&Backend], connections: &SnatConnections) -
             unanswered += counts.unanswered;
         }
     }
-    match (answered, unanswered) {
-        (1.., _) => Evidence::Redistributed("backends on other hosts answer it".into()),
-        (0, MIN_UNANSWERED..) => Evidence::ProbablyNot(format!(
-            "none of {} from it to backends on other hosts has had an answer, although those answer \
-             their checks",
-            counted(unanswered, "connection")
-        )),
-        (0, _) => Evidence::None,
+    weigh(answered, unanswered)
+}
+
+/// An answered connection may be from before the route was lost, and an unanswered one from before
+/// it was advertised, so the majority decides.
+fn weigh(answered: usize, unanswered: usize) -> Evidence {
+    if answered > 0 && answered >= unanswered {
+        Evidence::Redistributed("backends on other hosts answer it".into())
+    } else if unanswered >= MIN_UNANSWERED {
+        Evidence::ProbablyNot(format!(
+            "{unanswered} of {} from it to backends on other hosts have had no answer, although \
+             those answer their checks",
+            counted(answered + unanswered, "connection")
+        ))
+    } else {
+        Evidence::None
     }
 }
 
@@ -164,6 +172,16 @@ mod tests {
     use evpulse_engine::{Interface, L3vni, Mac, Vni};
 
     use super::*;
+
+    #[test]
+    fn the_majority_of_the_connections_says_whether_a_route_is_reached() {
+        assert!(matches!(weigh(1, 8), Evidence::ProbablyNot(why) if why.starts_with("8 of 9 ")));
+        assert!(matches!(weigh(0, 3), Evidence::ProbablyNot(_)));
+        assert!(matches!(weigh(1, 0), Evidence::Redistributed(_)));
+        assert!(matches!(weigh(8, 3), Evidence::Redistributed(_)));
+        assert!(matches!(weigh(0, 0), Evidence::None));
+        assert!(matches!(weigh(1, 2), Evidence::None));
+    }
 
     #[test]
     fn the_lines_name_the_vrf_the_family_and_the_kind_of_route() {

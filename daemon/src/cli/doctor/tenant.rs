@@ -1,6 +1,6 @@
 //! The tenants that this host checks, as the config, the daemon and the kernel have them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use evpulse_engine::{
@@ -20,7 +20,7 @@ pub struct Tenant<'a> {
     pub send: SendMode,
     pub snat: &'a [IpAddr],
     pub live: Option<&'a TenantStatus>,
-    /// Whether nftables balances for it. With no config, it is whether that output runs.
+    /// Whether nftables balances for it.
     pub is_balanced: bool,
     /// The daemon sees this host lose its probes or replies.
     pub has_host_fault: bool,
@@ -67,7 +67,10 @@ pub fn all(installation: &Installation) -> Vec<Tenant<'_>> {
     };
     let Some(config) = &installation.config else {
         let mut outputs = status.iter().flat_map(|status| &status.outputs);
-        let is_balanced = outputs.any(|output| output.name == "nftables");
+        let has_nftables = outputs.any(|output| output.name == "nftables");
+        let pools = status.iter().flat_map(|status| &status.pools);
+        let balanced = pools.filter(|it| has_nftables && !it.frontends.is_empty());
+        let balanced: BTreeSet<_> = balanced.map(|it| &it.tenant).collect();
         let running = live.into_values().map(|it| Tenant {
             name: &it.name,
             vni: it.vni,
@@ -76,7 +79,7 @@ pub fn all(installation: &Installation) -> Vec<Tenant<'_>> {
             send: it.send,
             snat: &it.snat,
             live: Some(it),
-            is_balanced,
+            is_balanced: balanced.contains(&it.name),
             has_host_fault: has_host_fault(&it.name),
             listed: listed.remove(it.name.as_str()).unwrap_or_default(),
         });
