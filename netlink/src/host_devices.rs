@@ -54,6 +54,10 @@ impl HostDevices {
         }
     }
 
+    pub fn has(&self, name: &str) -> bool {
+        self.0.named(name).is_some()
+    }
+
     /// The names of a VRF's device and of all that are in it. `None` if no VRF has this name.
     pub fn vrf_members(&self, name: &str) -> Option<Vec<String>> {
         let vrf = (self.0.named(name)).filter(|it| matches!(it.kind, Kind::Vrf { .. }))?;

@@ -136,14 +136,23 @@ impl Requests {
 
     /// It may be gone already. No route with another protocol, metric or device is touched.
     pub fn delete_own_route(&mut self, route: OwnRoute) -> io::Result<()> {
-        let itself = (route.device != OwnRoute::NO_DEVICE).then(|| route.message());
-        for message in [route.spare()?, itself.transpose()?].into_iter().flatten() {
-            match self.delete(DelRoute(message)) {
-                Err(error) if errno(&error) == Some(libc::ESRCH) => {}
-                result => result?,
-            }
+        (route.spare()?).map_or(Ok(()), |spare| self.delete_route(spare))?;
+        self.delete_own_route_but_spare(route)
+    }
+
+    /// The same, for a route whose spare now belongs to one out of another device.
+    pub fn delete_own_route_but_spare(&mut self, route: OwnRoute) -> io::Result<()> {
+        match route.device {
+            OwnRoute::NO_DEVICE => Ok(()),
+            _ => self.delete_route(route.message()?),
         }
-        Ok(())
+    }
+
+    fn delete_route(&mut self, message: RouteMessage) -> io::Result<()> {
+        match self.delete(DelRoute(message)) {
+            Err(error) if errno(&error) == Some(libc::ESRCH) => Ok(()),
+            result => result,
+        }
     }
 }
 

@@ -5,12 +5,12 @@ use std::net::IpAddr;
 
 use evpulse_engine::Mac;
 
-use super::{Form, SnatRow, SnatRows};
+use super::{Form, SnatRow, SnatRows, has_in_subnet};
 use crate::error::{Context, Result};
-use crate::host_devices::{HostDevices, RoutingDomain};
+use crate::host_devices::HostDevices;
 use crate::own_route::Purpose;
 use crate::topology::Topology;
-use crate::wire::{Delivery, Gateway, Kind, Route, Selector};
+use crate::wire::{Address, Delivery, Gateway, Kind, MAIN_TABLE, Route, Selector};
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum SnatHolder {
@@ -21,6 +21,37 @@ pub enum SnatHolder {
     /// With the route's next hop, in the words of `ip route`.
     #[error("there is another host route for it{0}")]
     Route(String),
+    #[error("it is in the subnet of {0}, which is not a tenant's interface")]
+    Subnet(String),
+}
+
+impl SnatHolder {
+    pub fn remedy(&self) -> &'static str {
+        match self {
+            Self::Subnet(_) => "take an address from outside that subnet",
+            _ => "give this host an address that nobody else has",
+        }
+    }
+}
+
+/// The main table also has the underlay, whose stations the row would cut off from this host.
+fn foreign_subnet(row: SnatRow, topology: &Topology) -> Option<SnatHolder> {
+    let is_in_main_table = |index| {
+        let device = topology.devices.get(&index);
+        device.is_some_and(|it| topology.table(it) == MAIN_TABLE)
+    };
+    let is_around = |it: &&Address| {
+        row.table == MAIN_TABLE && has_in_subnet(it, row.ip) && is_in_main_table(it.device)
+    };
+    let subnets = topology.addresses.iter().filter(is_around);
+    // Telling the underlay apart looks at every device, which is seldom needed.
+    if subnets.clone().all(|it| it.device == row.device) {
+        return None;
+    }
+    let longest = subnets.map(|it| it.prefix).max()?;
+    let mut underlay = topology.underlay().1.into_iter().filter(is_around);
+    let subnet = underlay.find(|it| it.prefix == longest)?;
+    Some(SnatHolder::Subnet(name(topology, subnet.device)))
 }
 
 fn name(topology: &Topology, index: u32) -> String {
@@ -30,12 +61,7 @@ fn name(topology: &Topology, index: u32) -> String {
 
 impl SnatRows {
     /// Whoever else has the row's address, before or after the row is written.
-    pub fn holder(
-        &mut self,
-        row: SnatRow,
-        domain: &RoutingDomain,
-        devices: &HostDevices,
-    ) -> Result<Option<SnatHolder>> {
+    pub fn holder(&mut self, row: SnatRow, devices: &HostDevices) -> Result<Option<SnatHolder>> {
         let topology = &devices.0;
         let mut addresses = topology.addresses.iter();
         let address = addresses.find(|it| {
@@ -46,8 +72,11 @@ impl SnatRows {
         if let Some(address) = address {
             return Ok(Some(SnatHolder::Address(name(topology, address.device))));
         }
+        if let Some(holder) = foreign_subnet(row, topology) {
+            return Ok(Some(holder));
+        }
         let mut look = || match self.neighbour(row, topology)? {
-            None => self.foreign_route(row, domain, topology),
+            None => self.foreign_route(row, topology),
             holder => Ok(holder),
         };
         look().to(|| format!("look for another holder of {}", row.ip))
@@ -89,10 +118,10 @@ impl SnatRows {
     fn foreign_route(
         &mut self,
         row: SnatRow,
-        domain: &RoutingDomain,
         topology: &Topology,
     ) -> io::Result<Option<SnatHolder>> {
-        let vrf = domain.vrf.as_ref().map(|it| it.index);
+        let kind = Kind::Vrf { table: row.table };
+        let vrf = topology.all().find(|it| it.kind == kind).map(|it| it.index);
         // The kernel's own routes follow from addresses, which have been looked at.
         let is_foreign = |route: &Route| {
             route.action.protocol != libc::RTPROT_KERNEL

@@ -5,6 +5,7 @@
 
 mod holder;
 
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::{fmt, io};
 
@@ -70,6 +71,22 @@ impl SnatRow {
     /// Whether both are for one address in one routing table.
     pub fn has_address_of(&self, other: &Self) -> bool {
         (self.ip, self.table) == (other.ip, other.table)
+    }
+
+    /// The name of its SVI, if the row is an IPv4 address and the operator has none there. With a
+    /// device's last IPv4 address, the kernel removes all its IPv4 routes and neighbours.
+    pub fn svi_without_address(self, devices: &HostDevices) -> Option<&str> {
+        let is_operators =
+            |it: &Address| it.device == self.device && it.ip.is_ipv4() && !it.is_marked;
+        let is_alone = (self.form == Form::Address && self.ip.is_ipv4())
+            && !devices.0.addresses.iter().any(is_operators);
+        let svi = devices.0.devices.get(&self.device).filter(|_| is_alone)?;
+        Some(&svi.name)
+    }
+
+    /// Whether the row is an address that the host has.
+    pub fn is_assigned(self, devices: &HostDevices) -> bool {
+        self.form == Form::Address && devices.0.addresses.iter().any(|it| self.is(it))
     }
 
     fn route(self) -> OwnRoute {
@@ -170,7 +187,7 @@ impl SnatRows {
     /// Writes the row unless the kernel has it, and says whether it did. Look for a holder first.
     pub fn add(&mut self, row: SnatRow, devices: &HostDevices) -> Result<bool> {
         let added = match row.form {
-            Form::Address if devices.0.addresses.iter().any(|it| row.is(it)) => return Ok(false),
+            Form::Address if row.is_assigned(devices) => return Ok(false),
             Form::Address => {
                 (self.requests).change(NewAddress(row.new_address()), NLM_F_CREATE | NLM_F_EXCL)
             }
@@ -182,10 +199,16 @@ impl SnatRows {
         }
     }
 
-    /// It may be gone already, or have become somebody else's, which is then left alone.
-    pub fn remove(&mut self, row: SnatRow) -> Result<()> {
+    /// It may be gone already, or have become somebody else's, which is then left alone. So is what
+    /// it shares with one of `kept`.
+    pub fn remove(&mut self, row: SnatRow, kept: &BTreeSet<SnatRow>) -> Result<()> {
+        let mut alike = (kept.iter()).filter(|it| (it.ip, it.form) == (row.ip, row.form));
         let removed = match row.form {
+            Form::Address if alike.any(|it| it.device == row.device) => Ok(()),
             Form::Address => self.remove_address(row),
+            Form::Route if alike.any(|it| it.table == row.table) => {
+                self.requests.delete_own_route_but_spare(row.route())
+            }
             Form::Route => self.requests.delete_own_route(row.route()),
         };
         removed.to(|| format!("remove {row}"))
@@ -205,7 +228,8 @@ impl SnatRows {
     /// Tries every row, and gives the first failure.
     pub fn remove_all(&mut self) -> Result<()> {
         let rows = self.list(&HostDevices::read()?)?;
-        let results: Vec<_> = rows.into_iter().map(|row| self.remove(row)).collect();
+        let remove = |row| self.remove(row, &BTreeSet::new());
+        let results: Vec<_> = rows.into_iter().map(remove).collect();
         results.into_iter().collect()
     }
 }

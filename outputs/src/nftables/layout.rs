@@ -164,7 +164,7 @@ impl Layout {
                 return None;
             }
             let place = match (&old.site.ingress, &new.site.ingress) {
-                (old, new) if old.is_empty() && new.is_empty() => "in the main table".into(),
+                _ if !old.site.is_scoped() && !new.site.is_scoped() => "in the main table".into(),
                 (old, new) => format!("on {}", old.intersection(new).next()?),
             };
             Some(format!(
@@ -179,7 +179,7 @@ impl Layout {
     /// into 16 bits, and moves on from there only if another tenant has it for the same frontend.
     fn frontend(&mut self, placed: &LaidOutPool, address: SocketAddr) -> Frontend {
         let (protocol, vni) = (placed.pool.protocol, placed.tenant.vni);
-        let zone = (!placed.site.ingress.is_empty()).then(|| {
+        let zone = placed.site.is_scoped().then(|| {
             let first = usual_zone(vni);
             let mut zones = (first..=u16::MAX).chain(1..first);
             let is_free =

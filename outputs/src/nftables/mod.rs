@@ -110,7 +110,8 @@ impl Nftables {
         }
         for name in &changes.changed {
             let tenant = balanced(pools.get(name)).map(|(_, tenant)| tenant);
-            self.sites.follow(name, tenant);
+            let placed_in = self.layout.pool(name).map(|it| it.tenant.vni);
+            self.sites.follow(name, tenant, placed_in);
         }
         let mut placed = self.sites.step();
         let is_redefined = |name: &&PoolName| !self.layout.has(name, pools.get(name));

@@ -8,11 +8,11 @@ use evpulse_netlink::{HostDevices, RoutingDomain};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Site {
-    /// The interfaces on which the frontends exist; when empty, all.
+    /// The interfaces on which the frontends exist; when empty outside a VRF, all.
     pub ingress: BTreeSet<String>,
     /// `None` unless they are in a VRF.
     pub vrf: Option<VrfSite>,
-    /// Those of the tenant's `snat` addresses that nobody else holds.
+    /// The `snat` addresses that new connections come from.
     pub snat: Vec<IpAddr>,
 }
 
@@ -52,6 +52,9 @@ impl Site {
         if is_in_vrf && tenant.ingress.is_empty() {
             ingress.extend(own_vrf.iter().flatten().cloned());
         }
+        if let Some(own_vrf) = own_vrf.as_ref().filter(|_| is_confined(tenant)) {
+            ingress.retain(|it| own_vrf.contains(it));
+        }
         let vrf = is_in_vrf.then(|| {
             let svi = domain.and_then(|it| Some(it.svi.as_ref()?.name.clone()));
             let svi = svi.filter(|it| it.chars().all(quotable));
@@ -74,10 +77,40 @@ impl Site {
         }
     }
 
+    /// Whether the frontends exist only on `ingress`, which in a VRF may be empty.
+    pub fn is_scoped(&self) -> bool {
+        self.vrf.is_some() || !self.ingress.is_empty()
+    }
+
     pub fn snat_of(&self, family: Family) -> Option<IpAddr> {
         let mut addresses = self.snat.iter().copied();
         addresses.find(|&it| Family::of(it) == family)
     }
+}
+
+/// Whether the tenant's packets must stay in the VRF of its L3VNI. With a `mark`, the operator's
+/// rules say where they go.
+pub fn is_confined(tenant: &Tenant) -> bool {
+    tenant.l3vni.is_some() && tenant.mark.is_none()
+}
+
+/// The error for an interface in `ingress` that exists, and that [`Site::on_host`] leaves out.
+pub fn ingress_error(
+    tenant: &Tenant,
+    domain: &RoutingDomain,
+    devices: &HostDevices,
+) -> Option<String> {
+    let vrf = &domain.vrf.as_ref()?.name;
+    if !is_confined(tenant) || tenant.ingress.is_empty() {
+        return None;
+    }
+    let members = devices.vrf_members(vrf)?;
+    let outside = (tenant.ingress.iter()).find(|it| !members.contains(it) && devices.has(it))?;
+    Some(format!(
+        "tenant {}: it has no frontends on {outside}, which is not in its VRF {vrf}; take \
+         {outside} out of `ingress`, or put it into that VRF",
+        tenant.name
+    ))
 }
 
 /// nft's strings have no escapes, and a star in one is a wildcard.

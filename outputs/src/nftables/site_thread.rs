@@ -1,17 +1,17 @@
 //! The thread that follows the host's devices, since each look at them may wait for the kernel.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
-use evpulse_engine::{Tenant, TenantName};
-use evpulse_netlink::{DeviceEvents, HostDevices};
+use anyhow::{Context, Result, bail};
+use evpulse_engine::{Tenant, TenantName, Vni};
+use evpulse_netlink::{DeviceEvents, Domains, HostDevices, RoutingDomain};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
 
-use super::site::Site;
+use super::site::{Site, ingress_error};
 use super::snat::{Claim, Snat, Translations};
 use crate::mailbox::Mailbox;
 use crate::output::SHOWN_WARNINGS;
@@ -31,7 +31,9 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(250);
 pub struct Request {
     pub serial: u64,
     pub tenants: Arc<[Arc<Tenant>]>,
-    /// `None` while the table is still that of an earlier run.
+    /// The VNIs of those that had frontends before they were first in a request.
+    pub balanced: Arc<BTreeSet<Vni>>,
+    /// `None` until the table has the sites of these tenants.
     pub translations: Option<Arc<Translations>>,
 }
 
@@ -41,6 +43,8 @@ pub struct Report {
     pub serial: u64,
     /// `None` if the host could not be read. A tenant whose L3VNI has no devices has no site.
     pub sites: Option<BTreeMap<TenantName, Arc<Site>>>,
+    /// Whether a tenant keeps its former source while the route to a new `snat` address spreads.
+    pub is_spreading: bool,
     pub errors: Vec<String>,
     pub warnings: Vec<Warning>,
 }
@@ -124,6 +128,8 @@ fn run(shared: &Shared) {
         }
         let is_idle = request.tenants.is_empty() && watcher.snat.is_empty();
         let is_idle = is_idle && report.errors.is_empty();
+        let spread_at = watcher.snat.take_spread_time();
+        report.is_spreading = spread_at.is_some();
         shared.exchange.lock().report = Some(report);
 
         let wake = || PollFd::new(&shared.wake, PollFlags::IN);
@@ -137,6 +143,8 @@ fn run(shared: &Shared) {
         let events = (watcher.host.iter()).map(|it| PollFd::new(&it.events, PollFlags::IN));
         let interval = Duration::from_millis(fastrand::u64(LOOKUP_INTERVAL_MS))
             .max((time * LOOKUP_SHARE).min(LONGEST_LOOKUP_INTERVAL));
+        let until_spread = spread_at.map(|it| it.saturating_duration_since(Instant::now()));
+        let interval = interval.min(until_spread.unwrap_or(interval));
         wait(
             &mut events.chain([wake()]).collect::<Vec<_>>(),
             Some(interval),
@@ -158,7 +166,32 @@ struct Host {
 #[derive(Default)]
 struct Watcher {
     host: Option<Host>,
+    vrfs: KnownVrfs,
     snat: Snat,
+}
+
+/// The VRF that each L3VNI was last seen in.
+#[derive(Default)]
+struct KnownVrfs(BTreeMap<Vni, String>);
+
+impl KnownVrfs {
+    /// Deleting a VRF leaves its devices in the main table. To follow them would open the tenant's
+    /// frontends on every interface, so that counts as their absence.
+    fn domain(&mut self, tenant: &Tenant, domains: &Domains<'_>) -> Result<RoutingDomain> {
+        let domain = domains.of(tenant)?;
+        let Some(l3vni) = tenant.l3vni else {
+            return Ok(domain);
+        };
+        match (&domain.vrf, self.0.get(&l3vni)) {
+            (Some(vrf), _) => drop(self.0.insert(l3vni, vrf.name.clone())),
+            (None, Some(vrf)) => bail!(
+                "L3VNI {l3vni} was in VRF {vrf} and is now in the main table; put it back, or \
+                 restart evpulse if it belongs there"
+            ),
+            (None, None) => {}
+        }
+        Ok(domain)
+    }
 }
 
 impl Watcher {
@@ -176,7 +209,7 @@ impl Watcher {
         let domains = devices.domains();
         let (mut sites, mut claims) = (BTreeMap::new(), Vec::new());
         for tenant in request.tenants.iter() {
-            let (name, domain) = (&tenant.name, domains.of(tenant));
+            let (name, domain) = (&tenant.name, self.vrfs.domain(tenant, &domains));
             let mut warn = |text| {
                 let mut warning = Warning::stopping(Scope::Tenant(name.clone()), None, text);
                 warning.is_listed = report.warnings.len() < SHOWN_WARNINGS;
@@ -197,7 +230,13 @@ impl Watcher {
             if domain.is_some() || tenant.l3vni.is_none() {
                 sites.insert(name, Site::on_host(tenant, domain.as_ref(), devices));
             }
-            claims.push(Claim { tenant, domain });
+            (report.errors)
+                .extend((domain.as_ref()).and_then(|it| ingress_error(tenant, it, devices)));
+            claims.push(Claim {
+                tenant,
+                domain,
+                was_balanced: request.balanced.contains(&tenant.vni),
+            });
         }
         let translations = request.translations.as_deref();
         let usable = (self.snat).step(&claims, translations, devices, &mut report.errors)?;

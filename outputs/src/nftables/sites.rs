@@ -1,14 +1,14 @@
 //! The sites of the tenants that have frontends, as the thread that renews leases knows them.
 //!
-//! A `snat` address takes three steps. The site thread finds that nobody else holds it, the table
-//! translates to it, and only then is that thread told to advertise it.
+//! The site thread makes a `snat` address reachable before it puts it into a site. It is told when
+//! the table has those sites, and only then withdraws an address that is in none.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
-use evpulse_engine::{PoolName, Tenant, TenantName};
+use evpulse_engine::{PoolName, Tenant, TenantName, Vni};
 
-use super::site::Site;
+use super::site::{Site, is_confined};
 use super::site_thread::{Report, Request, SiteThread};
 use super::snat::Translations;
 use crate::warning::Warning;
@@ -24,6 +24,8 @@ struct Followed {
     tenant: Arc<Tenant>,
     pools: BTreeSet<PoolName>,
     is_pending: bool,
+    /// Whether the table had frontends of its VNI when it began to be followed.
+    was_balanced: bool,
     site: Option<Arc<Site>>,
 }
 
@@ -32,6 +34,8 @@ pub struct Sites {
     /// Only those whose site depends on the host.
     tenants: BTreeMap<TenantName, Followed>,
     tenant_of: HashMap<PoolName, TenantName>,
+    /// The last site of each of their VNIs, and the tenant that it was found for.
+    found: HashMap<Vni, (Arc<Tenant>, Arc<Site>)>,
     /// Whether `tenants` differs from the last request's, and a site from its `translations`.
     has_new_tenants: bool,
     has_new_sites: bool,
@@ -48,13 +52,23 @@ fn depends_on_host(tenant: &Tenant) -> bool {
     tenant.l3vni.is_some() || !tenant.snat.is_empty() || !tenant.ingress.is_empty()
 }
 
+fn have_same_interfaces(a: &Tenant, b: &Tenant) -> bool {
+    (a.vni, a.l3vni, &a.ingress, is_confined(a)) == (b.vni, b.l3vni, &b.ingress, is_confined(b))
+}
+
 fn have_one_site(a: &Tenant, b: &Tenant) -> bool {
-    (a.vni, a.l3vni, &a.snat, &a.ingress) == (b.vni, b.l3vni, &b.snat, &b.ingress)
+    have_same_interfaces(a, b) && a.snat == b.snat
 }
 
 impl Sites {
-    /// Notes the tenant of a pool that has frontends, or with `None` that it has none.
-    pub fn follow(&mut self, pool: &PoolName, tenant: Option<&Arc<Tenant>>) {
+    /// Notes the tenant of a pool that has frontends, or with `None` that it has none. `placed_in`
+    /// is the VNI in which the pool is laid out so far.
+    pub fn follow(
+        &mut self,
+        pool: &PoolName,
+        tenant: Option<&Arc<Tenant>>,
+        placed_in: Option<Vni>,
+    ) {
         let tenant = tenant.filter(|it| {
             // One that has lost its last key stays, so that its `snat` is known to have gone with that.
             depends_on_host(it) || self.tenants.contains_key(&it.name)
@@ -72,20 +86,26 @@ impl Sites {
         let Some(tenant) = tenant else {
             return;
         };
+        let was_balanced = placed_in == Some(tenant.vni);
         let known = self.tenants.get_mut(&tenant.name);
         match known {
             Some(known) if have_one_site(&known.tenant, tenant) => {
                 known.pools.insert(pool.clone());
+                known.was_balanced |= known.is_pending && was_balanced;
             }
             known => {
                 let mut pools =
                     known.map_or_else(BTreeSet::new, |it| std::mem::take(&mut it.pools));
                 pools.insert(pool.clone());
+                // A tenant with a new name or `snat` is served as before until it is looked up.
+                let found = self.found.get(&tenant.vni);
+                let found = found.filter(|it| have_same_interfaces(&it.0, tenant));
                 let followed = Followed {
                     tenant: tenant.clone(),
                     pools,
                     is_pending: true,
-                    site: None,
+                    was_balanced,
+                    site: found.map(|it| it.1.clone()),
                 };
                 self.tenants.insert(tenant.name.clone(), followed);
                 self.has_new_tenants = true;
@@ -97,7 +117,13 @@ impl Sites {
     pub fn step(&mut self) -> BTreeSet<PoolName> {
         if std::mem::take(&mut self.has_new_tenants) || self.thread.is_none() {
             self.tenants.retain(|_, it| !it.pools.is_empty());
-            self.request.tenants = self.tenants.values().map(|it| it.tenant.clone()).collect();
+            let followed = self.tenants.values();
+            let vnis: BTreeSet<_> = followed.clone().map(|it| it.tenant.vni).collect();
+            self.found.retain(|vni, _| vnis.contains(vni));
+            let balanced = followed.clone().filter(|it| it.was_balanced);
+            self.request.balanced = Arc::new(balanced.map(|it| it.tenant.vni).collect());
+            self.request.tenants = followed.map(|it| it.tenant.clone()).collect();
+            self.request.translations = None;
             self.post();
             (self.tenants_since, self.has_new_sites) = (self.request.serial, true);
         }
@@ -113,6 +139,11 @@ impl Sites {
                 let site = sites.get(name).or(followed.site.as_ref()).cloned();
                 if std::mem::take(&mut followed.is_pending) || site != followed.site {
                     moved.extend(followed.pools.iter().cloned());
+                    if let Some(site) = &site {
+                        let tenant = &followed.tenant;
+                        self.found
+                            .insert(tenant.vni, (tenant.clone(), site.clone()));
+                    }
                     (followed.site, self.has_new_sites) = (site, true);
                 }
             }
@@ -138,9 +169,9 @@ impl Sites {
         }
         self.has_new_sites = false;
         let mut translations = Translations::new();
-        for (name, followed) in &self.tenants {
+        for followed in self.tenants.values() {
             let addresses = followed.site.iter().flat_map(|it| &it.snat);
-            translations.extend(addresses.map(|&ip| (name.clone(), ip)));
+            translations.extend(addresses.map(|&ip| (followed.tenant.vni, ip)));
         }
         if self.request.translations.as_deref() != Some(&translations) {
             self.request.translations = Some(Arc::new(translations));
@@ -164,9 +195,10 @@ impl Sites {
         self.tenants.values().any(|it| it.is_pending)
     }
 
-    /// Whether the site thread has yet to answer the last request.
+    /// Whether the site thread has yet to answer the last request, or to give out a `snat` address.
     pub fn is_working(&self) -> bool {
-        self.thread.is_some() && self.report.serial < self.request.serial
+        self.thread.is_some()
+            && (self.report.serial < self.request.serial || self.report.is_spreading)
     }
 
     pub fn is_any_missing(&self) -> bool {

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use evpulse_engine::{Tenant, TenantName};
+use evpulse_engine::{Family, Tenant, TenantName, Vni};
 use evpulse_netlink::{HostDevices, RoutingDomain, SnatRow, SnatRows};
 
 use super::conntrack;
@@ -15,24 +15,56 @@ use super::layout::usual_zone;
 /// often, and takes about 1 part in this of a core.
 const CONNECTIONS_INTERVAL: Duration = Duration::from_secs(1);
 const CONNECTIONS_SHARE: u32 = 50;
+/// How long the route to a new address is given to reach the other hosts.
+const SPREAD_TIME: Duration = Duration::from_secs(1);
 
-/// The addresses that the table gives to new connections, each with its tenant.
-pub type Translations = BTreeSet<(TenantName, IpAddr)>;
+/// The addresses that the table gives to new connections, each with its tenant's VNI.
+pub type Translations = BTreeSet<(Vni, IpAddr)>;
 
 /// A tenant that has frontends, and where it is routed if its devices are there.
 pub struct Claim<'a> {
     pub tenant: &'a Tenant,
     pub domain: Option<RoutingDomain>,
+    /// Whether it had frontends before its first claim.
+    pub was_balanced: bool,
+}
+
+#[derive(Default)]
+struct OwnRow {
+    /// The VNI of the tenant that last wanted it.
+    tenant: Option<Vni>,
+    /// `None` if an earlier run wrote it.
+    written_at: Option<Instant>,
 }
 
 #[derive(Default)]
 pub struct Snat {
     /// Whether the rows of an earlier run have been read.
     has_adopted: bool,
-    /// The rows that are ours, each with the tenant that last wanted it.
-    rows: BTreeMap<SnatRow, Option<TenantName>>,
+    rows: BTreeMap<SnatRow, OwnRow>,
+    /// The addresses that each tenant was last given. It goes by the VNI, which outlasts a new name.
+    sources: BTreeMap<Vni, Vec<IpAddr>>,
+    spread_time: Option<Instant>,
     kernel: Option<SnatRows>,
     next_connections_check: Option<Instant>,
+}
+
+/// What one step works with, and what it has decided.
+struct Step<'a> {
+    kernel: SnatRows,
+    devices: &'a HostDevices,
+    errors: &'a mut Vec<String>,
+    wanted: BTreeSet<SnatRow>,
+    /// These go, whatever connections they have, unless they are also wanted.
+    unwanted: Vec<SnatRow>,
+}
+
+enum Reach {
+    /// The kernel has the row.
+    Written,
+    Refused,
+    /// The kernel could not be asked, or did not take the row.
+    Failed,
 }
 
 impl Snat {
@@ -40,7 +72,12 @@ impl Snat {
         self.rows.is_empty()
     }
 
-    /// Brings the kernel's rows up to date, and gives the addresses that nobody else holds.
+    /// When the first of the addresses that the last step held back may be used.
+    pub fn take_spread_time(&mut self) -> Option<Instant> {
+        self.spread_time.take()
+    }
+
+    /// Brings the kernel's rows up to date, and gives the addresses for new connections.
     pub fn step<'a>(
         &mut self,
         claims: &[Claim<'a>],
@@ -48,98 +85,175 @@ impl Snat {
         devices: &HostDevices,
         errors: &mut Vec<String>,
     ) -> Result<Vec<(&'a TenantName, IpAddr)>> {
-        let mut kernel = self.kernel.take().map_or_else(SnatRows::open, Ok)?;
+        let mut step = Step {
+            kernel: self.kernel.take().map_or_else(SnatRows::open, Ok)?,
+            devices,
+            errors,
+            wanted: BTreeSet::new(),
+            unwanted: Vec::new(),
+        };
         if !self.has_adopted {
-            (self.rows).extend(kernel.list(devices)?.into_iter().map(|row| (row, None)));
+            let rows = step.kernel.list(devices)?.into_iter();
+            self.rows.extend(rows.map(|row| (row, OwnRow::default())));
             self.has_adopted = true;
         }
-        let (mut usable, mut wanted, mut unwanted) = (Vec::new(), BTreeSet::new(), Vec::new());
-        for Claim { tenant, domain } in claims {
-            let Some(domain) = domain else {
-                continue;
-            };
-            let name = &tenant.name;
-            for row in (tenant.snat.iter()).filter_map(|&ip| SnatRow::new(ip, domain, devices)) {
-                let ip = row.ip;
-                let written = self.rows.keys().filter(|it| it.has_address_of(&row));
-                let written: Vec<_> = written.copied().collect();
-                match kernel.holder(row, domain, devices) {
-                    Ok(None) => {}
-                    Ok(Some(holder)) => {
-                        errors.push(format!(
-                            "tenant {name}: the `snat` address {ip} is not used, since {holder}; \
-                             give this host an address that nobody else has"
-                        ));
-                        unwanted.extend(written);
-                        continue;
-                    }
-                    // An address in use stays so, and no other is taken unchecked.
-                    Err(error) => {
-                        errors.push(format!("tenant {name}: {error}"));
-                        if written.is_empty() {
-                            continue;
-                        }
-                    }
-                }
-                usable.push((name, ip));
-                wanted.insert(row);
-                if translations.is_some_and(|it| it.contains(&(name.clone(), ip))) {
-                    self.rows.insert(row, Some(name.clone()));
-                    match kernel.add(row, devices) {
-                        Ok(true) => tracing::info!(tenant = %name, "added {row} for snat"),
-                        Ok(false) => {}
-                        Err(error) => errors.push(format!("tenant {name}: {error}")),
-                    }
-                    // The address may have needed another form before.
-                    unwanted.extend(written);
-                }
+        let (mut usable, mut known) = (Vec::new(), std::mem::take(&mut self.sources));
+        for claim @ Claim { tenant, .. } in claims {
+            let mut sources = known.remove(&tenant.vni);
+            if let Some(domain) = &claim.domain {
+                let former = sources.or(claim.was_balanced.then(Vec::new));
+                let source = |&ip| self.source(tenant, domain, ip, former.as_deref(), &mut step);
+                let new: Vec<_> = tenant.snat.iter().filter_map(source).collect();
+                usable.extend(new.iter().map(|&ip| (&tenant.name, ip)));
+                sources = Some(new);
             }
+            self.sources.extend(sources.map(|it| (tenant.vni, it)));
         }
         if let Some(translations) = translations {
-            match self.retired(claims, translations, &wanted) {
-                Ok(rows) => unwanted.extend(rows),
-                Err(error) => errors.push(format!("{error:#}")),
+            let left_behind = self.left_behind(claims, translations, &mut step);
+            match self.without_connections(left_behind, claims) {
+                Ok(rows) => step.unwanted.extend(rows),
+                Err(error) => step.errors.push(format!("{error:#}")),
             }
         }
-        for row in unwanted.into_iter().filter(|it| !wanted.contains(it)) {
-            match kernel.remove(row) {
+        for &row in step.unwanted.iter().filter(|it| !step.wanted.contains(it)) {
+            match step.kernel.remove(row, &step.wanted) {
                 Ok(()) if self.rows.remove(&row).is_some() => {
                     tracing::info!("removed {row} for snat")
                 }
                 Ok(()) => {}
-                Err(error) => errors.push(error.to_string()),
+                Err(error) => step.errors.push(error.to_string()),
             }
         }
-        self.kernel = errors.is_empty().then_some(kernel);
+        self.kernel = step.errors.is_empty().then_some(step.kernel);
         Ok(usable)
     }
 
-    /// The rows whose key has gone, and those that have outlasted their tenant's frontends and
-    /// connections.
-    fn retired(
+    /// What the tenant's new connections in the family of `ip` come from, where `None` leaves that
+    /// to `masquerade`. `former` has its last addresses, unless it has not been balanced.
+    fn source(
         &mut self,
-        claims: &[Claim<'_>],
-        translations: &Translations,
-        wanted: &BTreeSet<SnatRow>,
-    ) -> Result<Vec<SnatRow>> {
-        let (mut retired, mut left_behind) = (Vec::new(), Vec::new());
-        for (&row, name) in self.rows.iter().filter(|it| !wanted.contains(it.0)) {
-            let claim = claims
-                .iter()
-                .find(|it| Some(&it.tenant.name) == name.as_ref());
-            let is_translated =
-                (name.clone()).is_some_and(|it| translations.contains(&(it, row.ip)));
-            match claim.map(|it| (it.tenant.snat.contains(&row.ip), &it.domain)) {
-                // Its tenant is routed elsewhere now.
-                Some((true, Some(_))) => retired.push(row),
-                _ if is_translated => {}
-                Some((false, _)) => retired.push(row),
-                Some((true, None)) | None => left_behind.push(row),
+        tenant: &Tenant,
+        domain: &RoutingDomain,
+        ip: IpAddr,
+        former: Option<&[IpAddr]>,
+        step: &mut Step<'_>,
+    ) -> Option<IpAddr> {
+        let row = SnatRow::new(ip, domain, step.devices)?;
+        let was_written = self.rows.keys().any(|it| it.has_address_of(&row));
+        let reach = self.make_reachable(tenant, row, step);
+        let old = (former.into_iter().flatten()).find(|&&it| Family::of(it) == Family::of(ip));
+        let spread_time = match reach {
+            Reach::Refused => return None,
+            // An address in use stays so, and no other is taken unchecked.
+            _ if old == Some(&ip) => return Some(ip),
+            Reach::Failed if former.is_none() => return was_written.then_some(ip),
+            Reach::Failed => None,
+            Reach::Written if former.is_none() || tenant.l3vni.is_none() => return Some(ip),
+            Reach::Written => match self.rows[&row].written_at.map(|it| it + SPREAD_TIME) {
+                Some(time) if Instant::now() < time => Some(time),
+                _ => return Some(ip),
+            },
+        };
+        self.spread_time = self.spread_time.into_iter().chain(spread_time).min();
+        // An address that is no longer in the config is never written into another table.
+        let old = SnatRow::new(*old?, domain, step.devices)?;
+        let is_kept = self.rows.keys().any(|it| it.has_address_of(&old))
+            && !matches!(self.make_reachable(tenant, old, step), Reach::Refused);
+        is_kept.then_some(old.ip)
+    }
+
+    /// Writes the row, unless somebody else holds its address.
+    fn make_reachable(&mut self, tenant: &Tenant, row: SnatRow, step: &mut Step<'_>) -> Reach {
+        let (name, ip) = (&tenant.name, row.ip);
+        let written = self.rows.keys().filter(|it| it.has_address_of(&row));
+        let written: Vec<_> = written.copied().collect();
+        let unused = || format!("tenant {name}: the `snat` address {ip} is not used");
+        match step.kernel.holder(row, step.devices) {
+            Ok(None) => {}
+            Ok(Some(holder)) => {
+                (step.errors).push(format!("{}, since {holder}; {}", unused(), holder.remedy()));
+                step.unwanted.extend(written);
+                return Reach::Refused;
+            }
+            Err(error) => {
+                step.errors.push(format!("tenant {name}: {error}"));
+                step.wanted.extend(written);
+                return Reach::Failed;
             }
         }
+        if let Some(svi) = row.svi_without_address(step.devices) {
+            step.errors.push(format!(
+                "{}, since it would be the only IPv4 address of {svi}, and removing that flushes \
+                 the routes and neighbours there; give {svi} an IPv4 address of its own",
+                unused()
+            ));
+            step.wanted.extend(written);
+            return Reach::Refused;
+        }
+        step.wanted.insert(row);
+        // The address may have needed another form before.
+        step.unwanted.extend(written);
+        let own = self.rows.entry(row).or_default();
+        own.tenant = Some(tenant.vni);
+        match step.kernel.add(row, step.devices) {
+            Ok(true) => {
+                own.written_at = Some(Instant::now());
+                tracing::info!(tenant = %name, "added {row} for snat");
+            }
+            Ok(false) => {}
+            Err(error) => {
+                step.errors.push(format!("tenant {name}: {error}"));
+                return Reach::Failed;
+            }
+        }
+        Reach::Written
+    }
+
+    /// The rows that only their connections keep. Those that nothing keeps become unwanted.
+    fn left_behind(
+        &self,
+        claims: &[Claim<'_>],
+        translations: &Translations,
+        step: &mut Step<'_>,
+    ) -> Vec<SnatRow> {
+        let mut left_behind = Vec::new();
+        for (&row, own) in self.rows.iter().filter(|it| !step.wanted.contains(it.0)) {
+            let claim = claims.iter().find(|it| Some(it.tenant.vni) == own.tenant);
+            let is_routed_elsewhere =
+                claim.is_some_and(|it| it.domain.is_some() && it.tenant.snat.contains(&row.ip));
+            if is_routed_elsewhere || step.unwanted.contains(&row) {
+                step.unwanted.push(row);
+                continue;
+            }
+            if (own.tenant).is_some_and(|it| translations.contains(&(it, row.ip))) {
+                continue;
+            }
+            let svi = row.svi_without_address(step.devices);
+            match (step.kernel.holder(row, step.devices), svi) {
+                (Ok(Some(_)), _) => step.unwanted.push(row),
+                (Ok(None), Some(svi)) if row.is_assigned(step.devices) => step.errors.push(format!(
+                    "the old `snat` address {} stays, since removing the only IPv4 address of {svi} \
+                     flushes the routes and neighbours there; give {svi} an IPv4 address of its \
+                     own, or delete this one with `ip address delete`",
+                    row.ip
+                )),
+                (Ok(None), _) => left_behind.push(row),
+                (Err(error), _) => step.errors.push(error.to_string()),
+            }
+        }
+        left_behind
+    }
+
+    /// Those of `left_behind` whose connections have closed.
+    fn without_connections(
+        &mut self,
+        mut left_behind: Vec<SnatRow>,
+        claims: &[Claim<'_>],
+    ) -> Result<Vec<SnatRow>> {
         let start = Instant::now();
         if left_behind.is_empty() || self.next_connections_check.is_some_and(|it| start < it) {
-            return Ok(retired);
+            return Ok(Vec::new());
         }
         let in_use = conntrack::sources_in_use(&left_behind.iter().map(|it| it.ip).collect());
         let pause = CONNECTIONS_INTERVAL.max(start.elapsed() * CONNECTIONS_SHARE);
@@ -155,6 +269,6 @@ impl Snat {
             }
         }
         left_behind.retain(|row| in_use.iter().all(|it| it.0 != row.ip));
-        Ok([retired, left_behind].concat())
+        Ok(left_behind)
     }
 }

@@ -25,7 +25,8 @@ pub struct Backends {
     /// Those of a UDP pool that are not served but may be well, because they are drained or have no
     /// verdict, and since when. They keep the flows that they have answered.
     pub unserved: HashMap<SocketAddr, Time>,
-    /// The `snat` addresses that it has, and those that it has given up, to which no reply can come.
+    /// The `snat` addresses that it has, and those that it has given up, which a UDP flow would keep
+    /// in use for ever.
     pub snat: Vec<IpAddr>,
     former_snat: Vec<IpAddr>,
 }

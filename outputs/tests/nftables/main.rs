@@ -6,6 +6,7 @@ mod changes;
 mod connections;
 mod rig;
 mod routed_rig;
+mod site_changes;
 mod snat;
 mod stale_entries;
 mod tenants;

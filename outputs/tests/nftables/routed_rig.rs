@@ -5,7 +5,8 @@ use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream, UdpSocket};
 
 use anyhow::{Result, ensure};
 use evpulse_engine::Protocol;
-use evpulse_lab::{Family, Lab, Netns, WAIT_TIMEOUT, plan};
+use evpulse_lab::{Family, Lab, Netns, WAIT_TIMEOUT, plan, wait_until};
+use evpulse_outputs::Progress;
 use rustix::net::{self, AddressFamily, SocketType, sockopt};
 
 use crate::rig::*;
@@ -116,6 +117,42 @@ impl RoutedRig {
             .run("ip -oneline address; ip route show table all proto 229 type unicast")?;
         let has_one = |line: &&str| line.split([' ', '/']).any(|word| ips.contains(&word));
         Ok(listing.lines().filter(has_one).map(Into::into).collect())
+    }
+
+    pub fn wait_rows(&self, ips: Ips, count: usize) -> Result<()> {
+        wait_until("the snat rows", WAIT_TIMEOUT, || {
+            Ok(self.rows(ips)?.len() == count)
+        })
+    }
+
+    /// Runs the output until its error has `text`, or with `None` until it has no error.
+    pub fn wait_error(&mut self, text: Option<&str>) -> Result<()> {
+        let balancer = &mut self.balancer;
+        self.host.enter(|| {
+            wait_until("the output's error", WAIT_TIMEOUT, || {
+                Ok(match (balancer.step(), text) {
+                    (Err(error), Some(text)) => error.to_string().contains(text),
+                    (Ok(Progress::Done), None) => true,
+                    _ => false,
+                })
+            })
+        })
+    }
+
+    /// Serves the config until the output's error has `text`.
+    pub fn serve_with_error(&mut self, text: &str) -> Result<()> {
+        self.balancer.set(&serving(&self.config, &[(11, 1)]));
+        self.wait_error(Some(text))
+    }
+
+    /// Like [`Self::serve`], with `check` after each of the output's steps.
+    pub fn serve_checking(&mut self, check: impl Fn(&Self) -> Result<()>) -> Result<()> {
+        self.balancer.set(&serving(&self.config, &[(11, 1)]));
+        wait_until("the output to finish", WAIT_TIMEOUT, || {
+            let progress = self.host.enter(|| self.balancer.step())?;
+            check(self)?;
+            Ok(progress == Progress::Done)
+        })
     }
 
     /// Fails unless every kind of connection from the near client reaches the backend from `ips`.

@@ -10,26 +10,6 @@ use evpulse_outputs::{Condition, Output, Progress, nftables};
 use crate::rig::*;
 use crate::routed_rig::*;
 
-fn wait_rows(rig: &RoutedRig, ips: Ips, count: usize) -> Result<()> {
-    wait_until("the snat rows", WAIT_TIMEOUT, || {
-        Ok(rig.rows(ips)?.len() == count)
-    })
-}
-
-/// Runs the output until its error has `text`, or with `None` until it has no error.
-fn wait_error(rig: &mut RoutedRig, text: Option<&str>) -> Result<()> {
-    let balancer = &mut rig.balancer;
-    rig.host.enter(|| {
-        wait_until("the output's error", WAIT_TIMEOUT, || {
-            Ok(match (balancer.step(), text) {
-                (Err(error), Some(text)) => error.to_string().contains(text),
-                (Ok(Progress::Done), None) => true,
-                _ => false,
-            })
-        })
-    })
-}
-
 #[test]
 fn an_address_outside_the_hosts_subnets_is_a_host_route_and_one_inside_is_on_the_svi() -> Result<()>
 {
@@ -43,7 +23,8 @@ fn an_address_outside_the_hosts_subnets_is_a_host_route_and_one_inside_is_on_the
     rig.config.tenants[0].snat = both(SNAT_INSIDE);
     rig.serve()?;
     rig.comes_from(SNAT_INSIDE)?;
-    assert_eq!(rig.rows(SNAT_OUTSIDE)?, [""; 0]);
+    rig.host.enter(|| rig.balancer.finish())?;
+    rig.wait_rows(SNAT_OUTSIDE, 0)?;
     let rows = rig.rows(SNAT_INSIDE)?;
     assert_eq!(rows.len(), 2, "{rows:?}");
     assert!(rows.iter().all(|it| it.contains(": br0 ")), "{rows:?}");
@@ -95,21 +76,63 @@ fn a_change_of_pool_or_address_loads_no_rules() -> Result<()> {
 }
 
 #[test]
-fn the_address_is_advertised_only_once_the_table_translates_to_it() -> Result<()> {
+fn an_ipv4_route_keeps_its_spare_when_the_l3vnis_bridge_is_made_anew() -> Result<()> {
     let mut rig = RoutedRig::new()?;
-    rig.balancer.set(&serving(&rig.config, &[(11, 1)]));
-    wait_until("the output to finish", WAIT_TIMEOUT, || {
-        let progress = rig.host.enter(|| rig.balancer.step())?;
-        if !rig.rows(SNAT_OUTSIDE)?.is_empty() {
-            let table = rig.host.run("nft list table inet evpulse")?;
-            for ip in SNAT_OUTSIDE {
-                assert_eq!(table.matches(&format!(": {ip}")).count(), 2, "{table}");
-            }
-        }
-        Ok(progress == Progress::Done)
-    })?;
-    assert_eq!(rig.rows(SNAT_OUTSIDE)?.len(), 2);
+    rig.serve()?;
+    // A spare that was written again would lack the MTU.
+    rig.host.run(&format!(
+        "ip route change blackhole {} proto 229 metric $((250 << 24 | 1003)) mtu 1400",
+        SNAT_OUTSIDE[0]
+    ))?;
+    rig.host.ip("link delete l3br0
+                 link add l3br0 up type bridge
+                 link set l3vx0 master l3br0")?;
+    rig.wait_rows(SNAT_OUTSIDE, 2)?;
+    // This waits until the output has finished with the rows.
+    rig.balancer = Balancer::new();
+    let spare = rig.host.ip("route show type blackhole")?;
+    assert!(spare.contains("mtu 1400"), "{spare}");
     Ok(())
+}
+
+#[test]
+fn an_address_in_the_underlays_subnet_is_refused() -> Result<()> {
+    let mut rig = RoutedRig::new()?;
+    // The SVI's own subnet is the longer match.
+    rig.host.ip("address add 198.18.200.1/16 dev underlay")?;
+    for l3vni in [rig.config.tenants[0].l3vni, None] {
+        rig.config.tenants[0].l3vni = l3vni;
+        rig.config.tenants[0].snat = vec!["192.0.2.10".parse()?];
+        rig.serve_with_error("192.0.2.10 is not used, since it is in the subnet of underlay")?;
+        assert_eq!(rig.rows(["192.0.2.10"; 2])?, [""; 0]);
+
+        rig.config.tenants[0].snat = both(SNAT_INSIDE);
+        rig.serve()?;
+        rig.comes_from(SNAT_INSIDE)?;
+    }
+    Ok(())
+}
+
+#[test]
+fn an_svis_only_ipv4_address_is_neither_added_nor_removed() -> Result<()> {
+    let mut rig = RoutedRig::new()?;
+    let gateway = |verb| format!("address {verb} {}/24 dev br0", GATEWAY[0]);
+    rig.host.ip(&gateway("delete"))?;
+    rig.config.tenants[0].l3vni = None;
+    rig.config.tenants[0].snat = vec![ip(SNAT_INSIDE, Family::V4)];
+    rig.serve_with_error("is not used, since it would be the only IPv4 address of br0")?;
+    assert_eq!(rig.rows(SNAT_INSIDE)?, [""; 0]);
+    rig.host.ip(&gateway("add"))?;
+    rig.wait_error(None)?;
+    assert_eq!(rig.rows(SNAT_INSIDE)?.len(), 1);
+
+    rig.host.ip(&gateway("delete"))?;
+    rig.host.ip("route add 198.18.1.0/24 dev br0")?;
+    rig.config.tenants[0].snat.clear();
+    rig.serve_with_error("198.18.1.241 stays")?;
+    assert_ne!(rig.host.ip("route show 198.18.1.0/24")?, "");
+    rig.host.ip(&gateway("add"))?;
+    rig.wait_rows(SNAT_INSIDE, 0)
 }
 
 #[test]
@@ -125,7 +148,7 @@ fn a_removed_address_or_route_comes_back() -> Result<()> {
             rig.host
                 .ip(&delete.replace("{}", &format!("{ip}/{length}")))?;
         }
-        wait_rows(&rig, ips, 2)?;
+        rig.wait_rows(ips, 2)?;
         rig.comes_from(ips)?;
     }
     Ok(())
@@ -166,20 +189,21 @@ fn an_address_that_somebody_else_holds_is_not_used_and_not_touched() -> Result<(
             };
             let own_rows = |rig: &RoutedRig| {
                 let rows = [rig.rows(SNAT_INSIDE)?, rig.rows(SNAT_OUTSIDE)?].concat();
-                anyhow::Ok(rows.iter().filter(|it| !it.contains("underlay")).count())
+                let is_own =
+                    |it: &&String| it.contains(&snat.to_string()) && !it.contains("underlay");
+                anyhow::Ok(rows.iter().filter(is_own).count())
             };
             rig.config.tenants[0].snat = vec![snat];
             // The holder is there first, and then comes later.
             for _ in 0..2 {
                 rig.host.ip(&format!("{object} add {row}"))?;
-                rig.balancer.set(&serving(&rig.config, &[(11, 1)]));
-                wait_error(&mut rig, Some(&holder))?;
+                rig.serve_with_error(&holder)?;
                 assert_eq!(own_rows(&rig)?, 0, "{holder}");
                 assert_eq!(source(&rig)?, ip(NEAR_CLIENT, family), "{holder}");
 
                 // This fails if the holder's row has gone.
                 rig.host.ip(&format!("{object} delete {row}"))?;
-                wait_error(&mut rig, None)?;
+                rig.wait_error(None)?;
                 assert_eq!(own_rows(&rig)?, 1, "{holder}");
                 assert_eq!(source(&rig)?, snat, "{holder}");
             }
@@ -220,7 +244,7 @@ fn a_restart_adopts_the_rows_and_keeps_connections() -> Result<()> {
     rig.host.run("conntrack -F")?;
     rig.config.tenants[0].snat.clear();
     rig.serve()?;
-    wait_rows(&rig, ips, 0)
+    rig.wait_rows(ips, 0)
 }
 
 #[test]
@@ -231,11 +255,11 @@ fn the_address_outlasts_the_last_frontend_until_its_connections_end() -> Result<
     let mut flow = side.accept(side.near_client(Protocol::Tcp, Family::V4, 0)?)?;
     rig.config.pools.clear();
     rig.serve()?;
-    wait_rows(&rig, SNAT_OUTSIDE, 1)?;
+    rig.wait_rows(SNAT_OUTSIDE, 1)?;
     assert!(rig.rows(SNAT_OUTSIDE)?[0].contains(SNAT_OUTSIDE[0]));
     flow.exchange()?;
     drop(flow);
-    wait_rows(&rig, SNAT_OUTSIDE, 0)
+    rig.wait_rows(SNAT_OUTSIDE, 0)
 }
 
 #[test]
@@ -347,7 +371,7 @@ fn a_tenant_whose_l3vni_is_missing_is_named_and_served_once_it_is_there() -> Res
     assert!(text.contains("l3vx0 is not in a bridge"), "{text}");
 
     rig.host.ip("link set l3vx0 master l3br0")?;
-    wait_error(&mut rig, None)?;
+    rig.wait_error(None)?;
     // The bridge dropped these when it lost its carrier.
     rig.host.ip(
         "neighbour replace 192.0.2.10 dev l3br0 lladdr 02:00:00:00:00:02

@@ -85,8 +85,9 @@ fn two_vrfs_with_the_same_addresses_and_ports_stay_apart() -> Result<()> {
     rig.config.host.outputs.nftables = Some(evpulse_config::Nftables { masquerade: false });
     (rig.config.tenants.iter_mut()).for_each(|it| it.snat.clear());
     rig.serve()?;
-    assert_eq!(rig.rows(SNAT_INSIDE)?, [""; 0]);
     flows.clear();
+    rig.host.enter(|| rig.balancer.finish())?;
+    rig.wait_rows(SNAT_INSIDE, 0)?;
     for (protocol, family) in kinds() {
         for side in &rig.sides {
             flows.push(side.accept(side.near_client(protocol, family, 4002)?)?);
@@ -156,7 +157,7 @@ fn a_frontend_exists_on_the_interfaces_of_its_vrf_and_on_no_other() -> Result<()
     rig.serve()?;
     // Where the address is no frontend it is routed, here to the host's own closed port.
     let is_not_balanced = |rig: &RoutedRig, device: &str| {
-        let add = |family| format!("address add {} dev {device}\n", plan::vip(family, 1));
+        let add = |family| format!("address replace {} dev {device}\n", plan::vip(family, 1));
         rig.host.ip(&Family::BOTH.map(add).concat())?;
         let is_refused = |family| is_refused(rig.sides[1].near_client(Protocol::Tcp, family, 0));
         Family::BOTH.into_iter().try_for_each(is_refused)
@@ -174,6 +175,18 @@ fn a_frontend_exists_on_the_interfaces_of_its_vrf_and_on_no_other() -> Result<()
     move_bridge(&rig, "nomaster")?;
     is_not_balanced(&rig, "lo")?;
 
+    // Nor does `ingress` bring an interface in, even if that leaves the tenant none.
+    for ingress in [&["br1"][..], &["br1", "vrf0"]] {
+        rig.config.tenants[0].ingress = ingress.iter().map(|&it| it.into()).collect();
+        rig.serve_with_error("no frontends on br1, which is not in its VRF vrf0")?;
+        is_not_balanced(&rig, "lo")?;
+        let table = rig.host.run("nft list table inet evpulse")?;
+        assert!(!table.contains("\"br1\""), "{table}");
+    }
+    rig.comes_from(SNAT_OUTSIDE)?;
+    rig.config.tenants[0].ingress.clear();
+    rig.serve()?;
+
     rig.host.ip("address flush dev br0")?;
     move_bridge(&rig, "master vrf0")?;
     wait_until("the new interface", WAIT_TIMEOUT, || {
@@ -186,6 +199,20 @@ fn a_frontend_exists_on_the_interfaces_of_its_vrf_and_on_no_other() -> Result<()
     for (protocol, family) in kinds() {
         rig.sides[0].accept(rig.sides[1].near_client(protocol, family, 0)?)?;
     }
+
+    // Deleting the VRF leaves the tenant's devices in the main table.
+    rig.host.ip("link delete vrf0")?;
+    wait_until("the warning", WAIT_TIMEOUT, || {
+        let warning = "was in VRF vrf0 and is now in the main table";
+        Ok(rig.warnings()?.contains(warning))
+    })?;
+    let table = rig.host.run("nft list table inet evpulse")?;
+    assert!(
+        table.contains("set tcp4_scoped_frontends") && !table.contains("set tcp4_frontends"),
+        "{table}"
+    );
+    let routes = "ip route show proto 229; ip -6 route show proto 229";
+    assert_eq!(rig.host.run(routes)?, "");
     Ok(())
 }
 
