@@ -29,12 +29,19 @@ fn rename(config: &mut Config) {
     }
 }
 
+/// Now and then a lookup ends within the step that asks for it, and such a rename shows nothing.
+fn rename_often(rig: &mut RoutedRig, source: Ips) -> Result<()> {
+    (0..20).try_for_each(|_| {
+        rename(&mut rig.config);
+        rig.serve_checking(|rig| rig.comes_from(source))
+    })
+}
+
 #[test]
 fn renaming_a_tenant_and_its_pools_never_drops_a_frontend() -> Result<()> {
     let mut rig = without_masquerade()?;
     rig.serve()?;
-    rename(&mut rig.config);
-    rig.serve_checking(|rig| rig.comes_from(SNAT_OUTSIDE))?;
+    rename_often(&mut rig, SNAT_OUTSIDE)?;
 
     rename(&mut rig.config);
     rig.config.tenants[0].snat = both(SNAT_INSIDE);
@@ -44,8 +51,7 @@ fn renaming_a_tenant_and_its_pools_never_drops_a_frontend() -> Result<()> {
     let tenant = &mut rig.config.tenants[0];
     (tenant.l3vni, tenant.snat, tenant.ingress) = (None, Vec::new(), vec!["br0".into()]);
     rig.serve()?;
-    rename(&mut rig.config);
-    rig.serve_checking(|rig| rig.comes_from(NEAR_CLIENT))
+    rename_often(&mut rig, NEAR_CLIENT)
 }
 
 #[test]
