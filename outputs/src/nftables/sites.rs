@@ -213,3 +213,45 @@ impl Sites {
         &self.report.warnings
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::time::{Duration, Instant};
+
+    use evpulse_config::{Document, Draft};
+
+    use super::*;
+
+    fn tenant(name: &str, keys: &str) -> Arc<Tenant> {
+        let text = format!(
+            "[[tenant]]\nname = '{name}'\nvni = 100\nsource_mac = '02:65:76:00:00:01'\n\
+             source_ips = ['198.18.0.250']\n{keys}"
+        );
+        let document = Document::new("test", text.into()).unwrap();
+        Draft::config_of(&document).unwrap().tenants[0].clone()
+    }
+
+    /// The site thread only reads here, since it gets no `snat` and no translations.
+    #[test]
+    fn a_renamed_tenant_has_a_site_before_its_lookup_unless_its_interfaces_differ() {
+        let (mut sites, start) = (Sites::default(), Instant::now());
+        let old = tenant("old", "ingress = ['in0']");
+        sites.follow(&"old".into(), Some(&old), None);
+        while sites.step().is_empty() {
+            assert!(start.elapsed() < Duration::from_secs(60));
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        sites.follow(&"old".into(), None, Some(old.vni));
+        for (name, keys, has_site) in [
+            ("same", "ingress = ['in0']", true),
+            ("snat", "ingress = ['in0']\nsnat = '198.18.0.241'", true),
+            ("ingress", "ingress = ['in1']", false),
+            ("routed", "ingress = ['in0']\nl3vni = 500", false),
+        ] {
+            let new = tenant(name, keys);
+            sites.follow(&name.into(), Some(&new), None);
+            let is_found = matches!(sites.of(&new), Lookup::Found(_));
+            assert_eq!(is_found, has_site, "{name}");
+        }
+    }
+}

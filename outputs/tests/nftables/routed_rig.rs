@@ -2,11 +2,12 @@
 
 use std::io::{self, Read, Write};
 use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream, UdpSocket};
+use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use evpulse_engine::Protocol;
 use evpulse_lab::{Family, Lab, Netns, WAIT_TIMEOUT, plan, wait_until};
-use evpulse_outputs::Progress;
+use evpulse_outputs::{Output, Progress};
 use rustix::net::{self, AddressFamily, SocketType, sockopt};
 
 use crate::rig::*;
@@ -148,11 +149,17 @@ impl RoutedRig {
     /// Like [`Self::serve`], with `check` after each of the output's steps.
     pub fn serve_checking(&mut self, check: impl Fn(&Self) -> Result<()>) -> Result<()> {
         self.balancer.set(&serving(&self.config, &[(11, 1)]));
-        wait_until("the output to finish", WAIT_TIMEOUT, || {
+        // `wait_until` would take a failed check as a reason to try again.
+        let start = Instant::now();
+        loop {
             let progress = self.host.enter(|| self.balancer.step())?;
             check(self)?;
-            Ok(progress == Progress::Done)
-        })
+            if progress == Progress::Done {
+                return Ok(());
+            }
+            ensure!(start.elapsed() < WAIT_TIMEOUT, "the output does not finish");
+            std::thread::sleep(self.balancer.output.next_call().unwrap_or_default());
+        }
     }
 
     /// Fails unless every kind of connection from the near client reaches the backend from `ips`.

@@ -31,7 +31,7 @@ fn rename(config: &mut Config) {
 
 /// Now and then a lookup ends within the step that asks for it, and such a rename shows nothing.
 fn rename_often(rig: &mut RoutedRig, source: Ips) -> Result<()> {
-    (0..20).try_for_each(|_| {
+    (0..5).try_for_each(|_| {
         rename(&mut rig.config);
         rig.serve_checking(|rig| rig.comes_from(source))
     })
