@@ -13,6 +13,7 @@ mod sources;
 mod spare_wait;
 mod teardown;
 mod uplinks;
+mod wanted;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::net::IpAddr;
@@ -23,10 +24,10 @@ pub use self::link_wait::{
 };
 pub use self::nic::NicState;
 use self::source::Context;
-pub use self::source::WantedSource;
 use self::sources::Sources;
 pub use self::teardown::{TEARDOWN_LIMIT, Teardown, TeardownStep, retaining_teardown_limit};
 pub use self::uplinks::Uplinks;
+pub use self::wanted::WantedSource;
 use crate::health_table::{HealthTable, TableCommand};
 use crate::message::ProberCommand;
 use crate::{DataplaneSettings, FabricChange, FabricView, Mac, SourceState, Time, Vni};

@@ -8,13 +8,10 @@ use std::time::Duration;
 
 use super::backoff::Backoff;
 use super::uplinks::{Readiness, Uplinks};
-use super::{Command, Commands, SourceEntry, SourceJob, SourceOutcome};
+use super::{Command, Commands, SourceEntry, SourceJob, SourceOutcome, WantedSource};
 use crate::health_table::HealthTable;
 use crate::message::{self, ADDRESS_PROBE_WAITS, ProberCommand, TenantSettings};
-use crate::{
-    DevicesError, FabricView, L3vni, Receive, Routing, SendMode, Source, SourceState, TenantName,
-    Time, Vni, VniDevices, Vteps,
-};
+use crate::{DevicesError, FabricView, Source, SourceState, Time, Vni, VniDevices, Vteps};
 
 /// How long a new route may take to reach other hosts. Some speakers batch updates for 5 s.
 const ROUTE_PROPAGATION: Duration = Duration::from_secs(6);
@@ -25,55 +22,6 @@ const FIRST_CONFLICT_WAIT: Duration = Duration::from_millis(400);
 /// this long after such a withdrawal, tables without a holder do not show that there is none.
 const ROUTE_REINSTALLATION: Duration = Duration::from_secs(1);
 const LONGEST_RETRY: Duration = Duration::from_secs(5);
-
-/// A source that this host should advertise.
-#[derive(Clone, Debug, PartialEq)]
-pub struct WantedSource {
-    pub tenant: TenantName,
-    pub source: Source,
-    pub l3vni: Option<Vni>,
-    pub send: SendMode,
-    pub udp_port: Option<u16>,
-    pub any_vtep: bool,
-    pub replies_per_second: u32,
-    /// Whether any of the tenant's checks carries data.
-    pub carries_data: bool,
-}
-
-impl WantedSource {
-    /// Whether it leaves the kernel's VXLAN device nothing to carry, as it must where Open vSwitch
-    /// has the fabric's port. Its ARP and neighbour discovery then go the way of its probes.
-    fn is_own_vtep(&self) -> bool {
-        self.send == SendMode::Direct && self.udp_port.is_some()
-    }
-
-    /// Why nothing from the fabric can reach it, if that is so.
-    fn receive_problem(&self, devices: &VniDevices, uplinks: &Uplinks) -> Option<String> {
-        let port = self.udp_port.filter(|&port| port != devices.udp_port)?;
-        (self.is_own_vtep() && uplinks.receive() == Receive::Port).then(|| {
-            format!(
-                "{} does not listen on UDP port {port}, so replies need the XDP filter, which is not \
-                 on every uplink; see dataplane.interfaces and dataplane.xdp_mode",
-                devices.vxlan.name
-            )
-        })
-    }
-
-    fn entry(&self, devices: &VniDevices) -> SourceEntry {
-        let routed = devices.routing.as_ref().map(|Routing { l3vni, .. }| L3vni {
-            udp_port: self.udp_port.unwrap_or(l3vni.udp_port),
-            ..*l3vni
-        });
-        SourceEntry {
-            routed,
-            source: self.source,
-            udp_port: self.udp_port.unwrap_or(devices.udp_port),
-            replies_per_second: self.replies_per_second,
-            discovery: self.is_own_vtep(),
-            carries_data: self.carries_data,
-        }
-    }
-}
 
 /// What a source acts on.
 pub(super) struct Context<'a> {

@@ -2,7 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::source::{Context, TenantSource, WantedSource};
+use super::WantedSource;
+use super::source::{Context, TenantSource};
 use crate::{FabricChange, FabricView, Prefix, Time, Vni};
 
 /// Sources that step in one turn, so that thousands starting at once delay no result.
