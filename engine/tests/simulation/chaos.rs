@@ -75,7 +75,7 @@ fn disturb_backend(world: &mut World, invariants: &mut Invariants, random: &mut 
         }
         2 if place < STEADY && world.network.backends[place].prefix_len.is_some() => return,
         2 => world.change(place, |backend| match &mut backend.prefix_len {
-            Some(length) => *length = *length - 1,
+            Some(length) => *length -= 1,
             None => backend.mac.0[3] = backend.mac.0[3].wrapping_add(1),
         }),
         3 if place >= STEADY => world.change(place, |backend| backend.routed ^= true),
