@@ -219,7 +219,8 @@ fn igb_drops_its_link_once_as_the_doctor_says_and_works_in_copy_mode_and_zero_co
     let before = links.drops("eth0")?;
     rig.daemon.start(&[])?;
     main_job(&rig, NATIVE)?;
-    assert_eq!(links.drops("eth0")?, before + 1);
+    let kernel_log = rig.host().netns().run("dmesg | tail -n 30")?;
+    assert_eq!(links.drops("eth0")?, before + 1, "{kernel_log}");
     says(&sockets(&rig)?, &["zc:0"])?;
 
     rig.daemon.stop()?;
