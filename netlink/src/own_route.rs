@@ -7,7 +7,7 @@
 use std::net::IpAddr;
 use std::{fmt, io};
 
-use evpulse_engine::VniDevices;
+use evpulse_engine::{Prefix, VniDevices};
 use netlink_packet_core::{NLM_F_CREATE, NLM_F_EXCL};
 use netlink_packet_route::RouteNetlinkMessage::{DelRoute, NewRoute};
 use netlink_packet_route::route::{RouteMessage, RouteScope, RouteType};
@@ -62,10 +62,6 @@ pub(crate) struct OwnRoute {
     pub purpose: Purpose,
 }
 
-pub(crate) fn host_prefix_len(ip: IpAddr) -> u8 {
-    if ip.is_ipv4() { 32 } else { 128 }
-}
-
 /// Whether the hop of another program's host route only repeats what the source's Type-2 route says.
 /// Such a route is made from the SVI's neighbours, or is this host's own, reflected back to it.
 pub(crate) fn leads_to_source(hop: RouteHop, devices: &VniDevices) -> bool {
@@ -91,12 +87,12 @@ impl OwnRoute {
             },
             purpose: Purpose::of(route.metric, &route.action)?,
         };
-        (route.prefix_len == host_prefix_len(own.ip)).then_some(own)
+        (route.prefix_len == Prefix::host(own.ip).length()).then_some(own)
     }
 
     fn builder(self) -> io::Result<RouteMessageBuilder<IpAddr>> {
         Ok(RouteMessageBuilder::<IpAddr>::new()
-            .destination_prefix(self.ip, host_prefix_len(self.ip))
+            .destination_prefix(self.ip, Prefix::host(self.ip).length())
             .map_err(io::Error::other)?
             .table_id(self.table)
             .protocol(PROTOCOL.into()))

@@ -41,6 +41,12 @@ impl Topology {
         self.all().find(|device| device.name == name)
     }
 
+    /// The name of the device with this index, or the index if it has gone.
+    pub fn name(&self, index: u32) -> String {
+        let device = self.devices.get(&index);
+        device.map_or_else(|| format!("#{index}"), |device| device.name.clone())
+    }
+
     pub fn master(&self, device: &Device) -> Option<&Device> {
         self.devices.get(&device.master?)
     }

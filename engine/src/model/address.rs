@@ -63,8 +63,6 @@ pub struct MacError(String);
 impl Mac {
     pub const BROADCAST: Self = Self([0xff; 6]);
     pub const ZERO: Self = Self([0; 6]);
-    /// Stands for every MAC, where replies must come from one. No station has it.
-    pub const ANY: Self = Self::ZERO;
 
     /// Whether one station can own this address.
     pub fn is_unicast(self) -> bool {

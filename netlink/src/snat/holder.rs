@@ -51,12 +51,7 @@ fn foreign_subnet(row: SnatRow, topology: &Topology) -> Option<SnatHolder> {
     let longest = subnets.map(|it| it.prefix).max()?;
     let mut underlay = topology.underlay().1.into_iter().filter(is_around);
     let subnet = underlay.find(|it| it.prefix == longest)?;
-    Some(SnatHolder::Subnet(name(topology, subnet.device)))
-}
-
-fn name(topology: &Topology, index: u32) -> String {
-    let device = topology.devices.get(&index);
-    device.map_or_else(|| format!("#{index}"), |it| it.name.clone())
+    Some(SnatHolder::Subnet(topology.name(subnet.device)))
 }
 
 impl SnatRows {
@@ -70,7 +65,7 @@ impl SnatRows {
                     .is_some_and(|it| topology.table(it) == row.table)
         });
         if let Some(address) = address {
-            return Ok(Some(SnatHolder::Address(name(topology, address.device))));
+            return Ok(Some(SnatHolder::Address(topology.name(address.device))));
         }
         if let Some(holder) = foreign_subnet(row, topology) {
             return Ok(Some(holder));
@@ -95,7 +90,7 @@ impl SnatRows {
         if entry.is_idle() && !self.is_bridged(mac, device, topology)? {
             return Ok(None);
         }
-        let device = name(topology, device);
+        let device = topology.name(device);
         Ok(Some(SnatHolder::Neighbour { mac, device }))
     }
 
@@ -142,11 +137,7 @@ impl SnatRows {
         };
         let words = |(gateway, device): (Option<IpAddr>, u32)| {
             let via = gateway.map(|it| format!(" via {}", it.to_canonical()));
-            format!(
-                ",{} dev {}",
-                via.unwrap_or_default(),
-                name(topology, device)
-            )
+            format!(",{} dev {}", via.unwrap_or_default(), topology.name(device))
         };
         Ok(Some(SnatHolder::Route(hop.map(words).unwrap_or_default())))
     }

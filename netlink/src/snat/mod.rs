@@ -9,7 +9,7 @@ use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::{fmt, io};
 
-use evpulse_engine::Family;
+use evpulse_engine::{Family, Prefix};
 use netlink_packet_core::{NLM_F_CREATE, NLM_F_EXCL};
 use netlink_packet_route::AddressFamily;
 use netlink_packet_route::RouteNetlinkMessage::{DelAddress, NewAddress};
@@ -20,7 +20,7 @@ use netlink_packet_route::address::{
 pub use self::holder::SnatHolder;
 use crate::error::{Context, Result, opened};
 use crate::host_devices::{HostDevices, RoutingDomain};
-use crate::own_route::{OwnRoute, Purpose, host_prefix_len};
+use crate::own_route::{OwnRoute, Purpose};
 use crate::requests::Requests;
 use crate::wire::{Address, PROTOCOL, TableReader, errno};
 
@@ -104,7 +104,7 @@ impl SnatRow {
             Family::V4 => AddressFamily::Inet,
             Family::V6 => AddressFamily::Inet6,
         };
-        message.header.prefix_len = host_prefix_len(self.ip);
+        message.header.prefix_len = Prefix::host(self.ip).length();
         message.header.index = self.device;
         message.attributes = vec![
             AddressAttribute::Local(self.ip),
@@ -132,12 +132,7 @@ impl SnatRow {
 }
 
 fn has_in_subnet(address: &Address, ip: IpAddr) -> bool {
-    let common_bits = match (address.ip, ip) {
-        (IpAddr::V4(a), IpAddr::V4(b)) => (a.to_bits() ^ b.to_bits()).leading_zeros(),
-        (IpAddr::V6(a), IpAddr::V6(b)) => (a.to_bits() ^ b.to_bits()).leading_zeros(),
-        _ => return false,
-    };
-    !address.is_marked && common_bits >= address.prefix.into()
+    !address.is_marked && Prefix::new(address.ip, address.prefix).contains(ip)
 }
 
 impl fmt::Display for SnatRow {

@@ -52,14 +52,9 @@ impl View {
         })
     }
 
-    fn device_name(&self, index: u32) -> String {
-        let device = self.topology.devices.get(&index);
-        device.map_or_else(|| format!("#{index}"), |device| device.name.clone())
-    }
-
     fn mac_holder(&self, vni: Vni, tenant: &Tenant, mac: Mac) -> Option<SourceHolder> {
         if let Some(&(_, index)) = tenant.site.own_macs.iter().find(|(own, _)| *own == mac) {
-            let device = self.device_name(index);
+            let device = self.topology.name(index);
             return Some(SourceHolder::HostMac { mac, device });
         }
         let rows = tenant.rows.macs.get(&mac)?;
@@ -70,7 +65,7 @@ impl View {
         };
         match rows.port.map(u32::from) {
             Some(port) if rows.binding == Binding::Own => {
-                let device = self.device_name(port);
+                let device = self.topology.name(port);
                 Some(SourceHolder::HostMac { mac, device })
             }
             // A routing daemon that writes no `master` rows leaves ours in place.
@@ -78,7 +73,7 @@ impl View {
                 (rows.contested && rows.target.is_some()).then(remote)
             }
             Some(port) if port != vxlan => {
-                let port = self.device_name(port);
+                let port = self.topology.name(port);
                 (port != port_name(vni)).then_some(SourceHolder::Port { mac, port })
             }
             _ => Some(remote()),
@@ -93,7 +88,7 @@ impl View {
         ours: Mac,
     ) -> Option<SourceHolder> {
         if let Some(address) = tenant.site.addresses.iter().find(|own| own.ip == ip) {
-            let device = self.device_name(address.device);
+            let device = self.topology.name(address.device);
             return Some(SourceHolder::HostAddress { ip, device });
         }
         let neighbour = tenant.rows.neighbours.get(&ip)?;
@@ -120,7 +115,7 @@ impl RoutedTenant<'_> {
     /// Whoever else has an address in the tenant's VRF: this host, or the owner of a host route.
     fn holder(&self, ip: IpAddr) -> Option<SourceHolder> {
         if let Some(&device) = self.domain.addresses.get(&ip) {
-            let device = self.view.device_name(device);
+            let device = self.view.topology.name(device);
             return Some(SourceHolder::HostAddress { ip, device });
         }
         let mut routes = self.table.routes_to(Prefix::host(ip));
@@ -130,7 +125,7 @@ impl RoutedTenant<'_> {
         let vteps = self.next_hops(action).vteps().clone();
         let hop = self.view.routing.hops(action).next();
         let device = hop.filter(|hop| hop.device != 0 && vteps.is_empty());
-        let device = device.map(|hop| self.view.device_name(hop.device));
+        let device = device.map(|hop| self.view.topology.name(hop.device));
         Some(SourceHolder::HostRoute { ip, vteps, device })
     }
 
@@ -143,7 +138,7 @@ impl RoutedTenant<'_> {
         Some(SourceHolder::Subnet {
             ip,
             subnet: Prefix::new(ip, length),
-            device: self.view.device_name(hop.device),
+            device: self.view.topology.name(hop.device),
         })
     }
 

@@ -3,11 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
-use evpulse_engine::{Location, NextHop, NextHops, Path, RouteMatch, Routing, Vni, VniDevices};
+use evpulse_engine::{
+    Location, NextHop, NextHops, Path, Prefix, RouteMatch, Routing, Vni, VniDevices,
+};
 
 use super::nexthops::is_vtep;
 use super::{Tenant, View};
-use crate::own_route::{Purpose, host_prefix_len};
+use crate::own_route::Purpose;
 use crate::routing::RouteTable;
 use crate::wire::{Action, Delivery, Encap, RouteHop};
 
@@ -67,7 +69,7 @@ impl View {
 impl RoutedTenant<'_> {
     fn find(&self, ip: IpAddr) -> RouteMatch {
         if let Some(&device) = self.domain.addresses.get(&ip) {
-            return self.forwarded(host_prefix_len(ip), device);
+            return self.forwarded(Prefix::host(ip).length(), device);
         }
         let mut matches = self.table.matches(ip);
         let found = match matches.find(|(.., action)| self.is_alive(action)) {

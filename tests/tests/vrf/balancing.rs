@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 use anyhow::{Result, ensure};
 use evpulse_lab::routed::{L3VNI, Prefix, Source, Subnet};
 use evpulse_lab::{Daemon, Netns};
-use evpulse_tests::{DaemonExt, addresses};
+use evpulse_tests::{DaemonExt, addresses, disable_bridge_netfilter};
 
 use crate::rig::{Rig, frontends, pool, reload, wait_host_routes, wait_serves};
 
@@ -36,8 +36,7 @@ pub fn snat_reaches_other_hosts(rig: &Rig, daemon: &Daemon) -> Result<()> {
 /// hv3 checks the frontends that hv1 balances.
 pub fn a_vip_is_a_backend(rig: &Rig, hv3: &Daemon) -> Result<()> {
     // Where the kernel has bridge netfilter, it drops what is balanced back into the same bridge.
-    let turn_off = "sysctl --ignore net.bridge.bridge-nf-call-iptables=0 net.bridge.bridge-nf-call-ip6tables=0";
-    rig.lab.host(1).netns().run(turn_off)?;
+    disable_bridge_netfilter(rig.lab.host(1).netns())?;
     let config = rig.vrf.tenant_config("blue", 3) + &pool("blue", &frontends());
     reload(hv3, &config)?;
     hv3.wait_backends(&frontends(), "down", "no-route")?;
