@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use evpulse_engine::{Backend, Check, Labels, Policy, Pool, Protocol, TenantName};
+use evpulse_engine::{Backend, Balance, Check, Labels, MinHealthy, Policy, Pool, Protocol, TenantName};
 use serde::Serialize;
 
 use crate::check::{Secrets, WrittenChecks};
@@ -32,6 +32,8 @@ pub struct PoolSpec {
     pub(crate) protocol: Protocol,
     pub(crate) backends: Vec<Located<Backend>>,
     pub(crate) frontends: Vec<Located<SocketAddr>>,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) announce: bool,
     when_empty: Policy,
     when_stale: Policy,
     pub(crate) check: WrittenChecks,
@@ -60,6 +62,7 @@ impl PoolSpec {
         let mut backends = backends.filter_map(|it| read_backend(reader, it)).collect();
         reader.drop_repeats("backends", &mut backends, |backend| backend.address);
         let frontends = table.set("frontends", value::endpoint);
+        let announce = table.get("announce", value::flag).unwrap_or(false);
         let (when_empty, when_stale) = read_policies(table);
         let protocol = table.get("protocol", value::keyword(PROTOCOLS));
         let (checks, protocol) = check::read(table, protocol);
@@ -71,6 +74,7 @@ impl PoolSpec {
             protocol,
             backends,
             frontends,
+            announce,
             when_empty,
             when_stale,
             check: WrittenChecks {
@@ -113,6 +117,7 @@ impl PoolSpec {
                 .copied()
                 .map(Located::nowhere)
                 .collect(),
+            announce: pool.announce,
             when_empty: pool.when_empty,
             when_stale: pool.when_stale,
             check: WrittenChecks {
@@ -135,6 +140,9 @@ impl PoolSpec {
             protocol: self.protocol,
             backends: self.backends.iter().map(|it| it.value.clone()).collect(),
             frontends: self.frontends.iter().map(|it| it.value).collect(),
+            announce: self.announce,
+            balance: Balance::Random,
+            min_healthy: MinHealthy::default(),
             when_empty: self.when_empty,
             when_stale: self.when_stale,
             checks: self.checks().cloned().collect(),
@@ -165,17 +173,12 @@ fn read_backend<'a>(reader: &'a Reader<'a>, node: Node<'a>) -> Option<Located<Ba
                 mac,
                 weight: weight.unwrap_or(DEFAULT_WEIGHT),
                 enabled: enabled.unwrap_or(true),
+                backup: false,
                 labels: (!labels.is_empty()).then(|| Box::new(labels)),
             })
         })?
     } else {
-        Backend {
-            address: reader.parse("backends", node, value::endpoint)?.value,
-            mac: None,
-            weight: DEFAULT_WEIGHT,
-            enabled: true,
-            labels: None,
-        }
+        Backend::from(reader.parse("backends", node, value::endpoint)?.value)
     };
     let span = node.span();
     Some(Located { value, span })

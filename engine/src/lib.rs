@@ -26,6 +26,7 @@ pub mod selection;
 pub mod stream;
 mod tables;
 pub mod timetable;
+pub mod vip;
 
 pub use excerpt::excerpt;
 pub use model::*;

@@ -16,6 +16,7 @@ fn backend(address: &str) -> Backend {
         mac: None,
         weight: 1,
         enabled: true,
+        backup: false,
         labels: None,
     }
 }
@@ -156,6 +157,9 @@ fn every_key_reaches_the_config() {
             },
         ],
         frontends: vec!["203.0.113.10:80".parse().unwrap()],
+        announce: false,
+        balance: evpulse_engine::Balance::Random,
+        min_healthy: Default::default(),
         when_empty: Policy::All,
         when_stale: Policy::Last,
         checks: vec![Check {

@@ -15,6 +15,8 @@ pub enum ConfigChange {
     RemovePool(PoolName),
     /// Replaces a pool's drained backends. The pool need not exist yet.
     SetDrains(PoolName, Drained),
+    /// Whether this host hands its announced addresses over, and takes none.
+    SetHostDrained(bool),
 }
 
 /// Where an object is defined. The status lists objects in this order.

@@ -35,7 +35,7 @@ pub use fabric::{
 pub use findings::{DataFailure, Findings, Malformed, Step, StepTimes, TlsFailure};
 pub use name::{PoolName, TenantName};
 pub use path::{Hop, Location, Path, ReplyFrom, Vteps};
-pub use pool::{Backend, Balancing, Drained, Labels, Origin, Pool, Protocol};
+pub use pool::{Backend, Balance, Balancing, Drained, Labels, MinHealthy, Origin, Pool, Protocol};
 pub use route::{L3vni, NextHop, NextHops, Prefix, RouteMatch, Routing};
 pub use state::{Generation, PoolStatus, Reason, State};
 pub use tenant::Tenant;

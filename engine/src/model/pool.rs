@@ -22,6 +22,10 @@ pub struct Pool {
     pub protocol: Protocol,
     pub backends: Vec<Backend>,
     pub frontends: Vec<SocketAddr>,
+    /// Whether this host announces its frontends' addresses while it can serve them.
+    pub announce: bool,
+    pub balance: Balance,
+    pub min_healthy: MinHealthy,
     pub when_empty: Policy,
     pub when_stale: Policy,
     /// All of them must pass. There are none for `type = "none"`.
@@ -44,6 +48,9 @@ impl Pool {
             protocol: Protocol::Tcp,
             backends: backends.into_iter().map(Backend::from).collect(),
             frontends: Vec::new(),
+            announce: false,
+            balance: Balance::Random,
+            min_healthy: MinHealthy::default(),
             when_empty: Policy::default(),
             when_stale: Policy::default(),
             checks: vec![Check::default()],
@@ -82,6 +89,9 @@ pub struct Backend {
     /// A backend that is not enabled is neither probed nor selected.
     #[serde(skip_serializing_if = "is_true")]
     pub enabled: bool,
+    /// It serves only while fewer than [`Pool::min_healthy`] of the others do.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub backup: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub labels: Option<Box<Labels>>,
 }
@@ -94,8 +104,23 @@ impl From<SocketAddr> for Backend {
             mac: None,
             weight: 1,
             enabled: true,
+            backup: false,
             labels: None,
         }
+    }
+}
+
+/// How many backends of a family must be healthy for a pool to serve them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum MinHealthy {
+    Count(u32),
+    /// Of those that are enabled and not backups, rounded up.
+    Percent(u8),
+}
+
+impl Default for MinHealthy {
+    fn default() -> Self {
+        Self::Count(1)
     }
 }
 
@@ -130,6 +155,15 @@ keywords! {
     Protocol {
         Tcp = "tcp",
         Udp = "udp",
+    }
+}
+
+keywords! {
+    /// How a new connection's backend is chosen among those that are served.
+    Balance {
+        Random = "random",
+        SourceIp = "source-ip",
+        SourceIpPort = "source-ip-port",
     }
 }
 

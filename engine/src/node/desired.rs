@@ -11,6 +11,7 @@ pub(super) struct DesiredState {
     tenants_by_vni: Map<Vni, TenantName>,
     pools: Map<PoolName, (Arc<Pool>, Listing)>,
     drains: Map<PoolName, Drained>,
+    is_host_drained: bool,
 }
 
 /// What a change concerns.
@@ -18,6 +19,7 @@ pub(super) enum Changed {
     Tenant(TenantName),
     /// Its definition or its drains.
     Pool(PoolName),
+    HostDrain,
 }
 
 impl DesiredState {
@@ -50,7 +52,15 @@ impl DesiredState {
                 };
                 Changed::Pool(name)
             }
+            ConfigChange::SetHostDrained(is_drained) => {
+                self.is_host_drained = is_drained;
+                Changed::HostDrain
+            }
         }
+    }
+
+    pub fn is_host_drained(&self) -> bool {
+        self.is_host_drained
     }
 
     fn remove_tenant(&mut self, name: &TenantName) {

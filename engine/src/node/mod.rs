@@ -158,6 +158,7 @@ impl Node {
             match self.desired.apply(change) {
                 Changed::Tenant(name) => tenants.insert(name),
                 Changed::Pool(name) => declared.insert(name),
+                Changed::HostDrain => continue,
             };
         }
         if let Some(settings) = settings {

@@ -110,6 +110,10 @@ impl Node {
         }
     }
 
+    pub fn is_host_drained(&self) -> bool {
+        self.desired.is_host_drained()
+    }
+
     pub fn monitor_count(&self) -> usize {
         self.health_table.monitor_count()
     }

@@ -119,6 +119,7 @@ impl Offer {
         Arc::new(Pool {
             name: self.runs_as.clone(),
             frontends: Vec::new(),
+            announce: false,
             ..Pool::clone(&self.pool)
         })
     }
