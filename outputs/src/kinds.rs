@@ -7,6 +7,7 @@ use evpulse_engine::node::Balancing;
 use evpulse_engine::output::Audience;
 use evpulse_engine::{Pool, PoolName};
 
+use crate::connections::ConnectionCounter;
 use crate::output::{Clock, Importer, Output};
 use crate::{haproxy, nftables, octavia, ovn};
 
@@ -14,6 +15,7 @@ use crate::{haproxy, nftables, octavia, ovn};
 pub(crate) struct Setup {
     pub clock: Clock,
     pub importer: Importer,
+    pub counter: Option<ConnectionCounter>,
     /// The pools that an earlier run wrote to this output.
     pub inherited: Vec<PoolName>,
     /// The pools that it imported in that run.
@@ -35,7 +37,7 @@ pub(crate) const KINDS: &[Kind] = &[
         shared: false,
         configured: |host| host.outputs.nftables.is_some(),
         balancing: Balancing::PoolsWithFrontends,
-        make: |setup| Box::new(nftables::Nftables::new(setup.clock)),
+        make: |setup| Box::new(nftables::Nftables::new(setup.clock).counted_by(setup.counter)),
     },
     Kind {
         name: haproxy::NAME,

@@ -3,6 +3,7 @@
 //! To add one, implement [`Output`] in a module of its own, give it a section in the config, and
 //! list it in `kinds.rs`. [`Outputs`] then runs it on a thread of its own.
 
+mod connections;
 pub mod haproxy;
 mod kinds;
 mod mailbox;
@@ -20,6 +21,7 @@ mod testing;
 pub mod unix;
 mod warning;
 
+pub use connections::{ConnectionCounter, Connections};
 pub use kinds::{balancing, has_local_outputs, shared_outputs, unattended};
 pub use mailbox::Mailbox;
 pub use output::{Clock, Desired, Importer, Output, Progress};

@@ -10,6 +10,7 @@ use evpulse_engine::{Pool, PoolName};
 use tokio::sync::oneshot;
 use tokio::time::{Instant, timeout_at};
 
+use crate::connections::{ConnectionCounter, Connections};
 use crate::kinds::{KINDS, Kind, Setup};
 use crate::output::{Clock, Importer};
 use crate::ovn;
@@ -36,6 +37,7 @@ pub struct Outputs {
     inherited_pools: Vec<PoolName>,
     imported: Vec<Arc<Pool>>,
     running: BTreeMap<&'static str, Running>,
+    counter: Option<ConnectionCounter>,
 }
 
 impl Outputs {
@@ -47,6 +49,7 @@ impl Outputs {
             inherited_pools: Vec::new(),
             imported: Vec::new(),
             running: BTreeMap::new(),
+            counter: None,
         }
     }
 
@@ -66,6 +69,7 @@ impl Outputs {
         host: &Arc<HostSettings>,
         all_pools: impl Fn(Audience) -> Vec<PoolState>,
     ) -> anyhow::Result<()> {
+        ConnectionCounter::configure(&mut self.counter, host, self.clock)?;
         let inherited = std::mem::take(&mut self.inherited_outputs);
         let inherited_pools = std::mem::take(&mut self.inherited_pools);
         let mut imported = std::mem::take(&mut self.imported);
@@ -76,6 +80,7 @@ impl Outputs {
                 let output = (kind.make)(Setup {
                     clock: self.clock,
                     importer: self.importer.clone(),
+                    counter: self.counter.clone(),
                     inherited: inherited_pools
                         .iter()
                         .filter(|_| is_inherited)
@@ -178,8 +183,27 @@ impl Outputs {
     }
 
     pub fn conditions(&self) -> impl Iterator<Item = (&'static str, Condition)> {
-        self.present()
-            .map(|it| (it.kind.name, it.runner.condition()))
+        let count = self.counter().map(ConnectionCounter::last);
+        self.present().map(move |it| {
+            let mut condition = it.runner.condition();
+            // An output's own error has the same cause.
+            let failures = count.iter().flat_map(|count| count.failures());
+            let failures = failures.filter(|(of, _)| *of == it.kind.name);
+            let failures = failures.filter(|_| condition.error.is_none());
+            (condition.warnings).extend(failures.map(|(_, text)| text.to_owned().into()));
+            (it.kind.name, condition)
+        })
+    }
+
+    /// `None` if no output balances on this host.
+    pub fn counter(&self) -> Option<&ConnectionCounter> {
+        let mut local = self.running.values().filter(|it| !it.kind.shared);
+        (self.counter.as_ref()).filter(|_| local.any(|it| it.audience.is_some()))
+    }
+
+    /// The last count of connections. It never waits, and has an old one followed by another.
+    pub fn connections(&self) -> Option<Arc<Connections>> {
+        self.counter().map(ConnectionCounter::last_and_ask)
     }
 
     /// Ends every output once it has applied what was last flushed.

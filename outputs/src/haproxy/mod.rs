@@ -4,6 +4,7 @@
 //! that leaves maintenance need no handling of their own.
 
 pub mod runtime;
+pub mod sessions;
 pub mod steering;
 #[cfg(test)]
 mod tests;

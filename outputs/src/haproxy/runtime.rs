@@ -49,7 +49,7 @@ pub struct Change {
     pub up: bool,
 }
 
-fn exchange(socket: &Path, line: &str) -> Result<String> {
+pub(super) fn exchange(socket: &Path, line: &str) -> Result<String> {
     let mut exchange = Exchange::open(socket, EXCHANGE_TIMEOUT)
         .map_err(|error| unix::unreachable(&error, "HAProxy"))?;
     (exchange.write_all(format!("{line}\n").as_bytes())).context("cannot talk to HAProxy")?;

@@ -1,5 +1,5 @@
 //! Listing and deleting the UDP flows and the unanswered TCP SYNs that conntrack follows, and
-//! finding the connections that come from `snat` addresses.
+//! listing the connections that were translated or that come from `snat` addresses.
 //!
 //! The numbers are those of `linux/netfilter/nfnetlink_conntrack.h`.
 
@@ -103,16 +103,37 @@ fn list_from(
 /// Those of `addresses` that open, translated connections come from, each with the connection's zone.
 pub fn sources_in_use(addresses: &BTreeSet<IpAddr>) -> io::Result<BTreeSet<(IpAddr, Option<u16>)>> {
     let mut in_use = BTreeSet::new();
-    let translated = |request: &mut Request| {
-        request.bytes(STATUS, &DESTINATION_NAT.to_be_bytes());
-        request.bytes(STATUS_MASK, &DESTINATION_NAT.to_be_bytes());
-    };
-    list_from(addresses, translated, |source, listed| {
-        if !matches!(tcp_state(listed), Some(TIME_WAIT | CLOSE)) {
+    list_from(addresses, only_translated, |source, listed| {
+        if is_open(listed) {
             in_use.insert((source, attribute(listed, ORIGINAL).and_then(zone)));
         }
     })?;
     Ok(in_use)
+}
+
+/// Hands `each` the frontend and the backend of every open TCP connection and every UDP flow whose
+/// destination was translated. A zone in both directions is another program's.
+pub fn list_translated(each: &mut dyn FnMut(Frontend, SocketAddr)) -> io::Result<()> {
+    // With no family, one walk of the table lists both.
+    let (header, mut dump) = ([0; 4], Request::default());
+    dump.message(GET, DUMP, &header, only_translated);
+    Socket::open()?.query(&dump, |body| {
+        let listed = body.get(header.len()..).unwrap_or_default();
+        let entry = parse(listed, Protocol::Tcp).or_else(|| parse(listed, Protocol::Udp));
+        if let Some(entry) = entry.filter(|_| is_open(listed) && attribute(listed, ZONE).is_none())
+        {
+            each(entry.frontend, entry.backend);
+        }
+    })
+}
+
+fn only_translated(request: &mut Request) {
+    request.bytes(STATUS, &DESTINATION_NAT.to_be_bytes());
+    request.bytes(STATUS_MASK, &DESTINATION_NAT.to_be_bytes());
+}
+
+fn is_open(listed: &[u8]) -> bool {
+    !matches!(tcp_state(listed), Some(TIME_WAIT | CLOSE))
 }
 
 /// The TCP connections from `addresses`, by that address and the backend's. It takes `CAP_NET_ADMIN`.

@@ -43,13 +43,16 @@ use evpulse_engine::{PoolName, Protocol, Time};
 use evpulse_netlink::SnatRows;
 
 use self::background::Background;
+pub(crate) use self::conntrack::list_translated;
 pub use self::conntrack::{ConnectionCounts, count_connections};
 use self::flows::Flows;
 use self::kernel::{Kernel, TABLE};
 use self::layout::{Layout, balanced};
 use self::routing::Destinations;
+pub(crate) use self::sets::Frontend;
 use self::sites::{Lookup, Sites};
 use self::table::Table;
+use crate::connections::{ConnectionCounter, PlacedPool};
 use crate::output::{Clock, Desired, Output, Progress};
 use crate::pools::Pools;
 use crate::warning::Warning;
@@ -69,6 +72,7 @@ pub struct Nftables {
     layout: Layout,
     table: Table,
     flows: Flows,
+    counter: Option<ConnectionCounter>,
     destinations: Destinations,
     routing_check: Background<Vec<Warning>>,
     next_routing_check: Time,
@@ -84,11 +88,17 @@ impl Nftables {
             layout: Layout::default(),
             table: Table::new(clock),
             flows: Flows::default(),
+            counter: None,
             destinations: Destinations::default(),
             routing_check: Background::default(),
             next_routing_check: Time::ZERO,
             warnings: Vec::new(),
         }
+    }
+
+    /// `counter` is told each pool's frontends, with their zones.
+    pub(crate) fn counted_by(self, counter: Option<ConnectionCounter>) -> Self {
+        Self { counter, ..self }
     }
 
     fn take_changes(
@@ -150,6 +160,13 @@ impl Nftables {
                 self.destinations.remove(&old.pool, &old.tenant);
             }
             self.table.remove(&self.layout.place(name, wanted));
+            if let Some(counter) = &self.counter {
+                let placed = self.layout.pool(name).map(|it| PlacedPool {
+                    pool: it.pool.clone(),
+                    frontends: it.frontends.clone(),
+                });
+                counter.place(name, placed);
+            }
             if let Some(new) = self.layout.pool(name)
                 && (self.destinations.add(&new.pool, &new.tenant)
                     || old_site.is_some_and(|it| it != new.site))
@@ -232,7 +249,7 @@ impl Output for Nftables {
 
     fn remove(&mut self) -> Result<()> {
         self.table.stop();
-        *self = Self::new(self.clock);
+        *self = Self::new(self.clock).counted_by(self.counter.take());
         remove()
     }
 
