@@ -58,6 +58,16 @@ impl Client {
         }
     }
 
+    /// A station in a bridged tenant, which has no gateway.
+    pub(crate) fn in_tenant(station: &Backend) -> Self {
+        let host = station.host().number();
+        Self {
+            netns: station.netns().clone(),
+            host_port: station.host_port(),
+            link_ips: Family::BOTH.map(|family| [plan::svi_ip(family, host), station.ip(family)]),
+        }
+    }
+
     pub fn netns(&self) -> &Netns {
         &self.netns
     }

@@ -184,6 +184,12 @@ impl Lab {
         Ok(Client::in_subnet(&station.ports(&[]).start()?, subnet))
     }
 
+    /// Adds a client to the bridged tenant [`VNI`] on a host, as the station `id`.
+    pub fn add_bridged_client(&self, host: u8, id: u8) -> Result<Client> {
+        let station = self.backend(host, id).name(&format!("c{id}"));
+        Ok(Client::in_tenant(&station.ports(&[]).start()?))
+    }
+
     /// Adds a backend behind the Type-5 prefix `number`, which each of `hosts` announces. It
     /// listens on port 80 in both families.
     pub fn add_prefix_backend(&self, vrf: &Vrf, number: u8, hosts: &[u8]) -> Result<PrefixBackend> {

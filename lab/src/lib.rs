@@ -46,6 +46,7 @@ pub mod soak;
 mod status;
 mod underlay;
 mod uplink;
+pub mod vips;
 mod wait;
 mod wire;
 

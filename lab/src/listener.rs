@@ -13,6 +13,9 @@ use rustix::net::{RecvFlags, SendFlags};
 use crate::lock;
 use crate::netns::Netns;
 
+/// The request whose answer also has the address that it came from, after a space.
+pub(crate) const NAME_AND_PEER: &str = "name and peer";
+
 pub(crate) struct Service {
     name: String,
     listeners: Mutex<HashMap<SocketAddr, Arc<TcpListener>>>,
@@ -110,13 +113,16 @@ impl Service {
         let mut connections = lock(&self.connections);
         connections.retain(|stream| stream.strong_count() > 0);
         connections.push(Arc::downgrade(&stream));
-        let answer = format!("{}\n", self.name);
+        let name = self.name.clone();
         std::thread::spawn(move || {
-            BufReader::new(&*stream)
-                .split(b'\n')
-                .try_for_each(|request| {
-                    request.and_then(|_| (&*stream).write_all(answer.as_bytes()))
-                })
+            let mut requests = BufReader::new(&*stream).split(b'\n');
+            requests.try_for_each(|request| {
+                let answer = match request? == NAME_AND_PEER.as_bytes() {
+                    true => format!("{name} {}\n", stream.peer_addr()?.ip()),
+                    false => format!("{name}\n"),
+                };
+                (&*stream).write_all(answer.as_bytes())
+            })
         });
     }
 }

@@ -132,6 +132,12 @@ impl Netns {
             .with_context(|| format!("{}: cannot open {interface}", self.role))
     }
 
+    /// A kernel that has it turns it on in each new namespace.
+    pub fn disable_bridge_netfilter(&self) -> Result<()> {
+        let script = "for key in /proc/sys/net/bridge/bridge-nf-call-ip*; do [ ! -e $key ] || echo 0 >$key; done";
+        self.run(script).map(drop)
+    }
+
     pub(crate) fn enable_forwarding(&self) -> Result<()> {
         self.sysctl(&[("ipv4/ip_forward", "1"), ("ipv6/conf/all/forwarding", "1")])
     }

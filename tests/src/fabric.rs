@@ -36,8 +36,7 @@ pub fn enable_bridge_netfilter(host: &Netns) -> Result<()> {
 
 /// A kernel that has it turns it on in each new namespace.
 pub fn disable_bridge_netfilter(host: &Netns) -> Result<()> {
-    let script = "for key in /proc/sys/net/bridge/bridge-nf-call-ip*; do [ ! -e $key ] || echo 0 >$key; done";
-    host.run(script).map(drop)
+    host.disable_bridge_netfilter()
 }
 
 /// Adds the table `firewall` in this family, with one chain on this hook.

@@ -1,0 +1,5 @@
+//! Announced addresses with real FRR, as clients on other hosts see them.
+
+mod rig;
+
+mod by_hand;
