@@ -13,7 +13,7 @@ use crate::pool::PoolSpec;
 use crate::settings::Settings;
 use crate::table::Located;
 use crate::tenant::TenantSpec;
-use crate::{overlap, quota, reserved, tls};
+use crate::{announced, overlap, quota, reserved, tls};
 
 pub(crate) fn assemble(
     settings: &Settings,
@@ -39,6 +39,7 @@ pub(crate) fn assemble(
         members[*tenant].push(*pool);
     }
     reserved::check(tenants, &members, problems);
+    announced::check_clashes(tenants, &placed, problems);
     for (tenant, pools) in tenants.iter().zip(&members) {
         check_families(tenant, pools, problems);
         check_macs(pools, problems);

@@ -9,12 +9,12 @@ use crate::assemble::assemble;
 use crate::document::Document;
 use crate::error::{ConfigErrors, Fault, Problems};
 use crate::files::Files;
-use crate::include;
 use crate::model::Config;
 use crate::pool::PoolSpec;
 use crate::settings::{Settings, read_version};
 use crate::table::{Table, read_document};
 use crate::tenant::TenantSpec;
+use crate::{announced, include};
 
 /// A config as it is written. Tenants and pools from elsewhere may be added before
 /// [`Self::assemble`]. It holds on to the text of its documents, and serializes to a JSON config
@@ -34,6 +34,7 @@ impl Draft {
     pub fn load(path: &Path) -> Result<(Self, Config), ConfigErrors> {
         let problems = Problems::default();
         let loaded = Self::read(path, &problems).and_then(|draft| {
+            announced::require_output(&draft.settings.output, &draft.pools, &problems);
             let config = draft.check(&problems)?;
             Some((draft, config))
         });

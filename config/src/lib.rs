@@ -9,6 +9,7 @@
 //! do the same in `settings.rs`. Suggestions, locations and `validate --json` follow from that.
 
 mod address;
+mod announced;
 mod assemble;
 mod catalog;
 mod check;

@@ -8,6 +8,8 @@ pub const MAX_MONITORS: u32 = 1 << 20;
 /// fits in the second that the shortest `max_age` has to spare. The engine searches them one by one.
 pub const MAX_MONITORS_ON_PORT: usize = 256;
 pub const MAX_TENANTS: usize = 4096;
+/// Addresses that one host announces. The same address in two tenants counts twice.
+pub const MAX_ANNOUNCED: usize = 1024;
 /// The config file and all that it includes, together.
 pub const MAX_CONFIG_BYTES: usize = 128 << 20;
 /// What parsing one TOML document may take, by an estimate made beforehand.

@@ -3,16 +3,18 @@
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use evpulse_engine::{Backend, Balance, Check, Labels, MinHealthy, Policy, Pool, Protocol, TenantName};
+use evpulse_engine::{
+    Backend, Balance, Check, Family, Labels, MinHealthy, Policy, Pool, Protocol, TenantName,
+};
 use serde::Serialize;
 
 use crate::check::{Secrets, WrittenChecks};
 use crate::document::{Document, Span};
-use crate::error::{Fault, Problems};
-use crate::limits::MAX_WEIGHT;
-use crate::node::Node;
+use crate::error::{Fault, Problems, quoted};
+use crate::limits::{MAX_ITEMS, MAX_WEIGHT};
+use crate::node::{Node, Value};
 use crate::table::{Located, Reader, Table, subject};
-use crate::{check, value};
+use crate::{announced, check, value};
 
 const POLICIES: &[(&str, Policy)] = &[
     ("reject", Policy::Reject),
@@ -20,6 +22,11 @@ const POLICIES: &[(&str, Policy)] = &[
     ("last", Policy::Last),
 ];
 const PROTOCOLS: &[(&str, Protocol)] = &[("tcp", Protocol::Tcp), ("udp", Protocol::Udp)];
+const BALANCES: &[(&str, Balance)] = &[
+    ("random", Balance::Random),
+    ("source-ip", Balance::SourceIp),
+    ("source-ip-port", Balance::SourceIpPort),
+];
 const DEFAULT_WEIGHT: u16 = 1;
 
 /// A pool that is right in itself. It serializes to JSON that reads back as the same pool.
@@ -32,12 +39,22 @@ pub struct PoolSpec {
     pub(crate) protocol: Protocol,
     pub(crate) backends: Vec<Located<Backend>>,
     pub(crate) frontends: Vec<Located<SocketAddr>>,
-    #[serde(skip_serializing_if = "std::ops::Not::not")]
-    pub(crate) announce: bool,
+    /// Where it is set, if it is true. This and the next two are left out at their defaults, since
+    /// the release ce8c78c cannot read them.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) announce: Option<Located<bool>>,
+    #[serde(skip_serializing_if = "is_default")]
+    balance: Balance,
+    #[serde(skip_serializing_if = "is_default")]
+    min_healthy: MinHealthy,
     when_empty: Policy,
     when_stale: Policy,
     pub(crate) check: WrittenChecks,
     labels: Labels,
+}
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
 }
 
 impl PoolSpec {
@@ -53,16 +70,32 @@ impl PoolSpec {
         self.check.list.iter().map(|it| &it.value)
     }
 
+    /// The frontends whose addresses it announces.
+    pub(crate) fn announced(&self) -> &[Located<SocketAddr>] {
+        self.announce.as_ref().map_or(&[], |_| &self.frontends)
+    }
+
     pub(crate) fn read(table: &mut Table<'_>) -> Option<Self> {
         let reader = table.reader;
         let name = table.name("pool");
         table.require(&["tenant", "backends"]);
         let tenant = table.located("tenant", value::name);
+        let problems_before = reader.problems.count();
         let backends = table.items("backends").into_iter();
         let mut backends = backends.filter_map(|it| read_backend(reader, it)).collect();
         reader.drop_repeats("backends", &mut backends, |backend| backend.address);
         let frontends = table.set("frontends", value::endpoint);
-        let announce = table.get("announce", value::flag).unwrap_or(false);
+        // What is missing from a list with a mistake in it is no second mistake.
+        let lists_are_whole = reader.problems.count() == problems_before;
+        let announce = table.located("announce", value::flag).filter(|it| it.value);
+        if let Some(announce) = announce.as_ref().filter(|_| lists_are_whole) {
+            announced::check_frontends(reader, announce.span, &frontends);
+        }
+        let balance = table.get("balance", value::keyword(BALANCES));
+        let min_healthy = table.get("min_healthy", |value| match min_healthy(value)? {
+            MinHealthy::Count(count @ 2..) if lists_are_whole => reachable(count, &backends),
+            other => Ok(other),
+        });
         let (when_empty, when_stale) = read_policies(table);
         let protocol = table.get("protocol", value::keyword(PROTOCOLS));
         let (checks, protocol) = check::read(table, protocol);
@@ -75,6 +108,8 @@ impl PoolSpec {
             backends,
             frontends,
             announce,
+            balance: balance.unwrap_or_default(),
+            min_healthy: min_healthy.unwrap_or_default(),
             when_empty,
             when_stale,
             check: WrittenChecks {
@@ -117,7 +152,9 @@ impl PoolSpec {
                 .copied()
                 .map(Located::nowhere)
                 .collect(),
-            announce: pool.announce,
+            announce: pool.announce.then_some(Located::nowhere(true)),
+            balance: pool.balance,
+            min_healthy: pool.min_healthy,
             when_empty: pool.when_empty,
             when_stale: pool.when_stale,
             check: WrittenChecks {
@@ -140,9 +177,9 @@ impl PoolSpec {
             protocol: self.protocol,
             backends: self.backends.iter().map(|it| it.value.clone()).collect(),
             frontends: self.frontends.iter().map(|it| it.value).collect(),
-            announce: self.announce,
-            balance: Balance::Random,
-            min_healthy: MinHealthy::default(),
+            announce: self.announce.is_some(),
+            balance: self.balance,
+            min_healthy: self.min_healthy,
             when_empty: self.when_empty,
             when_stale: self.when_stale,
             checks: self.checks().cloned().collect(),
@@ -159,6 +196,42 @@ pub(crate) fn read_policies(table: &mut Table<'_>) -> (Policy, Policy) {
     (when_empty, when_stale.unwrap_or(when_empty))
 }
 
+fn min_healthy(value: Value<'_>) -> Result<MinHealthy, Fault> {
+    const FORMS: &str = "a count from 1, like 2, or a share from \"1%\" to \"100%\"";
+    let text = value::text(value::as_text(value), FORMS)?;
+    let number = |text: &str| Value::Text(text.to_owned().into());
+    let parsed = match text.strip_suffix('%') {
+        Some(percent) => value::integer(1..=100)(number(percent)).map(MinHealthy::Percent),
+        None => value::integer(1..=MAX_ITEMS as u32)(number(&text)).map(MinHealthy::Count),
+    };
+    parsed.map_err(|_| Fault::new(format!("{} is not {FORMS}", quoted(&text))))
+}
+
+/// Refuses a count that the pool would fall short of with every backend healthy.
+fn reachable(count: u32, backends: &[Located<Backend>]) -> Result<MinHealthy, Fault> {
+    let enabled_in = |family| {
+        let backends = backends.iter().map(|it| &it.value);
+        let mut backends = (backends.filter(|it| Family::of(it.address.ip()) == family)).peekable();
+        backends.peek()?;
+        Some((backends.filter(|it| it.enabled).count(), family))
+    };
+    let has = match Family::BOTH
+        .into_iter()
+        .filter_map(enabled_in)
+        .min_by_key(|it| it.0)
+    {
+        Some((enabled, _)) if enabled >= count as usize => return Ok(MinHealthy::Count(count)),
+        Some((1, family)) => format!("1 enabled {family} backend"),
+        Some((enabled, family)) => format!("{enabled} enabled {family} backends"),
+        None => "no backend".to_owned(),
+    };
+    Err(
+        Fault::new(format!("{count} can never be met: the pool has {has}")).help(
+            "add backends, lower it, or give a share like \"50%\"; each family is counted apart",
+        ),
+    )
+}
+
 fn read_backend<'a>(reader: &'a Reader<'a>, node: Node<'a>) -> Option<Located<Backend>> {
     let value = if node.is_table() {
         reader.table("backends", node, |table| {
@@ -167,13 +240,14 @@ fn read_backend<'a>(reader: &'a Reader<'a>, node: Node<'a>) -> Option<Located<Ba
             let mac = table.get("mac", value::mac);
             let weight = table.get("weight", value::integer(1..=MAX_WEIGHT));
             let enabled = table.get("enabled", value::flag);
+            let backup = table.get("backup", value::flag);
             let labels = read_labels(table);
             Some(Backend {
                 address: address?,
                 mac,
                 weight: weight.unwrap_or(DEFAULT_WEIGHT),
                 enabled: enabled.unwrap_or(true),
-                backup: false,
+                backup: backup.unwrap_or(false),
                 labels: (!labels.is_empty()).then(|| Box::new(labels)),
             })
         })?

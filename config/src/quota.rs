@@ -1,6 +1,6 @@
-//! Counting a config's monitors and probes, and holding them to the limits.
+//! Counting a config's monitors, probes and announced addresses, and holding them to the limits.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::net::{IpAddr, SocketAddr};
 use std::ops::{Add, Sub};
 
@@ -8,7 +8,7 @@ use evpulse_engine::Check;
 use smallvec::SmallVec;
 
 use crate::error::{Fault, Problems};
-use crate::limits::{MAX_MONITORS, MAX_MONITORS_ON_PORT};
+use crate::limits::{MAX_ANNOUNCED, MAX_MONITORS, MAX_MONITORS_ON_PORT};
 use crate::pool::PoolSpec;
 use crate::settings::Settings;
 use crate::tenant::TenantSpec;
@@ -29,7 +29,7 @@ pub(crate) fn check(
 ) {
     let max_rate = settings.dataplane.max_rate;
     let mut load = Load::default();
-    let (mut too_many, mut too_fast) = (None, None);
+    let (mut too_many, mut too_fast, mut too_many_announced) = (None, None, None);
     for (tenant, pools) in tenants.iter().zip(members) {
         let mut monitors = Monitors::of(tenant, settings);
         let mut over_quota = None;
@@ -47,6 +47,7 @@ pub(crate) fn check(
             over_quota = over_quota.or((monitors.count > monitors.quota).then_some(pool));
             too_many = too_many.or(load.is_too_many().then_some(pool));
             too_fast = too_fast.or(load.is_too_fast(max_rate).then_some(pool));
+            too_many_announced = too_many_announced.or(load.announces_too_many().then_some(pool));
         }
         if let Some(pool) = over_quota {
             pool.report(problems, pool.name.span, || {
@@ -65,6 +66,17 @@ pub(crate) fn check(
                 "this host would have {count} monitors, and the limit is {MAX_MONITORS}"
             ))
             .help("share the tenants among hosts with owner")
+        });
+    }
+    if let Some(pool) = too_many_announced {
+        pool.report(problems, pool.name.span, || {
+            let count = load.announced;
+            Fault::new(format!(
+                "this host would announce {count} addresses, and the limit is {MAX_ANNOUNCED}"
+            ))
+            .help(
+                "put several frontends on one address, or share the tenants among hosts with owner",
+            )
         });
     }
     if let Some(pool) = too_fast {
@@ -105,6 +117,8 @@ pub(crate) fn excess<'a>(
             Some("the most monitors that a host can have")
         } else if with.is_too_fast(settings.dataplane.max_rate) {
             Some("max_rate")
+        } else if with.announces_too_many() {
+            Some("the most addresses that a host can announce")
         } else {
             None
         };
@@ -119,7 +133,7 @@ pub(crate) fn excess<'a>(
     excess
 }
 
-/// The monitors of one tenant.
+/// The monitors of one tenant, and the addresses that it announces.
 struct Monitors {
     count: usize,
     quota: usize,
@@ -128,6 +142,7 @@ struct Monitors {
     checks: HashMap<Check, u32>,
     /// The numbers of each port's checks.
     ports: HashMap<Port, SmallVec<[u32; 2]>>,
+    announced: HashSet<IpAddr>,
 }
 
 /// The monitors that a pool would add to its tenant's.
@@ -136,6 +151,7 @@ struct New {
     /// Each port, with the numbers of the checks that it gains.
     ports: HashMap<Port, SmallVec<[u32; 2]>>,
     count: usize,
+    announced: HashSet<IpAddr>,
     /// Nothing if another host probes the tenant.
     load: Load,
     /// A port that has room for no more, and is left out of `ports`.
@@ -150,11 +166,19 @@ impl Monitors {
             probed_here: tenant.source_on(&settings.name).is_some(),
             checks: HashMap::new(),
             ports: HashMap::new(),
+            announced: HashSet::new(),
         }
     }
 
     fn lacking(&mut self, pool: &PoolSpec) -> New {
         let mut new = New::default();
+        if self.probed_here {
+            let addresses = pool.announced().iter().map(|it| it.value.ip());
+            new.announced = addresses
+                .filter(|it| !self.announced.contains(it))
+                .collect();
+            new.load.announced = new.announced.len();
+        }
         for check in pool.checks() {
             let next = self.checks.len() as u32;
             let number = *self.checks.entry(on_any_port(check)).or_insert(next);
@@ -183,6 +207,7 @@ impl Monitors {
 
     fn add(&mut self, new: New) {
         self.count += new.count;
+        self.announced.extend(new.announced);
         self.ports.reserve(new.ports.len());
         for (port, numbers) in new.ports {
             self.ports.entry(port).or_default().extend(numbers);
@@ -198,18 +223,27 @@ pub(crate) fn on_any_port(check: &Check) -> Check {
     }
 }
 
-/// The probing that a config asks of this host.
+/// The probing and announcing that a config asks of this host.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Load {
     pub monitors: usize,
     /// Probes in [`RATE_WINDOW`].
     rate: u128,
+    announced: usize,
 }
 
 impl Load {
     pub fn of(monitors: usize, check: &Check) -> Self {
         let rate = monitors as u128 * RATE_WINDOW * 1_000_000_000 / check.interval.as_nanos();
-        Self { monitors, rate }
+        Self {
+            monitors,
+            rate,
+            announced: 0,
+        }
+    }
+
+    fn announces_too_many(self) -> bool {
+        self.announced > MAX_ANNOUNCED
     }
 
     pub fn is_too_many(self) -> bool {
@@ -228,6 +262,7 @@ impl Add for Load {
         Self {
             monitors: self.monitors + other.monitors,
             rate: self.rate + other.rate,
+            announced: self.announced + other.announced,
         }
     }
 }
@@ -239,6 +274,7 @@ impl Sub for Load {
         Self {
             monitors: self.monitors - other.monitors,
             rate: self.rate - other.rate,
+            announced: self.announced - other.announced,
         }
     }
 }

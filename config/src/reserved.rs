@@ -18,18 +18,23 @@ const RESERVE_SNAT: &str = "reserve addresses for snat that nothing else uses";
 
 /// Where an address means one machine.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-enum AddressSpace {
+pub(crate) enum AddressSpace {
     /// By the tenant's place.
     Tenant(usize),
     L3vni(Vni),
 }
 
+impl AddressSpace {
+    /// That of the tenant at `place`.
+    pub fn of(tenants: &[TenantSpec], place: usize) -> Self {
+        let l3vni = tenants[place].l3vni();
+        l3vni.map_or(Self::Tenant(place), Self::L3vni)
+    }
+}
+
 /// `members` has the pools of each of `tenants`.
 pub(crate) fn check(tenants: &[TenantSpec], members: &[Vec<&PoolSpec>], problems: &Problems) {
-    let space = |place: usize| {
-        let l3vni = tenants[place].l3vni();
-        l3vni.map_or(AddressSpace::Tenant(place), AddressSpace::L3vni)
-    };
+    let space = |place| AddressSpace::of(tenants, place);
     let mut holders = HashMap::new();
     for (place, tenant) in tenants.iter().enumerate() {
         for address in tenant.own_addresses() {

@@ -70,7 +70,7 @@ fn require_observer(record: &PoolRecord, mirror: &Mirror) -> Result<(), Refusal>
     Err(Refusal::Conflict(match nearest {
         Some((_, lacking)) if lacking.is_empty() => return Ok(()),
         Some((host, lacking)) => format!(
-            "pool {name:?}: no live host with a source in tenant {tenant:?} can run its checks: \
+            "pool {name:?}: no live host with a source in tenant {tenant:?} can check it: \
              {host}, for one, lacks {lacking}; {}",
             remedy(&lacking)
         ),

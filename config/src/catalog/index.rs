@@ -65,9 +65,12 @@ pub(super) struct PoolIndex {
     /// The hash of each frontend, and of each subnet that has a backend, with the pool that has it.
     by_frontend: BTreeSet<(u32, u32)>,
     by_subnet: BTreeSet<(u32, u32)>,
+    /// The same for each address that is announced.
+    by_announced: BTreeSet<(u32, u32)>,
     hasher: RandomState,
     usage: HashMap<TenantName, Usage>,
     load: Load,
+    announced: usize,
 }
 
 impl PoolIndex {
@@ -83,19 +86,21 @@ impl PoolIndex {
         })
     }
 
-    fn keys(&self, pool: &Pool) -> [BTreeSet<u32>; 2] {
+    fn keys(&self, pool: &Pool) -> [BTreeSet<u32>; 3] {
         let frontends = pool
             .frontends
             .iter()
             .map(|it| self.hash((pool.protocol, it)));
         let subnets = pool.backends.iter().map(|it| self.subnet(it.address.ip()));
-        [frontends.collect(), subnets.collect()]
+        let announced = pool.announced().map(|ip| self.hash(ip));
+        [frontends.collect(), subnets.collect(), announced.collect()]
     }
 
     /// No pool may have its name.
     pub fn insert(&mut self, pool: Arc<Pool>, listing: Listing) {
         let id = self.entries.vacant_key() as u32;
-        let [frontends, subnets] = self.keys(&pool);
+        let [frontends, subnets, announced] = self.keys(&pool);
+        (self.by_announced).extend(announced.into_iter().map(|key| (key, id)));
         (self.by_frontend).extend(frontends.into_iter().map(|key| (key, id)));
         (self.by_subnet).extend(subnets.into_iter().map(|key| (key, id)));
         self.usage
@@ -103,6 +108,7 @@ impl PoolIndex {
             .or_default()
             .add(&pool);
         self.load = self.load + load_of(&pool);
+        self.announced += pool.announced().count();
         self.by_name.insert(pool.name.clone(), id);
         self.entries.insert(IndexedPool { pool, listing });
     }
@@ -111,9 +117,13 @@ impl PoolIndex {
         let id = self.by_name.remove(name)?;
         let entry = self.entries.remove(id as usize);
         let keys = self.keys(&entry.pool);
-        for (index, keys) in [&mut self.by_frontend, &mut self.by_subnet]
-            .into_iter()
-            .zip(keys)
+        for (index, keys) in [
+            &mut self.by_frontend,
+            &mut self.by_subnet,
+            &mut self.by_announced,
+        ]
+        .into_iter()
+        .zip(keys)
         {
             for key in keys {
                 index.remove(&(key, id));
@@ -126,6 +136,7 @@ impl PoolIndex {
             }
         }
         self.load = self.load - load_of(&entry.pool);
+        self.announced -= entry.pool.announced().count();
         Some(entry)
     }
 
@@ -154,7 +165,7 @@ impl PoolIndex {
 
     /// Every pool that shares a frontend with `pool`, and some that do not.
     pub fn sharing_a_frontend(&self, pool: &Pool) -> impl Iterator<Item = &IndexedPool> + use<'_> {
-        let [frontends, _] = self.keys(pool);
+        let [frontends, ..] = self.keys(pool);
         frontends
             .into_iter()
             .flat_map(|key| self.with_key(&self.by_frontend, key))
@@ -162,10 +173,35 @@ impl PoolIndex {
 
     /// Every pool that shares a backend's address with `pool`, and some that do not.
     pub fn sharing_an_address(&self, pool: &Pool) -> impl Iterator<Item = &IndexedPool> + use<'_> {
-        let [_, subnets] = self.keys(pool);
+        let [_, subnets, _] = self.keys(pool);
         subnets
             .into_iter()
             .flat_map(|key| self.with_key(&self.by_subnet, key))
+    }
+
+    /// Every pool that announces an address of `pool` or has a backend at one that it announces, and
+    /// some that do not.
+    pub fn sharing_an_announced_address(&self, pool: &Pool) -> impl Iterator<Item = &IndexedPool> {
+        let backends = pool.backends.iter().map(|it| it.address.ip());
+        let addresses = backends.chain(pool.announced());
+        let addresses = addresses.take_while(|_| !self.by_announced.is_empty());
+        let announcing = addresses.flat_map(|ip| self.with_key(&self.by_announced, self.hash(ip)));
+        let with_backend = pool.announced().flat_map(|ip| {
+            let has_it =
+                move |it: &&IndexedPool| it.pool.backends.iter().any(|it| it.address.ip() == ip);
+            self.near(ip).filter(has_it)
+        });
+        announcing.chain(with_backend)
+    }
+
+    /// Each pool that announces, once for each address.
+    pub fn announcing(&self) -> impl Iterator<Item = &IndexedPool> {
+        (self.by_announced.iter()).map(|&(_, id)| &self.entries[id as usize])
+    }
+
+    /// How many addresses are announced if no two frontends share one.
+    pub fn announced(&self) -> usize {
+        self.announced
     }
 
     pub fn usage(&self, tenant: &str) -> Usage {

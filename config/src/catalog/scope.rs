@@ -6,13 +6,15 @@ use evpulse_engine::{Pool, TenantName};
 
 use super::index::{IndexedPool, load_of};
 use super::{Catalog, TenantEntry, listed};
+use crate::limits::MAX_ANNOUNCED;
 
 impl Catalog {
     /// The running pools that could clash with `incoming`, or cross a limit together with them.
     pub(super) fn scope<'a>(&self, incoming: impl Iterator<Item = &'a Pool>) -> Vec<&IndexedPool> {
         let (mut load, mut usage) = (self.pools.load(), HashMap::new());
-        let mut scope = HashMap::new();
+        let (mut scope, mut announced) = (HashMap::new(), 0);
         for pool in incoming {
+            announced += pool.announced().count();
             load = load + load_of(pool);
             let known = usage.entry(&pool.tenant);
             known
@@ -23,6 +25,9 @@ impl Catalog {
         // Near a limit, only a count of the distinct monitors tells whether it is crossed.
         if load.is_too_many() || load.is_too_fast(self.settings.dataplane.max_rate) {
             return listed(self.pools.all());
+        }
+        if announced > 0 && announced + self.pools.announced() > MAX_ANNOUNCED {
+            scope.extend(self.pools.announcing().map(|it| (&it.pool.name, it)));
         }
         usage.retain(|tenant, usage| {
             usage.may_exceed(
@@ -61,6 +66,7 @@ impl Catalog {
         let by_name = self.pools.get(&pool.name);
         by_address
             .chain(self.pools.sharing_a_frontend(pool))
+            .chain(self.pools.sharing_an_announced_address(pool))
             .chain(by_name)
     }
 

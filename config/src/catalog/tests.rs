@@ -4,7 +4,7 @@ use std::sync::Arc;
 use evpulse_engine::{ConfigChange, Origin, Pool, PoolName, PoolOffer};
 use serde_json::{Value, json};
 
-use crate::limits::MAX_MONITORS_ON_PORT;
+use crate::limits::{MAX_ANNOUNCED, MAX_MONITORS_ON_PORT};
 use crate::{Catalog, Document, Draft, Kind, Loaded, PoolSpec, Spec, restore_pool};
 
 const CONFIG: &str = r#"
@@ -141,6 +141,25 @@ fn a_new_pool_is_checked_against_none_that_it_cannot_clash_with() {
     );
 }
 
+#[test]
+fn writes_and_imports_are_held_to_the_limit_of_announced_addresses() {
+    let announcing = |name: &str, addresses: std::ops::Range<usize>, port: u16| {
+        let frontends = Vec::from_iter(addresses.map(|n| format!("[2001:db8::1:{n:x}]:{port}")));
+        json!({"name": name, "tenant": "b", "backends": [], "frontends": frontends, "announce": true})
+    };
+    let (mut catalog, last) = (catalog(), MAX_ANNOUNCED - 1);
+    put(&mut catalog, &announcing("many", 0..last, 80)).unwrap();
+    assert!(put(&mut catalog, &announcing("two", last..last + 2, 80)).is_none());
+    put(&mut catalog, &announcing("same", 0..last, 443)).unwrap();
+    let imports =
+        [("fits", last), ("over", last + 1)].map(|(name, n)| announcing(name, n..n + 1, 80));
+    offer(&mut catalog, &imports);
+    assert_eq!(catalog.names(Kind::Pool), ["many", "same", "fits"]);
+    assert!(catalog.import_warnings()[0].contains("the most addresses that a host can announce"));
+    put(&mut catalog, &announcing("own", last + 2..last + 3, 80)).unwrap();
+    assert_eq!(catalog.names(Kind::Pool), ["many", "same", "own"]);
+}
+
 fn random_pool(random: &mut fastrand::Rng, prefix: &str) -> Value {
     let backends: BTreeMap<_, _> = (0..random.usize(1..4))
         .map(|_| {
@@ -153,11 +172,15 @@ fn random_pool(random: &mut fastrand::Rng, prefix: &str) -> Value {
     let backends = backends.into_iter().map(|(address, mac)| {
         json!({"address": address, "mac": (mac < 2).then(|| format!("02:00:00:00:01:0{mac}"))})
     });
+    let backends = Vec::from_iter(backends);
+    // Some announce an address that other pools have as a backend.
+    let announced = (random.u8(..6) == 0).then(|| format!("10.0.{}.1:443", random.u8(..4)));
     json!({
         "name": format!("{prefix}{}", random.u8(..12)),
         "tenant": random.choice(["a", "b", "c", "d"]),
-        "backends": Vec::from_iter(backends),
-        "frontends": random.bool().then(|| format!("203.0.113.1:{}", random.u8(1..6))),
+        "backends": backends,
+        "announce": announced.is_some(),
+        "frontends": announced.or(random.bool().then(|| format!("203.0.113.1:{}", random.u8(1..6)))),
         "check": {"interval": random.choice(["20ms", "1s", "1s", "2s"])},
     })
 }

@@ -1,6 +1,7 @@
 //! The config, the commands and the API, as their users meet them. Nothing here needs privileges.
 
 mod api;
+mod balancing;
 mod checks;
 mod commands;
 mod config;

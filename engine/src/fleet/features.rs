@@ -1,11 +1,11 @@
-//! What a host must have to run a pool's checks.
+//! What a host must have to run a pool's checks and follow its settings.
 
 use std::collections::BTreeSet;
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{CheckType, Pool};
+use crate::{Balance, CheckType, MinHealthy, Pool};
 
 const LIST: &str = "list";
 const TLS_SECTION: &str = "tls.";
@@ -18,8 +18,22 @@ const DATA_TYPES: [CheckType; 6] = [
     CheckType::Dns,
 ];
 
+/// Whether a pool has a setting at other than its default.
+type UsesSetting = fn(&Pool) -> bool;
+
+/// The keys that the release ce8c78c cannot read.
+const SETTINGS: [(&str, UsesSetting); 4] = [
+    ("announce", |pool| pool.announce),
+    ("backup", |pool| pool.backends.iter().any(|it| it.backup)),
+    ("balance", |pool| pool.balance != Balance::default()),
+    ("min_healthy", |pool| {
+        pool.min_healthy != MinHealthy::default()
+    }),
+];
+
 /// What a host has, or a pool needs, beyond the one `tcp`, `udp` or `icmp` check that every release
-/// can run: a type of check, `list`, or `tls.NAME` for a section of the config file.
+/// can run: a type of check, `list`, the key of a newer setting, or `tls.NAME` for a section of the
+/// config file.
 ///
 /// They are words, so that a host chooses the same observers as the others for a pool whose check
 /// it does not know.
@@ -30,6 +44,7 @@ impl CheckFeatures {
     /// Those of a host of this release that has these `[tls.NAME]` sections.
     pub fn of_host<'a>(tls_sections: impl IntoIterator<Item = &'a str>) -> Self {
         let types = DATA_TYPES.iter().map(|it| it.word()).chain([LIST]);
+        let types = types.chain(SETTINGS.map(|it| it.0));
         let sections = tls_sections.into_iter().map(tls_section);
         Self(types.map(str::to_owned).chain(sections).collect())
     }
@@ -41,6 +56,8 @@ impl CheckFeatures {
             let section = check.tls.as_ref().and_then(|it| it.profile.as_deref());
             words.extend(section.map(tls_section));
         }
+        let used = SETTINGS.iter().filter(|(_, is_used)| is_used(pool));
+        words.extend(used.map(|(key, _)| (*key).to_owned()));
         Self(words)
     }
 
@@ -81,8 +98,38 @@ impl fmt::Display for CheckFeatures {
         let phrases = self.0.iter().map(|word| match word.as_str() {
             LIST => "lists of checks".to_owned(),
             _ if word.starts_with(TLS_SECTION) => format!("the section [{word}]"),
+            _ if SETTINGS.iter().any(|it| it.0 == word) => format!("the setting `{word}`"),
             _ => format!("{word} checks"),
         });
         f.write_str(&crate::excerpt(&Vec::from_iter(phrases).join(" and ")))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_newer_setting_is_needed_only_by_a_pool_that_uses_it() {
+        let plain = Pool::new(
+            "web".into(),
+            "blue".into(),
+            ["198.18.0.1:80".parse().unwrap()],
+        );
+        assert!(CheckFeatures::needed_by(&plain).is_empty());
+        let mut pools = [(); 4].map(|()| plain.clone());
+        pools[0].announce = true;
+        pools[1].backends[0].backup = true;
+        pools[2].balance = Balance::SourceIp;
+        pools[3].min_healthy = MinHealthy::Percent(50);
+        for (pool, key) in pools
+            .iter()
+            .zip(["announce", "backup", "balance", "min_healthy"])
+        {
+            let needs = CheckFeatures::needed_by(pool);
+            assert_eq!(needs.to_string(), format!("the setting `{key}`"));
+            assert!(CheckFeatures::of_host([]).cover(&needs));
+            assert!(!CheckFeatures::default().cover(&needs));
+        }
     }
 }

@@ -1,13 +1,14 @@
 //! A pool's definition, with every default filled in.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::SocketAddr;
+use std::fmt;
+use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, Serializer};
 
 use super::keywords::keywords;
-use super::{Check, Mac, Policy, PoolName, TenantName};
+use super::{Check, Family, Mac, Policy, PoolName, TenantName};
 
 pub type Labels = BTreeMap<String, String>;
 
@@ -64,6 +65,25 @@ impl Pool {
 
     pub fn carries_data(&self) -> bool {
         self.checks.iter().any(|check| check.kind.data().is_some())
+    }
+
+    /// The addresses that it announces, once for each frontend.
+    pub fn announced(&self) -> impl Iterator<Item = IpAddr> {
+        let frontends = self.frontends.iter().filter(|_| self.announce);
+        frontends.map(SocketAddr::ip)
+    }
+
+    /// How many backends of `family` must be healthy for it to serve them. It is at least 1.
+    pub fn healthy_needed(&self, family: Family) -> usize {
+        match self.min_healthy {
+            MinHealthy::Count(count) => count as usize,
+            MinHealthy::Percent(percent) => {
+                let counted = (self.backends.iter())
+                    .filter(|it| it.enabled && !it.backup && Family::of(it.address.ip()) == family);
+                (counted.count() * usize::from(percent)).div_ceil(100)
+            }
+        }
+        .max(1)
     }
 
     /// How long it may take until a backend has a result of every check; zero with no check.
@@ -124,6 +144,25 @@ impl Default for MinHealthy {
     }
 }
 
+impl fmt::Display for MinHealthy {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Count(count) => write!(f, "{count}"),
+            Self::Percent(percent) => write!(f, "{percent}%"),
+        }
+    }
+}
+
+/// As it is written in a config: `2` or `"50%"`.
+impl Serialize for MinHealthy {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        match self {
+            Self::Count(count) => count.serialize(serializer),
+            Self::Percent(_) => serializer.collect_str(self),
+        }
+    }
+}
+
 /// The pools whose traffic this host steers by its own view. In a fleet, it keeps checking those.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -160,7 +199,9 @@ keywords! {
 
 keywords! {
     /// How a new connection's backend is chosen among those that are served.
+    #[derive(Default)]
     Balance {
+        #[default]
         Random = "random",
         SourceIp = "source-ip",
         SourceIpPort = "source-ip-port",

@@ -148,7 +148,8 @@ impl FleetView {
             .filter(|_| self.follows_until.is_some())?;
         let (ours, theirs) = (&running.pool, &verdict.record.pool);
         let same = (&ours.backends, ours.when_empty, ours.when_stale)
-            == (&theirs.backends, theirs.when_empty, theirs.when_stale);
+            == (&theirs.backends, theirs.when_empty, theirs.when_stale)
+            && ours.min_healthy == theirs.min_healthy;
         let observed = !theirs.is_checked() || !verdict.observers.is_empty();
         (same && observed && !self.pending.contains(&theirs.name)).then_some(verdict)
     }
