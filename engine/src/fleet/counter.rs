@@ -5,12 +5,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::candidates::{Candidate, TenantHosts};
+use super::drains::EVERY_HOST;
 use super::mirror::Mirror;
 use super::record::{Key, PoolRecord, Record};
 use super::verdict::{Observer, PoolVerdict};
 use super::{assign, quorum};
+use crate::drains::DrainHolder;
 use crate::selection::{MemberResult, Selector, Timing};
-use crate::{Map, PoolName, Reason, TenantName, Time};
+use crate::{Drained, Map, PoolName, Reason, TenantName, Time};
 
 /// A verdict expires this long after it has lost its quorum, or after its check's `max_age` if that
 /// is longer and an observer has yet to vote.
@@ -132,10 +134,12 @@ impl VoteCounter {
         }
         let (reasons, recount) = votes.tally(&observers, expected, self.settles_at, now);
         self.recounts.extend(recount.map(|at| (at, name.clone())));
-        votes.select(mirror, self.settles_at.max(now), now);
+        let drains = drains_of(name, mirror);
+        votes.select(&drains, self.settles_at.max(now), now);
         let verdict = PoolVerdict {
             record: votes.record.clone(),
             selection: votes.selector.selection(),
+            drains,
             observers,
             reasons,
             assigned_here: assigned_here && votes.record.check_is_known(),
@@ -205,6 +209,20 @@ impl VoteCounter {
         });
         (observers.collect(), assigned_here)
     }
+}
+
+fn drains_of(pool: &PoolName, mirror: &Mirror) -> BTreeMap<DrainHolder, Drained> {
+    let drains = mirror.drains(pool).filter_map(|(host, stored)| {
+        let holder = match host.as_str() {
+            EVERY_HOST => DrainHolder::Fleet,
+            _ => DrainHolder::Host(host.clone()),
+        };
+        match &stored.record {
+            Some(Record::Drain(drained)) => Some((holder, drained.clone())),
+            _ => None,
+        }
+    });
+    drains.collect()
 }
 
 impl PoolVotes {
@@ -283,15 +301,8 @@ impl PoolVotes {
         (reasons.collect(), recount)
     }
 
-    fn select(&mut self, mirror: &Mirror, waits_from: Time, now: Time) {
+    fn select(&mut self, drains: &BTreeMap<DrainHolder, Drained>, waits_from: Time, now: Time) {
         let pool = &self.record.pool;
-        let drains = mirror
-            .drains(&pool.name)
-            .filter_map(|(_, it)| match &it.record {
-                Some(Record::Drain(drained)) => Some(drained),
-                _ => None,
-            });
-        let drains: Vec<_> = drains.collect();
         // Votes end with their host's lease, and the writer's with its term, so nothing expires here.
         let results = pool
             .backends
@@ -301,7 +312,7 @@ impl PoolVotes {
                 reason: last.reason,
                 expires: None,
                 check: None,
-                drained: drains.iter().any(|it| it.contains(&backend.address)),
+                drained: drains.values().any(|it| it.contains(&backend.address)),
             });
         let timing = Timing {
             cut_off: now,

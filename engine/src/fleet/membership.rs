@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::counter::VoteCounter;
+use super::drains::DrainRecords;
 use super::isolation::PeerVteps;
 use super::message::{Abilities, FleetCommand, FleetStatus, FleetUpdate};
 use super::mirror::{Mirror, Overfull, Stored};
@@ -35,6 +36,7 @@ pub struct Membership {
     epoch: Option<u64>,
     mirror: Mirror,
     counter: VoteCounter,
+    drains: DrainRecords,
     shortfalls: Shortfalls,
     writer: RecordWriter,
     status: FleetStatus,
@@ -73,6 +75,7 @@ impl Membership {
             epoch: None,
             mirror: Mirror::default(),
             counter: VoteCounter::new(host),
+            drains: DrainRecords::default(),
             shortfalls: Shortfalls::default(),
             writer,
             status: FleetStatus::default(),
@@ -125,7 +128,9 @@ impl Membership {
 
     /// Takes all that etcd holds, read anew.
     pub fn load(&mut self, mirror: Mirror, epoch: u64) {
-        if self.epoch.replace(epoch).is_some_and(|old| old != epoch) {
+        let has_lost_data = self.epoch.replace(epoch).is_some_and(|old| old != epoch);
+        self.drains.load(&mirror, has_lost_data);
+        if has_lost_data {
             tracing::warn!("etcd has lost the fleet's records; writing them again");
             let verdicts = self.counter.verdicts().iter();
             (self.writer.lost).extend(verdicts.map(|(name, it)| (name.clone(), it.record.clone())));
@@ -140,6 +145,7 @@ impl Membership {
     /// Takes a key's new value, or with `None` its deletion.
     pub fn take(&mut self, key: Key, change: Option<Stored>) -> Result<(), Overfull> {
         self.in_flight.remove(&key);
+        self.drains.take(&key, change.as_ref());
         if matches!(key, Key::Pool(_)) && change.is_none() {
             let without_room = std::mem::take(&mut self.writer.without_room);
             self.unwritten.extend(without_room.into_keys());
@@ -176,6 +182,9 @@ impl Membership {
                     false => declared.drains.insert(name, drained),
                 };
             }
+            FleetCommand::SetIdle(idle) => {
+                (declared.host.idle, self.host_writes_due) = (idle, true)
+            }
             FleetCommand::Vote(name, ballot) => {
                 self.unwritten.insert(name.clone());
                 match ballot {
@@ -200,6 +209,7 @@ impl Membership {
         let outputs = abilities.outputs;
         self.writer.declared.host.tenants = abilities.tenants;
         self.writer.declared.host.checks = abilities.checks;
+        self.writer.declared.host.follows_fleet = Some(abilities.follows_fleet);
         self.writer.declared.host.balancing = Some(abilities.balancing);
         self.writer.declared.host.outputs = outputs.keys().map(|&it| it.to_owned()).collect();
         let since = |output| self.failing.get(output).copied().unwrap_or(now);
@@ -250,6 +260,7 @@ impl Membership {
 
     fn revisit_all(&mut self) {
         let mut pools = self.mirror.pool_names();
+        pools.extend(self.drains.all().keys().cloned());
         let declared = &self.writer.declared;
         pools.extend(declared.pools.keys().chain(declared.drains.keys()).cloned());
         pools.extend(
@@ -342,9 +353,10 @@ impl Membership {
             if batch.full {
                 break;
             }
-            let writes = self
+            let mut writes = self
                 .writer
                 .pool_writes(pool, &self.mirror, lease, self.settled);
+            writes.extend(self.drains.restoration(pool));
             done.extend(writes.is_empty().then(|| pool.clone()));
             for write in writes {
                 batch.add(vec![write], &mut self.in_flight, now);
@@ -375,6 +387,7 @@ impl Membership {
             Some((output.clone(), (row.holder()?.clone(), term)))
         });
         status.writers = writers.collect();
+        status.drains = self.drains.all().clone();
         status.newer_pools = self.mirror.newer_pools();
         let unreadable = self
             .mirror

@@ -7,6 +7,7 @@ use super::features::CheckFeatures;
 use super::isolation::PeerVteps;
 use super::record::{Ballot, HostRecord, Presence};
 use super::verdict::PoolVerdict;
+use crate::drains::DrainsByPool;
 use crate::{Balancing, Drained, Pool, PoolName, Source, TenantName, Time, Vni};
 
 /// Commands come in batches, and the first has all that this host's config gives the fleet.
@@ -17,6 +18,8 @@ pub enum FleetCommand {
     /// With `None`, this host no longer has the pool.
     Declare(PoolName, Option<Arc<Pool>>),
     SetDrains(PoolName, Drained),
+    /// See [`HostRecord::idle`].
+    SetIdle(DrainsByPool),
     SetSources(BTreeMap<Vni, Source>),
     SetAbilities(Abilities),
     /// `None` withdraws the ballot.
@@ -33,6 +36,7 @@ pub struct Abilities {
     pub outputs: BTreeMap<&'static str, bool>,
     pub checks: CheckFeatures,
     pub balancing: Balancing,
+    pub follows_fleet: bool,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -67,6 +71,8 @@ pub struct FleetStatus {
     /// The pools whose record, or whose check, this host does not understand.
     pub newer_pools: BTreeSet<PoolName>,
     pub hosts: Arc<BTreeMap<String, Arc<HostRecord>>>,
+    /// The drains that hold on every host. It is the same allocation until they change.
+    pub drains: Arc<DrainsByPool>,
     /// For each tenant that has other hosts.
     pub peer_vteps: Arc<BTreeMap<TenantName, PeerVteps>>,
     /// The host and its term, by output.

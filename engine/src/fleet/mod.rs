@@ -11,6 +11,7 @@
 pub mod assign;
 mod candidates;
 mod counter;
+mod drains;
 mod features;
 mod isolation;
 mod membership;

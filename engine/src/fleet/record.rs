@@ -9,6 +9,7 @@ use serde::{Deserialize, Deserializer, Serialize};
 use siphasher::sip::SipHasher13;
 
 use super::features::CheckFeatures;
+use crate::drains::DrainsByPool;
 use crate::keywords::keywords;
 use crate::{Balancing, Drained, Pool, PoolName, Reason, TenantName};
 
@@ -86,6 +87,13 @@ pub struct HostRecord {
     /// What its local outputs serve. A release that does not say may serve any pool.
     #[serde(default)]
     pub balancing: Option<Balancing>,
+    /// Whether its local outputs follow the verdicts. A release that does not say does not take a
+    /// drain of the whole fleet into its own view either.
+    #[serde(default)]
+    pub follows_fleet: Option<bool>,
+    /// The backends that are drained on every host, and to which it has no connection left.
+    #[serde(default, skip_serializing_if = "DrainsByPool::is_empty")]
+    pub idle: DrainsByPool,
 }
 
 impl HostRecord {
@@ -95,13 +103,16 @@ impl HostRecord {
         presence.is_some_and(|it| it.can_check(&record.pool)) && self.checks.cover(&record.needs)
     }
 
+    /// Whether its local outputs would serve the pool, if it has it.
+    pub fn may_balance(&self, pool: &Pool) -> bool {
+        self.tenants.contains_key(&pool.tenant) && self.balancing.is_none_or(|it| it.covers(pool))
+    }
+
     /// What it lacks to put the pool into an output of its own. To balance the pool it must run the
     /// checks, and to write the fleet's verdicts it must read the definition.
     pub fn lacks_for_outputs(&self, record: &PoolRecord) -> CheckFeatures {
         let lacking = record.needs.without(&self.checks);
-        let in_tenant = self.tenants.contains_key(&record.pool.tenant);
-        let balances = self.balancing.is_none_or(|it| it.covers(&record.pool));
-        if in_tenant && balances && record.host.is_none() {
+        if self.may_balance(&record.pool) && record.host.is_none() {
             lacking
         } else if self.outputs.is_empty() {
             CheckFeatures::default()

@@ -1,10 +1,13 @@
 //! What the fleet has decided of one pool.
 
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
 use std::sync::Arc;
 
 use super::record::PoolRecord;
+use crate::drains::DrainHolder;
 use crate::selection::{Selection, Serving};
-use crate::{PoolStatus, Reason, State};
+use crate::{Drained, PoolStatus, Reason, State};
 
 #[derive(Debug, PartialEq)]
 pub struct PoolVerdict {
@@ -13,11 +16,17 @@ pub struct PoolVerdict {
     /// One for each backend; `None` is no quorum.
     pub reasons: Vec<Option<Reason>>,
     pub selection: Selection,
+    pub drains: BTreeMap<DrainHolder, Drained>,
     /// This host is to check the pool and vote.
     pub assigned_here: bool,
 }
 
 impl PoolVerdict {
+    pub fn drain_holders(&self, backend: SocketAddr) -> impl Iterator<Item = &DrainHolder> {
+        let drains = self.drains.iter();
+        drains.filter_map(move |(holder, drained)| drained.contains(&backend).then_some(holder))
+    }
+
     /// Whether it has as many observers as it asks for.
     pub fn is_fully_observed(&self) -> bool {
         self.observers.len() == usize::from(self.record.observers)

@@ -1,6 +1,6 @@
 //! Changes to what a host runs, one object at a time.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::{Drained, Origin, Pool, PoolName, Tenant, TenantName};
@@ -15,6 +15,8 @@ pub enum ConfigChange {
     RemovePool(PoolName),
     /// Replaces a pool's drained backends. The pool need not exist yet.
     SetDrains(PoolName, Drained),
+    /// The drains of the whole fleet that an earlier run knew. Only the first batch has it.
+    InheritFleetDrains(Arc<BTreeMap<PoolName, Drained>>),
     /// Whether this host hands its announced addresses over, and takes none.
     SetHostDrained(bool),
 }

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use crate::drains::FleetDrains;
 use crate::{ConfigChange, Drained, Listing, Map, Origin, Pool, PoolName, Tenant, TenantName, Vni};
 
 #[derive(Default)]
@@ -11,6 +12,7 @@ pub(super) struct DesiredState {
     tenants_by_vni: Map<Vni, TenantName>,
     pools: Map<PoolName, (Arc<Pool>, Listing)>,
     drains: Map<PoolName, Drained>,
+    pub fleet_drains: FleetDrains,
     is_host_drained: bool,
 }
 
@@ -19,6 +21,7 @@ pub(super) enum Changed {
     Tenant(TenantName),
     /// Its definition or its drains.
     Pool(PoolName),
+    FleetDrains,
     HostDrain,
 }
 
@@ -51,6 +54,10 @@ impl DesiredState {
                     false => self.drains.insert(name.clone(), drained),
                 };
                 Changed::Pool(name)
+            }
+            ConfigChange::InheritFleetDrains(drains) => {
+                self.fleet_drains.inherit(drains);
+                Changed::FleetDrains
             }
             ConfigChange::SetHostDrained(is_drained) => {
                 self.is_host_drained = is_drained;

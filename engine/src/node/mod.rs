@@ -5,6 +5,7 @@
 //! tenants that it concerns, and only those are looked at, so a change to one pool costs that pool.
 
 mod desired;
+mod drains;
 mod fleet;
 mod manual;
 mod message;
@@ -18,6 +19,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
 use self::desired::{Changed, DesiredState};
+pub use self::drains::DrainUptake;
 use self::fleet::FleetMember;
 pub use self::fleet::FleetView;
 use self::manual::ManualProbes;
@@ -158,6 +160,7 @@ impl Node {
             match self.desired.apply(change) {
                 Changed::Tenant(name) => tenants.insert(name),
                 Changed::Pool(name) => declared.insert(name),
+                Changed::FleetDrains => continue,
                 Changed::HostDrain => continue,
             };
         }
@@ -185,6 +188,10 @@ impl Node {
     fn set_settings(&mut self, settings: NodeSettings, now: Time) {
         (self.dataplane).configure(&settings.dataplane, &mut self.health_table, now);
         let session = settings.fleet.map(|it| it.session);
+        if session.is_none() || session != self.settings.fleet.map(|it| it.session) {
+            let known = session.map(|_| self.fleet_drains().clone());
+            self.desired.fleet_drains.inherit(known.unwrap_or_default());
+        }
         if let Some(old) = self
             .fleet
             .take_if(|it| Some(it.view.settings().session) != session)
@@ -313,6 +320,7 @@ impl Node {
             fleet.view.set_verdict(&name, verdict);
             self.due.pools.insert(name);
         }
+        (self.due.pools).extend(self.desired.fleet_drains.follow(&update.status));
         let old = fleet.view.set_status(update.status);
         let new = fleet.view.status();
         if new.has_joined && !(old.has_joined && old.newer_pools.is_subset(&new.newer_pools)) {

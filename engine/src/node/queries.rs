@@ -92,7 +92,7 @@ impl Node {
     }
 
     /// Whether local outputs have the fleet's selection for the pool.
-    fn follows_fleet(&self, pool: &str) -> bool {
+    pub(super) fn follows_fleet(&self, pool: &str) -> bool {
         let known = self.fleet().zip(self.pools.get(pool));
         known.is_some_and(|(fleet, running)| fleet.followed(running).is_some())
     }

@@ -105,7 +105,7 @@ impl Node {
                     pool: pool.clone(),
                     vni: tenant.vni,
                     send: tenant.send,
-                    drained: self.desired.drains(name).cloned().unwrap_or_default(),
+                    drained: self.all_drains(pool),
                 };
                 (self.health_table).put_pool(spec, self.saved.get(name), fabric, now);
             }

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use crate::dataplane::Dataplane;
 use crate::fleet::{Abilities, CheckFeatures, FleetStatus, Participation, Presence, VtepPeak};
 use crate::node::desired::DesiredState;
-use crate::node::message::{Balancing, NodeSettings};
+use crate::node::message::{Balancing, Follow, NodeSettings};
 use crate::{FabricView, SourceState, TenantName, Time, Vni};
 
 #[derive(Default)]
@@ -15,6 +15,7 @@ pub struct TenantPresence {
     peaks: BTreeMap<Vni, VtepPeak>,
     checks: CheckFeatures,
     balancing: Balancing,
+    follows_fleet: bool,
     /// What the fleet was last told.
     abilities: Abilities,
 }
@@ -29,6 +30,7 @@ impl TenantPresence {
     pub fn configure(&mut self, settings: &NodeSettings) {
         self.checks = CheckFeatures::of_host(settings.tls_sections.iter().map(String::as_str));
         self.balancing = settings.balancing;
+        self.follows_fleet = (settings.fleet).is_some_and(|it| it.local_outputs == Follow::Fleet);
     }
 
     pub fn is_withheld(&self, vni: Vni) -> bool {
@@ -98,6 +100,7 @@ impl TenantPresence {
             outputs: outputs.clone(),
             checks: self.checks.clone(),
             balancing: self.balancing,
+            follows_fleet: self.follows_fleet,
         };
         (abilities != self.abilities).then(|| {
             self.abilities = abilities.clone();

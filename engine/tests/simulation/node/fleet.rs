@@ -2,7 +2,8 @@
 
 mod isolation;
 
-use evpulse_engine::fleet::{Key, Meta, Stored};
+use evpulse_engine::drains::DrainHolder;
+use evpulse_engine::fleet::{Key, Meta, Record, Stored};
 use evpulse_engine::{Application, CheckKind, DataCheck, TlsOptions};
 
 use super::cluster::{Cluster, LEASE};
@@ -59,6 +60,37 @@ fn a_drain_on_one_host_reaches_the_writer_and_writes_one_key() {
         matches!(written[..], [Key::Drain(pool, _)] if **pool == *"web"),
         "{written:?}"
     );
+}
+
+#[test]
+fn a_drain_of_the_fleet_enters_every_hosts_own_view_and_is_told_apart_from_a_hosts() {
+    let mut cluster = cluster(1);
+    let backend = pool("web", ALL).backends[3].address;
+    cluster.members[0].host.configure([drain("web", [3])]);
+    let key = Key::fleet_drain("web".into());
+    let record = Stored {
+        meta: Meta::default(),
+        record: Some(Record::Drain([backend].into())),
+        bytes: 100,
+        warning: None,
+    };
+    let hv1 = DrainHolder::Host("hv1".into());
+    for (stored, holders) in [
+        (Some(record), vec![DrainHolder::Fleet, hv1.clone()]),
+        (None, vec![hv1]),
+    ] {
+        let is_everywhere = stored.is_some();
+        cluster.set(key.clone(), stored);
+        cluster.run_checking(seconds(1), |_| {});
+        for index in observers(&cluster, "web").into_iter().filter(|&it| it > 0) {
+            let node = &cluster.members[index].host.node;
+            let view = node.pool_view(node.pool("web").unwrap(), cluster.now());
+            assert_eq!(view.unwrap().backends[3].drained, is_everywhere);
+        }
+        for host in cluster.hosts() {
+            assert_eq!(host.node.drain_holders("web", backend), holders);
+        }
+    }
 }
 
 #[test]

@@ -1,6 +1,64 @@
-//! Which drains outlast a change to their pool.
+//! Who can hold a drain, and which drains outlast a change to their pool.
 
-use crate::{Drained, Origin, Pool};
+mod fleet;
+mod vacancy;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+use std::net::SocketAddr;
+
+pub(crate) use self::fleet::FleetDrains;
+pub use self::vacancy::Vacancy;
+use crate::{Drained, Origin, Pool, PoolName};
+
+/// Only pools that have drains are in it.
+pub type DrainsByPool = BTreeMap<PoolName, Drained>;
+
+/// Where a drain is kept.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum DrainScope {
+    Host,
+    /// In etcd, for every host.
+    Fleet,
+}
+
+/// Whose undrain ends a drain.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum DrainHolder {
+    Fleet,
+    Host(String),
+}
+
+impl DrainHolder {
+    /// How to end its drain of `backend`.
+    pub fn remedy(&self, backend: SocketAddr) -> String {
+        match self {
+            Self::Fleet => format!("run `evpulse undrain {backend} --fleet`"),
+            Self::Host(host) => format!("run `evpulse undrain {backend}` on {host}"),
+        }
+    }
+}
+
+impl fmt::Display for DrainHolder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Fleet => f.write_str("the fleet"),
+            Self::Host(host) => f.write_str(host),
+        }
+    }
+}
+
+/// The fleet's outputs, and the other live hosts that may balance a drained backend.
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct DrainReach {
+    pub shared_outputs: BTreeSet<String>,
+    /// Their local outputs get the drain.
+    pub hosts: Vec<String>,
+    /// Their local outputs follow their own view, which only a drain of the whole fleet enters.
+    pub own_view_hosts: Vec<String>,
+    /// Their release knows no such drain, and does not say whose view it follows.
+    pub older_hosts: Vec<String>,
+}
 
 /// What has become of a pool that has drains.
 #[derive(Clone, Copy, Debug)]
@@ -33,8 +91,6 @@ pub fn remaining(drained: &Drained, fate: PoolFate<'_>) -> Drained {
 
 #[cfg(test)]
 mod tests {
-    use std::net::SocketAddr;
-
     use super::*;
 
     #[test]
