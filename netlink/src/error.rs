@@ -14,6 +14,13 @@ pub enum Error {
     Kernel { action: String, cause: io::Error },
     #[error("{0} exists and is not this daemon's monitor port; remove or rename it")]
     Foreign(String),
+    #[error("{0} exists and is not this daemon's device for VIPs; remove or rename it")]
+    ForeignDevice(String),
+    #[error(
+        "cannot add the address {0}, since its device has IPv6 off; set \
+         net.ipv6.conf.default.disable_ipv6 and that of each evpv device to 0"
+    )]
+    NoIpv6(std::net::IpAddr),
     #[error("there is no interface named {0}")]
     NoInterface(String),
     #[error("cannot use {name} as an uplink: {reason}")]

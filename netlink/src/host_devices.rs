@@ -1,15 +1,20 @@
 //! The devices by which the host itself routes a tenant's packets, for a caller that may block.
 
 use std::io;
+use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 
-use evpulse_engine::{DevicesError, Family, Interface, Tenant, Vni};
+use evpulse_engine::{DevicesError, Family, Interface, Tenant, Vni, VniDevices};
 use netlink_sys::protocols::NETLINK_ROUTE;
 
 use crate::error::Result;
 use crate::topology::Topology;
 use crate::vni_devices::VniIndex;
-use crate::wire::{Device, Kind, MAIN_TABLE};
+use crate::wire::framing::MAX_DATAGRAM;
+use crate::wire::{Device, Kind, MAIN_TABLE, Message, messages};
+
+/// Room for a renewal of every announced address, a few times over.
+const EVENT_BUFFER: usize = 4 << 20;
 
 /// Where the host routes a tenant's packets.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -58,12 +63,17 @@ impl HostDevices {
         self.0.named(name).is_some()
     }
 
-    /// The names of a VRF's device and of all that are in it. `None` if no VRF has this name.
+    /// The names of a VRF's device and of those in it that carry packets. `None` if no VRF has this name.
     pub fn vrf_members(&self, name: &str) -> Option<Vec<String>> {
         let vrf = (self.0.named(name)).filter(|it| matches!(it.kind, Kind::Vrf { .. }))?;
         let is_member = |it: &&Device| it.index == vrf.index || it.master == Some(vrf.index);
-        let members = self.0.all().filter(is_member);
+        let members = (self.0.all().filter(is_member)).filter(|it| !it.is_for_vips());
         Some(members.map(|it| it.name.clone()).collect())
+    }
+
+    /// This host's VTEP address in a VNI.
+    pub fn vtep(&self, vni: Vni) -> Option<IpAddr> {
+        VniIndex::new(&self.0).find(vni).ok()?.local
     }
 
     /// The names of the devices that have a global address of the operator's in this family.
@@ -95,6 +105,11 @@ impl Domains<'_> {
         })
     }
 
+    /// The tenant's devices, if they are all there and up.
+    pub fn devices(&self, tenant: &Tenant) -> std::result::Result<VniDevices, DevicesError> {
+        self.index.find_tenant(tenant.vni, tenant.l3vni)
+    }
+
     fn svi(&self, vni: Vni) -> std::result::Result<&Device, DomainError> {
         let svi = (self.index.svis(vni)).find_map(|it| self.topology.devices.get(&it));
         svi.ok_or_else(|| match self.index.find(vni) {
@@ -115,16 +130,36 @@ impl RoutingDomain {
         topology.table(device) == self.table
             && (self.table != MAIN_TABLE || has_vxlan(device.lower.unwrap_or(device.index)))
     }
+
+    /// The device with the longest subnet that has `ip`. It is never the L3VNI's SVI, since removing
+    /// the last address of that would flush its router MACs.
+    pub(crate) fn svi_around(&self, ip: IpAddr, topology: &Topology) -> Option<u32> {
+        let l3_svi = self.l3_svi.as_ref().map(|it| it.index);
+        let subnets = topology.addresses.iter().filter(|it| {
+            Some(it.device) != l3_svi
+                && it.has_in_subnet(ip)
+                && (topology.devices.get(&it.device)).is_some_and(|it| self.includes(it, topology))
+        });
+        Some(subnets.max_by_key(|it| it.prefix)?.device)
+    }
 }
 
-/// Readable when a device or an address has changed.
-pub struct DeviceEvents(netlink_sys::Socket);
+/// Readable when a device or an address may have changed.
+pub struct DeviceEvents {
+    socket: netlink_sys::Socket,
+    buffer: Vec<u8>,
+    follows_vips: bool,
+    has_changed: bool,
+}
 
 impl DeviceEvents {
+    /// Announced addresses do not count.
     pub fn open() -> io::Result<Self> {
         let mut socket = netlink_sys::Socket::new(NETLINK_ROUTE)?;
         socket.bind_auto()?;
         socket.set_non_blocking(true)?;
+        // Without the privilege it keeps the default, and lost events only cost another look.
+        let _ = rustix::net::sockopt::set_socket_recv_buffer_size_force(&socket, EVENT_BUFFER);
         for group in [
             libc::RTNLGRP_LINK,
             libc::RTNLGRP_IPV4_IFADDR,
@@ -132,24 +167,51 @@ impl DeviceEvents {
         ] {
             socket.add_membership(group)?;
         }
-        Ok(Self(socket))
+        Ok(Self {
+            socket,
+            buffer: Vec::with_capacity(MAX_DATAGRAM),
+            follows_vips: false,
+            has_changed: false,
+        })
     }
 
-    /// Discards the events that have come, and says whether there were any. Lost ones count.
-    pub fn take(&self) -> bool {
-        let mut has_changed = false;
+    /// The end of an announced address counts too.
+    pub fn with_vips() -> io::Result<Self> {
+        let mut events = Self::open()?;
+        events.follows_vips = true;
+        Ok(events)
+    }
+
+    /// Reads the events that have come, and says whether any counts since the last [`Self::take`].
+    /// Lost ones do.
+    pub fn has_changed(&mut self) -> bool {
+        let follows_vips = self.follows_vips;
+        let counts =
+            |it: Message<'_>| !it.is_about_vip() || (follows_vips && it.kind == libc::RTM_DELADDR);
         loop {
-            match self.0.recv(&mut &mut [0][..], 0) {
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return has_changed,
-                Err(error) if error.raw_os_error() != Some(libc::ENOBUFS) => return true,
-                _ => has_changed = true,
+            self.buffer.clear();
+            match self.socket.recv(&mut self.buffer, 0) {
+                Ok(_) => self.has_changed |= messages(&self.buffer).any(counts),
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return self.has_changed,
+                Err(error) => {
+                    self.has_changed = true;
+                    if error.raw_os_error() != Some(libc::ENOBUFS) {
+                        return true;
+                    }
+                }
             }
         }
+    }
+
+    /// The same, and forgets them.
+    pub fn take(&mut self) -> bool {
+        self.has_changed();
+        std::mem::take(&mut self.has_changed)
     }
 }
 
 impl AsFd for DeviceEvents {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
+        self.socket.as_fd()
     }
 }

@@ -20,6 +20,7 @@ mod thread;
 mod topology;
 mod uplink;
 mod view;
+mod vip;
 mod vni_devices;
 mod wire;
 
@@ -32,5 +33,6 @@ pub use kernel::Kernel;
 pub use owner::port_name;
 pub use snat::{SnatHolder, SnatRow, SnatRows};
 pub use view::View;
+pub use vip::{Listeners, VipAddress, VipDevice, VipDevices, VipPlace, VipRows, VipSighting};
 #[doc(hidden)]
 pub use wire::framing;

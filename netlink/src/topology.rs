@@ -10,7 +10,9 @@ use crate::wire::{Address, Device, Kind, MAIN_TABLE, TableReader, Vlans};
 pub(crate) struct Topology {
     pub devices: BTreeMap<u32, Device>,
     pub vlans: BTreeMap<u32, Vlans>,
+    /// All but the announced ones, which say nothing of how the host is set up.
     pub addresses: Vec<Address>,
+    pub vip_addresses: Vec<Address>,
 }
 
 impl Topology {
@@ -24,7 +26,9 @@ impl Topology {
             // A NIC with its own switch is listed again, after the bridge's account of it.
             topology.vlans.extend(vlans.into_iter().rev());
         }
-        topology.addresses = tables.addresses().to(|| "list the addresses".into())?;
+        let addresses = tables.addresses().to(|| "list the addresses".into())?;
+        (topology.vip_addresses, topology.addresses) =
+            addresses.into_iter().partition(|it| it.is_vip);
         Ok(topology)
     }
 
@@ -79,6 +83,7 @@ impl Topology {
         let bridges: BTreeSet<u32> = vxlans.filter_map(|vxlan| vxlan.master).collect();
         let is_tenants = |device: &Device| {
             is_vxlan(device)
+                || device.is_for_vips()
                 || (device.kind == Kind::Tun && device.name.starts_with(crate::owner::NAME_PREFIX))
                 || device
                     .master

@@ -3,9 +3,11 @@
 //! To add one, implement [`Output`] in a module of its own, give it a section in the config, and
 //! list it in `kinds.rs`. [`Outputs`] then runs it on a thread of its own.
 
+pub mod announcer;
 mod connections;
 pub mod haproxy;
 mod kinds;
+mod known_vrfs;
 mod mailbox;
 pub mod nftables;
 pub mod octavia;

@@ -253,6 +253,9 @@ async fn or_never<T>(future: Option<impl Future<Output = T>>) -> T {
 
 impl FollowerState {
     fn handle(&mut self, message: Message) {
+        if message.is_about_vip() {
+            return;
+        }
         let underlay_changed = match message.kind {
             libc::RTM_NEWNEIGH | libc::RTM_DELNEIGH => Entry::parse(message.payload)
                 .is_some_and(|entry| self.handle_entry(&entry, message.kind == libc::RTM_DELNEIGH)),

@@ -5,10 +5,11 @@ use std::net::IpAddr;
 
 use evpulse_engine::Mac;
 
-use super::{Form, SnatRow, SnatRows, has_in_subnet};
+use super::{Form, SnatRow, SnatRows};
 use crate::error::{Context, Result};
 use crate::host_devices::HostDevices;
 use crate::own_route::Purpose;
+use crate::requests::Requests;
 use crate::topology::Topology;
 use crate::wire::{Address, Delivery, Gateway, Kind, MAIN_TABLE, Route, Selector};
 
@@ -26,6 +27,12 @@ pub enum SnatHolder {
 }
 
 impl SnatHolder {
+    pub(crate) fn route(gateway: Option<IpAddr>, device: u32, topology: &Topology) -> Self {
+        let via = gateway.map(|it| format!(" via {}", it.to_canonical()));
+        let (via, device) = (via.unwrap_or_default(), topology.name(device));
+        Self::Route(format!(",{via} dev {device}"))
+    }
+
     pub fn remedy(&self) -> &'static str {
         match self {
             Self::Subnet(_) => "take an address from outside that subnet",
@@ -34,24 +41,68 @@ impl SnatHolder {
     }
 }
 
-/// The main table also has the underlay, whose stations the row would cut off from this host.
-fn foreign_subnet(row: SnatRow, topology: &Topology) -> Option<SnatHolder> {
+/// The main table also has the underlay, whose stations `ip` on `device` would cut off from this host.
+pub(crate) fn foreign_subnet(
+    ip: IpAddr,
+    table: u32,
+    device: Option<u32>,
+    topology: &Topology,
+) -> Option<SnatHolder> {
     let is_in_main_table = |index| {
         let device = topology.devices.get(&index);
         device.is_some_and(|it| topology.table(it) == MAIN_TABLE)
     };
-    let is_around = |it: &&Address| {
-        row.table == MAIN_TABLE && has_in_subnet(it, row.ip) && is_in_main_table(it.device)
-    };
+    let is_around =
+        |it: &&Address| table == MAIN_TABLE && it.has_in_subnet(ip) && is_in_main_table(it.device);
     let subnets = topology.addresses.iter().filter(is_around);
     // Telling the underlay apart looks at every device, which is seldom needed.
-    if subnets.clone().all(|it| it.device == row.device) {
+    if subnets.clone().all(|it| Some(it.device) == device) {
         return None;
     }
     let longest = subnets.map(|it| it.prefix).max()?;
     let mut underlay = topology.underlay().1.into_iter().filter(is_around);
     let subnet = underlay.find(|it| it.prefix == longest)?;
     Some(SnatHolder::Subnet(topology.name(subnet.device)))
+}
+
+/// The station that has `ip` on the SVI `device`.
+pub(crate) fn neighbour(
+    requests: &mut Requests,
+    device: u32,
+    ip: IpAddr,
+    topology: &Topology,
+) -> io::Result<Option<SnatHolder>> {
+    let entry = requests.entry(Selector::Neighbour { device, ip })?;
+    let Some((entry, mac)) = entry.and_then(|it| Some((it, it.resolved()?))) else {
+        return Ok(None);
+    };
+    // A stale entry can outlive its station for ever, and an FDB row cannot.
+    if entry.is_idle() && !is_bridged(requests, mac, device, topology)? {
+        return Ok(None);
+    }
+    let device = topology.name(device);
+    Ok(Some(SnatHolder::Neighbour { mac, device }))
+}
+
+/// Whether the bridge below `svi` knows a station with this MAC.
+fn is_bridged(
+    requests: &mut Requests,
+    mac: Mac,
+    svi: u32,
+    topology: &Topology,
+) -> io::Result<bool> {
+    let (bridge, vlan) = match topology.devices.get(&svi).map(|it| (it.kind, it.lower)) {
+        Some((Kind::Vlan { id, .. }, Some(lower))) => (lower, Some(id)),
+        _ => (svi, topology.vlans.get(&svi).and_then(|it| it.pvid)),
+    };
+    let kind = topology.devices.get(&bridge).map(|it| it.kind);
+    let port = topology.all().find(|it| it.master == Some(bridge));
+    let (Some(Kind::Bridge { vlan_aware }), Some(port)) = (kind, port) else {
+        return Ok(false);
+    };
+    let (port, vlan) = (port.index, vlan.filter(|_| vlan_aware));
+    let row = requests.entry(Selector::Bridged { port, vlan, mac })?;
+    Ok(row.is_some_and(|it| !it.is_permanent()))
 }
 
 impl SnatRows {
@@ -67,47 +118,17 @@ impl SnatRows {
         if let Some(address) = address {
             return Ok(Some(SnatHolder::Address(topology.name(address.device))));
         }
-        if let Some(holder) = foreign_subnet(row, topology) {
+        if let Some(holder) = foreign_subnet(row.ip, row.table, Some(row.device), topology) {
             return Ok(Some(holder));
         }
-        let mut look = || match self.neighbour(row, topology)? {
-            None => self.foreign_route(row, topology),
-            holder => Ok(holder),
+        let mut look = || {
+            let station = match row.form {
+                Form::Address => neighbour(&mut self.requests, row.device, row.ip, topology)?,
+                Form::Route => None,
+            };
+            station.map_or_else(|| self.foreign_route(row, topology), |it| Ok(Some(it)))
         };
         look().to(|| format!("look for another holder of {}", row.ip))
-    }
-
-    fn neighbour(&mut self, row: SnatRow, topology: &Topology) -> io::Result<Option<SnatHolder>> {
-        if row.form == Form::Route {
-            return Ok(None);
-        }
-        let (device, ip) = (row.device, row.ip);
-        let entry = self.requests.entry(Selector::Neighbour { device, ip })?;
-        let Some((entry, mac)) = entry.and_then(|it| Some((it, it.resolved()?))) else {
-            return Ok(None);
-        };
-        // A stale entry can outlive its station for ever, and an FDB row cannot.
-        if entry.is_idle() && !self.is_bridged(mac, device, topology)? {
-            return Ok(None);
-        }
-        let device = topology.name(device);
-        Ok(Some(SnatHolder::Neighbour { mac, device }))
-    }
-
-    /// Whether the bridge below `svi` knows a station with this MAC.
-    fn is_bridged(&mut self, mac: Mac, svi: u32, topology: &Topology) -> io::Result<bool> {
-        let (bridge, vlan) = match topology.devices.get(&svi).map(|it| (it.kind, it.lower)) {
-            Some((Kind::Vlan { id, .. }, Some(lower))) => (lower, Some(id)),
-            _ => (svi, topology.vlans.get(&svi).and_then(|it| it.pvid)),
-        };
-        let kind = topology.devices.get(&bridge).map(|it| it.kind);
-        let port = topology.all().find(|it| it.master == Some(bridge));
-        let (Some(Kind::Bridge { vlan_aware }), Some(port)) = (kind, port) else {
-            return Ok(false);
-        };
-        let (port, vlan) = (port.index, vlan.filter(|_| vlan_aware));
-        let row = self.requests.entry(Selector::Bridged { port, vlan, mac })?;
-        Ok(row.is_some_and(|it| !it.is_permanent()))
     }
 
     fn foreign_route(
@@ -135,10 +156,9 @@ impl SnatRows {
             Delivery::Local(device) => Some((None, device)),
             Delivery::Refused(_) => None,
         };
-        let words = |(gateway, device): (Option<IpAddr>, u32)| {
-            let via = gateway.map(|it| format!(" via {}", it.to_canonical()));
-            format!(",{} dev {}", via.unwrap_or_default(), topology.name(device))
-        };
-        Ok(Some(SnatHolder::Route(hop.map(words).unwrap_or_default())))
+        Ok(Some(match hop {
+            Some((gateway, device)) => SnatHolder::route(gateway, device, topology),
+            None => SnatHolder::Route(String::new()),
+        }))
     }
 }

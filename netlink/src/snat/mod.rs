@@ -18,6 +18,7 @@ use netlink_packet_route::address::{
 };
 
 pub use self::holder::SnatHolder;
+pub(crate) use self::holder::{foreign_subnet, neighbour};
 use crate::error::{Context, Result, opened};
 use crate::host_devices::{HostDevices, RoutingDomain};
 use crate::own_route::{OwnRoute, Purpose};
@@ -45,20 +46,12 @@ pub struct SnatRow {
 impl SnatRow {
     /// The row that `ip` needs. Stations ask for an address of their own subnet by ARP or ND.
     pub fn new(ip: IpAddr, domain: &RoutingDomain, devices: &HostDevices) -> Option<Self> {
-        let topology = &devices.0;
         let (device, form) = match &domain.l3_svi {
             None => (domain.svi.as_ref()?.index, Form::Address),
-            Some(l3_svi) => {
-                let subnets = topology.addresses.iter().filter(|it| {
-                    // Removing the last address of an L3VNI's SVI would flush its router MACs.
-                    it.device != l3_svi.index
-                        && has_in_subnet(it, ip)
-                        && (topology.devices.get(&it.device))
-                            .is_some_and(|it| domain.includes(it, topology))
-                });
-                let subnet = subnets.max_by_key(|it| it.prefix);
-                subnet.map_or((l3_svi.index, Form::Route), |it| (it.device, Form::Address))
-            }
+            Some(l3_svi) => match domain.svi_around(ip, &devices.0) {
+                Some(svi) => (svi, Form::Address),
+                None => (l3_svi.index, Form::Route),
+            },
         };
         Some(Self {
             ip,
@@ -99,18 +92,7 @@ impl SnatRow {
     }
 
     fn address(self) -> AddressMessage {
-        let mut message = AddressMessage::default();
-        message.header.family = match Family::of(self.ip) {
-            Family::V4 => AddressFamily::Inet,
-            Family::V6 => AddressFamily::Inet6,
-        };
-        message.header.prefix_len = Prefix::host(self.ip).length();
-        message.header.index = self.device;
-        message.attributes = vec![
-            AddressAttribute::Local(self.ip),
-            AddressAttribute::Address(self.ip),
-        ];
-        message
+        host_address(self.device, self.ip)
     }
 
     fn new_address(self) -> AddressMessage {
@@ -131,8 +113,23 @@ impl SnatRow {
     }
 }
 
-fn has_in_subnet(address: &Address, ip: IpAddr) -> bool {
-    !address.is_marked && Prefix::new(address.ip, address.prefix).contains(ip)
+/// Names the /32 or /128 of `ip` on a device.
+pub(crate) fn host_address(device: u32, ip: IpAddr) -> AddressMessage {
+    let mut message = AddressMessage::default();
+    message.header.family = match Family::of(ip) {
+        Family::V4 => AddressFamily::Inet,
+        Family::V6 => AddressFamily::Inet6,
+    };
+    message.header.prefix_len = Prefix::host(ip).length();
+    message.header.index = device;
+    message.attributes = vec![AddressAttribute::Local(ip), AddressAttribute::Address(ip)];
+    message
+}
+
+impl Address {
+    pub(crate) fn has_in_subnet(&self, ip: IpAddr) -> bool {
+        !self.is_marked && Prefix::new(self.ip, self.prefix).contains(ip)
+    }
 }
 
 impl fmt::Display for SnatRow {

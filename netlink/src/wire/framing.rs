@@ -11,7 +11,7 @@ use super::attributes::Bytes;
 
 pub(crate) const HEADER: usize = 16;
 /// Dumps come in 32 KiB pieces, but one link with many VLANs can be larger.
-pub(super) const MAX_DATAGRAM: usize = 256 << 10;
+pub(crate) const MAX_DATAGRAM: usize = 256 << 10;
 const NLMSGERR_ATTR_MSG: u16 = 1;
 
 #[derive(Clone, Copy)]

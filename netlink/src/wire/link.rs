@@ -10,8 +10,12 @@ use netlink_packet_route::address::AddressMessage;
 use netlink_packet_route::link::{LinkAttribute, LinkExtentMask, LinkMessage};
 
 use super::attributes::Bytes;
+use super::framing::Message;
 use super::neighbour::PROTOCOL;
 use super::tables::TableReader;
+
+/// The protocol number of an announced address. A `snat` address has [`PROTOCOL`].
+pub(crate) const VIP_PROTOCOL: u8 = 230;
 
 const IFINFOMSG: usize = 16;
 const IFADDRMSG: usize = 8;
@@ -255,6 +259,8 @@ pub(crate) struct Address {
     pub is_global: bool,
     /// It has our protocol number.
     pub is_marked: bool,
+    /// It is announced by some daemon.
+    pub is_vip: bool,
 }
 
 impl Address {
@@ -263,13 +269,23 @@ impl Address {
         let attributes = message.skip(IFADDRMSG);
         // Where there are both, IFA_ADDRESS is the peer's.
         let ip = attributes.get(libc::IFA_LOCAL);
+        let protocol = attributes.get(IFA_PROTO).and_then(Bytes::u8);
         Some(Self {
             device: message.skip(4).u32()?,
             ip: ip.or_else(|| attributes.get(libc::IFA_ADDRESS))?.ip()?,
             prefix: message.skip(1).u8()?,
             is_global: message.skip(3).u8()? == libc::RT_SCOPE_UNIVERSE,
-            is_marked: attributes.get(IFA_PROTO).and_then(Bytes::u8) == Some(PROTOCOL),
+            is_marked: protocol == Some(PROTOCOL),
+            is_vip: protocol == Some(VIP_PROTOCOL),
         })
+    }
+}
+
+impl Message<'_> {
+    /// Whether it tells of an announced address. Each of those is renewed every second.
+    pub(crate) fn is_about_vip(&self) -> bool {
+        matches!(self.kind, libc::RTM_NEWADDR | libc::RTM_DELADDR)
+            && Address::parse(self.payload).is_some_and(|it| it.is_vip)
     }
 }
 

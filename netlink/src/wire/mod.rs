@@ -16,14 +16,16 @@ mod link;
 mod listener;
 mod neighbour;
 mod route;
+mod sockets;
 mod tables;
 
 pub(crate) use fib::{Action, Delivery, Encap, MAIN_TABLE, Route, RouteHop, route_table};
 pub(crate) use framing::{Message, errno, messages};
-pub(crate) use link::{Address, Device, Kind, Vlans, Vxlan};
+pub(crate) use link::{Address, Device, Kind, VIP_PROTOCOL, Vlans, Vxlan};
 pub(crate) use listener::Listener;
 pub(crate) use neighbour::{Entry, PROTOCOL, Selector, Target};
 pub(crate) use route::{Gateway, Nexthop, RTM_DELNEXTHOP, RTM_NEWNEXTHOP, lookup, route_span};
+pub(crate) use sockets::ListeningSocket;
 pub(crate) use tables::TableReader;
 
 #[cfg(test)]

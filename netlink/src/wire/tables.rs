@@ -43,7 +43,11 @@ impl TableReader {
     /// The kernel cuts a dump into pieces that fit the reader's buffer, and are at most 32 KiB unless
     /// one object is larger.
     pub fn with_pieces_of(bytes: usize) -> io::Result<Self> {
-        let mut socket = netlink_sys::Socket::new(NETLINK_ROUTE)?;
+        Self::of_protocol(NETLINK_ROUTE, bytes)
+    }
+
+    pub(super) fn of_protocol(protocol: isize, bytes: usize) -> io::Result<Self> {
+        let mut socket = netlink_sys::Socket::new(protocol)?;
         configure(&mut socket)?;
         let buffer = Vec::with_capacity(bytes);
         Ok(Self { socket, buffer })

@@ -1,18 +1,19 @@
 //! The thread that follows the host's devices, since each look at them may wait for the kernel.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use evpulse_engine::{Tenant, TenantName, Vni};
-use evpulse_netlink::{DeviceEvents, Domains, HostDevices, RoutingDomain};
+use evpulse_netlink::{DeviceEvents, HostDevices};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
 
 use super::site::{Site, ingress_error};
 use super::snat::{Claim, Snat, Translations};
+use crate::known_vrfs::KnownVrfs;
 use crate::mailbox::Mailbox;
 use crate::output::SHOWN_WARNINGS;
 use crate::warning::{Scope, Warning};
@@ -140,15 +141,28 @@ fn run(shared: &Shared) {
         }
         let time = start.elapsed();
         wait(&mut [wake()], Some((time * READ_SHARE).min(LONGEST_PAUSE)));
-        let events = (watcher.host.iter()).map(|it| PollFd::new(&it.events, PollFlags::IN));
         let interval = Duration::from_millis(fastrand::u64(LOOKUP_INTERVAL_MS))
             .max((time * LOOKUP_SHARE).min(LONGEST_LOOKUP_INTERVAL));
         let until_spread = spread_at.map(|it| it.saturating_duration_since(Instant::now()));
         let interval = interval.min(until_spread.unwrap_or(interval));
-        wait(
-            &mut events.chain([wake()]).collect::<Vec<_>>(),
-            Some(interval),
-        );
+        let events = watcher.host.as_mut().map(|it| &mut it.events);
+        wait_for_change(events, &shared.wake, interval);
+    }
+}
+
+/// The renewal of an announced address makes `events` readable, and is no change.
+fn wait_for_change(events: Option<&mut DeviceEvents>, wake: &OwnedFd, timeout: Duration) {
+    let Some(events) = events else {
+        return wait(&mut [PollFd::new(wake, PollFlags::IN)], Some(timeout));
+    };
+    let start = Instant::now();
+    while !events.has_changed() && start.elapsed() < timeout {
+        let mut sources =
+            [wake.as_fd(), events.as_fd()].map(|it| PollFd::from_borrowed_fd(it, PollFlags::IN));
+        wait(&mut sources, Some(timeout.saturating_sub(start.elapsed())));
+        if !sources[0].revents().is_empty() {
+            return;
+        }
     }
 }
 
@@ -170,34 +184,11 @@ struct Watcher {
     snat: Snat,
 }
 
-/// The VRF that each L3VNI was last seen in.
-#[derive(Default)]
-struct KnownVrfs(BTreeMap<Vni, String>);
-
-impl KnownVrfs {
-    /// Deleting a VRF leaves its devices in the main table. To follow them would open the tenant's
-    /// frontends on every interface, so that counts as their absence.
-    fn domain(&mut self, tenant: &Tenant, domains: &Domains<'_>) -> Result<RoutingDomain> {
-        let domain = domains.of(tenant)?;
-        let Some(l3vni) = tenant.l3vni else {
-            return Ok(domain);
-        };
-        match (&domain.vrf, self.0.get(&l3vni)) {
-            (Some(vrf), _) => drop(self.0.insert(l3vni, vrf.name.clone())),
-            (None, Some(vrf)) => bail!(
-                "L3VNI {l3vni} was in VRF {vrf} and is now in the main table; put it back, or \
-                 restart evpulse if it belongs there"
-            ),
-            (None, None) => {}
-        }
-        Ok(domain)
-    }
-}
-
 impl Watcher {
     fn look(&mut self, request: &Request, report: &mut Report) -> Result<()> {
+        let has_changed = self.host.as_mut().is_none_or(|it| it.events.take());
         let host = match self.host.take() {
-            Some(host) if !host.events.take() => host,
+            Some(host) if !has_changed => host,
             old => Host {
                 // The subscription comes first, so that no change falls between the two.
                 events: (old.map_or_else(DeviceEvents::open, |it| Ok(it.events)))
