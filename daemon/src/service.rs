@@ -55,7 +55,7 @@ pub fn run(options: RunOptions, loaded: Loaded) -> anyhow::Result<()> {
         let _entered = runtime.enter();
         (stop_signal()?, signal(SignalKind::hangup())?)
     };
-    let (control, requests) = mpsc::channel(QUEUED_MESSAGES);
+    let (control, mut requests) = mpsc::channel(QUEUED_MESSAGES);
     let (editor, jobs) = mpsc::channel(QUEUED_MESSAGES);
     let (offers, offered) = std::sync::mpsc::channel();
     let importer = Importer {
@@ -91,8 +91,12 @@ pub fn run(options: RunOptions, loaded: Loaded) -> anyhow::Result<()> {
                 let _ = daemon.submit(|reply| Job::Edit(Edit::Reload, reply)).await;
             }
         });
-        control.serve(requests, stop).await;
+        control.serve(&mut requests, stop).await;
         notify::stopping();
+        if !options.retain {
+            control.hand_over(&mut requests).await;
+        }
+        drop(requests);
         drop(api);
         tokio::join!(control.stop(options.retain), stop_editor(editor)).0
     })
@@ -112,7 +116,7 @@ async fn stop_editor(editor: mpsc::Sender<Job>) {
 pub fn run_alone(
     path: &Path,
     config: Config,
-    requests: mpsc::Receiver<Request>,
+    mut requests: mpsc::Receiver<Request>,
 ) -> anyhow::Result<()> {
     process::require_capabilities(false)?;
     let run_dir = RunDir::lock(path)?;
@@ -138,10 +142,11 @@ pub fn run_alone(
         let taken = vnis.find(|&vni| view.port_obstacle(vni).is_some());
         if taken.is_none() {
             tokio::select! {
-                () = control.serve(requests, stop) => {}
+                () = control.serve(&mut requests, stop) => {}
                 _ = hangup.recv() => {}
             }
         }
+        drop(requests);
         control.stop(false).await?;
         std::fs::remove_dir_all(path)?;
         match taken {

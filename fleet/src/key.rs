@@ -1,6 +1,7 @@
 //! How keys are spelled, without the fleet's prefix.
 
 use evpulse_engine::fleet::Key;
+use evpulse_engine::vip::VipId;
 
 /// `None` for a key that is not one of ours.
 pub fn parse(text: &[u8]) -> Option<Key> {
@@ -16,6 +17,11 @@ pub fn parse(text: &[u8]) -> Option<Key> {
         b"pools" => Key::Pool(name()?.into()),
         b"votes" => Key::Ballot(name()?.into(), name()?),
         b"drains" => Key::Drain(name()?.into(), name()?),
+        b"announcers" => Key::Announcer(name()?),
+        b"vips" => Key::Vip(VipId {
+            tenant: name()?.into(),
+            address: name()?.parse().ok()?,
+        }),
         _ => return None,
     };
     // Two spellings of one key would be taken for each other.
@@ -31,6 +37,8 @@ pub fn spell(key: &Key) -> String {
         Key::Pool(pool) => ("pools", &[pool]),
         Key::Ballot(pool, host) => ("votes", &[pool, host]),
         Key::Drain(pool, host) => ("drains", &[pool, host]),
+        Key::Announcer(host) => ("announcers", &[host]),
+        Key::Vip(id) => ("vips", &[&id.tenant, &id.address.to_string()]),
     };
     names.iter().fold(kind.to_owned(), |text, name| {
         let escaped: String = form_urlencoded::byte_serialize(name.as_bytes()).collect();

@@ -84,6 +84,7 @@ pub(crate) fn from_json<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
 pub fn encode(record: &Record) -> Vec<u8> {
     match record {
         Record::Host(host) => to_json(&**host),
+        Record::Announcer(announcer) => to_json(&**announcer),
         Record::Holder(host) => to_json(&HolderJson { host: host.clone() }),
         Record::Drain(drained) => to_json(&DrainJson {
             backends: drained.clone(),
@@ -122,7 +123,10 @@ pub fn decode(key: &Key, bytes: &[u8]) -> Result<(Record, Option<String>)> {
     let record = match key {
         Key::Epoch => bail!("the epoch is no record"),
         Key::Host(_) => Record::Host(from_json(bytes)?),
-        Key::Source(..) | Key::Writer(_) => Record::Holder(from_json::<HolderJson>(bytes)?.host),
+        Key::Announcer(_) => Record::Announcer(from_json(bytes)?),
+        Key::Source(..) | Key::Writer(_) | Key::Vip(_) => {
+            Record::Holder(from_json::<HolderJson>(bytes)?.host)
+        }
         Key::Drain(..) => Record::Drain(from_json::<DrainJson>(bytes)?.backends),
         Key::Ballot(..) => Record::Ballot(decode_ballot(from_json(bytes)?)),
         Key::Pool(name) => return decode_pool(name, from_json(bytes)?),

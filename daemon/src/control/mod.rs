@@ -113,15 +113,19 @@ impl Control {
         self.executor.view()
     }
 
-    /// Runs until `stop` resolves, or nobody is left to make requests.
+    /// Runs until `stop` resolves, a hand-over has ended, or nobody is left to make requests.
     pub async fn serve(
         &mut self,
-        mut requests: mpsc::Receiver<Request>,
+        requests: &mut mpsc::Receiver<Request>,
         stop: impl Future<Output = ()>,
     ) {
         let mut stop = pin!(stop);
         loop {
-            let wake = self.next_wake();
+            let hand_over_end = self.node.hand_over_end();
+            if hand_over_end.is_some_and(|end| end <= clock::now()) {
+                return;
+            }
+            let wake = self.next_wake().into_iter().chain(hand_over_end).min();
             tokio::select! {
                 () = &mut stop => return,
                 event = self.executor.next() => match event {
@@ -138,6 +142,13 @@ impl Control {
             }
             self.catch_up();
         }
+    }
+
+    /// Goes on working until other hosts have this one's announced addresses, or those are withdrawn.
+    pub async fn hand_over(&mut self, requests: &mut mpsc::Receiver<Request>) {
+        self.handle(Input::HandOver);
+        self.carry_out();
+        self.serve(requests, std::future::pending()).await;
     }
 
     fn next_wake(&self) -> Option<Time> {
@@ -203,6 +214,7 @@ impl Control {
                 Action::Output(audience, update) => self.outputs.update(audience, &update),
                 Action::Role(output, role) => self.outputs.set_role(output, role),
                 Action::Dataplane(command) => commands.push(command),
+                Action::Vip(..) => {}
                 Action::Fleet(command) => votes.push(command),
                 Action::Offer(offer) => offers.push(offer),
                 Action::Probe(id, event) => probe_events.push((id, event)),

@@ -6,11 +6,12 @@ use std::time::Duration;
 
 use super::counter::VoteCounter;
 use super::drains::DrainRecords;
+use super::election::Election;
 use super::isolation::PeerVteps;
 use super::message::{Abilities, FleetCommand, FleetStatus, FleetUpdate};
 use super::mirror::{Mirror, Overfull, Stored};
 use super::record::{
-    EncodedLength, Key, MAX_OPERATIONS, MAX_REQUEST_BYTES, Participation, Transaction,
+    EncodedLength, Key, MAX_OPERATIONS, MAX_REQUEST_BYTES, Participation, Transaction, Write,
 };
 use super::shortfalls::{self, Shortfalls};
 use super::writer::RecordWriter;
@@ -39,6 +40,7 @@ pub struct Membership {
     drains: DrainRecords,
     shortfalls: Shortfalls,
     writer: RecordWriter,
+    election: Election,
     status: FleetStatus,
     /// The status has changed since it was last taken.
     changed: bool,
@@ -54,6 +56,8 @@ pub struct Membership {
     unwritten: BTreeSet<PoolName>,
     hosts_changed: bool,
     host_writes_due: bool,
+    vips_changed: bool,
+    vip_writes_due: bool,
 }
 
 impl Membership {
@@ -78,6 +82,7 @@ impl Membership {
             drains: DrainRecords::default(),
             shortfalls: Shortfalls::default(),
             writer,
+            election: Election::default(),
             status: FleetStatus::default(),
             changed: false,
             member: false,
@@ -89,6 +94,8 @@ impl Membership {
             unwritten: BTreeSet::new(),
             hosts_changed: false,
             host_writes_due: false,
+            vips_changed: false,
+            vip_writes_due: false,
         }
     }
 
@@ -108,6 +115,21 @@ impl Membership {
     /// The lease of an earlier daemon of this installation, which is to be revoked.
     pub fn predecessor(&self) -> Option<i64> {
         self.writer.predecessor(&self.mirror, self.lease?.id)
+    }
+
+    /// The write that puts this host's announcements under its own lease, so that they outlast the
+    /// [`Self::predecessor`]'s.
+    pub fn adopt_announcements(&self) -> Option<Write> {
+        let record = self.writer.declared.announcer.clone();
+        (self.writer).announcer_write(&self.mirror, record, self.lease?.id)
+    }
+
+    /// The write by which a daemon that leaves keeps its VIPs for the next. It is to be given a lease
+    /// of its own.
+    pub fn retain_announcements(&self) -> Option<Write> {
+        let record = self.writer.declared.announcer.as_ref()?.for_restart()?;
+        let record = self.member.then(|| Arc::new(record))?;
+        self.writer.announcer_write(&self.mirror, Some(record), 0)
     }
 
     pub fn fail(&mut self, endpoint: &str, problem: String, members: usize) {
@@ -153,6 +175,8 @@ impl Membership {
         match &key {
             Key::Host(_) => self.hosts_changed = true,
             Key::Epoch | Key::Source(..) | Key::Writer(_) => self.host_writes_due = true,
+            Key::Announcer(_) => (self.vips_changed, self.host_writes_due) = (true, true),
+            Key::Vip(_) => self.vips_changed = true,
             // Nothing would empty these lists, and a host that joins looks at every pool.
             _ if !self.member => {}
             Key::Pool(pool) | Key::Ballot(pool, _) | Key::Drain(pool, _) => {
@@ -196,6 +220,9 @@ impl Membership {
                 (declared.sources, self.host_writes_due) = (sources, true);
             }
             FleetCommand::SetAbilities(abilities) => self.set_abilities(abilities, now),
+            FleetCommand::SetAnnouncer(record) => {
+                (declared.announcer, self.host_writes_due) = (record, true);
+            }
             FleetCommand::Progress(at) => self.progress = at,
         }
     }
@@ -245,6 +272,12 @@ impl Membership {
         if regrouped || joined || turned {
             self.revisit_all();
         }
+        if std::mem::take(&mut self.vips_changed) {
+            self.election.review(&self.mirror, now);
+            self.status.vips = self.election.vips.clone();
+            self.status.drained_hosts = self.election.drained_hosts.clone();
+            (self.vip_writes_due, self.changed) = (true, true);
+        }
         if !member {
             return;
         }
@@ -272,6 +305,7 @@ impl Membership {
         );
         self.uncounted.extend(pools.iter().cloned());
         self.unwritten.extend(pools);
+        self.vips_changed = true;
         (self.host_writes_due, self.changed) = (true, true);
     }
 
@@ -347,6 +381,14 @@ impl Membership {
                 batch.add(transaction, &mut self.in_flight, now);
             }
             self.changed = true;
+        }
+        if self.member && self.vip_writes_due {
+            let name = &self.writer.name;
+            let (writes, is_waiting) = self.election.writes(&self.mirror, name, self.settled, now);
+            self.vip_writes_due = is_waiting || !writes.is_empty();
+            for write in writes {
+                batch.add(vec![write], &mut self.in_flight, now);
+            }
         }
         let mut done = Vec::new();
         for pool in self.unwritten.iter().take_while(|_| self.member) {

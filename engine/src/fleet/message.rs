@@ -3,11 +3,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use super::announcer::AnnouncerRecord;
+use super::election::VipHosts;
 use super::features::CheckFeatures;
 use super::isolation::PeerVteps;
 use super::record::{Ballot, HostRecord, Presence};
 use super::verdict::PoolVerdict;
 use crate::drains::DrainsByPool;
+use crate::vip::VipId;
 use crate::{Balancing, Drained, Pool, PoolName, Source, TenantName, Time, Vni};
 
 /// Commands come in batches, and the first has all that this host's config gives the fleet.
@@ -22,6 +25,8 @@ pub enum FleetCommand {
     SetIdle(DrainsByPool),
     SetSources(BTreeMap<Vni, Source>),
     SetAbilities(Abilities),
+    /// `None` if this host has no announced address, and is not drained.
+    SetAnnouncer(Option<Arc<AnnouncerRecord>>),
     /// `None` withdraws the ballot.
     Vote(PoolName, Option<Ballot>),
     /// The probe loop's heartbeat.
@@ -79,6 +84,10 @@ pub struct FleetStatus {
     pub writers: BTreeMap<String, (String, u64)>,
     /// This host's sources that etcd has answered for.
     pub claims: Arc<BTreeMap<Vni, Claim>>,
+    /// Every address that some host is to announce.
+    pub vips: Arc<BTreeMap<VipId, VipHosts>>,
+    /// Those on which `evpulse drain --host` is in force.
+    pub drained_hosts: BTreeSet<String>,
     /// Keys that this host has put or deleted.
     pub writes: u64,
 }

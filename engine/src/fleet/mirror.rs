@@ -3,8 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use super::announcer::AnnouncerRecord;
 use super::record::{HostRecord, Key, PoolRecord, Record};
 use crate::PoolName;
+use crate::vip::VipId;
 
 /// A fleet may have as many backends as a host may check, in pools of 8, each with its votes.
 const MAX_BACKENDS: usize = 1 << 20;
@@ -119,6 +121,29 @@ impl Mirror {
     pub(super) fn writers(&self) -> impl Iterator<Item = (&String, &Stored)> {
         self.rows(Key::Writer(String::new()), |key| match key {
             Key::Writer(output) => Some(output),
+            _ => None,
+        })
+    }
+
+    /// By host.
+    pub(super) fn announcers(&self) -> impl Iterator<Item = (&String, &AnnouncerRecord)> {
+        let rows = self.rows(Key::Announcer(String::new()), |key| match key {
+            Key::Announcer(host) => Some(host),
+            _ => None,
+        });
+        rows.filter_map(|(host, stored)| match &stored.record {
+            Some(Record::Announcer(record)) => Some((host, &**record)),
+            _ => None,
+        })
+    }
+
+    pub(super) fn vips(&self) -> impl Iterator<Item = (&VipId, &Stored)> {
+        let first = VipId {
+            tenant: "".into(),
+            address: [0; 4].into(),
+        };
+        self.rows(Key::Vip(first), |key| match key {
+            Key::Vip(id) => Some(id),
             _ => None,
         })
     }

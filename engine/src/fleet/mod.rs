@@ -1,5 +1,5 @@
-//! A fleet of hosts that check pools together. etcd settles who is alive, who holds a source and
-//! who writes an output; every host works out the rest for itself, from the same records.
+//! A fleet of hosts that check pools together. etcd settles who is alive, who holds a source or a VIP,
+//! and who writes an output; every host works out the rest for itself, from the same records.
 //!
 //! ```text
 //!       FleetCommand                  RecordWriter: what to write
@@ -8,10 +8,12 @@
 //!       FleetUpdate
 //! ```
 
+mod announcer;
 pub mod assign;
 mod candidates;
 mod counter;
 mod drains;
+mod election;
 mod features;
 mod isolation;
 mod membership;
@@ -25,6 +27,8 @@ mod tests;
 mod verdict;
 mod writer;
 
+pub use self::announcer::{AnnouncerRecord, Candidacy, Standing, TenantVips};
+pub use self::election::VipHosts;
 pub use self::features::CheckFeatures;
 pub use self::isolation::PeerVteps;
 pub(crate) use self::isolation::VtepPeak;

@@ -8,9 +8,11 @@ use serde::de::value::StringDeserializer;
 use serde::{Deserialize, Deserializer, Serialize};
 use siphasher::sip::SipHasher13;
 
+use super::announcer::AnnouncerRecord;
 use super::features::CheckFeatures;
 use crate::drains::DrainsByPool;
 use crate::keywords::keywords;
+use crate::vip::VipId;
 use crate::{Balancing, Drained, Pool, PoolName, Reason, TenantName};
 
 /// Of one request, and so of one record. etcd takes 1.5 MiB unless it is told otherwise.
@@ -30,6 +32,8 @@ pub enum Key {
     /// A pool and a host.
     Ballot(PoolName, String),
     Drain(PoolName, String),
+    Announcer(String),
+    Vip(VipId),
 }
 
 impl Key {
@@ -38,6 +42,7 @@ impl Key {
         match self {
             Self::Pool(pool) | Self::Ballot(pool, _) | Self::Drain(pool, _) => Some(pool),
             Self::Epoch | Self::Host(_) | Self::Source(..) | Self::Writer(_) => None,
+            Self::Announcer(_) | Self::Vip(_) => None,
         }
     }
 }
@@ -45,11 +50,12 @@ impl Key {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Record {
     Host(Arc<HostRecord>),
-    /// The host that holds a source, or the right to write an output.
+    /// The host that holds a source, a VIP, or the right to write an output.
     Holder(String),
     Pool(Arc<PoolRecord>),
     Ballot(Ballot),
     Drain(Drained),
+    Announcer(Arc<AnnouncerRecord>),
 }
 
 /// The bytes that etcd would keep for a key and its record.

@@ -4,6 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use super::announcer::AnnouncerRecord;
 use super::message::Claim;
 use super::mirror::Mirror;
 use super::record::{
@@ -21,6 +22,7 @@ pub(super) struct Declaration {
     pub drains: BTreeMap<PoolName, Drained>,
     pub sources: BTreeMap<Vni, Source>,
     pub ballots: Map<PoolName, Ballot>,
+    pub announcer: Option<Arc<AnnouncerRecord>>,
 }
 
 pub(super) struct RecordWriter {
@@ -115,12 +117,24 @@ impl RecordWriter {
         let claims = self.claim_sources(mirror, lease, settled);
         if holder == Some(lease) {
             transactions.extend(claims);
+            let announcer = self.announcer_write(mirror, self.declared.announcer.clone(), lease);
+            transactions.extend(announcer.map(|write| vec![write]));
             transactions.extend(
                 self.claim_outputs(mirror, lease, now)
                     .map(|write| vec![write]),
             );
         }
         transactions
+    }
+
+    pub fn announcer_write(
+        &self,
+        mirror: &Mirror,
+        record: Option<Arc<AnnouncerRecord>>,
+        lease: i64,
+    ) -> Option<Write> {
+        let key = Key::Announcer(self.name.clone());
+        correction(mirror, key, record.map(Record::Announcer), lease)
     }
 
     fn holder(&self) -> Record {

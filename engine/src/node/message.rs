@@ -13,6 +13,7 @@ use crate::health_table::Transition;
 use crate::message::ReportBatch;
 use crate::output::{Audience, PoolUpdate, WriterRole};
 use crate::selection::PoolHandover;
+use crate::vip::{FrontendsInForce, VipId, VipOrder, VipReport};
 use crate::{ConfigChange, DataplaneSettings, FabricChange, PoolName, PoolOffer, Time};
 
 pub enum Input<'a> {
@@ -25,10 +26,16 @@ pub enum Input<'a> {
     Fleet(FleetUpdate),
     /// Whether each shared output works.
     SharedOutputs(BTreeMap<&'static str, bool>),
+    /// What the announcer has found, or done.
+    Vips(Vec<(VipId, VipReport)>),
+    /// It replaces the last. Until the first, what an earlier run announced is left as it is.
+    InForce(FrontendsInForce),
     StartProbe(ProbeId, ProbeRequest),
     StopProbe(ProbeId),
     /// [`super::Node::next_timer`] has come.
     Timer,
+    /// Gives up every announced address, ahead of a stop. [`super::Node::hand_over_end`] says when that is done.
+    HandOver,
     /// Gives the outputs their last selections. With a grace, those stand for that much longer.
     Stop(Option<Duration>),
 }
@@ -39,6 +46,8 @@ pub enum Action {
     Output(Audience, PoolUpdate),
     /// What this host may do with a shared output.
     Role(&'static str, WriterRole),
+    /// For the announcer. `None` is an address that no pool announces any more.
+    Vip(VipId, Option<VipOrder>),
     /// For the next run of the daemon.
     Save(PoolName, HandoverChange),
     Fleet(FleetCommand),

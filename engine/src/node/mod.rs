@@ -14,6 +14,7 @@ mod publisher;
 mod queries;
 mod settle;
 mod sources;
+mod vips;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
@@ -29,6 +30,7 @@ use self::pools::RunningPools;
 pub use self::pools::{Roles, RunningPool};
 use self::publisher::Publisher;
 use self::sources::{DataRates, SourceVnis};
+use self::vips::Vips;
 use crate::dataplane::Dataplane;
 use crate::fleet::{FleetCommand, FleetUpdate};
 use crate::health_table::HealthTable;
@@ -48,6 +50,7 @@ pub struct Node {
     fleet: Option<FleetMember>,
     manual: ManualProbes,
     publisher: Publisher,
+    vips: Vips,
     /// What an earlier run left, until the first config has been taken.
     saved: Map<PoolName, SavedSelection>,
     due: Due,
@@ -91,6 +94,7 @@ impl Node {
             fleet: None,
             manual: ManualProbes::default(),
             publisher: Publisher::default(),
+            vips: Vips::default(),
             saved: saved.into_iter().map(|it| (it.pool.clone(), it)).collect(),
             due: Due::default(),
             actions: VecDeque::new(),
@@ -115,6 +119,13 @@ impl Node {
                     fleet.set_outputs(outputs);
                 }
             }
+            Input::Vips(reports) => {
+                for (id, report) in reports {
+                    self.vips.take_report(id, report, now);
+                }
+            }
+            Input::InForce(frontends) => self.vips.set_in_force(frontends),
+            Input::HandOver => self.vips.hand_over(now),
             Input::StartProbe(id, request) => {
                 let fleet = self.fleet.as_ref();
                 let withheld = |vni| fleet.is_some_and(|it| it.presence.is_withheld(vni));
@@ -142,6 +153,7 @@ impl Node {
             self.dataplane.next_wake(),
             self.manual.next_wake(),
             self.data_rates.next_wake(),
+            self.vips.next_wake(),
             self.fleet.as_ref().and_then(FleetMember::next_wake),
             (!self.due.sources.is_empty()).then_some(Time::ZERO),
         ];
@@ -161,7 +173,10 @@ impl Node {
                 Changed::Tenant(name) => tenants.insert(name),
                 Changed::Pool(name) => declared.insert(name),
                 Changed::FleetDrains => continue,
-                Changed::HostDrain => continue,
+                Changed::HostDrain => {
+                    self.vips.host_changed();
+                    continue;
+                }
             };
         }
         if let Some(settings) = settings {
@@ -213,6 +228,7 @@ impl Node {
             self.actions.push_back(Action::Fleet(observers));
             self.due.pools.extend(fleet.view.verdicts().keys().cloned());
         }
+        self.vips.host_changed();
         self.settings = settings;
     }
 
@@ -321,6 +337,7 @@ impl Node {
             self.due.pools.insert(name);
         }
         (self.due.pools).extend(self.desired.fleet_drains.follow(&update.status));
+        self.vips.review_all();
         let old = fleet.view.set_status(update.status);
         let new = fleet.view.status();
         if new.has_joined && !(old.has_joined && old.newer_pools.is_subset(&new.newer_pools)) {
@@ -340,6 +357,8 @@ impl Node {
         self.settle(fabric, now);
         self.health_table.hand_over(grace, now);
         self.publish(now);
+        self.vips.stop(grace.is_some());
+        self.review_vips(now);
         let Some(FleetMember { view, .. }) = &self.fleet else {
             return;
         };

@@ -7,6 +7,7 @@ use super::{FleetView, Node, RunningPool, publisher};
 use crate::dataplane::Dataplane;
 use crate::health_table::{BackendView, PoolView};
 use crate::output::{Audience, PoolState};
+use crate::vip::{VipId, VipView};
 use crate::{SourceState, Tenant, Time, Vni};
 
 impl Node {
@@ -108,6 +109,20 @@ impl Node {
                 .map(|verdict| publisher::shared_state(verdict))
                 .collect(),
         }
+    }
+
+    /// The addresses that this host is to announce, by tenant and address.
+    pub fn vips(&self, now: Time) -> impl Iterator<Item = (VipId, VipView)> {
+        (self.vips.ids()).filter_map(move |id| Some((id.clone(), self.vip(id, now)?)))
+    }
+
+    pub fn vip(&self, id: &VipId, now: Time) -> Option<VipView> {
+        (self.vips).view(id, (&self.settings.host, self.fleet.as_ref()), now)
+    }
+
+    /// After [`super::Input::HandOver`], when the node may be stopped. Each input may move it.
+    pub fn hand_over_end(&self) -> Option<Time> {
+        self.vips.hand_over_end()
     }
 
     pub fn is_host_drained(&self) -> bool {

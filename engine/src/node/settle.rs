@@ -1,11 +1,12 @@
 //! From what the inputs have marked to actions, in this order: each pool's roles, the sources, the
-//! health table, the outputs, the fleet.
+//! health table, the outputs, the fleet, the announced addresses.
 
 use std::sync::Arc;
 
 use super::message::Action;
 use super::pools::{Roles, RunningPool};
-use super::{Node, sources};
+use super::{Node, publisher, sources, vips};
+use crate::fleet::FleetCommand;
 use crate::health_table::PoolSpec;
 use crate::selection::SelectionChange;
 use crate::{FabricView, Listing, Origin, PoolName, Time};
@@ -49,8 +50,28 @@ impl Node {
                 (&self.desired, &self.pools),
                 (&self.health_table, &self.dataplane),
             );
-            fleet.report(state, checks, fabric, &mut self.actions, now);
+            if fleet.report(state, checks, fabric, &mut self.actions, now) {
+                self.vips.review_all();
+            }
         }
+        self.review_vips(now);
+    }
+
+    pub(super) fn review_vips(&mut self, now: Time) {
+        let (fleet, is_drained) = (self.fleet.as_ref(), self.desired.is_host_drained());
+        let node = vips::NodeParts {
+            host: &self.settings.host,
+            is_drained,
+            fleet,
+            pool_state: |name: &PoolName| {
+                let running = self.pools.get(name)?;
+                let balanced = Some(running).filter(|it| self.settings.balancing.covers(&it.pool));
+                publisher::local_state(balanced?, &self.health_table, fleet.map(|it| &it.view), now)
+            },
+        };
+        self.vips.review(&node, &mut self.actions, now);
+        let record = fleet.and_then(|_| self.vips.take_record(is_drained));
+        (self.actions).extend(record.map(FleetCommand::SetAnnouncer).map(Action::Fleet));
     }
 
     /// What this host should be doing with the pool `name`, if anything.
@@ -94,6 +115,8 @@ impl Node {
     fn update_pool(&mut self, name: &PoolName, fabric: &impl FabricView, now: Time) {
         let new = self.wanted_pool(name);
         let old = self.pools.set(name, new.clone());
+        let [was, is] = [&old, &new].map(|it| it.as_ref().filter(|it| it.roles.balance));
+        (self.vips).replace_pool(was.map(|it| &*it.pool), is.map(|it| &*it.pool));
         match &new {
             Some(RunningPool {
                 pool,
@@ -199,6 +222,7 @@ impl Node {
             self.actions
                 .extend(self.publisher.save(&name, change, table));
             let running = self.pools.get(&name);
+            running.inspect(|it| self.vips.pool_changed(&it.pool));
             let views = (&self.health_table, self.fleet.as_ref().map(|it| &it.view));
             (self.publisher).publish((&name, running), change, views, &mut self.actions, now);
             let voting = running.filter(|it| it.roles.vote && change == SelectionChange::Changed);

@@ -49,7 +49,7 @@ impl Choice {
     }
 
     /// The times at which [`Self::at`] changes.
-    pub(super) fn ends(&self) -> impl Iterator<Item = Time> {
+    pub(crate) fn ends(&self) -> impl Iterator<Item = Time> {
         let overdue = self.overdue.iter().map(|overdue| overdue.until);
         overdue.chain(self.lease)
     }

@@ -69,6 +69,10 @@ impl Selection {
         targets.into_iter().flatten().map(|it| it.address).collect()
     }
 
+    pub(crate) fn awaits_verdict(&self, now: Time) -> bool {
+        self.members.waits().any(|wait| wait.until > now)
+    }
+
     /// When a lease or a wait next ends after `now`.
     pub fn next_change(&self, now: Time) -> Option<Time> {
         let choices = [&self.v4, &self.v6].into_iter();

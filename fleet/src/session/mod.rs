@@ -13,7 +13,7 @@ use anyhow::{Result, ensure};
 use etcd_client::{EventType, WatchResponse};
 use evpulse_config::Fleet;
 use evpulse_engine::Time;
-use evpulse_engine::fleet::{Key, Lease, Membership, Mirror, Overfull, assign};
+use evpulse_engine::fleet::{Key, Lease, Membership, Mirror, Overfull, Write, assign};
 use tokio::sync::mpsc::{self, error::TryRecvError};
 use tokio::time::{Instant, sleep, timeout_at};
 
@@ -120,11 +120,7 @@ impl Session {
         loop {
             self.read_inbox();
             if self.leaving {
-                let lease = self.state.lease.take().map(|lease| lease.id);
-                return match lease {
-                    Some(lease) => etcd.revoke(lease).await,
-                    None => Ok(()),
-                };
+                return self.leave(etcd).await;
             }
             self.work(etcd).await?;
             watch.check_if_quiet(etcd).await?;
@@ -143,9 +139,25 @@ impl Session {
         }
     }
 
+    async fn leave(&mut self, etcd: &mut Etcd) -> Result<()> {
+        let Some(Lease { id, .. }) = self.state.lease else {
+            return Ok(());
+        };
+        if let Some(write) = self.state.retain_announcements() {
+            let lease = etcd.grant(self.settings.lease).await?;
+            let write = Write { lease, ..write };
+            etcd.commit_each(vec![vec![write]]).await?;
+        }
+        self.state.lease = None;
+        etcd.revoke(id).await
+    }
+
     async fn work(&mut self, etcd: &mut Etcd) -> Result<()> {
         self.keep_lease(etcd).await?;
         if let Some(lease) = self.state.predecessor() {
+            if let Some(write) = self.state.adopt_announcements() {
+                etcd.commit_each(vec![vec![write]]).await?;
+            }
             etcd.revoke(lease).await?;
         }
         self.state.count_votes((self.clock)());

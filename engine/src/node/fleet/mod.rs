@@ -76,7 +76,7 @@ impl FleetMember {
     }
 
     /// Tells the fleet what this host can do, and then how it votes: an isolated host must say so
-    /// before it says that its backends have no route.
+    /// before it says that its backends have no route. True if what it can do has changed.
     pub fn report(
         &mut self,
         (desired, pools): (&DesiredState, &RunningPools),
@@ -84,18 +84,21 @@ impl FleetMember {
         fabric: &impl FabricView,
         actions: &mut VecDeque<Action>,
         now: Time,
-    ) {
+    ) -> bool {
         if now < self.debounced_until || !(self.presence_due || self.votes.are_due()) {
-            return;
+            return false;
         }
+        let mut has_changed = false;
         self.debounced_until = now + VOTE_DEBOUNCE;
         if std::mem::take(&mut self.presence_due) {
             let fleet = (self.view.status(), &self.outputs);
             let abilities = self
                 .presence
                 .update(desired, fleet, (dataplane, fabric), now);
+            has_changed = abilities.is_some();
             actions.extend(abilities.map(FleetCommand::SetAbilities).map(Action::Fleet));
         }
         actions.extend(self.votes.cast(pools, table).into_iter().map(Action::Fleet));
+        has_changed
     }
 }

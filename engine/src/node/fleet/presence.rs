@@ -37,6 +37,11 @@ impl TenantPresence {
         self.withheld.contains(&vni)
     }
 
+    pub fn is_isolated(&self, tenant: &str) -> bool {
+        let presence = self.abilities.tenants.get(tenant);
+        presence.is_some_and(|it| it.part == Participation::Isolated)
+    }
+
     /// Works out which sources this host may not use, and gives the tenants for which that is new.
     pub fn withhold(
         &mut self,

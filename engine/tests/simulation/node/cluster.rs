@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use evpulse_engine::PoolName;
-use evpulse_engine::fleet::{Key, Lease, Membership, Meta, Mirror, Stored, Transaction};
+use evpulse_engine::fleet::{Key, Lease, Membership, Meta, Mirror, Stored, Transaction, Write};
 use evpulse_engine::node::{Action, FleetSettings, Follow, Input, NodeSettings};
 use evpulse_engine::output::WriterRole;
 use evpulse_engine::{ConfigChange, Listing, Mac, Origin, PoolOffer, Source, Tenant, Time};
@@ -21,6 +21,7 @@ pub struct Member {
     pub host: Host,
     session: Membership,
     pub alive: bool,
+    pub reaches_etcd: bool,
     pub role: WriterRole,
     /// Of what an earlier run imported, these may go on running.
     pub kept_imports: BTreeSet<PoolName>,
@@ -65,6 +66,17 @@ impl Etcd {
         }
     }
 
+    fn grant(&mut self, now: Time) -> i64 {
+        let id = self.leases.len() as i64 + 1;
+        self.leases.insert(id, now + LEASE);
+        id
+    }
+
+    fn revoke(&mut self, lease: i64, now: Time) {
+        self.leases.insert(lease, now);
+        self.expire(now);
+    }
+
     fn expire(&mut self, now: Time) {
         let ended = |lease| self.leases.get(&lease).is_some_and(|&until| until <= now);
         let keys = self
@@ -76,6 +88,13 @@ impl Etcd {
             self.set(key, None);
         }
     }
+}
+
+fn session(number: usize, now: Time) -> Membership {
+    let (name, identity) = (format!("hv{number}"), (number.to_string(), "test"));
+    let mut session = Membership::new(&name, identity, LEASE, |_, _| 100, now);
+    session.load(Mirror::default(), 1);
+    session
 }
 
 pub struct Cluster {
@@ -113,20 +132,14 @@ impl Cluster {
             let mut changes = vec![ConfigChange::PutTenant(blue.into(), LISTING)];
             changes.extend(pools.iter().filter(|_| number == 1).cloned());
             let network = Network::new(seed + u64::from(number), backends(backend_count));
-            let mut session = Membership::new(
-                &settings.host,
-                (number.to_string(), "test"),
-                LEASE,
-                |_, _| 100,
-                network.now,
-            );
-            session.load(Mirror::default(), 1);
+            let session = session(number.into(), network.now);
             let mut host = Host::new(network, settings, changes);
             host.handle(Input::SharedOutputs([(OUTPUT, true)].into()));
             Member {
                 host,
                 session,
                 alive: true,
+                reaches_etcd: true,
                 role: WriterRole::Standby,
                 kept_imports: BTreeSet::new(),
                 seen: 0,
@@ -154,6 +167,27 @@ impl Cluster {
         self.etcd.set(key, stored);
     }
 
+    /// Ends the session of a host whose node has stopped.
+    pub fn leave(&mut self, index: usize) {
+        let (now, member) = (self.now(), &mut self.members[index]);
+        member.pass_on_actions();
+        member.alive = false;
+        if let Some(write) = member.session.retain_announcements() {
+            let lease = self.etcd.grant(now);
+            self.etcd.commit(vec![Write { lease, ..write }]);
+        }
+        (self.etcd).revoke(member.session.lease.expect("it has joined").id, now);
+    }
+
+    /// Starts another daemon on a host, with a session of its own.
+    pub fn restart(&mut self, index: usize) {
+        let member = &mut self.members[index];
+        member.host.actions.clear();
+        member.host.restart();
+        member.session = session(index + 1, member.host.now());
+        (member.alive, member.seen) = (true, 0);
+    }
+
     pub fn now(&self) -> Time {
         self.members[0].host.now()
     }
@@ -176,9 +210,9 @@ impl Cluster {
 
     pub fn run_checking(&mut self, span: Duration, mut check: impl FnMut(&Self)) {
         for _ in 0..span.as_millis() as u64 / TICK_MS {
-            for (lease, member) in (1..).zip(&mut self.members) {
+            for member in &mut self.members {
                 match member.alive {
-                    true => member.tick(lease, &mut self.etcd),
+                    true => member.tick(&mut self.etcd),
                     false => member.host.kernel.network.now = member.host.now() + ms(TICK_MS),
                 }
             }
@@ -189,8 +223,7 @@ impl Cluster {
 }
 
 impl Member {
-    fn tick(&mut self, id: i64, etcd: &mut Etcd) {
-        self.host.run(ms(TICK_MS));
+    fn pass_on_actions(&mut self) {
         let now = self.host.now();
         let imported = Listing {
             origin: Origin::Fleet,
@@ -210,19 +243,23 @@ impl Member {
                 _ => {}
             }
         }
-        if self
-            .session
-            .lease
-            .is_none_or(|it| it.until + seconds(1) <= now + LEASE)
-        {
-            etcd.leases.insert(id, now + LEASE);
-            self.session.hold(
-                Lease {
-                    id,
-                    until: now + LEASE,
-                },
-                now,
+    }
+
+    fn tick(&mut self, etcd: &mut Etcd) {
+        self.host.run(ms(TICK_MS));
+        self.pass_on_actions();
+        if !self.reaches_etcd {
+            return;
+        }
+        let (now, held) = (self.host.now(), self.session.lease);
+        if held.is_none_or(|it| it.until + seconds(1) <= now + LEASE) {
+            let held = held.filter(|it| now < etcd.leases[&it.id]);
+            let (id, until) = (
+                held.map_or_else(|| etcd.grant(now), |it| it.id),
+                now + LEASE,
             );
+            etcd.leases.insert(id, until);
+            self.session.hold(Lease { id, until }, now);
         }
         for (key, stored) in &etcd.history[self.seen..] {
             self.session
@@ -230,6 +267,10 @@ impl Member {
                 .expect("there is room");
         }
         self.seen = etcd.history.len();
+        if let Some(lease) = self.session.predecessor() {
+            etcd.commit(Vec::from_iter(self.session.adopt_announcements()));
+            etcd.revoke(lease, now);
+        }
         self.session.count_votes(now);
         self.session
             .writes(now)

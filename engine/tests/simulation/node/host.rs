@@ -13,6 +13,7 @@ use evpulse_engine::output::{Audience, PoolState, PoolUpdate};
 use evpulse_engine::packet::Envelope;
 use evpulse_engine::prober::{Prober, Setup};
 use evpulse_engine::selection::SavedSelection;
+use evpulse_engine::vip::{VipId, VipOrder};
 use evpulse_engine::{
     ConfigChange, FabricChange, Listing, Origin, Pool, PoolName, SendMode, SourceState, Tenant,
     Time, Vni,
@@ -89,6 +90,7 @@ pub struct Host {
     pub local: BTreeMap<PoolName, PoolState>,
     pub shared: BTreeMap<PoolName, PoolState>,
     saved: BTreeMap<PoolName, SavedSelection>,
+    pub vip_orders: BTreeMap<VipId, VipOrder>,
     /// Every action since a test last cleared it.
     pub actions: Vec<Action>,
 }
@@ -126,6 +128,7 @@ impl Host {
             local: BTreeMap::new(),
             shared: BTreeMap::new(),
             saved: BTreeMap::new(),
+            vip_orders: BTreeMap::new(),
             actions: Vec::new(),
         };
         host.restart();
@@ -215,6 +218,8 @@ impl Host {
                     self.saved.get_mut(&name).expect("it was put").until = until;
                 }
                 Action::Save(name, HandoverChange::Remove) => drop(self.saved.remove(&name)),
+                Action::Vip(id, Some(order)) => drop(self.vip_orders.insert(id, order)),
+                Action::Vip(id, None) => drop(self.vip_orders.remove(&id)),
                 _ => {}
             }
         }

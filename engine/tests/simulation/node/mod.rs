@@ -10,3 +10,4 @@ mod long_frames;
 mod seeded;
 mod sources;
 mod uplinks;
+mod vips;
