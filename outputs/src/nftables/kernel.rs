@@ -1,9 +1,10 @@
-//! Our table as nfnetlink shows it: reading it back, and changing elements in one transaction.
+//! A table of ours as nfnetlink shows it: reading it back, and changing elements in one transaction.
 //!
 //! The numbers are those of `linux/netfilter/nf_tables.h`.
 
 use std::collections::BTreeMap;
 use std::io;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use super::netlink::{CREATE, DUMP, Request, Socket, array, attribute, attributes};
@@ -11,11 +12,32 @@ use super::sets::{SetId, TableCopy};
 
 pub const TABLE: &str = "evpulse";
 
+pub const INET: u8 = 1;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct TableId {
+    pub family: u8,
+    pub name: &'static str,
+}
+
+const BALANCER: TableId = TableId {
+    family: INET,
+    name: TABLE,
+};
+
+/// How many transactions this process has made in tables other than the balancer's. They renew
+/// leases all the time, and must not have the balancer's table audited as often.
+static OTHER_COMMITS: Mutex<u32> = Mutex::new(0);
+
+fn other_commits() -> MutexGuard<'static, u32> {
+    OTHER_COMMITS.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
 const SUBSYSTEM: u16 = 10;
 const BATCH_BEGIN: u16 = 16;
 const BATCH_END: u16 = 17;
-const BATCH_HEADER: [u8; 4] = [0, 0, 0, SUBSYSTEM as u8];
-const INET_HEADER: [u8; 4] = [1, 0, 0, 0];
+const HEADER: usize = 4;
+const BATCH_HEADER: [u8; HEADER] = [0, 0, 0, SUBSYSTEM as u8];
 
 const GET_TABLE: u16 = SUBSYSTEM << 8 | 1;
 const DELETE_TABLE: u16 = SUBSYSTEM << 8 | 2;
@@ -113,38 +135,55 @@ pub struct Definition {
 }
 
 /// After an error the socket may hold stale answers: open another.
-pub struct Kernel(Socket);
+pub struct Kernel {
+    socket: Socket,
+    pub(super) table: TableId,
+}
 
 impl Kernel {
+    /// For the balancer's table.
     pub fn open() -> io::Result<Self> {
-        Socket::open().map(Self)
+        Self::open_table(BALANCER)
     }
 
-    /// A number that every transaction in this namespace raises by one.
+    pub fn open_table(table: TableId) -> io::Result<Self> {
+        Socket::open().map(|socket| Self { socket, table })
+    }
+
+    /// A number that every transaction in this namespace raises by one, but for those that this
+    /// process makes in tables other than the balancer's.
     pub fn generation(&mut self) -> io::Result<u32> {
-        let answers = self.get(GET_GENERATION, 0, |_| {})?;
+        let other_commits = other_commits();
+        let mut request = Request::default();
+        let answers = self.answers(request.message(GET_GENERATION, 0, &[0; HEADER], |_| {}))?;
         (answers.first())
             .and_then(|answer| array(answer, GENERATION_ID))
-            .map(u32::from_be_bytes)
+            .map(|it| u32::from_be_bytes(it).wrapping_sub(*other_commits))
             .ok_or_else(|| io::ErrorKind::InvalidData.into())
     }
 
     pub fn commit(&mut self, batch: &Batch) -> io::Result<()> {
+        let table = self.table;
         self.transaction(|request| {
             for ((copy, set), changes) in &batch.0 {
-                let set = &copy.name(&set.name());
-                put_elements(request, NEW_ELEMENTS, set, &changes.revive);
-                put_elements(request, DELETE_ELEMENTS, set, &changes.revive);
-                put_elements(request, DELETE_ELEMENTS, set, &changes.delete);
-                put_elements(request, NEW_ELEMENTS, set, &changes.add);
+                table.put_changes(request, &copy.name(&set.name()), changes);
+            }
+        })
+    }
+
+    /// Changes the sets with these names in one transaction.
+    pub fn change_sets(&mut self, sets: &[(&str, &Changes)]) -> io::Result<()> {
+        let table = self.table;
+        self.transaction(|request| {
+            for (set, changes) in sets {
+                table.put_changes(request, set, changes);
             }
         })
     }
 
     pub fn delete_table(&mut self) -> io::Result<()> {
-        let deleted = self.transaction(|request| {
-            request.message(DELETE_TABLE, 0, &INET_HEADER, name_table);
-        });
+        let table = self.table;
+        let deleted = self.transaction(|request| table.message(request, DELETE_TABLE, 0, |_| {}));
         match deleted {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
             result => result,
@@ -177,7 +216,6 @@ impl Kernel {
     /// The elements of `set`, sorted by key.
     pub fn elements(&mut self, set: &str) -> io::Result<Vec<Element>> {
         let answers = self.get(GET_ELEMENTS, DUMP, |request| {
-            name_table(request);
             request.text(SET_NAME, set);
         })?;
         let mut elements = parse_elements(&answers);
@@ -197,17 +235,24 @@ impl Kernel {
         }
     }
 
-    fn transaction(&mut self, messages: impl FnOnce(&mut Request)) -> io::Result<()> {
+    pub(super) fn transaction(&mut self, messages: impl FnOnce(&mut Request)) -> io::Result<()> {
         let mut request = Request::default();
         messages(request.message(BATCH_BEGIN, 0, &BATCH_HEADER, |_| {}));
-        (self.0).command(request.message(BATCH_END, 0, &BATCH_HEADER, |_| {}))
+        request.message(BATCH_END, 0, &BATCH_HEADER, |_| {});
+        if self.table == BALANCER {
+            return self.socket.command(&request);
+        }
+        let mut other_commits = other_commits();
+        self.socket.command(&request)?;
+        *other_commits = other_commits.wrapping_add(1);
+        Ok(())
     }
 
     /// Every object of one kind in our table.
     fn dump(&mut self, kind: u16) -> io::Result<Vec<Vec<u8>>> {
-        let mut objects = self.get(kind, DUMP, name_table)?;
+        let mut objects = self.get(kind, DUMP, |_| {})?;
         // Dumps of tables and chains ignore the name that they are given.
-        objects.retain(|object| text(object, TABLE_NAME) == Some(TABLE.as_bytes()));
+        objects.retain(|object| text(object, TABLE_NAME) == Some(self.table.name.as_bytes()));
         Ok(objects)
     }
 
@@ -219,16 +264,46 @@ impl Kernel {
         filter: impl FnOnce(&mut Request),
     ) -> io::Result<Vec<Vec<u8>>> {
         let mut request = Request::default();
-        let mut answers = (self.0).answers(request.message(kind, flags, &INET_HEADER, filter))?;
+        self.table.message(&mut request, kind, flags, filter);
+        self.answers(&request)
+    }
+
+    fn answers(&mut self, request: &Request) -> io::Result<Vec<Vec<u8>>> {
+        let mut answers = self.socket.answers(request)?;
         for body in &mut answers {
-            body.drain(..INET_HEADER.len().min(body.len()));
+            body.drain(..HEADER.min(body.len()));
         }
         Ok(answers)
     }
 }
 
-fn name_table(request: &mut Request) {
-    request.text(TABLE_NAME, TABLE);
+impl TableId {
+    /// Adds a message about this table or one of its parts.
+    pub(super) fn message(
+        self,
+        request: &mut Request,
+        kind: u16,
+        flags: u16,
+        attributes: impl FnOnce(&mut Request),
+    ) {
+        request.message(kind, flags, &[self.family, 0, 0, 0], |message| {
+            message.text(TABLE_NAME, self.name);
+            attributes(message);
+        });
+    }
+
+    pub(super) fn put_changes(self, request: &mut Request, set: &str, changes: &Changes) {
+        for (kind, flags, elements) in [
+            (NEW_ELEMENTS, CREATE, &changes.revive),
+            (DELETE_ELEMENTS, 0, &changes.revive),
+            (DELETE_ELEMENTS, 0, &changes.delete),
+            (NEW_ELEMENTS, CREATE, &changes.add),
+        ] {
+            for chunk in elements.chunks(ELEMENTS_PER_MESSAGE) {
+                self.message(request, kind, flags, |it| list_elements(it, set, chunk));
+            }
+        }
+    }
 }
 
 fn text(message: &[u8], kind: u16) -> Option<&[u8]> {
@@ -243,17 +318,7 @@ fn handles(objects: &[Vec<u8>], name: u16, handle: u16) -> BTreeMap<String, u64>
     objects.iter().filter_map(named).collect()
 }
 
-fn put_elements(request: &mut Request, kind: u16, set: &str, elements: &[Element]) {
-    let flags = if kind == NEW_ELEMENTS { CREATE } else { 0 };
-    for chunk in elements.chunks(ELEMENTS_PER_MESSAGE) {
-        request.message(kind, flags, &INET_HEADER, |it| {
-            list_elements(it, set, chunk)
-        });
-    }
-}
-
 fn list_elements(request: &mut Request, set: &str, elements: &[Element]) {
-    name_table(request);
     request.text(SET_NAME, set);
     request.nested(SET_ELEMENTS, |list| {
         for element in elements {

@@ -13,7 +13,7 @@ mod conntrack;
 mod contents;
 mod elements;
 mod flows;
-mod kernel;
+pub(crate) mod kernel;
 mod layout;
 mod lease;
 mod loader;
