@@ -157,5 +157,7 @@ mod tests {
             .map(|(vni, ip)| vip_mac(Vni::new(vni).unwrap(), ip.parse().unwrap()));
         assert!(macs.iter().all(|mac| mac.0[0] & 0b11 == 0b10));
         assert_eq!(BTreeSet::from(macs).len(), 3);
+        // Hosts of two releases must agree, and clients keep it across an upgrade.
+        assert_eq!(macs[0].to_string(), "0e:76:53:24:50:0a");
     }
 }

@@ -54,7 +54,13 @@ mod tests {
     fn any_name_survives_as_a_key() {
         let key = Key::Ballot("a/b =&+%3A: é".into(), "hv1".into());
         assert_eq!(parse(spell(&key).as_bytes()), Some(key));
-        for foreign in ["", "hosts", "hosts/", "hosts/a/b", "hosts/%61", "other/a"] {
+        let vip = "vips/blue/2001:db8::1";
+        assert_eq!(parse(vip.as_bytes()).map(|it| spell(&it)).unwrap(), vip);
+        let misspelt = ["vips/blue/2001:DB8::1", "vips/blue/web", "hosts/%61"];
+        for foreign in ["", "hosts", "hosts/", "hosts/a/b", "other/a"]
+            .into_iter()
+            .chain(misspelt)
+        {
             assert_eq!(parse(foreign.as_bytes()), None, "{foreign}");
         }
     }

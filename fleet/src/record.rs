@@ -292,6 +292,21 @@ mod tests {
     }
 
     #[test]
+    fn a_new_candidacy_is_read_as_unable_and_costs_no_other_address() {
+        let record = |candidacy| {
+            let addresses = json!({
+                "203.0.113.10": {"candidacy": candidacy, "announces": true},
+                "2001:db8::1": {"candidacy": "able", "announces": false},
+            });
+            let blue = json!({"mode": "bridged", "vtep": "192.0.2.1", "addresses": addresses});
+            json!({"version": 1, "drained": false, "tenants": {"blue": blue}})
+        };
+        let stored = read("announcers/hv1", &record("warming")).record.unwrap();
+        let written: Value = serde_json::from_slice(&encode(&stored)).unwrap();
+        assert_eq!(written, record("unable"));
+    }
+
+    #[test]
     fn a_pool_with_a_new_key_or_check_is_kept_and_written_back_whole() {
         let cases = [
             (

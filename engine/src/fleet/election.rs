@@ -113,7 +113,10 @@ impl Election {
             if stored.is_some_and(|it| it.record.is_none()) {
                 continue;
             }
-            if !hosts.is_bridged {
+            // When backends fail for all, the last host to notice is left with every VIP. Without their
+            // keys, they are spread anew.
+            let mut candidacies = hosts.standings.values().map(|it| it.candidacy);
+            if !hosts.is_bridged || candidacies.all(|it| it == Candidacy::Unable) {
                 writes.extend((settled && stored.is_some()).then(|| write(None)));
                 continue;
             }

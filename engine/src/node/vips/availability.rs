@@ -1,11 +1,11 @@
 //! Whether this host can serve an address, and for how long.
 
+use std::net::IpAddr;
+
 use crate::output::PoolState;
 use crate::selection::Choice;
 use crate::vip::FrontendsInForce;
 use crate::{Family, Time};
-
-use std::net::IpAddr;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Availability {

@@ -6,6 +6,7 @@
 
 mod availability;
 mod role;
+mod view;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::net::IpAddr;
@@ -16,11 +17,9 @@ use self::availability::Availability;
 use self::role::{Decision, HAND_OVER_TIMEOUT, HostCondition, InFleet, RoleHistory, Situation};
 use super::fleet::FleetMember;
 use super::message::Action;
-use crate::fleet::{AnnouncerRecord, Candidacy, Standing, TenantVips, VipHosts};
+use crate::fleet::{AnnouncerRecord, Standing, TenantVips, VipHosts};
 use crate::output::PoolState;
-use crate::vip::{
-    FrontendsInForce, VipId, VipMode, VipOrder, VipReport, VipState, VipStatus, VipView, vip_mac,
-};
+use crate::vip::{FrontendsInForce, VipId, VipMode, VipOrder, VipReport, VipState};
 use crate::{Pool, PoolName, Time};
 
 /// How long the fabric has to follow a withdrawal, before a stopping host's outputs stop serving.
@@ -176,7 +175,7 @@ impl Vips {
             self.is_record_due |=
                 modes[0] != modes[1] || was.map(|it| it.candidacy) != is.map(|it| it.candidacy);
             if was.map(|it| it.status) != is.map(|it| it.status) {
-                log(&id, is.map(|it| it.status), &vip.report.state);
+                view::log(&id, is.map(|it| it.status), &vip.report.state);
             }
             if let Some(decision) = is {
                 (self.timers).extend(decision.review_at.map(|due| (due, id.clone())));
@@ -259,52 +258,6 @@ impl Vips {
             (drained || !tenants.is_empty()).then(|| Arc::new(AnnouncerRecord { drained, tenants }))
         })
     }
-
-    pub fn ids(&self) -> impl Iterator<Item = &VipId> {
-        self.by_id.keys()
-    }
-
-    pub fn view(
-        &self,
-        id: &VipId,
-        (host, fleet): (&str, Option<&FleetMember>),
-        now: Time,
-    ) -> Option<VipView> {
-        let vip = self.by_id.get(id)?;
-        let (decision, order) = vip.decided.as_ref()?;
-        let mode = VipMode::of(&order.tenant);
-        let fleet = fleet.map(|it| &it.view);
-        let absence = fleet.and_then(|it| it.absence(now));
-        let hosts = fleet.and_then(|it| it.status().vips.get(id));
-        let others = hosts.filter(|_| absence.is_none()).into_iter();
-        let announcers = others.clone().flat_map(VipHosts::announcers);
-        let mut announcers: Vec<_> = announcers.filter(|&it| it != host).cloned().collect();
-        announcers.extend(vip.is_announced().then(|| host.to_owned()));
-        announcers.sort();
-        let able = others.flat_map(|it| it.with(Candidacy::Able));
-        let standbys = able.filter(|&it| it != host && !announcers.contains(it));
-        let cause = match (&vip.report.state, decision.status) {
-            (VipState::Conflict(cause), VipStatus::Conflict)
-            | (VipState::Failed(cause), VipStatus::Failed) => Some(cause.clone()),
-            (VipState::Checking, VipStatus::Waiting) => Some("looking for another holder".into()),
-            (_, VipStatus::Waiting) if decision.candidacy != Candidacy::Able => {
-                Some("its backends or its output have no result yet".into())
-            }
-            (_, VipStatus::Waiting) if mode == VipMode::Bridged && fleet.is_some() => {
-                absence.or_else(|| Some("the fleet has yet to elect its holder".into()))
-            }
-            _ => None,
-        };
-        Some(VipView {
-            mac: (mode == VipMode::Bridged).then(|| vip_mac(order.tenant.vni, id.address)),
-            status: decision.status,
-            standbys: standbys.cloned().collect(),
-            report: vip.report.clone(),
-            mode,
-            cause,
-            announcers,
-        })
-    }
 }
 
 impl Vip {
@@ -319,36 +272,5 @@ impl Vip {
 
     fn is_announced(&self) -> bool {
         self.report.state == VipState::Announced
-    }
-}
-
-fn log(id: &VipId, status: Option<VipStatus>, state: &VipState) {
-    let (tenant, address) = (&*id.tenant, id.address);
-    let is_not = |cause: &str| tracing::warn!(tenant, "{address} is not announced here: {cause}");
-    match (status, state) {
-        (None, _) => tracing::info!(tenant, "{address} is no longer to be announced"),
-        (Some(VipStatus::Announced), _) => tracing::info!(tenant, "announcing {address}"),
-        (Some(VipStatus::HandingOver), _) => {
-            tracing::info!(tenant, "handing {address} over to another host");
-        }
-        (Some(VipStatus::Standby), _) => {
-            tracing::info!(
-                tenant,
-                "standing by for {address}, which another host holds"
-            );
-        }
-        (Some(VipStatus::Drained), _) => {
-            tracing::info!(
-                tenant,
-                "withdrew {address}, since this host is drained or stopping"
-            );
-        }
-        (Some(VipStatus::NoBackend), _) => is_not("no pool at it serves a backend"),
-        (Some(VipStatus::NoOutput), VipState::Announced) => {
-            is_not("the load balancer has lost its frontends");
-        }
-        (Some(VipStatus::Conflict), VipState::Conflict(cause))
-        | (Some(VipStatus::Failed), VipState::Failed(cause)) => is_not(cause),
-        _ => {}
     }
 }

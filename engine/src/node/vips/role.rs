@@ -149,6 +149,12 @@ impl RoleHistory {
         }
     }
 
+    /// Without an election, a VIP's last holder keeps it. It takes it back only while etcd cannot elect.
+    fn may_hold(&self, state: &VipState, fleet: InFleet<'_>, now: Time) -> bool {
+        let goes_on = *state == VipState::Announced || !fleet.status.is_member(now);
+        fleet.is_elected() || (self.was_holder && goes_on)
+    }
+
     /// The decision for an address that this host can serve.
     fn serve(&self, it: &Situation<'_>, candidacy: Candidacy, now: Time) -> Decision {
         let announce = |until, elected_until| VipRole::Announce {
@@ -166,7 +172,7 @@ impl RoleHistory {
                     false => announce(until, None),
                 }
             }
-            (VipMode::Bridged, Some(fleet)) if fleet.is_elected() || self.was_holder => {
+            (VipMode::Bridged, Some(fleet)) if self.may_hold(it.state, fleet, now) => {
                 let is_holder = fleet.hosts.holder().is_some_and(|host| host == fleet.name);
                 let lease = (fleet.status.until).filter(|&until| now < until);
                 // A frozen holder must let go of what a successor takes. With etcd down it keeps it.
