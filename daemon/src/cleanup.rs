@@ -9,7 +9,7 @@ use evpulse_ebpf::PinnedLinks;
 use evpulse_engine::Vni;
 use evpulse_engine::dataplane::TEARDOWN_LIMIT;
 use evpulse_netlink::{Follower, Kernel};
-use evpulse_outputs::nftables;
+use evpulse_outputs::{announcer, nftables};
 use serde::Serialize;
 
 use crate::api;
@@ -57,7 +57,11 @@ pub fn cleanup(path: &Path) -> anyhow::Result<Cleaned> {
         vnis.extend(runtime.block_on(Kernel::open(owner)?.cleanup())?);
         anyhow::Ok(())
     };
-    let mut steps = vec![withdraw(&owner, &mut cleaned.vnis)];
+    // Clients are sent elsewhere before the table stops serving them.
+    let mut steps = vec![
+        announcer::remove(&owner),
+        withdraw(&owner, &mut cleaned.vnis),
+    ];
     let had_ports = !cleaned.vnis.is_empty();
     for entry in fs::read_dir(path).into_iter().flatten().flatten() {
         if entry

@@ -6,6 +6,7 @@
 pub mod announcer;
 mod connections;
 pub mod haproxy;
+mod in_force;
 mod kinds;
 mod known_vrfs;
 mod mailbox;

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use evpulse_config::HostSettings;
 use evpulse_engine::output::WriterRole;
+use evpulse_engine::vip::FrontendsInForce;
 use evpulse_engine::{PoolOffer, Time};
 
 use crate::pools::{Changes, Pools};
@@ -54,6 +55,12 @@ pub trait Output: Send {
 
     /// Undoes what it wrote, because it is no longer configured.
     fn remove(&mut self) -> anyhow::Result<()>;
+
+    /// The frontends of pools with `announce` that the load balancer has, as the same allocation until
+    /// they change. `None` until it has tried to write them, and for an output that takes no connections.
+    fn in_force(&self) -> Option<Arc<FrontendsInForce>> {
+        None
+    }
 
     /// What the operator must put right before this output can carry traffic.
     fn warnings(&self) -> Vec<Warning> {

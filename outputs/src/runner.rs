@@ -8,7 +8,8 @@ use anyhow::Context;
 use evpulse_config::HostSettings;
 use evpulse_engine::Time;
 use evpulse_engine::output::{PoolState, PoolUpdate, WriterRole};
-use tokio::sync::oneshot;
+use evpulse_engine::vip::FrontendsInForce;
+use tokio::sync::{Notify, oneshot};
 
 use crate::mailbox::Mailbox;
 use crate::output::{Clock, Desired, Output, Progress};
@@ -16,6 +17,8 @@ use crate::pools::{Changes, PendingUpdates, Pools};
 use crate::warning::Warning;
 
 const RECONCILE_EVERY: Duration = Duration::from_secs(1);
+/// An output whose call has lasted this long steers nothing.
+const STUCK_AFTER: Duration = Duration::from_secs(5);
 
 /// How an output is doing.
 #[derive(Clone, Debug, Default)]
@@ -71,6 +74,10 @@ struct Inbox {
     stopping: bool,
     unread: bool,
     condition: Condition,
+    /// When the call began that the output is in.
+    busy_since: Option<Time>,
+    in_force: Option<Arc<FrontendsInForce>>,
+    in_force_changed: Arc<Notify>,
 }
 
 pub(crate) struct Runner {
@@ -149,6 +156,20 @@ impl Runner {
         self.inbox.lock().condition.error.is_none()
     }
 
+    pub fn in_force(&self) -> Option<Arc<FrontendsInForce>> {
+        let inbox = self.inbox.lock();
+        match inbox.busy_since {
+            Some(since) if (self.clock)().since(since) >= STUCK_AFTER => Some(Arc::default()),
+            _ => inbox.in_force.clone(),
+        }
+    }
+
+    /// Has `changed` told whenever the output gives other frontends in force.
+    pub fn notifying(self, changed: Arc<Notify>) -> Self {
+        self.inbox.lock().in_force_changed = changed;
+        self
+    }
+
     pub fn condition(&self) -> Condition {
         let inbox = self.inbox.lock();
         let mut condition = inbox.condition.clone();
@@ -170,7 +191,7 @@ fn run(name: &str, mut output: Box<dyn Output>, mailbox: &Mailbox<Inbox>, clock:
     let (mut condition, mut wait) = (Condition::default(), RECONCILE_EVERY);
     loop {
         let mut inbox = mailbox.wait(wait, |inbox| inbox.unread);
-        inbox.unread = false;
+        (inbox.unread, inbox.busy_since) = (false, Some(clock()));
         let posted_at = inbox.posted_at.take();
         inbox.unapplied_since = inbox.unapplied_since.or(posted_at);
         receipts.append(&mut inbox.receipts);
@@ -224,7 +245,15 @@ fn run(name: &str, mut output: Box<dyn Output>, mailbox: &Mailbox<Inbox>, clock:
         };
         log_changes(name, &condition, &next);
         condition = next;
+        let frontends = output.in_force();
         let mut inbox = mailbox.lock();
+        let was_stuck = (inbox.busy_since.take()).is_some_and(|it| now.since(it) >= STUCK_AFTER);
+        if was_stuck
+            || frontends.as_ref().map(Arc::as_ptr) != inbox.in_force.as_ref().map(Arc::as_ptr)
+        {
+            inbox.in_force = frontends;
+            inbox.in_force_changed.notify_one();
+        }
         inbox.unapplied_since = unapplied_since.filter(|_| !done);
         inbox.condition = condition.clone();
         inbox.removing &= !(removing && done);

@@ -6,15 +6,16 @@ use std::time::Duration;
 
 use evpulse_config::HostSettings;
 use evpulse_engine::output::{Audience, PoolState, PoolUpdate, WriterRole};
+use evpulse_engine::vip::FrontendsInForce;
 use evpulse_engine::{Pool, PoolName};
-use tokio::sync::oneshot;
+use tokio::sync::{Notify, oneshot};
 use tokio::time::{Instant, timeout_at};
 
 use crate::connections::{ConnectionCounter, Connections};
 use crate::kinds::{KINDS, Kind, Setup};
 use crate::output::{Clock, Importer};
-use crate::ovn;
 use crate::runner::{Condition, Delivery, Runner};
+use crate::{haproxy, nftables, ovn};
 
 /// How long a stopping daemon waits for its outputs to take their last selections.
 const STOP_TIMEOUT: Duration = Duration::from_secs(10);
@@ -38,6 +39,7 @@ pub struct Outputs {
     imported: Vec<Arc<Pool>>,
     running: BTreeMap<&'static str, Running>,
     counter: Option<ConnectionCounter>,
+    in_force_changed: Arc<Notify>,
 }
 
 impl Outputs {
@@ -50,6 +52,7 @@ impl Outputs {
             imported: Vec::new(),
             running: BTreeMap::new(),
             counter: None,
+            in_force_changed: Arc::default(),
         }
     }
 
@@ -91,7 +94,8 @@ impl Outputs {
                         .collect(),
                 });
                 let running = Running {
-                    runner: Runner::start(kind.name, output, self.clock)?,
+                    runner: Runner::start(kind.name, output, self.clock)?
+                        .notifying(self.in_force_changed.clone()),
                     audience: None,
                     delivery: Delivery::default(),
                     kind,
@@ -158,6 +162,21 @@ impl Outputs {
                 .map(|it| (it.kind.name, it.runner.receipt()))
                 .collect(),
         )
+    }
+
+    /// The announced frontends that nftables has, or without that output HAProxy. It is `None` until
+    /// that one has first tried, and empty while its thread is stuck.
+    pub fn in_force(&self) -> Option<Arc<FrontendsInForce>> {
+        let mut balancers = [nftables::NAME, haproxy::NAME].into_iter();
+        let balancer =
+            balancers.find_map(|it| self.running.get(it).filter(|it| it.audience.is_some()));
+        balancer.map_or_else(|| Some(Arc::default()), |it| it.runner.in_force())
+    }
+
+    /// Resolves when an output has given other frontends in force. It is safe to cancel. A thread that
+    /// is stuck cannot say so, so also look about once a second.
+    pub async fn in_force_changed(&self) {
+        self.in_force_changed.notified().await;
     }
 
     /// The outputs whose load balancer may hold something of ours.

@@ -45,6 +45,7 @@ struct Exchange {
     /// An eventfd that wakes the thread. There is none unless it runs.
     wake: Option<Arc<OwnedFd>>,
     has_had_orders: bool,
+    withdraws_all: bool,
     is_stopping: bool,
 }
 
@@ -132,8 +133,10 @@ impl Announcer {
         }
     }
 
-    /// Carries out the last orders. What is still announced stays until its lifetime ends.
-    pub async fn stop(self) {
+    /// Carries out the last orders. With `retain`, what is still announced stays until its lifetime
+    /// ends. Without, everything is removed.
+    pub async fn stop(self, retain: bool) {
+        self.exchange.lock().withdraws_all = !retain;
         self.ask_to_stop();
         let ended = async {
             while self.exchange.lock().wake.is_some() {

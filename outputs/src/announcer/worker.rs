@@ -41,6 +41,7 @@ pub(super) fn run(mailbox: &Mailbox<Exchange>, wake: &OwnedFd, clock: Clock, own
         let (orders, now) = (mem::take(&mut exchange.orders), clock());
         worker.balancers = exchange.balancers;
         stop_by = stop_by.or(exchange.is_stopping.then(|| now + LONGEST_STOP));
+        let withdraws_all = exchange.withdraws_all;
         drop(exchange);
         for (id, order) in orders {
             // The node may have forgotten the address and then learnt it again.
@@ -48,6 +49,9 @@ pub(super) fn run(mailbox: &Mailbox<Exchange>, wake: &OwnedFd, clock: Clock, own
                 reported.remove(&id);
             }
             worker.are_sites_stale |= worker.orders.put(id, order, now);
+        }
+        if withdraws_all {
+            worker.are_sites_stale |= !mem::take(&mut worker.orders).is_empty();
         }
 
         let reports = worker.pass();

@@ -14,6 +14,7 @@ mod contents;
 mod elements;
 mod flows;
 pub(crate) mod kernel;
+mod in_force;
 mod layout;
 mod lease;
 mod loader;
@@ -39,6 +40,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use evpulse_config::HostSettings;
+use evpulse_engine::vip::FrontendsInForce;
 use evpulse_engine::{PoolName, Protocol, Time};
 use evpulse_netlink::SnatRows;
 
@@ -46,6 +48,7 @@ use self::background::Background;
 pub(crate) use self::conntrack::list_translated;
 pub use self::conntrack::{ConnectionCounts, count_connections};
 use self::flows::Flows;
+use self::in_force::TableInForce;
 use self::kernel::{Kernel, TABLE};
 use self::layout::{Layout, balanced};
 use self::routing::Destinations;
@@ -72,6 +75,7 @@ pub struct Nftables {
     layout: Layout,
     table: Table,
     flows: Flows,
+    in_force: TableInForce,
     counter: Option<ConnectionCounter>,
     destinations: Destinations,
     routing_check: Background<Vec<Warning>>,
@@ -88,6 +92,7 @@ impl Nftables {
             layout: Layout::default(),
             table: Table::new(clock),
             flows: Flows::default(),
+            in_force: TableInForce::default(),
             counter: None,
             destinations: Destinations::default(),
             routing_check: Background::default(),
@@ -154,6 +159,7 @@ impl Nftables {
                 Some((pool, tenant, Lookup::Found(site))) => Some((pool, tenant, site)),
                 Some((_, _, Lookup::Missing)) | None => None,
             };
+            self.in_force.note_placed(name);
             let old = self.layout.pool(name);
             let old_site = old.map(|it| it.site.clone());
             if let Some(old) = old {
@@ -181,6 +187,10 @@ impl Nftables {
         !self.table.has_begun() && self.sites.has_pending_lookups()
     }
 
+    fn update_in_force(&mut self, is_failing: bool) {
+        (self.in_force).update(&self.table, &self.layout, is_failing, (self.clock)());
+    }
+
     fn check_routing(&mut self) {
         if let Some(warnings) = self.routing_check.finished() {
             let unread = |error| vec![format!("cannot read the host's routes: {error}").into()];
@@ -197,12 +207,15 @@ impl Nftables {
 
 impl Output for Nftables {
     fn reconcile(&mut self, desired: Desired<'_>) -> Result<Progress> {
+        self.in_force.follow(desired);
         self.take_changes(desired);
         let replacements = self.table.replacements;
         if self.awaits_first_sites() {
+            self.update_in_force(self.sites.error().is_some());
             return (self.sites.error()).map_or(Ok(Progress::Working), |cause| bail!("{cause}"));
         }
         self.table.step(&mut self.layout, desired.pools);
+        self.update_in_force(self.table.failure().is_some());
         if self.table.replacements != replacements {
             self.flows.sweep_all();
         }
@@ -251,6 +264,10 @@ impl Output for Nftables {
         self.table.stop();
         *self = Self::new(self.clock).counted_by(self.counter.take());
         remove()
+    }
+
+    fn in_force(&self) -> Option<Arc<FrontendsInForce>> {
+        self.in_force.frontends()
     }
 
     fn warnings(&self) -> Vec<Warning> {

@@ -121,6 +121,12 @@ impl Table {
         self.awaiting_rules.contains(&frontend) || self.unwritable.contains(&frontend)
     }
 
+    /// Whether the copy that is written to has the frontend, and takes its leases.
+    pub fn serves(&self, frontend: Frontend) -> bool {
+        let service = self.contents.as_ref().and_then(|it| it.service(frontend));
+        service.is_some() && !self.unwritable.contains(&frontend)
+    }
+
     /// Whether a first load has been started.
     pub fn has_begun(&self) -> bool {
         self.replacements > 0 || self.is_loading()
