@@ -11,6 +11,7 @@
 mod fleet;
 mod probes;
 mod trim;
+mod vips;
 
 use std::mem;
 use std::pin::pin;
@@ -27,6 +28,7 @@ use tokio::sync::mpsc;
 use self::fleet::FleetSession;
 use self::probes::ProbeClients;
 use self::trim::TrimTimer;
+use self::vips::VipLink;
 use crate::dataplane::{Event, Executor};
 use crate::failure::Failure;
 use crate::message::{Configuration, Importer, Request, Subscription};
@@ -42,6 +44,7 @@ pub struct Control {
     node: Node,
     executor: Executor,
     outputs: Outputs,
+    vips: VipLink,
     handover: HandoverWriter,
     fleet: FleetSession,
     /// `None` if there is no editor.
@@ -86,6 +89,7 @@ impl Control {
             node: Node::new(instance, inherited.pools, executor.view(), now),
             executor,
             outputs,
+            vips: VipLink::new(&run_dir.owner()),
             handover,
             // It is the same for two daemons only if one has the other's lock, so that the other is dead.
             fleet: FleetSession::new(format!("{}:{}", inherited.boot.trim(), run_dir.owner())),
@@ -138,6 +142,8 @@ impl Control {
                     None => return,
                 },
                 update = self.fleet.update() => self.handle(Input::Fleet(update)),
+                reports = self.vips.reports() => self.handle(reports),
+                () = self.outputs.in_force_changed() => {}
                 () = sleep_until(wake) => {}
             }
             self.catch_up();
@@ -180,6 +186,9 @@ impl Control {
                 self.report_shared_outputs();
             }
         }
+        if let Some(in_force) = self.vips.take_in_force(&self.outputs) {
+            self.handle(in_force);
+        }
         while let Some(id) = self.probes.take_abandoned() {
             self.handle(Input::StopProbe(id));
         }
@@ -214,7 +223,7 @@ impl Control {
                 Action::Output(audience, update) => self.outputs.update(audience, &update),
                 Action::Role(output, role) => self.outputs.set_role(output, role),
                 Action::Dataplane(command) => commands.push(command),
-                Action::Vip(..) => {}
+                Action::Vip(id, order) => self.vips.order(id, order),
                 Action::Fleet(command) => votes.push(command),
                 Action::Offer(offer) => offers.push(offer),
                 Action::Probe(id, event) => probe_events.push((id, event)),
@@ -228,6 +237,7 @@ impl Control {
         }
         self.handover.save(saves, self.outputs.names());
         self.outputs.flush();
+        self.vips.flush();
         let now = clock::now();
         self.trim.count(commands.len() + transitions.len(), now);
         commands
@@ -264,6 +274,7 @@ impl Control {
         if !is_new {
             return self.handle(Input::Configure(None, changes));
         }
+        self.vips.configure(&host);
         self.executor.set_tls_profiles(host.tls.clone());
         let settings = NodeSettings {
             host: host.name.clone(),
@@ -358,7 +369,11 @@ impl Control {
         self.catch_up();
         self.handle(Input::Stop(retain.then_some(self.run.host.restart_grace)));
         self.carry_out();
-        tokio::join!(self.handover.stop(), self.outputs.stop());
+        tokio::join!(
+            self.handover.stop(),
+            self.outputs.stop(),
+            self.vips.stop(retain)
+        );
         self.executor.stop().await;
         if retain {
             self.fleet.leave().await;
