@@ -21,3 +21,4 @@ mod report;
 pub mod schema;
 mod service;
 pub mod state;
+mod words;

@@ -26,6 +26,50 @@ groups:
           summary: Every backend is down in {{ $value }} pools on {{ $labels.instance }}
           description: Run `evpulse status --state down`, then `evpulse explain BACKEND`.
 
+      # Summed, so that a change of cause does not restart the wait.
+      - alert: EvpulsePoolRefuses
+        expr: sum without (cause) (evpulse_pools_refusing) > 0
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $value }} pools on {{ $labels.instance }} refuse new connections"
+          description: "`evpulse status` says why, under each pool's heading."
+
+      - alert: EvpulseVipUnannounced
+        expr: evpulse_vips_unannounced > 0
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.instance }} sees {{ $value }} VIPs that no host announces"
+          description: Clients cannot reach them. Run `evpulse status`, then `evpulse explain VIP`.
+
+      - alert: EvpulseVipConflict
+        expr: evpulse_vips{status="conflict"} > 0
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $value }} VIPs of {{ $labels.instance }} belong to somebody else"
+          description: "`evpulse status` names the holder. Remove the address there, or change the frontend."
+
+      - alert: EvpulseVipNotReady
+        expr: >-
+          evpulse_vips{status="failed"} > 0
+          or evpulse_vips{status="no-output"} > 0
+          or evpulse_vips_unreachable > 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} could not serve {{ $value }} of its VIPs"
+          description: A failover to this host would not work. `evpulse explain VIP` says what it lacks.
+
+      - alert: EvpulseHostDrained
+        expr: evpulse_host_drained == 1
+        for: 4h
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} has been drained for 4 hours"
+          description: It takes no VIP over. After the maintenance, run `evpulse undrain --host` there.
+
       - alert: EvpulsePoolDegraded
         expr: evpulse_pools{status="degraded"} > 0
         for: 15m

@@ -1,4 +1,5 @@
 # promtool test rules evpulse.test.yml: every alert fires for the host "bad", and none for "good".
+# The tests after the first are of the alerts that depend on a sequence.
 rule_files: [evpulse.rules.yml]
 tests:
   - interval: 1m
@@ -11,6 +12,15 @@ tests:
       - { series: 'evpulse_pools{instance="bad", status="error"}', values: 1x20 }
       - { series: 'evpulse_pools{instance="good", status="degraded"}', values: 0x20 }
       - { series: 'evpulse_pools{instance="bad", status="degraded"}', values: 1x20 }
+      - { series: 'evpulse_pools_refusing{instance="good", cause="drained"}', values: 0x20 }
+      - { series: 'evpulse_pools_refusing{instance="bad", cause="drained"}', values: 1x20 }
+      - { series: 'evpulse_vips{instance="good", status="standby"}', values: 1x20 }
+      - { series: 'evpulse_vips{instance="good", status="conflict"}', values: 0x20 }
+      - { series: 'evpulse_vips{instance="bad", status="conflict"}', values: 1x20 }
+      - { series: 'evpulse_vips{instance="good", status="failed"}', values: 0x20 }
+      - { series: 'evpulse_vips{instance="bad", status="failed"}', values: 1x20 }
+      - { series: 'evpulse_vips_unannounced{instance="good"}', values: 0x20 }
+      - { series: 'evpulse_vips_unannounced{instance="bad"}', values: 1x20 }
       - { series: 'evpulse_pools_serving{instance="good", serving="healthy"}', values: 1x20 }
       - { series: 'evpulse_pools_serving{instance="good", serving="all"}', values: 0x20 }
       - { series: 'evpulse_pools_serving{instance="bad", serving="all"}', values: 1x20 }
@@ -48,4 +58,28 @@ tests:
       - expr: count by (instance) (count by (instance, alertname) (ALERTS{alertstate="firing"}))
         eval_time: 20m
         exp_samples:
-          - { labels: '{instance="bad"}', value: 16 }
+          - { labels: '{instance="bad"}', value: 20 }
+
+  # The cause changes at every scrape on "bad". On "good" a pool starts, and a VIP fails over.
+  - interval: 1m
+    input_series:
+      - { series: 'evpulse_pools_refusing{instance="bad", cause="down"}', values: 1 0 1 0 }
+      - { series: 'evpulse_pools_refusing{instance="bad", cause="stale"}', values: 0 1 0 1 }
+      - { series: 'evpulse_pools_refusing{instance="good", cause="pending"}', values: 0 0 1 0 }
+      - { series: 'evpulse_vips_unannounced{instance="good"}', values: 0 0 1 0 }
+    promql_expr_test:
+      - expr: count by (instance, alertname) (count_over_time(ALERTS{alertstate="firing"}[4m]))
+        eval_time: 3m
+        exp_samples:
+          - { labels: '{instance="bad", alertname="EvpulsePoolRefuses"}', value: 1 }
+
+  # The maintenance of "good" takes three hours.
+  - interval: 1m
+    input_series:
+      - { series: 'evpulse_host_drained{instance="good"}', values: 1x180 0x70 }
+      - { series: 'evpulse_host_drained{instance="bad"}', values: 1x250 }
+    promql_expr_test:
+      - expr: count by (instance, alertname) (count_over_time(ALERTS{alertstate="firing"}[5h]))
+        eval_time: 250m
+        exp_samples:
+          - { labels: '{instance="bad", alertname="EvpulseHostDrained"}', value: 1 }

@@ -13,7 +13,7 @@ use super::output::print_more;
 use super::status::{detail_suffix, location, state_style};
 use crate::schema::BackendStatus;
 use crate::schema::Event;
-use crate::schema::EventBody;
+use crate::schema::{EventBody, Shortage, ShortageCause};
 
 /// Follow changes as they happen
 ///
@@ -69,7 +69,11 @@ pub fn describe(body: &EventBody) -> Option<String> {
             name,
             status,
             serving,
-        } => format!("pool {name}: {status}, serving {serving}"),
+            shortages,
+        } => match &shortages[..] {
+            [] => format!("pool {name}: {status}, serving {serving}"),
+            _ => format!("pool {name}{}", describe_shortages(shortages)),
+        },
         EventBody::PoolRemoved { name } => format!("pool {name}: removed"),
         EventBody::Backend { pool, was, backend } => {
             let was = (*was != backend.reason).then(|| format!(" (was {}/{was})", was.state()));
@@ -77,6 +81,17 @@ pub fn describe(body: &EventBody) -> Option<String> {
             format!("pool {pool}: {}{was}", backend_summary(backend))
         }
     })
+}
+
+/// What follows a pool's name.
+pub fn describe_shortages(shortages: &[Shortage]) -> String {
+    let problems = Vec::from_iter(shortages.iter().map(|it| it.problem.as_str()));
+    let is_down = |it: &Shortage| it.refuses && it.cause != ShortageCause::Pending;
+    let state = match shortages.iter().any(is_down) {
+        true => " is down",
+        false => "",
+    };
+    printable(format!("{state}: {}", problems.join("; ")))
 }
 
 fn write_event(out: &mut dyn Write, event: &Event) -> io::Result<()> {
@@ -102,7 +117,9 @@ fn backend_summary(backend: &BackendStatus) -> String {
     let place = String::from_iter(place.into_iter().chain(route));
     let selection = match (backend.drained, backend.selected) {
         (true, _) => "drained",
+        (_, true) if backend.backup => "selected as a backup",
         (_, true) => "selected",
+        _ if backend.is_idle_backup() => "an idle backup",
         _ => "not selected",
     };
     let detail = detail_suffix(backend.failed_check, backend.detail.as_deref());

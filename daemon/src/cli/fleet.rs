@@ -12,7 +12,10 @@ use crate::schema::FleetHost;
 use crate::schema::FleetReport;
 use evpulse_engine::fleet::Participation;
 
-/// List the fleet's hosts, their load, and the writer of each shared output
+/// Of one host. The JSON has all.
+const SHOWN_VIPS: usize = 4;
+
+/// List the fleet's hosts, their load and VIPs, and the writer of each shared output
 #[derive(Debug, clap::Args)]
 #[command(after_help = "\
 Examples:
@@ -35,8 +38,19 @@ impl Args {
 }
 
 fn write_fleet(out: &mut dyn Write, fleet: &FleetReport) -> io::Result<()> {
+    for host in fleet.hosts.iter().filter(|it| it.drained) {
+        let name = printable(host.name.clone());
+        writeln!(
+            out,
+            "{WARNING}drained{WARNING:#}: {name} hands its VIPs over; `evpulse undrain --host` there ends that"
+        )?;
+    }
+    let vips = match fleet.hosts.iter().any(|it| !it.vips.is_empty()) {
+        true => "VIPS",
+        false => "",
+    };
     let titles = [
-        "HOST", "STATE", "TENANTS", "POOLS", "BACKENDS", "WRITES", "VERSION",
+        "HOST", "STATE", "TENANTS", "POOLS", "BACKENDS", "WRITES", "VERSION", vips,
     ];
     let rows = fleet.hosts.iter().map(|host| row(host, fleet));
     Columns::fit(titles, rows.clone()).write(out, "", rows)?;
@@ -52,7 +66,12 @@ fn write_fleet(out: &mut dyn Write, fleet: &FleetReport) -> io::Result<()> {
     Ok(())
 }
 
-fn row(host: &FleetHost, fleet: &FleetReport) -> [Cell; 7] {
+fn row(host: &FleetHost, fleet: &FleetReport) -> [Cell; 8] {
+    let vips = host.vips.iter().take(SHOWN_VIPS);
+    let mut vips = Vec::from_iter(vips.map(|it| it.address.to_string())).join(",");
+    if let more @ 1.. = host.vips.len().saturating_sub(SHOWN_VIPS) {
+        vips += &format!(" and {more} more");
+    }
     let writers = fleet.writers.iter().filter(|it| *it.1 == host.name);
     let outputs: Vec<_> = writers.map(|(output, _)| output.as_str()).collect();
     [
@@ -71,5 +90,6 @@ fn row(host: &FleetHost, fleet: &FleetReport) -> [Cell; 7] {
             false => cell(outputs.join(","), PLAIN),
         },
         cell(&host.version, PLAIN),
+        cell(vips, PLAIN),
     ]
 }

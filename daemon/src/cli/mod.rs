@@ -9,6 +9,7 @@ mod doctor;
 mod events;
 mod explain;
 mod fleet;
+mod frontends;
 mod manual;
 mod output;
 mod probe;

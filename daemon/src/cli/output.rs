@@ -4,6 +4,8 @@ use std::io::{self, BufWriter, Write};
 
 use serde::Serialize;
 
+pub use crate::words::counted;
+
 /// A failure that the command's output has shown, so that `--json` has nothing to add.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
@@ -43,9 +45,4 @@ pub fn print_json(value: &impl Serialize) -> anyhow::Result<()> {
         serde_json::to_writer_pretty(&mut *out, value)?;
         writeln!(out)
     })
-}
-
-/// `1 pool`, `2 pools`.
-pub fn counted(count: usize, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }

@@ -228,10 +228,10 @@ impl Control {
                 Action::Offer(offer) => offers.push(offer),
                 Action::Probe(id, event) => probe_events.push((id, event)),
                 Action::Transition(transition) => transitions.push(transition),
-                Action::PoolChanged(name) => self
-                    .feed
-                    .iter_mut()
-                    .for_each(|it| it.pool_changed(name.clone())),
+                Action::PoolChanged(name) => {
+                    (self.feed.iter_mut()).for_each(|it| it.pool_changed(name.clone()));
+                    self.log.pool_changed(name);
+                }
                 Action::TenantsChanged => self.feed.iter_mut().for_each(Feed::tenants_changed),
             }
         }
@@ -250,15 +250,16 @@ impl Control {
         }
 
         self.meter.count(&transitions);
-        self.log.record(transitions, &self.node, now);
+        self.log
+            .record(transitions, (&self.node, &self.run.host), now);
         for (id, event) in probe_events {
             let mut probes = mem::take(&mut self.probes);
             probes.pass_on(id, event, &self.reporter());
             self.probes = probes;
         }
-        self.feed.take_if(|feed| !feed.has_readers());
-        if let Some(feed) = &mut self.feed {
-            feed.send(&self.node, self.executor.view(), self.run.generation, now);
+        if let Some(mut feed) = self.feed.take().filter(Feed::has_readers) {
+            feed.send(&self.reporter());
+            self.feed = Some(feed);
         }
     }
 
@@ -355,18 +356,20 @@ impl Control {
     }
 
     fn subscribe(&mut self) -> Result<Subscription, Failure> {
+        let feed = self.feed.take();
         let reporter = self.reporter();
-        let (status, now) = (reporter.status(&StatusQuery::default())?, reporter.now);
-        let fabric = self.executor.view();
-        let feed = (self.feed)
-            .get_or_insert_with(|| Feed::new(&self.node, fabric, status.generation, now));
-        Ok(feed.subscribe(status, &self.node, fabric, now))
+        let status = reporter.status(&StatusQuery::default())?;
+        let mut feed = feed.unwrap_or_else(|| Feed::new(&reporter));
+        let subscription = feed.subscribe(status, &reporter);
+        self.feed = Some(feed);
+        Ok(subscription)
     }
 
     /// Undoes the start, backwards: outputs, probes, advertisements, ports, filter.
     pub async fn stop(mut self, retain: bool) -> anyhow::Result<()> {
         tracing::info!(retain, "stopping");
         self.catch_up();
+        self.log.stop();
         self.handle(Input::Stop(retain.then_some(self.run.host.restart_grace)));
         self.carry_out();
         tokio::join!(

@@ -23,6 +23,11 @@ pub fn host(out: &mut Text, fleet: Option<&FleetReport>) {
             .filter(|&part| part == Some(&Participation::Isolated))
             .count()
     });
+    family(
+        "fleet_drained_hosts",
+        "Live hosts that are drained.",
+        |it| it.hosts.iter().filter(|host| host.drained).count(),
+    );
     family("fleet_disputed", "Backends voted up and down.", |it| {
         it.backends.disputed
     });

@@ -90,13 +90,20 @@ pub struct BackendCounts {
     pub(super) selected: usize,
     pub(super) drained: usize,
     pub(super) routed: usize,
+    pub(super) serves_backups: bool,
+    /// `None` if no backend's are counted.
+    pub(super) connections: Option<u64>,
     /// When the first of their certificates expires, in seconds since 1970.
     pub(super) certificate_expires: Option<i64>,
 }
 
 impl BackendCounts {
-    pub fn of(backends: &[BackendView]) -> Self {
-        let mut counts = Self::default();
+    pub fn of(backends: &[BackendView], serves_backups: bool, connections: Option<u64>) -> Self {
+        let mut counts = Self {
+            serves_backups,
+            connections,
+            ..Self::default()
+        };
         for backend in backends {
             counts.reasons[backend.reason as usize] += 1;
             counts.selected += usize::from(backend.selected);

@@ -3,6 +3,7 @@
 
 mod fleet;
 mod meter;
+mod service;
 mod text;
 
 use std::fmt::Display;
@@ -50,11 +51,13 @@ pub fn render(readings: &Readings, detail: Detail, format: Format) -> String {
     let mut out = Text::new(format);
     daemon(&mut out, readings);
     states(&mut out, readings);
+    service::host(&mut out, readings);
     probes(&mut out, readings);
     data_checks(&mut out, readings);
     fleet::host(&mut out, readings.fleet.as_ref());
     if detail >= Detail::Pool {
         pools(&mut out, readings);
+        service::pools(&mut out, readings);
     }
     if detail >= Detail::Backend {
         backends(&mut out, &readings.status);
@@ -259,6 +262,11 @@ fn backends(out: &mut Text, status: &Status) {
     each(out, |it| Some((it.state == State::Up).into()));
     out.gauge("backend_selected", "Whether the backend is selected.");
     each(out, |it| Some(it.selected.into()));
+    out.gauge(
+        "backend_connections",
+        "Connections that this host balances to it.",
+    );
+    each(out, |it| Some(it.connections? as f64));
     out.gauge("backend_round_trip_seconds", "Its last round trip.");
     each(out, |it| Some(it.rtt_us? as f64 / 1e6));
     out.gauge(

@@ -11,10 +11,11 @@ use evpulse_netlink::port_name;
 use super::outputs_link::outputs_link;
 use super::probes_link::probes;
 use super::reporter::Reporter;
-use super::{detail, fleet, pools, route};
+use super::selection_link::selection_link;
+use super::{detail, fleet, frontend, pools, route};
 use crate::failure::Failure;
 use crate::schema::{
-    ChainLink, CheckNumber, Explanation, Explanations, ProbeLine, Selector, Serving, Verdict,
+    ChainLink, CheckNumber, Explanation, Explanations, ProbeLine, Selector, Verdict,
 };
 
 const MAX_EXPLAINED: usize = 64;
@@ -72,13 +73,18 @@ impl<'a> Target<'a> {
     }
 }
 
-fn link(name: &str, (verdict, detail): Finding) -> ChainLink {
+pub(super) fn link(name: &str, (verdict, detail): Finding) -> ChainLink {
     ChainLink {
         name: name.to_owned(),
         check: None,
         verdict,
         detail,
     }
+}
+
+pub(super) fn first_broken(chain: &[ChainLink]) -> Option<String> {
+    let broken = chain.iter().find(|it| it.verdict == Verdict::Broken);
+    broken.map(|link| link.name.clone())
 }
 
 pub(super) fn listed(items: impl Iterator<Item = impl ToString>) -> String {
@@ -88,9 +94,15 @@ pub(super) fn listed(items: impl Iterator<Item = impl ToString>) -> String {
 
 pub fn explain(daemon: &Reporter<'_>, selector: &Selector) -> Result<Explanations, Failure> {
     let (node, now) = (daemon.node, daemon.now);
-    let (mut backends, mut omitted) = (Vec::new(), 0);
+    let (mut backends, mut frontends, mut omitted) = (Vec::new(), Vec::new(), 0);
     for running in daemon.pools((&selector.pool, &selector.tenant), None)? {
         let (pool, mut indexes) = (&running.pool, selector.backends_in(&running.pool));
+        for address in selector.frontends_in(pool) {
+            match frontends.len() < MAX_EXPLAINED {
+                true => frontends.extend(frontend::explain(daemon, running, address)),
+                false => omitted += 1,
+            }
+        }
         omitted += indexes
             .drain(indexes.len().min(MAX_EXPLAINED - backends.len())..)
             .count();
@@ -121,12 +133,12 @@ pub fn explain(daemon: &Reporter<'_>, selector: &Selector) -> Result<Explanation
                 .fleet()
                 .map(|it| fleet::explain(it, running, index, now));
             chain.extend(votes.map(|it| link("fleet", it)));
-            chain.push(link("selection", selection(view, whole.serving.into())));
+            let selection = selection_link(daemon, running, index, &whole);
+            chain.push(link("selection", selection));
             chain.push(link(
                 "outputs",
                 outputs_link(daemon, pool, view.address.ip()),
             ));
-            let broken = chain.iter().find(|it| it.verdict == Verdict::Broken);
             backends.push(Explanation {
                 backend: view.address,
                 pool: pool.name.to_string(),
@@ -136,14 +148,18 @@ pub fn explain(daemon: &Reporter<'_>, selector: &Selector) -> Result<Explanation
                 detail: detail::of_verdict(view, pool.checks.get(view.check)),
                 failed_check: pools::failed_check(pool, view),
                 selected: view.selected,
-                broken: broken.map(|link| link.name.clone()),
+                broken: first_broken(&chain),
                 chain,
             });
         }
     }
-    match backends.is_empty() {
+    match backends.is_empty() && frontends.is_empty() {
         true => Err(Failure::unlisted(selector)),
-        false => Ok(Explanations { backends, omitted }),
+        false => Ok(Explanations {
+            backends,
+            frontends,
+            omitted,
+        }),
     }
 }
 
@@ -353,22 +369,4 @@ fn replies_link(daemon: &Reporter<'_>, it: &Target<'_>, check: &Check) -> Findin
 pub(super) fn probed(it: &Target<'_>, check: &Check) -> SocketAddr {
     let address = it.view.address;
     SocketAddr::new(address.ip(), check.port.unwrap_or(address.port()))
-}
-
-fn selection(view: &BackendView, serving: Serving) -> Finding {
-    let detail = match (view.selected, view.drained, serving) {
-        (true, ..) => {
-            return (
-                Verdict::Ok,
-                format!("selected, with weight {}", view.weight),
-            );
-        }
-        _ if view.reason == Reason::Disabled => "disabled; `enabled = true` puts it back",
-        (_, true, _) => "drained; `evpulse undrain` puts it back",
-        (.., Serving::Healthy) => "not selected; other backends serve the pool",
-        (.., Serving::Reject) => "not selected; the pool rejects new connections",
-        (.., Serving::All) => "not selected, but the pool falls back to all its backends",
-        (.., Serving::Last) => "not selected; the pool falls back to its last selection",
-    };
-    (Verdict::Broken, detail.to_owned())
 }

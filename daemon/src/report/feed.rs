@@ -14,8 +14,9 @@ use evpulse_netlink::View;
 use tokio::sync::broadcast;
 
 use super::pools;
+use super::reporter::Reporter;
 use crate::message::Subscription;
-use crate::schema::{CheckNumber, Event, EventBody, Serving, Status, TenantStatus};
+use crate::schema::{CheckNumber, Event, EventBody, Serving, Shortage, Status, TenantStatus};
 
 /// A reader may be this many batches behind, each of up to `BATCH` events.
 const BACKLOG: usize = 1024;
@@ -38,7 +39,7 @@ pub struct Feed {
 
 struct ToldPool {
     definition: Arc<Pool>,
-    state: (PoolStatus, Serving),
+    state: (PoolStatus, Serving, Vec<Shortage>),
     backends: Vec<ToldBackend>,
 }
 
@@ -58,7 +59,8 @@ struct ToldBackend {
 }
 
 impl ToldPool {
-    fn of(running: &RunningPool, view: &PoolView) -> Self {
+    fn of(running: &RunningPool, view: &PoolView, daemon: &Reporter<'_>) -> Self {
+        let shortages = daemon.supply(running).map(|it| it.shortages());
         let backend = |view: &BackendView| ToldBackend {
             reason: view.reason,
             detail: view.detail_of_verdict(),
@@ -72,24 +74,29 @@ impl ToldPool {
         };
         Self {
             definition: running.pool.clone(),
-            state: (view.status, view.serving.into()),
+            state: (
+                view.status,
+                view.serving.into(),
+                shortages.unwrap_or_default(),
+            ),
             backends: view.backends.iter().map(backend).collect(),
         }
     }
 }
 
 impl Feed {
-    pub fn new(node: &Node, fabric: &View, generation: u64, now: Time) -> Self {
+    pub fn new(daemon: &Reporter<'_>) -> Self {
+        let (node, fabric, now) = (daemon.node, daemon.fabric, daemon.now);
         let told = |it: &RunningPool| {
             Some((
                 it.pool.name.clone(),
-                ToldPool::of(it, &node.pool_view(it, now)?),
+                ToldPool::of(it, &node.pool_view(it, now)?, daemon),
             ))
         };
         Self {
             events: broadcast::Sender::new(BACKLOG),
             sequence: 0,
-            generation,
+            generation: daemon.run.generation,
             tenants: pools::tenants(node, fabric)
                 .map(|it| (it.name.clone(), it))
                 .collect(),
@@ -100,18 +107,12 @@ impl Feed {
         }
     }
 
-    /// Adds a reader, who starts with the `status` of `now`.
-    pub fn subscribe(
-        &mut self,
-        status: Status,
-        node: &Node,
-        fabric: &View,
-        now: Time,
-    ) -> Subscription {
+    /// Adds a reader, who starts with the `status` that `daemon` has given.
+    pub fn subscribe(&mut self, status: Status, daemon: &Reporter<'_>) -> Subscription {
         // Events go on from the snapshot only if everything is looked at as of the same moment.
         self.changed_pools.extend(self.pools.keys().cloned());
-        (self.tenants_changed, self.tenants_not_before) = (true, now);
-        self.send(node, fabric, status.generation, now);
+        (self.tenants_changed, self.tenants_not_before) = (true, daemon.now);
+        self.send(daemon);
         let status = Box::new(status);
         Subscription {
             snapshot: Event::now(self.sequence, EventBody::Snapshot { status }),
@@ -136,7 +137,8 @@ impl Feed {
     }
 
     /// Tells readers what has changed.
-    pub fn send(&mut self, node: &Node, fabric: &View, generation: u64, now: Time) {
+    pub fn send(&mut self, daemon: &Reporter<'_>) {
+        let (node, generation, now) = (daemon.node, daemon.run.generation, daemon.now);
         let mut bodies = Vec::new();
         let reconfigured = mem::replace(&mut self.generation, generation) != generation;
         if reconfigured {
@@ -146,7 +148,7 @@ impl Feed {
             .next_wake()
             .is_some_and(|due| reconfigured || due <= now)
         {
-            self.compare_tenants(node, fabric, &mut bodies);
+            self.compare_tenants(node, daemon.fabric, &mut bodies);
             self.tenants_not_before = now + DEBOUNCE_PER_TENANT * self.tenants.len() as u32;
             self.tenants_changed = false;
         }
@@ -154,7 +156,7 @@ impl Feed {
         let mut names = Vec::from_iter(mem::take(&mut self.changed_pools));
         names.sort_by_cached_key(|name| node.pool(name).map(|it| it.listing).ok_or(()));
         for name in names {
-            self.compare_pool(name, node, fabric, &mut bodies, now);
+            self.compare_pool(name, daemon, &mut bodies);
         }
         let mut bodies = bodies.into_iter().peekable();
         while bodies.peek().is_some() {
@@ -182,14 +184,8 @@ impl Feed {
         );
     }
 
-    fn compare_pool(
-        &mut self,
-        name: PoolName,
-        node: &Node,
-        fabric: &View,
-        bodies: &mut Vec<EventBody>,
-        now: Time,
-    ) {
+    fn compare_pool(&mut self, name: PoolName, daemon: &Reporter<'_>, bodies: &mut Vec<EventBody>) {
+        let (node, fabric, now) = (daemon.node, daemon.fabric, daemon.now);
         let old = self.pools.remove(&name);
         let Some((running, view)) = node
             .pool(&name)
@@ -199,10 +195,10 @@ impl Feed {
                 name: name.to_string(),
             }));
         };
-        let new = ToldPool::of(running, &view);
+        let new = ToldPool::of(running, &view, daemon);
         match old.filter(|old| old.definition == new.definition) {
             None => bodies.push(EventBody::PoolDefined {
-                pool: pools::pool(running, view, fabric, now),
+                pool: pools::pool(running, (view, new.state.2.clone()), fabric, now),
             }),
             Some(old) => {
                 let backends = view.backends.into_iter().enumerate();
@@ -214,11 +210,13 @@ impl Feed {
                     backend: pools::backend(running, index, view, fabric, now),
                 }));
                 if old.state != new.state {
-                    let (name, (status, serving)) = (name.to_string(), new.state);
+                    let (name, (status, serving, shortages)) =
+                        (name.to_string(), new.state.clone());
                     bodies.push(EventBody::Pool {
                         name,
                         status,
                         serving,
+                        shortages,
                     });
                 }
             }

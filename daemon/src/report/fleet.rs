@@ -6,7 +6,9 @@ use evpulse_engine::fleet::PoolVerdict;
 use evpulse_engine::node::{FleetView, Node, RunningPool};
 use evpulse_engine::{Reason, State, Time};
 
-use crate::schema::{FleetBackend, FleetHost, FleetReason, FleetReport, FleetTotals, Verdict};
+use crate::schema::{
+    FleetBackend, FleetHost, FleetReason, FleetReport, FleetTotals, FleetVip, Verdict,
+};
 
 pub(super) fn backend(verdict: &PoolVerdict, index: usize) -> FleetBackend {
     let reason = verdict.reasons[index];
@@ -71,6 +73,15 @@ pub(super) fn report(node: &Node, host: &str, now: Time) -> Option<FleetReport> 
             totals.disputed += usize::from(verdict.is_disputed(index));
         }
     }
+    let mut vips = HashMap::<&String, Vec<FleetVip>>::new();
+    for (id, hosts) in status.vips.iter() {
+        for host in hosts.announcers() {
+            vips.entry(host).or_default().push(FleetVip {
+                tenant: id.tenant.to_string(),
+                address: id.address,
+            });
+        }
+    }
     let hosts = status.hosts.iter().map(|(name, host)| {
         let (pools, backends) = loads.get(&**name).copied().unwrap_or_default();
         let tenants = host.tenants.iter();
@@ -83,6 +94,8 @@ pub(super) fn report(node: &Node, host: &str, now: Time) -> Option<FleetReport> 
             outputs: host.outputs.iter().cloned().collect(),
             pools,
             backends,
+            drained: status.drained_hosts.contains(name),
+            vips: vips.remove(name).unwrap_or_default(),
         }
     });
     let writers = status.writers.iter();

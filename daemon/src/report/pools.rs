@@ -7,7 +7,7 @@ use evpulse_netlink::View;
 
 use super::{detail, fleet, route};
 use crate::schema::{
-    BackendStatus, Certificate, CheckNumber, PathStatus, PoolReport, TenantStatus, Trust,
+    BackendStatus, Certificate, CheckNumber, PathStatus, PoolReport, Shortage, TenantStatus, Trust,
 };
 
 pub fn tenants(node: &Node, fabric: &View) -> impl Iterator<Item = TenantStatus> {
@@ -31,14 +31,21 @@ pub fn tenants(node: &Node, fabric: &View) -> impl Iterator<Item = TenantStatus>
     })
 }
 
-pub fn pool(running: &RunningPool, view: PoolView, fabric: &View, now: Time) -> PoolReport {
+pub fn pool(
+    running: &RunningPool,
+    (view, shortages): (PoolView, Vec<Shortage>),
+    fabric: &View,
+    now: Time,
+) -> PoolReport {
     let backends = view.backends.into_iter().enumerate();
     PoolReport {
         name: running.pool.name.to_string(),
         tenant: running.pool.tenant.to_string(),
         frontends: running.pool.frontends.clone(),
+        protocol: (!running.pool.frontends.is_empty()).then_some(running.pool.protocol),
         status: view.status,
         serving: view.serving.into(),
+        shortages,
         backends: backends
             .map(|(index, view)| backend(running, index, view, fabric, now))
             .collect(),
@@ -85,7 +92,9 @@ pub fn backend(
         failed_check,
         selected: view.selected,
         drained: view.drained,
+        backup: running.pool.backends[index].backup,
         weight: view.weight,
+        connections: None,
         mac: view.mac,
         route,
         vteps: view.vteps,

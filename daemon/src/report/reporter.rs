@@ -1,23 +1,27 @@
 //! The status and the metrics' readings.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use evpulse_config::{HostSettings, Kind};
 use evpulse_ebpf::{DropReason, Entries};
+use evpulse_engine::health_table::PoolView;
 use evpulse_engine::message::{self, HEARTBEAT_TIMEOUT, Instance, Reject, ReportBatch, Tally};
 use evpulse_engine::node::{Node, RunningPool};
-use evpulse_engine::{Fabric, Family, Tenant, Time, Vni};
+use evpulse_engine::{Fabric, Family, Pool, Tenant, Time, Vni};
 use evpulse_netlink::View;
-use evpulse_outputs::Outputs;
+use evpulse_outputs::{Connections, Outputs};
 
 use super::host_faults::HostFaults;
 use super::rejections::Rejections;
-use super::{fleet, pools};
+use super::supply::Supply;
+use super::{fleet, pools, vips};
 use crate::failure::Failure;
 use crate::metrics::{BackendCounts, Detail, Meter, Readings};
 use crate::priority::YieldEvery;
-use crate::schema::{FleetReport, Health, Lag, OutputStatus, Replies, Status, StatusQuery};
+use crate::schema::{
+    FleetReport, Health, Lag, OutputStatus, PoolReport, Replies, Status, StatusQuery,
+};
 
 /// What the status says of this run, beyond what the node knows.
 pub struct RunStatus {
@@ -110,11 +114,44 @@ impl Reporter<'_> {
         Ok(named.into_iter().chain(all.into_iter().flatten()))
     }
 
+    pub(super) fn supply(&self, running: &RunningPool) -> Option<Supply> {
+        Supply::of(self.node, &self.run.host, running, self.now)
+    }
+
+    /// Whether the load balancer has this frontend of a pool with `announce`.
+    pub(super) fn is_in_force(&self, pool: &Pool, frontend: SocketAddr) -> bool {
+        let in_force = self.outputs.in_force();
+        in_force.is_some_and(|it| it.contains(&(pool.name.clone(), frontend)))
+    }
+
+    fn pool(
+        &self,
+        running: &RunningPool,
+        (view, supply): (PoolView, Option<&Supply>),
+        connections: Option<&Connections>,
+    ) -> PoolReport {
+        let shortages = supply.map(Supply::shortages).unwrap_or_default();
+        let mut pool = pools::pool(running, (view, shortages), self.fabric, self.now);
+        for backend in &mut pool.backends {
+            backend.connections = connections.and_then(|it| it.of(&pool.name, backend.address));
+        }
+        pool
+    }
+
     pub fn status(&self, query: &StatusQuery) -> Result<Status, Failure> {
         let mut status = self.overview();
         if let Some(tenant) = &query.tenant {
             status.tenants.retain(|it| it.name == *tenant);
+            status.vips.retain(|it| it.tenant == *tenant);
         }
+        if query.cursor.is_some() {
+            status.vips.clear();
+        }
+        vips::add_frontends(self, &mut status.vips);
+        if let Some(pool) = &query.pool {
+            (status.vips).retain(|vip| vip.frontends.iter().any(|it| it.pool == *pool));
+        }
+        let connections = self.outputs.connections();
         let cursor = query
             .cursor
             .as_ref()
@@ -128,7 +165,8 @@ impl Reporter<'_> {
             let Some(view) = self.node.pool_view(running, self.now) else {
                 continue;
             };
-            let mut pool = pools::pool(running, view, self.fabric, self.now);
+            let supply = self.supply(running);
+            let mut pool = self.pool(running, (view, supply.as_ref()), connections.as_deref());
             yield_every.after(pool.backends.len());
             let skipped = cursor
                 .filter(|it| std::ptr::eq(it.0, running))
@@ -166,19 +204,32 @@ impl Reporter<'_> {
 
     pub fn readings(&self, detail: Detail, meter: Meter) -> Readings {
         let (mut status, mut counts) = (self.overview(), Vec::new());
+        // Asking for them has them counted, which a default scrape must not cost.
+        let connections = (detail >= Detail::Pool)
+            .then(|| self.outputs.connections())
+            .flatten();
         let mut yield_every = YieldEvery::default();
         for running in self.node.pools(None) {
             let Some(mut view) = self.node.pool_view(running, self.now) else {
                 continue;
             };
             yield_every.after(view.backends.len());
-            counts.push(BackendCounts::of(&view.backends));
+            let supply = self.supply(running);
+            let of_backends = view.backends.iter().filter_map(|backend| {
+                connections
+                    .as_ref()?
+                    .of(&running.pool.name, backend.address)
+            });
+            counts.push(BackendCounts::of(
+                &view.backends,
+                supply.as_ref().is_some_and(Supply::serves_backups),
+                of_backends.reduce(|sum, count| sum + count),
+            ));
             if detail != Detail::Backend {
                 view.backends = Vec::new();
             }
-            status
-                .pools
-                .push(pools::pool(running, view, self.fabric, self.now));
+            let pool = self.pool(running, (view, supply.as_ref()), connections.as_deref());
+            status.pools.push(pool);
         }
         Readings {
             status,
@@ -197,7 +248,7 @@ impl Reporter<'_> {
         fleet::report(self.node, &self.run.host.name, self.now)
     }
 
-    /// The status without its pools.
+    /// The status without its pools and frontends.
     fn overview(&self) -> Status {
         let (run, tally) = (self.run, &self.run.tally);
         let counters = self.filter.map(Entries::counters).unwrap_or_default();
@@ -208,7 +259,9 @@ impl Reporter<'_> {
                 tally.rejected[reject as usize];
         }
         let host_faults = run.host_faults.list(self.node, self.fabric);
+        let vips = vips::all(self);
         let mut warnings = self.warnings();
+        warnings.extend(vips::warnings(&vips));
         warnings.extend(host_faults.iter().map(ToString::to_string));
         let outputs = self.outputs.conditions().map(|(name, condition)| {
             warnings.extend(condition.listed_warnings().map(ToString::to_string));
@@ -222,7 +275,9 @@ impl Reporter<'_> {
             host: run.host.name.clone(),
             instance: format!("{:016x}", run.instance.0),
             generation: run.generation,
+            host_drained: self.node.is_host_drained(),
             tenants: pools::tenants(self.node, self.fabric).collect(),
+            vips,
             pools: Vec::new(),
             nics: self.node.dataplane().uplinks().nics(),
             probes: tally.probes,

@@ -13,6 +13,7 @@ use super::check_keys::{Checks, require_nothing};
 use super::checks::{Certificate, CheckNumber, StepTimes};
 use super::route::RouteStatus;
 use super::status::display_as_serialized;
+use super::vips::FrontendExplanation;
 
 /// The body of every answer that is not a success.
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]
@@ -103,6 +104,8 @@ pub enum Action {
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Explanations {
     pub backends: Vec<Explanation>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub frontends: Vec<FrontendExplanation>,
     /// How many more matched.
     pub omitted: usize,
 }
@@ -132,7 +135,7 @@ pub struct Explanation {
 pub struct ChainLink {
     #[schemars(extend("enum" = [
         "l3vni", "source", "mac", "route", "vtep", "underlay", "host", "replies", "probes", "fleet",
-        "selection", "outputs",
+        "selection", "outputs", "pool", "announce", "frr",
     ]))]
     pub name: String,
     /// A pool with a list of checks has a `probes` link for each.

@@ -6,6 +6,7 @@ use evpulse_engine::{PoolStatus, Reason};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::shortage::Shortage;
 use super::status::{BackendStatus, PoolReport, Serving, Status, TenantStatus};
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
@@ -49,6 +50,8 @@ pub enum EventBody {
         name: String,
         status: PoolStatus,
         serving: Serving,
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        shortages: Vec<Shortage>,
     },
     PoolRemoved {
         name: String,

@@ -1,5 +1,7 @@
 //! The parameters of requests.
 
+use std::net::SocketAddr;
+
 use evpulse_config::BackendPattern;
 use evpulse_engine::{Pool, State};
 use schemars::JsonSchema;
@@ -55,6 +57,12 @@ impl Selector {
         let backends = pool.backends.iter().enumerate();
         let meant = backends.filter(|(_, it)| self.backend.matches(it.address));
         meant.map(|(index, _)| index).collect()
+    }
+
+    pub fn frontends_in(&self, pool: &Pool) -> impl Iterator<Item = SocketAddr> {
+        let is_named = is_named(pool, &self.pool, &self.tenant);
+        let frontends = pool.frontends.iter().copied();
+        frontends.filter(move |&it| is_named && self.backend.matches(it))
     }
 }
 

@@ -4,14 +4,16 @@ use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 
 use evpulse_engine::dataplane::NicState;
-use evpulse_engine::fleet::Participation;
 use evpulse_engine::{Mac, PoolStatus, Reason, SendMode, State, Vni, Vteps};
-use evpulse_engine::{Policy, Receive, SourceState, selection};
+use evpulse_engine::{Policy, Protocol, Receive, SourceState, selection};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::checks::{Certificate, CheckNumber, StepTimes};
+use super::fleet::FleetBackend;
 use super::route::RouteStatus;
+use super::shortage::Shortage;
+use super::vips::VipSummary;
 
 /// This host's view, at one moment.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -23,7 +25,13 @@ pub struct Status {
     pub instance: String,
     /// Counts the configs that this instance has applied.
     pub generation: u64,
+    /// `evpulse drain --host` is in force.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub host_drained: bool,
     pub tenants: Vec<TenantStatus>,
+    /// The addresses of pools that have `announce`. Only the first page has them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub vips: Vec<VipSummary>,
     pub pools: Vec<PoolReport>,
     pub nics: Vec<NicState>,
     /// Sent since the daemon started.
@@ -130,12 +138,24 @@ impl std::fmt::Display for HostFaultStatus {
 pub struct PoolReport {
     pub name: String,
     pub tenant: String,
-    /// The addresses at which the nftables output balances it.
+    /// The addresses at which clients reach it.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub frontends: Vec<SocketAddr>,
+    /// That of its frontends, if it has any.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub protocol: Option<Protocol>,
     pub status: PoolStatus,
     pub serving: Serving,
+    /// One for each family that takes connections and has too few healthy backends.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub shortages: Vec<Shortage>,
     pub backends: Vec<BackendStatus>,
+}
+
+impl PoolReport {
+    pub fn refuses_at(&self, frontend: IpAddr) -> bool {
+        self.shortages.iter().any(|it| it.refuses_at(frontend))
+    }
 }
 
 /// What a pool's selection rests on: its results, or the policy for having none that qualify.
@@ -174,7 +194,13 @@ pub struct BackendStatus {
     pub selected: bool,
     /// An operator has taken it out of the selection.
     pub drained: bool,
+    /// It is selected only while fewer than `min_healthy` of the others are.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub backup: bool,
     pub weight: u16,
+    /// Those that this host balances to it, as last counted. Events leave it out.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub connections: Option<u64>,
     /// Null for a backend behind a route.
     pub mac: Option<Mac>,
     /// Only for a backend that is reached by one.
@@ -207,63 +233,12 @@ pub struct BackendStatus {
     pub fleet: Option<FleetBackend>,
 }
 
-/// What the fleet says of a backend.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[schemars(rename = "FleetVerdict")]
-pub struct FleetBackend {
-    pub state: State,
-    pub reason: FleetReason,
-    /// In shared outputs.
-    pub selected: bool,
-    /// By current observer.
-    pub votes: BTreeMap<String, State>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "kebab-case")]
-pub enum FleetReason {
-    NoQuorum,
-    #[serde(untagged)]
-    Agreed(Reason),
-}
-
-/// The body of `GET /v1/fleet`. Unless this host is a `member`, it is what was last seen.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[schemars(rename = "Fleet")]
-pub struct FleetReport {
-    pub host: String,
-    pub member: bool,
-    pub hosts: Vec<FleetHost>,
-    /// The host that writes each shared output.
-    pub writers: BTreeMap<String, String>,
-    pub pools: usize,
-    pub backends: FleetTotals,
-    /// Keys that this host has sent to etcd.
-    pub writes: u64,
-    pub warnings: Vec<String>,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-pub struct FleetHost {
-    pub name: String,
-    pub version: String,
-    pub tenants: BTreeMap<String, Participation>,
-    /// The shared outputs that it could write.
-    pub outputs: Vec<String>,
-    /// Those that it observes, and their backends.
-    pub pools: usize,
-    pub backends: usize,
-}
-
-/// The backends of all the fleet's pools, by verdict.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-pub struct FleetTotals {
-    pub up: usize,
-    pub down: usize,
-    pub no_quorum: usize,
-    pub unchecked: usize,
-    /// Of all those, the ones that one observer calls up and another down.
-    pub disputed: usize,
+impl BackendStatus {
+    /// Whether it is a backup that could serve, and does not.
+    pub fn is_idle_backup(&self) -> bool {
+        let is_healthy = matches!(self.reason, Reason::Ok | Reason::Unmonitored);
+        self.backup && is_healthy && !self.selected && !self.drained
+    }
 }
 
 /// A backend's health by way of one of its VTEPs.
@@ -311,7 +286,7 @@ macro_rules! display_as_serialized {
 
 pub(super) use display_as_serialized;
 
-display_as_serialized!(Serving, FleetReason, HostFaultCause);
+display_as_serialized!(Serving, HostFaultCause);
 
 mod vteps {
     use serde::{Deserialize, Deserializer, Serializer};

@@ -8,6 +8,7 @@ use crate::dataplane::Dataplane;
 use crate::health_table::{BackendView, PoolView};
 use crate::output::{Audience, PoolState};
 use crate::vip::{VipId, VipView};
+use crate::selection::Selection;
 use crate::{SourceState, Tenant, Time, Vni};
 
 impl Node {
@@ -80,6 +81,14 @@ impl Node {
         }
         view.serving = verdict.serving();
         Some(view)
+    }
+
+    /// The selection that [`Self::pool_view`] shows.
+    pub fn selection(&self, running: &RunningPool) -> Option<Selection> {
+        match self.health_table.selection(&running.pool.name) {
+            Some(own) if !self.follows_fleet(&running.pool.name) => Some(own),
+            _ => Some(running.verdict.as_ref()?.selection.clone()),
+        }
     }
 
     /// What each of the pool's checks says of its backend at `index`, if this host probes that.

@@ -13,6 +13,7 @@ mod objects;
 mod openapi;
 #[cfg(target_arch = "x86_64")]
 mod panic;
+mod refusals;
 mod routed;
 mod service;
 mod store;

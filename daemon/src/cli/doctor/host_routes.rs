@@ -1,10 +1,11 @@
-//! Whether FRR redistributes the host routes of a source and of `snat`.
+//! Whether FRR redistributes the host routes of a source, of `snat` and of announced frontends.
 //!
 //! This host's kernel does not show what FRR advertises, only whether answers come back.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 
+use evpulse_engine::vip::VipStatus;
 use evpulse_engine::{Family, Prefix, Routing, SourceState};
 use evpulse_netlink::{AddressTables, View};
 use evpulse_outputs::nftables::ConnectionCounts;
@@ -12,6 +13,7 @@ use evpulse_outputs::nftables::ConnectionCounts;
 use super::report::{Check, Level, Report};
 use super::tenant::{Answer, Backend, Place, Tenant};
 use crate::cli::output::counted;
+use crate::schema::VipSummary;
 
 /// Fewer connections than this may just be waiting for their answer.
 const MIN_UNANSWERED: usize = 3;
@@ -51,6 +53,7 @@ pub fn examine(
             let lines = frr_lines(routing, family, RouteKind::Kernel);
             add(tenant, &route, evidence, lines, report);
         }
+        let mut connected_routes_spread = false;
         let snat = tenant.snat.iter().find(|&&it| Family::of(it) == family);
         if let Some(&snat) = snat.filter(|_| tenant.is_balanced) {
             let mut own = view.addresses(tenant.vni).into_iter();
@@ -62,6 +65,7 @@ pub fn examine(
                 }
                 evidence => evidence,
             };
+            connected_routes_spread = is_address && matches!(evidence, Evidence::Redistributed(_));
             let kind = match is_address {
                 true => RouteKind::Connected,
                 false => RouteKind::Kernel,
@@ -75,6 +79,33 @@ pub fn examine(
                 report,
             );
         }
+        if tenant.announced.contains(&family) {
+            let vips = tenant.vips.iter().copied();
+            let vips = Vec::from_iter(vips.filter(|it| Family::of(it.address) == family));
+            let route = format!("the host route of an announced {family} frontend");
+            let evidence = of_vips(&vips, connected_routes_spread);
+            let lines = frr_lines(routing, family, RouteKind::Connected);
+            add(tenant, &route, evidence, lines, report);
+        }
+    }
+}
+
+/// The other hosts are taken to have the same lines as this one.
+fn of_vips(vips: &[&VipSummary], connected_routes_spread: bool) -> Evidence {
+    if let Some(vip) = vips.iter().find(|it| it.lacks_peers_routes()) {
+        let (address, hosts) = (vip.address, vip.announcers.join(", "));
+        Evidence::ProbablyNot(format!(
+            "{address} is announced by {hosts}, and no route to it has come from there"
+        ))
+    } else if connected_routes_spread {
+        Evidence::Redistributed("that of snat is, by the same lines".into())
+    } else if (vips.iter()).any(|it| it.status != VipStatus::Conflict && !it.other_vteps.is_empty())
+    {
+        Evidence::Redistributed(
+            "those of other hosts arrive, so this host's probably do too".into(),
+        )
+    } else {
+        Evidence::None
     }
 }
 

@@ -10,6 +10,7 @@ mod nics;
 mod report;
 mod svi_routes;
 mod tenant;
+mod vips;
 
 use std::io::ErrorKind;
 use std::os::unix::net::UnixStream;
@@ -29,7 +30,7 @@ use crate::api::socket_path;
 use crate::cli::dirs::Dirs;
 use crate::failure::Failure;
 use crate::report::host_faults::OVERLOAD_REMEDY;
-use crate::schema::{HostFaultCause, Status};
+use crate::schema::{HostFaultCause, Status, VipSummary};
 use crate::state::Store;
 use evpulse_config::Config;
 use evpulse_outputs::nftables::count_connections;
@@ -178,7 +179,9 @@ fn ask_daemon(run_dir: &Path, report: &mut Report) -> (bool, Option<Status>) {
         report.add(check, Level::Broken, &fault.problem, &fault.remedy);
     }
     let faults = Vec::from_iter(status.host_faults.iter().map(ToString::to_string));
-    for warning in status.warnings.iter().filter(|it| !faults.contains(it)) {
+    let has_own_finding =
+        |it: &String| faults.contains(it) || it.starts_with(VipSummary::WARNING_PREFIX);
+    for warning in status.warnings.iter().filter(|it| !has_own_finding(it)) {
         let (message, remedy) = match warning.strip_suffix(OVERLOAD_REMEDY) {
             Some(problem) => (problem.trim_end_matches("; "), OVERLOAD_REMEDY),
             None => (warning.as_str(), SEE_LOG),
@@ -194,6 +197,7 @@ fn ask_daemon(run_dir: &Path, report: &mut Report) -> (bool, Option<Status>) {
             None => report.ok(Check::Outputs, format!("{} is written", output.name)),
         }
     }
+    vips::examine(&status, report);
     backends::examine(&status, time::OffsetDateTime::now_utc(), report);
     (true, Some(status))
 }

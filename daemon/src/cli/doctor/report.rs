@@ -28,6 +28,7 @@ pub enum Check {
     Conntrack,
     Firewall,
     Outputs,
+    Vips,
     Backends,
 }
 

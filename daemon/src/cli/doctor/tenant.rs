@@ -4,12 +4,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use evpulse_engine::{
-    Fabric, Location, Mac, Path, Reason, RouteMatch, SendMode, Source, SourceState, State, Vni,
+    Fabric, Family, Location, Mac, Path, Reason, RouteMatch, SendMode, Source, SourceState, State,
+    Vni,
 };
 use evpulse_netlink::View;
 
 use super::installation::Installation;
-use crate::schema::{BackendStatus, TenantStatus};
+use crate::schema::{BackendStatus, TenantStatus, VipSummary};
 
 pub struct Tenant<'a> {
     pub name: &'a str,
@@ -22,6 +23,10 @@ pub struct Tenant<'a> {
     pub live: Option<&'a TenantStatus>,
     /// Whether nftables balances for it.
     pub is_balanced: bool,
+    /// The families of the frontends that it announces.
+    pub announced: BTreeSet<Family>,
+    /// What the daemon says of their addresses.
+    pub vips: Vec<&'a VipSummary>,
     /// The daemon sees this host lose its probes or replies.
     pub has_host_fault: bool,
     /// A backend is listed once for each pool that has it.
@@ -61,6 +66,17 @@ pub fn all(installation: &Installation) -> Vec<Tenant<'_>> {
         let backends = pool.backends.iter().map(|it| (it.address.ip(), Some(it)));
         listed.entry(&pool.tenant).or_default().extend(backends);
     }
+    let (mut announced, mut vips) = (
+        BTreeMap::<&str, BTreeSet<_>>::new(),
+        BTreeMap::<&str, Vec<_>>::new(),
+    );
+    for vip in status.iter().flat_map(|status| &status.vips) {
+        announced
+            .entry(&vip.tenant)
+            .or_default()
+            .insert(Family::of(vip.address));
+        vips.entry(&vip.tenant).or_default().push(vip);
+    }
     let has_host_fault = |name: &str| {
         let mut faults = status.iter().flat_map(|status| &status.host_faults);
         faults.any(|fault| fault.tenant.as_ref().is_none_or(|tenant| tenant == name))
@@ -80,6 +96,8 @@ pub fn all(installation: &Installation) -> Vec<Tenant<'_>> {
             snat: &it.snat,
             live: Some(it),
             is_balanced: balanced.contains(&it.name),
+            announced: announced.remove(it.name.as_str()).unwrap_or_default(),
+            vips: vips.remove(it.name.as_str()).unwrap_or_default(),
             has_host_fault: has_host_fault(&it.name),
             listed: listed.remove(it.name.as_str()).unwrap_or_default(),
         });
@@ -88,6 +106,9 @@ pub fn all(installation: &Installation) -> Vec<Tenant<'_>> {
     let mut has_frontends = BTreeMap::<&str, bool>::new();
     for pool in &config.pools {
         *has_frontends.entry(&pool.tenant).or_default() |= !pool.frontends.is_empty();
+        let frontends = pool.frontends.iter().filter(|_| pool.announce);
+        (announced.entry(&pool.tenant).or_default())
+            .extend(frontends.map(|it| Family::of(it.ip())));
         let backends = pool.backends.iter().map(|it| (it.address.ip(), None));
         listed.entry(&pool.tenant).or_default().extend(backends);
     }
@@ -102,6 +123,8 @@ pub fn all(installation: &Installation) -> Vec<Tenant<'_>> {
         live: live.get(&it.vni).copied(),
         is_balanced: config.host.outputs.nftables.is_some()
             && has_frontends.get(&*it.name) == Some(&true),
+        announced: announced.remove(&*it.name).unwrap_or_default(),
+        vips: vips.remove(&*it.name).unwrap_or_default(),
         has_host_fault: has_host_fault(&it.name),
         listed: listed.remove(&*it.name).unwrap_or_default(),
     });

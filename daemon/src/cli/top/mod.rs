@@ -19,7 +19,7 @@ use self::feed::Input;
 use self::screen::Screen;
 use crate::cli::dirs::Dirs;
 
-/// Watch pools, VTEPs, round trips and events, with problems first
+/// Watch frontends, pools, VTEPs, round trips and events, with problems first
 ///
 /// Tab moves between the tables, and the arrows, PgUp, PgDn, Home and End scroll. / filters all
 /// tables by words, Esc clears the filter, and q quits. It waits for a daemon that is not running.

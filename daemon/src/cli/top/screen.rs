@@ -15,6 +15,7 @@ use ratatui::widgets::{Block, BorderType, Padding, Paragraph};
 
 use super::feed::Input;
 use super::tables::{self, BAD, FAINT, PLAIN, Row, WARNING, cell, state_style};
+use crate::cli::frontends::{self, HOST_DRAINED};
 use crate::cli::status::age;
 use crate::schema::Status;
 
@@ -26,8 +27,9 @@ const KEYS: &str = "q quit   / filter   Tab next table   ↑ ↓ PgUp PgDn Home 
 
 const POOLS: usize = 0;
 const VTEPS: usize = 1;
-const BACKENDS: usize = 2;
-const EVENTS: usize = 3;
+const FRONTENDS: usize = 2;
+const BACKENDS: usize = 3;
+const EVENTS: usize = 4;
 
 #[derive(Default)]
 struct Table {
@@ -40,11 +42,12 @@ struct Table {
 }
 
 pub struct Screen {
-    tables: [Table; 4],
+    tables: [Table; 5],
     focus: usize,
     filter: String,
     typing: bool,
     summary: Row,
+    is_host_drained: bool,
     problems: Vec<String>,
     /// Why what is shown is old.
     lost: Option<String>,
@@ -59,6 +62,7 @@ impl Screen {
         let tables = [
             ("Pools", tables::POOLS),
             ("VTEPs", tables::VTEPS),
+            ("Frontends", &frontends::TITLES),
             ("Backends", tables::BACKENDS),
             ("Events", tables::EVENTS),
         ];
@@ -72,6 +76,7 @@ impl Screen {
             filter,
             typing: false,
             summary: vec![cell("evpulse", PLAIN.bold())],
+            is_host_drained: false,
             problems: Vec::new(),
             lost: None,
             sample: None,
@@ -99,7 +104,12 @@ impl Screen {
     fn update(&mut self, status: &Status, at: Instant) {
         self.tables[POOLS].rows = tables::pools(status);
         self.tables[VTEPS].rows = tables::vteps(status);
+        self.tables[FRONTENDS].rows = tables::frontends(status);
         self.tables[BACKENDS].rows = tables::backends(status);
+        self.is_host_drained = status.host_drained;
+        if !self.is_shown(self.focus) {
+            self.focus = BACKENDS;
+        }
         (self.problems, self.lost) = (tables::problems(status), None);
 
         self.summary = vec![cell(format!("evpulse on {}", status.host), PLAIN.bold())];
@@ -130,6 +140,17 @@ impl Screen {
         self.summary.push(cell(counts, FAINT));
     }
 
+    fn is_shown(&self, table: usize) -> bool {
+        table != FRONTENDS || !self.tables[table].rows.is_empty()
+    }
+
+    fn move_focus(&mut self, step: usize) {
+        self.focus = (self.focus + step) % self.tables.len();
+        if !self.is_shown(self.focus) {
+            self.move_focus(step);
+        }
+    }
+
     fn press(&mut self, key: KeyEvent) -> ControlFlow<()> {
         let (control, count) = (
             key.modifiers.contains(KeyModifiers::CONTROL),
@@ -146,8 +167,8 @@ impl Screen {
             KeyCode::Esc => (self.filter, self.typing) = Default::default(),
             KeyCode::Char('q') => return ControlFlow::Break(()),
             KeyCode::Char('/') => self.typing = true,
-            KeyCode::Tab => self.focus = (self.focus + 1) % count,
-            KeyCode::BackTab => self.focus = (self.focus + count - 1) % count,
+            KeyCode::Tab => self.move_focus(1),
+            KeyCode::BackTab => self.move_focus(count - 1),
             // Drawing keeps `first` within the rows.
             KeyCode::Up | KeyCode::Char('k') => *first = first.saturating_sub(1),
             KeyCode::Down | KeyCode::Char('j') => *first = first.saturating_add(1),
@@ -185,23 +206,47 @@ impl Screen {
             .rows
             .len()
             .max(self.tables[VTEPS].rows.len());
-        let [summary, notice, upper, backends, events, footer] = Layout::vertical([
+        let frontends = match self.tables[FRONTENDS].rows.len() {
+            0 => 0,
+            rows => (rows + 3).min(quarter),
+        };
+        // The events give up some of their room, so that the backends keep theirs.
+        let events = (quarter - frontends / 2).max(4);
+        let drained = self
+            .is_host_drained
+            .then(|| cell(HOST_DRAINED, WARNING.reversed()));
+        let [
+            summary,
+            banner,
+            notice,
+            upper,
+            frontends,
+            backends,
+            events,
+            footer,
+        ] = Layout::vertical([
             Length(1),
+            Length(drained.is_some().into()),
             Length(alert.is_some().into()),
             Length((tallest + 3).min(quarter) as u16),
+            Length(frontends as u16),
             Fill(1),
-            Length(quarter as u16),
+            Length(events as u16),
             Length(1),
         ])
         .areas(frame.area());
         let [pools, vteps] = Layout::horizontal([Fill(3), Fill(2)]).areas(upper);
 
         frame.render_widget(Line::from(self.summary.clone()), summary);
+        frame.render_widget(drained, banner);
         frame.render_widget(alert, notice);
         frame.render_widget(self.footer(), footer);
         let filter = self.filter.to_lowercase();
         let words: Vec<_> = filter.split_whitespace().collect();
-        let tables = self.tables.iter_mut().zip([pools, vteps, backends, events]);
+        let tables = self
+            .tables
+            .iter_mut()
+            .zip([pools, vteps, frontends, backends, events]);
         for (index, (table, area)) in tables.enumerate() {
             let border = if index == self.focus { FOCUSED } else { FAINT };
             table.draw(frame, area, &words, border);
@@ -223,7 +268,8 @@ impl Screen {
 }
 
 impl Table {
-    /// Lays out only the rows that are on the screen. `words` are in lower case.
+    /// Lays out only the rows that are on the screen, and no column that is blank in all.
+    /// `words` are in lower case.
     fn draw(&mut self, frame: &mut Frame, area: Rect, words: &[&str], border: Style) {
         let has = |row: &Row, word| {
             row.iter()
@@ -247,11 +293,18 @@ impl Table {
         let titles: Row = self.columns.iter().map(|it| cell(it, FAINT)).collect();
         let lines = || std::iter::once(&titles).chain(shown.iter().copied());
         let width = |column: usize| lines().map(|row| row[column].width()).max().unwrap_or(0);
+        let is_blank = |column: usize| {
+            !self.rows.is_empty() && self.rows.iter().all(|row| row[column].content.is_empty())
+        };
         let widths: Vec<_> = (0..titles.len())
-            .map(|it| width(it).min(WIDEST_COLUMN))
+            .map(|it| (!is_blank(it)).then(|| width(it).min(WIDEST_COLUMN)))
             .collect();
         let lines = lines().map(|row| {
-            let cells = row.iter().zip(&widths).flat_map(|(text, width)| {
+            let columns = row
+                .iter()
+                .zip(&widths)
+                .filter_map(|it| Some((it.0, (*it.1)?)));
+            let cells = columns.flat_map(|(text, width)| {
                 let gap = width.saturating_sub(text.width()) + 2;
                 [text.clone(), Span::raw(" ".repeat(gap))]
             });

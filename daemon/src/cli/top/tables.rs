@@ -8,12 +8,13 @@ use ratatui::style::Style;
 use ratatui::text::Span;
 
 use crate::cli::columns::printable;
-use crate::cli::events::describe;
-use crate::cli::status::{age, full_reason, location, percent};
+use crate::cli::events::{describe, describe_shortages};
+use crate::cli::frontends::{self, Tone};
+use crate::cli::status::{age, full_reason, location, percent, selection};
 use crate::schema::BackendStatus;
 use crate::schema::EventBody;
 use crate::schema::Serving;
-use crate::schema::{Status, round_trip};
+use crate::schema::{Shortage, Status, round_trip};
 
 pub const PLAIN: Style = Style::new();
 pub const FAINT: Style = Style::new().dim();
@@ -24,8 +25,8 @@ pub const BAD: Style = Style::new().red().bold();
 pub const POOLS: &[&str] = &["POOL", "TENANT", "STATUS", "UP", "MEDIAN", "MAX", "SERVING"];
 pub const VTEPS: &[&str] = &["VTEP", "UP", "MEDIAN", "MAX"];
 pub const BACKENDS: &[&str] = &[
-    "BACKEND", "POOL", "STATE", "REASON", "SELECTED", "VTEP", "RTT", "AGE", "LOSS", "CHANGES",
-    "MAC",
+    "BACKEND", "POOL", "STATE", "REASON", "SELECTED", "CONNS", "VTEP", "RTT", "AGE", "LOSS",
+    "CHANGES", "MAC",
 ];
 pub const EVENTS: &[&str] = &["AGO", "EVENT"];
 
@@ -100,7 +101,12 @@ impl Tally {
 
 pub fn pools(status: &Status) -> Vec<Row> {
     let mut pools: Vec<_> = status.pools.iter().collect();
-    pools.sort_by_key(|pool| pool_rank_and_style(pool.status).0);
+    pools.sort_by_key(|pool| {
+        (
+            !refuses(&pool.shortages),
+            pool_rank_and_style(pool.status).0,
+        )
+    });
     let rows = pools.into_iter().map(|pool| {
         let mut tally = Tally::default();
         pool.backends.iter().for_each(|it| tally.add(it, it.state));
@@ -110,10 +116,30 @@ pub fn pools(status: &Status) -> Vec<Row> {
             cell(pool.status, pool_rank_and_style(pool.status).1),
         ];
         row.extend(tally.cells());
-        row.push(cell(pool.serving, serving_style(pool.serving)));
+        row.push(match refuses(&pool.shortages) {
+            true => cell(Serving::Reject, BAD),
+            false => cell(pool.serving, serving_style(pool.serving)),
+        });
         row
     });
     rows.collect()
+}
+
+fn refuses(shortages: &[Shortage]) -> bool {
+    shortages.iter().any(|it| it.refuses)
+}
+
+pub fn frontends(status: &Status) -> Vec<Row> {
+    let mut rows = Vec::from_iter(frontends::list(status).iter().map(|it| it.cells()));
+    rows.sort_by_key(|row| row.iter().map(|it| it.1.min(Tone::Good)).min());
+    let styled = |(text, tone)| match tone {
+        Tone::Bad => cell(text, BAD),
+        Tone::Warning => cell(text, WARNING),
+        Tone::Good => cell(text, GOOD),
+        Tone::Plain => cell(text, PLAIN),
+        Tone::Faint => cell(text, FAINT),
+    };
+    rows.into_iter().map(|row| row.map(styled).into()).collect()
 }
 
 fn serving_style(serving: Serving) -> Style {
@@ -163,7 +189,7 @@ pub fn backends(status: &Status) -> Vec<Row> {
         State::Down => 0,
         State::Unknown if !matches!(it.reason, Reason::Unmonitored | Reason::Disabled) => 1,
         _ if it.paths.iter().any(|path| path.state != State::Up) => 2,
-        _ if !it.selected => 3,
+        _ if !it.selected && !it.is_idle_backup() => 3,
         _ => 4,
     });
     let rows = backends.into_iter().map(|(pool, it)| {
@@ -172,11 +198,11 @@ pub fn backends(status: &Status) -> Vec<Row> {
             cell(pool, PLAIN),
             cell(it.state, state_style(it.state)),
             cell(full_reason(it), PLAIN),
-            match (it.drained, it.selected) {
-                (true, _) => cell("drained", WARNING),
-                (_, true) => cell("yes", PLAIN),
-                (_, false) => cell("no", PLAIN),
-            },
+            cell(selection(it), if it.drained { WARNING } else { PLAIN }),
+            cell(
+                it.connections.map(|it| it.to_string()).unwrap_or_default(),
+                PLAIN,
+            ),
             optional(location(it)),
             optional(it.rtt_us.map(round_trip)),
             optional(it.age_ms.map(age)),
@@ -195,6 +221,7 @@ pub fn backends(status: &Status) -> Vec<Row> {
 pub fn event(body: &EventBody) -> Option<Span<'static>> {
     let style = match body {
         EventBody::Backend { backend, .. } => state_style(backend.state),
+        EventBody::Pool { shortages, .. } if refuses(shortages) => BAD,
         EventBody::Pool { status, .. } => pool_rank_and_style(*status).1,
         EventBody::Tenant { tenant } if tenant.problem.is_some() => WARNING,
         EventBody::Lagged { .. } | EventBody::Heartbeat { .. } => WARNING,
@@ -203,7 +230,7 @@ pub fn event(body: &EventBody) -> Option<Span<'static>> {
     Some(cell(strip_str(&describe(body)?), style))
 }
 
-/// What is wrong with the host itself.
+/// What is wrong with the host itself, and then with its addresses and pools.
 pub fn problems(status: &Status) -> Vec<String> {
     let tenants = status
         .tenants
@@ -215,8 +242,12 @@ pub fn problems(status: &Status) -> Vec<String> {
         .map(|it| ("output", &it.name, &it.error));
     let nics = status.nics.iter().map(|it| ("NIC", &it.name, &it.problem));
     let named = tenants.chain(outputs).chain(nics);
+    let pools = status.pools.iter().filter(|it| !it.shortages.is_empty());
+    let pools = pools.map(|it| format!("pool {}{}", it.name, describe_shortages(&it.shortages)));
     named
         .filter_map(|(kind, name, problem)| Some(format!("{kind} {name}: {}", problem.as_ref()?)))
         .chain(status.warnings.iter().cloned())
+        .chain(frontends::missing(status))
+        .chain(pools)
         .collect()
 }

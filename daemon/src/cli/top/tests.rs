@@ -171,3 +171,39 @@ fn any_size_of_terminal_can_be_drawn() {
     press(screen, [KeyCode::Home]);
     assert!(drawn_at(screen, 80, 24).contains("down refused"));
 }
+
+fn with_frontends() -> Screen {
+    let sample = include_str!("../../../tests/interface/frontends.json");
+    showing(serde_json::from_str(sample).unwrap())
+}
+
+#[test]
+fn a_drained_host_its_frontends_backups_and_connections_are_shown() {
+    assert_shows(
+        &mut with_frontends(),
+        &[
+            "local faults this host is drained",
+            "1 of 2 problems: VIP 203.0.113.10 in tenant blue: forwarding is off",
+            "STANDBY ││ 203.0.113.53:53/udp dns blue refused drained nobody",
+            "203.0.113.10:5432 db blue served drained hv2 hv3,hv4",
+            "SELECTED CONNS VTEP",
+            "db up ok yes 17",
+            "db up ok idle (backup) 0",
+        ],
+    );
+    for (width, height) in [(0, 0), (1, 1), (200, 2), (20, 7)] {
+        drawn_at(&mut with_frontends(), width, height);
+    }
+}
+
+#[test]
+fn a_pool_that_refuses_is_told_in_plain_words() {
+    let screen = &mut showing(status());
+    let problem = "0 of 2 backends are up, so new connections are refused";
+    let event = json!({
+        "sequence": 1, "time_ms": 1000, "type": "pool", "name": "db", "status": "error",
+        "serving": "reject", "shortages": [{"cause": "down", "refuses": true, "problem": problem}],
+    });
+    give(screen, Input::Event(serde_json::from_value(event).unwrap()));
+    assert_shows(screen, &[&format!("pool db is down: {problem}")]);
+}

@@ -8,6 +8,7 @@ use evpulse_engine::{PoolStatus, Reason, SendMode, State};
 use super::client::Client;
 use super::columns::{BAD, Cell, Columns, FAINT, GOOD, PLAIN, STRONG, WARNING, cell, printable};
 use super::dirs::Dirs;
+use super::frontends::{self, HOST_DRAINED, Tone};
 use super::output::print;
 use super::output::print_json;
 use crate::schema::PoolReport;
@@ -18,7 +19,7 @@ use crate::schema::TenantStatus;
 use crate::schema::{BackendStatus, CheckNumber, round_trip};
 use evpulse_engine::SourceState;
 
-/// Show each backend's state, reason, path, round trip, age and loss
+/// Show who announces each frontend, and each backend's state, path and connections
 #[derive(Debug, clap::Args)]
 #[command(after_help = "\
 Examples:
@@ -65,6 +66,9 @@ impl Args {
 
 /// Unless `whole`, pools lack some of their backends.
 fn write_status(out: &mut dyn Write, status: &Status, whole: bool) -> io::Result<()> {
+    if status.host_drained {
+        writeln!(out, "{WARNING}drained{WARNING:#}: {HOST_DRAINED}\n")?;
+    }
     if status.tenants.is_empty() {
         writeln!(out, "No tenant is configured.")?;
     } else {
@@ -89,8 +93,13 @@ fn write_status(out: &mut dyn Write, status: &Status, whole: bool) -> io::Result
         let rows = status.tenants.iter().map(tenant_row);
         Columns::fit(titles, rows.clone()).write(out, "", rows)?;
     }
+    write_frontends(out, status)?;
 
     let backends = status.pools.iter().flat_map(|pool| &pool.backends);
+    let connections = match backends.clone().any(|it| it.connections.is_some()) {
+        true => "CONNS",
+        false => "",
+    };
     let [fleet, votes] = match backends.clone().any(|it| it.fleet.is_some()) {
         true => ["FLEET", "VOTES"],
         false => ["", ""],
@@ -112,6 +121,7 @@ fn write_status(out: &mut dyn Write, status: &Status, whole: bool) -> io::Result
         "STATE",
         "REASON",
         "SELECTED",
+        connections,
         "MAC",
         route,
         "VTEP",
@@ -125,6 +135,11 @@ fn write_status(out: &mut dyn Write, status: &Status, whole: bool) -> io::Result
     let columns = Columns::fit(titles, backends.map(backend_row));
     for pool in &status.pools {
         write_heading(out, pool, whole)?;
+        for shortage in &pool.shortages {
+            let style = if shortage.refuses { BAD } else { WARNING };
+            let problem = printable(shortage.problem.clone());
+            writeln!(out, "  {style}{problem}{style:#}")?;
+        }
         if !pool.backends.is_empty() {
             columns.write(out, "  ", pool.backends.iter().map(backend_row))?;
         }
@@ -139,6 +154,28 @@ fn write_status(out: &mut dyn Write, status: &Status, whole: bool) -> io::Result
     for (index, warning) in warnings.map(printable).enumerate() {
         let gap = if index == 0 { "\n" } else { "" };
         writeln!(out, "{gap}{WARNING}warning{WARNING:#}: {warning}")?;
+    }
+    Ok(())
+}
+
+fn write_frontends(out: &mut dyn Write, status: &Status) -> io::Result<()> {
+    let frontends = frontends::list(status);
+    if frontends.is_empty() {
+        return Ok(());
+    }
+    let style = |tone| match tone {
+        Tone::Bad => BAD,
+        Tone::Warning => WARNING,
+        Tone::Good => GOOD,
+        Tone::Plain => PLAIN,
+        Tone::Faint => FAINT,
+    };
+    let rows = frontends.iter();
+    let rows = rows.map(|it| it.cells().map(|(text, tone)| cell(text, style(tone))));
+    writeln!(out)?;
+    Columns::fit(frontends::TITLES, rows.clone()).write(out, "", rows)?;
+    for missing in frontends::missing(status).map(printable) {
+        writeln!(out, "{BAD}missing{BAD:#}: {missing}")?;
     }
     Ok(())
 }
@@ -193,7 +230,11 @@ fn write_heading(out: &mut dyn Write, pool: &PoolReport, whole: bool) -> io::Res
         true => format!(", {selected} of {} selected", backends.len()),
         false => String::new(),
     };
-    let policy = policy(pool);
+    // The shortages follow the heading, and say more.
+    let policy = match pool.shortages.is_empty() {
+        true => policy(pool),
+        false => String::new(),
+    };
     writeln!(
         out,
         "\npool {STRONG}{name}{STRONG:#} in {tenant}: {style}{status}{style:#}{count}{policy}"
@@ -215,7 +256,7 @@ fn policy(pool: &PoolReport) -> String {
     }
 }
 
-fn backend_row(backend: &BackendStatus) -> [Cell; 13] {
+fn backend_row(backend: &BackendStatus) -> [Cell; 14] {
     let votes = backend.fleet.iter().flat_map(|fleet| &fleet.votes);
     let votes: Vec<_> = votes.map(|(host, vote)| format!("{host}={vote}")).collect();
     let certificate = backend.certificate.map(|it| it.to_string());
@@ -224,10 +265,17 @@ fn backend_row(backend: &BackendStatus) -> [Cell; 13] {
         cell(backend.address, PLAIN),
         cell(backend.state, state_style(backend.state)),
         cell(full_reason(backend), PLAIN),
-        match (backend.drained, backend.selected) {
-            (true, _) => cell("drained", WARNING),
-            (_, selected) => cell(if selected { "yes" } else { "no" }, PLAIN),
-        },
+        cell(
+            selection(backend),
+            if backend.drained { WARNING } else { PLAIN },
+        ),
+        cell(
+            backend
+                .connections
+                .map(|it| it.to_string())
+                .unwrap_or_default(),
+            PLAIN,
+        ),
         optional(backend.mac.map(String::from)),
         cell(backend.route.as_ref().map_or("", |it| &it.prefix), PLAIN),
         optional(location(backend)),
@@ -242,6 +290,19 @@ fn backend_row(backend: &BackendStatus) -> [Cell; 13] {
         },
         cell(votes.join(","), PLAIN),
     ]
+}
+
+/// What the column `SELECTED` says.
+pub fn selection(backend: &BackendStatus) -> &'static str {
+    match (backend.backup, backend.selected) {
+        (false, _) if backend.drained => "drained",
+        (true, _) if backend.drained => "drained (backup)",
+        (false, true) => "yes",
+        (false, false) => "no",
+        (true, true) => "yes (backup)",
+        (true, false) if backend.is_idle_backup() => "idle (backup)",
+        (true, false) => "no (backup)",
+    }
 }
 
 /// What follows a reason that has a detail, or that is one check's of a list.
@@ -300,65 +361,4 @@ pub fn age(millis: u64) -> String {
 }
 
 #[cfg(test)]
-mod tests {
-    use serde_json::json;
-
-    use super::*;
-
-    #[test]
-    fn the_table_names_the_failed_check_and_the_certificate() {
-        let sample = include_str!("../../tests/interface/status.json");
-        let mut status: serde_json::Value = serde_json::from_str(sample).unwrap();
-        let backend = &mut status["pools"][0]["backends"][0];
-        (backend["reason"], backend["detail"]) = ("status".into(), "HTTP 503".into());
-        backend["failed_check"] = json!({"number": 2, "type": "https"});
-        backend["certificate"] = json!({"trust": "unverified", "expires": "2027-01-31T12:00:00Z"});
-        let mut table = Vec::new();
-        write_status(&mut table, &serde_json::from_value(status).unwrap(), true).unwrap();
-        let table = String::from_utf8(table).unwrap();
-        for part in [
-            "status (check 2, https: HTTP 503)",
-            "CERTIFICATE",
-            "unverified, until 2027-01-31",
-        ] {
-            assert!(table.contains(part), "no {part:?} in {table}");
-        }
-    }
-
-    #[test]
-    fn the_table_gives_a_routed_backend_its_prefix_and_never_calls_it_local() {
-        let sample = include_str!("../../tests/interface/status.json");
-        let mut status: serde_json::Value = serde_json::from_str(sample).unwrap();
-        (status["tenants"][0]["l3vni"], status["tenants"][0]["vrf"]) = (5000.into(), "red".into());
-        for backend in status["pools"][0]["backends"].as_array_mut().unwrap() {
-            (backend["mac"], backend["vteps"]) = (json!(null), json!([]));
-            backend["route"] =
-                json!({"prefix": "198.19.0.0/24", "next_hops": [], "interface": "br2"});
-        }
-        let mut table = Vec::new();
-        write_status(&mut table, &serde_json::from_value(status).unwrap(), true).unwrap();
-        let table = anstream::adapter::strip_str(str::from_utf8(&table).unwrap()).to_string();
-        let words = Vec::from_iter(table.split_whitespace()).join(" ");
-        for part in [
-            "VNI L3VNI VRF SOURCE",
-            "5000 red",
-            "MAC ROUTE VTEP",
-            "- 198.19.0.0/24 br2",
-        ] {
-            assert!(words.contains(part), "no {part:?} in {table}");
-        }
-    }
-
-    #[test]
-    fn a_policy_that_holds_for_one_family_names_it() {
-        let sample = include_str!("../../tests/interface/status.json");
-        let mut status: Status = serde_json::from_str(sample).unwrap();
-        let pool = &mut status.pools[0];
-        pool.serving = Serving::Reject;
-        assert_eq!(policy(pool), ", rejecting new connections for IPv6");
-        pool.backends[0].selected = false;
-        assert_eq!(policy(pool), ", rejecting new connections");
-        pool.backends[1].selected = true;
-        assert_eq!(policy(pool), ", rejecting new connections for IPv4");
-    }
-}
+mod tests;
