@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::io::{Write, read_to_string};
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::process::{Command, ExitStatus};
@@ -247,6 +247,15 @@ impl Daemon {
     /// The present status of the backend at `address`, in the first pool that lists it.
     pub fn backend(&self, address: SocketAddr) -> Result<BackendStatus> {
         self.status()?.backend(address).cloned()
+    }
+
+    /// The entry of an announced address in the status's `vips`.
+    pub fn vip(&self, address: IpAddr) -> Result<serde_json::Value> {
+        let status = self.get("/v1/status", STATUS_TIMEOUT)?;
+        let vips = serde_json::from_str::<serde_json::Value>(&status)?["vips"].take();
+        let mut all = vips.as_array().into_iter().flatten();
+        let found = all.find(|it| it["address"] == address.to_string()).cloned();
+        found.with_context(|| format!("{address} is not in {vips:#}"))
     }
 
     /// Waits for a status of which `condition` is true.

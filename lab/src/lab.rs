@@ -184,9 +184,9 @@ impl Lab {
         Ok(Client::in_subnet(&station.ports(&[]).start()?, subnet))
     }
 
-    /// Adds a client to the bridged tenant [`VNI`] on a host, as the station `id`.
-    pub fn add_bridged_client(&self, host: u8, id: u8) -> Result<Client> {
-        let station = self.backend(host, id).name(&format!("c{id}"));
+    /// Adds a client to a bridged tenant on a host, as the station `id`.
+    pub fn add_bridged_client(&self, vni: u32, host: u8, id: u8) -> Result<Client> {
+        let station = self.backend(host, id).tenant(vni).name(&format!("c{id}"));
         Ok(Client::in_tenant(&station.ports(&[]).start()?))
     }
 

@@ -39,8 +39,11 @@ fn complaint(output: &Output) -> String {
 
 /// Runs suites that must pass, and returns all the results in `out`.
 fn measure(out: &Path, args: &str) -> Result<Value> {
-    let output = output(&mut bench(out, args))?;
-    ensure!(output.status.success(), complaint(&output));
+    results_of(&output(&mut bench(out, args))?, out)
+}
+
+fn results_of(output: &Output, out: &Path) -> Result<Value> {
+    ensure!(output.status.success(), complaint(output));
     Ok(serde_json::from_slice(&fs::read(
         out.join("results.json"),
     )?)?)
@@ -181,6 +184,21 @@ fn a_changing_routing_table_is_compared_with_an_empty_one() -> Result<()> {
     figures(&results, "routes", "Changes made", 1)?;
     figures(&results, "routes", "Process time", 2)?;
     figures(&results, "routes", "Peak memory while it is read again", 2)?;
+    Ok(())
+}
+
+#[test]
+#[ignore = "slow: make matrix ARGS=bench-and-soak"]
+fn a_failover_is_timed_for_evpulse_and_for_keepalived() -> Result<()> {
+    // It leaves the checker's core alone and mostly waits, so it takes no turn.
+    let out = empty_folder("bench-failover")?;
+    let results = results_of(&bench(&out, "failover").output()?, &out)?;
+    for mode in ["bridged", "routed"] {
+        let measure = format!("Holder cut off, {mode}: until all succeed again");
+        figures(&results, "failover", &measure, 2)?;
+        let measure = format!("Holder frozen, {mode}: left with the VIP");
+        assert_eq!(figures(&results, "failover", &measure, 2)?, [1.0, 2.0]);
+    }
     Ok(())
 }
 

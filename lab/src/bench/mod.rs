@@ -216,6 +216,7 @@ impl Bench {
 
 fn conditions(options: &Options, suite: Suite, machine: &str) -> String {
     let round = match suite {
+        Suite::Failover => return format!("Rounds: {}. {machine}", options.rounds(suite)),
         Suite::Changes => format!("{} changes of each kind", options.changes),
         _ => format!("{} s", options.seconds),
     };

@@ -110,7 +110,7 @@ impl VipLabBuilder {
         let (subnet, clients) = match self.mode {
             Mode::Bridged => {
                 (balancers.iter()).try_for_each(|&host| lab.host(host).add_svi(VNI))?;
-                let clients = client_ids.map(|id| lab.add_bridged_client(client_host, id));
+                let clients = client_ids.map(|id| lab.add_bridged_client(VNI, client_host, id));
                 (None, clients.collect::<Result<_>>()?)
             }
             Mode::Routed => {

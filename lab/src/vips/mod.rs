@@ -20,16 +20,20 @@ mod attempts;
 mod builder;
 mod config;
 mod daemons;
+mod keepalived;
 mod serving;
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 use std::ops::Deref;
 
+use anyhow::Result;
+
 pub use self::attempt::{Answer, Outcome};
 pub use self::attempts::{Attempt, Attempts, Tally};
 pub use self::builder::VipLabBuilder;
 pub use self::daemons::Fault;
+pub use self::keepalived::Keepalived;
 use crate::backend::Backend;
 use crate::client::Client;
 use crate::daemon::Daemon;
@@ -114,6 +118,12 @@ impl VipLab {
             Mode::Bridged => Family::BOTH.map(|family| plan::svi_ip(family, host)),
             Mode::Routed => Source::new(NO_SUBNET, host).snat,
         }
+    }
+
+    /// Removes the lab without printing its logs.
+    pub fn close(self) -> Result<()> {
+        drop((self.daemons, self.etcd));
+        self.lab.close()
     }
 }
 

@@ -5,6 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use serde_json::Value;
 
 use super::attempt::{Answer, Outcome, attempt};
 use super::{Attempts, Tally, VipLab};
@@ -66,6 +67,25 @@ impl VipLab {
             ensure!(serving == holders, "{holders:?} has it, {serving:?} serve");
             Ok(holders[0])
         })
+    }
+
+    /// As [`wait_holder`](Self::wait_holder) in a fleet, once every host knows that all the others
+    /// could take over.
+    pub fn wait_holder_and_standbys(&self, to: SocketAddr) -> Result<u8> {
+        wait_for(&format!("standbys for {to}"), WAIT_TIMEOUT, || {
+            self.balancers.iter().try_for_each(|&host| {
+                let entry = self.daemon(host).vip(to.ip())?;
+                let (announcers, standbys) = (&entry["announcers"], &entry["standbys"]);
+                let count = |hosts: &Value| hosts.as_array().map_or(0, Vec::len);
+                let known = count(standbys) + usize::from(entry["status"] == "standby");
+                ensure!(
+                    count(announcers) == 1 && known + 1 == self.balancers.len(),
+                    "hv{host} has {entry:#}"
+                );
+                Ok(())
+            })
+        })?;
+        self.wait_holder(to)
     }
 
     /// Runs `work` while the first client connects to each of `frontends` 50 times a second.

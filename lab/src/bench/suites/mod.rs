@@ -2,6 +2,7 @@
 
 mod changes;
 mod cost;
+mod failover;
 mod fleet;
 mod http;
 mod lateness;
@@ -67,6 +68,8 @@ pub enum Suite {
     Fleet,
     /// CPU and memory for an L3VNI's table of 100,000 routes, with 1,000 changes a second
     Routes,
+    /// From the loss of a VIP's host until new connections succeed again, beside keepalived
+    Failover,
     /// Memory for many tenants
     Tenants,
 }
@@ -112,6 +115,7 @@ impl Suite {
             Self::Changes => changes::at_every_size(bench, figures),
             Self::Fleet => fleet::mass_failure(bench, figures),
             Self::Routes => routes::under_churn(bench, figures),
+            Self::Failover => failover::beside_keepalived(bench, figures),
             Self::Tenants => cost::of_tenants(bench, figures),
         }
     }
