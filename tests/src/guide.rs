@@ -28,13 +28,24 @@ impl Guide {
         Ok(code)
     }
 
+    /// Cuts the page before its next block in `language`, and returns the rest for another test.
+    pub fn split_off(&mut self, language: &str) -> Result<Self> {
+        let place = self.0.iter().position(|(found, _)| found == language);
+        let place = place.with_context(|| format!("the guide has no block in {language}"))?;
+        Ok(Self(self.0.split_off(place)))
+    }
+
     /// Runs the next block in a shell whose `evpulse` talks to `daemon`, and returns its output.
     pub fn run(&mut self, netns: &Netns, daemon: &Daemon) -> Result<String> {
-        let script = self.take("sh")?;
+        Self::run_script(&self.take("sh")?, netns, daemon)
+    }
+
+    /// As [`run`](Self::run), for a block that was taken earlier.
+    pub fn run_script(script: &str, netns: &Netns, daemon: &Daemon) -> Result<String> {
         let binary = evpulse_binary()?;
         let folder = binary.parent().context("evpulse is in no folder")?;
         let mut shell = netns.command("bash");
-        shell.args(["-e", "-o", "pipefail", "-c", &script]);
+        shell.args(["-e", "-o", "pipefail", "-c", script]);
         let path = format!("{}:{}", folder.display(), std::env::var("PATH")?);
         shell.env("PATH", path);
         shell.env("EVPULSE_RUN_DIR", daemon.run_dir());

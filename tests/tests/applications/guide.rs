@@ -1,4 +1,4 @@
-//! docs/migrating.md from top to bottom.
+//! The checks of docs/migrating.md, from top to bottom.
 
 use anyhow::{Result, ensure};
 use evpulse_lab::servers::{self, GrpcHealth, Nginx};
@@ -23,6 +23,8 @@ fn the_migration_guides_checks_pass_against_real_servers() -> Result<()> {
         ("/etc/evpulse/evpulse.toml", &config_file),
     ];
     let mut guide = Guide::read("migrating.md", &places)?;
+    // tests/vips follows the rest.
+    guide.split_off("keepalived")?;
     let mut config = guide.take("toml")?;
     rig.daemon.write_config(&config)?;
     rig.daemon.start(&[])?;

@@ -1,5 +1,10 @@
 //! Announced addresses with real FRR, as clients on other hosts see them.
 
-mod rig;
+mod dns;
+mod failover;
+mod haproxy;
+mod maintenance;
+mod migration;
+mod services;
 
-mod by_hand;
+mod rig;

@@ -50,7 +50,6 @@ pub fn follow(builder: LabBuilder) -> Result<()> {
 
     let checker = lab.host(3).start_daemon(&guide.take("toml")?)?;
     checker.wait_all_up()?;
-    router.configure(&guide.take("frr")?)?;
     wait_routed_to_hv1(&lab, &vrf, 3, frontends().map(|it| it.ip()))?;
     guide.run(lab.host(3).netns(), &checker)?;
 

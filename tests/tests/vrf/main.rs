@@ -6,6 +6,7 @@ mod checks;
 mod guide;
 mod rig;
 mod underlay;
+mod vips;
 
 use anyhow::Result;
 use evpulse_lab::routed::Tables;
@@ -75,4 +76,10 @@ fn vrfs_are_checked_and_balanced_on_a_single_vxlan_device() -> Result<()> {
 #[ignore = "needs VRFs: make matrix"]
 fn the_guide_works_and_an_ifreload_costs_no_request() -> Result<()> {
     guide::follow(with_vrfs(Routing::Frr10))
+}
+
+#[test]
+#[ignore = "needs VRFs: make matrix"]
+fn vips_are_announced_and_outlast_an_ifreload_and_a_host() -> Result<()> {
+    vips::announce_and_fail_over(with_vrfs(Routing::Frr))
 }
