@@ -1,5 +1,7 @@
 //! Why a request was not carried out.
 
+use std::collections::BTreeSet;
+
 use evpulse_config::{ConfigErrors, Kind};
 
 use crate::schema::{ErrorBody, Selector};
@@ -69,6 +71,22 @@ impl Failure {
             (None, None) => "no pool lists".to_owned(),
         };
         Self::new(Cause::NotFound, format!("{scope} {}", selector.backend))
+    }
+
+    /// Tenants reuse addresses, so those of two tenants are different machines.
+    pub fn unless_one_tenant(selector: &Selector, mut tenants: BTreeSet<&str>) -> Result<(), Self> {
+        match tenants.pop_first().zip(tenants.pop_first()) {
+            Some((one, other)) => Err(Self::conflict(format!(
+                "tenants {one:?} and {other:?} both have {}; name the tenant or the pool",
+                selector.backend
+            ))),
+            None => Ok(()),
+        }
+    }
+
+    pub fn fleet_unavailable(cause: String) -> Self {
+        let refusal = evpulse_fleet::Refusal::Unavailable(cause);
+        Self::new(Cause::Unavailable, refusal.to_string())
     }
 
     pub fn no_fleet() -> Self {

@@ -1,19 +1,21 @@
 //! What the daemon's threads ask of each other.
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use evpulse_config::{HostSettings, Kind, Secrets};
+use evpulse_engine::drains::{DrainHolder, DrainScope, DrainsByPool};
 use evpulse_engine::node::ProbeRequest;
-use evpulse_engine::{ConfigChange, Origin, PoolOffer};
-use evpulse_outputs::Receipt;
+use evpulse_engine::{ConfigChange, Origin, PoolName, PoolOffer};
+use evpulse_outputs::{ConnectionCounter, Receipt};
 use tokio::sync::{broadcast, mpsc, oneshot};
 
 use crate::failure::{Cause, Failure};
 use crate::metrics::{Detail, Readings};
 use crate::schema::{
-    Event, Explanations, FleetReport, Health, Object, Outcome, ProbeLine, Selector, Status,
-    StatusQuery,
+    BackendConnections, Event, Explanations, FleetReport, Health, HostOutcome, Object, Outcome,
+    ProbeLine, Reach, Selector, Status, StatusQuery,
 };
 
 /// How long control may take over a request.
@@ -21,7 +23,7 @@ pub const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long the editor may take over a job and those before it.
 pub const EDIT_TIMEOUT: Duration = Duration::from_secs(120);
 /// How long the answer to a write waits for the local outputs, before it calls them pending.
-const OUTPUT_TIMEOUT: Duration = Duration::from_secs(2);
+pub const OUTPUT_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub type Reply<T> = oneshot::Sender<Result<T, Failure>>;
 
@@ -38,11 +40,57 @@ pub enum Request {
     Fleet(Reply<FleetReport>),
     /// It is answered when etcd has answered.
     ChangeFleet(evpulse_fleet::Request, Reply<Outcome>),
-    /// For every change so far. It says whether the last was a drain or an undrain.
-    Receipt(bool, Reply<Receipt>),
+    /// For every change so far.
+    Receipt(Reply<Receipt>),
+    Drains(DrainRequest),
     Configure(Configuration),
     /// Why the config file is not the running one, or `None` if it is.
     ReloadRefusal(Option<String>),
+}
+
+#[derive(Debug)]
+pub enum DrainRequest {
+    Counter(Reply<Option<ConnectionCounter>>),
+    /// The backends that a drain of the whole fleet, or with `false` its undrain, means.
+    FindInFleet(Selector, bool, Reply<DrainsByPool>),
+    Effect(Arc<DrainedBackends>, Reply<DrainEffect>),
+    Connections(Selector, Reply<PendingCount>),
+}
+
+impl From<DrainRequest> for Request {
+    fn from(request: DrainRequest) -> Self {
+        Self::Drains(request)
+    }
+}
+
+/// A drain or an undrain that has been stored.
+#[derive(Debug)]
+pub struct DrainedBackends {
+    pub backends: Vec<(PoolName, SocketAddr)>,
+    pub scope: DrainScope,
+    pub is_drain: bool,
+}
+
+#[derive(Debug)]
+pub struct DrainEffect {
+    /// Nothing of it is still on its way through etcd.
+    pub is_complete: bool,
+    pub receipt: Receipt,
+    /// After an undrain, who still holds a drain of each backend.
+    pub holders: Vec<Vec<DrainHolder>>,
+    /// The warnings of pools that have lost their last served backend, and the other ones.
+    pub vacancies: Vec<String>,
+    pub warnings: Vec<String>,
+    pub reach: Option<Reach>,
+}
+
+/// Backends whose connections are yet to be counted, once the receipt has come.
+#[derive(Debug)]
+pub struct PendingCount {
+    pub backends: Vec<BackendConnections>,
+    pub counter: Option<ConnectionCounter>,
+    pub receipt: Receipt,
+    pub fleet_problem: Option<String>,
 }
 
 /// What the editor has changed.
@@ -62,6 +110,9 @@ pub enum Job {
     Edit(Edit, Reply<Outcome>),
     List(Kind, Reply<Vec<Object>>),
     Get(Kind, String, Secrets, Reply<Object>),
+    /// Drains this host, or with `false` undrains it.
+    DrainHost(bool, Reply<HostOutcome>),
+    StoreFleetDrains(Arc<DrainsByPool>),
     /// An [`Importer`] has queued offers.
     Import,
     /// The editor compacts its files, and ends.
@@ -113,18 +164,27 @@ impl Daemon {
 
     /// Has the editor make a change, and waits a short while for it to be in force.
     pub async fn edit(&self, edit: Edit) -> Result<Outcome, Failure> {
-        let is_drain = matches!(edit, Edit::Drain(..));
         let mut outcome = self.submit(|reply| Job::Edit(edit, reply)).await?;
-        // The editor has sent control the change already, so this request comes after it.
-        let receipt = exchange(
-            &self.control,
-            |it| Request::Receipt(is_drain, it),
-            EDIT_TIMEOUT,
-        )
-        .await?;
+        let receipt = self.ask_after_edit(Request::Receipt).await?;
         let pending = receipt.pending(OUTPUT_TIMEOUT).await;
         outcome.pending = pending.into_iter().map(str::to_owned).collect();
         Ok(outcome)
+    }
+
+    /// The editor has sent control its change already, so this comes after that, however large.
+    pub async fn ask_after_edit<T>(
+        &self,
+        request: impl FnOnce(Reply<T>) -> Request,
+    ) -> Result<T, Failure> {
+        exchange(&self.control, request, EDIT_TIMEOUT).await
+    }
+
+    /// Waits a short while for connections to be counted, so that the next report has fresh figures.
+    pub async fn refresh_connections(&self) -> Result<(), Failure> {
+        if let Some(counter) = self.ask(|it| DrainRequest::Counter(it).into()).await? {
+            counter.refresh().await;
+        }
+        Ok(())
     }
 }
 

@@ -3,6 +3,7 @@
 //! The session is one task on a thread of its own. It reads and writes records, and leaves every
 //! decision to the engine's [`evpulse_engine::fleet::Membership`].
 
+mod drains;
 mod etcd;
 pub mod key;
 mod link;

@@ -1,14 +1,16 @@
 //! Pools that an operator puts in the fleet, or takes from it.
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 
+use evpulse_engine::drains::DrainsByPool;
 use evpulse_engine::fleet::{
     CheckFeatures, Key, MAX_OPERATIONS, MAX_REQUEST_BYTES, Mirror, PoolRecord, Record, Write,
 };
 use evpulse_engine::{Pool, PoolName};
 
 use crate::etcd::Etcd;
-use crate::record;
+use crate::{drains, record};
 
 #[derive(Debug)]
 pub enum Request {
@@ -16,6 +18,8 @@ pub enum Request {
     Apply(Vec<Pool>),
     /// With a generation, only if the pool still has that one.
     Delete(PoolName, Option<u64>),
+    /// Drains these backends on every host, or with `false` ends that.
+    Drain(DrainsByPool, bool),
 }
 
 #[derive(Debug)]
@@ -31,6 +35,8 @@ pub struct PoolChange {
     pub action: PoolAction,
     /// `None` for a pool that was deleted.
     pub generation: Option<u64>,
+    /// The backend that a drain concerns.
+    pub backend: Option<SocketAddr>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,6 +45,8 @@ pub enum PoolAction {
     Updated,
     Unchanged,
     Deleted,
+    Drained,
+    Undrained,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -56,6 +64,19 @@ pub enum Refusal {
     FromHost(PoolName, String),
     #[error("{0}")]
     Conflict(String),
+}
+
+impl Refusal {
+    /// For a write to which etcd gave no answer.
+    pub(crate) fn uncertain(error: anyhow::Error) -> Self {
+        Self::Unavailable(format!(
+            "{error:#}; the change may have been made, so repeat it"
+        ))
+    }
+
+    pub(crate) fn raced() -> Self {
+        Self::Conflict("another change came in between; try again".into())
+    }
 }
 
 /// Refuses a pool that no host would check, which is most likely a slip.
@@ -146,6 +167,9 @@ impl Request {
         observers: u8,
     ) -> Result<Applied, Refusal> {
         let (wanted, expected): (Vec<_>, _) = match self {
+            Self::Drain(backends, is_drain) => {
+                return drains::change(etcd, backends, is_drain).await;
+            }
             Self::Delete(name, expected) => (vec![(name, None)], expected),
             Self::Apply(pools) if pools.len() > MAX_OPERATIONS => return Err(Refusal::TooLarge),
             Self::Apply(pools) => {
@@ -189,6 +213,7 @@ impl Request {
                 name,
                 action,
                 generation,
+                backend: None,
             });
         }
         if sizes.iter().map(|it| it.1).sum::<usize>() > MAX_REQUEST_BYTES {
@@ -196,13 +221,8 @@ impl Request {
         }
         let room = mirror.check_room(sizes.iter().map(|(record, length)| (&**record, *length)));
         room.map_err(Refusal::Conflict)?;
-        let revision = etcd.commit(writes).await.map_err(|error| {
-            Refusal::Unavailable(format!(
-                "{error:#}; the change may have been made, so repeat it"
-            ))
-        })?;
-        let raced = || Refusal::Conflict("another change came in between; try again".into());
-        let revision = revision.ok_or_else(raced)? as u64;
+        let revision = etcd.commit(writes).await.map_err(Refusal::uncertain)?;
+        let revision = revision.ok_or_else(Refusal::raced)? as u64;
         for change in &mut changes {
             if matches!(change.action, PoolAction::Created | PoolAction::Updated) {
                 change.generation = Some(revision);

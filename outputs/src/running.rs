@@ -202,7 +202,7 @@ impl Outputs {
     }
 
     pub fn conditions(&self) -> impl Iterator<Item = (&'static str, Condition)> {
-        let count = self.counter().map(ConnectionCounter::last);
+        let count = self.counter().and_then(ConnectionCounter::last);
         self.present().map(move |it| {
             let mut condition = it.runner.condition();
             // An output's own error has the same cause.

@@ -34,9 +34,9 @@ const MAX_UPLOADS: usize = 64;
 pub const NDJSON: &str = "application/x-ndjson";
 
 // Handlers unwrap these themselves, so that every refusal is in JSON.
-type Query<T> = Result<extract::Query<T>, QueryRejection>;
+pub type Query<T> = Result<extract::Query<T>, QueryRejection>;
 type Name = Result<extract::Path<String>, PathRejection>;
-type Answer<T> = Result<Json<T>, Failure>;
+pub type Answer<T> = Result<Json<T>, Failure>;
 
 /// The places of the bodies that a listener holds.
 #[derive(Clone)]
@@ -102,6 +102,7 @@ pub async fn scrape(
         if detail == Detail::Host {
             return read.await.map(render);
         }
+        daemon.refresh_connections().await?;
         let turn = queue.turn().await?;
         let readings = read.await?;
         let rows = rows(&readings.status);
@@ -119,6 +120,7 @@ pub async fn scrape(
 pub async fn status(reading: Reading, query: Query<StatusQuery>) -> Result<Response, Failure> {
     let query = query?.0;
     let make = |daemon: Daemon, queue: Queue| async move {
+        daemon.refresh_connections().await?;
         let turn = queue.turn().await?;
         let status = daemon.ask(|it| Request::Status(query, it)).await?;
         turn.write(rows(&status), move || json(&status)).await
@@ -128,7 +130,10 @@ pub async fn status(reading: Reading, query: Query<StatusQuery>) -> Result<Respo
 
 pub async fn explain(reading: Reading, query: Query<Selector>) -> Result<Response, Failure> {
     let query = query?.0;
-    let get = async |daemon: Daemon| daemon.ask(|it| Request::Explain(query, it)).await;
+    let get = async |daemon: Daemon| {
+        daemon.refresh_connections().await?;
+        daemon.ask(|it| Request::Explain(query, it)).await
+    };
     reading.json(Read::Explanations, get).await
 }
 
@@ -298,13 +303,6 @@ pub async fn delete_from_fleet(
         .ask(|it| Request::ChangeFleet(request, it))
         .await
         .map(Json)
-}
-
-pub async fn drain<const ON: bool>(
-    daemon: State<Daemon>,
-    query: Query<Selector>,
-) -> Answer<Outcome> {
-    daemon.edit(Edit::Drain(query?.0, ON)).await.map(Json)
 }
 
 pub async fn reload(daemon: State<Daemon>, _: NoQuery) -> Answer<Outcome> {

@@ -5,6 +5,7 @@ mod answers;
 mod bulk;
 mod clients;
 pub mod connections;
+mod drains;
 mod events;
 mod failure;
 mod handlers;

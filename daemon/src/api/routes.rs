@@ -14,17 +14,18 @@ use tokio::sync::Semaphore;
 use super::answers::Answers;
 use super::bulk::Queue;
 use super::connections::HEALTH_PATH;
+use super::drains;
 use super::failure::MAX_BODY_BYTES;
 use super::handlers::{self, BodyName, Expected, MAX_READERS, NDJSON, Parser, Scrape, Uploads};
 use super::route::Route;
 use crate::failure::Cause::{
-    self, Conflict, InvalidConfig, NotFound, ReadOnly, Storage, TooManyClients,
+    self, Conflict, InvalidConfig, NotFound, ReadOnly, Storage, TooLarge, TooManyClients,
 };
 use crate::failure::Failure;
 use crate::message::Daemon;
 use crate::schema::{
-    Event, Explanations, FleetReport, Health, Object, ProbeLine, ProbeQuery, Selector, Spec,
-    Status, StatusQuery,
+    ConnectionReport, Event, Explanations, FleetReport, Health, HostOutcome, Object, ProbeLine,
+    ProbeQuery, Selector, Spec, Status, StatusQuery,
 };
 
 pub(super) fn all() -> Vec<Route> {
@@ -59,6 +60,11 @@ fn reports() -> Vec<Route> {
             .named("explain", "Why a backend is in service or out")
             .query::<Selector>()
             .answers::<Explanations>("A chain for each pool that lists it")
+            .fails([NotFound]),
+        Route::new(Method::GET, "/v1/connections", drains::connections)
+            .named("connections", "Count a backend's open connections")
+            .query::<Selector>()
+            .answers::<ConnectionReport>("A figure for each pool that lists it")
             .fails([NotFound]),
         Route::new(Method::POST, "/v1/probe", handlers::probe)
             .named("probe", "Run a check of one address from a tenant's source")
@@ -118,14 +124,26 @@ fn changes() -> Vec<Route> {
             .query::<BodyName>()
             .body::<AppliedObjects>()
             .fails([Storage]),
-        Route::new(Method::POST, "/v1/drain", handlers::drain::<true>)
+        Route::new(Method::POST, "/v1/drain", drains::drain::<true>)
             .named("drain", "Take a backend out of the selection")
             .query::<Selector>()
             .fails([NotFound, Conflict, Storage]),
-        Route::new(Method::POST, "/v1/undrain", handlers::drain::<false>)
+        Route::new(Method::POST, "/v1/undrain", drains::drain::<false>)
             .named("undrain", "Let a backend be selected again")
             .query::<Selector>()
             .fails([NotFound, Conflict, Storage]),
+        Route::new(Method::POST, "/v1/host/drain", drains::drain_host::<true>)
+            .named("drainHost", "Hand this host's announced frontends over")
+            .answers::<HostOutcome>("It is stored, and the hand-over begins")
+            .fails([Storage]),
+        Route::new(
+            Method::POST,
+            "/v1/host/undrain",
+            drains::drain_host::<false>,
+        )
+        .named("undrainHost", "Let this host announce frontends again")
+        .answers::<HostOutcome>("It is stored")
+        .fails([Storage]),
         Route::new(Method::POST, "/v1/reload", handlers::reload)
             .named("reload", "Read the config file again")
             .fails([Conflict, InvalidConfig]),
@@ -146,6 +164,25 @@ fn fleet() -> Vec<Route> {
             .query::<BodyName>()
             .body::<FleetPools>()
             .fails([Conflict]),
+        Route::new(
+            Method::POST,
+            "/v1/fleet/drain",
+            drains::drain_in_fleet::<true>,
+        )
+        .named(
+            "drainInFleet",
+            "Take a backend out of the selection on every host",
+        )
+        .query::<Selector>()
+        .fails([NotFound, Conflict, TooLarge]),
+        Route::new(
+            Method::POST,
+            "/v1/fleet/undrain",
+            drains::drain_in_fleet::<false>,
+        )
+        .named("undrainInFleet", "End a drain that holds on every host")
+        .query::<Selector>()
+        .fails([NotFound, Conflict]),
         Route::new(
             Method::DELETE,
             "/v1/fleet/pools/{name}",

@@ -1,4 +1,4 @@
-//! `evpulse reload`, `apply`, `delete`, `drain` and `undrain`.
+//! `evpulse reload`, `apply` and `delete`, and how the outcome of a write is printed.
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -9,13 +9,12 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use serde_json::json;
 
 use super::client::{self, Client};
+use super::columns::printable;
 use super::dirs::Dirs;
-use super::output::print;
-use super::output::print_json;
-use super::selector::SelectorArgs;
+use super::output::{print, print_json, warn};
 use crate::api::MAX_BODY_BYTES;
 use crate::failure::Failure;
-use crate::schema::Outcome;
+use crate::schema::{Action, Change, Outcome, Reach};
 use evpulse_config::Kind;
 
 #[derive(Debug, clap::Args)]
@@ -32,28 +31,65 @@ impl OutcomeOutput {
 
     fn of_either(&self, outcome: anyhow::Result<Outcome>, fleet: bool) -> anyhow::Result<()> {
         let outcome = outcome?;
-        if self.json {
-            return print_json(&outcome);
+        match self.json {
+            true => print_json(&outcome),
+            false => print_outcome(&outcome, fleet),
         }
-        print(|out| {
-            for it in &outcome.changes {
-                let backend = it.backend.map(|backend| format!("{backend} in "));
-                let generation = it.generation.map(|it| format!(" (generation {it})"));
-                let [backend, generation] = [backend, generation].map(Option::unwrap_or_default);
-                let (kind, name, action) = (it.kind, &it.name, it.action);
-                writeln!(out, "{backend}{kind} {name}: {action}{generation}")?;
-            }
-            for output in &outcome.pending {
-                writeln!(
-                    out,
-                    "{output} does not have the change yet; see `evpulse status`"
-                )?;
-            }
-            match fleet {
-                true => writeln!(out, "etcd is at revision {}", outcome.generation),
-                false => writeln!(out, "the daemon runs config {}", outcome.generation),
-            }
-        })
+    }
+}
+
+/// With `fleet`, it is that of a write to etcd.
+pub fn print_outcome(outcome: &Outcome, fleet: bool) -> anyhow::Result<()> {
+    print(|out| {
+        for it in &outcome.changes {
+            let backend = it.backend.map(|backend| format!("{backend} in "));
+            let generation = it.generation.map(|it| format!(" (generation {it})"));
+            let [backend, generation] = [backend, generation].map(Option::unwrap_or_default);
+            let (kind, name, action) = (it.kind, &it.name, action_words(it));
+            writeln!(out, "{backend}{kind} {name}: {action}{generation}")?;
+        }
+        if let Some(reach) = &outcome.reach {
+            writeln!(out, "{}", printable(reach_words(reach)))?;
+        }
+        for output in &outcome.pending {
+            writeln!(
+                out,
+                "{output} does not have the change yet; see `evpulse status`"
+            )?;
+        }
+        match fleet {
+            true => writeln!(out, "etcd is at revision {}", outcome.generation),
+            false => writeln!(out, "the daemon runs config {}", outcome.generation),
+        }
+    })?;
+    outcome.warnings.iter().for_each(|it| warn(it));
+    Ok(())
+}
+
+fn action_words(change: &Change) -> String {
+    let fleet = change.held_by_fleet.then_some("the fleet");
+    let hosts = change.held_by.iter().map(String::as_str);
+    let holders = printable(Vec::from_iter(fleet.into_iter().chain(hosts)).join(", "));
+    match change.action {
+        action if holders.is_empty() => action.to_string(),
+        Action::Unchanged => format!("still drained by {holders}"),
+        action => format!("{action}, but still drained by {holders}"),
+    }
+}
+
+fn reach_words(reach: &Reach) -> String {
+    let parts = [
+        ("this host's ", &reach.local_outputs),
+        ("the fleet's ", &reach.shared_outputs),
+        ("the local outputs of ", &reach.hosts),
+    ];
+    let parts = parts.iter().filter(|it| !it.1.is_empty());
+    let parts: Vec<_> = parts
+        .map(|(whose, it)| format!("{whose}{}", it.join(", ")))
+        .collect();
+    match parts.is_empty() {
+        true => "it reaches no output of any live host".to_owned(),
+        false => format!("it reaches {}", parts.join("; ")),
     }
 }
 
@@ -145,7 +181,7 @@ pub struct Delete {
     report: OutcomeOutput,
 }
 
-fn root(fleet: bool) -> &'static str {
+pub fn root(fleet: bool) -> &'static str {
     if fleet { "/v1/fleet" } else { "/v1" }
 }
 
@@ -175,26 +211,5 @@ impl Delete {
         let client = Client::new(&dirs.run_dir);
         let outcome = client.call("DELETE", &path, &query, &[]);
         self.report.of_either(outcome, self.fleet)
-    }
-}
-
-#[derive(Debug, clap::Args)]
-#[command(after_help = "\
-Examples:
-  evpulse drain 198.18.0.11:80 --pool web
-  evpulse drain 198.18.0.11      # every port, in every pool
-  evpulse undrain 198.18.0.11")]
-pub struct Drain {
-    #[command(flatten)]
-    selector: SelectorArgs,
-    #[command(flatten)]
-    report: OutcomeOutput,
-}
-
-impl Drain {
-    pub fn execute(self, dirs: &Dirs, path: &str) -> anyhow::Result<()> {
-        let client = Client::new(&dirs.run_dir);
-        self.report
-            .of(client.call("POST", path, &self.selector.query(), &[]))
     }
 }

@@ -6,6 +6,7 @@ mod client;
 mod columns;
 mod dirs;
 mod doctor;
+mod drain;
 mod events;
 mod explain;
 mod fleet;
@@ -69,10 +70,8 @@ enum Command {
     Reload(change::Reload),
     Apply(change::Apply),
     Delete(change::Delete),
-    /// Take a backend out of the selection; its checks and its connections go on
-    Drain(change::Drain),
-    /// Let a drained backend be selected again
-    Undrain(change::Drain),
+    Drain(drain::Drain),
+    Undrain(drain::Undrain),
     Cleanup(cleanup::Args),
     Doctor(doctor::Args),
     Completions(manual::Completions),
@@ -105,8 +104,8 @@ pub fn main() -> ExitCode {
         Command::Reload(args) => args.execute(&dirs),
         Command::Apply(args) => args.execute(&dirs),
         Command::Delete(args) => args.execute(&dirs),
-        Command::Drain(args) => args.execute(&dirs, "/v1/drain"),
-        Command::Undrain(args) => args.execute(&dirs, "/v1/undrain"),
+        Command::Drain(args) => args.execute(&dirs),
+        Command::Undrain(args) => args.execute(&dirs),
         Command::Cleanup(args) => args.execute(&dirs),
         Command::Doctor(args) => args.execute(&dirs),
         Command::Completions(args) => args.execute(Cli::command()),

@@ -4,6 +4,7 @@ use std::io::{self, BufWriter, Write};
 
 use serde::Serialize;
 
+use super::columns::{WARNING, printable};
 pub use crate::words::counted;
 
 /// A failure that the command's output has shown, so that `--json` has nothing to add.
@@ -45,4 +46,10 @@ pub fn print_json(value: &impl Serialize) -> anyhow::Result<()> {
         serde_json::to_writer_pretty(&mut *out, value)?;
         writeln!(out)
     })
+}
+
+/// Writes a warning to standard error, which may be gone.
+pub fn warn(text: &str) {
+    let text = printable(text.to_owned());
+    let _ = writeln!(anstream::stderr(), "{WARNING}warning{WARNING:#}: {text}");
 }

@@ -55,6 +55,11 @@ impl FleetSession {
         })
     }
 
+    /// Changes with each new session.
+    pub fn number(&self) -> u64 {
+        self.started
+    }
+
     pub fn send(&self, commands: Vec<FleetCommand>) {
         if let Some((link, ..)) = self.link.as_ref().filter(|_| !commands.is_empty()) {
             link.send(commands);
@@ -105,20 +110,22 @@ fn outcome(applied: Applied, local_outputs: Vec<String>) -> Outcome {
             PoolAction::Updated => Action::Updated,
             PoolAction::Unchanged => Action::Unchanged,
             PoolAction::Deleted => Action::Deleted,
+            PoolAction::Drained => Action::Drained,
+            PoolAction::Undrained => Action::Undrained,
         };
         if action != Action::Unchanged {
-            tracing::info!(name = &*change.name, "pool {action} in the fleet");
+            let backend = change.backend.map(tracing::field::display);
+            tracing::info!(name = &*change.name, backend, "pool {action} in the fleet");
         }
-        let generation = change.generation;
         Change {
-            generation,
+            generation: change.generation,
+            backend: change.backend,
             ..Change::new(Kind::Pool, &change.name, action)
         }
     });
     Outcome {
-        generation: applied.revision,
-        changes: changes.collect(),
         pending,
+        ..Outcome::new(applied.revision, changes.collect())
     }
 }
 

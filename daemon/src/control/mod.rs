@@ -8,7 +8,9 @@
 //!
 //! It waits only in its one `select`. Everything that it hands on goes to a queue.
 
+mod drains;
 mod fleet;
+mod fleet_drains;
 mod probes;
 mod trim;
 mod vips;
@@ -26,6 +28,7 @@ use evpulse_outputs::Outputs;
 use tokio::sync::mpsc;
 
 use self::fleet::FleetSession;
+use self::fleet_drains::FleetDrainWatch;
 use self::probes::ProbeClients;
 use self::trim::TrimTimer;
 use self::vips::VipLink;
@@ -47,6 +50,7 @@ pub struct Control {
     vips: VipLink,
     handover: HandoverWriter,
     fleet: FleetSession,
+    fleet_drains: FleetDrainWatch,
     /// `None` if there is no editor.
     importer: Option<Importer>,
     probes: ProbeClients,
@@ -93,6 +97,7 @@ impl Control {
             handover,
             // It is the same for two daemons only if one has the other's lock, so that the other is dead.
             fleet: FleetSession::new(format!("{}:{}", inherited.boot.trim(), run_dir.owner())),
+            fleet_drains: FleetDrainWatch::default(),
             importer,
             probes: ProbeClients::default(),
             run: RunStatus::new(instance, first.host.clone(), now),
@@ -202,6 +207,8 @@ impl Control {
             self.handle(Input::Timer);
         }
         self.carry_out();
+        let peers = (&self.fleet, self.importer.as_ref());
+        (self.fleet_drains).step((&self.node, &self.outputs), peers, now);
         if self.trim.take_due(now) {
             tokio::task::spawn_blocking(evpulse_ebpf::release_free_memory);
         }
@@ -338,15 +345,8 @@ impl Control {
                 self.fleet
                     .change(request, self.outputs.local_names(), reply)
             }
-            Request::Receipt(is_drain, reply) => {
-                let receipt = self.outputs.receipt();
-                let waits_for_etcd = is_drain && self.node.drains_through_fleet();
-                let _ = reply.send(Ok(if waits_for_etcd {
-                    receipt.void()
-                } else {
-                    receipt
-                }));
-            }
+            Request::Receipt(reply) => drop(reply.send(Ok(self.outputs.receipt()))),
+            Request::Drains(it) => drains::answer(it, &self.node, &self.outputs, clock::now()),
             Request::Configure(configuration) => self.configure(configuration),
             Request::ReloadRefusal(refusal) => {
                 self.run.reload_refusal = refusal;

@@ -19,7 +19,7 @@ use crate::api::Listener;
 use crate::failure::Failure;
 use crate::message::{Edit, Job, Offers, Request};
 use crate::notify;
-use crate::schema::{Action, Change, Object, Outcome};
+use crate::schema::{Action, Change, HostOutcome, Object, Outcome};
 
 /// Of one write, this many changes get a line in the log.
 const LOGGED_CHANGES: usize = 10;
@@ -65,14 +65,33 @@ impl Editor {
                 tracing::warn!("a write was skipped, since its client had gone");
             }
             Job::Edit(edit, reply) => {
-                let outcome = self.edit(edit).map(|changes| Outcome {
-                    generation: self.objects.generation(),
-                    changes,
-                    pending: Vec::new(),
-                });
-                let _ = reply.send(outcome);
+                let changes = self.edit(edit);
+                let _ = reply.send(changes.map(|it| Outcome::new(self.objects.generation(), it)));
             }
+            Job::DrainHost(_, reply) if reply.is_closed() => {
+                tracing::warn!("a write was skipped, since its client had gone");
+            }
+            Job::DrainHost(is_drain, reply) => drop(reply.send(self.drain_host(is_drain))),
+            Job::StoreFleetDrains(drains) => self.objects.store_fleet_drains(drains),
         }
+    }
+
+    fn drain_host(&mut self, is_drain: bool) -> Result<HostOutcome, Failure> {
+        let action = match self.objects.set_host_drained(is_drain)? {
+            false => Action::Unchanged,
+            true if is_drain => Action::Drained,
+            true => Action::Undrained,
+        };
+        self.tell_control();
+        let generation = self.objects.generation();
+        if action != Action::Unchanged {
+            tracing::info!(generation, "this host was {action} through the API");
+        }
+        Ok(HostOutcome {
+            generation,
+            host: self.objects.catalog().host().name.clone(),
+            action,
+        })
     }
 
     fn edit(&mut self, edit: Edit) -> Result<Vec<Change>, Failure> {

@@ -5,18 +5,19 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use evpulse_config::{Catalog, Kind, Loaded, Proposal, Spec};
-use evpulse_engine::drains::{self, PoolFate};
+use evpulse_engine::drains::{self, DrainsByPool, PoolFate};
 use evpulse_engine::{ConfigChange, Drained, Origin, Pool, PoolName};
 
 use crate::failure::{Cause, Failure};
 use crate::message::{Configuration, Offers};
-use crate::state::Store;
 use crate::state::imports::ImportCache;
 use crate::state::objects::{Drains, Write};
+use crate::state::{DrainFile, Store};
 
 pub struct Objects {
     catalog: Catalog,
     store: Store,
+    drain_file: DrainFile,
     imports: ImportCache,
     /// Where each pool with drains came from when it last ran.
     drained_origins: HashMap<PoolName, Origin>,
@@ -34,9 +35,12 @@ impl Objects {
         changes.extend(catalog.import(offers));
         let drains = store.index().drains().clone().into_iter();
         changes.extend(drains.map(|(pool, drained)| ConfigChange::SetDrains(pool, drained)));
+        let drain_file = DrainFile::open(state_dir)?;
+        changes.extend(drain_file.changes());
         let mut objects = Self {
             catalog,
             store,
+            drain_file,
             imports,
             drained_origins: HashMap::new(),
             generation: 0,
@@ -129,11 +133,29 @@ impl Objects {
         )
     }
 
+    /// Says whether that is a change.
+    pub fn set_host_drained(&mut self, is_drained: bool) -> Result<bool, Failure> {
+        let stored = self.drain_file.set_host(is_drained);
+        let is_change = stored.map_err(|it| storage_failure(it.context("nothing was changed")))?;
+        if is_change {
+            (self.changes.get_or_insert_default()).push(ConfigChange::SetHostDrained(is_drained));
+        }
+        Ok(is_change)
+    }
+
+    /// They are in force already, whatever the disk says.
+    pub fn store_fleet_drains(&mut self, drains: Arc<DrainsByPool>) {
+        if let Err(error) = self.drain_file.set_fleet(drains) {
+            tracing::error!(
+                "{error:#}; a restart will not know the fleet's drains until etcd answers"
+            );
+        }
+    }
+
     fn commit(&mut self, proposal: Proposal, write: Write) -> Result<(), Failure> {
-        self.store.write(&write, &self.catalog).map_err(|error| {
-            tracing::error!("{error:#}");
-            Failure::new(Cause::Storage, format!("{error:#}"))
-        })?;
+        self.store
+            .write(&write, &self.catalog)
+            .map_err(storage_failure)?;
         let changes = self.catalog.commit(proposal);
         self.queue_drains(write.drained);
         self.follow(changes);
@@ -257,4 +279,9 @@ impl Objects {
         self.store.compact(&self.catalog, true);
         self.imports.compact(&self.catalog);
     }
+}
+
+fn storage_failure(error: anyhow::Error) -> Failure {
+    tracing::error!("{error:#}");
+    Failure::new(Cause::Storage, format!("{error:#}"))
 }

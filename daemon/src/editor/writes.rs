@@ -129,23 +129,18 @@ fn drain_listed(objects: &mut Objects, selector: &Selector, on: bool) -> Changes
                 backend,
                 ..Change::new(Kind::Pool, &pool.name, action)
             });
-            tenants.insert(&pool.tenant);
+            tenants.insert(&*pool.tenant);
         }
         if drained != objects.drained(&pool.name) {
             drains.insert(pool.name.clone(), drained);
         }
     }
-    match (tenants.pop_first(), tenants.pop_first()) {
-        (None, _) => return Err(Failure::unlisted(selector)),
-        // Tenants reuse addresses, so these are different machines.
-        (Some(one), Some(other)) => {
-            return Err(Failure::conflict(format!(
-                "tenants {one:?} and {other:?} both have {}; name the tenant or the pool",
-                selector.backend
-            )));
-        }
-        (Some(_), None) if drains.is_empty() => {}
-        (Some(_), None) => objects.set_drains(drains)?,
+    if changes.is_empty() {
+        return Err(Failure::unlisted(selector));
+    }
+    Failure::unless_one_tenant(selector, tenants)?;
+    if !drains.is_empty() {
+        objects.set_drains(drains)?;
     }
     Ok(changes)
 }

@@ -11,6 +11,7 @@ use serde_json::{Map, Value};
 
 use super::check_keys::{Checks, require_nothing};
 use super::checks::{Certificate, CheckNumber, StepTimes};
+use super::drains::Reach;
 use super::route::RouteStatus;
 use super::status::display_as_serialized;
 use super::vips::FrontendExplanation;
@@ -63,6 +64,24 @@ pub struct Outcome {
     /// The outputs on this host that do not have the write yet. They keep trying.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub pending: Vec<String>,
+    /// Of a drain in a fleet.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reach: Option<Reach>,
+    /// What a drain or an undrain does that may not be meant, each a sentence.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub warnings: Vec<String>,
+}
+
+impl Outcome {
+    pub fn new(generation: u64, changes: Vec<Change>) -> Self {
+        Self {
+            generation,
+            changes,
+            pending: Vec::new(),
+            reach: None,
+            warnings: Vec::new(),
+        }
+    }
 }
 
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]
@@ -76,6 +95,12 @@ pub struct Change {
     /// The pool's backend that a drain concerns.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub backend: Option<SocketAddr>,
+    /// After an undrain, the hosts that still hold a drain of that backend.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub held_by: Vec<String>,
+    /// After an undrain, it is still drained on every host of the fleet.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub held_by_fleet: bool,
 }
 
 impl Change {
@@ -86,6 +111,8 @@ impl Change {
             action,
             generation: None,
             backend: None,
+            held_by: Vec::new(),
+            held_by_fleet: false,
         }
     }
 }

@@ -4,6 +4,7 @@
 mod bodies;
 mod check_keys;
 mod checks;
+mod drains;
 mod events;
 mod fleet;
 mod probe;
@@ -15,6 +16,7 @@ mod vips;
 
 pub use self::bodies::*;
 pub use self::checks::*;
+pub use self::drains::*;
 pub use self::events::*;
 pub use self::fleet::*;
 pub use self::probe::*;

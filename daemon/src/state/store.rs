@@ -36,7 +36,7 @@ fn stamp(path: &Path) -> Option<Stamp> {
     "the state file {0} is unusable and was left as it is; restore it, or move it away to start \
      without what the API stored"
 )]
-pub struct Unusable(String);
+pub struct Unusable(pub(super) String);
 
 pub struct Store {
     journal: Journal,
@@ -202,7 +202,7 @@ impl Store {
 }
 
 /// Creates a directory so that it would survive a power cut.
-fn create_dir(dir: &Path) -> io::Result<()> {
+pub(super) fn create_dir(dir: &Path) -> io::Result<()> {
     let missing: Vec<_> = dir.ancestors().take_while(|it| !it.exists()).collect();
     DirBuilder::new().recursive(true).mode(0o750).create(dir)?;
     let mut parents = missing.iter().filter_map(|made| made.parent());

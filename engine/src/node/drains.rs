@@ -50,17 +50,22 @@ impl Node {
         (own.map(|it| &it.pool)).chain(verdicts.map(|it| &it.record.pool))
     }
 
+    /// Whether this host has drained the backend by itself.
+    pub fn holds_drain(&self, pool: &str, backend: SocketAddr) -> bool {
+        (self.desired.drains(pool)).is_some_and(|it| it.contains(&backend))
+    }
+
     /// Everyone who has drained the backend, this host included.
     pub fn drain_holders(&self, pool: &str, backend: SocketAddr) -> Vec<DrainHolder> {
-        let has = |drained: Option<&Drained>| drained.is_some_and(|it| it.contains(&backend));
+        let is_everywhere = (self.fleet_drains().get(pool)).is_some_and(|it| it.contains(&backend));
         let this_host = DrainHolder::Host(self.settings.host.clone());
         // What this host knows of these two is newer than the verdict.
         let told = self.verdict(pool).into_iter();
         let told = told.flat_map(|it| it.drain_holders(backend));
         let others = told.filter(|it| ![&DrainHolder::Fleet, &this_host].contains(it));
         let mut holders: Vec<_> = others.cloned().collect();
-        holders.extend(has(self.fleet_drains().get(pool)).then_some(DrainHolder::Fleet));
-        holders.extend(has(self.desired.drains(pool)).then_some(this_host));
+        holders.extend(is_everywhere.then_some(DrainHolder::Fleet));
+        holders.extend(self.holds_drain(pool, backend).then_some(this_host));
         holders.sort();
         holders
     }

@@ -2,13 +2,12 @@
 
 use std::sync::Arc;
 
-use super::message::Follow;
 use super::{FleetView, Node, RunningPool, publisher};
 use crate::dataplane::Dataplane;
 use crate::health_table::{BackendView, PoolView};
 use crate::output::{Audience, PoolState};
-use crate::vip::{VipId, VipView};
 use crate::selection::Selection;
+use crate::vip::{VipId, VipView};
 use crate::{SourceState, Tenant, Time, Vni};
 
 impl Node {
@@ -94,11 +93,6 @@ impl Node {
     /// What each of the pool's checks says of its backend at `index`, if this host probes that.
     pub fn check_views(&self, running: &RunningPool, index: usize, now: Time) -> Vec<BackendView> {
         (self.health_table).check_views(&running.pool.name, index, now)
-    }
-
-    /// Whether local outputs may take the fleet's selections, which a drain reaches only through etcd.
-    pub fn drains_through_fleet(&self) -> bool {
-        (self.fleet()).is_some_and(|it| it.settings().local_outputs == Follow::Fleet)
     }
 
     /// Whether local outputs have the fleet's selection for the pool.

@@ -29,6 +29,9 @@ const SHOWN_FOR: Duration = Duration::from_secs(90);
 const REPORT_WAIT: Duration = Duration::from_secs(3);
 const REPORT_WAIT_AFTER_FAILURE: Duration = Duration::from_millis(200);
 
+/// A connection that began while a load balancer was changed may be entered this much later.
+const SETTLING_TIME: Duration = Duration::from_millis(250);
+
 /// The pools that were counted, each with those of its backends that have connections.
 type Counts = HashMap<PoolName, HashMap<SocketAddr, u64>>;
 
@@ -118,26 +121,29 @@ impl ConnectionCounter {
         }
     }
 
-    /// The last count, or an empty one if that is too old to show. It never waits, and asks for none.
-    pub(crate) fn last(&self) -> Arc<Connections> {
+    /// The last count, unless it is too old to show. It never waits, and asks for none.
+    pub fn last(&self) -> Option<Arc<Connections>> {
         let last = self.last.borrow().clone();
-        match (self.clock)() < last.next_allowed + SHOWN_FOR {
-            true => last,
-            false => Arc::default(),
-        }
+        let is_shown = (self.clock)() < last.next_allowed + SHOWN_FOR;
+        (is_shown && last.counted_at > Time::ZERO).then_some(last)
     }
 
-    /// The same, and asks for another unless it is fresh.
+    /// The same or an empty one, and asks for another unless it is fresh.
     pub(crate) fn last_and_ask(&self) -> Arc<Connections> {
-        let last = self.last();
+        let last = self.last().unwrap_or_default();
         if last.counted_at + FRESH_FOR <= (self.clock)() {
             self.ask();
         }
         last
     }
 
+    /// A count that has every connection from before the changes that the outputs have now.
+    pub async fn after_change(&self) -> Arc<Connections> {
+        self.since((self.clock)() + SETTLING_TIME).await
+    }
+
     /// The first count that begins at `time` or later. It is safe to cancel.
-    pub async fn since(&self, time: Time) -> Arc<Connections> {
+    async fn since(&self, time: Time) -> Arc<Connections> {
         let mut counts = self.last.clone();
         tokio::time::sleep(time.since((self.clock)())).await;
         loop {

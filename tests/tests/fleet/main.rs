@@ -2,6 +2,7 @@
 
 mod access;
 mod checks;
+mod drains;
 mod etcd;
 mod failover;
 mod relay;

@@ -84,12 +84,8 @@ fn a_backend_that_one_observer_cannot_reach_stays_selected() -> Result<()> {
     }
     rig.octavia.wait(&[("failing", "DRAINING")])?;
     said(r#""selected":false,"drained":true"#)?;
-    // This host's own table has a drain only when etcd has.
-    assert!(
-        daemons[0]
-            .cli(&["undrain", &failing])?
-            .contains("nftables does not have the change yet")
-    );
+    let said = daemons[0].cli(&["undrain", &failing])?;
+    assert!(said.contains("still drained by hv3"), "{said}");
     daemons[2].cli(&["undrain", &failing])?;
     wait_verdict(&daemons[0], rig.failing, "/selected", json!(true))
 }

@@ -5,6 +5,7 @@ mod applications;
 mod clients;
 mod crowds;
 mod diagnosis;
+mod drains;
 mod events;
 mod fleet;
 mod limits;

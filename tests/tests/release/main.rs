@@ -3,6 +3,7 @@
 //! The ignored tests run a build of the release, which `scripts/matrix` gives them.
 
 mod announcing;
+mod drains;
 mod fixtures;
 mod mixed_fleet;
 mod record;

@@ -1,6 +1,7 @@
 //! Announced addresses with real FRR, as clients on other hosts see them.
 
 mod dns;
+mod drain_command;
 mod failover;
 mod haproxy;
 mod maintenance;
