@@ -1,11 +1,12 @@
 //! A capture, on all interfaces, of the frames between a source and one backend.
 
+use std::io;
 use std::net::IpAddr;
 use std::os::fd::{AsRawFd, OwnedFd};
 
 use evpulse_engine::prober::CapturedFrame;
 use evpulse_engine::{Family, Source};
-use libc::{BPF_W, sockaddr_ll};
+use libc::{BPF_W, sock_filter, sockaddr_ll};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 
 use crate::classic::{self, Field};
@@ -13,6 +14,7 @@ use crate::error::{Context, Result, checked};
 
 /// Where the tenant's frame starts: bare, and in VXLAN over IPv4 and IPv6. A capture sees no VLAN tag.
 const FRAME_OFFSETS: [u32; 3] = [0, 50, 70];
+const ANY_INTERFACE: u32 = 0;
 const MAX_FRAMES: usize = 512;
 const MAX_FRAME_LEN: usize = 2048;
 
@@ -22,34 +24,17 @@ pub struct Capture(OwnedFd);
 
 impl Capture {
     pub fn start(source: &Source, backend: IpAddr) -> Result<Self> {
-        let action = "capture a probe";
-        // With no protocol it receives nothing until it is bound, and by then it has its filter.
-        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-        let socket = socket_with(AddressFamily::PACKET, SocketType::RAW, flags, None);
-        let socket = socket.doing(action)?;
         let rules = rules(source, backend);
         let rules = Vec::from_iter(rules.iter().map(|it| &it[..]));
-        let mut instructions = classic::any_of(&rules, &[]);
-        let program = libc::sock_fprog {
-            len: instructions.len() as u16,
-            filter: instructions.as_mut_ptr(),
-        };
-        let (fd, level, name) = (socket.as_raw_fd(), libc::SOL_SOCKET, libc::SO_ATTACH_FILTER);
-        let (program, len) = ((&raw const program).cast(), size_of_val(&program) as _);
-        // SAFETY: the kernel copies the program, which points at its `len` live instructions.
-        checked(unsafe { libc::setsockopt(fd, level, name, program, len) }).doing(action)?;
-        let address = any_interface();
-        let (address, len) = ((&raw const address).cast(), size_of_val(&address) as _);
-        // SAFETY: the kernel reads `len` bytes of a live address.
-        checked(unsafe { libc::bind(fd, address, len) }).doing(action)?;
-        Ok(Self(socket))
+        let socket = packet_socket(ANY_INTERFACE, classic::any_of(&rules, &[]));
+        socket.map(Self).doing("capture a probe")
     }
 
     /// The frames so far, oldest first.
     pub fn frames(&self) -> Vec<CapturedFrame> {
         let mut buffer = [0; MAX_FRAME_LEN];
         let next = || {
-            let (mut from, fd) = (any_interface(), self.0.as_raw_fd());
+            let (mut from, fd) = (link_address(ANY_INTERFACE), self.0.as_raw_fd());
             let mut from_len = size_of_val(&from) as _;
             let (into, place) = (buffer.as_mut_ptr().cast(), (&raw mut from).cast());
             // SAFETY: the kernel writes at most the given lengths, into the buffer and the address.
@@ -63,11 +48,31 @@ impl Capture {
     }
 }
 
-fn any_interface() -> sockaddr_ll {
+/// A socket that does not block, and receives the frames of an interface that `filter` keeps.
+pub(crate) fn packet_socket(interface: u32, mut filter: Vec<sock_filter>) -> io::Result<OwnedFd> {
+    // With no protocol it receives nothing until it is bound, and by then it has its filter.
+    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+    let socket = socket_with(AddressFamily::PACKET, SocketType::RAW, flags, None)?;
+    let program = libc::sock_fprog {
+        len: filter.len() as u16,
+        filter: filter.as_mut_ptr(),
+    };
+    let (fd, level, name) = (socket.as_raw_fd(), libc::SOL_SOCKET, libc::SO_ATTACH_FILTER);
+    let (program, len) = ((&raw const program).cast(), size_of_val(&program) as _);
+    // SAFETY: the kernel copies the program, which points at its `len` live instructions.
+    checked(unsafe { libc::setsockopt(fd, level, name, program, len) })?;
+    let address = link_address(interface);
+    let (address, len) = ((&raw const address).cast(), size_of_val(&address) as _);
+    // SAFETY: the kernel reads `len` bytes of a live address.
+    checked(unsafe { libc::bind(fd, address, len) })?;
+    Ok(socket)
+}
+
+fn link_address(interface: u32) -> sockaddr_ll {
     sockaddr_ll {
         sll_family: libc::AF_PACKET as u16,
         sll_protocol: (libc::ETH_P_ALL as u16).to_be(),
-        sll_ifindex: 0,
+        sll_ifindex: interface.cast_signed(),
         sll_hatype: 0,
         sll_pkttype: 0,
         sll_halen: 0,

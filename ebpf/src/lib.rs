@@ -2,6 +2,7 @@
 
 mod capture;
 mod classic;
+mod discovery;
 mod error;
 mod filter;
 mod mapping;
@@ -11,6 +12,7 @@ mod socket;
 mod tap;
 
 pub use capture::Capture;
+pub use discovery::DiscoverySocket;
 pub use error::{Error, REMEDY, Result};
 pub use filter::{
     AttachMode, Attachments, Counters, DropReason, Entries, Filter, Intake, MAX_BACKENDS,

@@ -33,6 +33,9 @@ pub use kernel::Kernel;
 pub use owner::port_name;
 pub use snat::{SnatHolder, SnatRow, SnatRows};
 pub use view::View;
-pub use vip::{Listeners, VipAddress, VipDevice, VipDevices, VipPlace, VipRows, VipSighting};
+pub use vip::{
+    Listeners, Listing, MacPlace, Segment, Sight, VipAddress, VipDevice, VipDevices, VipPlace,
+    VipRows, VipSighting,
+};
 #[doc(hidden)]
 pub use wire::framing;

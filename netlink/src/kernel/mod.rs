@@ -13,6 +13,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use evpulse_engine::dataplane::{LinkQuery, LinkState};
 use evpulse_engine::{Source, UnderlayRoute, Vni, VniDevices};
 
+pub(crate) use self::port::set_only_vlan;
 use self::underlay::Interest;
 use crate::error::{Result, opened};
 use crate::owner::Owner;

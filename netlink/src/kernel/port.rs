@@ -11,7 +11,8 @@ use rtnetlink::{LinkBridgePort, LinkBridgeVlan, LinkMessageBuilder, LinkUnspec};
 use super::Call;
 use crate::error::{Context, Error, Result};
 use crate::owner::port_name;
-use crate::wire::{Device, errno};
+use crate::requests::Requests;
+use crate::wire::{Device, TableReader, errno};
 
 /// A bridge with no MAC of its own takes the lowest of its ports', and no unicast MAC is higher.
 const PORT_MAC: Mac = Mac([0xfe, 0xff, 0xff, 0xff, 0xff, 0xff]);
@@ -84,7 +85,7 @@ impl Call<'_> {
             .mcast_router(BridgeMulticastRouterType::Permanent);
         self.requests.change(NewLink(options.build()), 0)?;
         if let Some(vlan) = devices.vlan {
-            self.set_only_vlan(port.index, vlan)?;
+            set_only_vlan(&mut self.requests, &mut self.tables, port.index, vlan)?;
         }
         self.set(link(port.index).up())
     }
@@ -106,24 +107,6 @@ impl Call<'_> {
         Ok(())
     }
 
-    /// Makes `vlan` the port's only VLAN, untagged.
-    fn set_only_vlan(&mut self, port: u32, vlan: u16) -> std::io::Result<()> {
-        let access = BridgeVlanInfoFlags::Pvid | BridgeVlanInfoFlags::Untagged;
-        self.set(LinkBridgeVlan::new(port).vlan(vlan, access))?;
-        let others: Vec<u16> = (self.tables.vlans()?.into_iter())
-            .filter(|(device, _)| *device == port)
-            .flat_map(|(_, vlans)| vlans.members)
-            .filter(|&member| member != vlan)
-            .collect();
-        if others.is_empty() {
-            return Ok(());
-        }
-        let others = (others.into_iter()).fold(LinkBridgeVlan::new(port), |request, vlan| {
-            request.vlan(vlan, BridgeVlanInfoFlags::empty())
-        });
-        self.requests.change(DelLink(others.build()), 0)
-    }
-
     pub(super) fn remove_port(&mut self, vni: Vni) -> Result<()> {
         match self.named_port(vni)? {
             Some(port) if self.shared.owner.owns(&port) => (self.requests)
@@ -132,4 +115,30 @@ impl Call<'_> {
             _ => Ok(()),
         }
     }
+}
+
+/// Makes `vlan` the port's only VLAN, untagged.
+pub(crate) fn set_only_vlan(
+    requests: &mut Requests,
+    tables: &mut TableReader,
+    port: u32,
+    vlan: u16,
+) -> std::io::Result<()> {
+    let access = BridgeVlanInfoFlags::Pvid | BridgeVlanInfoFlags::Untagged;
+    requests.change(
+        SetLink(LinkBridgeVlan::new(port).vlan(vlan, access).build()),
+        0,
+    )?;
+    let others: Vec<u16> = (tables.vlans()?.into_iter())
+        .filter(|(device, _)| *device == port)
+        .flat_map(|(_, vlans)| vlans.members)
+        .filter(|&member| member != vlan)
+        .collect();
+    if others.is_empty() {
+        return Ok(());
+    }
+    let others = (others.into_iter()).fold(LinkBridgeVlan::new(port), |request, vlan| {
+        request.vlan(vlan, BridgeVlanInfoFlags::empty())
+    });
+    requests.change(DelLink(others.build()), 0)
 }

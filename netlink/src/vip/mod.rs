@@ -3,11 +3,13 @@
 //! Each call blocks, for seconds if another process holds the kernel's routing lock.
 
 mod address;
+mod bridged;
 mod device;
 mod holder;
 mod listeners;
 
 pub use self::address::{VipAddress, VipPlace};
+pub use self::bridged::{Listing, MacPlace, Segment, Sight};
 pub use self::device::{VipDevice, VipDevices};
 pub use self::holder::VipSighting;
 pub use self::listeners::Listeners;

@@ -248,6 +248,15 @@ impl TableReader {
         })
     }
 
+    /// The rows that tell a VXLAN device where to flood.
+    pub fn flood_rows(&mut self, vxlan: u32) -> io::Result<Vec<Entry>> {
+        let mut request = fdb_dump(None);
+        request.header.ifindex = vxlan;
+        self.dump(GetNeighbour(request), |payload| {
+            Entry::parse(payload).filter(|row| row.mac == Some(Mac::ZERO))
+        })
+    }
+
     /// Hands over a bridge's FDB and then a device's neighbours; `None` stands for all.
     /// Returns whether the kernel took both dumps to be whole.
     pub fn stream_entries(

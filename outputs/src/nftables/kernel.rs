@@ -13,6 +13,8 @@ use super::sets::{SetId, TableCopy};
 pub const TABLE: &str = "evpulse";
 
 pub const INET: u8 = 1;
+pub const ARP: u8 = 3;
+pub const BRIDGE: u8 = 7;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct TableId {
@@ -33,7 +35,7 @@ fn other_commits() -> MutexGuard<'static, u32> {
     OTHER_COMMITS.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-const SUBSYSTEM: u16 = 10;
+pub(super) const SUBSYSTEM: u16 = 10;
 const BATCH_BEGIN: u16 = 16;
 const BATCH_END: u16 = 17;
 const HEADER: usize = 4;
@@ -46,7 +48,7 @@ const GET_RULE: u16 = SUBSYSTEM << 8 | 7;
 const GET_SET: u16 = SUBSYSTEM << 8 | 10;
 const NEW_ELEMENTS: u16 = SUBSYSTEM << 8 | 12;
 const GET_ELEMENTS: u16 = SUBSYSTEM << 8 | 13;
-const DELETE_ELEMENTS: u16 = SUBSYSTEM << 8 | 14;
+pub(super) const DELETE_ELEMENTS: u16 = SUBSYSTEM << 8 | 14;
 const GET_GENERATION: u16 = SUBSYSTEM << 8 | 16;
 
 /// The same in every kind of message about a table or its parts.

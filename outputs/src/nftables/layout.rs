@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use evpulse_engine::output::PoolState;
+use evpulse_engine::vip::VipMode;
 use evpulse_engine::{Family, Pool, PoolName, Protocol, Tenant, Vni};
 
 use super::sets::Frontend;
@@ -18,6 +19,7 @@ pub struct Service {
     pub pool: PoolName,
     pub site: Arc<Site>,
     pub mark: Option<u32>,
+    is_bridged_vip: bool,
     /// Names the pool and tenant, in characters that are safe between nft's quotes.
     pub comment: String,
     /// The deepest tree of slots that it can need, in each of [`Family::BOTH`].
@@ -32,6 +34,7 @@ impl Service {
     pub fn features(&self, frontend: Frontend) -> Vec<Feature> {
         let snat = self.site.snat_of(frontend.group().family);
         let features = [
+            self.is_bridged_vip.then_some(Feature::BridgedVip),
             self.mark.map(|_| Feature::Mark),
             snat.map(|_| Feature::Snat),
             self.site.vrf.as_ref().map(|_| Feature::Vrf),
@@ -219,6 +222,7 @@ fn service(placed: &LaidOutPool) -> Service {
         pool: pool.name.clone(),
         site: placed.site.clone(),
         mark: tenant.mark,
+        is_bridged_vip: pool.announce && VipMode::of(tenant) == VipMode::Bridged,
         comment: format!("pool {}, tenant {}", label(&pool.name), label(&tenant.name)),
         depths: Family::BOTH.map(|family| {
             let backends = pool

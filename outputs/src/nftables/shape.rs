@@ -12,6 +12,8 @@ const DEPTH_STEP: u32 = 4;
 /// What takes rules of its own, which a group has only once one of its tenants needs them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Feature {
+    /// An announced address of a bridged tenant.
+    BridgedVip,
     Mark,
     Snat,
     Vrf,

@@ -4,6 +4,7 @@ mod vrf;
 
 use std::collections::BTreeMap;
 
+use evpulse_engine::vip::VIP_MAC_PREFIX;
 use evpulse_engine::{Family, Protocol};
 
 use super::sets::{Group, Part, SetId, TableCopy, Tier};
@@ -124,7 +125,21 @@ impl Rules {
         if !marked.is_empty() {
             rules.mark(marked);
         }
+        if shape.features.iter().any(|it| it.1 == Feature::BridgedVip) {
+            rules.pass_frames_for_holders();
+        }
         rules
+    }
+
+    /// With bridge netfilter on, frames that are only bridged come through prerouting too. One that
+    /// still has a VIP's MAC is for another host, since the holder has readdressed its own.
+    fn pass_frames_for_holders(&mut self) {
+        let pass = format!("@ll,0,16 {:#x} accept", u16::from_be_bytes(VIP_MAC_PREFIX));
+        for (hook, rules) in &mut self.hooks {
+            if hook.definition.contains("prerouting") {
+                rules.insert(0, pass.clone());
+            }
+        }
     }
 
     /// The part that stays with no frontend left. It keeps conntrack and NAT hooked into the
