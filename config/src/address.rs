@@ -16,7 +16,7 @@ pub fn parse_endpoint(text: &str) -> Result<SocketAddr, String> {
 }
 
 /// One backend, or with no port every backend at an address.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(try_from = "String", into = "String")]
 #[schemars(inline)]
 pub struct BackendPattern {

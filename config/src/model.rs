@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use evpulse_engine::{DataplaneSettings, Pool, Tenant, TlsProfile};
+use evpulse_engine::{Balance, DataplaneSettings, Pool, Tenant, TlsProfile};
 use serde::Serialize;
 
 use crate::fleet::Fleet;
@@ -44,6 +44,28 @@ pub struct HostSettings {
     pub outputs: Outputs,
     pub ovn: Vec<Ovn>,
     pub fleet: Option<Fleet>,
+}
+
+impl HostSettings {
+    /// Why no output of this host does what the `balance` of one of its own pools asks, if so.
+    pub fn balance_warning(&self, pool: &Pool) -> Option<String> {
+        let Outputs {
+            nftables, haproxy, ..
+        } = &self.outputs;
+        let in_haproxy = "evpulse sets only the health of HAProxy's servers, so remove it and give \
+            HAProxy's backend `hash-type consistent` with";
+        let cause = match (pool.balance, nftables, haproxy) {
+            (Balance::Random, ..) => return None,
+            (_, Some(_), _) if !pool.frontends.is_empty() => return None,
+            (Balance::SourceIp, _, Some(_)) => format!("{in_haproxy} `balance source`"),
+            (Balance::SourceIpPort, _, Some(_)) => format!("{in_haproxy} `balance hash`"),
+            (_, _, None) => "it needs frontends and [output.nftables]".to_owned(),
+        };
+        let (name, balance) = (&pool.name, pool.balance);
+        Some(format!(
+            "pool {name:?}: balance = \"{balance}\" has no effect: {cause}"
+        ))
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]

@@ -2,15 +2,15 @@
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::fmt;
-use std::net::IpAddr;
-use std::net::Ipv6Addr;
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use evpulse_engine::{Check, Policy, TenantName};
+use evpulse_engine::{Check, MinHealthy, Policy, TenantName};
 use rustls_pki_types::ServerName;
 use serde::{Serialize, Serializer};
 
+use crate::address::BackendPattern;
 use crate::error::{Fault, quoted};
 use crate::limits::MAX_SOCKET_BYTES;
 use crate::node::Value;
@@ -34,6 +34,12 @@ pub struct Ovn {
     pub tenant: TenantName,
     pub when_empty: Policy,
     pub when_stale: Policy,
+    /// A count is cut to the number of each VIP's backends.
+    #[serde(skip_serializing_if = "pool::is_default")]
+    pub min_healthy: MinHealthy,
+    /// The backends that are backups, behind whichever VIP.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub backups: Vec<BackendPattern>,
     #[serde(with = "duration")]
     pub retry: Duration,
     /// For its UDP checks: whether silence counts only while the host answers an ICMP echo.
@@ -41,6 +47,12 @@ pub struct Ovn {
     /// The tenant's source and `snat` addresses on all hosts, which no backend may have.
     #[serde(skip)]
     pub reserved: BTreeSet<IpAddr>,
+}
+
+impl Ovn {
+    pub fn is_backup(&self, backend: SocketAddr) -> bool {
+        self.backups.iter().any(|it| it.matches(backend))
+    }
 }
 
 /// A Southbound database, and how to reach it.
@@ -127,6 +139,11 @@ fn read_one(table: &mut Table<'_>) -> Option<Ovn> {
     let tenant = table.get("tenant", value::name);
     let name = table.get("name", short_name);
     let (when_empty, when_stale) = pool::read_policies(table);
+    let min_healthy = table.get("min_healthy", pool::min_healthy);
+    let backups = table.set("backups", |value| {
+        let text = value::text(value, "an address, with or without a port")?;
+        text.parse::<BackendPattern>().map_err(Fault::new)
+    });
     let waits = Duration::from_millis(1)..=Check::MAX_INTERVAL;
     let retry = table.get("retry", duration::within(waits));
     let echo = table.get("echo", value::flag);
@@ -137,6 +154,8 @@ fn read_one(table: &mut Table<'_>) -> Option<Ovn> {
         tenant: tenant?.into(),
         when_empty,
         when_stale,
+        min_healthy: min_healthy.unwrap_or_default(),
+        backups: backups.into_iter().map(|it| it.value).collect(),
         retry: retry.unwrap_or(Check::default().retry),
         echo: echo.unwrap_or(true),
         reserved: BTreeSet::new(),

@@ -53,7 +53,7 @@ pub struct PoolSpec {
     labels: Labels,
 }
 
-fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
 }
 
@@ -196,7 +196,7 @@ pub(crate) fn read_policies(table: &mut Table<'_>) -> (Policy, Policy) {
     (when_empty, when_stale.unwrap_or(when_empty))
 }
 
-fn min_healthy(value: Value<'_>) -> Result<MinHealthy, Fault> {
+pub(crate) fn min_healthy(value: Value<'_>) -> Result<MinHealthy, Fault> {
     const FORMS: &str = "a count from 1, like 2, or a share from \"1%\" to \"100%\"";
     let text = value::text(value::as_text(value), FORMS)?;
     let number = |text: &str| Value::Text(text.to_owned().into());

@@ -14,7 +14,7 @@ use crate::pool::PoolSpec;
 use crate::quota;
 
 /// Of the pools that are left out, this many get a warning each.
-const SHOWN_WARNINGS: usize = 5;
+pub(super) const SHOWN_WARNINGS: usize = 5;
 
 struct Offer {
     pool: Arc<Pool>,
@@ -85,7 +85,7 @@ impl Catalog {
     }
 
     /// Why some imported pools are not running.
-    pub fn import_warnings(&self) -> Vec<String> {
+    pub(super) fn import_warnings(&self) -> Vec<String> {
         let causes = &self.imports.causes;
         let shown = causes.iter().take(SHOWN_WARNINGS);
         let shown = shown.map(|cause| format!("an imported pool is not checked: {cause}"));

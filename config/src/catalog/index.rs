@@ -9,7 +9,7 @@ use std::net::IpAddr;
 use std::ops::Add;
 use std::sync::Arc;
 
-use evpulse_engine::{Check, Listing, Pool, PoolName, TenantName};
+use evpulse_engine::{Balance, Check, Listing, Pool, PoolName, TenantName};
 use slab::Slab;
 
 use crate::limits::MAX_MONITORS_ON_PORT;
@@ -67,6 +67,7 @@ pub(super) struct PoolIndex {
     by_subnet: BTreeSet<(u32, u32)>,
     /// The same for each address that is announced.
     by_announced: BTreeSet<(u32, u32)>,
+    with_affinity: BTreeSet<u32>,
     hasher: RandomState,
     usage: HashMap<TenantName, Usage>,
     load: Load,
@@ -108,6 +109,7 @@ impl PoolIndex {
             .or_default()
             .add(&pool);
         self.load = self.load + load_of(&pool);
+        (self.with_affinity).extend((pool.balance != Balance::Random).then_some(id));
         self.announced += pool.announced().count();
         self.by_name.insert(pool.name.clone(), id);
         self.entries.insert(IndexedPool { pool, listing });
@@ -136,6 +138,7 @@ impl PoolIndex {
             }
         }
         self.load = self.load - load_of(&entry.pool);
+        self.with_affinity.remove(&id);
         self.announced -= entry.pool.announced().count();
         Some(entry)
     }
@@ -197,6 +200,10 @@ impl PoolIndex {
     /// Each pool that announces, once for each address.
     pub fn announcing(&self) -> impl Iterator<Item = &IndexedPool> {
         (self.by_announced.iter()).map(|&(_, id)| &self.entries[id as usize])
+    }
+
+    pub fn with_affinity(&self) -> impl Iterator<Item = &IndexedPool> {
+        (self.with_affinity.iter()).map(|&id| &self.entries[id as usize])
     }
 
     /// How many addresses are announced if no two frontends share one.

@@ -16,7 +16,7 @@ use std::sync::Arc;
 
 use evpulse_engine::{ConfigChange, Listing, Origin, Pool, PoolName, Tenant, TenantName};
 
-use self::imports::Imports;
+use self::imports::{Imports, SHOWN_WARNINGS};
 use self::index::{IndexedPool, PoolIndex};
 pub use self::proposal::Proposal;
 use crate::document::Document;
@@ -65,6 +65,18 @@ impl Catalog {
     /// It is the same allocation until the settings change.
     pub fn host(&self) -> &Arc<HostSettings> {
         &self.host
+    }
+
+    /// Why some imported pools are not running, and the settings that have no effect.
+    pub fn warnings(&self) -> Vec<String> {
+        let own = self
+            .pools
+            .with_affinity()
+            .filter(|it| !is_imported(it.listing));
+        let idle = own.filter_map(|it| self.host.balance_warning(&it.pool));
+        let mut warnings = self.import_warnings();
+        warnings.extend(idle.take(SHOWN_WARNINGS));
+        warnings
     }
 
     pub fn config(&self) -> Config {

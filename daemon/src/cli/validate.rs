@@ -36,6 +36,13 @@ impl Args {
             let loaded = Loaded::new(self.config.display().to_string(), &draft, &config);
             config = Store::open_with(&dirs.state_dir, loaded)?.1.config();
         }
+        for warning in config
+            .pools
+            .iter()
+            .filter_map(|it| config.host.balance_warning(it))
+        {
+            eprintln!("warning: {warning}");
+        }
         if self.json {
             return print_json(&draft);
         }

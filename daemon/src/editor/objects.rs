@@ -183,7 +183,7 @@ impl Objects {
         }
         let changes = self.catalog.import(offers.clone());
         self.imports.add(&offers, &self.catalog);
-        if !changes.is_empty() || self.catalog.import_warnings() != self.import_warnings {
+        if !changes.is_empty() || self.catalog.warnings() != self.import_warnings {
             self.follow(changes);
         }
     }
@@ -221,7 +221,7 @@ impl Objects {
         self.changes.get_or_insert_default().extend(changes);
         self.drop_drains(drained);
 
-        let known = std::mem::replace(&mut self.import_warnings, self.catalog.import_warnings());
+        let known = std::mem::replace(&mut self.import_warnings, self.catalog.warnings());
         for warning in self.import_warnings.iter().filter(|it| !known.contains(it)) {
             tracing::warn!("{warning}");
         }

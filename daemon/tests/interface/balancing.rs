@@ -161,3 +161,27 @@ fn a_host_announces_no_more_addresses_than_the_limit() {
         "1025 addresses, and the limit is 1024",
     );
 }
+
+#[test]
+fn a_balance_that_no_output_honours_gets_a_warning() {
+    let frontends = "frontends = ['203.0.113.10:80']";
+    for (output, frontends, remedy) in [
+        ("nftables", frontends, None),
+        (
+            "nftables",
+            "",
+            Some("needs frontends and [output.nftables]"),
+        ),
+        ("haproxy", frontends, Some("`balance source`")),
+    ] {
+        let keys = format!("balance = 'source-ip'\n{frontends}");
+        let config = valid(format!("output.{output} = {{}}\n{BLUE}{WEB}{PAIR}{keys}"));
+        let warning = config.host.balance_warning(&config.pools[0]);
+        assert_eq!(warning.is_some(), remedy.is_some(), "{warning:?}");
+        assert!(
+            warning
+                .zip(remedy)
+                .is_none_or(|(warning, remedy)| warning.contains(remedy))
+        );
+    }
+}

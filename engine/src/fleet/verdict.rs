@@ -52,10 +52,13 @@ impl PoolVerdict {
 
     pub fn serving(&self) -> Serving {
         let (members, pool) = (|| self.selection.members.iter(), &self.record.pool);
-        let failed = |reason: Reason| reason.state() == State::Down || reason == Reason::Disabled;
+        let is_decided = |reason: Reason| {
+            reason.state() != State::Unknown
+                || matches!(reason, Reason::Disabled | Reason::Unmonitored)
+        };
         if members().any(|member| member.is_selected()) {
             Serving::Healthy
-        } else if members().all(|it| it.drained || failed(it.reason)) {
+        } else if members().all(|it| it.drained || is_decided(it.reason)) {
             Serving::Policy(pool.when_empty)
         } else {
             Serving::Policy(pool.when_stale)

@@ -1,9 +1,12 @@
 //! Selecting for one address family of one pool.
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::candidate::Candidate;
 use super::choice::{Choice, Overdue, Target};
+use super::headcount::{Headcount, InService};
 use super::wait::awaits_verdict;
 use crate::{Check, Family, Policy, Pool, Reason, Time};
 
@@ -18,29 +21,6 @@ pub enum Serving {
     Policy(Policy),
 }
 
-/// A member that is neither drained nor disabled.
-#[derive(Clone, Copy)]
-pub(super) struct Candidate {
-    pub target: Target,
-    pub reason: Reason,
-    pub selected: bool,
-    /// When its first result ends, or its wait if that is earlier and is why it is selected.
-    pub expires: Option<Time>,
-}
-
-impl Candidate {
-    /// Whether evpulse, rather than the backend, is why it has no result.
-    fn is_unobserved(&self) -> bool {
-        matches!(self.reason, Reason::Stale | Reason::SourceNotReady)
-    }
-
-    fn ends_before(&self, lease: Option<Time>) -> bool {
-        self.expires
-            .zip(lease)
-            .is_some_and(|(end, lease)| end < lease)
-    }
-}
-
 /// What a choice depends on beside its candidates.
 #[derive(Clone, Copy)]
 pub(super) struct Rules<'a> {
@@ -53,6 +33,14 @@ pub(super) struct Rules<'a> {
     pub cut_off: Time,
 }
 
+/// What a family takes over from before a reload or a restart. Lists are in the pool's order.
+pub(super) struct Heritage<'a> {
+    pub last: &'a [Target],
+    pub last_primaries: &'a [Target],
+    pub empty_until: Option<Time>,
+    pub in_service: InService,
+}
+
 #[derive(Clone, Debug)]
 pub(super) struct FamilySelector {
     pub choice: Choice,
@@ -60,23 +48,37 @@ pub(super) struct FamilySelector {
     pub serving: Option<Serving>,
     /// What the policy `last` serves.
     pub last: Arc<[Target]>,
+    /// While `last` has a backup, what it goes back to if that fails.
+    pub last_primaries: Option<Arc<[Target]>>,
     /// Every backend was down before a reload or a restart. That stands until this time, or until
     /// they have verdicts.
     pub empty_until: Option<Time>,
+    pub in_service: InService,
+    /// When the first wait ends without which too few would be healthy.
+    pub credit_until: Option<Time>,
+    needed: usize,
     has_backends: bool,
 }
 
 impl FamilySelector {
-    /// `last` is in the pool's order.
-    pub fn new(family: Family, pool: &Pool, last: &[Target], empty_until: Option<Time>) -> Self {
-        let of_family = |target: &&Target| Family::of(target.address.ip()) == family;
-        let mut families = pool.backends.iter().map(|it| Family::of(it.address.ip()));
+    pub fn new(family: Family, pool: &Pool, heritage: &Heritage<'_>) -> Self {
+        let is_ours = |address: SocketAddr| Family::of(address.ip()) == family;
+        let of_family = |list: &[Target]| -> Arc<[_]> {
+            list.iter()
+                .filter(|it| is_ours(it.address))
+                .copied()
+                .collect()
+        };
         Self {
             choice: Choice::default(),
             serving: None,
-            last: last.iter().filter(of_family).copied().collect(),
-            empty_until,
-            has_backends: families.any(|it| it == family),
+            last: of_family(heritage.last),
+            last_primaries: Some(of_family(heritage.last_primaries)).filter(|it| !it.is_empty()),
+            empty_until: heritage.empty_until,
+            in_service: heritage.in_service,
+            credit_until: None,
+            needed: pool.healthy_needed(family),
+            has_backends: pool.backends.iter().any(|it| is_ours(it.address)),
         }
     }
 
@@ -92,11 +94,13 @@ impl FamilySelector {
         self.serving != Some(Serving::Healthy) && self.choice.lease.is_some()
     }
 
-    /// `candidates` are this family's, in the pool's order.
-    pub fn choose(&mut self, candidates: &[Candidate], rules: Rules<'_>) {
+    /// `candidates` are this family's, in the pool's order. It marks those that it selects.
+    pub fn choose(&mut self, candidates: &mut [Candidate], rules: Rules<'_>) {
         if !self.has_backends {
             return;
         }
+        let count = Headcount::select(candidates, self.needed, self.in_service);
+        let candidates = &*candidates;
         let Choice {
             serving, fallback, ..
         } = &self.choice;
@@ -113,13 +117,27 @@ impl FamilySelector {
         let selected = list(&mut |it| it.selected);
         // Results expire one by one, which must not reduce the last selection to one backend.
         let mut was_last = in_list(&self.last, rules.targets);
-        let last = list(&mut |it| {
-            it.selected || ((selected.is_empty() || it.is_unobserved()) && was_last(it.target))
+        let mut has_backup = false;
+        let mut last = list(&mut |it| {
+            let may_stay = (selected.is_empty() || it.is_unobserved())
+                && !(it.backup && (count.has_enough_primaries || it.has_failed()));
+            let is_last = it.selected || (may_stay && was_last(it.target));
+            has_backup |= is_last && it.backup;
+            is_last
         });
         drop(was_last);
+        let earlier_primaries = || {
+            let earlier = self.last_primaries.as_ref().unwrap_or(&self.last);
+            let mut was_last = in_list(earlier, rules.targets);
+            list(&mut |it| !it.backup && was_last(it.target))
+        };
+        let last_primaries = has_backup.then(earlier_primaries);
+        if last.is_empty() && self.last_primaries.is_some() {
+            last = earlier_primaries();
+        }
         let under = |policy| match policy {
             Policy::Reject => list(&mut |_| false),
-            Policy::All => list(&mut |_| true),
+            Policy::All => list(&mut |it| !(it.backup && count.has_primaries)),
             Policy::Last => last.clone(),
         };
 
@@ -131,8 +149,8 @@ impl FamilySelector {
                 || reasons().any(|reason| reason == Reason::Stale)
         });
         let all_pending = !candidates.is_empty() && reasons().all(|it| it == Reason::Pending);
-        let stale = (all_pending || candidates.iter().any(Candidate::is_unobserved))
-            && self.empty_until.is_none();
+        let lacks_results = all_pending || candidates.iter().any(Candidate::is_unobserved);
+        let stale = (lacks_results || count.is_undecided) && self.empty_until.is_none();
 
         let Pool {
             when_empty,
@@ -146,7 +164,8 @@ impl FamilySelector {
         let serving = if !selected.is_empty() {
             choice.serving = selected;
             let lease = healthy_lease(candidates, &rules.pool.checks);
-            choice.lease = lease.into_iter().chain(rules.horizon).min();
+            let ends = [lease, count.enough_until, rules.horizon];
+            choice.lease = ends.into_iter().flatten().min();
             let is_overdue = |it: &Candidate| it.selected && it.ends_before(choice.lease);
             let overdue = candidates.iter().filter(|it| is_overdue(it));
             let until = overdue.filter_map(|it| it.expires).min();
@@ -165,6 +184,8 @@ impl FamilySelector {
             Serving::Policy(when_empty)
         };
         (self.choice, self.serving, self.last) = (choice, Some(serving), last);
+        (self.in_service, self.credit_until) = (count.in_service, count.credit_until);
+        self.last_primaries = last_primaries;
     }
 
     /// Ends the lease now.
@@ -172,6 +193,7 @@ impl FamilySelector {
         if self.choice.lease.take().is_some() {
             self.choice.serving = self.choice.fallback.clone();
             (self.choice.overdue, self.serving) = (None, None);
+            self.in_service = InService::None;
         }
     }
 }

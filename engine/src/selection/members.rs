@@ -20,7 +20,8 @@ pub enum Service {
     Awaiting(Wait),
     /// It is out, because its wait has ended without a verdict.
     WaitEnded(Wait),
-    /// The member's `reason` or its drain says why.
+    /// The member's `reason` or its drain says why. If neither does, it is a backup that is not
+    /// needed, or fewer than `min_healthy` are healthy.
     Out,
 }
 

@@ -3,8 +3,11 @@
 //! A [`Selector`] turns the results of a pool's members into a [`Selection`]. The health table has
 //! one for each pool that this host checks, and the fleet one for each pool whose votes it counts.
 
+pub mod buckets;
+mod candidate;
 mod choice;
 mod family;
+mod headcount;
 mod members;
 mod saved;
 mod selector;

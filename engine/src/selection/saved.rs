@@ -21,6 +21,9 @@ pub struct SavedSelection {
     pub empty: [bool; 2],
     /// What the policy `last` serves, if that is not `selected`.
     pub last: Option<Vec<SocketAddr>>,
+    /// If that has a backup, what `last` goes back to when the backup fails.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub last_primaries: Option<Vec<SocketAddr>>,
     /// The MACs that only ARP or neighbour discovery gave, so that probes need not wait for those.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub macs: Vec<(IpAddr, Mac)>,

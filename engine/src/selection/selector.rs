@@ -4,13 +4,15 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 use std::sync::Arc;
 
+use super::candidate::Candidate;
 use super::choice::{Choice, Target};
-use super::family::{Candidate, FamilySelector, Rules, Serving};
+use super::family::{FamilySelector, Heritage, Rules, Serving};
+use super::headcount::InService;
 use super::members::{MemberFlags, Members, Service};
 use super::saved::SavedSelection;
 use super::wait::{Wait, WaitCause, awaits_verdict};
 use super::{Leases, Selection};
-use crate::{Family, Pool, Reason, Time, Vni};
+use crate::{Family, MinHealthy, Pool, Reason, Time, Vni};
 
 /// What the checks, or the votes, say of one member.
 #[derive(Clone, Copy, Debug)]
@@ -49,6 +51,8 @@ pub struct Selector {
     /// One for each of [`Family::BOTH`].
     families: [FamilySelector; 2],
     members: Members,
+    /// Whether one member's selection can depend on the others' health.
+    counts_heads: bool,
 }
 
 /// What a selector takes over from before a reload or a restart.
@@ -57,7 +61,10 @@ struct Inherited {
     /// `None` is a member that had a verdict and was out. One that is absent is new.
     waits: BTreeMap<SocketAddr, Option<Wait>>,
     last: BTreeSet<SocketAddr>,
+    /// `None` if `last` had no backup.
+    last_primaries: Option<BTreeSet<SocketAddr>>,
     empty_until: [Option<Time>; 2],
+    in_service: [InService; 2],
 }
 
 fn is_healthy(reason: Reason) -> bool {
@@ -97,7 +104,9 @@ impl Selector {
         let inherited = Inherited {
             waits: addresses(self.targets.iter()).zip(waits).collect(),
             last: addresses(self.families.iter().flat_map(|it| &*it.last)).collect(),
+            last_primaries: self.last_primaries(),
             empty_until: self.families.each_ref().map(empty_until),
+            in_service: self.families.each_ref().map(|it| it.in_service),
         };
         Self::inheriting(pool, &inherited, wait)
     }
@@ -110,9 +119,21 @@ impl Selector {
         let ends = ends.chain(saved.overdue.iter().copied());
         let waits = ends.map(|(address, until)| (address, Some(Wait::restored(&pool, until))));
         let last = saved.last.as_ref().unwrap_or(&saved.selected);
+        let waits: BTreeMap<_, _> = waits.collect();
+        let in_service = |family| {
+            let served = pool.backends.iter().filter(|it| {
+                until > now
+                    && Family::of(it.address.ip()) == family
+                    && waits.contains_key(&it.address)
+            });
+            // One that has only now become a backup did not serve as one.
+            InService::of(served.map(|it| it.backup && saved.last_primaries.is_some()))
+        };
         let inherited = Inherited {
-            waits: waits.collect(),
+            in_service: Family::BOTH.map(in_service),
+            waits,
             last: last.iter().copied().collect(),
+            last_primaries: saved.last_primaries.clone().map(BTreeSet::from_iter),
             empty_until: saved.empty.map(|empty| empty.then_some(until)),
         };
         Self::inheriting(pool, &inherited, wait)
@@ -131,14 +152,27 @@ impl Selector {
                 (*inherited.waits.get(&target.address).unwrap_or(&Some(new)))?,
             ))
         });
-        let last = targets
-            .iter()
-            .filter(|it| inherited.last.contains(&it.address));
-        let last: Vec<_> = last.copied().collect();
+        let among = |addresses: &BTreeSet<_>, with_backups: bool| {
+            let backends = pool.backends.iter().zip(&*targets);
+            let kept = backends.filter(|(it, _)| with_backups || !it.backup);
+            let kept = kept.filter(|(it, _)| addresses.contains(&it.address));
+            Vec::from_iter(kept.map(|it| *it.1))
+        };
+        let last = among(&inherited.last, inherited.last_primaries.is_some());
+        let last_primaries = inherited.last_primaries.as_ref().map(|it| among(it, false));
+        let family = |family| {
+            let heritage = Heritage {
+                last: &last,
+                last_primaries: last_primaries.as_deref().unwrap_or_default(),
+                empty_until: inherited.empty_until[family as usize],
+                in_service: inherited.in_service[family as usize],
+            };
+            FamilySelector::new(family, &pool, &heritage)
+        };
         Self {
-            families: Family::BOTH.map(|family| {
-                FamilySelector::new(family, &pool, &last, inherited.empty_until[family as usize])
-            }),
+            families: Family::BOTH.map(family),
+            counts_heads: pool.min_healthy != MinHealthy::default()
+                || pool.backends.iter().any(|it| it.backup),
             members: Members {
                 flags: Arc::default(),
                 waits: waits.collect(),
@@ -155,7 +189,9 @@ impl Selector {
     /// Whether the member at `index` is selected, if it now has `reason`.
     pub fn would_select(&self, index: usize, reason: Reason, cut_off: Time) -> bool {
         let wait = self.members.wait(index).filter(|_| awaits_verdict(reason));
-        is_healthy(reason) || wait.is_some_and(|wait| wait.selected && wait.until > cut_off)
+        let is_held = wait.is_some_and(|wait| wait.selected && wait.until > cut_off);
+        (is_healthy(reason) || is_held)
+            && (!self.counts_heads || self.members.flags[index].selected)
     }
 
     /// Selects anew from one result for each of the pool's backends.
@@ -174,18 +210,21 @@ impl Selector {
                 waits.push((index, *wait));
             }
             let held_until = wait.filter(|it| it.selected).map(|it| it.until);
-            let selected = !result.drained && (is_healthy(result.reason) || held_until.is_some());
             flags.push(MemberFlags {
                 reason: result.reason,
                 drained: result.drained,
-                selected,
+                selected: false,
                 overdue: false,
             });
             if !result.drained && result.reason != Reason::Disabled {
                 candidates[Family::of(target.address.ip()) as usize].push(Candidate {
+                    index,
                     target,
+                    backup: self.pool.backends[index as usize].backup,
                     reason: result.reason,
-                    selected,
+                    healthy: is_healthy(result.reason) || held_until.is_some(),
+                    awaited_until: wait.map(|it| it.until).filter(|&until| until > cut_off),
+                    selected: false,
                     expires: held_until.into_iter().chain(result.expires).min(),
                 });
             }
@@ -197,8 +236,14 @@ impl Selector {
             horizon: timing.horizon,
             cut_off,
         };
-        for (family, candidates) in self.families.iter_mut().zip(&candidates) {
+        for (family, candidates) in self.families.iter_mut().zip(&mut candidates) {
             family.choose(candidates, rules);
+            for candidate in candidates {
+                flags[candidate.index as usize].selected = candidate.selected;
+            }
+        }
+        for (index, wait) in &mut waits {
+            wait.selected &= flags[*index as usize].selected;
         }
         self.mark_overdue(&mut flags);
         if *self.members.flags != *flags {
@@ -259,11 +304,24 @@ impl Selector {
         serving.unwrap_or(Serving::Policy(self.pool.when_empty))
     }
 
-    /// When the first thing ends that is served on the strength of an earlier definition or run.
+    /// When the first thing ends that is served on the strength of an earlier definition or run,
+    /// or of a wait.
     pub fn inherited_until(&self) -> Option<Time> {
         let held = self.members.waits().filter(|wait| wait.selected);
-        let empty = self.families.iter().filter_map(|it| it.empty_until);
-        held.map(|wait| wait.until).chain(empty).min()
+        let ends = (self.families.iter()).flat_map(|it| [it.empty_until, it.credit_until]);
+        held.map(|wait| wait.until).chain(ends.flatten()).min()
+    }
+
+    /// `None` if the last selection has no backup.
+    fn last_primaries<T: FromIterator<SocketAddr>>(&self) -> Option<T> {
+        let lists = || {
+            self.families
+                .iter()
+                .filter_map(|it| it.last_primaries.as_deref())
+        };
+        lists()
+            .next()
+            .map(|_| addresses(lists().flatten()).collect())
     }
 
     /// What the next run of the daemon needs in order to leave the outputs as they are.
@@ -284,6 +342,7 @@ impl Selector {
             overdue: overdue.collect(),
             empty: self.families.each_ref().map(FamilySelector::is_empty),
             last: last_differs.then(|| addresses(families().flat_map(|it| &*it.last)).collect()),
+            last_primaries: self.last_primaries(),
             macs: Vec::new(),
         }
     }

@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 
 use evpulse_engine::output::PoolState;
-use evpulse_engine::selection::{Service, WaitCause};
-use evpulse_engine::{PoolName, Time};
+use evpulse_engine::selection::{MemberState, Service, WaitCause};
+use evpulse_engine::{PoolName, State, Time};
 
 use super::runtime::{Change, Server};
 use crate::output::SHOWN_WARNINGS;
@@ -77,11 +77,17 @@ impl Steering {
             return;
         };
         let served = state.selection.served(now);
+        let is_new = |member: MemberState| matches!(member.service, Service::Awaiting(wait) if wait.cause == WaitCause::NewPool);
+        let any_is_new = state.members(now).any(|it| is_new(it.1));
         let backends = state.members(now).map(|(backend, member)| {
-            let health = match member.service {
-                _ if served.contains(&backend.address) => Health::Up,
-                Service::Awaiting(wait) if wait.cause == WaitCause::NewPool => Health::Awaited,
-                _ => Health::Down,
+            // With `min_healthy`, it may lack only the first verdicts of the others.
+            let awaits_others = any_is_new && member.reason.state() == State::Up && !member.drained;
+            let health = if served.contains(&backend.address) {
+                Health::Up
+            } else if !backend.backup && (is_new(member) || awaits_others) {
+                Health::Awaited
+            } else {
+                Health::Down
             };
             (backend.address, health)
         });

@@ -71,3 +71,34 @@ fn a_server_with_no_port_matches_only_if_that_is_unambiguous() {
     assert_eq!(steer(&one, 0, &[(0, true)]), "-any");
     assert_eq!(steer(&two, 0, &[(0, true)]), "");
 }
+
+#[test]
+fn a_backup_goes_down_at_once_and_is_up_only_while_the_primary_has_failed() {
+    let mut pool = pool("web", 2);
+    pool.backends[1].backup = true;
+    let mut web = Script::of(pool);
+    assert_eq!(steer(&web.select(&[Pending; 2], 0), 0, &ALL_UP), "-b");
+    assert_eq!(
+        steer(&web.select(&[Pending, Reason::Ok], 0), 0, &ALL_UP),
+        "-b"
+    );
+    let state = web.select(&[Refused, Reason::Ok], 1);
+    assert_eq!(steer(&state, 1, &[(1, true), (2, false)]), "+b-a");
+    let state = web.select(&[Reason::Ok; 2], 2);
+    assert_eq!(steer(&state, 2, &[(1, false), (2, true)]), "+a-b");
+}
+
+#[test]
+fn a_new_pools_healthy_server_is_left_up_while_min_healthy_awaits_the_others() {
+    let mut pool = pool("web", 2);
+    pool.min_healthy = evpulse_engine::MinHealthy::Count(2);
+    let mut web = Script::of(pool);
+    assert_eq!(
+        steer(&web.select(&[Reason::Ok, Pending], 0), 0, &ALL_UP),
+        ""
+    );
+    assert_eq!(
+        steer(&web.select(&[Reason::Ok, Refused], 1), 1, &ALL_UP),
+        "-a-b"
+    );
+}

@@ -1,11 +1,11 @@
 //! What we have put in the sets of one copy, and the changes that bring a frontend up to date.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-use evpulse_engine::Time;
-use evpulse_engine::selection::Choice;
+use evpulse_engine::selection::{Choice, Target};
+use evpulse_engine::{Balance, Time};
 
 use super::elements;
 use super::kernel::{Batch, Element};
@@ -13,7 +13,10 @@ use super::layout::Service;
 use super::lease::Lease;
 use super::sets::{Frontend, Part, SetId, TableCopy, Tier};
 use super::shape::Shape;
-use super::slots::Slots;
+use super::slots::{Arrangement, Slots};
+
+/// A pool's frontends share the slots of its hash, of which this many are kept at hand.
+const RECENT_HASHES: usize = 16;
 
 /// What the kernel holds for one frontend.
 #[derive(Clone)]
@@ -39,6 +42,7 @@ pub struct Contents {
     fixed: HashMap<SetKey, Vec<(Element, u32)>>,
     /// What the kernel has for the keys of `fixed` that have changed since the last commit.
     uncommitted: HashMap<SetKey, Option<Element>>,
+    recent_hashes: VecDeque<Slots>,
 }
 
 fn wanted_leases(choice: &Choice) -> [Option<Time>; 2] {
@@ -56,6 +60,7 @@ impl Contents {
             frontends: HashMap::new(),
             fixed: HashMap::new(),
             uncommitted: HashMap::new(),
+            recent_hashes: VecDeque::new(),
         }
     }
 
@@ -92,13 +97,26 @@ impl Contents {
             &remaining.unwrap_or_default(),
             &choice.fallback,
         ];
+        let arrangement = service.arrangement(frontend, max_depth);
+        let is_hashed = arrangement.balance != Balance::Random;
+        let serving_changes = !slots[Tier::Serving as usize].holds(&choice.serving, arrangement);
         for (tier, targets) in Tier::ALL.into_iter().zip(lists) {
-            let old: &mut Slots = &mut slots[tier as usize];
-            if !old.holds(targets, max_depth) {
-                let new = old.rearranged(targets, max_depth);
-                self.change_slots(frontend, tier, [old, &new], batch);
-                *old = new;
+            // The rules go on from a hash's `remaining` to its `serving`, so that one late result
+            // costs that backend's slots and not the whole pool's.
+            let is_overlay = is_hashed && tier == Tier::Remaining;
+            let old: &Slots = &slots[tier as usize];
+            if old.holds(targets, arrangement) && !(is_overlay && serving_changes) {
+                continue;
             }
+            let mut new = match is_hashed {
+                true => self.hashed(targets, arrangement),
+                false => old.rearranged(targets, max_depth),
+            };
+            if is_overlay {
+                new = new.differing_from(&slots[Tier::Serving as usize]);
+            }
+            self.change_slots(frontend, tier, [old, &new], batch);
+            slots[tier as usize] = new;
         }
         let held = InstalledFrontend {
             service: service.clone(),
@@ -107,6 +125,16 @@ impl Contents {
             wanted: wanted_leases(choice),
         };
         self.frontends.insert(frontend, held);
+    }
+
+    fn hashed(&mut self, targets: &Arc<[Target]>, arrangement: Arrangement) -> Slots {
+        let known = (self.recent_hashes.iter()).find(|it| it.holds(targets, arrangement));
+        known.cloned().unwrap_or_else(|| {
+            let slots = Slots::hashed(targets, arrangement);
+            self.recent_hashes.truncate(RECENT_HASHES - 1);
+            self.recent_hashes.push_front(slots.clone());
+            slots
+        })
     }
 
     /// False if the copy does not have the frontend.

@@ -5,13 +5,14 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use evpulse_engine::output::PoolState;
+use evpulse_engine::selection::buckets;
 use evpulse_engine::vip::VipMode;
-use evpulse_engine::{Family, Pool, PoolName, Protocol, Tenant, Vni};
+use evpulse_engine::{Balance, Family, Pool, PoolName, Protocol, Tenant, Vni};
 
 use super::sets::Frontend;
 use super::shape::{Feature, Shape};
 use super::site::{Site, quotable};
-use super::slots;
+use super::slots::{self, Arrangement};
 
 /// What a pool's frontends have in common, apart from its selection.
 #[derive(Debug, PartialEq, Eq)]
@@ -22,13 +23,30 @@ pub struct Service {
     is_bridged_vip: bool,
     /// Names the pool and tenant, in characters that are safe between nft's quotes.
     pub comment: String,
+    balance: Balance,
     /// The deepest tree of slots that it can need, in each of [`Family::BOTH`].
     depths: [u32; 2],
 }
 
 impl Service {
+    /// The deepest tree that it draws from at random.
     pub fn depth(&self, frontend: Frontend) -> u32 {
-        self.depths[frontend.group().family as usize]
+        match self.bucket_depth(frontend) {
+            Some(_) => 0,
+            None => self.depths[frontend.group().family as usize],
+        }
+    }
+
+    fn bucket_depth(&self, frontend: Frontend) -> Option<u32> {
+        (self.balance != Balance::Random).then(|| self.depths[frontend.group().family as usize])
+    }
+
+    /// For rules that have its features, and can draw from a tree of `drawn_depth`.
+    pub fn arrangement(&self, frontend: Frontend, drawn_depth: u32) -> Arrangement {
+        Arrangement {
+            balance: self.balance,
+            max_depth: self.bucket_depth(frontend).unwrap_or(drawn_depth),
+        }
     }
 
     pub fn features(&self, frontend: Frontend) -> Vec<Feature> {
@@ -39,7 +57,9 @@ impl Service {
             snat.map(|_| Feature::Snat),
             self.site.vrf.as_ref().map(|_| Feature::Vrf),
         ];
-        features.into_iter().flatten().collect()
+        let depths = buckets::LEAST_DEPTH..=self.bucket_depth(frontend).unwrap_or(0);
+        let buckets = depths.map(|depth| Feature::Buckets(self.balance, depth));
+        features.into_iter().flatten().chain(buckets).collect()
     }
 }
 
@@ -224,12 +244,16 @@ fn service(placed: &LaidOutPool) -> Service {
         mark: tenant.mark,
         is_bridged_vip: pool.announce && VipMode::of(tenant) == VipMode::Bridged,
         comment: format!("pool {}, tenant {}", label(&pool.name), label(&tenant.name)),
+        balance: pool.balance,
         depths: Family::BOTH.map(|family| {
             let backends = pool
                 .backends
                 .iter()
                 .filter(|it| Family::of(it.address.ip()) == family);
-            slots::needed_depth(backends.map(|it| it.weight))
+            match pool.balance {
+                Balance::Random => slots::needed_depth(backends.map(|it| it.weight)),
+                _ => buckets::needed_depth(backends.count()),
+            }
         }),
     }
 }

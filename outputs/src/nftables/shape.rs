@@ -2,6 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use evpulse_engine::Balance;
+
 use super::sets::Group;
 
 /// Rules are made for trees of at least this depth, and grow in these steps, so that few changes
@@ -17,6 +19,8 @@ pub enum Feature {
     Mark,
     Snat,
     Vrf,
+    /// Looking up a client's hash among the buckets of one depth.
+    Buckets(Balance, u32),
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -36,6 +40,15 @@ impl Shape {
 
     pub fn has(&self, group: Group, feature: Feature) -> bool {
         self.features.contains(&(group, feature))
+    }
+
+    /// The ways to hash that `group` has, each with every depth that it needs.
+    pub fn buckets(&self, group: Group) -> impl Iterator<Item = (Balance, u32)> {
+        let features = self.features.iter().filter(move |it| it.0 == group);
+        features.filter_map(|it| match it.1 {
+            Feature::Buckets(balance, depth) => Some((balance, depth)),
+            _ => None,
+        })
     }
 
     /// The depth that a frontend of `group` can use. `None` if there are no rules for it.

@@ -5,12 +5,16 @@
 //! weight of 100 takes three elements, not a hundred. A draw takes one random number, and looks up
 //! its first 0, 1, 2, ... bits until it finds a slot. Slots are packed from the left and fill at
 //! least half of the tree, so a draw that finds none is repeated, at last within the left half.
+//!
+//! A pool with affinity has a slot for each bucket of its consistent hash instead. Those fill a tree
+//! with numbers of its own, in which the kernel looks up the first bits of the client's hash.
 
 use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use evpulse_engine::selection::Target;
+use evpulse_engine::Balance;
+use evpulse_engine::selection::{Target, buckets};
 
 /// Weights are exact while, in lowest terms, they add up to at most 2 to this power.
 pub const MAX_DEPTH: u32 = 24;
@@ -18,6 +22,23 @@ pub const MAX_DEPTH: u32 = 24;
 /// The number of the leftmost slot at `depth`.
 pub const fn first_at(depth: u32) -> u32 {
     (1 << depth) - 1
+}
+
+/// What is added to the numbers of the slots in the tree of each way to balance.
+pub const fn tree_offset(balance: Balance) -> u32 {
+    match balance {
+        Balance::Random => 0,
+        Balance::SourceIp => 100_000_000,
+        Balance::SourceIpPort => 200_000_000,
+    }
+}
+
+/// How a frontend's slots are arranged.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub struct Arrangement {
+    pub balance: Balance,
+    /// The deepest tree that the rules can look in.
+    pub max_depth: u32,
 }
 
 fn gcd(a: u16, b: u16) -> u16 {
@@ -58,14 +79,46 @@ pub struct Slots {
     targets: Arc<[Target]>,
     /// Each slot's number and the index of its target, by number.
     slots: Arc<[(u32, u32)]>,
+    /// Of a tree that is drawn from at random.
     depth: u32,
-    /// The deepest tree that the rules could draw from when it was arranged.
-    max_depth: u32,
+    arrangement: Arrangement,
 }
 
 impl Slots {
-    pub fn holds(&self, targets: &Arc<[Target]>, max_depth: u32) -> bool {
-        self.targets == *targets && self.max_depth == max_depth
+    pub fn holds(&self, targets: &Arc<[Target]>, arrangement: Arrangement) -> bool {
+        self.targets == *targets && self.arrangement == arrangement
+    }
+
+    /// The slots of a consistent hash. One backend needs none, and takes the slot that is always drawn.
+    pub fn hashed(targets: &Arc<[Target]>, arrangement: Arrangement) -> Self {
+        if targets.len() < 2 {
+            let alone = Self::default().rearranged(targets, 0);
+            return Self {
+                arrangement,
+                ..alone
+            };
+        }
+        let offset = tree_offset(arrangement.balance);
+        let buckets = buckets::assign(targets, arrangement.max_depth).into_iter();
+        let slots = buckets.map(|it| (offset + first_at(it.depth) + it.index, it.target));
+        Self {
+            targets: targets.clone(),
+            slots: slots.collect(),
+            depth: 0,
+            arrangement,
+        }
+    }
+
+    /// Only the slots that `other` lacks, or gives to another backend.
+    pub fn differing_from(&self, other: &Self) -> Self {
+        let slots =
+            self.slots.iter().copied().filter(|&(slot, index)| {
+                other.get(slot) != Some(self.targets[index as usize].address)
+            });
+        Self {
+            slots: slots.collect(),
+            ..self.clone()
+        }
     }
 
     /// By number.
@@ -103,7 +156,10 @@ impl Slots {
             targets: targets.clone(),
             slots: slots.into(),
             depth,
-            max_depth,
+            arrangement: Arrangement {
+                balance: Balance::Random,
+                max_depth,
+            },
         }
     }
 

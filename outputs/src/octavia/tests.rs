@@ -107,6 +107,17 @@ fn statuses_roll_up_as_in_the_ovn_provider() {
 }
 
 #[test]
+fn a_healthy_backup_is_online_while_it_is_idle() {
+    let linked = scripts(&[(LINKED, &[Pending; 2])], Policy::Reject).remove(0);
+    let mut pool = evpulse_engine::Pool::clone(linked.0.pool());
+    pool.backends[1].backup = true;
+    let state = Script::of(pool).select(&[Reason::Ok; 2], 0);
+    assert_eq!(state.selection.served(at(0)).len(), 1);
+    let statuses = words(Rig::default().put(vec![state], 0));
+    assert_eq!(statuses, "ONLINE ONLINE ONLINE ONLINE ONLINE");
+}
+
+#[test]
 fn a_status_outlasts_its_verdict_by_max_age_at_most() {
     let (mut rig, mut script) = (
         Rig::default(),

@@ -7,7 +7,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use evpulse_engine::{self as engine, Check, CheckKind, Policy, Pool, PoolName};
+use evpulse_engine::{self as engine, Check, CheckKind, MinHealthy, Policy, Pool, PoolName};
 
 use super::replica::{Map, Protocol, Replica, Uuid};
 use evpulse_config::Ovn;
@@ -85,8 +85,14 @@ impl RowGroup {
             fall: options.fall as u8,
             max_age: options.max_age(),
         };
-        Pool {
+        let min_healthy = match section.min_healthy {
+            _ if !self.whole => MinHealthy::default(),
+            MinHealthy::Count(count) => MinHealthy::Count(count.min(backends.len() as u32)),
+            share => share,
+        };
+        let mut pool = Pool {
             protocol,
+            min_healthy,
             when_empty: if self.whole {
                 section.when_empty
             } else {
@@ -96,7 +102,13 @@ impl RowGroup {
             checks: vec![check],
             labels: [(SECTION_LABEL.to_owned(), section.name.clone())].into(),
             ..Pool::new(self.name.clone(), section.tenant.clone(), backends)
+        };
+        for backend in &mut pool.backends {
+            backend.backup = section.is_backup(backend.address);
+            // A part of a VIP cannot tell whether the primaries in its other parts have failed.
+            backend.enabled = self.whole || !backend.backup;
         }
+        pool
     }
 }
 
@@ -238,6 +250,35 @@ mod tests {
         assert_eq!(error([4, 6]), None);
         assert_eq!(error([3, 6]).unwrap(), "it has over 3 pools");
         assert_eq!(error([4, 5]).unwrap(), "its pools have over 5 backends");
+    }
+
+    #[test]
+    fn backups_and_min_healthy_are_for_a_whole_vip() {
+        let vips = [
+            ["203.0.113.1:80", "198.18.0.1:80,198.18.0.2:80"],
+            ["203.0.113.2:80", "198.18.0.2:80,198.18.0.3:80"],
+        ];
+        let mut replica = Replica::default();
+        replica.take(json!({
+            "Service_Monitor": {"a": row(1, "1"), "b": row(2, "1"), "c": row(3, "2")},
+            "Load_Balancer": {"lb": {"initial": {"vips": ["map", vips]}}},
+        }));
+        let text = "[[ovn]]\nsouthbound = 'unix:/none'\nzone = 'z'\ntenant = 'blue'\n\
+            min_healthy = 3\nbackups = ['198.18.0.2', '198.18.0.1:81']";
+        let section = &host(text).ovn[0];
+        let summary = |group: &RowGroup| {
+            let pool = group.to_pool(section);
+            let backends = pool.backends.iter().map(|it| [it.backup, it.enabled]);
+            json!([pool.min_healthy, Vec::from_iter(backends)])
+        };
+        assert_eq!(
+            Vec::from_iter(group(&replica, section).unwrap().0.iter().map(summary)),
+            [
+                json!([2, [[false, true], [true, true]]]),
+                json!([1, [[true, false]]]),
+                json!([1, [[false, true]]]),
+            ]
+        );
     }
 
     #[test]

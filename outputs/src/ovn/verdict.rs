@@ -30,6 +30,11 @@ impl Tally {
         *all = Some(served && all.unwrap_or(true));
     }
 
+    /// A backup is not left in service to await its verdict, whatever status it has.
+    pub fn count_backup(&mut self, served: bool) {
+        self.decided = Some(served && self.decided.unwrap_or(true));
+    }
+
     /// Whether no running pool has the row.
     pub fn is_empty(&self) -> bool {
         self.decided.is_none() && self.undecided.is_none()

@@ -89,14 +89,17 @@ impl ZoneRows {
                 let members = known
                     .entry(pool)
                     .or_insert_with(|| running.get(pool).map(|it| members(it, now)));
-                if let Some(&(member, served)) = members.as_ref().and_then(|it| it.get(address)) {
-                    tally.count(member, served);
+                match members.as_ref().and_then(|it| it.get(address)) {
+                    Some(&(_, served)) if section.is_backup(*address) => tally.count_backup(served),
+                    Some(&(member, served)) => tally.count(member, served),
+                    None => {}
                 }
             }
             if tally.is_empty() {
                 let waits = self.without_pool.entry(uuid.clone());
                 let until = *waits.or_insert_with(|| now + Options::of(&row.options).max_age());
-                if now < until {
+                let is_backup = row.service().is_ok_and(|it| section.is_backup(it.1));
+                if now < until && !is_backup {
                     tally.await_pool();
                     self.timeouts.insert((until, uuid.clone()));
                 }

@@ -1,5 +1,6 @@
 //! The nftables output against the kernel, with real connections across the lab's fabric.
 
+mod affinity;
 mod balancer;
 mod balancing;
 mod changes;

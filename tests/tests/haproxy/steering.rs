@@ -194,3 +194,19 @@ fn what_haproxy_will_not_take_is_named_and_the_rest_is_steered() -> Result<()> {
     wait_says(&daemon, "warnings", "HAProxy", false)?;
     rig.haproxy.expect(&[("web/b13", DOWN)])
 }
+
+#[test]
+fn a_backup_takes_requests_only_while_its_primary_has_failed() -> Result<()> {
+    let mut rig = Rig::new()?;
+    rig.start_haproxy("")?;
+    let backup = "{ address = '198.18.0.12:80', backup = true }";
+    let config = (rig.config(Some("admin.sock"))).replace("\"198.18.0.12:80\"", backup);
+    let daemon = (rig.lab.host(1)).start_daemon(&(config + "balance = 'source-ip'"))?;
+    wait_says(&daemon, "warnings", "`balance source`", true)?;
+    // b13 is the only one of its family.
+    rig.wait_serves(&["b11", "b13"])?;
+    rig.set_healthy(0, false)?;
+    rig.wait_serves(&["b12", "b13"])?;
+    rig.set_healthy(0, true)?;
+    rig.wait_serves(&["b11", "b13"])
+}

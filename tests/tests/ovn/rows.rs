@@ -265,3 +265,24 @@ fn a_drain_outlasts_a_database_that_comes_back_empty() -> Result<()> {
     nbctl(&ovn, &web)?;
     ovn.wait_status(address, ONLINE)
 }
+
+#[test]
+#[ignore = "needs Debian sid's OVN; `make matrix` runs it"]
+fn a_backup_is_online_only_while_its_primary_has_failed() -> Result<()> {
+    let lab = Lab::simulated()?;
+    let ovn = Central::start(lab.host(1).netns())?;
+    let (first, second) = (lab.add_backend(2, 12)?, lab.add_backend(3, 13)?);
+    let [primary, backup] = [&first, &second].map(|it| it.address(Family::V4, 80));
+    nbctl(&ovn, &balancer("db", "tcp", VIP, &[primary, backup]))?;
+    let config = config(ovn.unix()) + &format!("backups = ['{}']", backup.ip());
+    let daemon = lab.host(1).start_daemon(&config)?;
+    daemon.wait_backend(backup, "up", "ok")?;
+    ovn.wait_status(primary, ONLINE)?;
+    ovn.wait_status(backup, OFFLINE)?;
+    first.stop(primary)?;
+    ovn.wait_status(backup, ONLINE)?;
+    first.listen(primary)?;
+    ovn.wait_status(backup, OFFLINE)?;
+    assert_eq!(history(&ovn, backup)?, [OFFLINE, ONLINE, OFFLINE]);
+    Ok(())
+}

@@ -263,3 +263,27 @@ fn udp_flows_leave_only_a_dead_backend() -> Result<()> {
 fn udp_flows_leave_only_a_dead_backend_in_a_tenants_own_zone() -> Result<()> {
     flows_leave_only_a_dead_backend(true)
 }
+
+#[test]
+fn a_backups_flows_go_back_when_the_primary_returns() -> Result<()> {
+    let (rig, [primary, backup]) = Rig::new([(2, 11), (3, 12)])?;
+    for backend in [&primary, &backup] {
+        (addresses(&[backend], SERVICE).into_iter()).try_for_each(|it| backend.listen_udp(it))?;
+    }
+    let check = format!("type = \"tcp\", port = {HEALTH}, {QUICK}");
+    let dns = pool("dns", 1, &[&primary, &backup], &check) + "protocol = \"udp\"\n";
+    let daemon = rig.start(&with_backup(dns, &backup))?;
+    wait_health(&daemon, &[&primary, &backup], "up/ok")?;
+    let flows = wait_served(&rig, &["b11"])?;
+    let wait_all_at = |name: &str| {
+        wait_for(&format!("the flows to reach {name}"), WAIT_TIMEOUT, || {
+            let homes = backends_of(&flows)?;
+            ensure!(homes.iter().all(|it| it == name), "{homes:?}");
+            Ok(())
+        })
+    };
+    stop(&primary, HEALTH)?;
+    wait_all_at("b12")?;
+    listen(&primary, HEALTH)?;
+    wait_all_at("b11")
+}

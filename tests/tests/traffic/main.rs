@@ -10,6 +10,7 @@ mod reloads;
 mod replies;
 mod restarts;
 mod stalls;
+mod standby;
 mod support;
 mod table;
 mod tenants;

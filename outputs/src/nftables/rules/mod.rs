@@ -1,5 +1,6 @@
 //! The sets and rules of one copy, in nft's language.
 
+mod choose;
 mod vrf;
 
 use std::collections::BTreeMap;
@@ -7,13 +8,8 @@ use std::collections::BTreeMap;
 use evpulse_engine::vip::VIP_MAC_PREFIX;
 use evpulse_engine::{Family, Protocol};
 
-use super::sets::{Group, Part, SetId, TableCopy, Tier};
+use super::sets::{Group, Part, SetId, TableCopy};
 use super::shape::{Feature, Shape};
-use super::slots::first_at;
-
-/// A draw misses with a chance of at most a half. After this many, it is made within the left half
-/// of the slots, which is full. So weights are off for at most 1 connection in 64.
-const DRAWS: u32 = 6;
 
 /// A backend counts as in use for as long as conntrack, by default, keeps an idle connection.
 const IN_USE_OPTIONS: &str = "flags dynamic, timeout; timeout 5d; gc-interval 10m";
@@ -109,8 +105,8 @@ impl Rules {
         }
         rules.frame();
         // Scoped groups sort last, and their frontends take precedence.
-        for (&group, &depth) in shape.depths.iter().rev() {
-            rules.balance(group, depth);
+        for &group in shape.depths.keys().rev() {
+            rules.balance(group, shape);
             rules.guard(group, shape.has(group, Feature::Vrf));
             if group.scoped {
                 rules.scope(group);
@@ -209,61 +205,6 @@ impl Rules {
                 format!("{stray} {ip} saddr . tcp sport @{in_use} drop"),
             );
         }
-    }
-
-    /// Before Linux 6.17, a lookup that races with a commit can miss both the old element and the
-    /// new. So whatever is rewritten in service is looked up twice.
-    fn balance(&mut self, group: Group, depth: u32) {
-        let (key, choose) = (RuleExpressions::of(group).key, group.name("choose"));
-        let frontends = self.declare(SetId::Of(group, Part::Frontends), &key);
-        let jump = format!("{key} @{frontends} jump {}", self.copy.name(&choose));
-        for _ in 0..2 {
-            self.rule("balance", jump.clone());
-        }
-        for tier in Tier::ALL {
-            let slots = self.draw(group, tier, depth);
-            if Tier::LEASED.contains(&tier) {
-                let leases = SetId::Of(group, Part::Leases(tier));
-                let leases = self.declare(leases, &format!("{key}; flags timeout"));
-                for _ in 0..2 {
-                    self.rule(&choose, format!("{key} @{leases} goto {slots}"));
-                }
-            } else {
-                self.rule(&choose, format!("goto {slots}"));
-            }
-        }
-    }
-
-    /// The map of a tier's slots and the chain that draws from it, whose name it gives.
-    ///
-    /// A draw must use one random number for all its lookups, so it hashes the connection's id.
-    /// `jhash` scales a hash down to its modulus, which for `2^d` leaves its first `d` bits.
-    fn draw(&mut self, group: Group, tier: Tier, max_depth: u32) -> String {
-        let RuleExpressions {
-            ip,
-            destination,
-            key,
-            ..
-        } = RuleExpressions::of(group);
-        let id = SetId::Of(group, Part::Slots(tier));
-        let map = self.declare(id, &format!("{key} . numgen random mod 1 : {destination}"));
-        for draw in 0..DRAWS + 2 {
-            for depth in 0..=max_depth {
-                let bits = depth.saturating_sub((draw >= DRAWS).into());
-                let (modulus, first) = (1_u32 << bits, first_at(depth));
-                let slot = match bits {
-                    0 => format!("numgen random mod 1 offset {first}"),
-                    _ => format!("jhash ct id mod {modulus} seed {draw} offset {first}"),
-                };
-                self.rule(
-                    &id.name(),
-                    format!("dnat {ip} to {key} . {slot} map @{map}"),
-                );
-            }
-        }
-        // With no backend, the guard refuses it. No other copy may serve it instead.
-        self.rule(&id.name(), "accept".into());
-        map
     }
 
     /// Refuses what is for a frontend and was not translated.

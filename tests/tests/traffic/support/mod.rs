@@ -78,6 +78,16 @@ pub fn pool(name: &str, vip: u8, backends: &[&Backend], check: &str) -> String {
     checked(name, &addresses(backends, SERVICE), check) + &frontends(vip)
 }
 
+/// The text of a pool, with the service of `backend` made a backup.
+pub fn with_backup(pool: String, backend: &Backend) -> String {
+    addresses(&[backend], SERVICE)
+        .iter()
+        .fold(pool, |pool, address| {
+            let plain = format!("\"{address}\"");
+            pool.replace(&plain, &format!("{{ address = {plain}, backup = true }}"))
+        })
+}
+
 /// The key that puts a pool behind a VIP, in both families.
 pub fn frontends(vip: u8) -> String {
     let [v4, v6] = Family::BOTH.map(|family| frontend(family, vip));

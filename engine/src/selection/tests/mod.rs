@@ -1,3 +1,5 @@
+mod backups;
+
 use std::sync::Arc;
 use std::time::Duration;
 
