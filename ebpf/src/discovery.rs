@@ -1,4 +1,4 @@
-//! A socket that asks for addresses on an interface, by ARP and ND, and reads the answers.
+//! A socket that sends ARP and ND on an interface, and reads the answers that come there.
 
 use std::io;
 use std::os::fd::OwnedFd;

@@ -34,8 +34,8 @@ pub use owner::port_name;
 pub use snat::{SnatHolder, SnatRow, SnatRows};
 pub use view::View;
 pub use vip::{
-    Listeners, Listing, MacPlace, Segment, Sight, VipAddress, VipDevice, VipDevices, VipPlace,
-    VipRows, VipSighting,
+    BRIDGE_PORT_PREFIX, HOLDER_MAC_PREFIX, Listeners, Listing, MacPlace, Segment, Sight,
+    VipAddress, VipDevice, VipDevices, VipPlace, VipRows, VipSighting,
 };
 #[doc(hidden)]
 pub use wire::framing;

@@ -24,7 +24,7 @@ use crate::wire::{Device, Kind, errno};
 
 const HOLDER_PREFIX: &str = "evpv";
 /// Proxmox's `ifreload` takes a port out of its bridge unless its name starts with `veth`, or the like.
-const BRIDGE_PORT_PREFIX: &str = "vethevp";
+pub const BRIDGE_PORT_PREFIX: &str = "vethevp";
 const DORMANT_PREFIX: &str = "evpw";
 /// A bridge with no MAC of its own takes the lowest of its ports', and no unicast MAC is higher.
 const PORT_MAC: Mac = Mac([0xfe, 0xff, 0xff, 0xff, 0xff, 0xff]);

@@ -9,8 +9,8 @@ mod holder;
 mod listeners;
 
 pub use self::address::{VipAddress, VipPlace};
-pub use self::bridged::{Listing, MacPlace, Segment, Sight};
-pub use self::device::{VipDevice, VipDevices};
+pub use self::bridged::{HOLDER_MAC_PREFIX, Listing, MacPlace, Segment, Sight};
+pub use self::device::{BRIDGE_PORT_PREFIX, VipDevice, VipDevices};
 pub use self::holder::VipSighting;
 pub use self::listeners::Listeners;
 use crate::error::{Result, opened};

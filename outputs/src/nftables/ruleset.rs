@@ -50,33 +50,33 @@ pub enum Type {
     Ipv4Address = 7,
     Ipv6Address = 8,
     Mac = 9,
-    InterfaceIndex = 20,
+    /// Unlike an index, it lets a saved ruleset load before its interface exists.
+    InterfaceName = 41,
 }
 
 impl Type {
     fn length(self) -> u32 {
         match self {
-            Self::Ipv4Address | Self::InterfaceIndex => 4,
+            Self::Ipv4Address => 4,
             Self::Mac => 6,
-            Self::Ipv6Address => 16,
+            Self::Ipv6Address | Self::InterfaceName => 16,
         }
     }
 }
 
 /// Its elements may have timeouts.
-pub struct Set {
+pub struct Map {
     pub name: &'static str,
     /// In a key of several types, each is a multiple of 4 bytes long.
     pub key: &'static [Type],
-    /// What a map gives.
-    pub value: Option<Type>,
+    pub value: Type,
 }
 
 #[derive(Clone, Copy)]
 pub enum Meta {
     EtherType = 1,
-    InputInterface = 4,
-    OutputInterface = 5,
+    InputName = 6,
+    OutputName = 7,
     TransportProtocol = 16,
     PacketType = 19,
 }
@@ -99,15 +99,16 @@ pub enum Field {
 /// A part of a rule. One that does not match, or lies beyond the packet's end, ends the rule.
 #[derive(Clone, Copy)]
 pub enum Statement {
+    /// The field starts with these bytes.
     Is(Field, &'static [u8]),
     /// Between these two, both included.
     Within(Field, u8, u8),
-    /// The set has the key that the fields make. All but the last are 4 bytes long.
-    InSet(&'static [Field], &'static str),
-    /// The same for a map, whose value later statements write.
+    /// The map has the key that the fields make. Later statements write its value.
     InMap(&'static [Field], &'static str),
     /// Gives later statements this value to write.
     Value(&'static [u8]),
+    /// Gives later statements this field to write.
+    Read(Field),
     Write(Field),
     /// Also mends the checksum at this offset in the field's header.
     WriteChecksummed(Field, u32),
@@ -127,7 +128,7 @@ pub struct Chain {
 
 pub struct Ruleset {
     pub table: TableId,
-    pub sets: &'static [Set],
+    pub maps: &'static [Map],
     pub chains: &'static [Chain],
 }
 
@@ -139,7 +140,7 @@ impl Kernel {
         self.transaction(|request| {
             table.message(request, NEW_TABLE, CREATE, |it| number(it, TABLE_FLAGS, 0));
             table.message(request, DELETE_RULES, 0, |_| {});
-            for (id, set) in (1..).zip(ruleset.sets) {
+            for (id, set) in (1..).zip(ruleset.maps) {
                 table.message(request, NEW_SET, CREATE, |it| set.put(it, id));
                 table.message(request, DELETE_ELEMENTS, 0, |it| {
                     it.text(SET_NAME, set.name)
@@ -169,7 +170,7 @@ fn number(request: &mut Request, kind: u16, value: u32) {
     request.bytes(kind, &value.to_be_bytes());
 }
 
-impl Set {
+impl Map {
     fn put(&self, message: &mut Request, id: u32) {
         message.text(SET_NAME, self.name);
         number(message, SET_ID, id);
@@ -177,12 +178,9 @@ impl Set {
         let types = key.clone().fold(0, |types, &it| types << 6 | it as u32);
         number(message, SET_KEY_TYPE, types);
         number(message, SET_KEY_LENGTH, key.map(|it| it.length()).sum());
-        let kind = self.value.map_or(0, |_| SET_IS_MAP);
-        number(message, SET_FLAGS, kind | SET_HAS_TIMEOUTS);
-        if let Some(value) = self.value {
-            number(message, SET_DATA_TYPE, value as u32);
-            number(message, SET_DATA_LENGTH, value.length());
-        }
+        number(message, SET_FLAGS, SET_IS_MAP | SET_HAS_TIMEOUTS);
+        number(message, SET_DATA_TYPE, self.value as u32);
+        number(message, SET_DATA_LENGTH, self.value.length());
     }
 }
 
@@ -209,6 +207,14 @@ fn expression(list: &mut Request, name: &str, attributes: impl FnOnce(&mut Reque
 }
 
 impl Field {
+    fn registers(self) -> u32 {
+        match self {
+            Self::Meta(Meta::InputName | Meta::OutputName) => Type::InterfaceName.length() / 4,
+            Self::Meta(_) => 1,
+            Self::Bytes(.., length) => length.div_ceil(4),
+        }
+    }
+
     fn load(self, list: &mut Request, register: u32) {
         self.access(list, |it| number(it, 1, register));
     }
@@ -255,8 +261,8 @@ impl Statement {
                 compare(list, AT_LEAST, &[first]);
                 compare(list, AT_MOST, &[last]);
             }
-            Self::InSet(key, set) => look_up(list, key, set, false),
-            Self::InMap(key, map) => look_up(list, key, map, true),
+            Self::InMap(key, map) => look_up(list, key, map),
+            Self::Read(field) => field.load(list, VALUE_REGISTER),
             Self::Value(value) => immediate(list, VALUE_REGISTER, |it| it.bytes(1, value)),
             Self::Write(field) => field.write(list, None),
             Self::WriteChecksummed(field, offset) => field.write(list, Some(offset)),
@@ -277,16 +283,16 @@ fn compare(list: &mut Request, operator: u32, value: &[u8]) {
     });
 }
 
-fn look_up(list: &mut Request, key: &[Field], set: &str, is_map: bool) {
-    for (register, field) in (KEY_REGISTER..).zip(key) {
+fn look_up(list: &mut Request, key: &[Field], map: &str) {
+    let mut register = KEY_REGISTER;
+    for field in key {
         field.load(list, register);
+        register += field.registers();
     }
     expression(list, "lookup", |it| {
-        it.text(1, set);
+        it.text(1, map);
         number(it, 2, KEY_REGISTER);
-        if is_map {
-            number(it, 3, VALUE_REGISTER);
-        }
+        number(it, 3, VALUE_REGISTER);
     });
 }
 

@@ -23,7 +23,7 @@ use crate::wire::Kind;
 
 /// The first bytes of a holder device's MAC. The rest is random, even on cloned machines, where udev
 /// would give every host the same.
-const HOLDER_MAC_PREFIX: [u8; 2] = [0x0e, 0x77];
+pub const HOLDER_MAC_PREFIX: [u8; 2] = [0x0e, 0x77];
 const MAX_MTU: u32 = 65_535;
 const LOOSE_RP_FILTER: i32 = 2;
 const ANSWER_FOR_OWN_ADDRESSES: i32 = 1;
@@ -37,7 +37,7 @@ pub struct Segment {
     pub svi: Interface,
     pub svi_mac: Mac,
     /// The SVI and the macvlans on it. Each speaks ARP for every address of the host.
-    pub gateways: Vec<u32>,
+    pub gateways: Vec<Interface>,
     /// The subnets of the operator's addresses on those.
     pub subnets: Vec<Prefix>,
     /// The MAC that this host asks from. It is advertised, so that answers find their way back.
@@ -77,9 +77,10 @@ impl HostDevices {
             (it.kind, it.lower) == (Kind::Macvlan, Some(svi.index))
                 && topology.table(it) == domain.table
         });
-        let gateways = Vec::from_iter([svi].into_iter().chain(macvlans).map(|it| it.index));
+        let gateways = Vec::from_iter([svi].into_iter().chain(macvlans).map(|it| it.interface()));
+        let is_gateway = |index| gateways.iter().any(|it| it.index == index);
         let addresses = (topology.addresses.iter())
-            .filter(|it| it.is_global && !it.is_marked && gateways.contains(&it.device));
+            .filter(|it| it.is_global && !it.is_marked && is_gateway(it.device));
 
         let holder = topology.devices.get(&pair.holder.index);
         let holder_mac = (holder.and_then(|it| it.mac)).filter(|it| it.0[..2] == HOLDER_MAC_PREFIX);

@@ -1,6 +1,6 @@
 //! The ARP and ND that evpulse itself sends for a VIP. The kernel sends the answers.
 
-use std::net::{IpAddr, Ipv6Addr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -37,32 +37,33 @@ impl Link<'_, '_> {
                 Discovery::answer(mac, Ends::V6(ip, Ipv6Addr::UNSPECIFIED), Mac::BROADCAST)
             }
         };
-        self.flood(message, message, USUAL_FLOOD_LIST)
+        let holder = &self.segment.pair.holder.name;
+        (self.socket.send(message)).with_context(|| format!("cannot send on {holder}"))?;
+        let vteps = self.vteps(USUAL_FLOOD_LIST)?;
+        self.tunnels.send(self.segment, message, &vteps)
     }
 
     /// `is_deciding` says that the address is taken if nobody answers.
     pub fn ask(&mut self, ip: IpAddr, reach: &Reach, is_deciding: bool) -> Result<()> {
-        let mac = self.segment.holder_mac;
-        let remote = Discovery::probe(mac, ip);
-        let local = match ip {
-            IpAddr::V4(_) => remote,
-            // Our own bridge would answer one from an address.
-            IpAddr::V6(ip) => Discovery::Solicitation {
-                mac,
-                ends: Ends::V6(Ipv6Addr::UNSPECIFIED, ip),
-            },
-        };
-        match reach {
-            Reach::Vteps(vteps) => self.tunnels.send(self.segment, remote, vteps),
-            Reach::Everywhere if is_deciding => self.flood(local, remote, FRESH_FLOOD_LIST),
-            Reach::Everywhere => self.flood(local, remote, USUAL_FLOOD_LIST),
+        let probe = Discovery::probe(self.segment.holder_mac, ip);
+        if let Reach::Vteps(vteps) = reach {
+            return self.tunnels.send(self.segment, probe, vteps);
         }
+        let mut vteps = self.vteps(if is_deciding {
+            FRESH_FLOOD_LIST
+        } else {
+            USUAL_FLOOD_LIST
+        })?;
+        // Our own bridge answers for nobody only if the question comes from its VXLAN device.
+        let loopback = match vteps.first() {
+            Some(IpAddr::V6(_)) => Ipv6Addr::LOCALHOST.into(),
+            _ => Ipv4Addr::LOCALHOST.into(),
+        };
+        vteps.push(self.segment.devices.local.unwrap_or(loopback));
+        self.tunnels.send(self.segment, probe, &vteps)
     }
 
-    fn flood(&mut self, local: Discovery, remote: Discovery, max_age: Duration) -> Result<()> {
-        let (segment, holder) = (self.segment, &self.segment.pair.holder.name);
-        (self.socket.send(local)).with_context(|| format!("cannot send on {holder}"))?;
-        let vteps = (self.tunnels).vteps(segment, max_age, self.pass.now, self.pass.addresses)?;
-        self.tunnels.send(segment, remote, &vteps)
+    fn vteps(&mut self, max_age: Duration) -> Result<Vec<IpAddr>> {
+        (self.tunnels).vteps(self.segment, max_age, self.pass.now, self.pass.addresses)
     }
 }

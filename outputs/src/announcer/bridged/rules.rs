@@ -1,19 +1,19 @@
 //! The tables that let a host use a VIP's MAC although none of its interfaces has it.
 //!
-//! A frame that has nothing to do with a VIP meets one comparison and two lookups of its port.
+//! A frame that has nothing to do with a VIP meets three comparisons. What `nft list` prints of
+//! them must load again, since operators save their rulesets so.
 
 use evpulse_engine::vip::VIP_MAC_PREFIX;
+use evpulse_netlink::{BRIDGE_PORT_PREFIX, HOLDER_MAC_PREFIX};
 
 use crate::nftables::kernel::{ARP, BRIDGE, TABLE, TableId};
 use crate::nftables::ruleset::Field::Bytes;
 use crate::nftables::ruleset::Header::{Link, Network, Transport};
 use crate::nftables::ruleset::Statement::{
-    Accept, Drop, Goto, InMap, InSet, Is, Jump, Return, Value, Within, Write, WriteChecksummed,
+    Accept, Drop, Goto, InMap, Is, Jump, Read, Return, Value, Within, Write, WriteChecksummed,
 };
-use crate::nftables::ruleset::{Chain, Field, Meta, Ruleset, Set, Statement, Type};
+use crate::nftables::ruleset::{Chain, Field, Map, Meta, Ruleset, Statement, Type};
 
-/// The bridge ports of our pairs.
-pub const PORTS: &str = "ports";
 /// The MAC of each held VIP, and that of its SVI. The timeout is the lease.
 pub const HELD: &str = "held";
 /// A port and a held address, and its MAC. The timeout is the lease.
@@ -21,8 +21,8 @@ pub const ANSWERED: [&str; 2] = ["answered_ipv4", "answered_ipv6"];
 /// An SVI and an address that this host may still have, and its MAC.
 pub const LOCAL: &str = "local";
 
-const INPUT_PORT: Field = Field::Meta(Meta::InputInterface);
-const OUTPUT_PORT: Field = Field::Meta(Meta::OutputInterface);
+const INPUT: Field = Field::Meta(Meta::InputName);
+const OUTPUT: Field = Field::Meta(Meta::OutputName);
 const DESTINATION_MAC: Field = Bytes(Link, 0, 6);
 const SOURCE_MAC: Field = Bytes(Link, 6, 6);
 const ARP_OPERATION: Field = Bytes(Network, 6, 2);
@@ -31,8 +31,11 @@ const ARP_SENDER: Field = Bytes(Network, 14, 4);
 const IPV6_SOURCE: Field = Bytes(Network, 8, 16);
 const ICMP_TYPE: Field = Bytes(Transport, 0, 1);
 const ICMP_CHECKSUM_OFFSET: u32 = 2;
-/// Linux puts the link-layer address first among a message's options, if it gives one.
-const ND_OPTION_MAC: Field = Bytes(Transport, 26, 6);
+/// Linux puts the link-layer address first among a message's options, if it gives one. It is written
+/// in two parts, since `nft` would not load a rule that writes a MAC to plain bytes.
+const ND_OPTION_PREFIX: Field = Bytes(Transport, 26, 2);
+const ND_OPTION_REST: Field = Bytes(Transport, 28, 4);
+const SOURCE_MAC_REST: Field = Bytes(Link, 8, 4);
 
 const IS_FOR_VIP: Statement = Is(Bytes(Link, 0, 2), &VIP_MAC_PREFIX);
 const IS_ARP: Statement = Is(Field::Meta(Meta::EtherType), &[0x08, 0x06]);
@@ -50,9 +53,9 @@ const READDRESS: &[Statement] = &[
     Accept,
 ];
 
-const fn map_to_mac(name: &'static str, key: &'static [Type]) -> Set {
-    let value = Some(Type::Mac);
-    Set { name, key, value }
+const fn map_to_mac(name: &'static str, key: &'static [Type]) -> Map {
+    let value = Type::Mac;
+    Map { name, key, value }
 }
 
 const fn chain(name: &'static str, rules: &'static [&'static [Statement]]) -> Chain {
@@ -65,15 +68,10 @@ pub const BRIDGE_RULES: Ruleset = Ruleset {
         family: BRIDGE,
         name: TABLE,
     },
-    sets: &[
-        Set {
-            name: PORTS,
-            key: &[Type::InterfaceIndex],
-            value: None,
-        },
+    maps: &[
         map_to_mac(HELD, &[Type::Mac]),
-        map_to_mac(ANSWERED[0], &[Type::InterfaceIndex, Type::Ipv4Address]),
-        map_to_mac(ANSWERED[1], &[Type::InterfaceIndex, Type::Ipv6Address]),
+        map_to_mac(ANSWERED[0], &[Type::InterfaceName, Type::Ipv4Address]),
+        map_to_mac(ANSWERED[1], &[Type::InterfaceName, Type::Ipv6Address]),
     ],
     chains: &[
         Chain {
@@ -81,14 +79,17 @@ pub const BRIDGE_RULES: Ruleset = Ruleset {
             // Ahead of bridge netfilter, which has priority 0.
             hook: Some((0, -300)),
             rules: &[
-                &[InSet(&[INPUT_PORT], PORTS), Goto("from_holder")],
+                &[
+                    Is(INPUT, BRIDGE_PORT_PREFIX.as_bytes()),
+                    Goto("from_holder"),
+                ],
                 &[IS_FOR_VIP, Jump("to_vip")],
             ],
         },
         Chain {
             name: "postrouting",
             hook: Some((4, 300)),
-            rules: &[&[InSet(&[OUTPUT_PORT], PORTS), Goto("to_holder")]],
+            rules: &[&[Is(OUTPUT, BRIDGE_PORT_PREFIX.as_bytes()), Goto("to_holder")]],
         },
         // Questions follow the MAC's row to the holder device, and all else goes to the SVI.
         chain(
@@ -101,26 +102,28 @@ pub const BRIDGE_RULES: Ruleset = Ruleset {
                 READDRESS,
             ],
         ),
-        // The holder device answers with the VIP's MAC, and only while the lease holds. What has no
-        // source address is a probe or a multicast report.
+        // The holder device answers with the VIP's MAC, and only while the lease holds. Its multicast
+        // reports have no source address.
         chain(
             "from_holder",
             &[
                 &[
                     IS_ARP,
-                    InMap(&[INPUT_PORT, ARP_SENDER], ANSWERED[0]),
+                    InMap(&[INPUT, ARP_SENDER], ANSWERED[0]),
                     Write(SOURCE_MAC),
                     Write(ARP_SENDER_MAC),
                     Accept,
                 ],
-                &[IS_ARP, Is(ARP_SENDER, &[0; 4]), Accept],
                 &[
                     IS_IPV6,
                     IS_ICMPV6,
                     IS_ND,
-                    InMap(&[INPUT_PORT, IPV6_SOURCE], ANSWERED[1]),
+                    InMap(&[INPUT, IPV6_SOURCE], ANSWERED[1]),
                     Write(SOURCE_MAC),
-                    WriteChecksummed(ND_OPTION_MAC, ICMP_CHECKSUM_OFFSET),
+                    Value(&VIP_MAC_PREFIX),
+                    WriteChecksummed(ND_OPTION_PREFIX, ICMP_CHECKSUM_OFFSET),
+                    Read(SOURCE_MAC_REST),
+                    WriteChecksummed(ND_OPTION_REST, ICMP_CHECKSUM_OFFSET),
                     Accept,
                 ],
                 // A message with no option has failed that rule after getting its source.
@@ -134,6 +137,12 @@ pub const BRIDGE_RULES: Ruleset = Ruleset {
             "to_holder",
             &[
                 &[IS_FOR_VIP, Value(&[0xff; 6]), Write(DESTINATION_MAC)],
+                // An answer to our probe is for the packet socket. The kernel would try to forward it.
+                &[
+                    Is(Bytes(Link, 0, 2), &HOLDER_MAC_PREFIX),
+                    Value(&[0; 6]),
+                    Write(DESTINATION_MAC),
+                ],
                 &[IS_ARP, Accept],
                 &[IS_IPV6, IS_ICMPV6, IS_ND, Accept],
                 &[IS_IPV6, IS_ICMPV6, IS_MLD_QUERY, Accept],
@@ -146,7 +155,7 @@ pub const BRIDGE_RULES: Ruleset = Ruleset {
 /// An SVI answers ARP for any address of its host, and asks from the source of the packet that waits.
 /// Either would teach clients its own MAC for the VIP.
 const SPEAK_AS_VIP: &[Statement] = &[
-    InMap(&[OUTPUT_PORT, ARP_SENDER], LOCAL),
+    InMap(&[OUTPUT, ARP_SENDER], LOCAL),
     Write(ARP_SENDER_MAC),
     Goto("from_vip"),
 ];
@@ -156,10 +165,7 @@ pub const ARP_RULES: Ruleset = Ruleset {
         family: ARP,
         name: TABLE,
     },
-    sets: &[map_to_mac(
-        LOCAL,
-        &[Type::InterfaceIndex, Type::Ipv4Address],
-    )],
+    maps: &[map_to_mac(LOCAL, &[Type::InterfaceName, Type::Ipv4Address])],
     chains: &[
         Chain {
             name: "output",

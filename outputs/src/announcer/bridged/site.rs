@@ -9,13 +9,13 @@ use anyhow::{Context, Result};
 use evpulse_ebpf::DiscoverySocket;
 use evpulse_engine::packet::Discovery;
 use evpulse_engine::vip::{VipReport, VipRole, VipState};
-use evpulse_engine::{Family, Mac, Time};
+use evpulse_engine::{Family, Interface, Mac, Time};
 use evpulse_netlink::Segment;
 
 use super::claim::{Claim, Lease, RowChange, Steps};
 use super::link::Link;
 use super::missing::{missing, silencing_setting};
-use super::rules::{ANSWERED, HELD, LOCAL, PORTS};
+use super::rules::{ANSWERED, HELD, LOCAL};
 use super::table::{Elements, Value};
 use super::tunnels::Tunnels;
 use crate::announcer::pass::Pass;
@@ -29,6 +29,7 @@ const UPKEEP_INTERVAL: Duration = Duration::from_secs(2);
 const FAILURE_SHOWN: Duration = Duration::from_secs(3);
 /// The kernel keeps an address up to 3 s beyond its lease, and the SVI must not speak for it meanwhile.
 const ADDRESS_OVERRUN: Duration = Duration::from_secs(5);
+const INTERFACE_NAME_LENGTH: usize = 16;
 
 struct Vip {
     mac: Mac,
@@ -158,25 +159,25 @@ impl Site {
 
     /// Adds its elements to those of the bridge's table and of the ARP table.
     pub fn add_elements(&self, bridge: &mut Elements, arp: &mut Elements, now: Time) {
-        let port = self.segment.pair.port.index.to_ne_bytes();
-        bridge.insert((PORTS, port.into()), Value::default());
         for (&ip, vip) in &self.vips {
-            let (lease, mac) = (vip.claim.lease(), Some(vip.mac));
+            let (lease, mac) = (vip.claim.lease(), vip.mac);
             if lease.is_none() && !vip.has_address {
                 continue;
             }
-            let on = |device: &[u8]| [device, &octets(ip)].concat();
             if let Some(Lease { until }) = lease {
-                let svi = Some(self.segment.svi_mac);
+                let svi = self.segment.svi_mac;
                 bridge.insert((HELD, vip.mac.0.into()), Value { mac: svi, until });
                 let answered = ANSWERED[Family::of(ip) as usize];
-                bridge.insert((answered, on(&port)), Value { mac, until });
+                bridge.insert(
+                    (answered, key(&self.segment.pair.port, ip)),
+                    Value { mac, until },
+                );
             }
             // An address that is let go is removed only at the end of this pass.
             let until = lease.map_or(Some(now), |it| it.until);
             let until = until.map(|it| it + ADDRESS_OVERRUN);
             for gateway in self.segment.gateways.iter().filter(|_| ip.is_ipv4()) {
-                arp.insert((LOCAL, on(&gateway.to_ne_bytes())), Value { mac, until });
+                arp.insert((LOCAL, key(gateway, ip)), Value { mac, until });
             }
         }
     }
@@ -304,6 +305,13 @@ impl Site {
         report.vtep = self.segment.devices.local;
         Some(report)
     }
+}
+
+fn key(device: &Interface, ip: IpAddr) -> Vec<u8> {
+    let mut key = device.name.clone().into_bytes();
+    key.resize(INTERFACE_NAME_LENGTH, 0);
+    key.extend(octets(ip));
+    key
 }
 
 /// Gives the host the address if the claim has a lease, and only then has the MAC advertised.

@@ -17,13 +17,12 @@ const REWRITE_INTERVAL: Duration = Duration::from_secs(2);
 /// The longest kernel tick. A shorter timeout may round to zero, which means "never".
 const SHORTEST_TIMEOUT: Duration = Duration::from_millis(10);
 
-/// The name of a set, and a key in it.
+/// The name of a map, and a key in it.
 pub type Key = (&'static str, Vec<u8>);
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Value {
-    /// What a map gives.
-    pub mac: Option<Mac>,
+    pub mac: Mac,
     pub until: Option<Time>,
 }
 
@@ -46,7 +45,7 @@ pub struct Table {
 fn element(key: &[u8], value: Value, now: Time) -> Element {
     Element {
         timeout: value.until.map(|it| it.since(now).max(SHORTEST_TIMEOUT)),
-        ..Element::new(key.into(), value.mac.map(|it| it.0.into()))
+        ..Element::new(key.into(), Some(value.mac.0.into()))
     }
 }
 

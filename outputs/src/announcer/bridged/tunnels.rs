@@ -1,4 +1,4 @@
-//! Sends ARP and ND straight to other VTEPs. With `neigh_suppress` a bridge would keep probes and
+//! Sends ARP and ND straight to VTEPs. With `neigh_suppress` a bridge would keep probes and
 //! announcements from them, and would answer other questions itself, from rows of any age.
 
 use std::collections::BTreeMap;
