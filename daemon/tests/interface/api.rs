@@ -9,7 +9,7 @@ use std::thread;
 
 use evpulse::api::{self, Server};
 use evpulse::failure::Failure;
-use evpulse::message::{Daemon, Request};
+use evpulse::message::{Daemon, DrainRequest, Request};
 use evpulse::schema::Status;
 use evpulse_config::Kind;
 use serde_json::Value;
@@ -24,7 +24,15 @@ pub fn sample() -> Value {
 pub fn serve(run_dir: &Path) -> Server {
     let (requests, mut incoming) = mpsc::channel(4);
     thread::spawn(move || {
-        while let Some(Request::Status(query, reply)) = incoming.blocking_recv() {
+        while let Some(request) = incoming.blocking_recv() {
+            let (query, reply) = match request {
+                Request::Status(query, reply) => (query, reply),
+                Request::Drains(DrainRequest::Counter(reply)) => {
+                    reply.send(Ok(None)).unwrap();
+                    continue;
+                }
+                _ => return,
+            };
             let mut status: Status = serde_json::from_value(sample()).unwrap();
             let mut answer = Ok(());
             if let Some(name) = &query.pool {
