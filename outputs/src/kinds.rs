@@ -94,6 +94,12 @@ pub fn balancing(host: &HostSettings) -> Balancing {
         .unwrap_or_default()
 }
 
+/// Whether a frontend's connections may go to backends of the other family. nftables takes a
+/// frontend's packets before HAProxy can, and keeps to their family.
+pub fn crosses_families(host: &HostSettings) -> bool {
+    host.outputs.haproxy.is_some() && host.outputs.nftables.is_none()
+}
+
 pub fn has_local_outputs(host: &HostSettings) -> bool {
     configured(host).any(|kind| kind.audience(host) == Audience::Local)
 }

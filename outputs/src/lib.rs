@@ -25,7 +25,7 @@ pub mod unix;
 mod warning;
 
 pub use connections::{ConnectionCounter, Connections};
-pub use kinds::{balancing, has_local_outputs, shared_outputs, unattended};
+pub use kinds::{balancing, crosses_families, has_local_outputs, shared_outputs, unattended};
 pub use mailbox::Mailbox;
 pub use output::{Clock, Desired, Importer, Output, Progress};
 pub use pools::{Changes, Pools};

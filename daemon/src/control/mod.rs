@@ -289,6 +289,7 @@ impl Control {
             dataplane: host.dataplane.clone(),
             has_local_outputs: evpulse_outputs::has_local_outputs(&host),
             balancing: evpulse_outputs::balancing(&host),
+            crosses_families: evpulse_outputs::crosses_families(&host),
             shared_outputs: evpulse_outputs::shared_outputs(&host),
             tls_sections: host.tls.keys().cloned().collect(),
             fleet: self.fleet.configure(&host),

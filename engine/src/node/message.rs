@@ -76,6 +76,8 @@ pub struct NodeSettings {
     /// Whether any output is in [`Audience::Local`], and which pools those send traffic to.
     pub has_local_outputs: bool,
     pub balancing: Balancing,
+    /// Whether a frontend's connections may go to backends of the other family.
+    pub crosses_families: bool,
     /// The outputs in [`Audience::Shared`].
     pub shared_outputs: Vec<&'static str>,
     /// The names of the `[tls.NAME]` sections.

@@ -60,7 +60,7 @@ impl Node {
     pub(super) fn review_vips(&mut self, now: Time) {
         let (fleet, is_drained) = (self.fleet.as_ref(), self.desired.is_host_drained());
         let node = vips::NodeParts {
-            host: &self.settings.host,
+            settings: &self.settings,
             is_drained,
             fleet,
             pool_state: |name: &PoolName| {

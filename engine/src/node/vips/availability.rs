@@ -20,20 +20,26 @@ pub(super) enum Availability {
     Lasting,
 }
 
+#[derive(Clone, Copy)]
+pub(super) struct LocalOutput<'a> {
+    pub in_force: &'a FrontendsInForce,
+    pub crosses_families: bool,
+}
+
 impl Availability {
     /// The best of the `pools` that have a frontend at `address`.
     pub fn of(
         address: IpAddr,
         pools: &[PoolState],
-        in_force: Option<&FrontendsInForce>,
+        output: Option<LocalOutput<'_>>,
         now: Time,
     ) -> Self {
-        let Some(in_force) = in_force else {
+        let Some(output) = output else {
             return Self::Unknown;
         };
         let is_in_force = |PoolState { pool, .. }: &PoolState| {
             let mut frontends = pool.frontends.iter().filter(|it| it.ip() == address);
-            frontends.any(|&it| in_force.contains(&(pool.name.clone(), it)))
+            frontends.any(|&it| output.in_force.contains(&(pool.name.clone(), it)))
         };
         if !pools.iter().any(is_in_force) {
             return Self::NoOutput;
@@ -43,11 +49,16 @@ impl Availability {
             .iter()
             .filter(|it| !it.pool.announce || is_in_force(it));
         let each = pools.map(|state| {
-            let choice = state.selection.of(Family::of(address));
-            Self::of_choice(choice, now).unwrap_or(match state.selection.awaits_verdict(now) {
-                true => Self::Awaiting,
-                false => Self::NoBackend,
-            })
+            let families = Family::BOTH.into_iter();
+            let families =
+                families.filter(|&it| output.crosses_families || it == Family::of(address));
+            let served = families.filter_map(|it| Self::of_choice(state.selection.of(it), now));
+            served
+                .max()
+                .unwrap_or(match state.selection.awaits_verdict(now) {
+                    true => Self::Awaiting,
+                    false => Self::NoBackend,
+                })
         });
         each.max().unwrap_or(Self::NoOutput)
     }

@@ -13,10 +13,10 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use self::availability::Availability;
+use self::availability::{Availability, LocalOutput};
 use self::role::{Decision, HAND_OVER_TIMEOUT, HostCondition, InFleet, RoleHistory, Situation};
 use super::fleet::FleetMember;
-use super::message::Action;
+use super::message::{Action, NodeSettings};
 use crate::fleet::{AnnouncerRecord, Standing, TenantVips, VipHosts};
 use crate::output::PoolState;
 use crate::vip::{FrontendsInForce, VipId, VipMode, VipOrder, VipReport, VipState};
@@ -57,7 +57,7 @@ struct Vip {
 
 /// The parts of the node that a review reads.
 pub(super) struct NodeParts<'a, F> {
-    pub host: &'a str,
+    pub settings: &'a NodeSettings,
     pub is_drained: bool,
     pub fleet: Option<&'a FleetMember>,
     /// Gives a pool as local outputs have it.
@@ -199,14 +199,18 @@ impl Vips {
 
         let unknown = VipHosts::default();
         let fleet = node.fleet.map(|fleet| InFleet {
-            name: node.host,
+            name: &node.settings.host,
             status: fleet.view.status(),
             hosts: fleet.view.status().vips.get(id).unwrap_or(&unknown),
             is_isolated: fleet.presence.is_isolated(&id.tenant),
         });
+        let output = self.in_force.as_ref().map(|in_force| LocalOutput {
+            in_force,
+            crosses_families: node.settings.crosses_families,
+        });
         let situation = Situation {
             mode: VipMode::of(&tenant),
-            availability: Availability::of(id.address, &pools, self.in_force.as_ref(), now),
+            availability: Availability::of(id.address, &pools, output, now),
             state: &vip.report.state,
             host: match self.stop {
                 Some(Stop::Now { retains }) if !retains || node.is_drained => {

@@ -88,6 +88,17 @@ fn it_lasts_while_any_pool_at_the_address_serves_its_family() {
 }
 
 #[test]
+fn backends_of_the_other_family_count_only_for_a_proxy() {
+    let mut host = announcing([Pool {
+        backends: pool("", [1]).backends,
+        ..announced(1)
+    }]);
+    assert_eq!(status(&host, 1), VipStatus::NoBackend);
+    host.reload(|it| it.crosses_families = true);
+    assert_eq!(end(&host), host.local["web1"].selection.v6.lease);
+}
+
+#[test]
 fn it_goes_with_the_last_pool_that_asks_for_it() {
     let mut host = announcing([announced(1)]);
     host.configure([put(Pool {
