@@ -1,5 +1,6 @@
 //! Announced addresses with real FRR, as clients on other hosts see them.
 
+mod bridged;
 mod dns;
 mod drain_command;
 mod failover;
