@@ -26,6 +26,7 @@ const HOLDER_PREFIX: &str = "evpv";
 /// Proxmox's `ifreload` takes a port out of its bridge unless its name starts with `veth`, or the like.
 pub const BRIDGE_PORT_PREFIX: &str = "vethevp";
 const DORMANT_PREFIX: &str = "evpw";
+const PREFIXES: [&str; 3] = [HOLDER_PREFIX, BRIDGE_PORT_PREFIX, DORMANT_PREFIX];
 /// A bridge with no MAC of its own takes the lowest of its ports', and no unicast MAC is higher.
 const PORT_MAC: Mac = Mac([0xfe, 0xff, 0xff, 0xff, 0xff, 0xff]);
 
@@ -58,9 +59,8 @@ fn vni_after(prefix: &str, device: &Device) -> Option<Vni> {
 impl Device {
     /// Whether it is an end of any daemon's pair.
     pub(crate) fn is_for_vips(&self) -> bool {
-        let prefixes = [HOLDER_PREFIX, BRIDGE_PORT_PREFIX, DORMANT_PREFIX];
         (owner_name(self).is_some() || self.is_new_veth())
-            && prefixes.iter().any(|it| vni_after(it, self).is_some())
+            && PREFIXES.iter().any(|it| vni_after(it, self).is_some())
     }
 
     /// The kernel takes no alias with a new device, so a killed daemon can leave one without.
@@ -76,10 +76,14 @@ pub struct VipDevices<'a>(BTreeMap<(Vni, &'static str), &'a Device>);
 impl<'a> VipDevices<'a> {
     pub fn new(devices: &'a HostDevices) -> Self {
         let named = |device: &'a Device| {
-            let mut prefixes = [HOLDER_PREFIX, BRIDGE_PORT_PREFIX, DORMANT_PREFIX].into_iter();
+            let mut prefixes = PREFIXES.into_iter();
             prefixes.find_map(|it| Some(((vni_after(it, device)?, it), device)))
         };
         Self(devices.0.all().filter_map(named).collect())
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
     }
 
     fn get(&self, vni: Vni, prefix: &'static str) -> Option<&'a Device> {
@@ -88,8 +92,9 @@ impl<'a> VipDevices<'a> {
 
     /// The indexes of the devices with the names of this VNI's pair.
     pub fn ends(&self, vni: Vni) -> impl Iterator<Item = u32> {
-        let prefixes = [HOLDER_PREFIX, BRIDGE_PORT_PREFIX, DORMANT_PREFIX].into_iter();
-        prefixes.filter_map(move |it| Some(self.get(vni, it)?.index))
+        PREFIXES
+            .into_iter()
+            .filter_map(move |it| Some(self.get(vni, it)?.index))
     }
 }
 

@@ -14,6 +14,7 @@ pub use self::device::{BRIDGE_PORT_PREFIX, VipDevice, VipDevices};
 pub use self::holder::VipSighting;
 pub use self::listeners::Listeners;
 use crate::error::{Result, opened};
+use crate::host_devices::HostDevices;
 use crate::owner::Owner;
 use crate::requests::Requests;
 use crate::wire::TableReader;
@@ -36,13 +37,12 @@ impl VipRows {
     }
 
     /// Removes every address and device of this daemon's. It tries all, and gives the first failure.
-    pub fn remove_all(&mut self) -> Result<()> {
-        let devices = crate::HostDevices::read()?;
+    pub fn remove_all(&mut self, devices: &HostDevices) -> Result<()> {
         let mut results = Vec::new();
-        for address in self.addresses(&devices) {
+        for address in self.addresses(devices) {
             results.push(self.remove_address(address));
         }
-        let pairs = VipDevices::new(&devices);
+        let pairs = VipDevices::new(devices);
         for vni in self.owned(&pairs) {
             results.push(self.remove_device(vni, &pairs));
         }

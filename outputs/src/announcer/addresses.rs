@@ -71,6 +71,10 @@ impl Addresses {
         first.is_some_and(|it| it.0.device == device)
     }
 
+    pub fn ips(&self) -> BTreeSet<IpAddr> {
+        self.held.keys().map(|it| it.ip).collect()
+    }
+
     pub fn is_empty(&self) -> bool {
         self.held.is_empty()
     }

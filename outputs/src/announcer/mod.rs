@@ -5,6 +5,7 @@
 
 mod addresses;
 mod bridged;
+mod closed_ports;
 mod lifetime;
 mod missing;
 mod orders;
@@ -20,7 +21,7 @@ use std::time::Duration;
 use std::{io, mem, thread};
 
 use evpulse_engine::vip::{VipId, VipOrder, VipReport, VipState};
-use evpulse_netlink::VipRows;
+use evpulse_netlink::{HostDevices, VipDevices, VipRows};
 use rustix::event::{EventfdFlags, eventfd};
 
 use crate::mailbox::Mailbox;
@@ -163,8 +164,17 @@ impl Drop for Announcer {
 
 /// Removes all that a daemon which is not running has announced. A step that fails stops no other.
 pub fn remove(owner: &str) -> anyhow::Result<()> {
-    let rows = VipRows::open(owner).and_then(|mut it| it.remove_all());
-    let tables = bridged::remove();
-    rows?;
-    tables
+    let (devices, mut rows) = (HostDevices::read()?, VipRows::open(owner)?);
+    let pairs = VipDevices::new(&devices);
+    let had_pairs = !rows.owned(&pairs).is_empty();
+    let removed = rows.remove_all(&devices);
+    // The tables bear no owner's mark. Without a pair there may be none, and no nftables either.
+    if had_pairs || pairs.is_empty() {
+        let tables = [bridged::remove(), closed_ports::remove()];
+        tables
+            .into_iter()
+            .filter(|_| had_pairs)
+            .collect::<anyhow::Result<()>>()?;
+    }
+    Ok(removed?)
 }

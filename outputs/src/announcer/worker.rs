@@ -8,12 +8,13 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use evpulse_engine::Time;
-use evpulse_engine::vip::{VipId, VipMode, VipReport, VipState};
+use evpulse_engine::vip::{VipId, VipMode, VipReport, VipRole, VipState};
 use evpulse_netlink::{DeviceEvents, HostDevices};
 use rustix::event::{PollFd, PollFlags, poll};
 
 use super::addresses::Addresses;
 use super::bridged::Bridged;
+use super::closed_ports::{ClosedPorts, Leases, Scoped};
 use super::missing::HostFacts;
 use super::orders::Orders;
 use super::pass::{Pass, TenantOrders};
@@ -44,9 +45,12 @@ pub(super) fn run(mailbox: &Mailbox<Exchange>, wake: &OwnedFd, clock: Clock, own
         let withdraws_all = exchange.withdraws_all;
         drop(exchange);
         for (id, order) in orders {
-            // The node may have forgotten the address and then learnt it again.
-            if order.is_none() {
-                reported.remove(&id);
+            match &order {
+                // The node may have forgotten the address and then learnt it again.
+                None => drop(reported.remove(&id)),
+                // The operator may have just added it, so changed devices are read with no pause.
+                Some(order) if worker.orders.would_start(&id, order) => worker.next_read = now,
+                Some(_) => {}
             }
             worker.are_sites_stale |= worker.orders.put(id, order, now);
         }
@@ -92,6 +96,9 @@ struct Worker {
     are_sites_stale: bool,
     sites: Sites,
     addresses: Addresses,
+    /// Whether this daemon has had an order or a pair. If not, the nftables tables may be another's.
+    has_announced: bool,
+    closed_ports: ClosedPorts,
     facts: HostFacts,
     routed: Routed,
     bridged: Bridged,
@@ -113,6 +120,8 @@ impl Worker {
             are_sites_stale: true,
             sites: Sites::default(),
             addresses: Addresses::new(owner),
+            has_announced: false,
+            closed_ports: ClosedPorts::default(),
             facts: HostFacts::default(),
             routed: Routed::default(),
             bridged: Bridged::new(clock),
@@ -172,8 +181,14 @@ impl Worker {
         let followed = self.follow_devices();
         let now = (self.clock)();
         let next_expiry = self.orders.expire(now);
+        self.has_announced |= !self.orders.is_empty() || self.sites.has_unneeded();
+        self.close_ports(now);
         let mut reports = self.step_modes(matches!(followed, Ok(true)), now);
         let removed = self.remove_unwanted();
+        let is_unused = self.orders.is_empty() && self.addresses.is_empty();
+        if self.has_announced && (is_unused || !self.closes_ports()) {
+            self.closed_ports.open_all();
+        }
         let has_more = matches!(removed, Ok(true));
         let error = (followed.and(removed).err()).map(|it| format!("{it:#}"));
         if let Some(error) = error.as_ref().filter(|&it| Some(it) != self.error.as_ref()) {
@@ -196,8 +211,35 @@ impl Worker {
         reports
     }
 
+    /// HAProxy accepts on the host itself, so with it the ports stay open.
+    fn closes_ports(&self) -> bool {
+        self.balancers.nftables && !self.balancers.haproxy
+    }
+
+    /// This comes before an address is added, and leaves alone one that the operator has.
+    fn close_ports(&mut self, now: Time) {
+        let Some(devices) = self
+            .devices
+            .as_ref()
+            .filter(|_| self.has_announced && self.closes_ports())
+        else {
+            return;
+        };
+        let wanted = self.orders.iter().filter_map(|(id, order)| {
+            let VipRole::Announce { until, .. } = order.role else {
+                return None;
+            };
+            let site = self.sites.get(&id.tenant)?.as_ref().ok()?;
+            let (vrf, ip) = (site.device.place().vrf, id.address);
+            let is_free = devices.operators_address(ip, &site.domain).is_none();
+            is_free.then_some((Scoped { vrf, ip }, until))
+        });
+        let held = self.addresses.ips();
+        (self.closed_ports).close(&Leases::from_iter(wanted), &held, now);
+    }
+
     fn step_modes(&mut self, devices_changed: bool, now: Time) -> Reports {
-        let Some(devices) = &self.devices else {
+        let Some(devices) = self.devices.as_ref().filter(|_| self.has_announced) else {
             return Reports::new();
         };
         let orders = Vec::from_iter(self.orders.iter());
@@ -246,6 +288,7 @@ impl Worker {
                 (Some(Ok(site)), _) => {
                     report.vtep = report.vtep.or(site.vtep);
                     report.missing.extend(self.facts.missing(id, order, site));
+                    report.missing.extend(self.closed_ports.failure().cloned());
                 }
                 (Some(Err(cause)), _) | (None, Some(cause)) => {
                     report.state = VipState::Failed(cause.clone());

@@ -7,6 +7,7 @@ mod failover;
 mod haproxy;
 mod maintenance;
 mod migration;
+mod routed;
 mod services;
 
 mod rig;
