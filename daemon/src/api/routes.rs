@@ -57,7 +57,10 @@ fn reports() -> Vec<Route> {
             .answers_in::<Event>(&[NDJSON], "One event a line")
             .fails([TooManyClients]),
         Route::new(Method::GET, "/v1/explain", handlers::explain)
-            .named("explain", "Why a backend is in service or out")
+            .named(
+                "explain",
+                "Why a backend is in service or out, or a frontend cannot be reached",
+            )
             .query::<Selector>()
             .answers::<Explanations>("A chain for each pool that lists it")
             .fails([NotFound]),

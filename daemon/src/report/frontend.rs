@@ -8,7 +8,7 @@ use evpulse_engine::{Balance, Family, Origin, Pool};
 use evpulse_outputs::sysctl;
 
 use super::explain::{Finding, first_broken, link};
-use super::outputs_link::outputs_link;
+use super::outputs_link::local_outputs_link;
 use super::reporter::Reporter;
 use super::supply::{FamilySupply, Supply};
 use super::{vip_links, vips};
@@ -138,7 +138,7 @@ fn output_link(daemon: &Reporter<'_>, running: &RunningPool, frontend: SocketAdd
         let detail = "another host has defined the pool, and this host does not balance it";
         return (Verdict::Unused, detail.to_owned());
     }
-    let (verdict, detail) = outputs_link(daemon, pool, frontend.ip());
+    let (verdict, detail) = local_outputs_link(daemon, pool, frontend.ip());
     let is_lacking = pool.announce && !daemon.is_in_force(pool, frontend);
     match (is_lacking, &outputs.nftables) {
         (false, _) => (verdict, detail),

@@ -1,4 +1,4 @@
-//! The link of `explain` that says whether the outputs can carry traffic to a backend.
+//! The link of `explain` that says whether the outputs can carry traffic to a backend, or for a frontend.
 
 use std::net::IpAddr;
 use std::time::Duration;
@@ -13,13 +13,32 @@ use crate::schema::Verdict;
 const MAX_OUTPUT_LAG: Duration = Duration::from_secs(5);
 
 pub(super) fn outputs_link(daemon: &Reporter<'_>, pool: &Pool, backend: IpAddr) -> Finding {
+    describe(daemon, pool, backend, |_| true)
+}
+
+/// Shared outputs have no part in a frontend.
+pub(super) fn local_outputs_link(daemon: &Reporter<'_>, pool: &Pool, frontend: IpAddr) -> Finding {
+    let local = daemon.outputs.local_names();
+    describe(daemon, pool, frontend, |name| {
+        local.iter().any(|it| it == name)
+    })
+}
+
+/// `ip` gives the family.
+fn describe(
+    daemon: &Reporter<'_>,
+    pool: &Pool,
+    ip: IpAddr,
+    includes: impl Fn(&str) -> bool,
+) -> Finding {
     let tenant = daemon.node.tenant(&pool.tenant).map(AsRef::as_ref);
     let mut verdict = Verdict::Unused;
-    let outputs = daemon.outputs.conditions().map(|(name, condition)| {
+    let conditions = daemon.outputs.conditions().filter(|it| includes(it.0));
+    let outputs = conditions.map(|(name, condition)| {
         let behind = (condition.lag > MAX_OUTPUT_LAG)
             .then(|| format!("{:.1} s behind", condition.lag.as_secs_f64()));
         let problem = condition.error.as_ref().or(behind.as_ref());
-        let obstacles = (condition.warnings.iter()).filter(|it| it.stops(pool, tenant, backend));
+        let obstacles = (condition.warnings.iter()).filter(|it| it.stops(pool, tenant, ip));
         let obstacles = Vec::from_iter(obstacles.map(ToString::to_string)).join(". Also, ");
         if problem.is_some() || !obstacles.is_empty() {
             verdict = Verdict::Broken;

@@ -32,14 +32,17 @@ impl RefusingPools {
         (node, host): (&Node, &HostSettings),
         now: Time,
     ) -> Option<PoolNews> {
-        let supply = (node.pool(name)).and_then(|it| Supply::of(node, host, it, now));
-        let Some(supply) = supply else {
+        let (running, before) = (node.pool(name), self.0.get(name).copied());
+        let is_whole = running.is_some_and(|it| Supply::is_whole(node, host, it, now));
+        if is_whole && before == Some(Logged::Serves) {
+            return None;
+        }
+        let Some(supply) = running.and_then(|it| Supply::of(node, host, it, now)) else {
             self.0.remove(name);
             return None;
         };
         let mut refusals = supply.shortages();
         refusals.retain(|it| it.refuses);
-        let before = self.0.get(name).copied();
         let after = match refusals.len() {
             0 => Logged::Serves,
             _ if before.is_none() && supply.is_starting() => return None,

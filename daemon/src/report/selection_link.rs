@@ -4,7 +4,7 @@ use evpulse_engine::health_table::PoolView;
 use evpulse_engine::node::RunningPool;
 use evpulse_engine::{Family, Reason};
 
-use super::explain::{Finding, listed};
+use super::explain::Finding;
 use super::reporter::Reporter;
 use crate::schema::{Serving, ShortageCause, Verdict};
 
@@ -17,7 +17,8 @@ pub(super) fn selection_link(
     let view = &whole.backends[index];
     let holders = (daemon.node).drain_holders(&running.pool.name, view.address);
     let remedies = Vec::from_iter(holders.iter().map(|it| it.remedy(view.address)));
-    let (by, remedy) = (listed(holders.iter()), remedies.join(", and "));
+    let names = Vec::from_iter(holders.iter().map(ToString::to_string));
+    let (by, remedy) = (names.join(" and "), remedies.join(", and "));
     let (verdict, detail) = match (view.drained, holders.is_empty()) {
         (true, false) if view.reason != Reason::Disabled => {
             return (

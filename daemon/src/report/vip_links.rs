@@ -28,11 +28,10 @@ pub(super) fn announcement(vip: &VipSummary) -> Finding {
             _ => "",
         };
         let cause = vip.cause.as_ref().map(|it| format!(" ({it})"));
-        let verdict = match vip.unannounced {
-            true => Verdict::Broken,
-            false => Verdict::Ok,
-        };
-        return (verdict, format!("{by}{role}{}", cause.unwrap_or_default()));
+        return (
+            Verdict::Ok,
+            format!("{by}{role}{}", cause.unwrap_or_default()),
+        );
     };
     let verdict = match vip.unannounced || vip.fault().is_some() {
         true => Verdict::Broken,

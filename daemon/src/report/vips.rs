@@ -136,6 +136,12 @@ pub(super) mod tests {
     }
 
     #[test]
+    fn a_standby_warns_if_the_holder_does_not_announce() {
+        let warnings = warnings(&[vip(VipMode::Bridged, VipStatus::Standby, with_row)]);
+        assert!(warnings[0].contains("is announced by no host"));
+    }
+
+    #[test]
     fn warnings_beyond_ten_are_counted() {
         let warnings = warnings(&vec![vip(VipMode::Routed, VipStatus::Failed, |_| {}); 1024]);
         assert_eq!(warnings.len(), 11);

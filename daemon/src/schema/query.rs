@@ -36,7 +36,7 @@ where
     serde_json::from_value(word.into()).map_err(serde::de::Error::custom)
 }
 
-/// Which backends are meant.
+/// Which backends are meant. In an explanation, frontends match too.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Selector {

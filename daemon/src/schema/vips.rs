@@ -86,6 +86,10 @@ impl VipSummary {
     pub fn hindrance(&self) -> Option<(String, String)> {
         let explain = format!("run `evpulse explain {}`", self.address);
         let (usual, remedy) = match self.status {
+            VipStatus::Standby if self.unannounced => (
+                "the host that is to hold it has not taken it",
+                format!("{explain} on the other hosts"),
+            ),
             VipStatus::Announced | VipStatus::HandingOver | VipStatus::Standby => return None,
             VipStatus::Waiting => (
                 "it awaits first results, the search for another holder, or an election",

@@ -9,5 +9,6 @@ mod maintenance;
 mod migration;
 mod routed;
 mod services;
+mod status;
 
 mod rig;

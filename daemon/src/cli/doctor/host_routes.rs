@@ -31,7 +31,10 @@ enum RouteKind {
 enum Evidence {
     Redistributed(String),
     ProbablyNot(String),
+    /// There is none until the route is used.
     None,
+    /// Only another host's kernel would show it.
+    Elsewhere,
 }
 
 pub fn examine(
@@ -105,7 +108,7 @@ fn of_vips(vips: &[&VipSummary], connected_routes_spread: bool) -> Evidence {
             "those of other hosts arrive, so this host's probably do too".into(),
         )
     } else {
-        Evidence::None
+        Evidence::Elsewhere
     }
 }
 
@@ -174,6 +177,10 @@ fn add(tenant: &Tenant, route: &str, evidence: Evidence, lines: Vec<String>, rep
         Evidence::None => (
             Level::Skipped,
             format!("the kernel does not show whether {route} is redistributed until it is used"),
+        ),
+        Evidence::Elsewhere => (
+            Level::Skipped,
+            format!("only another host's routes show whether {route} is redistributed"),
         ),
     };
     let remedy = "see that FRR on this host has these lines; they also advertise the table's other \

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use evpulse_config::HostSettings;
 use evpulse_engine::node::{Node, RunningPool};
 use evpulse_engine::selection::Selection;
-use evpulse_engine::{Family, Pool, Reason, State, Time};
+use evpulse_engine::{Family, Policy, Pool, Reason, State, Time};
 
 use crate::schema::{Shortage, ShortageCause};
 use crate::words::counted;
@@ -18,10 +18,12 @@ pub(super) struct FamilySupply {
     enabled: usize,
     /// Enabled, and not drained. The four counts that follow are of these.
     available: usize,
-    pub healthy: usize,
+    healthy: usize,
     down: usize,
     stale: usize,
     without_source: usize,
+    /// Whether health decides what is served, and no policy.
+    has_selected: bool,
     /// What `min_healthy` comes to.
     pub needed: usize,
     pub served: usize,
@@ -41,6 +43,7 @@ impl FamilySupply {
             down: 0,
             stale: 0,
             without_source: 0,
+            has_selected: false,
             needed: pool.healthy_needed(family),
             served: choice.at(now).len(),
             backups: 0,
@@ -58,6 +61,7 @@ impl FamilySupply {
                 continue;
             }
             counts.available += 1;
+            counts.has_selected |= member.is_selected() && !choice.has_lapsed(now);
             match member.reason {
                 _ if choice.has_lapsed(now) => counts.stale += 1,
                 _ if member.is_selected() => counts.healthy += 1,
@@ -70,16 +74,23 @@ impl FamilySupply {
         counts
     }
 
+    fn waiting(&self) -> usize {
+        self.available - self.healthy - self.down - self.stale - self.without_source
+    }
+
     /// `None` if the healthy backends are served.
     pub fn cause(&self) -> Option<ShortageCause> {
         use ShortageCause as Cause;
         Some(match self {
-            _ if self.served > 0 && self.healthy >= self.needed.max(1) => return None,
+            _ if self.served > 0 && self.has_selected => return None,
             Self { listed: 0, .. } => Cause::NoBackend,
             Self { enabled: 0, .. } => Cause::Disabled,
             Self { available: 0, .. } => Cause::Drained,
             _ if self.stale + self.without_source > 0 => Cause::Stale,
-            _ if self.down == 0 && self.healthy < self.available => Cause::Pending,
+            // A backup is not brought in for a backend that has no verdict.
+            _ if self.waiting() > 0 && (self.down == 0 || self.healthy >= self.needed) => {
+                Cause::Pending
+            }
             Self { healthy: 0, .. } => Cause::Down,
             _ => Cause::TooFew,
         })
@@ -116,7 +127,7 @@ impl FamilySupply {
                 )
             }
             ShortageCause::Pending => {
-                let waiting = counted(self.available - self.healthy, noun);
+                let waiting = counted(self.waiting(), noun);
                 format!("there is no verdict yet for {waiting}")
             }
             ShortageCause::Down => up(),
@@ -125,41 +136,64 @@ impl FamilySupply {
     }
 }
 
+/// HAProxy sends a connection to a backend of either family.
+fn crosses_families(host: &HostSettings, pool: &Pool) -> bool {
+    let by_nftables = host.outputs.nftables.is_some() && !pool.frontends.is_empty();
+    host.outputs.haproxy.is_some() && !by_nftables
+}
+
+fn has_frontend(pool: &Pool, family: Family) -> bool {
+    (pool.frontends.iter()).any(|it| Family::of(it.ip()) == family)
+}
+
+fn has_backend(pool: &Pool, family: Family) -> bool {
+    (pool.backends.iter()).any(|it| Family::of(it.address.ip()) == family)
+}
+
+/// Those that take connections. There is at least one, so that an empty pool is seen to refuse.
+fn used_families(pool: &Pool, crosses_families: bool) -> impl Iterator<Item = Family> {
+    let is_used = move |&family: &Family| match crosses_families || pool.frontends.is_empty() {
+        true => has_backend(pool, family) || (pool.backends.is_empty() && family == Family::V4),
+        false => has_frontend(pool, family),
+    };
+    Family::BOTH.into_iter().filter(is_used)
+}
+
 /// The families of a pool that take connections.
 pub(super) struct Supply {
     families: Vec<FamilySupply>,
-    /// HAProxy sends a connection to a backend of either family.
     crosses_families: bool,
     has_both_families: bool,
+    when_empty: Policy,
 }
 
 impl Supply {
     pub fn of(node: &Node, host: &HostSettings, running: &RunningPool, now: Time) -> Option<Self> {
-        let (pool, outputs) = (&running.pool, &host.outputs);
-        let by_nftables = outputs.nftables.is_some() && !pool.frontends.is_empty();
-        let crosses_families = outputs.haproxy.is_some() && !by_nftables;
-        let selection = node.selection(running)?;
-        Some(Self::count(pool, &selection, crosses_families, now))
+        let (pool, selection) = (&running.pool, node.selection(running)?);
+        Some(Self::count(
+            pool,
+            &selection,
+            crosses_families(host, pool),
+            now,
+        ))
+    }
+
+    /// Whether each family that takes connections has a backend. It counts nothing, so that a
+    /// renewal of a lease stays cheap.
+    pub fn is_whole(node: &Node, host: &HostSettings, running: &RunningPool, now: Time) -> bool {
+        let mut families = used_families(&running.pool, crosses_families(host, &running.pool));
+        let selection = node.selection(running);
+        selection.is_some_and(|it| families.all(|family| !it.of(family).at(now).is_empty()))
     }
 
     fn count(pool: &Pool, selection: &Selection, crosses_families: bool, now: Time) -> Self {
-        let has_frontend = |family| {
-            pool.frontends
-                .iter()
-                .any(|it| Family::of(it.ip()) == family)
-        };
-        let has_backend =
-            |family| (pool.backends.iter()).any(|it| Family::of(it.address.ip()) == family);
-        let is_used = |&family: &Family| match crosses_families || pool.frontends.is_empty() {
-            true => has_backend(family) || (pool.backends.is_empty() && family == Family::V4),
-            false => has_frontend(family),
-        };
-        let used = Family::BOTH.into_iter().filter(is_used);
+        let used = used_families(pool, crosses_families);
+        let has = |it| has_backend(pool, it) || (has_frontend(pool, it) && !crosses_families);
         Self {
             families: Vec::from_iter(used.map(|it| FamilySupply::count(pool, selection, it, now))),
             crosses_families,
-            has_both_families: (Family::BOTH.into_iter())
-                .all(|it| has_backend(it) || (has_frontend(it) && !crosses_families)),
+            has_both_families: Family::BOTH.into_iter().all(has),
+            when_empty: pool.when_empty,
         }
     }
 
@@ -202,8 +236,9 @@ impl Supply {
         let other_serves = self.crosses_families && self.families.iter().any(|it| it.served > 0);
         let refuses = of.served == 0 && !other_serves;
         let policy = match cause {
-            ShortageCause::Stale => "when_stale",
-            ShortageCause::Pending if of.healthy == 0 => "when_stale",
+            // Too few may be up while others still await their verdicts.
+            _ if self.when_empty == Policy::Reject => "when_stale",
+            ShortageCause::Stale | ShortageCause::Pending => "when_stale",
             _ => "when_empty",
         };
         let effect = match of.served {

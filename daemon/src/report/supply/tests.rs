@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use evpulse_engine::MinHealthy;
 use evpulse_engine::selection::{MemberResult, Selector, Timing};
-use evpulse_engine::{MinHealthy, Policy};
 
 use super::*;
 
@@ -78,6 +78,10 @@ fn every_cause_of_refusal_is_named() {
             "drained: every backend is drained or disabled",
         ),
         ("disabled", "disabled: every backend is disabled"),
+        (
+            "down pending up+",
+            "pending: there is no verdict yet for 1 backend",
+        ),
         ("", "no-backend: it lists no backend"),
         (
             "stale down",
