@@ -6,7 +6,7 @@ use super::dirs::Dirs;
 use super::output::counted;
 use super::output::print;
 use super::output::print_json;
-use crate::state::Store;
+use crate::state::{DrainFile, Store};
 use evpulse_config::Draft;
 use evpulse_config::Loaded;
 
@@ -35,6 +35,7 @@ impl Args {
         if self.stored {
             let loaded = Loaded::new(self.config.display().to_string(), &draft, &config);
             config = Store::open_with(&dirs.state_dir, loaded)?.1.config();
+            DrainFile::open(&dirs.state_dir)?;
         }
         for warning in config
             .pools

@@ -1,6 +1,6 @@
 //! What HAProxy's runtime API answers. An input is the answer to a survey, a NUL, and the answer to
 //! the commands that follow from it. Octavia's answers are too simple for a target of their own, so
-//! an input may be one of those instead.
+//! an input may be one of those instead, or HAProxy's statistics.
 
 use std::sync::LazyLock;
 use std::time::Duration;
@@ -9,6 +9,7 @@ use evpulse::state::objects::Drains;
 use evpulse_engine::Time;
 use evpulse_engine::output::PoolState;
 use evpulse_outputs::haproxy::runtime::{refused, servers};
+use evpulse_outputs::haproxy::sessions;
 use evpulse_outputs::haproxy::steering::Steering;
 use evpulse_outputs::octavia::agent;
 
@@ -20,7 +21,7 @@ pub fn replies(input: &[u8]) -> bool {
     let text = String::from_utf8_lossy(input);
     let (survey, answer) = text.split_once('\0').unwrap_or((&text, ""));
     let Ok(servers) = servers(survey) else {
-        return agent::read(input).is_ok();
+        return agent::read(input).is_ok() || sessions::read(&text).is_ok();
     };
     let mut steering = Steering::default();
     let later = Time::ZERO + Duration::from_secs(3600);

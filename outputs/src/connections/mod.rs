@@ -1,9 +1,10 @@
 //! How many connections each backend has through this host's load balancers.
 //!
 //! A count walks the kernel's whole conntrack table, or reads all of HAProxy's servers. So it runs on
-//! a thread of its own (`thread`), and only when somebody asks. `frontends` tells whose a conntrack
+//! a thread of its own (`thread`), only when somebody asks, and within a `budget`. `frontends` tells whose a conntrack
 //! entry is.
 
+mod budget;
 mod frontends;
 mod thread;
 
@@ -26,7 +27,7 @@ const FRESH_FOR: Duration = Duration::from_secs(1);
 /// A count is not shown once the next has been possible for this long.
 const SHOWN_FOR: Duration = Duration::from_secs(90);
 /// How long a report waits for a fresh count, and how long if the last one failed.
-const REPORT_WAIT: Duration = Duration::from_secs(3);
+const REPORT_WAIT: Duration = Duration::from_secs(5);
 const REPORT_WAIT_AFTER_FAILURE: Duration = Duration::from_millis(200);
 
 /// A connection that began while a load balancer was changed may be entered this much later.

@@ -11,16 +11,12 @@ use evpulse_engine::{PoolName, Time};
 use rustix::time::{ClockId, clock_gettime};
 use tokio::sync::watch;
 
+use super::budget::Budget;
 use super::frontends::Frontends;
 use super::{ConnectionCounter, Connections, Counts, Message, Sources};
 use crate::haproxy::{self, sessions};
 use crate::nftables;
 use crate::output::Clock;
-
-/// Counting takes at most 1 part in this of a core.
-const CORE_SHARE: u32 = 20;
-/// From the start of one count to that of the next.
-const LEAST_INTERVAL: Duration = Duration::from_millis(200);
 
 pub(super) fn start(clock: Clock) -> Result<ConnectionCounter> {
     let (messages, inbox) = mpsc::channel();
@@ -32,6 +28,7 @@ pub(super) fn start(clock: Clock) -> Result<ConnectionCounter> {
         counts,
         sources: Sources::default(),
         frontends: Frontends::default(),
+        budget: Budget::default(),
         haproxy_pools: None,
     };
     let builder = std::thread::Builder::new().name("connections".into());
@@ -51,6 +48,7 @@ struct CountingThread {
     counts: watch::Sender<Arc<Connections>>,
     sources: Sources,
     frontends: Frontends,
+    budget: Budget,
     /// The backends that HAProxy had when it last answered.
     haproxy_pools: Option<HashSet<PoolName>>,
 }
@@ -131,7 +129,7 @@ impl CountingThread {
         let cost = cpu_time().saturating_sub(cpu_before);
         Connections {
             counted_at,
-            next_allowed: counted_at + LEAST_INTERVAL.max(cost * CORE_SHARE),
+            next_allowed: self.budget.spend(counted_at, cost),
             counts,
             failures,
         }

@@ -9,7 +9,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use evpulse_engine::{Family, Protocol};
 
-use super::netlink::{DUMP, Request, Socket, array, attribute};
+use super::netlink::{DUMP, Request, Socket, array, attribute, attributes};
 use super::sets::Frontend;
 
 const SUBSYSTEM: u16 = 1;
@@ -104,7 +104,7 @@ fn list_from(
 pub fn sources_in_use(addresses: &BTreeSet<IpAddr>) -> io::Result<BTreeSet<(IpAddr, Option<u16>)>> {
     let mut in_use = BTreeSet::new();
     list_from(addresses, only_translated, |source, listed| {
-        if is_open(listed) {
+        if !is_closed(tcp_state(listed)) {
             in_use.insert((source, attribute(listed, ORIGINAL).and_then(zone)));
         }
     })?;
@@ -119,11 +119,31 @@ pub fn list_translated(each: &mut dyn FnMut(Frontend, SocketAddr)) -> io::Result
     dump.message(GET, DUMP, &header, only_translated);
     Socket::open()?.query(&dump, |body| {
         let listed = body.get(header.len()..).unwrap_or_default();
-        let entry = parse(listed, Protocol::Tcp).or_else(|| parse(listed, Protocol::Udp));
-        if let Some(entry) = entry.filter(|_| is_open(listed) && attribute(listed, ZONE).is_none())
-        {
-            each(entry.frontend, entry.backend);
+        // There may be a million of these, so each is gone through once.
+        let (mut original, mut reply) = (&[][..], &[][..]);
+        for (kind, value) in attributes(listed) {
+            match kind {
+                ORIGINAL => original = value,
+                REPLY => reply = value,
+                PROTOCOL_INFO if is_closed(state_in(value)) => return,
+                ZONE => return,
+                _ => {}
+            }
         }
+        if let Some((frontend, backend)) = frontend_of(original).zip(end(reply, SOURCE)) {
+            each(frontend, backend);
+        }
+    })
+}
+
+/// `None` for a protocol that no frontend has.
+fn frontend_of(original: &[u8]) -> Option<Frontend> {
+    let [found] = array(attribute(original, TUPLE_PORTS)?, PROTOCOL)?;
+    let mut protocols = [Protocol::Tcp, Protocol::Udp].into_iter();
+    Some(Frontend {
+        protocol: protocols.find(|&it| number(it) == found)?,
+        zone: zone(original),
+        address: end(original, DESTINATION)?,
     })
 }
 
@@ -132,8 +152,8 @@ fn only_translated(request: &mut Request) {
     request.bytes(STATUS_MASK, &DESTINATION_NAT.to_be_bytes());
 }
 
-fn is_open(listed: &[u8]) -> bool {
-    !matches!(tcp_state(listed), Some(TIME_WAIT | CLOSE))
+fn is_closed(tcp_state: Option<u8>) -> bool {
+    matches!(tcp_state, Some(TIME_WAIT | CLOSE))
 }
 
 /// The TCP connections from `addresses`, by that address and the backend's. It takes `CAP_NET_ADMIN`.
@@ -217,16 +237,12 @@ fn number(protocol: Protocol) -> u8 {
 fn parse(listed: &[u8], protocol: Protocol) -> Option<Entry> {
     let (original, reply) = (attribute(listed, ORIGINAL)?, attribute(listed, REPLY)?);
     let entry = Entry {
-        frontend: Frontend {
-            protocol,
-            zone: zone(original),
-            address: end(original, DESTINATION)?,
-        },
+        frontend: frontend_of(original)?,
         backend: end(reply, SOURCE)?,
         source: end(reply, DESTINATION)?.ip(),
         is_answered: u32::from_be_bytes(array(listed, STATUS)?) & SEEN_REPLY != 0,
     };
-    (array(attribute(original, TUPLE_PORTS)?, PROTOCOL)? == [number(protocol)]).then_some(entry)
+    (entry.frontend.protocol == protocol).then_some(entry)
 }
 
 /// False for a TCP connection that is past its SYN, and for a zone in both directions, which is
@@ -238,8 +254,11 @@ fn may_delete(entry: &Entry, listed: &[u8]) -> bool {
 }
 
 fn tcp_state(listed: &[u8]) -> Option<u8> {
-    let info = attribute(attribute(listed, PROTOCOL_INFO)?, TCP_INFO)?;
-    array(info, TCP_STATE).map(u8::from_be_bytes)
+    state_in(attribute(listed, PROTOCOL_INFO)?)
+}
+
+fn state_in(protocol_info: &[u8]) -> Option<u8> {
+    array(attribute(protocol_info, TCP_INFO)?, TCP_STATE).map(u8::from_be_bytes)
 }
 
 fn zone(tuple: &[u8]) -> Option<u16> {

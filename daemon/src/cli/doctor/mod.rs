@@ -31,7 +31,7 @@ use crate::cli::dirs::Dirs;
 use crate::failure::Failure;
 use crate::report::host_faults::OVERLOAD_REMEDY;
 use crate::schema::{HostFaultCause, Status, VipSummary};
-use crate::state::Store;
+use crate::state::{DrainFile, Store};
 use evpulse_config::Config;
 use evpulse_outputs::nftables::count_connections;
 
@@ -117,6 +117,7 @@ fn load(
         }
         None => (None, Store::open(state_dir).map(|_| None)),
     };
+    let merged = merged.and_then(|config| DrainFile::open(state_dir).map(|_| config));
     merged.or_else(|error| {
         let denied = |error: &std::io::Error| error.kind() == ErrorKind::PermissionDenied;
         let refusal = error.downcast_ref::<Failure>();

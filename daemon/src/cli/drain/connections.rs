@@ -17,7 +17,7 @@ const POLL_INTERVAL: Duration = Duration::from_millis(500);
 /// Counts may fail for this long, as while the daemon or HAProxy restarts.
 const FAILURE_TIMEOUT: Duration = Duration::from_secs(10);
 /// A count must begin this long after the drain, to find a connection that began during the change.
-const SETTLING_TIME: Duration = Duration::from_millis(250);
+const SETTLING_TIME: Duration = Duration::from_millis(200);
 
 /// What one answer says.
 #[derive(Debug, PartialEq, Eq)]
@@ -112,6 +112,7 @@ impl Wait {
         Self {
             backends: (changes.filter_map(|it| Some((it.name.clone(), it.backend?)))).collect(),
             is_fleet,
+            in_force_since: outcome.pending.is_empty().then(Instant::now),
             has_peers: reach.is_some_and(|it| !it.hosts.is_empty()),
             uncounted_hosts: reach.map_or(Vec::new(), |it| it.unreached_hosts.clone()),
             ..Self::default()
@@ -165,11 +166,15 @@ impl Wait {
             age_ms == 0
                 || in_force_since + SETTLING_TIME + Duration::from_millis(age_ms) <= asked_at
         };
-        if has_counter && !report.age_ms.is_some_and(is_new) {
-            return Ok(Some("no count has begun since the drain".to_owned()));
-        }
         let counts = self.last.iter().filter_map(|it| it.connections);
-        match counts.reduce(|sum, count| sum + count) {
+        let total = counts.reduce(|sum, count| sum + count);
+        if has_counter && !report.age_ms.is_some_and(is_new) {
+            let earlier = total.map_or(String::new(), |it| format!(" (an earlier one found {it})"));
+            return Ok(Some(format!(
+                "a new count of the connections has not ended{earlier}"
+            )));
+        }
+        match total {
             None if !self.has_peers => {
                 let no_output = "neither nftables nor HAProxy balances its pools on this host";
                 let cause = report.problems.first().map_or(no_output, |it| it);
