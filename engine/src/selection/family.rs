@@ -34,7 +34,7 @@ pub(super) struct Rules<'a> {
 }
 
 /// What a family takes over from before a reload or a restart. Lists are in the pool's order.
-pub(super) struct Heritage<'a> {
+pub(super) struct InheritedFamily<'a> {
     pub last: &'a [Target],
     pub last_primaries: &'a [Target],
     pub empty_until: Option<Time>,
@@ -55,13 +55,13 @@ pub(super) struct FamilySelector {
     pub empty_until: Option<Time>,
     pub in_service: InService,
     /// When the first wait ends without which too few would be healthy.
-    pub credit_until: Option<Time>,
+    pub counted_wait_until: Option<Time>,
     needed: usize,
     has_backends: bool,
 }
 
 impl FamilySelector {
-    pub fn new(family: Family, pool: &Pool, heritage: &Heritage<'_>) -> Self {
+    pub fn new(family: Family, pool: &Pool, inherited: &InheritedFamily<'_>) -> Self {
         let is_ours = |address: SocketAddr| Family::of(address.ip()) == family;
         let of_family = |list: &[Target]| -> Arc<[_]> {
             list.iter()
@@ -72,11 +72,11 @@ impl FamilySelector {
         Self {
             choice: Choice::default(),
             serving: None,
-            last: of_family(heritage.last),
-            last_primaries: Some(of_family(heritage.last_primaries)).filter(|it| !it.is_empty()),
-            empty_until: heritage.empty_until,
-            in_service: heritage.in_service,
-            credit_until: None,
+            last: of_family(inherited.last),
+            last_primaries: Some(of_family(inherited.last_primaries)).filter(|it| !it.is_empty()),
+            empty_until: inherited.empty_until,
+            in_service: inherited.in_service,
+            counted_wait_until: None,
             needed: pool.healthy_needed(family),
             has_backends: pool.backends.iter().any(|it| is_ours(it.address)),
         }
@@ -184,7 +184,7 @@ impl FamilySelector {
             Serving::Policy(when_empty)
         };
         (self.choice, self.serving, self.last) = (choice, Some(serving), last);
-        (self.in_service, self.credit_until) = (count.in_service, count.credit_until);
+        (self.in_service, self.counted_wait_until) = (count.in_service, count.counted_wait_until);
         self.last_primaries = last_primaries;
     }
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::candidate::Candidate;
 use super::choice::{Choice, Target};
-use super::family::{FamilySelector, Heritage, Rules, Serving};
+use super::family::{FamilySelector, InheritedFamily, Rules, Serving};
 use super::headcount::InService;
 use super::members::{MemberFlags, Members, Service};
 use super::saved::SavedSelection;
@@ -52,7 +52,7 @@ pub struct Selector {
     families: [FamilySelector; 2],
     members: Members,
     /// Whether one member's selection can depend on the others' health.
-    counts_heads: bool,
+    is_interdependent: bool,
 }
 
 /// What a selector takes over from before a reload or a restart.
@@ -161,17 +161,17 @@ impl Selector {
         let last = among(&inherited.last, inherited.last_primaries.is_some());
         let last_primaries = inherited.last_primaries.as_ref().map(|it| among(it, false));
         let family = |family| {
-            let heritage = Heritage {
+            let inherited_family = InheritedFamily {
                 last: &last,
                 last_primaries: last_primaries.as_deref().unwrap_or_default(),
                 empty_until: inherited.empty_until[family as usize],
                 in_service: inherited.in_service[family as usize],
             };
-            FamilySelector::new(family, &pool, &heritage)
+            FamilySelector::new(family, &pool, &inherited_family)
         };
         Self {
             families: Family::BOTH.map(family),
-            counts_heads: pool.min_healthy != MinHealthy::default()
+            is_interdependent: pool.min_healthy != MinHealthy::default()
                 || pool.backends.iter().any(|it| it.backup),
             members: Members {
                 flags: Arc::default(),
@@ -191,7 +191,7 @@ impl Selector {
         let wait = self.members.wait(index).filter(|_| awaits_verdict(reason));
         let is_held = wait.is_some_and(|wait| wait.selected && wait.until > cut_off);
         (is_healthy(reason) || is_held)
-            && (!self.counts_heads || self.members.flags[index].selected)
+            && (!self.is_interdependent || self.members.flags[index].selected)
     }
 
     /// Selects anew from one result for each of the pool's backends.
@@ -308,7 +308,7 @@ impl Selector {
     /// or of a wait.
     pub fn inherited_until(&self) -> Option<Time> {
         let held = self.members.waits().filter(|wait| wait.selected);
-        let ends = (self.families.iter()).flat_map(|it| [it.empty_until, it.credit_until]);
+        let ends = (self.families.iter()).flat_map(|it| [it.empty_until, it.counted_wait_until]);
         held.map(|wait| wait.until).chain(ends.flatten()).min()
     }
 

@@ -5,7 +5,8 @@ use super::{record, stored, unreadable};
 use crate::Reason::{self, Ok, Pending, Stale, Timeout};
 use crate::fleet::counter::{REMOVAL_DELAY, VERDICT_LIFETIME, VoteCounter};
 use crate::fleet::*;
-use crate::{Application, Check, CheckType, DataCheck, Policy, Pool, Time, TlsOptions};
+use crate::selection::Serving;
+use crate::{Application, Check, CheckType, DataCheck, MinHealthy, Policy, Pool, Time, TlsOptions};
 
 const LEASE: Duration = Duration::from_secs(5);
 
@@ -362,4 +363,31 @@ fn a_host_that_gains_a_needed_feature_makes_the_pools_be_counted_again() {
     assert!(!regroups(&host));
     host.checks = CheckFeatures::of_host([]);
     assert!(regroups(&host));
+}
+
+#[test]
+fn only_a_quorum_against_the_primary_brings_in_the_backup() {
+    let hosts = ["hv1", "hv2"];
+    let mut fleet = Fleet::new(&["hv1", "hv2", "old"]);
+    for host in hosts {
+        fleet.upgraded_host(host, Participation::Observing, &[]);
+    }
+    fleet.define(|pool| pool.backends[1].backup = true);
+    assert_eq!(fleet.observers(), hosts);
+    assert_eq!(fleet.selected(), [true, false]);
+    fleet.vote("hv1", [Timeout, Ok]);
+    fleet.wait(VERDICT_LIFETIME);
+    assert_eq!(fleet.selected(), [false, false]);
+    fleet.vote("hv2", [Timeout, Ok]);
+    assert_eq!(fleet.selected(), [false, true]);
+}
+
+#[test]
+fn too_few_healthy_backends_are_served_as_none_are() {
+    let mut fleet = Fleet::new(&["hv1"]);
+    fleet.upgraded_host("hv1", Participation::Observing, &[]);
+    fleet.define(|pool| (pool.min_healthy, pool.when_empty) = (MinHealthy::Count(2), Policy::All));
+    assert_eq!(fleet.verdict().serving(), Serving::Healthy);
+    fleet.vote("hv1", [Ok, Timeout]);
+    assert_eq!(fleet.verdict().serving(), Serving::Policy(Policy::All));
 }

@@ -169,6 +169,44 @@ fn last_has_a_backup_only_from_when_it_serves_until_it_fails_or_is_relieved() {
 }
 
 #[test]
+fn no_run_of_results_reloads_and_restarts_serves_a_backup_unasked_or_too_few() {
+    for seed in 0..300 {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let (needed, policy) = (random.usize(1..=3), [Reject, All, Last][random.usize(..3)]);
+        let mut selector = Selector::new(standby(3, 2, Count(needed as u32), policy), at(0));
+        let mut was_asked_for = false;
+        for now in 0..40 {
+            match random.u8(..8) {
+                0 if now > 0 => selector = restarted(&selector, now),
+                1 if now > 0 => selector = selector.redefined(selector.pool().clone(), at(now)),
+                _ => {}
+            }
+            let results = [(); 5].map(|()| match random.usize(..8) {
+                number @ ..4 => is([Refused, Pending, Stale, PathChanged][number]),
+                _ => up_until(now + random.u64(1..=MAX_AGE)),
+            });
+            select(&mut selector, now, &results);
+            let primaries = |reason| results[..3].iter().filter(|it| it.reason == reason).count();
+            was_asked_for |= 3 - primaries(Refused) < needed;
+            was_asked_for &= primaries(UP) < needed;
+            for later in now..=now + MAX_AGE {
+                let served = served(&selector, later);
+                assert!(
+                    was_asked_for || served.iter().all(|&port| port <= 3),
+                    "seed {seed}"
+                );
+                let is_awaited = |it: &MemberState| matches!(it.service, Service::Awaiting(wait) if !wait.selected && wait.until > at(later));
+                let counted = served.len() + selector.members().iter().filter(is_awaited).count();
+                assert!(
+                    policy != Reject || served.is_empty() || counted >= needed,
+                    "seed {seed}"
+                );
+            }
+        }
+    }
+}
+
+#[test]
 fn too_few_is_empty_only_once_the_verdicts_are_in() {
     let pool = Pool {
         when_empty: All,
