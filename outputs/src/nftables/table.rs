@@ -33,8 +33,8 @@ pub struct Table {
     kernel: Option<Kernel>,
     /// The copy that is written to. `None` while no copy's contents are known.
     contents: Option<Contents>,
-    /// The staging copy while frontends move from it to the main one, and those that it still serves.
-    staged: Option<(TableCopy, HashSet<Frontend>)>,
+    /// The staging copy while frontends move from it to the main one, with those that it still serves.
+    staged: Option<Contents>,
     needs_replacing: bool,
     loader: Background<Loaded>,
     next_load: Time,
@@ -46,7 +46,7 @@ pub struct Table {
     /// The frontends to write, from the most urgent to the least.
     renewed: BTreeSet<Frontend>,
     changed: BTreeSet<Frontend>,
-    /// Those of the backlog whose lease has been renewed, which the old copy does not learn of.
+    /// Those of the backlog whose lease has been renewed, which an earlier run's copy cannot learn of.
     expiring: BTreeSet<Frontend>,
     backlog: BTreeSet<Frontend>,
     /// Those that need rules which the copy does not have yet.
@@ -241,7 +241,7 @@ impl Table {
             }
             (Outcome::Added(TableCopy::Main), None) => return,
             (Outcome::Added(TableCopy::Main), Some(old)) => {
-                self.staged = Some((old.copy, old.frontends.into_keys().collect()));
+                self.staged = Some(old);
                 TableCopy::Main
             }
             (Outcome::Added(copy), _) => {
@@ -267,6 +267,7 @@ impl Table {
     }
 
     fn write(&mut self, layout: &Layout, pools: &Pools) -> Result<()> {
+        self.renew_staged(layout, pools)?;
         let Some(mut contents) = self.contents.take() else {
             return Ok(());
         };
@@ -300,6 +301,28 @@ impl Table {
         }
         self.contents = Some(contents);
         Ok(())
+    }
+
+    /// Filling the main copy can take longer than a lease, since a frontend with affinity has thousands
+    /// of elements.
+    fn renew_staged(&mut self, layout: &Layout, pools: &Pools) -> Result<()> {
+        let Some(mut staged) = self.staged.take() else {
+            return Ok(());
+        };
+        // The copy has an older selection for these.
+        let is_outdated = |it: &Frontend| self.changed.contains(it) || self.holds_back(*it);
+        let mut renewed: Vec<_> = self.renewed.iter().copied().collect();
+        renewed.retain(|it| {
+            let choice = choice(*it, layout, pools).filter(|_| !is_outdated(it));
+            choice.is_some_and(|choice| staged.renew(*it, choice))
+        });
+        let committed = self.commit(&mut staged, Batch::default(), renewed);
+        if committed.is_err() {
+            // Its leases are no longer known, and the table is about to be replaced.
+            self.contents = None;
+        }
+        self.staged = self.contents.is_some().then_some(staged);
+        committed
     }
 
     fn next_to_write(&mut self) -> Option<Frontend> {
@@ -347,10 +370,10 @@ impl Table {
                 contents.put((frontend, &service), choice, depth, batch);
             }
         }
-        if let Some((copy, staged)) = &mut self.staged
-            && staged.remove(&frontend)
+        if let Some(staged) = &mut self.staged
+            && staged.frontends.remove(&frontend).is_some()
         {
-            let changes = batch.set(*copy, frontend.set(Part::Frontends));
+            let changes = batch.set(staged.copy, frontend.set(Part::Frontends));
             changes.revive.push(Element::new(frontend.key(), None));
         }
     }

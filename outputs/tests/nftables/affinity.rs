@@ -4,7 +4,6 @@ use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::{Read, Write};
 use std::net::{IpAddr, SocketAddr};
-use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::sleep;
 use std::time::Duration;
@@ -12,8 +11,8 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use evpulse_engine::selection::{Overdue, Target};
 use evpulse_engine::{Balance, Protocol};
-use evpulse_lab::{Family, Netns, WAIT_TIMEOUT, plan};
-use rustix::net::{self, AddressFamily, SocketType, sockopt};
+use evpulse_lab::{Family, Netns, WAIT_TIMEOUT, plan, wait_until};
+use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
 
 use crate::rig::*;
 use crate::routed_rig::{RoutedRig, kinds};
@@ -67,7 +66,8 @@ fn ask(protocol: Protocol, from: SocketAddr, to: SocketAddr) -> Result<String> {
         Protocol::Tcp => SocketType::STREAM,
         Protocol::Udp => SocketType::DGRAM,
     };
-    let socket: OwnedFd = net::socket(domain, kind, None)?;
+    // A child of another test must not keep the port.
+    let socket = net::socket_with(domain, kind, SocketFlags::CLOEXEC, None)?;
     for direction in [sockopt::Timeout::Send, sockopt::Timeout::Recv] {
         sockopt::set_socket_timeout(&socket, direction, Some(WAIT_TIMEOUT))?;
     }
@@ -297,6 +297,35 @@ fn a_pool_may_change_its_way_to_balance_beside_others_and_random_alone_has_no_ha
             backends
         );
     }
+    Ok(())
+}
+
+#[test]
+fn a_frontend_that_awaits_its_move_to_the_main_copy_has_its_lease_renewed() -> Result<()> {
+    let (mut rig, mut config) = (Rig::new()?, web());
+    // Each takes a transaction of its own.
+    config.pools[0].balance = Balance::SourceIp;
+    config.pools[0].frontends = (1..=4).map(|id| frontend(Family::V4, id)).collect();
+    rig.reconcile(&serving(&config, ALL))?;
+    let (host, last) = (
+        rig.lab.host(1).netns(),
+        plan::vip(Family::V4, 4).to_string(),
+    );
+    let mut restarted = Balancer::new();
+    restarted.set(&serving(&config, ALL));
+    wait_until("a new main copy", WAIT_TIMEOUT, || {
+        host.enter(|| restarted.step())?;
+        Ok(!host
+            .nft("list set inet evpulse tcp4_frontends")?
+            .contains(&last))
+    })?;
+    restarted.set(&snapshot(&config, ALL, Some(HOUR * 10), &[]));
+    host.enter(|| restarted.step())?;
+    let leases = host.nft("list set inet evpulse tcp4_leases_staging0")?;
+    assert!(
+        leases.contains(&format!("{last} . 80 timeout 9h")),
+        "{leases}"
+    );
     Ok(())
 }
 
