@@ -5,7 +5,7 @@ use std::time::Duration;
 use evpulse_engine::Time;
 
 /// Counting takes 1 part in this of a core.
-const CORE_SHARE: u32 = 20;
+const CORE_SHARE: u32 = 10;
 /// The share of this much idle time is saved, so that a status does not delay the drain that follows.
 const SAVED_TIME: Duration = Duration::from_secs(60);
 /// From the start of one count to that of the next.
