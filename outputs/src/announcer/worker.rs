@@ -306,18 +306,14 @@ impl Worker {
                 self.next_pass = self.next_pass.min(self.next_read);
             }
             let timeout = self.next_pass.since((self.clock)());
-            let mut sources = self.bridged.sources();
-            sources.push(wake.as_fd());
-            let starting = sources.len();
+            let mut sources = vec![wake.as_fd()];
             sources.extend(self.events.as_ref().map(AsFd::as_fd));
             let sources = sources
                 .into_iter()
                 .map(|it| PollFd::from_borrowed_fd(it, PollFlags::IN));
             let mut sources = Vec::from_iter(sources);
             let ready = poll(&mut sources, timeout.try_into().ok().as_ref());
-            let has_input = sources[..starting]
-                .iter()
-                .any(|it| !it.revents().is_empty());
+            let has_input = !sources[0].revents().is_empty();
             if has_input || timeout.is_zero() || !matches!(ready, Ok(1..)) {
                 return;
             }

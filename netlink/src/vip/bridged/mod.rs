@@ -116,8 +116,11 @@ impl VipRows {
     /// the rows of these `vips`. Repeating it disturbs nothing.
     pub fn join(&mut self, segment: &Segment, vips: &BTreeSet<Mac>) -> Result<()> {
         let mut join = || {
-            self.add_port(segment)?;
-            self.set_up_holder(segment)?;
+            // The holder's MAC is set last, so a pair that has joined has every setting.
+            if !segment.has_joined {
+                self.add_port(segment)?;
+                self.set_up_holder(segment)?;
+            }
             self.remove_other_rows(segment, vips)
         };
         let (port, bridge) = (&segment.pair.port.name, &segment.devices.bridge.name);

@@ -14,7 +14,6 @@ mod table;
 mod tunnels;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::os::fd::BorrowedFd;
 
 use anyhow::{Context, Result};
 use evpulse_engine::vip::{VipId, VipReport, VipState, vip_mac};
@@ -179,11 +178,6 @@ impl Bridged {
 
     pub fn next_step(&self) -> Option<Time> {
         self.sites.values().filter_map(Site::next_step).min()
-    }
-
-    /// Answers are read when a search takes its next step, so a tenant's frames wake nothing.
-    pub fn sources(&self) -> Vec<BorrowedFd<'_>> {
-        Vec::new()
     }
 
     pub fn is_busy(&self) -> bool {

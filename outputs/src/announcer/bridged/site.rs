@@ -128,7 +128,7 @@ impl Site {
     pub fn decide(&mut self, pass: &mut Pass<'_>) {
         let now = pass.now;
         let mut searches = self.vips.values().filter(|it| it.claim.is_asking()).count();
-        // They are read in every pass, so that an old one answers no new search.
+        // They are read in every pass, so that an old one answers no new search. None starts a pass.
         let answers = self.socket.iter().flat_map(DiscoverySocket::answers);
         for (mac, ip) in answers.map(Discovery::speaker) {
             if let Some(vip) = self.vips.get_mut(&ip) {
