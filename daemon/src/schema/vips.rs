@@ -117,7 +117,7 @@ impl VipSummary {
     pub fn fault(&self) -> Option<(String, String)> {
         let (cause, remedy) = self.hindrance()?;
         let what = match self.status {
-            VipStatus::Conflict => "belongs to somebody else",
+            VipStatus::Conflict => "is in conflict",
             VipStatus::Failed => "cannot be announced by this host",
             VipStatus::Waiting => return None,
             _ if self.unannounced => "is announced by no host",
