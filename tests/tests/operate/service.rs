@@ -1,5 +1,6 @@
 //! What a service manager and a package rely on: notifications, health, and cleaning up.
 
+use std::io::ErrorKind;
 use std::net::TcpStream;
 use std::os::unix::net::UnixDatagram;
 use std::time::Duration;
@@ -23,7 +24,13 @@ fn the_watchdog_and_healthz_follow_the_probe_loop_alone() -> Result<()> {
     let receive = |timeout: Duration| {
         let mut message = [0; 256];
         manager.set_read_timeout(Some(timeout))?;
-        let length = manager.recv(&mut message)?;
+        // A receive with a timeout is not restarted after a signal.
+        let length = loop {
+            match manager.recv(&mut message) {
+                Err(error) if error.kind() == ErrorKind::Interrupted => {}
+                received => break received?,
+            }
+        };
         anyhow::Ok(String::from_utf8_lossy(&message[..length]).into_owned())
     };
     let next_state = || {
