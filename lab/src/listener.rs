@@ -16,6 +16,9 @@ use crate::netns::Netns;
 /// The request whose answer also has the address that it came from, after a space.
 pub(crate) const NAME_AND_PEER: &str = "name and peer";
 
+/// With a full queue the kernel drops SYNs, and on a busy machine the accepting thread runs late.
+const BACKLOG: i32 = 4096;
+
 pub(crate) struct Service {
     name: String,
     listeners: Mutex<HashMap<SocketAddr, Arc<TcpListener>>>,
@@ -53,6 +56,7 @@ impl Service {
         let listener = netns
             .enter(|| Ok(Arc::new(TcpListener::bind(address)?)))
             .with_context(|| format!("{} cannot listen on {address}", self.name))?;
+        rustix::net::listen(&*listener, BACKLOG)?;
         lock(&self.listeners).insert(address, Arc::clone(&listener));
         let service = Arc::clone(self);
         std::thread::spawn(move || {

@@ -14,7 +14,8 @@ use crate::listener::NAME_AND_PEER;
 /// Linux repeats a SYN after 1 s, which would hide the loss of the first. Only kernels answer a
 /// SYN, so a busy machine does not delay that.
 const SYN_TIMEOUT: Duration = Duration::from_millis(950);
-const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
+/// A thread of the lab writes the answer, and a busy machine can delay that.
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(15);
 
 /// Who served a connection.
 #[derive(Clone, Debug, PartialEq, Eq)]

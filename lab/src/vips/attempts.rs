@@ -49,10 +49,13 @@ impl Attempts {
             };
             // A thread is born in the namespace of the one that starts it.
             thread::scope(|scope| {
-                while stopped.recv_timeout(interval) == Err(RecvTimeoutError::Timeout) {
+                let mut pause = interval;
+                while stopped.recv_timeout(pause) == Err(RecvTimeoutError::Timeout) {
+                    let woke = Instant::now();
                     for &to in &frontends {
                         scope.spawn(move || make(to));
                     }
+                    pause = interval.saturating_sub(woke.elapsed());
                 }
             });
             Ok(())
@@ -115,12 +118,21 @@ impl Tally {
 
     /// Fails if a SYN had no answer, or was refused.
     pub fn ensure_none_lost(&self) -> Result<()> {
+        self.ensure_none(self.lost())
+    }
+
+    /// Fails if a connection was lost or cut.
+    pub fn ensure_all_served(&self) -> Result<()> {
+        self.ensure_none(self.lost().chain(self.cut()))
+    }
+
+    fn ensure_none<'a>(&self, failed: impl Iterator<Item = &'a Attempt>) -> Result<()> {
         let describe = |it: &Attempt| {
-            let after = it.started - self.0[0].started;
-            format!("\n  after {after:.2?} to {}: {:?}", it.to, it.outcome)
+            let (ago, to) = (it.started.elapsed(), it.to);
+            format!("\n  {ago:.2?} ago, to {to}: {:?}", it.outcome)
         };
-        let lost: String = self.lost().take(20).map(describe).collect();
-        ensure!(lost.is_empty(), "{self}:{lost}");
+        let failed: String = failed.take(20).map(describe).collect();
+        ensure!(failed.is_empty(), "{self}:{failed}");
         Ok(())
     }
 }

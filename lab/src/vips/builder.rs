@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Result, ensure};
+use rustix::process::{getpriority_process, setpriority_process};
 
 use super::{Mode, VipLab};
 use crate::builder::LabBuilder;
@@ -13,6 +14,7 @@ use crate::plan::{HOSTS, VNI};
 use crate::routed::{L3VNI, Tables};
 use crate::routing::AS_NUMBER;
 
+const FRR_NICENESS: i32 = -15;
 const FIRST_BACKEND: u8 = 11;
 const FIRST_CLIENT: u8 = 101;
 
@@ -100,10 +102,10 @@ impl VipLabBuilder {
         let client_host = self.balancers + 1;
         let fabric = self.fabric.map_or_else(Lab::frr, Ok)?;
         let fabric = fabric.hosts(last).bfd(self.bfd);
-        let lab = match self.mode {
-            Mode::Bridged => fabric.build()?,
-            Mode::Routed => fabric.routed(self.tables).build()?,
-        };
+        let lab = build_with_priority(match self.mode {
+            Mode::Bridged => fabric,
+            Mode::Routed => fabric.routed(self.tables),
+        })?;
         lab.hosts().iter().try_for_each(use_usual_settings)?;
 
         let client_ids = (FIRST_CLIENT..).take(self.clients.into());
@@ -138,6 +140,16 @@ impl VipLabBuilder {
             lab,
         })
     }
+}
+
+/// Has FRR run ahead of the machine's other work, where that is allowed. When a route changes, FRR 8.4
+/// removes it and adds it again, and a wait for a core between the two would lose connections.
+fn build_with_priority(fabric: LabBuilder) -> Result<Lab> {
+    let own = getpriority_process(None)?;
+    let _ = setpriority_process(None, FRR_NICENESS);
+    let lab = fabric.build();
+    let _ = setpriority_process(None, own);
+    lab
 }
 
 /// Turns bridge netfilter off, as balancing needs, and FRR's count of a MAC's moves back on.

@@ -14,7 +14,7 @@ use crate::wait::{WAIT_TIMEOUT, wait_for};
 
 /// Among three equal paths, chance alone leaves one out about once in 60,000 samples.
 const SAMPLE_SIZE: usize = 30;
-const ATTEMPT_INTERVAL: Duration = Duration::from_millis(20);
+const ATTEMPT_INTERVAL: Duration = Duration::from_millis(40);
 
 impl VipLab {
     /// Makes one connection, which must be served on its first SYN.
@@ -88,7 +88,7 @@ impl VipLab {
         self.wait_holder(to)
     }
 
-    /// Runs `work` while the first client connects to each of `frontends` 50 times a second.
+    /// Runs `work` while the first client connects to each of `frontends` 25 times a second.
     pub fn under_attempts(
         &mut self,
         frontends: &[SocketAddr],

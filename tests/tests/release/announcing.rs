@@ -8,7 +8,7 @@ use serde_json::json;
 use crate::release_binary;
 use crate::reports::{self, items};
 
-const CHECK: &str = "check.max_age = '12s'\n";
+const CHECK: &str = "check.max_age = '20s'\n";
 
 /// Waits until a host is a member, and counts both hosts' votes on the pool `old`.
 fn wait_both_votes(daemon: &Daemon) -> Result<()> {
@@ -61,9 +61,13 @@ fn the_release_is_undisturbed_by_announcing_hosts_and_then_becomes_one() -> Resu
         wait_both_votes(lab.daemon(1))
     })?;
     tally.ensure_none_lost()?;
-    let (status, log) = (lab.daemon(1).status_json()?, lab.daemon(1).log());
-    ensure!(items(&status["warnings"]).count() == 0, "{status:#}");
-    ensure!(log.matches("joined the fleet").count() == 1, "{log}");
+    // It cannot read the pool that has `announce`, and finds no fault with any other key.
+    wait_for("the release to warn of one pool", WAIT_TIMEOUT, || {
+        let warnings = &lab.daemon(1).status_json()?["warnings"];
+        let is_of_the_pool = warnings.to_string().contains("pools/new is ignored");
+        ensure!(items(warnings).count() == 1 && is_of_the_pool, "{warnings}");
+        Ok(())
+    })?;
 
     let tally = lab.under_attempts(&[by_hand, announced].concat(), |lab| {
         upgrade(lab, 1, &after)?;

@@ -7,17 +7,17 @@ use evpulse_lab::etcd::MEMBERS;
 use evpulse_lab::vips::{Fault, Mode, VipLab};
 use evpulse_lab::{WAIT_TIMEOUT, holds_for, wait_until};
 
-use crate::rig::{wait_all_ready, wait_served_among, web_pool};
+use crate::rig::{lasting_pool, wait_all_ready, wait_served_among, web_pool};
 
 /// Longer than the default lease, and than a holder's margin after it.
 const BEYOND_THE_LEASE: Duration = Duration::from_secs(8);
 /// Longer than an election waits for further candidates.
 const BEYOND_AN_ELECTION: Duration = Duration::from_secs(3);
 
-fn start(mode: Mode, pool_keys: &str) -> Result<VipLab> {
+fn start(mode: Mode, pool: impl Fn(&VipLab) -> String) -> Result<VipLab> {
     let builder = VipLab::builder(mode).etcd(true).bfd(mode == Mode::Routed);
     let mut lab = builder.build()?;
-    lab.start(&lab.config(&(web_pool(&lab) + pool_keys)))?;
+    lab.start(&lab.config(&pool(&lab)))?;
     Ok(lab)
 }
 
@@ -32,7 +32,7 @@ fn ensure_held(lab: &VipLab, hosts: &[Vec<u8>], period: Duration) -> Result<()> 
 }
 
 fn each_fault_is_survived(mode: Mode) -> Result<()> {
-    let mut lab = start(mode, "")?;
+    let mut lab = start(mode, web_pool)?;
     let web = lab.frontends(1, 80);
     let mut serving = wait_all_ready(&lab, &web)?;
     for fault in Fault::ALL {
@@ -73,7 +73,7 @@ fn a_routed_vip_leaves_a_killed_frozen_or_cut_off_host_and_returns_with_it() -> 
 
 #[test]
 fn a_holder_keeps_its_vip_while_etcd_is_down_and_when_it_returns() -> Result<()> {
-    let mut lab = start(Mode::Bridged, "")?;
+    let mut lab = start(Mode::Bridged, lasting_pool)?;
     let web = lab.frontends(1, 80);
     let holders = wait_all_ready(&lab, &web)?;
     let tally = lab.under_attempts(&web, |lab| {
@@ -85,14 +85,15 @@ fn a_holder_keeps_its_vip_while_etcd_is_down_and_when_it_returns() -> Result<()>
         assert_eq!(wait_all_ready(lab, &web)?, holders);
         ensure_held(lab, &holders, BEYOND_THE_LEASE)
     })?;
-    ensure!(tally.cut().count() == 0, "{tally}");
-    tally.ensure_none_lost()
+    tally.ensure_all_served()
 }
 
 #[test]
 fn after_a_partition_with_a_holder_on_each_side_the_elected_one_remains() -> Result<()> {
     // With this, a host that reaches no backend still has some to serve.
-    let mut lab = start(Mode::Bridged, "when_empty = 'all'\n")?;
+    let mut lab = start(Mode::Bridged, |lab| {
+        lasting_pool(lab) + "when_empty = 'all'"
+    })?;
     let web = lab.frontends(1, 80);
     let host = wait_all_ready(&lab, &web)?[0][0];
     let others = lab.balancers_but(host);

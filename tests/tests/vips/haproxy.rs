@@ -7,7 +7,7 @@ use evpulse_lab::haproxy::Haproxy;
 use evpulse_lab::vips::{Mode, VipLab};
 use evpulse_tests::{relocate, repository};
 
-use crate::rig::{wait_all_ready, wait_served_among, wait_vip, web_pool, with_vips};
+use crate::rig::{lasting_pool, wait_all_ready, wait_served_among, wait_vip, with_vips};
 
 fn start_haproxy(lab: &VipLab, host: u8) -> Result<Haproxy> {
     let netns = lab.host(host).netns();
@@ -39,7 +39,7 @@ fn vips_follow_haproxy(mode: Mode) -> Result<()> {
     for (host, haproxy) in (1..).zip(&haproxies) {
         // The hosts share a file system, so each HAProxy has a socket of its own.
         let output = format!("[output.haproxy]\nsocket = {:?}\n", haproxy.socket());
-        let config = output + &lab.base_config() + &web_pool(&lab);
+        let config = output + &lab.base_config() + &lasting_pool(&lab);
         lab.install(host, &config)?.start(&[])?;
     }
     let web = lab.frontends(1, 80);

@@ -1,22 +1,18 @@
 //! Planned work on each host of a fleet in turn loses no new connection.
 
 use std::net::SocketAddr;
-use std::thread::sleep;
-use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use evpulse_lab::vips::{Mode, Tally, VipLab};
 use evpulse_lab::{WAIT_TIMEOUT, wait_until};
-use evpulse_tests::QUICK_MAX_AGE;
 
-use crate::rig::{wait_all_ready, wait_served_among, wait_vip, web_pool};
-
-const RESTART_GRACE: Duration = Duration::from_secs(5);
+use crate::rig::{lasting_pool, wait_all_ready, wait_served_among, wait_vip};
 
 fn start(mode: Mode, args: &[&str]) -> Result<(VipLab, [SocketAddr; 2])> {
     let mut lab = VipLab::builder(mode).etcd(true).build()?;
-    let (grace, config) = (RESTART_GRACE.as_secs(), lab.config(&web_pool(&lab)));
-    let config = format!("restart_grace = '{grace}s'\n{config}");
+    // A restart must fit into the lease, also on a busy machine.
+    let config = lab.config(&lasting_pool(&lab));
+    let config = config.replace("[fleet]\n", "[fleet]\nlease = '10s'\n");
     for host in lab.balancers.clone() {
         lab.install(host, &config)?.start(args)?;
     }
@@ -89,14 +85,11 @@ fn restart(mode: Mode) -> Result<()> {
         for to in web {
             wait_vip(lab.daemon(host), to.ip(), &["announced", "standby"])?;
         }
+        lab.daemon(host).wait_all_up()?;
         assert_eq!(wait_all_ready(lab, &web)?, before);
-        if lab.balancers.last() == Some(&host) {
-            // After this, only the new daemons keep the addresses.
-            sleep(QUICK_MAX_AGE + RESTART_GRACE);
-        }
         Ok(())
     })?;
-    ensure!(tally.cut().count() == 0, "{tally}");
+    tally.ensure_all_served()?;
     for (to, hosts) in web.into_iter().zip(before) {
         assert_eq!(tally.sources(to).len(), hosts.len(), "{to} has moved");
     }

@@ -13,8 +13,10 @@ use crate::rig::{wait_vip, with_etcd};
 #[test]
 fn the_migration_guides_config_takes_a_vip_over_once_keepalived_has_stopped() -> Result<()> {
     let builder = VipLab::builder(Mode::Bridged).etcd(true);
-    let mut lab = builder.backends(3).clients(4).build()?;
-    let mut guide = Guide::read("migrating.md", &[])?.split_off("keepalived")?;
+    let mut lab = builder.backends(3).clients(8).build()?;
+    // The page names such files only in its first part.
+    let places = [("/etc/evpulse", &*lab.dir())];
+    let mut guide = Guide::read("migrating.md", &places)?.split_off("keepalived")?;
     let (netns, file) = (lab.host(1).netns(), lab.dir().join("guide.conf"));
     fs::write(&file, guide.take("keepalived")?)?;
     // Not every kernel has IPVS, so only the file's VRRP is tested.

@@ -1,5 +1,4 @@
 //! What these tests need beyond [`VipLab`]: a usual pool, and what the status says of a VIP.
-#![allow(dead_code)]
 
 use std::net::{IpAddr, SocketAddr};
 
@@ -12,6 +11,11 @@ use serde_json::Value;
 /// The pool `web` on port 80 of VIP 1, with every backend. Keys that are appended to it join the table.
 pub fn web_pool(lab: &VipLab) -> String {
     lab.pool("web", 1, 80, &lab.backend_addresses(80)) + &format!("check = {QUICK}\n")
+}
+
+/// As [`web_pool`], for a test that must lose nothing: its results outlast a stall of the machine.
+pub fn lasting_pool(lab: &VipLab) -> String {
+    lab.pool("web", 1, 80, &lab.backend_addresses(80)) + "check.max_age = '20s'\n"
 }
 
 /// The entry of an address in the status's `vips`.
