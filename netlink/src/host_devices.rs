@@ -71,11 +71,6 @@ impl HostDevices {
         Some(members.map(|it| it.name.clone()).collect())
     }
 
-    /// This host's VTEP address in a VNI.
-    pub fn vtep(&self, vni: Vni) -> Option<IpAddr> {
-        VniIndex::new(&self.0).find(vni).ok()?.local
-    }
-
     /// The names of the devices that have a global address of the operator's in this family.
     pub fn addressed(&self, family: Family) -> impl Iterator<Item = &String> {
         let addresses = self.0.addresses.iter();

@@ -288,10 +288,13 @@ fn log_changes(output: &str, old: &Condition, new: &Condition) {
 
 #[cfg(test)]
 mod tests {
+    use std::sync::atomic::AtomicU64;
+    use std::sync::atomic::Ordering::SeqCst;
     use std::sync::mpsc;
+    use std::time::Instant;
 
     use super::*;
-    use crate::testing::{host, real_clock};
+    use crate::testing::{at, host, real_clock};
 
     /// Fails its first removal, and tells of each.
     struct FailsOnce(mpsc::Sender<()>, usize);
@@ -319,6 +322,52 @@ mod tests {
         }
         let _ = runner.stop().blocking_recv();
         assert_eq!(tries.iter().count(), 0);
+    }
+
+    /// Has one frontend in force, and ends a call only when it is told to.
+    struct Gated(mpsc::Receiver<()>, Arc<FrontendsInForce>);
+
+    impl Output for Gated {
+        fn reconcile(&mut self, _: Desired<'_>) -> anyhow::Result<Progress> {
+            self.0.recv()?;
+            Ok(Progress::Done)
+        }
+
+        fn remove(&mut self) -> anyhow::Result<()> {
+            Ok(())
+        }
+
+        fn in_force(&self) -> Option<Arc<FrontendsInForce>> {
+            Some(self.1.clone())
+        }
+    }
+
+    #[test]
+    fn an_output_has_nothing_in_force_while_it_is_stuck() {
+        static SECONDS: AtomicU64 = AtomicU64::new(0);
+        let frontends = Arc::new([("web".into(), ([203, 0, 113, 1], 80).into())].into());
+        let (go_on, gate) = mpsc::channel();
+        let output = Box::new(Gated(gate, Arc::clone(&frontends)));
+        let runner = Runner::start("test", output, || at(SECONDS.load(SeqCst))).unwrap();
+        runner.deliver(Delivery {
+            host: Some(host("version = 1")),
+            ..Delivery::default()
+        });
+        let wait_for = |wanted: Arc<FrontendsInForce>, step| {
+            let start = Instant::now();
+            while runner.in_force().as_ref() != Some(&wanted) {
+                assert!(start.elapsed() < Duration::from_secs(30));
+                SECONDS.fetch_add(step, SeqCst);
+                thread::sleep(Duration::from_millis(1));
+            }
+        };
+        for _ in 0..2 {
+            go_on.send(()).unwrap();
+            wait_for(Arc::clone(&frontends), 0);
+            wait_for(Arc::default(), 1);
+        }
+        drop(go_on);
+        let _ = runner.stop().blocking_recv();
     }
 
     /// Gives these outcomes in turn, one for each call, and then stays with the last.

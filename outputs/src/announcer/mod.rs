@@ -14,7 +14,7 @@ mod routed;
 mod sites;
 mod worker;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
@@ -41,6 +41,8 @@ pub struct Balancers {
 struct Exchange {
     /// The newest for each address, of those that the thread has not taken.
     orders: BTreeMap<VipId, Option<VipOrder>>,
+    /// Those that were taken away meanwhile. If one comes back, the node needs its report again.
+    forgotten: BTreeSet<VipId>,
     balancers: Balancers,
     reports: BTreeMap<VipId, VipReport>,
     /// An eventfd that wakes the thread. There is none unless it runs.
@@ -91,6 +93,8 @@ impl Announcer {
         if mem::replace(&mut exchange.has_had_orders, true) && orders.is_empty() {
             return;
         }
+        let gone = orders.iter().filter(|it| it.1.is_none());
+        exchange.forgotten.extend(gone.map(|it| it.0.clone()));
         exchange.orders.extend(orders);
         if exchange.wake.is_some() {
             return exchange.wake();

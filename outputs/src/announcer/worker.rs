@@ -43,14 +43,14 @@ pub(super) fn run(mailbox: &Mailbox<Exchange>, wake: &OwnedFd, clock: Clock, own
         worker.balancers = exchange.balancers;
         stop_by = stop_by.or(exchange.is_stopping.then(|| now + LONGEST_STOP));
         let withdraws_all = exchange.withdraws_all;
+        for id in mem::take(&mut exchange.forgotten) {
+            reported.remove(&id);
+        }
         drop(exchange);
         for (id, order) in orders {
-            match &order {
-                // The node may have forgotten the address and then learnt it again.
-                None => drop(reported.remove(&id)),
-                // The operator may have just added it, so changed devices are read with no pause.
-                Some(order) if worker.orders.would_start(&id, order) => worker.next_read = now,
-                Some(_) => {}
+            // The operator may have just added the address, so changed devices are read with no pause.
+            if (order.as_ref()).is_some_and(|it| worker.orders.would_start(&id, it)) {
+                worker.next_read = now;
             }
             worker.are_sites_stale |= worker.orders.put(id, order, now);
         }

@@ -47,6 +47,15 @@ fn an_order_that_is_not_renewed_is_withdrawn_and_not_repaired() -> Result<()> {
 }
 
 #[test]
+fn an_address_that_goes_and_comes_back_in_one_batch_is_reported_again() -> Result<()> {
+    let (rig, [ip, _]) = (Rig::new()?, vips());
+    let mut run = rig.announcer(OWNER, NFTABLES)?;
+    run.announce(&[ip], FOR_EVER)?;
+    run.order_anew(ip, FOR_EVER)?;
+    run.wait_state(&[ip], VipState::Announced)
+}
+
+#[test]
 fn the_host_never_sends_from_an_announced_address() -> Result<()> {
     let rig = Rig::new()?;
     let mut run = rig.announcer(OWNER, NFTABLES)?;

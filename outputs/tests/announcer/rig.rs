@@ -75,7 +75,7 @@ pub struct Rig {
 
 impl Rig {
     pub fn new() -> Result<Self> {
-        let lab = Lab::simulated()?;
+        let lab = Lab::simulated_builder().hosts(1).build()?;
         let (host, station) = (lab.add_netns("host")?, lab.add_netns("station")?);
         let text = "[[tenant]]\nname = 'blue'\nvni = 200\nl3vni = 500\n\
                     source_mac = '02:65:76:00:00:01'\nsource_ips = ['198.19.0.250']";
@@ -181,22 +181,39 @@ pub struct Run<'a> {
 impl Run<'_> {
     /// With no role, the addresses are no longer configured.
     pub fn order(&self, ips: &[IpAddr], role: impl Into<Option<VipRole>>) -> Result<()> {
-        let order = role.into().map(|role| VipOrder {
-            tenant: self.rig.tenant.clone(),
-            ports: [(Protocol::Tcp, 80)].into(),
-            peers: (self.peers.as_ref()).map(|it| it.iter().copied().collect()),
-            role,
-        });
+        let order = role.into().map(|role| self.order_for(role));
         let id = |&address| VipId {
             tenant: "blue".into(),
             address,
         };
-        let orders = ips.iter().map(|ip| (id(ip), order.clone())).collect();
+        self.send(ips.iter().map(|ip| (id(ip), order.clone())).collect())
+    }
+
+    fn send(&self, orders: Vec<(VipId, Option<VipOrder>)>) -> Result<()> {
         let announcer = &self.announcer;
         self.rig.host().enter(|| {
             announcer.send(orders);
             Ok(())
         })
+    }
+
+    /// Takes an address away and orders it again in one batch, and forgets its report, as the node does.
+    pub fn order_anew(&mut self, address: IpAddr, role: VipRole) -> Result<()> {
+        let id = VipId {
+            tenant: "blue".into(),
+            address,
+        };
+        self.reports.remove(&address);
+        self.send(vec![(id.clone(), None), (id, Some(self.order_for(role)))])
+    }
+
+    fn order_for(&self, role: VipRole) -> VipOrder {
+        VipOrder {
+            tenant: self.rig.tenant.clone(),
+            ports: [(Protocol::Tcp, 80)].into(),
+            peers: (self.peers.as_ref()).map(|it| it.iter().copied().collect()),
+            role,
+        }
     }
 
     /// Waits until the last report of each address passes `check`.
