@@ -4,12 +4,13 @@
 //! drops all that arrives there but ICMP. An element outlasts its address by seconds only, so that the
 //! table cannot stand in the way of whoever has the address next.
 
+use std::array;
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use evpulse_engine::Time;
+use evpulse_engine::{Interface, Time};
 
 use crate::nftables::kernel::{Changes, Definition, Element, INET, Kernel, TableId};
 use crate::nftables::nft;
@@ -20,21 +21,22 @@ const TABLE: TableId = TableId {
 };
 /// In the order of [`Scoped::set`].
 const SETS: [&str; 4] = ["main4", "main6", "vrf4", "vrf6"];
-/// It keeps the elements of an earlier run. In a VRF the input hook sees the VRF's device.
+/// It keeps the elements of an earlier run. In a VRF the input hook sees the VRF's device. It goes by
+/// its name, since a saved ruleset with an index cannot be loaded while that device is absent.
 const SCRIPT: &str = r#"
 table inet evpulse_vips {
     set main4 { type ipv4_addr; flags timeout; }
     set main6 { type ipv6_addr; flags timeout; }
-    set vrf4 { type iface_index . ipv4_addr; flags timeout; }
-    set vrf6 { type iface_index . ipv6_addr; flags timeout; }
+    set vrf4 { type ifname . ipv4_addr; flags timeout; }
+    set vrf6 { type ifname . ipv6_addr; flags timeout; }
     chain input { type filter hook input priority -10; policy accept; }
 }
 flush chain inet evpulse_vips input
 table inet evpulse_vips {
     chain input {
         meta l4proto { icmp, ipv6-icmp } accept
-        meta iif . ip daddr @vrf4 drop
-        meta iif . ip6 daddr @vrf6 drop
+        iifname . ip daddr @vrf4 drop
+        iifname . ip6 daddr @vrf6 drop
         meta iifkind "vrf" accept
         ip daddr @main4 drop
         ip6 daddr @main6 drop
@@ -51,20 +53,30 @@ const AUDIT_SHARE: u32 = 100;
 const LONGEST_AUDIT_INTERVAL: Duration = Duration::from_secs(10);
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 
-/// An address in the VRF with this index, or in the main table.
+/// An interface's name as nftables keys it, padded with zeros.
+type InterfaceName = [u8; 16];
+
+/// An address in a VRF, or in the main table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Scoped {
-    pub vrf: Option<u32>,
-    pub ip: IpAddr,
+    vrf: Option<InterfaceName>,
+    ip: IpAddr,
 }
 
 impl Scoped {
+    pub fn new(vrf: Option<&Interface>, ip: IpAddr) -> Self {
+        let padded =
+            |it: &Interface| array::from_fn(|at| *it.name.as_bytes().get(at).unwrap_or(&0));
+        let vrf = vrf.map(padded);
+        Self { vrf, ip }
+    }
+
     fn set(self) -> usize {
         2 * usize::from(self.vrf.is_some()) + usize::from(self.ip.is_ipv6())
     }
 
     fn element(self, timeout: Option<Duration>) -> Element {
-        let mut key = Vec::from_iter(self.vrf.into_iter().flat_map(u32::to_ne_bytes));
+        let mut key = Vec::from_iter(self.vrf.into_iter().flatten());
         match self.ip {
             IpAddr::V4(ip) => key.extend(ip.octets()),
             IpAddr::V6(ip) => key.extend(ip.octets()),
@@ -78,11 +90,11 @@ impl Scoped {
     fn of_key(key: &[u8]) -> Option<Self> {
         let (vrf, ip) = match key.len() {
             4 | 16 => (None, key),
-            _ => (Some(*key.first_chunk()?), &key[4..]),
+            _ => key.split_first_chunk().map(|(vrf, ip)| (Some(*vrf), ip))?,
         };
         let ipv4 = <[u8; 4]>::try_from(ip).map(IpAddr::from);
         Some(Self {
-            vrf: vrf.map(u32::from_ne_bytes),
+            vrf,
             ip: ipv4.or(<[u8; 16]>::try_from(ip).map(IpAddr::from)).ok()?,
         })
     }

@@ -230,9 +230,9 @@ impl Worker {
                 return None;
             };
             let site = self.sites.get(&id.tenant)?.as_ref().ok()?;
-            let (vrf, ip) = (site.device.place().vrf, id.address);
+            let (vrf, ip) = (site.domain.vrf.as_ref(), id.address);
             let is_free = devices.operators_address(ip, &site.domain).is_none();
-            is_free.then_some((Scoped { vrf, ip }, until))
+            is_free.then_some((Scoped::new(vrf, ip), until))
         });
         let held = self.addresses.ips();
         (self.closed_ports).close(&Leases::from_iter(wanted), &held, now);
