@@ -281,7 +281,7 @@ fn a_holder_mends_what_others_remove_and_its_address_ends_with_the_lease() -> Re
     // The SVI asks for a client from the VIP, which must not teach that client the SVI's MAC.
     let svi = lab.host(1).bridge(VNI);
     host.ip(&format!(
-        "neighbour flush dev {svi} nud all to {}",
+        "neighbour delete {} dev {svi}",
         client.link_ips(Family::V4)[1]
     ))?;
     lab.ask(&client, web[0])?;
