@@ -116,7 +116,7 @@ impl Node {
         let new = self.wanted_pool(name);
         let old = self.pools.set(name, new.clone());
         let [was, is] = [&old, &new].map(|it| it.as_ref().filter(|it| it.roles.balance));
-        (self.vips).replace_pool(was.map(|it| &*it.pool), is.map(|it| &*it.pool));
+        (self.vips).replace_pool(was.map(|it| &*it.pool), is.map(|it| &*it.pool), now);
         match &new {
             Some(RunningPool {
                 pool,

@@ -23,6 +23,8 @@ pub(super) enum Availability {
 #[derive(Clone, Copy)]
 pub(super) struct LocalOutput<'a> {
     pub in_force: &'a FrontendsInForce,
+    /// It is taken to have every frontend.
+    pub is_catching_up: bool,
     pub crosses_families: bool,
 }
 
@@ -39,7 +41,8 @@ impl Availability {
         };
         let is_in_force = |PoolState { pool, .. }: &PoolState| {
             let mut frontends = pool.frontends.iter().filter(|it| it.ip() == address);
-            frontends.any(|&it| output.in_force.contains(&(pool.name.clone(), it)))
+            output.is_catching_up
+                || frontends.any(|&it| output.in_force.contains(&(pool.name.clone(), it)))
         };
         if !pools.iter().any(is_in_force) {
             return Self::NoOutput;

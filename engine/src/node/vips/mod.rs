@@ -25,6 +25,9 @@ use crate::{Pool, PoolName, Time};
 /// How long the fabric has to follow a withdrawal, before a stopping host's outputs stop serving.
 const WITHDRAWAL_TIME: Duration = Duration::from_secs(1);
 
+/// How long an announced address outlasts a new pool's absence from the output, as after a renaming.
+const OUTPUT_CATCH_UP: Duration = Duration::from_secs(2);
+
 #[derive(Default)]
 pub(super) struct Vips {
     by_id: BTreeMap<VipId, Vip>,
@@ -49,6 +52,8 @@ enum Stop {
 struct Vip {
     history: RoleHistory,
     report: VipReport,
+    /// Until then the output may lack a pool that is new at the address.
+    catch_up_end: Time,
     /// The last decision, and the order that it gave.
     decided: Option<(Decision, VipOrder)>,
     /// Those of every host that has had the address. A dead host's route outlasts its record.
@@ -73,16 +78,23 @@ fn addresses(pool: &Pool) -> impl Iterator<Item = VipId> {
 
 impl Vips {
     /// A pool that this host balanced, or balances now, has been defined anew.
-    pub fn replace_pool(&mut self, old: Option<&Pool>, new: Option<&Pool>) {
+    pub fn replace_pool(&mut self, old: Option<&Pool>, new: Option<&Pool>, now: Time) {
+        if let Some(pool) = new.filter(|it| old.is_none_or(|old| old.frontends != it.frontends)) {
+            for id in addresses(pool) {
+                let vip = self.by_id.get_mut(&id).filter(|it| it.is_announced());
+                vip.into_iter()
+                    .for_each(|it| it.catch_up_end = now + OUTPUT_CATCH_UP);
+            }
+        }
         if let Some(pool) = old {
             for id in addresses(pool) {
                 self.frontends.remove(&(id, pool.name.clone()));
             }
+            self.pool_changed(pool);
         }
         if let Some(pool) = new {
             (self.frontends).extend(addresses(pool).map(|id| (id, pool.name.clone())));
         }
-        old.into_iter().for_each(|it| self.pool_changed(it));
     }
 
     pub fn pool_changed(&mut self, pool: &Pool) {
@@ -204,8 +216,10 @@ impl Vips {
             hosts: fleet.view.status().vips.get(id).unwrap_or(&unknown),
             is_isolated: fleet.presence.is_isolated(&id.tenant),
         });
+        let catch_up_end = Some(vip.catch_up_end).filter(|&end| end > now);
         let output = self.in_force.as_ref().map(|in_force| LocalOutput {
             in_force,
+            is_catching_up: catch_up_end.is_some(),
             crosses_families: node.settings.crosses_families,
         });
         let situation = Situation {
@@ -222,7 +236,8 @@ impl Vips {
             },
             fleet,
         };
-        let decision = vip.history.decide(&situation, now);
+        let mut decision = vip.history.decide(&situation, now);
+        decision.review_at = decision.review_at.into_iter().chain(catch_up_end).min();
 
         let member = fleet.filter(|it| it.status.is_member(now));
         (vip.peers).extend(member.iter().flat_map(|it| &it.hosts.vteps));
@@ -269,6 +284,7 @@ impl Vip {
         Self {
             history: RoleHistory::new(now),
             report: VipReport::default(),
+            catch_up_end: Time::ZERO,
             decided: None,
             peers: BTreeSet::new(),
         }

@@ -99,6 +99,24 @@ fn backends_of_the_other_family_count_only_for_a_proxy() {
 }
 
 #[test]
+fn it_outlasts_the_renaming_of_its_pool_if_the_output_follows() {
+    for follows in [true, false] {
+        let mut host = announcing([announced(1)]);
+        let renamed = Pool {
+            name: "site".into(),
+            ..announced(1)
+        };
+        host.configure([ConfigChange::RemovePool("web1".into()), put(renamed)]);
+        host.run_checking(seconds(1), |it| assert!(end(it).is_some()));
+        if follows {
+            put_in_force(&mut host);
+        }
+        host.run(seconds(2));
+        assert_eq!(role(&host) == VipRole::Standby, !follows);
+    }
+}
+
+#[test]
 fn it_goes_with_the_last_pool_that_asks_for_it() {
     let mut host = announcing([announced(1)]);
     host.configure([put(Pool {
