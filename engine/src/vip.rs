@@ -58,7 +58,7 @@ pub struct VipOrder {
     pub tenant: Arc<Tenant>,
     /// The frontends at this address.
     pub ports: Arc<[(Protocol, u16)]>,
-    /// The VTEPs of the fleet's hosts that have this address too. A host route to any other VTEP is
+    /// The VTEPs of the fleet's hosts that have this address too, or are absent. A host route to any other VTEP is
     /// somebody else's. `None` outside a fleet, where that cannot be told.
     pub peers: Option<BTreeSet<IpAddr>>,
     pub role: VipRole,
@@ -88,6 +88,8 @@ pub struct VipReport {
     pub others: Vteps,
     /// What the operator must put right before clients can reach it, each a sentence.
     pub missing: Vec<String>,
+    /// Some of that is this host's own fault, so another may do better.
+    pub is_impaired: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

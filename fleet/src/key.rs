@@ -22,6 +22,7 @@ pub fn parse(text: &[u8]) -> Option<Key> {
             tenant: name()?.into(),
             address: name()?.parse().ok()?,
         }),
+        b"vteps" => Key::Vtep(name()?, name()?.parse().ok()?),
         _ => return None,
     };
     // Two spellings of one key would be taken for each other.
@@ -38,6 +39,7 @@ pub fn spell(key: &Key) -> String {
         Key::Ballot(pool, host) => ("votes", &[pool, host]),
         Key::Drain(pool, host) => ("drains", &[pool, host]),
         Key::Announcer(host) => ("announcers", &[host]),
+        Key::Vtep(host, vtep) => ("vteps", &[host, &vtep.to_string()]),
         Key::Vip(id) => ("vips", &[&id.tenant, &id.address.to_string()]),
     };
     names.iter().fold(kind.to_owned(), |text, name| {

@@ -124,7 +124,7 @@ pub fn decode(key: &Key, bytes: &[u8]) -> Result<(Record, Option<String>)> {
         Key::Epoch => bail!("the epoch is no record"),
         Key::Host(_) => Record::Host(from_json(bytes)?),
         Key::Announcer(_) => Record::Announcer(from_json(bytes)?),
-        Key::Source(..) | Key::Writer(_) | Key::Vip(_) => {
+        Key::Source(..) | Key::Writer(_) | Key::Vip(_) | Key::Vtep(..) => {
             Record::Holder(from_json::<HolderJson>(bytes)?.host)
         }
         Key::Drain(..) => Record::Drain(from_json::<DrainJson>(bytes)?.backends),

@@ -33,10 +33,12 @@ pub struct Standing {
 #[serde(rename_all = "kebab-case")]
 pub enum Candidacy {
     Able,
-    /// It can serve, but has lost most of the VTEPs. It is elected only if no host is able.
-    Isolated,
-    /// Its daemon is restarting. It keeps what it was elected for, and is given nothing more.
-    Restarting,
+    /// It has backends, but is isolated or lacks something for clients to reach it. It is elected only
+    /// if no host is able.
+    LastResort,
+    /// Its daemon is restarting, or it awaits the verdicts of new backends. It keeps what it was elected
+    /// for, and is given nothing more.
+    Returning,
     /// A word of a newer release is read as this.
     #[serde(other)]
     Unable,
@@ -60,7 +62,7 @@ impl AnnouncerRecord {
         for standing in tenants.flat_map(|it| it.addresses.values_mut()) {
             let goes_on = standing.announces && standing.candidacy != Candidacy::Unable;
             standing.candidacy = match goes_on {
-                true => Candidacy::Restarting,
+                true => Candidacy::Returning,
                 false => Candidacy::Unable,
             };
             is_needed |= goes_on;

@@ -44,13 +44,13 @@ impl VipHosts {
     pub fn candidates(&self) -> impl Iterator<Item = &String> + Clone {
         self.with(match self.with(Candidacy::Able).next() {
             Some(_) => Candidacy::Able,
-            None => Candidacy::Isolated,
+            None => Candidacy::LastResort,
         })
     }
 
     /// The elected host, unless another should take its place.
     pub fn holder(&self) -> Option<&String> {
-        let mut entitled = self.candidates().chain(self.with(Candidacy::Restarting));
+        let mut entitled = self.candidates().chain(self.with(Candidacy::Returning));
         entitled.find(|&host| self.elected.as_ref() == Some(host))
     }
 }
@@ -59,6 +59,7 @@ impl VipHosts {
 pub(super) struct Election {
     pub vips: Arc<BTreeMap<VipId, VipHosts>>,
     pub drained_hosts: BTreeSet<String>,
+    pub absent_vteps: BTreeSet<IpAddr>,
     /// Since when each bridged VIP has had a candidate.
     candidates_since: Map<VipId, Time>,
 }
@@ -80,6 +81,8 @@ impl Election {
         for (id, stored) in mirror.vips() {
             vips.entry(id.clone()).or_default().elected = stored.holder().cloned();
         }
+        let absent = mirror.vteps().filter(|it| !mirror.has_host(it.0));
+        self.absent_vteps = absent.map(|it| it.1).collect();
         let contested = vips.iter().filter(|(_, it)| it.is_bridged);
         let contested = contested.filter(|(_, it)| it.candidates().next().is_some());
         let since = |id| self.candidates_since.get(id).copied().unwrap_or(now);

@@ -175,7 +175,9 @@ impl Membership {
         match &key {
             Key::Host(_) => self.hosts_changed = true,
             Key::Epoch | Key::Source(..) | Key::Writer(_) => self.host_writes_due = true,
-            Key::Announcer(_) => (self.vips_changed, self.host_writes_due) = (true, true),
+            Key::Announcer(_) | Key::Vtep(..) => {
+                (self.vips_changed, self.host_writes_due) = (true, true)
+            }
             Key::Vip(_) => self.vips_changed = true,
             // Nothing would empty these lists, and a host that joins looks at every pool.
             _ if !self.member => {}
@@ -275,6 +277,7 @@ impl Membership {
         if std::mem::take(&mut self.vips_changed) {
             self.election.review(&self.mirror, now);
             self.status.vips = self.election.vips.clone();
+            self.status.absent_vteps = self.election.absent_vteps.clone();
             self.status.drained_hosts = self.election.drained_hosts.clone();
             (self.vip_writes_due, self.changed) = (true, true);
         }

@@ -1,6 +1,7 @@
 //! This host's copy of the fleet's records.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use super::announcer::AnnouncerRecord;
@@ -135,6 +136,15 @@ impl Mirror {
             Some(Record::Announcer(record)) => Some((host, &**record)),
             _ => None,
         })
+    }
+
+    /// Each with its host.
+    pub(super) fn vteps(&self) -> impl Iterator<Item = (&String, IpAddr)> {
+        let rows = self.rows(Key::Vtep(String::new(), [0; 4].into()), |key| match key {
+            Key::Vtep(host, vtep) => Some((host, *vtep)),
+            _ => None,
+        });
+        rows.map(|it| it.0)
     }
 
     pub(super) fn vips(&self) -> impl Iterator<Item = (&VipId, &Stored)> {

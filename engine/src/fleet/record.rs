@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{Hash, Hasher};
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use serde::de::value::StringDeserializer;
@@ -34,6 +35,8 @@ pub enum Key {
     Drain(PoolName, String),
     Announcer(String),
     Vip(VipId),
+    /// A host, and a VTEP from which it has announced a routed address.
+    Vtep(String, IpAddr),
 }
 
 impl Key {
@@ -42,7 +45,7 @@ impl Key {
         match self {
             Self::Pool(pool) | Self::Ballot(pool, _) | Self::Drain(pool, _) => Some(pool),
             Self::Epoch | Self::Host(_) | Self::Source(..) | Self::Writer(_) => None,
-            Self::Announcer(_) | Self::Vip(_) => None,
+            Self::Announcer(_) | Self::Vip(_) | Self::Vtep(..) => None,
         }
     }
 }

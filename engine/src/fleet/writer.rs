@@ -11,6 +11,7 @@ use super::record::{
     Ballot, EncodedLength, HostRecord, Key, MAX_REQUEST_BYTES, PoolRecord, Record, Transaction,
     Write,
 };
+use crate::vip::VipMode;
 use crate::{Drained, Map, Pool, PoolName, Source, Time, Vni};
 
 /// What this host gives the fleet.
@@ -118,7 +119,8 @@ impl RecordWriter {
         if holder == Some(lease) {
             transactions.extend(claims);
             let announcer = self.announcer_write(mirror, self.declared.announcer.clone(), lease);
-            transactions.extend(announcer.map(|write| vec![write]));
+            let writes = announcer.into_iter().chain(self.vtep_writes(mirror));
+            transactions.extend(writes.map(|write| vec![write]));
             transactions.extend(
                 self.claim_outputs(mirror, lease, now)
                     .map(|write| vec![write]),
@@ -135,6 +137,19 @@ impl RecordWriter {
     ) -> Option<Write> {
         let key = Key::Announcer(self.name.clone());
         correction(mirror, key, record.map(Record::Announcer), lease)
+    }
+
+    /// These keys have no lease, since a dead host's routes can outlast its other records.
+    fn vtep_writes(&self, mirror: &Mirror) -> impl Iterator<Item = Write> {
+        let tenants = self
+            .declared
+            .announcer
+            .iter()
+            .flat_map(|it| it.tenants.values());
+        let routed = tenants.filter(|it| it.mode == VipMode::Routed);
+        let vteps = BTreeSet::from_iter(routed.filter_map(|it| it.vtep));
+        let keys = vteps.into_iter().map(|it| Key::Vtep(self.name.clone(), it));
+        keys.filter_map(move |key| correction(mirror, key, Some(self.holder()), 0))
     }
 
     fn holder(&self) -> Record {

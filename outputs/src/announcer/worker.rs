@@ -287,7 +287,9 @@ impl Worker {
             match (self.sites.get(&id.tenant), &self.error) {
                 (Some(Ok(site)), _) => {
                     report.vtep = report.vtep.or(site.vtep);
-                    report.missing.extend(self.facts.missing(id, order, site));
+                    let faults = self.facts.missing(id, order, site);
+                    report.is_impaired |= !faults.is_empty();
+                    report.missing.extend(faults);
                     report.missing.extend(self.closed_ports.failure().cloned());
                 }
                 (Some(Err(cause)), _) | (None, Some(cause)) => {

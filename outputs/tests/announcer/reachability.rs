@@ -69,7 +69,7 @@ fn the_ports_of_an_address_that_the_operator_has_stay_open() -> Result<()> {
 #[test]
 fn the_report_names_a_missing_listener_a_device_that_is_down_and_forwarding() -> Result<()> {
     let rig = Rig::new()?;
-    let says = |words: &'static str| move |it: &VipReport| matches!(&it.missing[..], [only] if only.contains(words));
+    let says = |words: &'static str| move |it: &VipReport| matches!(&it.missing[..], [only] if only.contains(words) && it.is_impaired);
     let [ipv4, ipv6] = vips();
     let mut run = rig.announcer(OWNER, HAPROXY)?;
     let _ipv4 = rig.host().enter(|| Ok(TcpListener::bind("0.0.0.0:80")?))?;
@@ -86,5 +86,5 @@ fn the_report_names_a_missing_listener_a_device_that_is_down_and_forwarding() ->
     let mut run = rig.announcer(OWNER, NFTABLES)?;
     run.order(&vips(), FOR_EVER)?;
     run.wait(&[ipv4], says("set net.ipv4.ip_forward to 1"))?;
-    run.wait(&[ipv6], |it| it.missing.is_empty())
+    run.wait(&[ipv6], |it| it.missing.is_empty() && !it.is_impaired)
 }

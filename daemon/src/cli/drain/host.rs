@@ -36,7 +36,10 @@ pub fn drain(client: &Client, limit: Duration, json: bool) -> anyhow::Result<()>
     for vip in &status.vips {
         let title = vip.title();
         match successors(vip, &status.host) {
-            _ if vip.is_announced_here() => kept.push(title),
+            _ if vip.is_announced_here() => kept.push(match &vip.cause {
+                Some(cause) => format!("{title} ({cause})"),
+                None => title,
+            }),
             Some(successors) => lines.push(format!("{title} is announced by {successors}")),
             None => warnings.push(format!(
                 "{title} is announced by no other host, so clients cannot reach it; \

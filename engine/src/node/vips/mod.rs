@@ -9,7 +9,6 @@ mod role;
 mod view;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
-use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -56,8 +55,6 @@ struct Vip {
     catch_up_end: Time,
     /// The last decision, and the order that it gave.
     decided: Option<(Decision, VipOrder)>,
-    /// Those of every host that has had the address. A dead host's route outlasts its record.
-    peers: BTreeSet<IpAddr>,
 }
 
 /// The parts of the node that a review reads.
@@ -226,13 +223,15 @@ impl Vips {
             mode: VipMode::of(&tenant),
             availability: Availability::of(id.address, &pools, output, now),
             state: &vip.report.state,
+            is_impaired: vip.report.is_impaired,
             host: match self.stop {
                 Some(Stop::Now { retains }) if !retains || node.is_drained => {
                     HostCondition::Stopped
                 }
                 Some(Stop::Now { .. }) => HostCondition::Restarting,
-                None if !node.is_drained => HostCondition::Running,
-                None | Some(Stop::HandingOver { .. }) => HostCondition::Leaving,
+                Some(Stop::HandingOver { .. }) => HostCondition::Leaving,
+                None if node.is_drained => HostCondition::Drained,
+                None => HostCondition::Running,
             },
             fleet,
         };
@@ -240,7 +239,6 @@ impl Vips {
         decision.review_at = decision.review_at.into_iter().chain(catch_up_end).min();
 
         let member = fleet.filter(|it| it.status.is_member(now));
-        (vip.peers).extend(member.iter().flat_map(|it| &it.hosts.vteps));
         let ports = pools.iter().flat_map(|PoolState { pool, .. }| {
             let frontends = pool.frontends.iter().filter(|it| it.ip() == id.address);
             frontends.map(|it| (pool.protocol, it.port()))
@@ -248,7 +246,7 @@ impl Vips {
         let order = VipOrder {
             tenant,
             ports: ports.collect(),
-            peers: member.map(|_| vip.peers.clone()),
+            peers: member.map(|it| &it.hosts.vteps | &it.status.absent_vteps),
             role: decision.role,
         };
         Some((decision, order))
@@ -286,7 +284,6 @@ impl Vip {
             report: VipReport::default(),
             catch_up_end: Time::ZERO,
             decided: None,
-            peers: BTreeSet::new(),
         }
     }
 

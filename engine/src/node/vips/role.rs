@@ -11,6 +11,9 @@ use crate::vip::{VipMode, VipRole, VipState, VipStatus};
 pub(super) const HAND_OVER_TIMEOUT: Duration = Duration::from_secs(4);
 /// How long a new address waits for the output, the announcer and the fleet to say what they know.
 const START_TIMEOUT: Duration = Duration::from_secs(5);
+/// How long a holder that serves nothing stays elected while it awaits verdicts. A move would end the
+/// connections that it has.
+const VERDICT_TIMEOUT: Duration = Duration::from_secs(3);
 /// How long a holder's announcement outlasts its place in the fleet, if another host could take over.
 const FLEET_LEASE_MARGIN: Duration = Duration::from_secs(2);
 
@@ -19,6 +22,7 @@ pub(super) struct Situation<'a> {
     pub mode: VipMode,
     pub availability: Availability,
     pub state: &'a VipState,
+    pub is_impaired: bool,
     pub host: HostCondition,
     pub fleet: Option<InFleet<'a>>,
 }
@@ -26,11 +30,18 @@ pub(super) struct Situation<'a> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum HostCondition {
     Running,
-    /// It is drained, or about to stop.
+    Drained,
+    /// It is about to stop.
     Leaving,
     /// It stops now, and leaves its announcements to the next run.
     Restarting,
     Stopped,
+}
+
+impl HostCondition {
+    fn is_leaving(self) -> bool {
+        matches!(self, Self::Drained | Self::Leaving | Self::Stopped)
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -67,6 +78,8 @@ pub(super) struct RoleHistory {
     /// This host was the last that it knows to have held the VIP.
     was_holder: bool,
     hand_over_end: Option<Time>,
+    /// Until then it stays elected without a verdict.
+    verdict_end: Option<Time>,
 }
 
 impl RoleHistory {
@@ -75,6 +88,7 @@ impl RoleHistory {
             starts_until: now + START_TIMEOUT,
             was_holder: false,
             hand_over_end: None,
+            verdict_end: None,
         }
     }
 
@@ -83,6 +97,12 @@ impl RoleHistory {
         let is_announced = *it.state == VipState::Announced;
         self.was_holder |= is_announced;
         let election = it.fleet.filter(|_| it.mode == VipMode::Bridged);
+        self.verdict_end = match it.availability {
+            Availability::Awaiting => {
+                (self.verdict_end).or(is_announced.then(|| now + VERDICT_TIMEOUT))
+            }
+            _ => None,
+        };
         let candidacy = self.candidacy(it, now);
         let lost = election.is_some_and(|fleet| {
             let elected = fleet.hosts.elected.as_deref();
@@ -90,8 +110,14 @@ impl RoleHistory {
         });
         self.was_holder &= !lost;
 
-        let is_leaving = matches!(it.host, HostCondition::Leaving | HostCondition::Stopped);
         let has_successor = election.is_some_and(|it| it.has_successor(now));
+        // Nobody can be elected in a drained holder's place while etcd is down, or until the others are back.
+        let awaits_etcd = it.host == HostCondition::Drained
+            && is_announced
+            && election.is_some_and(|it| {
+                !(it.status.is_member(now) && (it.status.settled || has_successor))
+            });
+        let is_leaving = it.host.is_leaving() && !awaits_etcd;
         let hands_over = is_announced
             && it.availability.serves()
             && it.host != HostCondition::Stopped
@@ -123,28 +149,34 @@ impl RoleHistory {
             Availability::Awaiting => Decision::standby(VipStatus::Waiting, candidacy),
             Availability::Until(_) | Availability::Lasting => self.serve(it, candidacy, now),
         };
-        let start_end = Some(self.starts_until).filter(|&end| end > now);
-        decision.review_at = (decision.review_at.into_iter())
-            .chain(start_end)
-            .chain(it.availability.end())
-            .min();
+        if awaits_etcd && decision.status == VipStatus::Announced {
+            decision.status = VipStatus::HandingOver;
+        }
+        let ends = [
+            decision.review_at,
+            Some(self.starts_until),
+            self.verdict_end,
+            it.availability.end(),
+        ];
+        decision.review_at = ends.into_iter().flatten().filter(|&end| end > now).min();
         decision
     }
 
     fn candidacy(&self, it: &Situation<'_>, now: Time) -> Candidacy {
         let is_starting = now < self.starts_until;
         match (it.availability, it.state) {
-            _ if matches!(it.host, HostCondition::Leaving | HostCondition::Stopped) => {
-                Candidacy::Unable
-            }
+            _ if it.host.is_leaving() => Candidacy::Unable,
             (_, VipState::Conflict(_) | VipState::Failed(_)) => Candidacy::Unable,
             (Availability::Unknown, state) if is_starting || *state == VipState::Announced => {
-                Candidacy::Restarting
+                Candidacy::Returning
             }
+            _ if self.verdict_end.is_some_and(|end| now < end) => Candidacy::Returning,
             (availability, _) if !availability.serves() => Candidacy::Unable,
-            (_, VipState::Checking) if is_starting => Candidacy::Restarting,
+            (_, VipState::Checking) if is_starting => Candidacy::Returning,
             (_, VipState::Checking) => Candidacy::Unable,
-            _ if it.fleet.is_some_and(|fleet| fleet.is_isolated) => Candidacy::Isolated,
+            _ if it.is_impaired || it.fleet.is_some_and(|fleet| fleet.is_isolated) => {
+                Candidacy::LastResort
+            }
             _ => Candidacy::Able,
         }
     }
@@ -164,6 +196,14 @@ impl RoleHistory {
         let (until, mut review_at) = (it.availability.end(), None);
         let role = match (it.mode, it.fleet) {
             (_, None) => announce(until, None),
+            (VipMode::Routed, Some(fleet))
+                if it.is_impaired && fleet.has_other(Candidacy::Able, now) =>
+            {
+                return Decision {
+                    review_at: fleet.status.until,
+                    ..Decision::standby(VipStatus::Failed, candidacy)
+                };
+            }
             // Only the fleet can tell whose the other host routes are.
             (VipMode::Routed, Some(InFleet { status, .. })) => {
                 let awaits_fleet = !status.has_joined && !status.unreachable;
@@ -211,9 +251,11 @@ impl InFleet<'_> {
         self.hosts.elected.as_deref() == Some(self.name)
     }
 
+    fn has_other(&self, candidacy: Candidacy, now: Time) -> bool {
+        self.status.is_member(now) && self.hosts.with(candidacy).any(|host| host != self.name)
+    }
+
     fn has_successor(&self, now: Time) -> bool {
-        let candidacies = [Candidacy::Able, Candidacy::Isolated].into_iter();
-        let mut candidates = candidacies.flat_map(|it| self.hosts.with(it));
-        self.status.is_member(now) && candidates.any(|host| host != self.name)
+        self.has_other(Candidacy::Able, now) || self.has_other(Candidacy::LastResort, now)
     }
 }

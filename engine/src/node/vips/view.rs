@@ -33,8 +33,12 @@ impl Vips {
         let cause = match (&vip.report.state, decision.status) {
             (VipState::Conflict(cause), VipStatus::Conflict)
             | (VipState::Failed(cause), VipStatus::Failed) => Some(cause.clone()),
+            (_, VipStatus::Failed) => vip.report.missing.first().cloned(),
+            (_, VipStatus::HandingOver) => absence,
             (VipState::Checking, VipStatus::Waiting) => Some("looking for another holder".into()),
-            (_, VipStatus::Waiting) if decision.candidacy != Candidacy::Able => {
+            (_, VipStatus::Waiting)
+                if matches!(decision.candidacy, Candidacy::Returning | Candidacy::Unable) =>
+            {
                 Some("its backends or its output have no result yet".into())
             }
             (_, VipStatus::Waiting) if mode == VipMode::Bridged && fleet.is_some() => {
@@ -81,6 +85,9 @@ pub(super) fn log(id: &VipId, status: Option<VipStatus>, state: &VipState) {
         }
         (Some(VipStatus::Conflict), VipState::Conflict(cause))
         | (Some(VipStatus::Failed), VipState::Failed(cause)) => is_not(cause),
+        (Some(VipStatus::Failed), _) => {
+            is_not("clients could not reach it, as `evpulse status` says")
+        }
         _ => {}
     }
 }

@@ -301,7 +301,9 @@ impl Site {
             None => {}
         }
         let setting = self.silencing_setting.as_deref();
-        report.missing.extend(missing(ip, &self.segment, setting));
+        let faults = missing(ip, &self.segment, setting);
+        report.is_impaired = !faults.is_empty();
+        report.missing.extend(faults);
         report.vtep = self.segment.devices.local;
         Some(report)
     }

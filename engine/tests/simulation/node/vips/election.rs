@@ -147,6 +147,54 @@ fn an_isolated_holder_hands_over_without_a_gap() {
 }
 
 #[test]
+fn a_holder_that_clients_cannot_reach_hands_over_unless_no_host_is_better() {
+    let mut fleet = VipFleet::running(1, 2, 1);
+    let holder = fleet.holder(0).unwrap();
+    for (impaired, expected) in [(vec![holder], 1 - holder), (vec![0, 1], 1 - holder)] {
+        fleet.impaired = impaired;
+        fleet.run_checking(seconds(5), |it| assert!(it.holder(0).is_some()));
+        assert_eq!(fleet.holder(0), Some(expected));
+    }
+}
+
+#[test]
+fn a_holder_whose_backends_are_replaced_stays_elected_for_a_while() {
+    for (listener, stays) in [(Listener::Open, true), (Listener::Silent, false)] {
+        let only = |number| Pool {
+            backends: pool("", [number]).backends,
+            ..announced(0)
+        };
+        let mut fleet = VipFleet::new(1, 2, [only(0)]);
+        fleet.run(seconds(8));
+        let holder = fleet.holder(0).unwrap();
+        let backend = &mut fleet.host(holder).kernel.network.backends[2];
+        (backend.listener, backend.delay) = (listener, ms(150));
+        fleet.host(holder).configure([put(only(2))]);
+        fleet.run(seconds(4));
+        assert_eq!(fleet.holder(0).unwrap() == holder, stays);
+    }
+}
+
+#[test]
+fn a_drained_holder_keeps_its_vip_until_etcd_can_elect_another() {
+    let mut fleet = VipFleet::running(1, 2, 1);
+    let holder = fleet.holder(0).unwrap();
+    for reaches_etcd in [false, true] {
+        (fleet.cluster.members.iter_mut()).for_each(|it| it.reaches_etcd = reaches_etcd);
+        fleet.run_checking(seconds(6), |it| assert!(it.holder(0).is_some()));
+        fleet
+            .host(holder)
+            .configure([ConfigChange::SetHostDrained(true)]);
+        fleet.run_checking(seconds(10), |it| assert!(it.holder(0).is_some()));
+        let expected = match reaches_etcd {
+            false => (Some(holder), VipStatus::HandingOver),
+            true => (Some(1 - holder), VipStatus::Drained),
+        };
+        assert_eq!((fleet.holder(0), status(fleet.host(holder), 0)), expected);
+    }
+}
+
+#[test]
 fn a_drained_host_hands_over_without_a_gap_and_gets_nothing_back() {
     let mut fleet = VipFleet::running(1, 3, 6);
     fleet

@@ -2,6 +2,7 @@
 
 mod election;
 mod rig;
+mod routed;
 
 use std::net::SocketAddr;
 

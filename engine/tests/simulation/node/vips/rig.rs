@@ -21,6 +21,10 @@ pub fn vip(number: u8) -> VipId {
     }
 }
 
+pub fn vtep(index: usize) -> IpAddr {
+    IpAddr::from([192, 0, 2, index as u8])
+}
+
 /// A pool of the backends 0 and 2, which announces `vip(number)`.
 pub fn announced(number: u8) -> Pool {
     Pool {
@@ -63,6 +67,8 @@ struct Rows {
 pub struct VipFleet {
     pub cluster: Cluster,
     rows: BTreeMap<(VipId, usize), Rows>,
+    /// The hosts that report a fault of their own.
+    pub impaired: Vec<usize>,
     /// How often some host has taken a MAC.
     pub takings: u32,
 }
@@ -82,6 +88,7 @@ impl VipFleet {
         Self {
             cluster,
             rows: BTreeMap::new(),
+            impaired: Vec::new(),
             takings: 0,
         }
     }
@@ -154,13 +161,15 @@ impl VipFleet {
                 (false, true) => VipState::HeldByPeer,
                 (false, false) => VipState::Ready,
             };
+            let report = VipReport {
+                state,
+                vtep: Some(vtep(index)),
+                is_impaired: self.impaired.contains(&index),
+                ..VipReport::default()
+            };
             let host = self.host(index);
-            if host
-                .node
-                .vip(&id, now)
-                .is_some_and(|it| it.report.state != state)
-            {
-                report(host, &id, state);
+            if (host.node.vip(&id, now)).is_some_and(|it| it.report != report) {
+                host.handle(Input::Vips(vec![(id, report)]));
             }
         }
     }
