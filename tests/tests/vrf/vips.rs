@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use evpulse_lab::routed::{Source, Tables};
 use evpulse_lab::vips::{Attempts, Fault, Mode, VipLab};
 use evpulse_lab::{
@@ -136,9 +136,11 @@ pub fn announce_and_fail_over(fabric: LabBuilder) -> Result<()> {
         sources: [1, 2].map(|host| lab.balances_from(host)),
     };
     let (bridged, red) = add_bridged(&lab)?;
-    // The first run gives the lab's devices ifupdown2's own defaults.
+    // The first run gives the lab's devices ifupdown2's own defaults. The L3VNI loses its router MACs
+    // by that, and FRR 8.4 writes them again only when it starts.
     let ifupdown2 = Ifupdown2::new(lab.host(1).netns(), INTERFACES)?;
     ifupdown2.run("ifreload -a")?;
+    lab.host(1).router().restart()?;
     let underlay = Underlay::capture(&lab, true)?;
     let web = lab.pool("web", 1, 80, &lab.backend_addresses(80)) + POOL_KEYS;
     let config = lab.config(&(web + &red));
@@ -148,7 +150,8 @@ pub fn announce_and_fail_over(fabric: LabBuilder) -> Result<()> {
     let choices = bridged.wait_served_by(&lab, &[1])?;
     lab.install(2, &config)?.start(&[])?;
     lab.daemon(2).wait_all_up()?;
-    let routed_choices = routed.wait_served_by(&lab, &[1, 2])?;
+    let routed_choices = routed.wait_served_by(&lab, &[1, 2]);
+    let routed_choices = routed_choices.context("before the ifreload")?;
 
     let attempts = Attempts::start(&routed.client, &routed.frontends, ATTEMPT_INTERVAL);
     ifupdown2.run("ifreload -a")?;
