@@ -1,8 +1,9 @@
 //! Keeps an announced address from reaching the host's own services, where nftables alone balances.
 //!
 //! Connections to a frontend are translated before the input hook, so the table `inet evpulse_vips`
-//! drops all that arrives there but ICMP. An element outlasts its address by seconds only, so that the
-//! table cannot stand in the way of whoever has the address next.
+//! drops all that arrives there but ICMP and replies: the host's own connections to the address come
+//! from it too. An element outlasts its address by seconds only, so that the table cannot stand in the
+//! way of whoever has the address next.
 
 use std::array;
 use std::collections::{BTreeMap, BTreeSet};
@@ -35,6 +36,7 @@ flush chain inet evpulse_vips input
 table inet evpulse_vips {
     chain input {
         meta l4proto { icmp, ipv6-icmp } accept
+        ct direction reply accept
         iifname . ip daddr @vrf4 drop
         iifname . ip6 daddr @vrf6 drop
         meta iifkind "vrf" accept
