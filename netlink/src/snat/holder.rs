@@ -3,7 +3,7 @@
 use std::io;
 use std::net::IpAddr;
 
-use evpulse_engine::Mac;
+use evpulse_engine::{Mac, Prefix};
 
 use super::{Form, SnatRow, SnatRows};
 use crate::error::{Context, Result};
@@ -24,6 +24,13 @@ pub enum SnatHolder {
     Route(String),
     #[error("it is in the subnet of {0}, which is not a tenant's interface")]
     Subnet(String),
+    /// `role` is "network" or "broadcast".
+    #[error("it is the {role} address of the subnet {subnet} on {device}")]
+    Reserved {
+        role: &'static str,
+        subnet: Prefix,
+        device: String,
+    },
 }
 
 impl SnatHolder {

@@ -3,6 +3,8 @@
 use std::io;
 use std::net::IpAddr;
 
+use evpulse_engine::vip::vip_mac;
+use evpulse_engine::{Prefix, Vni};
 use netlink_packet_core::NLM_F_CREATE;
 use netlink_packet_route::RouteNetlinkMessage::NewNeighbour;
 use netlink_packet_route::neighbour::NeighbourFlags;
@@ -20,6 +22,32 @@ pub struct VipSighting {
     pub holder: Option<SnatHolder>,
     /// The VTEPs that a host route through the L3VNI leads to.
     pub vteps: Vec<IpAddr>,
+}
+
+impl HostDevices {
+    /// The IPv4 subnet of the domain in which no station can have `ip`. A /31 has no such address.
+    pub(super) fn reserving_subnet(
+        &self,
+        ip: IpAddr,
+        domain: &RoutingDomain,
+    ) -> Option<SnatHolder> {
+        let mut around = (self.0.addresses.iter())
+            .filter(|it| ip.is_ipv4() && it.prefix < 31 && it.has_in_subnet(ip));
+        around.find_map(|address| {
+            let subnet = Prefix::new(address.ip, address.prefix);
+            let role = match subnet.addresses().into_inner() {
+                (first, _) if first == ip => "network",
+                (_, last) if last == ip => "broadcast",
+                _ => return None,
+            };
+            let device = self.0.devices.get(&address.device)?;
+            (self.0.table(device) == domain.table).then(|| SnatHolder::Reserved {
+                role,
+                subnet,
+                device: device.name.clone(),
+            })
+        })
+    }
 }
 
 impl VipRows {
@@ -43,7 +71,7 @@ impl VipRows {
     /// `subnet` is what [`HostDevices::subnet_place`] gives.
     pub fn sighting(
         &mut self,
-        ip: IpAddr,
+        (vni, ip): (Vni, IpAddr),
         domain: &RoutingDomain,
         subnet: Option<VipPlace>,
         devices: &HostDevices,
@@ -53,13 +81,16 @@ impl VipRows {
             let station = svi.map(|svi| neighbour(&mut self.requests, svi, ip, topology));
             // Other hosts that announce it answer with the anycast gateway's MAC.
             let gateway = svi.and_then(|it| topology.devices.get(&it)?.mac);
+            // The VIP's own MAC is left from when the tenant was bridged.
+            let ours = [gateway, Some(vip_mac(vni, ip))];
             let station = (station.transpose()?.flatten()).filter(
-                |it| !matches!(it, SnatHolder::Neighbour { mac, .. } if Some(*mac) == gateway),
+                |it| !matches!(it, SnatHolder::Neighbour { mac, .. } if ours.contains(&Some(*mac))),
             );
             let routed = self.host_route(ip, domain, devices)?;
             let address = devices.operators_address(ip, domain);
             Ok(VipSighting {
                 holder: (address.map(|it| SnatHolder::Address(it.into())))
+                    .or_else(|| devices.reserving_subnet(ip, domain))
                     .or_else(|| foreign_subnet(ip, domain.table, svi, topology))
                     .or(station)
                     .or(routed.holder),

@@ -223,8 +223,9 @@ impl Step<'_, '_> {
             }
         } else if is_due {
             let (start, devices) = (Instant::now(), self.pass.devices);
-            let sighting = (self.pass.addresses)
-                .with_rows(|it| it.sighting(ip, &tenant.domain, vip.subnet, devices));
+            let sighting = (self.pass.addresses).with_rows(|it| {
+                it.sighting((tenant.tenant.vni, ip), &tenant.domain, vip.subnet, devices)
+            });
             let time = start.elapsed();
             self.time_looking += time;
             vip.sighting = sighting?;

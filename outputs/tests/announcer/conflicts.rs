@@ -1,9 +1,10 @@
 //! An address or a device that somebody else has is never taken.
 
 use std::net::IpAddr;
+use std::sync::Arc;
 
 use anyhow::Result;
-use evpulse_engine::vip::{VipRole, VipState};
+use evpulse_engine::vip::{VipRole, VipState, vip_mac};
 
 use crate::rig::*;
 
@@ -93,4 +94,45 @@ fn a_device_of_somebody_elses_with_our_name_is_left_alone() -> Result<()> {
     run.wait_cause(&vips(), "evpv200 exists and is not this daemon's")?;
     rig.host().ip(&format!("link delete {HOLDER}"))?;
     run.wait_state(&vips(), VipState::Announced)
+}
+
+#[test]
+fn a_subnets_network_and_broadcast_addresses_are_conflicts_in_both_modes() -> Result<()> {
+    for is_bridged in [false, true] {
+        let mut rig = Rig::new()?;
+        if is_bridged {
+            Arc::make_mut(&mut rig.tenant).l3vni = None;
+        }
+        rig.host().ip(&format!(
+            "address add 198.19.1.0/31 dev svi\naddress add {VTEP} dev lo"
+        ))?;
+        let all = ["198.19.0.0", "198.19.0.255", "198.19.1.1"].map(|it| it.parse().unwrap());
+        let mut run = rig.announcer(OWNER, NFTABLES)?;
+        run.order(&all, FOR_EVER)?;
+        for (ip, role) in all.into_iter().zip(["network", "broadcast"]) {
+            let cause = format!("it is the {role} address of the subnet 198.19.0.0/24 on svi");
+            run.wait_state(&[ip], VipState::Conflict(cause))?;
+        }
+        run.wait_state(&all[2..], VipState::Announced)?;
+        rig.expect_on(&all[..2], &[])?;
+    }
+    Ok(())
+}
+
+#[test]
+fn the_mac_that_an_address_had_while_it_was_bridged_is_no_other_holder() -> Result<()> {
+    let rig = Rig::new()?;
+    let list = |mac_of: &dyn Fn(IpAddr) -> IpAddr| {
+        let row = |ip| {
+            let mac = vip_mac(rig.tenant.vni, mac_of(ip));
+            format!("neighbour replace {ip} dev svi lladdr {mac} nud noarp extern_learn\n")
+        };
+        rig.host().ip(&subnet_vips().map(row).concat())
+    };
+    list(&|_| vips()[0])?;
+    let mut run = rig.announcer(OWNER, NFTABLES)?;
+    run.order(&subnet_vips(), FOR_EVER)?;
+    run.wait_cause(&subnet_vips(), "it belongs to 0e:76")?;
+    list(&|ip| ip)?;
+    run.wait_state(&subnet_vips(), VipState::Announced)
 }

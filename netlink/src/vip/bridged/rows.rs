@@ -62,7 +62,10 @@ impl VipRows {
                 Some(name) => Some(Listing::Fixed(format!(
                     "it is an address of this host's {name}"
                 ))),
-                None => self.neighbour_listing(segment, ip, mac)?,
+                None => match devices.reserving_subnet(ip, &segment.domain) {
+                    Some(subnet) => Some(Listing::Fixed(subnet.to_string())),
+                    None => self.neighbour_listing(segment, ip, mac)?,
+                },
             };
             let place = match self.requests.entry(segment.devices.bridged(mac))? {
                 None => MacPlace::Nowhere,
