@@ -136,6 +136,7 @@ pub fn announce_and_fail_over(fabric: LabBuilder) -> Result<()> {
         sources: [1, 2].map(|host| lab.balances_from(host)),
     };
     let (bridged, red) = add_bridged(&lab)?;
+    (lab.host(1).netns()).sysctl(&[("ipv6/conf/all/keep_addr_on_down", "1")])?;
     // The first run gives the lab's devices ifupdown2's own defaults. The L3VNI loses its router MACs
     // by that, and FRR 8.4 writes them again only when it starts.
     let ifupdown2 = Ifupdown2::new(lab.host(1).netns(), INTERFACES)?;
