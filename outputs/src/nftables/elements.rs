@@ -31,6 +31,9 @@ pub fn fixed(frontend: Frontend, service: &Service) -> Vec<(SetId, Element)> {
     };
     let mut elements = vec![(frontend.set(Part::Frontends), described)];
     let mut add = |set, key, data| elements.push((set, Element::new(key, data)));
+    if service.is_announced {
+        add(frontend.set(Part::Announced), frontend.key(), None);
+    }
     let mark = service.mark.map(|mark| mark.to_ne_bytes().to_vec());
     if let Some(mark) = &mark {
         add(
@@ -45,7 +48,9 @@ pub fn fixed(frontend: Frontend, service: &Service) -> Vec<(SetId, Element)> {
     }
     if let Some((zone, vrf)) = frontend.zone.zip(service.site.vrf.as_ref()) {
         let in_zone = |rest: Vec<u8>| [&padded(zone.to_ne_bytes())[..], &rest].concat();
-        add(frontend.set(Part::VrfFrontends), frontend.key(), None);
+        if !service.is_announced {
+            add(frontend.set(Part::VrfFrontends), frontend.key(), None);
+        }
         let address = in_zone(octets(frontend.address.ip()));
         add(frontend.set(Part::VrfAddresses), address, None);
         for interface in &vrf.gateways[frontend.group().family as usize] {
@@ -66,9 +71,13 @@ pub fn fixed(frontend: Frontend, service: &Service) -> Vec<(SetId, Element)> {
             endpoint_bytes(frontend.address),
             octets(frontend.address.ip()),
         );
+        let ingress = match service.is_announced {
+            true => Part::AnnouncedIngress,
+            false => Part::Ingress,
+        };
         for interface in &service.site.ingress {
             let name = interface_bytes(interface);
-            add(frontend.set(Part::Ingress), [&name[..], &to].concat(), None);
+            add(frontend.set(ingress), [&name[..], &to].concat(), None);
             add(
                 frontend.set(Part::ZoneByInterface),
                 [&name[..], &to].concat(),
@@ -79,6 +88,11 @@ pub fn fixed(frontend: Frontend, service: &Service) -> Vec<(SetId, Element)> {
                 [&name[..], &ip].concat(),
                 zone(),
             );
+        }
+        // The host's own connections leave by this while it has the address.
+        if service.is_announced && service.site.vrf.is_none() {
+            let key = [&interface_bytes("lo")[..], &to].concat();
+            add(frontend.set(Part::ZoneByInterface), key, zone());
         }
         if let Some(mark) = mark {
             add(frontend.set(Part::ZoneByMark), [mark, to].concat(), zone());

@@ -2,7 +2,7 @@
 //!
 //! A packet follows its conntrack entry and not the table. So a UDP flow would stay with a dead
 //! backend for as long as its client keeps sending, and so would all the retries of a SYN. One that
-//! was sent before its frontend existed would stay untranslated.
+//! was sent before its frontend existed, or was routed on to another host, would stay untranslated.
 //!
 //! A short conntrack timeout for SYNs would need no sweep, but it cannot tell a dead backend from a
 //! slow one, whose answers would then never find their entry.
@@ -36,6 +36,8 @@ const RETRY_AFTER_FAILURE: Duration = Duration::from_secs(5);
 struct SweptPool {
     frontends: Vec<Frontend>,
     backends: Arc<Backends>,
+    /// What [`announced_until`] gave at the last renewal.
+    announced_until: Option<Time>,
 }
 
 /// The sweeps to come, each with the backends to go by if its frontend has been removed by then.
@@ -73,6 +75,18 @@ pub struct Flows {
 impl Flows {
     pub fn change(&mut self, pool: &PoolName) {
         self.changed.insert(pool.clone());
+    }
+
+    /// An announced pool whose lease has lapsed is swept as if it had changed.
+    pub fn renew(&mut self, state: &PoolState, now: Time) {
+        if state.pool.announce
+            && let Some(pool) = self.pools.get_mut(&state.pool.name)
+        {
+            match pool.announced_until.is_some_and(|it| it <= now) {
+                true => self.change(&state.pool.name),
+                false => pool.announced_until = announced_until(state, now),
+            }
+        }
     }
 
     /// Flows may have begun while the table was not translating them, nor noting retries.
@@ -152,9 +166,15 @@ impl Flows {
         let new = SweptPool {
             frontends: placed.frontends.clone(),
             backends: Arc::new(Backends::of(state, &placed.site.snat, &old.backends, now)),
+            announced_until: announced_until(state, now),
         };
+        // What was routed on meanwhile would end at this host once it has the address again.
+        let serves_again = old.announced_until.is_some_and(|it| it <= now)
+            || (Family::BOTH.into_iter())
+                .any(|it| old.backends.routes_on(it) && !new.backends.routes_on(it));
         let frontends = new.frontends.iter().copied();
-        if has_lost_a_backend(&old.backends, &new.backends, state)
+        if serves_again
+            || has_lost_a_backend(&old.backends, &new.backends, state)
             || old.backends.snat != new.backends.snat
         {
             self.outdate(frontends.clone(), &new.backends, now);
@@ -215,4 +235,11 @@ fn has_lost_a_backend(old: &Backends, new: &Backends, state: &PoolState) -> bool
         .chain(old.unserved.keys().copied())
         .chain(fallbacks);
     !known.all(is_kept)
+}
+
+/// When the kernel may begin to route an announced pool's connections on, unless a lease is renewed.
+fn announced_until(state: &PoolState, now: Time) -> Option<Time> {
+    let choices = Family::BOTH.map(|family| state.selection.of(family));
+    let leases = choices.into_iter().filter_map(|it| it.lease);
+    leases.filter(|&it| state.pool.announce && it > now).min()
 }

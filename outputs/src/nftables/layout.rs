@@ -20,6 +20,7 @@ pub struct Service {
     pub pool: PoolName,
     pub site: Arc<Site>,
     pub mark: Option<u32>,
+    pub is_announced: bool,
     is_bridged_vip: bool,
     /// Names the pool and tenant, in characters that are safe between nft's quotes.
     pub comment: String,
@@ -52,6 +53,7 @@ impl Service {
     pub fn features(&self, frontend: Frontend) -> Vec<Feature> {
         let snat = self.site.snat_of(frontend.group().family);
         let features = [
+            self.is_announced.then_some(Feature::Announced),
             self.is_bridged_vip.then_some(Feature::BridgedVip),
             self.mark.map(|_| Feature::Mark),
             snat.map(|_| Feature::Snat),
@@ -242,6 +244,7 @@ fn service(placed: &LaidOutPool) -> Service {
         pool: pool.name.clone(),
         site: placed.site.clone(),
         mark: tenant.mark,
+        is_announced: pool.announce,
         is_bridged_vip: pool.announce && VipMode::of(tenant) == VipMode::Bridged,
         comment: format!("pool {}, tenant {}", label(&pool.name), label(&tenant.name)),
         balance: pool.balance,

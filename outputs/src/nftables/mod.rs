@@ -145,6 +145,9 @@ impl Nftables {
         }
         for name in &changes.renewed {
             self.table.renew(frontends(name));
+            if let Some(state) = pools.get(name) {
+                self.flows.renew(state, (self.clock)());
+            }
         }
     }
 

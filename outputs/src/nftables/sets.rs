@@ -49,11 +49,14 @@ pub enum Part {
     Frontends,
     Marks,
     Ingress,
+    /// The frontends of pools with `announce`, and what they have in place of `Ingress`.
+    Announced,
+    AnnouncedIngress,
     ZoneByInterface,
     ZoneByMark,
     ZoneOfErrors,
     Snat,
-    /// The frontends that are in a VRF, and their addresses alone.
+    /// The frontends that are in a VRF and not announced, and the addresses of all in a VRF.
     VrfFrontends,
     VrfAddresses,
     /// The interfaces by which their connections' packets may leave.
@@ -74,6 +77,8 @@ pub enum SetId {
     Retried(Family),
     /// It has an element if one of those found no room.
     RetriedOverflow,
+    /// The connections that this host has just begun in a VRF, and that were not translated.
+    OwnAttempts,
     Of(Group, Part),
 }
 
@@ -91,12 +96,15 @@ impl SetId {
             Self::Retried(Family::V4) => return "tcp4_retried".into(),
             Self::Retried(Family::V6) => return "tcp6_retried".into(),
             Self::RetriedOverflow => return "tcp_retried_overflow".into(),
+            Self::OwnAttempts => return "own_attempts".into(),
             Self::Of(group, part) => (group, part),
         };
         group.name(match part {
             Part::Frontends => "frontends",
             Part::Marks => "marks",
             Part::Ingress => "ingress",
+            Part::Announced => "announced",
+            Part::AnnouncedIngress => "announced_ingress",
             Part::ZoneByInterface => "by_interface",
             Part::ZoneByMark => "by_mark",
             Part::ZoneOfErrors => "errors",

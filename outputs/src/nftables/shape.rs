@@ -14,6 +14,8 @@ const DEPTH_STEP: u32 = 4;
 /// What takes rules of its own, which a group has only once one of its tenants needs them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Feature {
+    /// A frontend of a pool with `announce`.
+    Announced,
     /// An announced address of a bridged tenant.
     BridgedVip,
     Mark,

@@ -29,6 +29,7 @@ pub struct Backends {
     /// in use for ever.
     pub snat: Vec<IpAddr>,
     former_snat: Vec<IpAddr>,
+    is_announced: bool,
 }
 
 impl Backends {
@@ -38,6 +39,7 @@ impl Backends {
             served: Family::BOTH.map(|family| state.selection.of(family).at(now).clone()),
             unserved: HashMap::new(),
             snat: snat.to_vec(),
+            is_announced: state.pool.announce,
             former_snat: known.filter(|it| !snat.contains(it)).copied().collect(),
         };
         if state.pool.protocol == Protocol::Udp {
@@ -74,6 +76,11 @@ impl Backends {
         targets.map(|it| it.address).collect()
     }
 
+    /// Whether the table routes new connections on, to the other hosts that announce the frontend.
+    pub fn routes_on(&self, family: Family) -> bool {
+        self.is_announced && self.served[family as usize].is_empty()
+    }
+
     /// An entry from before the tenant had `snat` stays if its replies have found their way.
     fn has_wrong_source(&self, entry: &Entry) -> bool {
         let is_other = |it: &IpAddr| it.is_ipv4() == entry.source.is_ipv4() && *it != entry.source;
@@ -98,9 +105,14 @@ impl Swept {
 
     fn is_stale(&self, entry: &Entry, is_served: bool, now: Time) -> bool {
         let unserved_since = self.backends().unserved.get(&entry.backend);
+        let (family, is_translated) = (
+            entry.frontend.group().family,
+            entry.backend != entry.frontend.address,
+        );
         match self {
             // Whatever else goes to that address is no longer our business.
             Self::Removed(_) => is_served || unserved_since.is_some(),
+            Self::InService(backends) if !is_translated && backends.routes_on(family) => false,
             Self::InService(backends) if backends.has_wrong_source(entry) => true,
             Self::InService(_) if is_served => false,
             Self::InService(_) => unserved_since

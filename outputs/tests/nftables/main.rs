@@ -1,6 +1,7 @@
 //! The nftables output against the kernel, with real connections across the lab's fabric.
 
 mod affinity;
+mod announced;
 mod balancer;
 mod balancing;
 mod changes;

@@ -51,7 +51,20 @@ pub struct Side {
     pub near: Netns,
     /// Another VTEP, which has backend 11 and a client.
     pub far: Netns,
-    listeners: Vec<(TcpListener, UdpSocket)>,
+    listeners: Listeners,
+}
+
+/// Those of port 80 in each of [`Family::BOTH`].
+pub type Listeners = Vec<(TcpListener, UdpSocket)>;
+
+pub fn listen(netns: &Netns, ips: [IpAddr; 2]) -> Result<Listeners> {
+    let listen = |ip| {
+        let sockets = (TcpListener::bind((ip, 80))?, UdpSocket::bind((ip, 80))?);
+        sockopt::set_socket_timeout(&sockets.0, sockopt::Timeout::Recv, Some(WAIT_TIMEOUT))?;
+        sockets.1.set_read_timeout(Some(WAIT_TIMEOUT))?;
+        Ok(sockets)
+    };
+    netns.enter(|| ips.map(listen).into_iter().collect())
 }
 
 impl RoutedRig {
@@ -228,13 +241,7 @@ impl Side {
              route add default via 192.0.2.1 dev vx onlink
              route add default via fe80::1 dev vx"
         ))?;
-        let listen = |ip| {
-            let sockets = (TcpListener::bind((ip, 80))?, UdpSocket::bind((ip, 80))?);
-            sockopt::set_socket_timeout(&sockets.0, sockopt::Timeout::Recv, Some(WAIT_TIMEOUT))?;
-            sockets.1.set_read_timeout(Some(WAIT_TIMEOUT))?;
-            Ok(sockets)
-        };
-        let listeners = far.enter(|| backends.map(listen).into_iter().collect())?;
+        let listeners = listen(&far, backends)?;
         Ok(Self {
             near,
             far,
@@ -254,18 +261,7 @@ impl Side {
 
     /// Waits for the attempt at this side's backend, and answers it.
     pub fn accept(&self, attempt: Attempt) -> Result<Flow> {
-        let (tcp, udp) = &self.listeners[attempt.family as usize];
-        let (server, source) = match attempt.protocol {
-            Protocol::Tcp => tcp.accept().map(|(it, from)| (Server::Tcp(it), from))?,
-            Protocol::Udp => (Server::Udp(udp.try_clone()?), udp.peek_from(&mut [0])?.1),
-        };
-        let mut flow = Flow {
-            client: attempt.socket,
-            server,
-            source,
-        };
-        flow.answer()?;
-        Ok(flow)
+        attempt.accept_at(&self.listeners)
     }
 }
 
@@ -313,6 +309,22 @@ impl Attempt {
             protocol,
             family,
         })
+    }
+
+    /// Waits for it at one of `listeners`, and answers it.
+    pub fn accept_at(self, listeners: &Listeners) -> Result<Flow> {
+        let (tcp, udp) = &listeners[self.family as usize];
+        let (server, source) = match self.protocol {
+            Protocol::Tcp => tcp.accept().map(|(it, from)| (Server::Tcp(it), from))?,
+            Protocol::Udp => (Server::Udp(udp.try_clone()?), udp.peek_from(&mut [0])?.1),
+        };
+        let mut flow = Flow {
+            client: self.socket,
+            server,
+            source,
+        };
+        flow.answer()?;
+        Ok(flow)
     }
 }
 

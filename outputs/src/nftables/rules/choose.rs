@@ -8,7 +8,7 @@ use evpulse_engine::Balance;
 
 use super::{RuleExpressions, Rules};
 use crate::nftables::sets::{Group, Part, SetId, Tier};
-use crate::nftables::shape::Shape;
+use crate::nftables::shape::{Feature, Shape};
 use crate::nftables::slots::{first_at, tree_offset};
 
 /// A draw misses with a chance of at most a half. After this many, it is made within the left half
@@ -25,6 +25,9 @@ impl Rules {
         let jump = format!("{key} @{frontends} jump {}", self.copy.name(&choose));
         for _ in 0..2 {
             self.rule("balance", jump.clone());
+        }
+        if shape.has(group, Feature::Announced) {
+            self.pass_connections_under_way(group, &choose);
         }
         let [serving, remaining, fallback] = Tier::ALL.map(|it| self.look_up(group, it, shape));
         let [if_serving, if_remaining] = Tier::LEASED.map(|tier| {
@@ -71,7 +74,7 @@ impl Rules {
                     self.set(SetId::Of(group, Part::Slots(Tier::Serving)))
                 )
             }
-            // With no backend, the guard refuses it. No other copy may serve it instead.
+            // With no backend, the guard decides. No other copy may serve it instead.
             Tier::Serving | Tier::Fallback => "accept".into(),
         };
         self.rule(&id.name(), otherwise);

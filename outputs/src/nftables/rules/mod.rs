@@ -1,5 +1,6 @@
 //! The sets and rules of one copy, in nft's language.
 
+mod announced;
 mod choose;
 mod vrf;
 
@@ -58,6 +59,8 @@ struct RuleExpressions {
     key: String,
     /// The key of a packet that has been translated.
     original_key: String,
+    /// Tells a packet that begins a connection from the others, where the protocol can.
+    attempt: &'static str,
     refusal: &'static str,
 }
 
@@ -77,6 +80,10 @@ impl RuleExpressions {
         let key = format!("{zone}{destination}");
         Self {
             original_key: format!("{zone}ct original {ip} daddr . ct original proto-dst"),
+            attempt: match group.protocol {
+                Protocol::Tcp => "tcp flags syn ",
+                Protocol::Udp => "",
+            },
             refusal: match group.protocol {
                 Protocol::Tcp => "reject with tcp reset",
                 Protocol::Udp => "reject",
@@ -107,6 +114,9 @@ impl Rules {
         // Scoped groups sort last, and their frontends take precedence.
         for &group in shape.depths.keys().rev() {
             rules.balance(group, shape);
+            if shape.has(group, Feature::Announced) {
+                rules.guard_announced(group, shape.has(group, Feature::Vrf));
+            }
             rules.guard(group, shape.has(group, Feature::Vrf));
             if group.scoped {
                 rules.scope(group);
@@ -213,6 +223,7 @@ impl Rules {
             protocol,
             destination,
             key,
+            attempt,
             refusal,
             ..
         } = RuleExpressions::of(group);
@@ -233,10 +244,6 @@ impl Rules {
         } else {
             self.rule("guard", format!("ct state invalid {key} @{frontends} drop"));
         }
-        let attempt = match group.protocol {
-            Protocol::Tcp => "tcp flags syn ",
-            Protocol::Udp => "",
-        };
         // Its entry is from before the frontend, and is about to be swept. The next retry is served.
         self.rule(
             "guard",
