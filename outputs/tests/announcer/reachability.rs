@@ -124,39 +124,3 @@ fn the_host_gets_the_replies_to_its_own_connections_to_an_address() -> Result<()
     }
     Ok(())
 }
-
-#[test]
-fn the_host_gets_the_replies_to_its_own_connections_to_an_address() -> Result<()> {
-    let rig = Rig::new()?;
-    let listen = || Ok((TcpListener::bind("[::]:80")?, UdpSocket::bind("[::]:80")?));
-    let (_tcp, udp) = rig.station.enter(listen)?;
-    udp.set_read_timeout(Some(WAIT_TIMEOUT))?;
-    rig.host().nft(
-        "table inet balancer {
-             chain output {
-                 type nat hook output priority -100
-                 ip daddr 203.0.113.1 dnat ip to 198.19.0.11
-                 ip6 daddr 2001:db8:f::1 dnat ip6 to 2001:db8:19::11
-             }
-             chain postrouting {
-                 type nat hook postrouting priority 100
-                 ct status dnat masquerade
-             }
-         }",
-    )?;
-    let mut run = rig.announcer(OWNER, NFTABLES)?;
-    run.announce(&vips(), FOR_EVER)?;
-    for ip in vips() {
-        let client = wait_for("a connection", WAIT_TIMEOUT, || {
-            rig.host().enter(|| {
-                let stream = TcpStream::connect_timeout(&(ip, 80).into(), Duration::from_secs(1))?;
-                Ok(UdpSocket::bind((stream.local_addr()?.ip(), 0))?)
-            })
-        })?;
-        client.set_read_timeout(Some(WAIT_TIMEOUT))?;
-        client.send_to(b"?", (ip, 80))?;
-        udp.send_to(b"!", udp.recv_from(&mut [0])?.1)?;
-        assert_eq!(client.recv_from(&mut [0])?.1.ip(), ip);
-    }
-    Ok(())
-}
