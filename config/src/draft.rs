@@ -6,6 +6,7 @@ use std::sync::Arc;
 use serde::Serialize;
 
 use crate::assemble::assemble;
+use crate::backups;
 use crate::document::Document;
 use crate::error::{ConfigErrors, Fault, Problems};
 use crate::files::Files;
@@ -35,6 +36,7 @@ impl Draft {
         let problems = Problems::default();
         let loaded = Self::read(path, &problems).and_then(|draft| {
             announced::require_output(&draft.settings.output, &draft.pools, &problems);
+            backups::refuse_strays(&draft.settings.output, &draft.pools, &problems);
             let config = draft.check(&problems)?;
             Some((draft, config))
         });

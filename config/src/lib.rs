@@ -11,6 +11,7 @@
 mod address;
 mod announced;
 mod assemble;
+mod backups;
 mod catalog;
 mod check;
 mod decode;

@@ -8,6 +8,7 @@ use std::time::Duration;
 use evpulse_engine::{Balance, DataplaneSettings, Pool, Tenant, TlsProfile};
 use serde::Serialize;
 
+use crate::backups;
 use crate::fleet::Fleet;
 use crate::outputs::Outputs;
 use crate::ovn::Ovn;
@@ -47,6 +48,17 @@ pub struct HostSettings {
 }
 
 impl HostSettings {
+    /// What this host's outputs would not do as one of its own pools asks.
+    pub fn pool_warnings(&self, pool: &Pool) -> impl Iterator<Item = String> + use<> {
+        let crosses = backups::crosses_families(&self.outputs, !pool.frontends.is_empty());
+        let stray = backups::stray(pool.backends.iter()).filter(|_| crosses);
+        let stray = stray.map(|place| {
+            let problem = backups::problem(&pool.backends[place]);
+            format!("pool {:?}: {problem}; {}", pool.name, backups::REMEDY)
+        });
+        stray.into_iter().chain(self.balance_warning(pool))
+    }
+
     /// Why no output of this host does what the `balance` of one of its own pools asks, if so.
     pub fn balance_warning(&self, pool: &Pool) -> Option<String> {
         let Outputs {

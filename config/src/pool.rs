@@ -91,6 +91,15 @@ impl PoolSpec {
         if let Some(announce) = announce.as_ref().filter(|_| lists_are_whole) {
             announced::check_frontends(reader, announce.span, &frontends);
         }
+        // A record of a later release may have the key, and is read without it.
+        if reader.problems.skipped_keys.is_none()
+            && let Some(span) = table.discard("backup")
+        {
+            let fault = Fault::new("backup is a key of a backend, not of a pool");
+            let example =
+                r#"backends = ["198.18.0.11:80", { address = "198.18.0.12:80", backup = true }]"#;
+            reader.report(span, fault.help(format!("write {example}")));
+        }
         let balance = table.get("balance", value::keyword(BALANCES));
         let min_healthy = table.get("min_healthy", |value| match min_healthy(value)? {
             MinHealthy::Count(count @ 2..) if lists_are_whole => reachable(count, &backends),

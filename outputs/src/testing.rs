@@ -62,6 +62,7 @@ impl Script {
             reason,
             expires: None,
             check: None,
+            is_doubted: false,
             drained: false,
         };
         let timing = Timing {

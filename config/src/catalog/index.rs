@@ -12,6 +12,7 @@ use std::sync::Arc;
 use evpulse_engine::{Balance, Check, Listing, Pool, PoolName, TenantName};
 use slab::Slab;
 
+use crate::backups;
 use crate::limits::MAX_MONITORS_ON_PORT;
 use crate::quota::{Load, on_any_port};
 
@@ -67,7 +68,8 @@ pub(super) struct PoolIndex {
     by_subnet: BTreeSet<(u32, u32)>,
     /// The same for each address that is announced.
     by_announced: BTreeSet<(u32, u32)>,
-    with_affinity: BTreeSet<u32>,
+    /// Those that some outputs would not balance as they ask.
+    output_dependent: BTreeSet<u32>,
     hasher: RandomState,
     usage: HashMap<TenantName, Usage>,
     load: Load,
@@ -109,7 +111,9 @@ impl PoolIndex {
             .or_default()
             .add(&pool);
         self.load = self.load + load_of(&pool);
-        (self.with_affinity).extend((pool.balance != Balance::Random).then_some(id));
+        let depends =
+            pool.balance != Balance::Random || backups::stray(pool.backends.iter()).is_some();
+        (self.output_dependent).extend(depends.then_some(id));
         self.announced += pool.announced().count();
         self.by_name.insert(pool.name.clone(), id);
         self.entries.insert(IndexedPool { pool, listing });
@@ -138,7 +142,7 @@ impl PoolIndex {
             }
         }
         self.load = self.load - load_of(&entry.pool);
-        self.with_affinity.remove(&id);
+        self.output_dependent.remove(&id);
         self.announced -= entry.pool.announced().count();
         Some(entry)
     }
@@ -202,8 +206,8 @@ impl PoolIndex {
         (self.by_announced.iter()).map(|&(_, id)| &self.entries[id as usize])
     }
 
-    pub fn with_affinity(&self) -> impl Iterator<Item = &IndexedPool> {
-        (self.with_affinity.iter()).map(|&id| &self.entries[id as usize])
+    pub fn output_dependent(&self) -> impl Iterator<Item = &IndexedPool> {
+        (self.output_dependent.iter()).map(|&id| &self.entries[id as usize])
     }
 
     /// How many addresses are announced if no two frontends share one.

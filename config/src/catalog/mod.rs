@@ -71,9 +71,9 @@ impl Catalog {
     pub fn warnings(&self) -> Vec<String> {
         let own = self
             .pools
-            .with_affinity()
+            .output_dependent()
             .filter(|it| !is_imported(it.listing));
-        let idle = own.filter_map(|it| self.host.balance_warning(&it.pool));
+        let idle = own.flat_map(|it| self.host.pool_warnings(&it.pool));
         let mut warnings = self.import_warnings();
         warnings.extend(idle.take(SHOWN_WARNINGS));
         warnings

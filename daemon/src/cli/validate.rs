@@ -40,7 +40,7 @@ impl Args {
         for warning in config
             .pools
             .iter()
-            .filter_map(|it| config.host.balance_warning(it))
+            .flat_map(|it| config.host.pool_warnings(it))
         {
             eprintln!("warning: {warning}");
         }

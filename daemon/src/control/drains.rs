@@ -107,7 +107,7 @@ fn effect(drained: &DrainedBackends, node: &Node, outputs: &Outputs, now: Time) 
     effect
 }
 
-/// A sentence for each pool and family that has lost its last served backend.
+/// A sentence for each pool and family that the drain leaves too few backends.
 fn vacancies(drained: &DrainedBackends, node: &Node, now: Time) -> Vec<String> {
     let (mut sentences, mut seen) = (Vec::new(), BTreeSet::new());
     for (pool, backend) in &drained.backends {
@@ -115,16 +115,11 @@ fn vacancies(drained: &DrainedBackends, node: &Node, now: Time) -> Vec<String> {
         if !seen.insert((pool, family)) {
             continue;
         }
-        let sentence = |place, vacancy| {
-            format!(
-                "pool {pool} has no other {family} backend in service{place}, so new connections \
-                 {vacancy}; `evpulse undrain` puts {backend} back"
-            )
-        };
-        let [own, fleets] = node.vacancies(pool, *backend, now);
-        sentences.extend(own.map(|it| sentence("", it)));
-        let fleets = fleets.filter(|_| fleets != own);
-        sentences.extend(fleets.map(|it| sentence(" by the fleet's verdict", it)));
+        let found = node.vacancies(pool, *backend, now);
+        for (vacancy, place) in found.iter().zip(["", " by the fleet's verdict"]) {
+            let warning = vacancy.as_ref();
+            sentences.extend(warning.map(|it| it.warning((pool, *backend), place, drained.scope)));
+        }
     }
     if let more @ 1.. = sentences.len().saturating_sub(SHOWN_VACANCIES) {
         sentences.truncate(SHOWN_VACANCIES);
@@ -197,6 +192,10 @@ fn connections(
                 connections: None,
                 idle_hosts: Vec::new(),
                 busy_hosts: Vec::new(),
+                absent_hosts: match is_everywhere {
+                    true => node.absent_balancers(pool, now),
+                    false => Vec::new(),
+                },
             };
             let peers = node.balancing_peers();
             for (name, host) in peers.filter(|it| is_everywhere && it.1.follows_fleet.is_some()) {

@@ -85,7 +85,11 @@ fn selection_link(pool: &Pool, supply: &Supply, frontend: SocketAddr) -> Finding
         let Some(shortage) = supply.shortage(family) else {
             return describe_served(family);
         };
-        format!("{}; {}", shortage.problem, remedy(shortage.cause, pool))
+        format!(
+            "{}; {}",
+            shortage.problem,
+            remedy(shortage.cause, family, pool)
+        )
     });
     let detail = Vec::from_iter(families).join(". Also, ");
     if supply.serving(frontend.ip()) == 0 {
@@ -113,7 +117,7 @@ fn describe_served(it: &FamilySupply) -> String {
     )
 }
 
-fn remedy(cause: ShortageCause, pool: &Pool) -> String {
+pub(super) fn remedy(cause: ShortageCause, family: &FamilySupply, pool: &Pool) -> String {
     let status = format!("`evpulse status {}`", pool.name);
     match cause {
         ShortageCause::Down => format!("{status} gives each backend's reason"),
@@ -123,6 +127,9 @@ fn remedy(cause: ShortageCause, pool: &Pool) -> String {
         ShortageCause::Drained => "`evpulse undrain ADDRESS` puts one back".to_owned(),
         ShortageCause::Disabled => "`enabled = true` puts one back".to_owned(),
         ShortageCause::NoBackend => "add one to `backends`".to_owned(),
+        ShortageCause::Stale if family.split > 0 => format!(
+            "{status} gives each observer's vote, and `evpulse explain ADDRESS` on one that says down gives its cause"
+        ),
         ShortageCause::Stale => "run `evpulse doctor`".to_owned(),
         ShortageCause::Pending => "try again shortly".to_owned(),
     }

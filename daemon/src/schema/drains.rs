@@ -61,4 +61,7 @@ pub struct BackendConnections {
     /// Those that have yet to say so.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub busy_hosts: Vec<String>,
+    /// Those that may balance the pool, and have left the fleet in the last 10 minutes.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub absent_hosts: Vec<String>,
 }

@@ -185,3 +185,42 @@ fn a_balance_that_no_output_honours_gets_a_warning() {
         );
     }
 }
+
+#[test]
+fn backup_in_a_pool_shows_the_form_for_a_backend() {
+    let text = format!("{BLUE}{WEB}backends = []\nbackup = true");
+    let line = text.lines().count();
+    assert_refused(
+        text,
+        line,
+        r#"{ address = "198.18.0.12:80", backup = true }"#,
+    );
+}
+
+#[test]
+fn haproxy_takes_no_backup_whose_primaries_are_all_of_the_other_family() {
+    const HAPROXY: &str = "output.haproxy = {}\n";
+    let pool = |primaries| {
+        let backup = "{ address = '[2001:db8:100::12]:80', backup = true }";
+        let blue = "[[tenant]]\nname = 'blue'\nvni = 10100\nsource_mac = '02:65:76:00:00:01'\n\
+            source_ips = ['198.18.0.250', '2001:db8:100::250']\n";
+        format!("{blue}{WEB}backends = [{primaries} {backup}]")
+    };
+    let (stray, cause) = (pool("'198.18.0.11:80',"), "would always serve");
+    assert_refused(
+        format!("{HAPROXY}{stray}"),
+        stray.lines().count() + 1,
+        cause,
+    );
+    valid(format!(
+        "{NFTABLES}{HAPROXY}{stray}\nfrontends = ['203.0.113.10:80']"
+    ));
+    valid(format!("{HAPROXY}{}", pool("")));
+    let both = pool("'198.18.0.11:80', '[2001:db8:100::11]:80',");
+    let host = valid(format!("{HAPROXY}{both}")).host;
+    let from_elsewhere = valid(stray).pools.remove(0);
+    assert!(
+        host.pool_warnings(&from_elsewhere)
+            .any(|it| it.contains(cause))
+    );
+}

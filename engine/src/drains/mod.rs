@@ -8,6 +8,7 @@ use std::fmt;
 use std::net::SocketAddr;
 
 pub(crate) use self::fleet::FleetDrains;
+pub(crate) use self::vacancy::Fate;
 pub use self::vacancy::Vacancy;
 use crate::{Drained, Origin, Pool, PoolName};
 

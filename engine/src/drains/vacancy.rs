@@ -1,53 +1,115 @@
-//! What new connections get once a pool's last served backend is drained.
+//! What new connections get once a drain leaves a pool too few backends.
 
 use std::collections::BTreeSet;
-use std::fmt;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
+use super::DrainScope;
 use crate::selection::Selection;
-use crate::{Backend, Family, Pool, Time};
+use crate::{Backend, Family, Pool, Reason, Time};
 
-/// What a pool serves in a family in which it selects no backend like a drained one.
+/// A family of a pool in which no backend like a drained one is selected.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Vacancy {
+    /// What `min_healthy` comes to, if healthy backends are left and are too few.
+    too_few_for: Option<usize>,
+    pub(crate) fate: Fate,
+    /// The addresses that this host no longer announces because of it.
+    pub(crate) withdrawn: BTreeSet<IpAddr>,
+    /// Whether the family has no frontend but at those.
+    pub(crate) is_all_withdrawn: bool,
+}
+
+/// What becomes of new connections.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Vacancy {
+pub(crate) enum Fate {
     Refused,
     /// `when_empty` or `when_stale` serves this many.
     Unhealthy(usize),
     Backups(usize),
+    /// HAProxy serves this family in its place.
+    Crossed(Family),
 }
 
 impl Vacancy {
     /// `None` while the pool selects another backend of the family that is no more of a backup.
     pub fn after(drained: &Backend, pool: &Pool, selection: &Selection, now: Time) -> Option<Self> {
-        let choice = selection.of(Family::of(drained.address.ip()));
+        let family = Family::of(drained.address.ip());
+        let choice = selection.of(family);
         let served: BTreeSet<SocketAddr> = choice.at(now).iter().map(|it| it.address).collect();
         let backends = pool.backends.iter().enumerate();
-        let mut selected = backends
-            .filter(|(_, it)| served.contains(&it.address))
-            .filter(|&(index, _)| selection.members.at(index, choice, now).is_selected())
+        let members = backends
+            .filter(|(_, it)| Family::of(it.address.ip()) == family)
+            .map(|(index, it)| (it, selection.members.at(index, choice, now)));
+        let mut selected = (members.clone())
+            .filter(|(it, member)| served.contains(&it.address) && member.is_selected())
             .peekable();
-        if served.is_empty() {
-            Some(Self::Refused)
+        let fate = if served.is_empty() {
+            Fate::Refused
         } else if selected.peek().is_none() {
-            Some(Self::Unhealthy(served.len()))
+            Fate::Unhealthy(served.len())
+        } else if !drained.backup && selected.all(|it| it.0.backup) {
+            Fate::Backups(served.len())
         } else {
-            let only_backups = !drained.backup && selected.all(|(_, it)| it.backup);
-            only_backups.then_some(Self::Backups(served.len()))
-        }
+            return None;
+        };
+        let mut left = members.filter(|(_, it)| !it.drained && !it.is_selected());
+        let has_healthy = left.any(|(_, it)| matches!(it.reason, Reason::Ok | Reason::Unmonitored));
+        Some(Self {
+            too_few_for: Some(pool.healthy_needed(family)).filter(|&it| has_healthy && it > 1),
+            fate,
+            withdrawn: BTreeSet::new(),
+            is_all_withdrawn: false,
+        })
     }
-}
 
-/// It goes on from "new connections".
-impl fmt::Display for Vacancy {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Refused => write!(f, "are refused"),
-            Self::Unhealthy(1) => write!(f, "go to a backend that is not known to be healthy"),
-            Self::Unhealthy(count) => {
-                write!(f, "go to {count} backends that are not known to be healthy")
+    /// `place` says whose selection it is, if not this host's.
+    pub fn warning(
+        &self,
+        (pool, backend): (&str, SocketAddr),
+        place: &str,
+        scope: DrainScope,
+    ) -> String {
+        let family = Family::of(backend.ip());
+        let lack = match self.too_few_for {
+            Some(needed) => format!(
+                "too few healthy {family} backends left{place} (min_healthy asks for {needed})"
+            ),
+            None => format!("no other {family} backend in service{place}"),
+        };
+        let option = match scope {
+            DrainScope::Host => "",
+            DrainScope::Fleet => " --fleet",
+        };
+        let effect = self.effect();
+        format!(
+            "pool {pool} has {lack}, so {effect}; `evpulse undrain{option}` puts {backend} back"
+        )
+    }
+
+    fn effect(&self) -> String {
+        let fate = match self.fate {
+            Fate::Refused => "are refused".to_owned(),
+            Fate::Unhealthy(1) => "go to a backend that is not known to be healthy".to_owned(),
+            Fate::Unhealthy(count) => {
+                format!("go to {count} backends that are not known to be healthy")
             }
-            Self::Backups(1) => write!(f, "go to its backup"),
-            Self::Backups(count) => write!(f, "go to {count} of its backups"),
-        }
+            Fate::Backups(1) => "go to its backup".to_owned(),
+            Fate::Backups(count) => format!("go to {count} of its backups"),
+            Fate::Crossed(family) => format!("go to its {family} backends"),
+        };
+        let addresses = Vec::from_iter(self.withdrawn.iter().map(IpAddr::to_string)).join(" and ");
+        let (verb, whose) = match self.withdrawn.len() {
+            0 => return format!("new connections {fate}"),
+            1 => ("is", "its"),
+            _ => ("are", "their"),
+        };
+        let others = match self.is_all_withdrawn {
+            true => String::new(),
+            false => format!(", and new connections to its other frontends {fate}"),
+        };
+        format!(
+            "{addresses} {verb} withdrawn from this host, which ends {whose} established \
+             connections{others}"
+        )
     }
 }

@@ -312,6 +312,7 @@ impl PoolVotes {
                 reason: last.reason,
                 expires: None,
                 check: None,
+                is_doubted: false,
                 drained: drains.values().any(|it| it.contains(&backend.address)),
             });
         let timing = Timing {

@@ -36,6 +36,9 @@ pub(super) struct BackendAddress {
     pub path: Option<Path>,
     /// Its Type-2 route was withdrawn, or resolution failed.
     lost: bool,
+    /// It is on this host, or was when its route was last withdrawn.
+    pub was_local: bool,
+    pub withdrawn_at: Option<Time>,
     /// It has a path, but the MAC may be out of date.
     mac_is_stale: bool,
     awaits_answer: bool,
@@ -240,6 +243,8 @@ impl HealthTable {
             mac: None,
             path: None,
             lost: false,
+            was_local: false,
+            withdrawn_at: None,
             mac_is_stale: false,
             awaits_answer: false,
             monitors: SmallVec::new(),
@@ -298,6 +303,10 @@ impl HealthTable {
         if host.path != old_path {
             // A new MAC whose own route has yet to come is no withdrawal.
             host.lost = host.path.is_none() && (old_mac == mac || was_routed);
+            match &host.path {
+                Some(path) if !is_withdrawn => host.was_local = path.vteps().is_empty(),
+                _ => host.withdrawn_at = Some(now),
+            }
             let cause = match is_withdrawn && host.path.is_some() {
                 true => Reason::NoRoute,
                 false => Reason::PathChanged,

@@ -6,6 +6,7 @@
 //! [`HealthTable::take_commands`].
 
 mod closing;
+mod doubts;
 mod fair_queue;
 mod hosts;
 mod lists;
@@ -23,6 +24,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use self::closing::ClosingBackends;
+use self::doubts::OtherVteps;
 use self::hosts::{BackendAddress, ConfiguredMac};
 use self::monitors::Monitor;
 use self::pools::CheckedPool;
@@ -78,6 +80,7 @@ pub struct HealthTable {
     any_mac: BTreeSet<Vni>,
     /// Netlink events were lost, so a missing path may not be missing.
     suspect: bool,
+    other_vteps: BTreeMap<Vni, OtherVteps>,
 
     hosts: Arena<HostId, BackendAddress>,
     hosts_by_ip: BTreeMap<Vni, BTreeMap<IpAddr, HostId>>,
@@ -119,6 +122,7 @@ impl HealthTable {
             ready: BTreeSet::new(),
             any_mac: BTreeSet::new(),
             suspect: false,
+            other_vteps: BTreeMap::new(),
             hosts: Arena::default(),
             hosts_by_ip: BTreeMap::new(),
             hosts_by_mac: BTreeSet::new(),

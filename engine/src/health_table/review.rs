@@ -60,7 +60,8 @@ impl HealthTable {
 
     pub(super) fn select(&mut self, id: PoolId, now: Time) -> SelectionChange {
         let count = self.pools[id].spec.pool.backends.len();
-        let results: Vec<_> = (0..count).map(|it| self.result(id, it, now)).collect();
+        let mut results: Vec<_> = (0..count).map(|it| self.result(id, it, now)).collect();
+        let doubt_end = self.mark_doubts(id, &mut results, now);
 
         let pool = &mut self.pools[id];
         let max_ages = pool.spec.pool.checks.iter().map(|check| check.max_age);
@@ -80,8 +81,9 @@ impl HealthTable {
             .chain(pool.selector.inherited_until());
         // Pool ids are dense, so pools of one size fill a group before the next begins.
         let group = (u32::from(id) as usize * (1 + count) / RENEWALS_PER_TURN) as u32;
-        match ends.min() {
-            Some(end) => self.renewals_due.set(id, next_review(end, group, now)),
+        let renewal = ends.min().map(|end| next_review(end, group, now));
+        match renewal.into_iter().chain(doubt_end).min() {
+            Some(due) => self.renewals_due.set(id, due),
             None => self.renewals_due.cancel(id),
         }
         change
@@ -109,6 +111,7 @@ impl HealthTable {
             reason,
             expires,
             check,
+            is_doubted: false,
             drained: spec.drained.contains(&spec.pool.backends[index].address),
         }
     }

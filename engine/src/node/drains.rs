@@ -1,14 +1,15 @@
 //! Who holds a drain, which hosts it reaches, and what it leaves of its pool.
 
 use std::collections::BTreeSet;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use super::{Node, publisher};
-use crate::drains::{DrainHolder, DrainReach, DrainScope, DrainsByPool, Vacancy};
+use crate::drains::{DrainHolder, DrainReach, DrainScope, DrainsByPool, Fate, Vacancy};
 use crate::fleet::{HostRecord, PoolVerdict};
 use crate::selection::Selection;
-use crate::{Balancing, Drained, Origin, Pool, Time};
+use crate::vip::VipId;
+use crate::{Balancing, Drained, Family, Origin, Pool, Time};
 
 /// Whether a selection has taken a change that was made here.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -110,7 +111,7 @@ impl Node {
     }
 
     /// What the drain of `backend` leaves in this host's selection, and in the fleet's if anything
-    /// follows that.
+    /// follows that and it differs.
     pub fn vacancies(&self, pool: &str, backend: SocketAddr, now: Time) -> [Option<Vacancy>; 2] {
         let of = |pool: &Pool, selection: &Selection| {
             let drained = pool.backends.iter().find(|it| it.address == backend)?;
@@ -130,10 +131,47 @@ impl Node {
         let is_checked_here = self.pool(pool).is_some_and(|it| it.roles.probe);
         let verdict = self.verdict(pool);
         let verdict = verdict.filter(|_| is_followed || !is_checked_here);
+        let fleets = verdict.and_then(|it| of(&it.record.pool, &it.selection));
+        let fleets = fleets.filter(|it| Some(it) != own.as_ref());
+        let family = Family::of(backend.ip());
         [
-            own,
-            verdict.and_then(|it| of(&it.record.pool, &it.selection)),
+            own.map(|it| self.on_this_host(it, pool, family, now)),
+            fleets,
         ]
+    }
+
+    /// Puts what this host's outputs and announcements do in place of a refusal.
+    fn on_this_host(&self, mut vacancy: Vacancy, pool: &str, family: Family, now: Time) -> Vacancy {
+        let Some(running) = self.pool(pool).filter(|_| vacancy.fate == Fate::Refused) else {
+            return vacancy;
+        };
+        let pool = &running.pool;
+        let crosses = self.settings.crosses_families
+            || (self.settings.balancing == Balancing::AllPools && pool.frontends.is_empty());
+        let served_family = |running, wanted: Family| {
+            let state = publisher::local_state(running, &self.health_table, self.fleet(), now)?;
+            let mut families = (Family::BOTH.into_iter()).filter(|&it| crosses || it == wanted);
+            families.find(|&it| !state.selection.of(it).at(now).is_empty())
+        };
+        if let Some(other) = served_family(running, family) {
+            vacancy.fate = Fate::Crossed(other);
+            return vacancy;
+        }
+        let is_withdrawn = |&address: &IpAddr| {
+            let tenant = pool.tenant.clone();
+            let mut sharing = self.pools(None).filter(|it| {
+                it.pool.tenant == pool.tenant
+                    && it.pool.frontends.iter().any(|it| it.ip() == address)
+            });
+            self.vip(&VipId { tenant, address }, now).is_some()
+                && sharing.all(|it| served_family(it, Family::of(address)).is_none())
+        };
+        let addresses = pool.frontends.iter().map(SocketAddr::ip);
+        let addresses =
+            BTreeSet::from_iter(addresses.filter(|&it| crosses || Family::of(it) == family));
+        vacancy.withdrawn = addresses.iter().copied().filter(is_withdrawn).collect();
+        vacancy.is_all_withdrawn = vacancy.withdrawn == addresses;
+        vacancy
     }
 
     fn fleet_hosts(&self) -> impl Iterator<Item = (&String, &Arc<HostRecord>)> {
@@ -146,6 +184,17 @@ impl Node {
         self.fleet_hosts().filter(|(name, host)| {
             **name != self.settings.host && host.balancing != Some(Balancing::None)
         })
+    }
+
+    /// The hosts that have lately left the fleet, and may still have connections of the pool.
+    pub fn absent_balancers(&self, pool: &str, now: Time) -> Vec<String> {
+        let own = self.pool(pool).map(|it| &it.pool);
+        let pool = own.or_else(|| Some(&self.verdict(pool)?.record.pool));
+        let absent = self.fleet().into_iter().flat_map(|it| it.absent_hosts(now));
+        let absent = absent.filter(|(name, host)| {
+            **name != self.settings.host && pool.is_some_and(|it| host.may_balance(it))
+        });
+        absent.map(|it| it.0.clone()).collect()
     }
 
     /// Whom a drain in `pools` reaches, beyond this host's local outputs.

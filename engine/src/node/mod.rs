@@ -113,7 +113,7 @@ impl Node {
                 self.dataplane.complete(completion, table, fabric, now);
                 self.tenants_changed();
             }
-            Input::Fleet(update) => self.follow_fleet(update, fabric),
+            Input::Fleet(update) => self.follow_fleet(update, fabric, now),
             Input::SharedOutputs(outputs) => {
                 if let Some(fleet) = &mut self.fleet {
                     fleet.set_outputs(outputs);
@@ -278,6 +278,14 @@ impl Node {
         let table = &mut self.health_table;
         for change in changes {
             self.dataplane.fabric_changed(change, table, fabric, now);
+            let vnis = match change {
+                FabricChange::Devices(vni) | FabricChange::Vteps(vni) => vec![vni],
+                FabricChange::Resynced => self.desired.tenants().map(|it| it.vni).collect(),
+                _ => Vec::new(),
+            };
+            for vni in vnis.into_iter().filter(|&it| fabric.devices(it).is_ok()) {
+                table.set_vtep_count(vni, fabric.known_vteps(vni).len(), now);
+            }
             match change {
                 FabricChange::Devices(vni) => table.tenant_changed(vni, fabric, now),
                 FabricChange::Neighbour(vni, ip) => table.neighbour_changed(vni, ip, fabric, now),
@@ -320,7 +328,7 @@ impl Node {
         }
     }
 
-    fn follow_fleet(&mut self, update: FleetUpdate, fabric: &impl FabricView) {
+    fn follow_fleet(&mut self, update: FleetUpdate, fabric: &impl FabricView, now: Time) {
         let Some(fleet) = &mut self.fleet else {
             return;
         };
@@ -338,7 +346,7 @@ impl Node {
         }
         (self.due.pools).extend(self.desired.fleet_drains.follow(&update.status));
         self.vips.review_all();
-        let old = fleet.view.set_status(update.status);
+        let old = fleet.view.set_status(update.status, now);
         let new = fleet.view.status();
         if new.has_joined && !(old.has_joined && old.newer_pools.is_subset(&new.newer_pools)) {
             fleet.offers.review_inherited();

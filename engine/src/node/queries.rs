@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::{FleetView, Node, RunningPool, publisher};
 use crate::dataplane::Dataplane;
+use crate::fleet::PoolVerdict;
 use crate::health_table::{BackendView, PoolView};
 use crate::output::{Audience, PoolState};
 use crate::selection::Selection;
@@ -88,6 +89,12 @@ impl Node {
             Some(own) if !self.follows_fleet(&running.pool.name) => Some(own),
             _ => Some(running.verdict.as_ref()?.selection.clone()),
         }
+    }
+
+    /// The verdict whose selection [`Self::selection`] gives, unless that is this host's own.
+    pub fn deciding_verdict<'a>(&self, running: &'a RunningPool) -> Option<&'a PoolVerdict> {
+        let decides = !running.roles.probe || self.follows_fleet(&running.pool.name);
+        running.verdict.as_deref().filter(|_| decides)
     }
 
     /// What each of the pool's checks says of its backend at `index`, if this host probes that.

@@ -11,6 +11,7 @@ pub(super) struct Candidate {
     pub target: Target,
     pub backup: bool,
     pub reason: Reason,
+    pub is_doubted: bool,
     /// By its result, or because it was selected before a reload or a restart and awaits one.
     pub healthy: bool,
     /// When its wait ends, if one is running.
@@ -21,9 +22,9 @@ pub(super) struct Candidate {
 }
 
 impl Candidate {
-    /// Whether evpulse, rather than the backend, is why it has no result.
+    /// Whether evpulse, rather than the backend, is why it has no result, or may be why it has no route.
     pub fn is_unobserved(&self) -> bool {
-        matches!(self.reason, Reason::Stale | Reason::SourceNotReady)
+        self.is_doubted || matches!(self.reason, Reason::Stale | Reason::SourceNotReady)
     }
 
     /// Whether it has a verdict, and that is against it.

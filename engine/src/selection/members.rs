@@ -51,6 +51,7 @@ impl MemberState {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct MemberFlags {
     pub reason: Reason,
+    pub is_doubted: bool,
     pub drained: bool,
     pub selected: bool,
     /// It is not among [`super::Overdue::remaining`].
@@ -79,6 +80,11 @@ impl Members {
             drained: flags.drained,
             service,
         }
+    }
+
+    /// See [`super::MemberResult::is_doubted`].
+    pub fn is_doubted(&self, index: usize) -> bool {
+        self.flags[index].is_doubted
     }
 
     pub fn iter(&self) -> impl Iterator<Item = MemberState> + Clone {
@@ -119,6 +125,7 @@ impl Members {
             .map(MemberState::expired)
             .map(|state| MemberFlags {
                 reason: state.reason,
+                is_doubted: false,
                 drained: state.drained,
                 selected: state.is_selected(),
                 overdue: false,

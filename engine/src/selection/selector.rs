@@ -22,6 +22,8 @@ pub struct MemberResult {
     pub expires: Option<Time>,
     /// With a list of checks, the index of the one that has this reason.
     pub check: Option<u8>,
+    /// Its failure may be this host's own, so the backups take it for unknown.
+    pub is_doubted: bool,
     pub drained: bool,
 }
 
@@ -212,6 +214,7 @@ impl Selector {
             let held_until = wait.filter(|it| it.selected).map(|it| it.until);
             flags.push(MemberFlags {
                 reason: result.reason,
+                is_doubted: result.is_doubted,
                 drained: result.drained,
                 selected: false,
                 overdue: false,
@@ -222,6 +225,7 @@ impl Selector {
                     target,
                     backup: self.pool.backends[index as usize].backup,
                     reason: result.reason,
+                    is_doubted: result.is_doubted,
                     healthy: is_healthy(result.reason) || held_until.is_some(),
                     awaited_until: wait.map(|it| it.until).filter(|&until| until > cut_off),
                     selected: false,

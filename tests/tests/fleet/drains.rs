@@ -111,7 +111,7 @@ fn a_drain_names_the_hosts_that_it_misses_and_one_of_the_fleet_waits_for_them_al
     assert_eq!(held.request()?, "b11");
     drop(held);
     let said = hv1.cli(&["drain", DRAINED, "--fleet", "--wait", "1m"])?;
-    assert!(said.contains("no connection is left on any host"), "{said}");
+    assert!(said.contains("left on this host or on hv2, hv3"), "{said}");
 
     let said = hv1.cli(&["undrain", DRAINED])?;
     assert!(

@@ -107,8 +107,13 @@ fn a_routed_vip_shows_its_connections_what_frr_needs_and_that_nobody_announces_i
 
     let connect = || Ok(TcpStream::connect_timeout(&web, WAIT_TIMEOUT)?);
     let _open = [(); 3].map(|()| lab.clients[0].netns().enter(connect));
-    let row = format!("{backend} up ok yes 3 ");
-    wait_said(daemon, &["status"], &["SELECTED CONNS", &row])?;
+    wait_for("the last column to have them", WAIT_TIMEOUT, || {
+        let said = daemon.cli(&["status"])?;
+        let row = said.lines().find(|it| it.contains(&backend.to_string()));
+        let has_count = row.is_some_and(|it| it.ends_with(" 3"));
+        ensure!(said.contains(" CONNS\n") && has_count, "{said}");
+        Ok(())
+    })?;
     let labels = r#"tenant="blue",pool="web""#;
     let of_pool = format!("pool_connections{{{labels}}} 3");
     let of_backend = format!("backend_connections{{{labels},backend=\"{backend}\"}} 3");

@@ -40,6 +40,8 @@ struct Wait {
     in_force_since: Option<Instant>,
     /// A host that restarts is missing from the answers for a while, and keeps its connections.
     awaited_hosts: BTreeSet<String>,
+    /// The other hosts that have said that they have no connection left.
+    counted_hosts: BTreeSet<String>,
     last: Vec<BackendConnections>,
 }
 
@@ -97,8 +99,7 @@ pub fn wait(
             error: error.as_deref(),
         })?,
         (false, None) => {
-            let place = if target.fleet { "any" } else { "this" };
-            print(|out| writeln!(out, "no connection is left on {place} host"))?;
+            print(|out| writeln!(out, "{}", wait.none_left()))?;
         }
         (false, Some(_)) => {}
     }
@@ -134,7 +135,7 @@ impl Wait {
         let fleet_problem = report.fleet_problem.filter(|_| self.is_fleet);
         let awaited: Vec<_> = [here, hosts, fleet_problem].into_iter().flatten().collect();
         match (&awaited[..], &self.uncounted_hosts[..]) {
-            ([], []) => Progress::Gone,
+            ([], []) => self.absence().map_or(Progress::Gone, Progress::Hopeless),
             ([], hosts) => Progress::Hopeless(format!(
                 "nothing can count the connections on {}, whose release is too old; the other hosts \
                  have none left",
@@ -142,6 +143,28 @@ impl Wait {
             )),
             _ => Progress::Waiting(awaited.join(", and ")),
         }
+    }
+
+    fn none_left(&self) -> String {
+        let others = Vec::from_iter(self.counted_hosts.iter().map(String::as_str)).join(", ");
+        match (self.is_fleet, others.is_empty()) {
+            (false, _) => "no connection is left on this host".to_owned(),
+            (true, true) => "no connection is left on this host, the only one counted".to_owned(),
+            (true, false) => format!("no connection is left on this host or on {others}"),
+        }
+    }
+
+    /// Names the hosts that had left the fleet before they could be counted, if any.
+    fn absence(&self) -> Option<String> {
+        let absent = self.last.iter().flat_map(|it| &it.absent_hosts);
+        let absent = absent.filter(|&it| self.is_fleet && !self.counted_hosts.contains(it));
+        let absent = Vec::from_iter(BTreeSet::from_iter(absent.map(String::as_str))).join(", ");
+        (!absent.is_empty()).then(|| {
+            format!(
+                "{}, but some may be on {absent}, which left the fleet lately; the drain stays",
+                self.none_left()
+            )
+        })
     }
 
     /// What is left on this host, if anything.
@@ -195,6 +218,7 @@ impl Wait {
         let backends = || self.last.iter().filter(|_| self.is_fleet);
         for host in backends().flat_map(|it| &it.idle_hosts) {
             self.awaited_hosts.remove(host);
+            self.counted_hosts.insert(host.clone());
         }
         (self.awaited_hosts).extend(backends().flat_map(|it| it.busy_hosts.iter().cloned()));
         let hosts = Vec::from_iter(self.awaited_hosts.iter().map(String::as_str)).join(", ");
@@ -243,6 +267,21 @@ mod tests {
         let (fields, backend) = (json!({"problems": ["no"]}), json!({"connections": null}));
         let progress = read(&mut Wait::default(), (Instant::now(), 0), fields, backend);
         assert_eq!(progress, Progress::Failing("no".into()));
+    }
+
+    #[test]
+    fn a_host_that_left_the_fleet_before_it_was_counted_fails_the_wait() {
+        let (mut wait, at) = (Wait::default(), (Instant::now(), 0));
+        wait.is_fleet = true;
+        let backend = json!({"idle_hosts": ["hv2"], "absent_hosts": ["hv3"]});
+        let error = "no connection is left on this host or on hv2, but some may be on hv3, which \
+            left the fleet lately; the drain stays";
+        assert_eq!(
+            read(&mut wait, at, json!({}), backend),
+            Progress::Hopeless(error.into())
+        );
+        let backend = json!({"absent_hosts": ["hv2"]});
+        assert_eq!(read(&mut wait, at, json!({}), backend), Progress::Gone);
     }
 
     #[test]

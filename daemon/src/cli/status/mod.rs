@@ -121,7 +121,6 @@ fn write_status(out: &mut dyn Write, status: &Status, whole: bool) -> io::Result
         "STATE",
         "REASON",
         "SELECTED",
-        connections,
         "MAC",
         route,
         "VTEP",
@@ -131,6 +130,7 @@ fn write_status(out: &mut dyn Write, status: &Status, whole: bool) -> io::Result
         certificate,
         fleet,
         votes,
+        connections,
     ];
     let columns = Columns::fit(titles, backends.map(backend_row));
     for pool in &status.pools {
@@ -230,11 +230,7 @@ fn write_heading(out: &mut dyn Write, pool: &PoolReport, whole: bool) -> io::Res
         true => format!(", {selected} of {} selected", backends.len()),
         false => String::new(),
     };
-    // The shortages follow the heading, and say more.
-    let policy = match pool.shortages.is_empty() {
-        true => policy(pool),
-        false => String::new(),
-    };
+    let policy = policy(pool);
     writeln!(
         out,
         "\npool {STRONG}{name}{STRONG:#} in {tenant}: {style}{status}{style:#}{count}{policy}"
@@ -269,13 +265,6 @@ fn backend_row(backend: &BackendStatus) -> [Cell; 14] {
             selection(backend),
             if backend.drained { WARNING } else { PLAIN },
         ),
-        cell(
-            backend
-                .connections
-                .map(|it| it.to_string())
-                .unwrap_or_default(),
-            PLAIN,
-        ),
         optional(backend.mac.map(String::from)),
         cell(backend.route.as_ref().map_or("", |it| &it.prefix), PLAIN),
         optional(location(backend)),
@@ -289,6 +278,13 @@ fn backend_row(backend: &BackendStatus) -> [Cell; 14] {
             None => cell("", PLAIN),
         },
         cell(votes.join(","), PLAIN),
+        cell(
+            backend
+                .connections
+                .map(|it| it.to_string())
+                .unwrap_or_default(),
+            PLAIN,
+        ),
     ]
 }
 

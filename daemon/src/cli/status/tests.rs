@@ -82,11 +82,11 @@ FRONTEND              POOL  TENANT  CONNECTIONS  HERE     ANNOUNCED BY    STANDB
 missing: VIP 203.0.113.10 in tenant blue: forwarding is off; turn it on
 
 pool db in blue: online, 1 of 2 selected
-  BACKEND           STATE  REASON  SELECTED       CONNS  MAC  VTEP  RTT  AGE
-  198.18.0.11:5432  up     ok      yes            17     -    -     -    -
-  198.18.0.12:5432  up     ok      idle (backup)  0      -    -     -    -
+  BACKEND           STATE  REASON  SELECTED       MAC  VTEP  RTT  AGE  CONNS
+  198.18.0.11:5432  up     ok      yes            -    -     -    -    17
+  198.18.0.12:5432  up     ok      idle (backup)  -    -     -    -    0
 
-pool dns in blue: unknown, 0 of 0 selected
+pool dns in blue: unknown, 0 of 0 selected, rejecting new connections
   it lists no backend, so new connections are refused
 ";
     assert_eq!(frontends_text(), expected);

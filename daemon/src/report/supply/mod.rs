@@ -16,12 +16,16 @@ pub(super) struct FamilySupply {
     pub family: Family,
     pub listed: usize,
     enabled: usize,
-    /// Enabled, and not drained. The four counts that follow are of these.
+    /// Enabled, and not drained. The five counts that follow are of these.
     available: usize,
     healthy: usize,
     down: usize,
     stale: usize,
     without_source: usize,
+    /// Primaries whose `no-route` may be this host's own loss of BGP.
+    doubted: usize,
+    /// Those of the stale ones that lack a verdict because the fleet's observers disagree.
+    pub split: usize,
     /// Whether health decides what is served, and no policy.
     has_selected: bool,
     /// What `min_healthy` comes to.
@@ -32,7 +36,13 @@ pub(super) struct FamilySupply {
 }
 
 impl FamilySupply {
-    fn count(pool: &Pool, selection: &Selection, family: Family, now: Time) -> Self {
+    fn count(
+        pool: &Pool,
+        selection: &Selection,
+        family: Family,
+        is_split: impl Fn(usize) -> bool,
+        now: Time,
+    ) -> Self {
         let choice = selection.of(family);
         let mut counts = Self {
             family,
@@ -43,6 +53,8 @@ impl FamilySupply {
             down: 0,
             stale: 0,
             without_source: 0,
+            doubted: 0,
+            split: 0,
             has_selected: false,
             needed: pool.healthy_needed(family),
             served: choice.at(now).len(),
@@ -51,7 +63,10 @@ impl FamilySupply {
         };
         let mut served = choice.at(now).iter().peekable();
         let members = pool.backends.iter().zip(selection.members.iter());
-        for (backend, member) in members.filter(|it| Family::of(it.0.address.ip()) == family) {
+        let members = members.enumerate();
+        for (index, (backend, member)) in
+            members.filter(|(_, it)| Family::of(it.0.address.ip()) == family)
+        {
             let is_served = served.next_if(|it| it.address == backend.address).is_some();
             counts.listed += 1;
             counts.enabled += usize::from(backend.enabled);
@@ -66,7 +81,11 @@ impl FamilySupply {
                 _ if choice.has_lapsed(now) => counts.stale += 1,
                 _ if member.is_selected() => counts.healthy += 1,
                 Reason::Ok | Reason::Unmonitored => counts.healthy += 1,
-                Reason::Stale => counts.stale += 1,
+                Reason::Stale => {
+                    counts.stale += 1;
+                    counts.split += usize::from(is_split(index));
+                }
+                _ if selection.members.is_doubted(index) => counts.doubted += 1,
                 Reason::SourceNotReady => counts.without_source += 1,
                 reason => counts.down += usize::from(reason.state() == State::Down),
             }
@@ -75,7 +94,7 @@ impl FamilySupply {
     }
 
     fn waiting(&self) -> usize {
-        self.available - self.healthy - self.down - self.stale - self.without_source
+        self.available - self.healthy - self.down - self.stale - self.without_source - self.doubted
     }
 
     /// `None` if the healthy backends are served.
@@ -86,7 +105,7 @@ impl FamilySupply {
             Self { listed: 0, .. } => Cause::NoBackend,
             Self { enabled: 0, .. } => Cause::Disabled,
             Self { available: 0, .. } => Cause::Drained,
-            _ if self.stale + self.without_source > 0 => Cause::Stale,
+            _ if self.stale + self.without_source + self.doubted > 0 => Cause::Stale,
             // A backup is not brought in for a backend that has no verdict.
             _ if self.waiting() > 0 && (self.down == 0 || self.healthy >= self.needed) => {
                 Cause::Pending
@@ -117,6 +136,13 @@ impl FamilySupply {
                 format!("every {noun} is drained or disabled")
             }
             ShortageCause::Drained => format!("every {noun} is drained"),
+            ShortageCause::Stale if self.split > 0 => {
+                format!("the fleet's vote on {} is split", counted(self.split, noun))
+            }
+            ShortageCause::Stale if self.doubted > 0 => format!(
+                "no backup replaces {} with no route while this host may be the one that has lost BGP",
+                counted(self.doubted, noun)
+            ),
             ShortageCause::Stale if self.stale == 0 => {
                 format!("no {noun} can be checked until the tenant's source is advertised")
             }
@@ -170,10 +196,12 @@ pub(super) struct Supply {
 impl Supply {
     pub fn of(node: &Node, host: &HostSettings, running: &RunningPool, now: Time) -> Option<Self> {
         let (pool, selection) = (&running.pool, node.selection(running)?);
+        let verdict = node.deciding_verdict(running);
         Some(Self::count(
             pool,
             &selection,
             crosses_families(host, pool),
+            |index| verdict.is_some_and(|it| it.is_disputed(index)),
             now,
         ))
     }
@@ -186,11 +214,18 @@ impl Supply {
         selection.is_some_and(|it| families.all(|family| !it.of(family).at(now).is_empty()))
     }
 
-    fn count(pool: &Pool, selection: &Selection, crosses_families: bool, now: Time) -> Self {
+    fn count(
+        pool: &Pool,
+        selection: &Selection,
+        crosses_families: bool,
+        is_split: impl Fn(usize) -> bool,
+        now: Time,
+    ) -> Self {
+        let count = |family| FamilySupply::count(pool, selection, family, &is_split, now);
         let used = used_families(pool, crosses_families);
         let has = |it| has_backend(pool, it) || (has_frontend(pool, it) && !crosses_families);
         Self {
-            families: Vec::from_iter(used.map(|it| FamilySupply::count(pool, selection, it, now))),
+            families: used.map(count).collect(),
             crosses_families,
             has_both_families: Family::BOTH.into_iter().all(has),
             when_empty: pool.when_empty,
@@ -219,7 +254,7 @@ impl Supply {
     pub fn is_starting(&self) -> bool {
         self.families.iter().any(|it| match it.cause() {
             Some(ShortageCause::Pending) => true,
-            Some(ShortageCause::Stale) => it.stale == 0,
+            Some(ShortageCause::Stale) => it.stale + it.doubted == 0,
             _ => false,
         })
     }

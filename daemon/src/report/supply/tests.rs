@@ -11,7 +11,7 @@ use super::*;
 const V4: &str = "203.0.113.10:80";
 const V6: &str = "[2001:db8::10]:80";
 
-/// Each word is a backend: `up`, `down`, `drained`, `disabled`, `stale` or `pending`, with `6` after
+/// Each word is a backend: `up`, `down`, `drained`, `disabled`, `doubted`, `stale` or `pending`, with `6` after
 /// it for IPv6, or `+` for a backup.
 fn selected(backends: &str, frontends: &[&str], edit: impl Fn(&mut Pool)) -> (Pool, Selection) {
     let now = Time::default();
@@ -31,12 +31,14 @@ fn selected(backends: &str, frontends: &[&str], edit: impl Fn(&mut Pool)) -> (Po
         let reason = match word {
             "up" | "drained" => Reason::Ok,
             "down" => Reason::Refused,
+            "doubted" => Reason::NoRoute,
             _ => serde_json::from_value(word.into()).unwrap(),
         };
         MemberResult {
             reason,
             expires: (reason.state() != State::Unknown).then(|| now + Duration::from_secs(5)),
             check: None,
+            is_doubted: word == "doubted",
             drained: word == "drained",
         }
     });
@@ -54,7 +56,7 @@ fn selected(backends: &str, frontends: &[&str], edit: impl Fn(&mut Pool)) -> (Po
 
 fn said((pool, selection): &(Pool, Selection), crosses_families: bool, seconds: u64) -> String {
     let now = Time::default() + Duration::from_secs(seconds);
-    let shortages = Supply::count(pool, selection, crosses_families, now).shortages();
+    let shortages = Supply::count(pool, selection, crosses_families, |_| false, now).shortages();
     for it in &shortages {
         assert_eq!(it.refuses, it.problem.ends_with("refused"), "{it:?}");
     }
@@ -81,6 +83,10 @@ fn every_cause_of_refusal_is_named() {
         (
             "down pending up+",
             "pending: there is no verdict yet for 1 backend",
+        ),
+        (
+            "doubted up+",
+            "stale: no backup replaces 1 backend with no route while this host may be the one that has lost BGP",
         ),
         ("", "no-backend: it lists no backend"),
         (
@@ -165,8 +171,21 @@ fn a_lease_that_has_ended_is_a_shortage() {
 fn a_backup_counts_as_serving_only_while_it_does() {
     for (backends, expected) in [("up up+", false), ("down up+", true)] {
         let (pool, selection) = selected(backends, &[V4], |_| {});
-        let supply = Supply::count(&pool, &selection, false, Time::default());
+        let supply = Supply::count(&pool, &selection, false, |_| false, Time::default());
         assert_eq!(supply.serves_backups(), expected);
         assert_eq!(supply.serving(pool.frontends[0].ip()), 1);
     }
+}
+
+#[test]
+fn a_split_vote_is_not_called_a_missing_result() {
+    let (pool, selection) = selected("stale up+", &[V4], |_| {});
+    let supply = Supply::count(&pool, &selection, false, |it| it == 0, Time::default());
+    let shortage = supply.shortages().remove(0);
+    assert_eq!(
+        shortage.problem,
+        "the fleet's vote on 1 backend is split, so new connections are refused"
+    );
+    let remedy = crate::report::frontend::remedy(shortage.cause, &supply.families[0], &pool);
+    assert!(remedy.contains("each observer's vote"), "{remedy}");
 }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::fleet::{FleetStatus, PoolVerdict};
+use crate::fleet::{FleetStatus, HostRecord, PoolVerdict};
 use crate::node::message::{Balancing, FleetSettings, Follow};
 use crate::node::pools::{Roles, RunningPool};
 use crate::output::WriterRole;
@@ -15,10 +15,14 @@ use crate::{Listing, Origin, Pool, PoolName, Time};
 const FOLLOW_MARGIN: Duration = Duration::from_millis(200);
 /// Of the pools that differ from the fleet's, this many get a warning each.
 const SHOWN_WARNINGS: usize = 3;
+/// A host that has left the fleet for this long is taken to be gone for good.
+const ABSENCE_MEMORY: Duration = Duration::from_secs(600);
 
 pub struct FleetView {
     settings: FleetSettings,
     status: FleetStatus,
+    /// The last record of each host that has left, and when it is forgotten.
+    absent: BTreeMap<String, (Arc<HostRecord>, Time)>,
     verdicts: BTreeMap<PoolName, Arc<PoolVerdict>>,
     /// The pools that have a backend with no verdict yet.
     pending: BTreeSet<PoolName>,
@@ -34,6 +38,7 @@ impl FleetView {
         Self {
             settings,
             status: FleetStatus::default(),
+            absent: BTreeMap::new(),
             verdicts: BTreeMap::new(),
             pending: BTreeSet::new(),
             differing: BTreeSet::new(),
@@ -59,8 +64,24 @@ impl FleetView {
     }
 
     /// Gives the status that it replaces.
-    pub(in crate::node) fn set_status(&mut self, status: FleetStatus) -> FleetStatus {
+    pub(in crate::node) fn set_status(&mut self, status: FleetStatus, now: Time) -> FleetStatus {
+        if !Arc::ptr_eq(&self.status.hosts, &status.hosts) {
+            let is_absent = |name: &String| !status.hosts.contains_key(name);
+            self.absent.retain(|name, it| is_absent(name) && now < it.1);
+            for (name, host) in self.status.hosts.iter().filter(|it| is_absent(it.0)) {
+                (self.absent).insert(name.clone(), (host.clone(), now + ABSENCE_MEMORY));
+            }
+        }
         std::mem::replace(&mut self.status, status)
+    }
+
+    /// The hosts that were in the fleet lately, and are not now.
+    pub(in crate::node) fn absent_hosts(
+        &self,
+        now: Time,
+    ) -> impl Iterator<Item = (&String, &HostRecord)> {
+        let remembered = self.absent.iter().filter(move |(_, it)| now < it.1);
+        remembered.map(|(name, it)| (name, &*it.0))
     }
 
     pub(in crate::node) fn set_verdict(

@@ -34,6 +34,7 @@ fn is(reason: Reason) -> MemberResult {
         reason,
         expires: None,
         check: None,
+        is_doubted: false,
         drained: false,
     }
 }

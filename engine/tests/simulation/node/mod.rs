@@ -1,7 +1,9 @@
 //! [`evpulse_engine::node::Node`] with a real prober, a simulated kernel and a simulated etcd.
 
+mod backups;
 mod changes;
 mod cluster;
+mod drains;
 mod fleet;
 mod host;
 mod kernel;
