@@ -4,15 +4,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::batch::Batch;
 use super::counter::VoteCounter;
 use super::drains::DrainRecords;
 use super::election::Election;
 use super::isolation::PeerVteps;
 use super::message::{Abilities, FleetCommand, FleetStatus, FleetUpdate};
 use super::mirror::{Mirror, Overfull, Stored};
-use super::record::{
-    EncodedLength, Key, MAX_OPERATIONS, MAX_REQUEST_BYTES, Participation, Transaction, Write,
-};
+use super::record::{EncodedLength, Key, Participation, Transaction, Write};
 use super::shortfalls::{self, Shortfalls};
 use super::writer::RecordWriter;
 use crate::message::HEARTBEAT_TIMEOUT;
@@ -450,42 +449,5 @@ impl Membership {
             status: status.clone(),
             verdicts: self.counter.take_changes(),
         })
-    }
-}
-
-/// The transactions of one request.
-struct Batch {
-    transactions: Vec<Transaction>,
-    encoded_length: EncodedLength,
-    bytes: usize,
-    full: bool,
-}
-
-impl Batch {
-    fn new(encoded_length: EncodedLength) -> Self {
-        Self {
-            transactions: Vec::new(),
-            encoded_length,
-            bytes: 0,
-            full: false,
-        }
-    }
-
-    fn add(&mut self, transaction: Transaction, in_flight: &mut Map<Key, Time>, now: Time) {
-        if transaction.iter().any(|it| in_flight.contains_key(&it.key)) {
-            return;
-        }
-        let records = transaction
-            .iter()
-            .filter_map(|it| Some((&it.key, it.record.as_ref()?)));
-        self.bytes += records
-            .map(|(key, it)| (self.encoded_length)(key, it))
-            .sum::<usize>();
-        self.full |= self.transactions.len() == MAX_OPERATIONS;
-        self.full |= self.bytes > MAX_REQUEST_BYTES && !self.transactions.is_empty();
-        if !self.full {
-            in_flight.extend(transaction.iter().map(|it| (it.key.clone(), now)));
-            self.transactions.push(transaction);
-        }
     }
 }

@@ -10,6 +10,7 @@
 
 mod announcer;
 pub mod assign;
+mod batch;
 mod candidates;
 mod counter;
 mod drains;
