@@ -41,6 +41,17 @@ impl Process {
             .with_context(|| format!("cannot signal process {}", self.pid()))
     }
 
+    /// Whether it has a handler for `signal`, and does not block it.
+    pub(crate) fn handles(&self, signal: Signal) -> Result<bool> {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.pid()))?;
+        let is_in = |set: &str| {
+            let mask = status.lines().find_map(|line| line.strip_prefix(set));
+            let mask = mask.with_context(|| format!("its status lacks {set}"))?;
+            anyhow::Ok(u64::from_str_radix(mask.trim(), 16)? & 1 << (signal.as_raw() - 1) != 0)
+        };
+        Ok(is_in("SigCgt:")? && !is_in("SigBlk:")?)
+    }
+
     /// Freezes it, or lets it go on.
     pub fn pause(&self, on: bool) -> Result<()> {
         self.signal(if on { Signal::STOP } else { Signal::CONT })

@@ -53,11 +53,23 @@ impl Haproxy {
 
     /// Has it read its config again, and waits until only the new worker takes connections.
     pub fn reload(&self) -> Result<()> {
-        let old = self.worker()?;
-        self.master()?.signal(Signal::USR2)?;
-        wait_until("a new worker to take over", WAIT_TIMEOUT, || {
-            Ok(self.worker()? != old && !fs::exists(format!("/proc/{old}"))?)
+        let old = self.start_new_worker()?;
+        wait_until("the old worker to end", WAIT_TIMEOUT, || {
+            Ok(!fs::exists(format!("/proc/{old}"))?)
         })
+    }
+
+    /// Has it read its config again, and returns the id of the old worker, which lives on while it
+    /// has connections.
+    pub fn start_new_worker(&self) -> Result<u32> {
+        let (master, old) = (self.master()?, self.worker()?);
+        // The master executes itself again after it has forked a worker, and meanwhile drops the signal.
+        wait_until("HAProxy's master to take signals", WAIT_TIMEOUT, || {
+            master.handles(Signal::USR2)
+        })?;
+        master.signal(Signal::USR2)?;
+        wait_until("a new worker", WAIT_TIMEOUT, || Ok(self.worker()? != old))?;
+        Ok(old)
     }
 
     pub fn kill(&mut self) -> Result<()> {

@@ -3,7 +3,7 @@
 
 use std::fs;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use evpulse_lab::{Connection, Daemon, Family, WAIT_TIMEOUT, config, wait_for, wait_until};
 use evpulse_tests::{relocate, repository};
 
@@ -58,16 +58,7 @@ fn the_shipped_config_takes_an_unanswered_attempt_to_another_server() -> Result<
 /// A connection to the first server, made before a reload. Its worker lives on for it.
 fn connection_of_an_old_worker(rig: &Rig) -> Result<Connection> {
     let connection = rig.connection_to("b11")?;
-    let process = || {
-        let info = rig.haproxy.command("show info")?;
-        let pid = info.lines().find_map(|line| line.strip_prefix("Pid: "));
-        anyhow::Ok(pid.context("HAProxy names no process")?.to_owned())
-    };
-    let old = process()?;
-    // The fourth field of `stat` is the parent, which is the master.
-    let host = rig.lab.host(1).netns();
-    host.run(&format!("kill -USR2 $(cut -d ' ' -f 4 /proc/{old}/stat)"))?;
-    wait_until("a new worker", WAIT_TIMEOUT, || Ok(process()? != old))?;
+    rig.haproxy.start_new_worker()?;
     Ok(connection)
 }
 
