@@ -4,7 +4,6 @@ use std::net::{IpAddr, UdpSocket};
 
 use anyhow::{Result, ensure};
 use etherparse::{LaxNetSlice, LaxSlicedPacket};
-use evpulse_lab::routed::subnet_ip;
 use evpulse_lab::{Family, Lab, Wire, plan};
 use evpulse_tests::tap_uplink;
 
@@ -47,7 +46,8 @@ impl Underlay {
     pub fn finish(&self, lab: &Lab) -> Result<()> {
         self.ensure_clean()?;
         for family in Family::BOTH.into_iter().filter(|_| self.has_default_routes) {
-            let to = subnet_ip(family, 0, 200);
+            // No subnet holds it, so the main table has only the default route for it.
+            let to = plan::vip(family, 200);
             let any = if to.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" };
             let send = || Ok(UdpSocket::bind(any)?.send_to(b"bare", (to, 9))?);
             lab.host(1).netns().enter(send)?;
