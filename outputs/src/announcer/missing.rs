@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use evpulse_engine::vip::{VipId, VipOrder};
+use evpulse_engine::vip::{VipId, VipOrder, VipReport};
 use evpulse_engine::{Family, Protocol, Time};
 use evpulse_netlink::Listeners;
 
@@ -41,19 +41,23 @@ impl HostFacts {
         };
     }
 
-    /// A sentence for each thing to put right.
-    pub fn missing(&self, id: &VipId, order: &VipOrder, site: &Site) -> Vec<String> {
-        let (mut missing, family) = (Vec::from_iter(site.fault.clone()), Family::of(id.address));
+    /// Adds a sentence for each thing to put right. One port without a listener, as while a pool is rolled
+    /// out, does not impair an address whose other ports are served.
+    pub fn add_faults(&self, id: &VipId, order: &VipOrder, site: &Site, report: &mut VipReport) {
+        let (mut faults, family) = (Vec::from_iter(site.fault.clone()), Family::of(id.address));
         if self.unforwarded.contains(&family) {
             let setting = sysctl::forwarding(family);
-            missing.push(format!(
+            faults.push(format!(
                 "this host does not forward {family}; set {setting} to 1"
             ));
         }
         let ports = order.ports.iter().filter(|it| it.0 == Protocol::Tcp);
         let frontends = ports.map(|it| SocketAddr::new(id.address, it.1));
-        missing.extend(frontends.filter_map(|it| self.unaccepted(it, site)));
-        missing
+        let unaccepted =
+            Vec::from_iter(frontends.clone().filter_map(|it| self.unaccepted(it, site)));
+        let accepts_none = !unaccepted.is_empty() && unaccepted.len() == frontends.count();
+        report.is_impaired |= !faults.is_empty() || accepts_none;
+        report.missing.extend(faults.into_iter().chain(unaccepted));
     }
 
     fn unaccepted(&self, frontend: SocketAddr, site: &Site) -> Option<String> {

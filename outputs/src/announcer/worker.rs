@@ -287,9 +287,7 @@ impl Worker {
             match (self.sites.get(&id.tenant), &self.error) {
                 (Some(Ok(site)), _) => {
                     report.vtep = report.vtep.or(site.vtep);
-                    let faults = self.facts.missing(id, order, site);
-                    report.is_impaired |= !faults.is_empty();
-                    report.missing.extend(faults);
+                    self.facts.add_faults(id, order, site, report);
                     report.missing.extend(self.closed_ports.failure().cloned());
                 }
                 (Some(Err(cause)), _) | (None, Some(cause)) => {

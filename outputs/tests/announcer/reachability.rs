@@ -90,6 +90,18 @@ fn the_report_names_a_missing_listener_a_device_that_is_down_and_forwarding() ->
 }
 
 #[test]
+fn one_port_without_a_listener_is_named_and_does_not_impair_the_address() -> Result<()> {
+    let rig = Rig::new()?;
+    let _service = rig.host().enter(|| Ok(TcpListener::bind("[::]:80")?))?;
+    let mut run = rig.announcer(OWNER, HAPROXY)?;
+    run.ports.push(443);
+    run.order(&vips(), FOR_EVER)?;
+    run.wait(&vips(), |it| {
+        matches!(&it.missing[..], [only] if only.contains(":443")) && !it.is_impaired
+    })
+}
+
+#[test]
 fn the_host_gets_the_replies_to_its_own_connections_to_an_address() -> Result<()> {
     let rig = Rig::new()?;
     let listen = || Ok((TcpListener::bind("[::]:80")?, UdpSocket::bind("[::]:80")?));

@@ -115,6 +115,7 @@ impl Rig {
             announcer,
             reports: BTreeMap::new(),
             peers: None,
+            ports: vec![80],
         })
     }
 
@@ -176,6 +177,7 @@ pub struct Run<'a> {
     announcer: Announcer,
     reports: BTreeMap<IpAddr, VipReport>,
     pub peers: Option<Vec<IpAddr>>,
+    pub ports: Vec<u16>,
 }
 
 impl Run<'_> {
@@ -210,7 +212,7 @@ impl Run<'_> {
     fn order_for(&self, role: VipRole) -> VipOrder {
         VipOrder {
             tenant: self.rig.tenant.clone(),
-            ports: [(Protocol::Tcp, 80)].into(),
+            ports: self.ports.iter().map(|&it| (Protocol::Tcp, it)).collect(),
             peers: (self.peers.as_ref()).map(|it| it.iter().copied().collect()),
             role,
         }
