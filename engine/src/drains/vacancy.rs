@@ -13,10 +13,12 @@ pub struct Vacancy {
     /// What `min_healthy` comes to, if healthy backends are left and are too few.
     too_few_for: Option<usize>,
     pub(crate) fate: Fate,
-    /// The addresses that this host no longer announces because of it.
+    /// The addresses that this host cannot announce because of it.
     pub(crate) withdrawn: BTreeSet<IpAddr>,
     /// Whether the family has no frontend but at those.
     pub(crate) is_all_withdrawn: bool,
+    /// Whether this host serves the fleet's verdict, and so shares the vacancy with all that do.
+    pub(crate) follows_fleet: bool,
 }
 
 /// What becomes of new connections.
@@ -59,6 +61,7 @@ impl Vacancy {
             fate,
             withdrawn: BTreeSet::new(),
             is_all_withdrawn: false,
+            follows_fleet: false,
         })
     }
 
@@ -80,13 +83,13 @@ impl Vacancy {
             DrainScope::Host => "",
             DrainScope::Fleet => " --fleet",
         };
-        let effect = self.effect();
+        let effect = self.effect(scope);
         format!(
             "pool {pool} has {lack}, so {effect}; `evpulse undrain{option}` puts {backend} back"
         )
     }
 
-    fn effect(&self) -> String {
+    fn effect(&self, scope: DrainScope) -> String {
         let fate = match self.fate {
             Fate::Refused => "are refused".to_owned(),
             Fate::Unhealthy(1) => "go to a backend that is not known to be healthy".to_owned(),
@@ -97,19 +100,19 @@ impl Vacancy {
             Fate::Backups(count) => format!("go to {count} of its backups"),
             Fate::Crossed(family) => format!("go to its {family} backends"),
         };
-        let addresses = Vec::from_iter(self.withdrawn.iter().map(IpAddr::to_string)).join(" and ");
-        let (verb, whose) = match self.withdrawn.len() {
-            0 => return format!("new connections {fate}"),
-            1 => ("is", "its"),
-            _ => ("are", "their"),
+        if self.withdrawn.is_empty() {
+            return format!("new connections {fate}");
+        }
+        let addresses = Vec::from_iter(self.withdrawn.iter().map(IpAddr::to_string)).join(" or ");
+        let (who, which) = match scope {
+            DrainScope::Fleet => ("no host can", ""),
+            DrainScope::Host if self.follows_fleet => ("no host that follows the fleet can", ""),
+            DrainScope::Host => ("this host cannot", " that came to it"),
         };
         let others = match self.is_all_withdrawn {
             true => String::new(),
-            false => format!(", and new connections to its other frontends {fate}"),
+            false => format!(", and new connections to the pool's other frontends {fate}"),
         };
-        format!(
-            "{addresses} {verb} withdrawn from this host, which ends {whose} established \
-             connections{others}"
-        )
+        format!("{who} announce {addresses}, which ends established connections{which}{others}")
     }
 }

@@ -171,6 +171,7 @@ impl Node {
             BTreeSet::from_iter(addresses.filter(|&it| crosses || Family::of(it) == family));
         vacancy.withdrawn = addresses.iter().copied().filter(is_withdrawn).collect();
         vacancy.is_all_withdrawn = vacancy.withdrawn == addresses;
+        vacancy.follows_fleet = self.follows_fleet(&pool.name);
         vacancy
     }
 

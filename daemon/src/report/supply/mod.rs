@@ -191,6 +191,8 @@ pub(super) struct Supply {
     crosses_families: bool,
     has_both_families: bool,
     when_empty: Policy,
+    /// Connections that this host cannot serve may then be routed to another.
+    is_announced: bool,
 }
 
 impl Supply {
@@ -229,6 +231,7 @@ impl Supply {
             crosses_families,
             has_both_families: Family::BOTH.into_iter().all(has),
             when_empty: pool.when_empty,
+            is_announced: pool.announce,
         }
     }
 
@@ -277,8 +280,13 @@ impl Supply {
             _ => "when_empty",
         };
         let effect = match of.served {
-            0 if refuses && self.crosses_families => "new connections are refused".to_owned(),
-            0 if refuses => format!("new {prefix}connections are refused"),
+            0 if refuses => {
+                let prefix = if self.crosses_families { "" } else { &prefix };
+                match self.is_announced {
+                    true => format!("this host serves no new {prefix}connections"),
+                    false => format!("new {prefix}connections are refused"),
+                }
+            }
             0 => "the other family takes all new connections".to_owned(),
             served => {
                 let served = counted(served, "backend");

@@ -58,7 +58,12 @@ fn said((pool, selection): &(Pool, Selection), crosses_families: bool, seconds: 
     let now = Time::default() + Duration::from_secs(seconds);
     let shortages = Supply::count(pool, selection, crosses_families, |_| false, now).shortages();
     for it in &shortages {
-        assert_eq!(it.refuses, it.problem.ends_with("refused"), "{it:?}");
+        let words = if pool.announce {
+            "serves no"
+        } else {
+            "refused"
+        };
+        assert_eq!(it.refuses, it.problem.contains(words), "{it:?}");
     }
     let lines = shortages
         .iter()
@@ -150,6 +155,12 @@ fn haproxy_refuses_only_when_both_families_are_empty() {
     assert_eq!(with("up"), "");
     assert!(with("up down6").ends_with("so the other family takes all new connections"));
     assert_eq!(with("down down6").matches("are refused").count(), 2);
+}
+
+#[test]
+fn an_announced_pool_is_not_said_to_refuse_what_another_host_may_serve() {
+    let announced = selected("up down6", &[V4, V6], |pool| pool.announce = true);
+    assert!(said(&announced, false, 0).ends_with("so this host serves no new IPv6 connections"));
 }
 
 #[test]

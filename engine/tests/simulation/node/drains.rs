@@ -41,8 +41,7 @@ fn a_warning_names_min_healthy_and_the_undrain_that_works() {
 fn a_warning_says_what_this_host_does_in_place_of_refusing() {
     let web = |announce| at_vip("web", &[0, 1], 80, announce);
     let refused = "new connections are refused";
-    let withdrawn =
-        "203.0.113.10 is withdrawn from this host, which ends its established connections";
+    let withdrawn = "this host cannot announce 203.0.113.10, which ends established connections that came to it";
     for (pools, crosses_families, effect) in [
         (vec![web(false)], false, refused),
         (
@@ -60,6 +59,16 @@ fn a_warning_says_what_this_host_does_in_place_of_refusing() {
         let said = warning(pools, crosses_families, DrainScope::Host);
         assert!(said.contains(&format!(", so {effect};")), "{said}");
     }
+}
+
+#[test]
+fn a_warning_of_a_drain_on_every_host_says_that_the_address_leaves_them_all() {
+    let web = at_vip("web", &[0], 80, true);
+    let said = warning(vec![web], false, DrainScope::Fleet);
+    assert!(
+        said.contains("no host can announce 203.0.113.10,"),
+        "{said}"
+    );
 }
 
 #[test]
