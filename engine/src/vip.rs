@@ -58,8 +58,8 @@ pub struct VipOrder {
     pub tenant: Arc<Tenant>,
     /// The frontends at this address.
     pub ports: Arc<[(Protocol, u16)]>,
-    /// The VTEPs of the fleet's hosts that have this address too, or are absent. A host route to any other VTEP is
-    /// somebody else's. `None` outside a fleet, where that cannot be told.
+    /// The VTEPs of the fleet's hosts that have this address too, or had it when they died. A host route to
+    /// any other VTEP is somebody else's. `None` outside a fleet, where that cannot be told.
     pub peers: Option<BTreeSet<IpAddr>>,
     pub role: VipRole,
 }

@@ -22,7 +22,7 @@ pub fn parse(text: &[u8]) -> Option<Key> {
             tenant: name()?.into(),
             address: name()?.parse().ok()?,
         }),
-        b"vteps" => Key::Vtep(name()?, name()?.parse().ok()?),
+        b"routes" => Key::Routes(name()?),
         _ => return None,
     };
     // Two spellings of one key would be taken for each other.
@@ -39,7 +39,7 @@ pub fn spell(key: &Key) -> String {
         Key::Ballot(pool, host) => ("votes", &[pool, host]),
         Key::Drain(pool, host) => ("drains", &[pool, host]),
         Key::Announcer(host) => ("announcers", &[host]),
-        Key::Vtep(host, vtep) => ("vteps", &[host, &vtep.to_string()]),
+        Key::Routes(host) => ("routes", &[host]),
         Key::Vip(id) => ("vips", &[&id.tenant, &id.address.to_string()]),
     };
     names.iter().fold(kind.to_owned(), |text, name| {
@@ -56,8 +56,9 @@ mod tests {
     fn any_name_survives_as_a_key() {
         let key = Key::Ballot("a/b =&+%3A: é".into(), "hv1".into());
         assert_eq!(parse(spell(&key).as_bytes()), Some(key));
-        let vip = "vips/blue/2001:db8::1";
-        assert_eq!(parse(vip.as_bytes()).map(|it| spell(&it)).unwrap(), vip);
+        for text in ["vips/blue/2001:db8::1", "announcers/hv1", "routes/hv1"] {
+            assert_eq!(parse(text.as_bytes()).map(|it| spell(&it)).unwrap(), text);
+        }
         let misspelt = ["vips/blue/2001:DB8::1", "vips/blue/web", "hosts/%61"];
         for foreign in ["", "hosts", "hosts/", "hosts/a/b", "other/a"]
             .into_iter()

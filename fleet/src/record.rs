@@ -85,6 +85,7 @@ pub fn encode(record: &Record) -> Vec<u8> {
     match record {
         Record::Host(host) => to_json(&**host),
         Record::Announcer(announcer) => to_json(&**announcer),
+        Record::Routes(routes) => to_json(routes),
         Record::Holder(host) => to_json(&HolderJson { host: host.clone() }),
         Record::Drain(drained) => to_json(&DrainJson {
             backends: drained.clone(),
@@ -124,7 +125,8 @@ pub fn decode(key: &Key, bytes: &[u8]) -> Result<(Record, Option<String>)> {
         Key::Epoch => bail!("the epoch is no record"),
         Key::Host(_) => Record::Host(from_json(bytes)?),
         Key::Announcer(_) => Record::Announcer(from_json(bytes)?),
-        Key::Source(..) | Key::Writer(_) | Key::Vip(_) | Key::Vtep(..) => {
+        Key::Routes(_) => Record::Routes(from_json(bytes)?),
+        Key::Source(..) | Key::Writer(_) | Key::Vip(_) => {
             Record::Holder(from_json::<HolderJson>(bytes)?.host)
         }
         Key::Drain(..) => Record::Drain(from_json::<DrainJson>(bytes)?.backends),
@@ -248,6 +250,14 @@ mod tests {
             (first.warning, read("pools/db", &written).record),
             (None, None)
         );
+    }
+
+    #[test]
+    fn a_hosts_routes_are_written_as_they_were_read() {
+        let blue = json!({"vtep": "192.0.2.1", "addresses": ["203.0.113.1", "2001:db8:f::1"]});
+        let routes = json!({"version": 1, "tenants": {"blue": blue}});
+        let written = encode(&read("routes/hv1", &routes).record.unwrap());
+        assert_eq!(serde_json::from_slice(&written).ok(), Some(routes));
     }
 
     #[test]

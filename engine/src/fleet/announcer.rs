@@ -1,6 +1,6 @@
 //! What each host tells the fleet of its announced addresses.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
@@ -20,6 +20,19 @@ pub struct TenantVips {
     pub mode: VipMode,
     pub vtep: Option<IpAddr>,
     pub addresses: BTreeMap<IpAddr, Standing>,
+}
+
+/// The routed addresses that a host may announce. It has no lease, since a dead host's routes can outlast
+/// its other records.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct RoutesRecord {
+    pub tenants: BTreeMap<TenantName, TenantRoutes>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct TenantRoutes {
+    pub vtep: IpAddr,
+    pub addresses: BTreeSet<IpAddr>,
 }
 
 /// One host at one address.
@@ -52,6 +65,18 @@ impl AnnouncerRecord {
                 (VipId { tenant, address }, vips, standing)
             })
         })
+    }
+
+    pub(super) fn routes(&self) -> Option<RoutesRecord> {
+        let routed = self
+            .tenants
+            .iter()
+            .filter(|it| it.1.mode == VipMode::Routed);
+        let tenants = BTreeMap::from_iter(routed.filter_map(|(tenant, vips)| {
+            let (vtep, addresses) = (vips.vtep?, vips.addresses.keys().copied().collect());
+            Some((tenant.clone(), TenantRoutes { vtep, addresses }))
+        }));
+        (!tenants.is_empty()).then_some(RoutesRecord { tenants })
     }
 
     /// What a daemon that leaves the fleet says for its successor. `None` if it goes on serving nothing.

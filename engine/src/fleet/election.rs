@@ -59,7 +59,6 @@ impl VipHosts {
 pub(super) struct Election {
     pub vips: Arc<BTreeMap<VipId, VipHosts>>,
     pub drained_hosts: BTreeSet<String>,
-    pub absent_vteps: BTreeSet<IpAddr>,
     /// Since when each bridged VIP has had a candidate.
     candidates_since: Map<VipId, Time>,
 }
@@ -81,8 +80,14 @@ impl Election {
         for (id, stored) in mirror.vips() {
             vips.entry(id.clone()).or_default().elected = stored.holder().cloned();
         }
-        let absent = mirror.vteps().filter(|it| !mirror.has_host(it.0));
-        self.absent_vteps = absent.map(|it| it.1).collect();
+        for (tenant, routes) in mirror.routes().flat_map(|it| &it.tenants) {
+            for &address in &routes.addresses {
+                let tenant = tenant.clone();
+                if let Some(hosts) = vips.get_mut(&VipId { tenant, address }) {
+                    hosts.vteps.insert(routes.vtep);
+                }
+            }
+        }
         let contested = vips.iter().filter(|(_, it)| it.is_bridged);
         let contested = contested.filter(|(_, it)| it.candidates().next().is_some());
         let since = |id| self.candidates_since.get(id).copied().unwrap_or(now);

@@ -131,6 +131,13 @@ impl Membership {
         self.writer.announcer_write(&self.mirror, Some(record), 0)
     }
 
+    /// The write by which a daemon that leaves says that it leaves no route behind.
+    pub fn forget_routes(&self) -> Option<Write> {
+        let announcer = self.writer.declared.announcer.as_ref();
+        let retains = announcer.is_some_and(|it| it.for_restart().is_some());
+        (self.writer.routes_write(&self.mirror, None)).filter(|_| self.member && !retains)
+    }
+
     pub fn fail(&mut self, endpoint: &str, problem: String, members: usize) {
         let earlier = self.failures.insert(endpoint.into(), problem.clone());
         if earlier.as_ref() != Some(&problem) {
@@ -174,7 +181,7 @@ impl Membership {
         match &key {
             Key::Host(_) => self.hosts_changed = true,
             Key::Epoch | Key::Source(..) | Key::Writer(_) => self.host_writes_due = true,
-            Key::Announcer(_) | Key::Vtep(..) => {
+            Key::Announcer(_) | Key::Routes(_) => {
                 (self.vips_changed, self.host_writes_due) = (true, true)
             }
             Key::Vip(_) => self.vips_changed = true,
@@ -276,7 +283,6 @@ impl Membership {
         if std::mem::take(&mut self.vips_changed) {
             self.election.review(&self.mirror, now);
             self.status.vips = self.election.vips.clone();
-            self.status.absent_vteps = self.election.absent_vteps.clone();
             self.status.drained_hosts = self.election.drained_hosts.clone();
             (self.vip_writes_due, self.changed) = (true, true);
         }

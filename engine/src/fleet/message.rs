@@ -1,7 +1,6 @@
 //! What the node and the fleet's thread tell each other.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::IpAddr;
 use std::sync::Arc;
 
 use super::announcer::AnnouncerRecord;
@@ -89,8 +88,6 @@ pub struct FleetStatus {
     pub vips: Arc<BTreeMap<VipId, VipHosts>>,
     /// Those on which `evpulse drain --host` is in force.
     pub drained_hosts: BTreeSet<String>,
-    /// Those of hosts that have announced routed addresses, and are not in the fleet now.
-    pub absent_vteps: BTreeSet<IpAddr>,
     /// Keys that this host has put or deleted.
     pub writes: u64,
 }

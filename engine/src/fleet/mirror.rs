@@ -1,10 +1,9 @@
 //! This host's copy of the fleet's records.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::IpAddr;
 use std::sync::Arc;
 
-use super::announcer::AnnouncerRecord;
+use super::announcer::{AnnouncerRecord, RoutesRecord};
 use super::record::{HostRecord, Key, PoolRecord, Record};
 use crate::PoolName;
 use crate::vip::VipId;
@@ -138,13 +137,15 @@ impl Mirror {
         })
     }
 
-    /// Each with its host.
-    pub(super) fn vteps(&self) -> impl Iterator<Item = (&String, IpAddr)> {
-        let rows = self.rows(Key::Vtep(String::new(), [0; 4].into()), |key| match key {
-            Key::Vtep(host, vtep) => Some((host, *vtep)),
+    pub(super) fn routes(&self) -> impl Iterator<Item = &RoutesRecord> {
+        let rows = self.rows(Key::Routes(String::new()), |key| match key {
+            Key::Routes(host) => Some(host),
             _ => None,
         });
-        rows.map(|it| it.0)
+        rows.filter_map(|(_, stored)| match &stored.record {
+            Some(Record::Routes(record)) => Some(record),
+            _ => None,
+        })
     }
 
     pub(super) fn vips(&self) -> impl Iterator<Item = (&VipId, &Stored)> {

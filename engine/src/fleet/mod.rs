@@ -28,7 +28,9 @@ mod tests;
 mod verdict;
 mod writer;
 
-pub use self::announcer::{AnnouncerRecord, Candidacy, Standing, TenantVips};
+pub use self::announcer::{
+    AnnouncerRecord, Candidacy, RoutesRecord, Standing, TenantRoutes, TenantVips,
+};
 pub use self::election::VipHosts;
 pub use self::features::CheckFeatures;
 pub use self::isolation::PeerVteps;

@@ -2,14 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{Hash, Hasher};
-use std::net::IpAddr;
 use std::sync::Arc;
 
 use serde::de::value::StringDeserializer;
 use serde::{Deserialize, Deserializer, Serialize};
 use siphasher::sip::SipHasher13;
 
-use super::announcer::AnnouncerRecord;
+use super::announcer::{AnnouncerRecord, RoutesRecord};
 use super::features::CheckFeatures;
 use crate::drains::DrainsByPool;
 use crate::keywords::keywords;
@@ -35,8 +34,7 @@ pub enum Key {
     Drain(PoolName, String),
     Announcer(String),
     Vip(VipId),
-    /// A host, and a VTEP from which it has announced a routed address.
-    Vtep(String, IpAddr),
+    Routes(String),
 }
 
 impl Key {
@@ -45,7 +43,7 @@ impl Key {
         match self {
             Self::Pool(pool) | Self::Ballot(pool, _) | Self::Drain(pool, _) => Some(pool),
             Self::Epoch | Self::Host(_) | Self::Source(..) | Self::Writer(_) => None,
-            Self::Announcer(_) | Self::Vip(_) | Self::Vtep(..) => None,
+            Self::Announcer(_) | Self::Vip(_) | Self::Routes(_) => None,
         }
     }
 }
@@ -59,6 +57,7 @@ pub enum Record {
     Ballot(Ballot),
     Drain(Drained),
     Announcer(Arc<AnnouncerRecord>),
+    Routes(RoutesRecord),
 }
 
 /// The bytes that etcd would keep for a key and its record.

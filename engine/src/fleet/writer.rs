@@ -4,14 +4,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use super::announcer::AnnouncerRecord;
+use super::announcer::{AnnouncerRecord, RoutesRecord};
 use super::message::Claim;
 use super::mirror::Mirror;
 use super::record::{
     Ballot, EncodedLength, HostRecord, Key, MAX_REQUEST_BYTES, PoolRecord, Record, Transaction,
     Write,
 };
-use crate::vip::VipMode;
 use crate::{Drained, Map, Pool, PoolName, Source, Time, Vni};
 
 /// What this host gives the fleet.
@@ -119,7 +118,11 @@ impl RecordWriter {
         if holder == Some(lease) {
             transactions.extend(claims);
             let announcer = self.announcer_write(mirror, self.declared.announcer.clone(), lease);
-            let writes = announcer.into_iter().chain(self.vtep_writes(mirror));
+            let routes = self.declared.announcer.as_ref().and_then(|it| it.routes());
+            // Just after a start, it may not know its VTEPs yet.
+            let routes = self.routes_write(mirror, routes);
+            let routes = routes.filter(|it| settled || it.record.is_some());
+            let writes = announcer.into_iter().chain(routes);
             transactions.extend(writes.map(|write| vec![write]));
             transactions.extend(
                 self.claim_outputs(mirror, lease, now)
@@ -139,17 +142,9 @@ impl RecordWriter {
         correction(mirror, key, record.map(Record::Announcer), lease)
     }
 
-    /// These keys have no lease, since a dead host's routes can outlast its other records.
-    fn vtep_writes(&self, mirror: &Mirror) -> impl Iterator<Item = Write> {
-        let tenants = self
-            .declared
-            .announcer
-            .iter()
-            .flat_map(|it| it.tenants.values());
-        let routed = tenants.filter(|it| it.mode == VipMode::Routed);
-        let vteps = BTreeSet::from_iter(routed.filter_map(|it| it.vtep));
-        let keys = vteps.into_iter().map(|it| Key::Vtep(self.name.clone(), it));
-        keys.filter_map(move |key| correction(mirror, key, Some(self.holder()), 0))
+    pub fn routes_write(&self, mirror: &Mirror, record: Option<RoutesRecord>) -> Option<Write> {
+        let key = Key::Routes(self.name.clone());
+        correction(mirror, key, record.map(Record::Routes), 0)
     }
 
     fn holder(&self) -> Record {

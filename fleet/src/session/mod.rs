@@ -148,6 +148,9 @@ impl Session {
             let write = Write { lease, ..write };
             etcd.commit_each(vec![vec![write]]).await?;
         }
+        if let Some(write) = self.state.forget_routes() {
+            etcd.commit_each(vec![vec![write]]).await?;
+        }
         self.state.lease = None;
         etcd.revoke(id).await
     }

@@ -56,6 +56,8 @@ fn the_release_is_undisturbed_by_announcing_hosts_and_then_becomes_one() -> Resu
             assert_eq!(lab.wait_holder(to)?, 2);
         }
         let etcd = lab.etcd.as_ref().context("no etcd")?;
+        let routes = json!({"version": 1, "tenants": {}}).to_string();
+        etcd.ctl(&["put", "/evpulse/routes/hv9", &routes])?;
         let keys = etcd.ctl(&["get", "--prefix", "--keys-only", "/evpulse/"])?;
         ensure!(keys.contains(&announced[0].ip().to_string()), "{keys}");
         wait_both_votes(lab.daemon(1))

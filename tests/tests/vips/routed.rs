@@ -201,3 +201,27 @@ fn haproxy_has_an_address_announced_while_it_has_the_pools_backend() -> Result<(
     }
     wait_holders(&lab, &web, &[])
 }
+
+#[test]
+fn etcd_has_a_hosts_routed_addresses_until_it_stops_without_them() -> Result<()> {
+    let mut lab = VipLab::builder(Mode::Routed).etcd(true).build()?;
+    let frontends = lab.frontends(1, 80);
+    let pool = lab.pool("web", 1, 80, &lab.backend_addresses(80));
+    lab.start(&lab.config(&pool))?;
+    wait_served_by(&lab, &frontends, &[1, 2])?;
+    lab.daemon_mut(1).stop()?;
+    lab.inflict(2, Fault::Kill)?;
+    let etcd = lab.etcd.as_ref().context("no etcd")?;
+    let routes = wait_for("the dead host's lease to end", WAIT_TIMEOUT, || {
+        ensure!(etcd.ctl(&["get", "/evpulse/hosts/hv2"])?.trim().is_empty());
+        etcd.ctl(&["get", "--prefix", "/evpulse/routes/"])
+    })?;
+    ensure!(
+        routes.contains("routes/hv2") && !routes.contains("routes/hv1"),
+        "{routes}"
+    );
+    for to in frontends {
+        ensure!(routes.contains(&format!("\"{}\"", to.ip())), "{routes}");
+    }
+    Ok(())
+}

@@ -224,6 +224,7 @@ impl Vips {
             availability: Availability::of(id.address, &pools, output, now),
             state: &vip.report.state,
             is_impaired: vip.report.is_impaired,
+            is_seen_elsewhere: !vip.report.others.is_empty(),
             host: match self.stop {
                 Some(Stop::Now { retains }) if !retains || node.is_drained => {
                     HostCondition::Stopped
@@ -246,7 +247,7 @@ impl Vips {
         let order = VipOrder {
             tenant,
             ports: ports.collect(),
-            peers: member.map(|it| &it.hosts.vteps | &it.status.absent_vteps),
+            peers: member.map(|it| it.hosts.vteps.clone()),
             role: decision.role,
         };
         Some((decision, order))

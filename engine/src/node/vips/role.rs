@@ -23,6 +23,8 @@ pub(super) struct Situation<'a> {
     pub availability: Availability,
     pub state: &'a VipState,
     pub is_impaired: bool,
+    /// The kernel has a route or a MAC for it from another VTEP.
+    pub is_seen_elsewhere: bool,
     pub host: HostCondition,
     pub fleet: Option<InFleet<'a>>,
 }
@@ -112,10 +114,12 @@ impl RoleHistory {
 
         let has_successor = election.is_some_and(|it| it.has_successor(now));
         // Nobody can be elected in a drained holder's place while etcd is down, or until the others are back.
+        // The lease outlasts the start of an outage, so etcd must also have taken the drain.
         let awaits_etcd = it.host == HostCondition::Drained
             && is_announced
             && election.is_some_and(|it| {
-                !(it.status.is_member(now) && (it.status.settled || has_successor))
+                let can_elect = it.status.is_member(now) && (it.status.settled || has_successor);
+                !(can_elect && it.has_resigned())
             });
         let is_leaving = it.host.is_leaving() && !awaits_etcd;
         let hands_over = is_announced
@@ -196,9 +200,7 @@ impl RoleHistory {
         let (until, mut review_at) = (it.availability.end(), None);
         let role = match (it.mode, it.fleet) {
             (_, None) => announce(until, None),
-            (VipMode::Routed, Some(fleet))
-                if it.is_impaired && fleet.has_other(Candidacy::Able, now) =>
-            {
+            (VipMode::Routed, Some(fleet)) if it.is_impaired && it.has_better_host(fleet, now) => {
                 return Decision {
                     review_at: fleet.status.until,
                     ..Decision::standby(VipStatus::Failed, candidacy)
@@ -246,7 +248,23 @@ impl RoleHistory {
     }
 }
 
+impl Situation<'_> {
+    /// For a routed address. While etcd is down, another host's route is the only sign of one.
+    fn has_better_host(&self, fleet: InFleet<'_>, now: Time) -> bool {
+        match fleet.status.is_member(now) {
+            true => {
+                fleet.has_other(Candidacy::Able, now) || fleet.has_other(Candidacy::Returning, now)
+            }
+            false => self.is_seen_elsewhere,
+        }
+    }
+}
+
 impl InFleet<'_> {
+    fn has_resigned(&self) -> bool {
+        self.hosts.with(Candidacy::Unable).any(|it| it == self.name)
+    }
+
     fn is_elected(&self) -> bool {
         self.hosts.elected.as_deref() == Some(self.name)
     }

@@ -176,6 +176,9 @@ impl Cluster {
             let lease = self.etcd.grant(now);
             self.etcd.commit(vec![Write { lease, ..write }]);
         }
+        if let Some(write) = member.session.forget_routes() {
+            self.etcd.commit(vec![write]);
+        }
         (self.etcd).revoke(member.session.lease.expect("it has joined").id, now);
     }
 

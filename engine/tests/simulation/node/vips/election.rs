@@ -195,6 +195,19 @@ fn a_drained_holder_keeps_its_vip_until_etcd_can_elect_another() {
 }
 
 #[test]
+fn a_holder_that_is_drained_as_etcd_fails_keeps_its_vip() {
+    for delay in (0..1000).step_by(250) {
+        let mut fleet = VipFleet::running(1, 2, 1);
+        let holder = fleet.holder(0).unwrap();
+        fleet.run(ms(delay));
+        (fleet.cluster.members.iter_mut()).for_each(|it| it.reaches_etcd = false);
+        (fleet.host(holder)).configure([ConfigChange::SetHostDrained(true)]);
+        fleet.run_checking(seconds(15), |it| assert_eq!(it.holder(0), Some(holder)));
+        assert_eq!(status(fleet.host(holder), 0), VipStatus::HandingOver);
+    }
+}
+
+#[test]
 fn a_drained_host_hands_over_without_a_gap_and_gets_nothing_back() {
     let mut fleet = VipFleet::running(1, 3, 6);
     fleet

@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use evpulse_engine::node::{Balancing, Input};
-use evpulse_engine::vip::{VipId, VipReport, VipRole, VipState, VipStatus};
+use evpulse_engine::vip::{VipId, VipMode, VipReport, VipRole, VipState, VipStatus};
 use evpulse_engine::{Pool, Time};
 
 use crate::node::cluster::Cluster;
@@ -140,9 +140,11 @@ impl VipFleet {
     pub fn carry_out(&mut self, index: usize) {
         let now = self.cluster.now();
         for (id, order) in self.host(index).vip_orders.clone() {
+            let is_routed = VipMode::of(&order.tenant) == VipMode::Routed;
             let (key, winner) = ((id.clone(), index), self.winner(&id));
             let answering = winner.and_then(|it| self.rows.get(&(id.clone(), it)));
-            let peer_answers = winner != Some(index)
+            let peer_answers = !is_routed
+                && winner != Some(index)
                 && answering.is_some_and(|it| it.until.is_none_or(|until| until > now));
             match order.role {
                 VipRole::Undecided => {}
@@ -161,7 +163,11 @@ impl VipFleet {
                 (false, true) => VipState::HeldByPeer,
                 (false, false) => VipState::Ready,
             };
+            // A host that has a routed address is given no other host's route to it.
+            let others = self.rows.keys().filter(|it| it.0 == id);
+            let others = others.filter(|_| is_routed && state != VipState::Announced);
             let report = VipReport {
+                others: others.map(|it| vtep(it.1)).collect(),
                 state,
                 vtep: Some(vtep(index)),
                 is_impaired: self.impaired.contains(&index),

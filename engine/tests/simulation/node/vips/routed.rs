@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use evpulse_engine::node::Input;
 use evpulse_engine::vip::{VipRole, VipStatus};
 use evpulse_engine::{ConfigChange, Policy, Pool, Tenant, Vni};
 
@@ -38,6 +39,38 @@ fn a_dead_hosts_vtep_stays_a_peer_across_a_restart_and_one_without_the_address_d
     fleet.run(seconds(2));
     let peers = fleet.host(0).vip_orders[&vip(0)].peers.clone();
     assert_eq!(peers, Some(BTreeSet::from([vtep(0), vtep(1)])));
+}
+
+#[test]
+fn an_absent_hosts_vtep_is_a_peer_only_at_the_addresses_that_it_may_have_left_behind() {
+    let mut fleet = routed(3);
+    fleet.cluster.members[1].alive = false;
+    fleet.host(2).handle(Input::HandOver);
+    fleet.run(seconds(2));
+    fleet.cluster.leave(2);
+    fleet.host(0).configure([put(announced(1))]);
+    fleet.run(seconds(8));
+    let mut peers = |number| fleet.host(0).vip_orders[&vip(number)].peers.clone();
+    assert_eq!(peers(0), Some(BTreeSet::from([vtep(0), vtep(1)])));
+    assert_eq!(peers(1), Some(BTreeSet::from([vtep(0)])));
+}
+
+#[test]
+fn a_host_that_clients_cannot_reach_stays_withdrawn_while_the_other_restarts_or_etcd_is_down() {
+    let mut fleet = routed(2);
+    fleet.impaired = vec![0];
+    fleet.run(seconds(1));
+    let only_the_other = |it: &VipFleet| assert_eq!(it.announcers(0), [1]);
+    fleet.host(1).handle(Input::Stop(Some(seconds(30))));
+    fleet.carry_out(1);
+    fleet.cluster.leave(1);
+    fleet.run_checking(seconds(1), only_the_other);
+    fleet.cluster.restart(1);
+    fleet.run_checking(seconds(1), only_the_other);
+    put_in_force(fleet.host(1));
+    fleet.run_checking(seconds(8), only_the_other);
+    (fleet.cluster.members.iter_mut()).for_each(|it| it.reaches_etcd = false);
+    fleet.run_checking(seconds(15), only_the_other);
 }
 
 #[test]
