@@ -58,12 +58,11 @@ fn said((pool, selection): &(Pool, Selection), crosses_families: bool, seconds: 
     let now = Time::default() + Duration::from_secs(seconds);
     let shortages = Supply::count(pool, selection, crosses_families, |_| false, now).shortages();
     for it in &shortages {
-        let words = if pool.announce {
-            "serves no"
-        } else {
-            "refused"
+        let says_so = match pool.announce {
+            true => it.problem.contains(", so this host serves no new "),
+            false => it.problem.ends_with("refused"),
         };
-        assert_eq!(it.refuses, it.problem.contains(words), "{it:?}");
+        assert_eq!(it.refuses, says_so, "{it:?}");
     }
     let lines = shortages
         .iter()
