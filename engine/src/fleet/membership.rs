@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::announcer::AnnouncerRecord;
 use super::batch::Batch;
 use super::counter::VoteCounter;
 use super::drains::DrainRecords;
@@ -126,16 +127,18 @@ impl Membership {
     /// The write by which a daemon that leaves keeps its VIPs for the next. It is to be given a lease
     /// of its own.
     pub fn retain_announcements(&self) -> Option<Write> {
-        let record = self.writer.declared.announcer.as_ref()?.for_restart()?;
-        let record = self.member.then(|| Arc::new(record))?;
+        let record = Arc::new(self.retained().filter(|_| self.member)?);
         self.writer.announcer_write(&self.mirror, Some(record), 0)
     }
 
     /// The write by which a daemon that leaves says that it leaves no route behind.
     pub fn forget_routes(&self) -> Option<Write> {
-        let announcer = self.writer.declared.announcer.as_ref();
-        let retains = announcer.is_some_and(|it| it.for_restart().is_some());
-        (self.writer.routes_write(&self.mirror, None)).filter(|_| self.member && !retains)
+        let write = self.writer.routes_write(&self.mirror, None);
+        write.filter(|_| self.member && self.retained().is_none())
+    }
+
+    fn retained(&self) -> Option<AnnouncerRecord> {
+        self.writer.declared.announcer.as_ref()?.for_restart()
     }
 
     pub fn fail(&mut self, endpoint: &str, problem: String, members: usize) {

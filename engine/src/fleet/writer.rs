@@ -119,8 +119,8 @@ impl RecordWriter {
             transactions.extend(claims);
             let announcer = self.announcer_write(mirror, self.declared.announcer.clone(), lease);
             let routes = self.declared.announcer.as_ref().and_then(|it| it.routes());
-            // Just after a start, it may not know its VTEPs yet.
             let routes = self.routes_write(mirror, routes);
+            // Just after a start it may not know its VTEPs yet, so a deletion waits.
             let routes = routes.filter(|it| settled || it.record.is_some());
             let writes = announcer.into_iter().chain(routes);
             transactions.extend(writes.map(|write| vec![write]));
