@@ -226,12 +226,20 @@ fn bridge_netfilter_is_warned_of_and_spares_the_clients_of_an_svi() -> Result<()
         ("bridge/bridge-nf-call-ip6tables", "1"),
     ])?;
     rig.config.pools.truncate(2);
+    let refuses = |rig: &mut RoutedRig| {
+        rig.reconcile(&serving(&rig.config, &[]))?;
+        kinds().try_for_each(|(protocol, family)| {
+            is_refused(rig.sides[0].near_client(protocol, family, 0))
+        })
+    };
+    refuses(&mut rig)?;
+
     rig.serve()?;
     let text = rig.warnings()?;
     assert!(text.contains("bridge-nf-call-ip6tables=0"), "{text}");
     rig.comes_from(SNAT_OUTSIDE)?;
-    rig.reconcile(&serving(&rig.config, &[]))?;
-    kinds().try_for_each(|(protocol, family)| {
-        is_refused(rig.sides[0].near_client(protocol, family, 0))
-    })
+    // With bridge netfilter on, the kernel considers a redirect for each IPv6 reply that it has
+    // translated back, and counts it against the client's ICMPv6 rate limit.
+    rig.host.sysctl(&[("ipv6/icmp/ratelimit", "0")])?;
+    refuses(&mut rig)
 }
