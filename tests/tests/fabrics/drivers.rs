@@ -2,8 +2,9 @@
 //!
 //! The numbers of the NICs are their places in the list of `drivers` in `scripts/matrix`.
 
+use std::collections::BTreeSet;
 use std::fs;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
@@ -115,32 +116,60 @@ impl Links {
         self.read(link, "carrier_down_count")
     }
 
+    /// How often `change` takes the link down from being up. igb can count two drops for one restart,
+    /// when its watchdog sets the carrier between the close and the open. A read of the carrier waits
+    /// for the restart to end, so only the counts at which the link is seen up are told apart.
+    fn outages(&self, link: &str, change: impl FnOnce() -> Result<()>) -> Result<usize> {
+        let mut counts = BTreeSet::from([self.drops(link)?]);
+        let sample = || {
+            let count = self.drops(link)?;
+            if self.is_up(link)? && self.drops(link)? == count {
+                counts.insert(count);
+            }
+            Ok(())
+        };
+        while_sampling(sample, change)?;
+        counts.insert(self.drops(link)?);
+        Ok(counts.len() - 1)
+    }
+
     /// Runs `change`, which must drop each uplink, and never both together.
     fn drop_in_turn(&self, change: impl FnOnce() -> Result<()>) -> Result<()> {
-        let (before, done) = (UPLINKS.map(|it| self.drops(it)), AtomicBool::new(false));
+        let before = UPLINKS.map(|it| self.drops(it));
         let are_up = || anyhow::Ok([self.is_up(UPLINKS[0])?, self.is_up(UPLINKS[1])?]);
-        std::thread::scope(|scope| {
-            let watcher = scope.spawn(|| {
-                while !done.load(Ordering::Relaxed) {
-                    ensure!(are_up()? != [false; 2], "both uplinks were down");
-                    std::thread::sleep(Duration::from_millis(20));
-                }
-                Ok(())
-            });
-            let changed = change().and_then(|()| {
-                wait_until("both uplinks", WAIT_TIMEOUT, || Ok(are_up()? == [true; 2]))
-            });
-            done.store(true, Ordering::Relaxed);
-            watcher
-                .join()
-                .expect("the watcher does not panic")
-                .and(changed)
+        let one_is_up = || {
+            ensure!(are_up()? != [false; 2], "both uplinks were down");
+            Ok(())
+        };
+        while_sampling(one_is_up, || {
+            change()?;
+            wait_until("both uplinks", WAIT_TIMEOUT, || Ok(are_up()? == [true; 2]))
         })?;
         for (link, before) in UPLINKS.into_iter().zip(before) {
             ensure!(self.drops(link)? > before?, "{link} never dropped");
         }
         Ok(())
     }
+}
+
+/// Runs `change` while another thread calls `sample` every 20 ms.
+fn while_sampling(
+    mut sample: impl FnMut() -> Result<()> + Send,
+    change: impl FnOnce() -> Result<()>,
+) -> Result<()> {
+    std::thread::scope(|scope| {
+        let (running, ended) = mpsc::channel::<()>();
+        let sampler = scope.spawn(move || {
+            while ended.recv_timeout(Duration::from_millis(20)) == Err(RecvTimeoutError::Timeout) {
+                sample()?;
+            }
+            Ok(())
+        });
+        let changed = change();
+        drop(running);
+        let sampled: Result<()> = sampler.join().expect("the sampler does not panic");
+        sampled.and(changed)
+    })
 }
 
 fn wait_both_attached(rig: &Rig) -> Result<()> {
@@ -216,11 +245,12 @@ fn igb_drops_its_link_once_as_the_doctor_says_and_works_in_copy_mode_and_zero_co
         &doctor(&rig)?,
         &["eth0 (igb)", "only uplink will drop once"],
     )?;
-    let before = links.drops("eth0")?;
-    rig.daemon.start(&[])?;
-    main_job(&rig, NATIVE)?;
+    let outages = links.outages("eth0", || {
+        rig.daemon.start(&[])?;
+        main_job(&rig, NATIVE)
+    })?;
     let kernel_log = rig.host().netns().run("dmesg | tail -n 30")?;
-    assert_eq!(links.drops("eth0")?, before + 1, "{kernel_log}");
+    assert_eq!(outages, 1, "{kernel_log}");
     says(&sockets(&rig)?, &["zc:0"])?;
 
     rig.daemon.stop()?;
