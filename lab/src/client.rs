@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 use std::io::{BufRead, BufReader, Write, read_to_string};
-use std::net::{IpAddr, SocketAddr, TcpStream};
+use std::net::{IpAddr, Ipv6Addr, SocketAddr, TcpStream, UdpSocket};
+use std::ops::Range;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -12,6 +14,9 @@ use crate::host::Host;
 use crate::netns::Netns;
 use crate::plan::{self, Family};
 use crate::routed::Subnet;
+
+/// Below the kernel's ephemeral ports.
+const UDP_FLOW_PORTS: Range<u16> = 10_000..32_768;
 
 /// Long enough for a loaded machine, and for a lost SYN to be sent again.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
@@ -126,6 +131,18 @@ impl Netns {
     /// As [`Client::request`], from any namespace.
     pub fn request(&self, to: SocketAddr) -> Result<String> {
         Connection::open(self, to, REQUEST_TIMEOUT)?.request()
+    }
+
+    /// Opens a UDP flow to `to`. Flows take their ports in turn: a random one may be that of a closed
+    /// flow, whose conntrack entry would lead the new one to the same backend.
+    pub fn udp_flow(&self, to: SocketAddr, read_timeout: Duration) -> Result<UdpSocket> {
+        static FLOWS: AtomicUsize = AtomicUsize::new(0);
+        let turn = FLOWS.fetch_add(1, Ordering::Relaxed) % UDP_FLOW_PORTS.len();
+        let port = UDP_FLOW_PORTS.start + u16::try_from(turn)?;
+        let socket = self.enter(|| Ok(UdpSocket::bind((Ipv6Addr::UNSPECIFIED, port))?))?;
+        socket.set_read_timeout(Some(read_timeout))?;
+        socket.connect(to)?;
+        Ok(socket)
     }
 }
 

@@ -245,12 +245,7 @@ fn udp(rig: &Rig) -> Result<Config> {
 }
 
 fn flow(rig: &Rig, to: SocketAddr) -> Result<UdpSocket> {
-    rig.client.netns().enter(|| {
-        let socket = UdpSocket::bind((Ipv6Addr::UNSPECIFIED, 0))?;
-        socket.set_read_timeout(Some(Duration::from_millis(200)))?;
-        socket.connect(to)?;
-        Ok(socket)
-    })
+    rig.client.netns().udp_flow(to, Duration::from_millis(200))
 }
 
 /// Keeps sending, so that the flow's entry never expires, until that backend answers or, with

@@ -1,7 +1,7 @@
 //! The guide, followed on a host where Open vSwitch carries VXLAN.
 
 use std::collections::BTreeSet;
-use std::net::{SocketAddr, UdpSocket};
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
@@ -26,9 +26,7 @@ fn blocks(language: &str) -> Vec<&'static str> {
 /// Waits until every datagram to the VIP is answered, by these backends and no others.
 fn wait_datagrams(client: &Netns, expected: &str) -> Result<()> {
     let ask = |_| {
-        let socket = UdpSocket::bind("0.0.0.0:0")?;
-        socket.set_read_timeout(Some(Duration::from_secs(2)))?;
-        socket.connect(UDP_VIP)?;
+        let socket = client.udp_flow(UDP_VIP.parse()?, Duration::from_secs(2))?;
         socket.send(b"who\n")?;
         let mut answer = [0; 64];
         let length = socket.recv(&mut answer)?;
@@ -38,7 +36,7 @@ fn wait_datagrams(client: &Netns, expected: &str) -> Result<()> {
         &format!("{expected} to answer datagrams"),
         WAIT_TIMEOUT,
         || {
-            let names = client.enter(|| (0..REQUESTS).map(ask).collect::<Result<BTreeSet<_>>>())?;
+            let names = (0..REQUESTS).map(ask).collect::<Result<BTreeSet<_>>>()?;
             let names = Vec::from_iter(names).join(" ");
             ensure!(names == expected, "{names} did");
             Ok(())

@@ -1,6 +1,6 @@
 //! Requests to VIPs that go on while daemons are replaced, and of which none may be lost.
 
-use std::net::{Ipv6Addr, SocketAddr, UdpSocket};
+use std::net::{SocketAddr, UdpSocket};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::thread::sleep;
 use std::time::Duration;
@@ -28,12 +28,9 @@ impl Flow {
     pub fn open(client: &Client, frontend: Frontend) -> Result<Self> {
         match frontend {
             Frontend::Tcp(address) => client.open(address).map(Self::Tcp),
-            Frontend::Udp(address) => client.netns().enter(|| {
-                let socket = UdpSocket::bind((Ipv6Addr::UNSPECIFIED, 0))?;
-                socket.set_read_timeout(Some(DATAGRAM_TIMEOUT))?;
-                socket.connect(address)?;
-                Ok(Self::Udp(socket))
-            }),
+            Frontend::Udp(address) => Ok(Self::Udp(
+                client.netns().udp_flow(address, DATAGRAM_TIMEOUT)?,
+            )),
         }
     }
 

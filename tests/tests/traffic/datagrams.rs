@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::io::ErrorKind;
-use std::net::{Ipv6Addr, SocketAddr, UdpSocket};
+use std::net::{SocketAddr, UdpSocket};
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
@@ -18,11 +18,7 @@ struct Flow(UdpSocket);
 
 impl Flow {
     fn open(rig: &Rig, to: SocketAddr) -> Result<Self> {
-        rig.client.netns().enter(|| {
-            let socket = UdpSocket::bind((Ipv6Addr::UNSPECIFIED, 0))?;
-            socket.connect(to)?;
-            Ok(Self(socket))
-        })
+        rig.client.netns().udp_flow(to, WAIT_TIMEOUT).map(Self)
     }
 
     fn ask(&self, timeout: Duration) -> std::io::Result<String> {

@@ -27,19 +27,16 @@ pub fn serve(backend: &Backend) -> Result<Server> {
 
 /// Asks from a new port, and returns the name of the backend that answered.
 pub fn ask(client: &Client, to: SocketAddr, transport: Transport) -> Result<String> {
-    let answer = client.netns().enter(|| match transport {
-        Transport::Udp => over_udp(to),
-        Transport::Tcp => over_tcp(to),
-    })?;
+    let answer = match transport {
+        Transport::Udp => over_udp(&client.netns().udp_flow(to, TIMEOUT)?),
+        Transport::Tcp => client.netns().enter(|| over_tcp(to)),
+    }?;
     let text = answer.get(QUERY.len() + RECORD_HEADER_LENGTH..);
     let text = text.with_context(|| format!("{answer:?} has no record"))?;
     Ok(String::from_utf8_lossy(text).into_owned())
 }
 
-fn over_udp(to: SocketAddr) -> Result<Vec<u8>> {
-    let socket = UdpSocket::bind(if to.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" })?;
-    socket.connect(to)?;
-    socket.set_read_timeout(Some(TIMEOUT))?;
+fn over_udp(socket: &UdpSocket) -> Result<Vec<u8>> {
     socket.send(QUERY)?;
     let mut answer = [0; 512];
     let length = socket.recv(&mut answer)?;
