@@ -37,15 +37,18 @@ pub enum Outcome {
 
 /// Connects from the calling thread's namespace, and asks the backend who it is.
 pub(super) fn attempt(to: SocketAddr) -> Outcome {
-    match connect_once(to).map(|stream| ask(&stream)) {
+    outcome(send_syn(to))
+}
+
+fn outcome(stream: Result<TcpStream>) -> Outcome {
+    match stream.and_then(wait_handshake).map(|stream| ask(&stream)) {
         Ok(Ok(answer)) => Outcome::Served(answer),
         Ok(Err(error)) => Outcome::Cut(format!("{error:#}")),
         Err(error) => Outcome::Lost(format!("{error:#}")),
     }
 }
 
-/// Unlike `TcpStream::connect_timeout`, it looks at the socket even if this thread ran late.
-fn connect_once(to: SocketAddr) -> Result<TcpStream> {
+fn send_syn(to: SocketAddr) -> Result<TcpStream> {
     let family = match to {
         SocketAddr::V4(_) => AddressFamily::INET,
         SocketAddr::V6(_) => AddressFamily::INET6,
@@ -53,15 +56,22 @@ fn connect_once(to: SocketAddr) -> Result<TcpStream> {
     let flags = SocketFlags::NONBLOCK | SocketFlags::CLOEXEC;
     let socket = socket_with(family, SocketType::STREAM, flags, None)?;
     match connect(&socket, &to) {
-        Ok(()) | Err(Errno::INPROGRESS) => {}
-        Err(error) => return Err(error.into()),
+        Ok(()) | Err(Errno::INPROGRESS) => Ok(socket.into()),
+        Err(error) => Err(error.into()),
     }
+}
+
+/// Unlike `TcpStream::connect_timeout`, it gives the same result if this thread runs late.
+fn wait_handshake(stream: TcpStream) -> Result<TcpStream> {
     let timeout = Timespec::try_from(SYN_TIMEOUT)?;
     let ready =
-        retry_on_intr(|| poll(&mut [PollFd::new(&socket, PollFlags::OUT)], Some(&timeout)))?;
+        retry_on_intr(|| poll(&mut [PollFd::new(&stream, PollFlags::OUT)], Some(&timeout)))?;
     anyhow::ensure!(ready > 0, "its SYN had no answer");
-    sockopt::socket_error(&socket)??;
-    Ok(socket.into())
+    match sockopt::socket_error(&stream)? {
+        // A reset of the SYN is `CONNREFUSED`, so this one came after the handshake.
+        Ok(()) | Err(Errno::CONNRESET) => Ok(stream),
+        Err(error) => Err(error.into()),
+    }
 }
 
 fn ask(mut stream: &TcpStream) -> Result<Answer> {
@@ -76,4 +86,30 @@ fn ask(mut stream: &TcpStream) -> Result<Answer> {
         backend: backend.to_owned(),
         from: from.parse()?,
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::TcpListener;
+
+    use super::*;
+
+    #[test]
+    fn a_reset_after_the_handshake_is_a_cut_however_late_it_is_read_and_a_refusal_is_a_loss()
+    -> Result<()> {
+        let listener = TcpListener::bind("127.0.0.1:0")?;
+        let to = listener.local_addr()?;
+        let stream = send_syn(to)?;
+        let (accepted, _) = listener.accept()?;
+        sockopt::set_socket_linger(&accepted, Some(Duration::ZERO))?;
+        drop(accepted);
+        let timeout = Timespec::try_from(ANSWER_TIMEOUT)?;
+        poll(&mut [PollFd::new(&stream, PollFlags::ERR)], Some(&timeout))?;
+        assert!(matches!(outcome(Ok(stream)), Outcome::Cut(_)));
+
+        // A close would leave it listening in any process that another test is just starting.
+        rustix::net::shutdown(&listener, rustix::net::Shutdown::Read)?;
+        assert!(matches!(attempt(to), Outcome::Lost(_)));
+        Ok(())
+    }
 }
