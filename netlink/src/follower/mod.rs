@@ -93,9 +93,10 @@ impl Follower {
     /// `owner` tells this daemon's monitor ports from another's, and must survive a restart.
     pub async fn open(owner: &str) -> Result<Self> {
         // Subscribing first leaves no gap between the dumps and the events.
-        let listener = Listener::open().to(|| "subscribe to netlink events".into())?;
+        let listener =
+            Listener::open(RECEIVE_BUFFER).to(|| "subscribe to netlink events".into())?;
         let (topology_reader, topology) = TopologyReader::first().await?;
-        let follower = Self {
+        Ok(Self {
             listener,
             sync: None,
             backlog: true,
@@ -116,9 +117,7 @@ impl Follower {
                 congested: false,
                 audit: Audit::default(),
             },
-        };
-        follower.set_receive_buffer(RECEIVE_BUFFER)?;
-        Ok(follower)
+        })
     }
 
     /// Sets how many bytes of events the kernel queues before it drops them.

@@ -31,17 +31,20 @@ impl Listener {
         libc::RTNLGRP_IPV6_RULE,
     ];
 
-    pub fn open() -> io::Result<Self> {
+    /// The kernel queues `buffer_bytes` of events, from the first one on.
+    pub fn open(buffer_bytes: usize) -> io::Result<Self> {
         let mut socket = TokioSocket::new(NETLINK_ROUTE)?;
         socket.socket_mut().bind_auto()?;
-        for group in Self::GROUPS {
-            socket.socket_ref().add_membership(group)?;
-        }
-        Ok(Self {
+        let listener = Self {
             socket,
             buffer: Vec::with_capacity(MAX_DATAGRAM),
             held: None,
-        })
+        };
+        listener.set_buffer(buffer_bytes)?;
+        for group in Self::GROUPS {
+            listener.socket.socket_ref().add_membership(group)?;
+        }
+        Ok(listener)
     }
 
     /// Going past `net.core.rmem_max` needs CAP_NET_ADMIN; without it, that is the limit.

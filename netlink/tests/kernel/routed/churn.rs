@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::thread;
 
 use evpulse_engine::FabricChange;
+use evpulse_netlink::{Follower, Update};
 
 use super::{restarted, routed_host, via, via6};
 use crate::host::{BLUE, Host, sh};
@@ -49,6 +50,19 @@ async fn a_resync_ends_at_the_kernels_routes() {
     assert_ways(&host, 0..200, "no route");
     assert_ways(&host, 200..400, "to 192.0.2.2");
     assert_ways(&host, 400..800, "to 192.0.2.3");
+}
+
+#[tokio::test]
+async fn changes_during_the_first_reading_of_devices_are_not_lost() {
+    drop(routed_host("true", &[]).await);
+    // The changes come when the follower has subscribed, and first waits.
+    let change = async { sh(&batch("add", 0..2000, 2)) };
+    let (follower, _) = tokio::join!(biased; Follower::open("test"), change);
+    let mut follower = follower.unwrap();
+    follower.request_sync();
+    while let Update::Changed(changes) = follower.next().await {
+        assert!(!changes.contains(&FabricChange::Lost));
+    }
 }
 
 #[tokio::test]
