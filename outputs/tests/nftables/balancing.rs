@@ -102,7 +102,7 @@ fn masquerade_is_optional_covers_hairpins_and_spares_other_traffic() -> Result<(
     };
 
     rig.reconcile(&serving(&web(), &[(11, 1)]))?;
-    no_bridge_netfilter(rig.host())?;
+    rig.host().disable_bridge_netfilter()?;
     for family in Family::BOTH {
         assert!(!seen_as_client(&rig, family, frontend(family, 1))?);
         assert!(seen_as_client(&rig, family, b11.address(family, 80))?);

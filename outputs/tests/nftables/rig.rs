@@ -121,17 +121,6 @@ impl Rig {
     }
 }
 
-/// Clients inside a tenant need it off. The settings exist only where its module is loaded.
-pub fn no_bridge_netfilter(host: &Netns) -> Result<()> {
-    if host.enter(|| Ok(std::fs::exists("/proc/sys/net/bridge")?))? {
-        host.sysctl(&[
-            ("bridge/bridge-nf-call-iptables", "0"),
-            ("bridge/bridge-nf-call-ip6tables", "0"),
-        ])?;
-    }
-    Ok(())
-}
-
 pub fn refused(answer: Result<String>) -> Result<()> {
     fails_with(&[io::ErrorKind::ConnectionRefused], answer)
 }

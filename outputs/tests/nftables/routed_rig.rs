@@ -82,7 +82,7 @@ impl RoutedRig {
         let lab = Lab::simulated_builder().hosts(1).build()?;
         let host = lab.add_netns("balancer")?;
         host.sysctl(&[("ipv4/ip_forward", "1"), ("ipv6/conf/all/forwarding", "1")])?;
-        no_bridge_netfilter(&host)?;
+        host.disable_bridge_netfilter()?;
         host.ip("link add underlay up type bridge\naddress add 192.0.2.1/24 dev underlay")?;
         let (mut config, mut sides) = (web(), Vec::new());
         let (tenant, pool) = (config.tenants.remove(0), config.pools.remove(0));

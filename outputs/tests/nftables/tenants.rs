@@ -49,7 +49,7 @@ fn tenants_with_the_same_addresses_never_reach_each_others_backends() -> Result<
     let lab = Lab::frr()?.build()?;
     lab.add_tenant(RED)?;
     let host = lab.host(1);
-    no_bridge_netfilter(host.netns())?;
+    host.netns().disable_bridge_netfilter()?;
     let mut config = web();
     config.tenants.push(config.tenants[0].clone());
     config.pools.push(config.pools[0].clone());
