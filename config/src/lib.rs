@@ -43,7 +43,7 @@ mod value;
 
 pub use address::{BackendPattern, parse_endpoint};
 pub use catalog::{Catalog, Proposal};
-pub use check::{Secrets, read_check};
+pub use check::{Inherited, Secrets, read_check};
 pub use document::Document;
 pub use draft::Draft;
 pub use duration::parse_duration;

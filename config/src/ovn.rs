@@ -47,6 +47,9 @@ pub struct Ovn {
     /// The tenant's source and `snat` addresses on all hosts, which no backend may have.
     #[serde(skip)]
     pub reserved: BTreeSet<IpAddr>,
+    /// The names of the config's `[tls.NAME]` sections, which a row's check may use.
+    #[serde(skip)]
+    pub tls_sections: BTreeSet<String>,
 }
 
 impl Ovn {
@@ -159,6 +162,7 @@ fn read_one(table: &mut Table<'_>) -> Option<Ovn> {
         retry: retry.unwrap_or(Check::default().retry),
         echo: echo.unwrap_or(true),
         reserved: BTreeSet::new(),
+        tls_sections: BTreeSet::new(),
     })
 }
 

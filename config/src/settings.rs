@@ -52,6 +52,7 @@ impl Settings {
                 .into_iter()
                 .flat_map(TenantSpec::own_addresses);
             section.reserved = own.map(|it| it.ip).collect();
+            section.tls_sections = self.tls.keys().cloned().collect();
         }
         HostSettings {
             tls: (self.tls.iter())

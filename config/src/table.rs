@@ -43,15 +43,19 @@ pub(crate) fn read_document<T>(
     problems: &Problems,
     read: impl FnOnce(&mut Table<'_>) -> Option<T>,
 ) -> Option<T> {
-    let reader = Reader {
-        document,
-        problems,
-        subject: RefCell::default(),
-    };
+    let reader = Reader::new(document, problems);
     document.parse(problems, |top| reader.table("", top, read))
 }
 
 impl<'a> Reader<'a> {
+    pub fn new(document: &'a Arc<Document>, problems: &'a Problems) -> Self {
+        Self {
+            document,
+            problems,
+            subject: RefCell::default(),
+        }
+    }
+
     pub fn report(&self, span: Span, fault: Fault) {
         self.report_with(span, || fault);
     }

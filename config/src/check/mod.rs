@@ -4,6 +4,7 @@ mod data;
 mod dns;
 mod expect;
 mod http;
+mod inherited;
 mod pattern;
 mod status;
 #[cfg(test)]
@@ -13,12 +14,13 @@ mod write;
 
 use evpulse_engine::{Check, CheckKind, CheckType, Pool, Protocol};
 
+pub use self::inherited::Inherited;
 pub use self::write::Secrets;
 pub(crate) use self::write::WrittenChecks;
 use crate::document::Document;
 use crate::error::{ConfigErrors, Fault, Problems};
 use crate::node::{Node, Value};
-use crate::table::{Located, Table, read_document, spells};
+use crate::table::{Located, Reader, Table, read_document, spells};
 use crate::value;
 
 const TYPES: &[(&str, Option<CheckType>)] = &[
@@ -41,7 +43,7 @@ pub(crate) type Checks = Vec<Located<Check>>;
 pub fn read_check(json: &str, protocol: Protocol) -> Result<Check, ConfigErrors> {
     let problems = Problems::default();
     let check = read_document(&Document::new("check", json.into())?, &problems, |table| {
-        let check = read_one(table, protocol);
+        let check = read_one(table, protocol, None);
         if check.is_none() {
             let fault = Fault::new("\"none\" is not a check that can be run");
             table.reader.report(table.span, fault.of("type"));
@@ -59,12 +61,21 @@ pub(crate) fn tls_section(check: &Check) -> Option<&str> {
 /// Reads the checks of `pool`, and gives them with its protocol. Each of the protocol and a check's
 /// type is the default of the other.
 pub(crate) fn read(pool: &mut Table<'_>, protocol: Option<Protocol>) -> (Checks, Protocol) {
-    let reader = pool.reader;
     let Some(given) = pool.node("check") else {
         let protocol = protocol.unwrap_or(Protocol::Tcp);
         let check = Check::new(usual_type(protocol).into(), Check::default().interval);
         return (vec![Located::nowhere(check)], protocol);
     };
+    read_list(pool.reader, given, protocol, None)
+}
+
+/// Reads one check or a list of them.
+fn read_list<'a>(
+    reader: &'a Reader<'a>,
+    given: Node<'a>,
+    protocol: Option<Protocol>,
+    inherited: Option<&Inherited>,
+) -> (Checks, Protocol) {
     let report = |node: Node<'_>, fault: Fault| reader.report(node.span(), fault.of("check"));
     let nodes = match (!given.is_table()).then(|| given.value()) {
         Some(Value::List(items)) => items,
@@ -90,7 +101,9 @@ pub(crate) fn read(pool: &mut Table<'_>, protocol: Option<Protocol>) -> (Checks,
     let mut checks = Checks::with_capacity(nodes.len());
     for &node in nodes {
         let before = reader.problems.count();
-        let check = reader.table("check", node, |table| Some(read_one(table, protocol)));
+        let check = reader.table("check", node, |table| {
+            Some(read_one(table, protocol, inherited))
+        });
         let is_right = reader.problems.count() == before;
         match check {
             Some(None) if nodes.len() > 1 => {
@@ -136,14 +149,24 @@ fn implied_protocol(checks: &[Node<'_>]) -> Result<Protocol, Fault> {
 }
 
 /// `None` for `type = "none"`.
-fn read_one(table: &mut Table<'_>, protocol: Protocol) -> Option<Located<Check>> {
+fn read_one(
+    table: &mut Table<'_>,
+    protocol: Protocol,
+    inherited: Option<&Inherited>,
+) -> Option<Located<Check>> {
     let span = table.find("tls").unwrap_or(table.span);
     let has_type = table.find("type").is_some();
     let written = table.get("type", value::keyword(TYPES));
-    let check_type = written.unwrap_or(Some(usual_type(protocol)));
+    let check_type = written.unwrap_or(Some(
+        inherited.map_or(usual_type(protocol), |it| it.check_type),
+    ));
     // Which keys belong depends on the type, so a wrong type is the only thing to report.
     let is_type_wrong = has_type && written.is_none();
-    let mut check = timing::read(table, check_type.unwrap_or(CheckType::Tcp).into());
+    let mut check = timing::read(
+        table,
+        check_type.unwrap_or(CheckType::Tcp).into(),
+        inherited,
+    );
     let echo = table.get("echo", |value| match check_type {
         Some(other) if other != CheckType::Udp && !is_type_wrong => {
             Err(Fault::new("only a UDP check has this key")

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use evpulse_engine::{Check, CheckKind};
 
+use super::Inherited;
 use crate::duration::{self, spell};
 use crate::error::Fault;
 use crate::limits::MAX_MAX_AGE;
@@ -12,12 +13,16 @@ use crate::value;
 
 const SHORTEST_WAIT: Duration = Duration::from_millis(1);
 
-pub(super) fn read(table: &mut Table<'_>, kind: CheckKind) -> Check {
+/// The times and counts that are not written are those of `inherited`, if it is given.
+pub(super) fn read(table: &mut Table<'_>, kind: CheckKind, inherited: Option<&Inherited>) -> Check {
     let problems = table.reader.problems;
     let before = problems.count();
     let intervals = Check::MIN_INTERVAL..=Check::MAX_INTERVAL;
     let interval = table.get("interval", duration::within(intervals));
-    let default = Check::new(kind, interval.unwrap_or(Check::default().interval));
+    let default = match inherited {
+        Some(inherited) => inherited.check_at(kind, interval.unwrap_or(inherited.interval)),
+        None => Check::new(kind, interval.unwrap_or(Check::default().interval)),
+    };
     let interval = default.interval;
     // A wrong interval is no measure for the other times.
     let comparable = problems.count() == before;

@@ -198,13 +198,16 @@ pub(crate) fn check_names(sections: &TlsSections, pools: &[PoolSpec], problems: 
         for located in &pool.check.list {
             let named = check::tls_section(&located.value);
             if let Some(name) = named.filter(|name| !sections.contains_key(*name)) {
-                pool.report(problems, located.span, || {
-                    let known: Vec<_> = sections.keys().map(String::as_str).collect();
-                    Fault::new(format!("tls: the config file has no section [tls.{name}]"))
-                        .help("add that section, or set tls = true to verify no certificate")
-                        .guess(name, &known)
-                });
+                pool.report(problems, located.span, || no_section(name, sections.keys()));
             }
         }
     }
+}
+
+/// The fault of a check that names a section which is not among `known`.
+pub(crate) fn no_section<'a>(name: &str, known: impl Iterator<Item = &'a String>) -> Fault {
+    let known: Vec<_> = known.map(String::as_str).collect();
+    Fault::new(format!("tls: the config file has no section [tls.{name}]"))
+        .help("add that section, or set tls = true to verify no certificate")
+        .guess(name, &known)
 }

@@ -1,15 +1,18 @@
 //! Reading a server's JSON piece by piece. A parsed value can take a hundred times the memory of
 //! its text, so only small pieces become one.
 
+use std::collections::BTreeMap;
 use std::fmt;
 
 use anyhow::{Context, Result, ensure};
-use serde::de::{Deserializer, Error, MapAccess, Visitor};
+use serde::de::{Deserializer, Error, IgnoredAny, MapAccess, Visitor};
 use serde_json::Value;
 use serde_json::value::RawValue;
 
 /// The largest are the schema, at under 40 kB, and a transaction's results, at 12 bytes a row.
 const MAX_VALUE_BYTES: usize = 256 << 10;
+
+pub type Map = BTreeMap<String, String>;
 
 pub fn value(json: &RawValue) -> Result<Value> {
     let limit = MAX_VALUE_BYTES >> 10;
@@ -28,6 +31,26 @@ pub fn members(object: &RawValue, each: impl FnMut(&str, &RawValue) -> Result<()
     // The parser's own error would quote all that it found.
     read.ok()
         .context("it sent something else in place of an object")
+}
+
+/// A string, or a set of at most one. A change of either gives the new value, not a difference.
+pub fn text(column: &RawValue) -> Result<String> {
+    let column = value(column)?;
+    let text = column.as_str().or(column[1][0].as_str());
+    Ok(text.unwrap_or_default().to_owned())
+}
+
+/// In a difference of maps, a pair that the map has already is one that goes.
+pub fn change_map(map: &mut Map, difference: &RawValue) -> Result<()> {
+    let read = serde_json::from_str(difference.get()).ok();
+    let (IgnoredAny, pairs): (_, Vec<(String, String)>) =
+        read.context("it sent something else in place of a map")?;
+    for (key, value) in pairs {
+        if map.remove(&key).is_none_or(|old| old != value) {
+            map.insert(key, value);
+        }
+    }
+    Ok(())
 }
 
 struct Members<'a, F>(F, &'a mut Result<()>);

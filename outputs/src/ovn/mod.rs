@@ -5,14 +5,20 @@
 //! a `replica`, groups the rows of each `zone` into `pools`, finds each row's `verdict`, and writes
 //! those that differ behind a `fence`.
 
+mod balancers;
+mod checks;
 pub mod exchange;
 mod fence;
 mod json;
 mod link;
 mod pools;
 mod replica;
+mod row;
+mod row_faults;
 mod rpc;
 pub mod session;
+#[cfg(test)]
+mod testing;
 mod transport;
 mod verdict;
 mod zone;

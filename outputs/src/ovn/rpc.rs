@@ -15,8 +15,8 @@ use super::transport::Stream;
 use evpulse_engine::excerpt;
 
 /// The most that is held of one message, and of those that come during one call. The first
-/// answer has every row, at about 350 bytes each.
-const MAX_BYTES: usize = 128 << 20;
+/// answer has every row, at about 400 bytes each.
+const MAX_BYTES: usize = 192 << 20;
 /// What it takes to hold a message, besides its text.
 const OVERHEAD: usize = 128;
 const CHUNK: usize = 64 << 10;
@@ -300,6 +300,6 @@ mod tests {
         assert!(framer.next().unwrap().is_none());
         framer.buffer.push(b'}');
         let error = framer.next().unwrap_err();
-        assert_eq!(error.to_string(), "it sent a message of over 128 MiB");
+        assert_eq!(error.to_string(), "it sent a message of over 192 MiB");
     }
 }

@@ -9,10 +9,12 @@ use serde_json::value::RawValue;
 use serde_json::{Value, json};
 use tokio::time::{Instant, timeout, timeout_at};
 
+use super::checks::CheckReader;
 use super::exchange::{LinkExchange, Report, Selections};
 use super::fence::{Fence, READ_ONLY};
 use super::json::value;
-use super::replica::{MONITORS, Replica, Uuid};
+use super::replica::Replica;
+use super::row::{MONITORS, Uuid, row_bytes};
 use super::rpc::{Rpc, describe};
 use super::zone::ZoneRows;
 use super::zone_pools::ZonePools;
@@ -26,12 +28,15 @@ const SOUTHBOUND: &str = "OVN_Southbound";
 const SERVER: &str = "_Server";
 /// Rows in one transaction. The server does nothing else while it runs one.
 const BATCH: usize = 2000;
+/// Each update repeats its row's options, which can be long.
+const BATCH_BYTES: usize = 8 << 20;
 const RETRY: Duration = Duration::from_secs(1);
 
 struct Zone<'a> {
     section: &'a Ovn,
     rows: ZoneRows,
-    warning: Option<String>,
+    reader: CheckReader,
+    warnings: Vec<String>,
     /// The limit that its rows are past. Its pools and statuses then stay as they are.
     excess: Option<String>,
     fence: Fence,
@@ -76,7 +81,8 @@ impl<'a> Session<'a> {
         let zones = sections.iter().map(|section| Zone {
             section,
             rows: ZoneRows::default(),
-            warning: None,
+            reader: CheckReader::default(),
+            warnings: Vec::new(),
             excess: None,
             fence: Fence::new(&section.zone),
             writing: false,
@@ -116,7 +122,7 @@ impl<'a> Session<'a> {
             if unfinished {
                 continue;
             }
-            let warnings = self.zones.iter().filter_map(|zone| zone.warning.clone());
+            let warnings = self.zones.iter().flat_map(|zone| zone.warnings.clone());
             let report = Report {
                 done,
                 error: self.error(),
@@ -177,9 +183,9 @@ impl<'a> Session<'a> {
     async fn regroup(&mut self, zone_pools: &ZonePools) -> Result<()> {
         let start = Instant::now();
         for zone in &mut self.zones {
-            let grouped = pools::group(&self.replica, zone.section);
+            let grouped = pools::group(&self.replica, zone.section, &mut zone.reader);
             zone.excess = grouped.as_ref().err().map(ToString::to_string);
-            let Ok((pools, warning)) = grouped else {
+            let Ok((pools, warnings)) = grouped else {
                 continue;
             };
             zone_pools.set(
@@ -188,7 +194,7 @@ impl<'a> Session<'a> {
             );
             zone.rows.set_groups(pools);
             zone.rows.recheck_all(&self.replica);
-            zone.warning = warning;
+            zone.warnings = warnings;
         }
         let batched_until = Instant::now() + start.elapsed();
         while Instant::now() < batched_until
@@ -223,7 +229,13 @@ impl<'a> Session<'a> {
             return Ok(false);
         }
 
-        let batch = &changes[..changes.len().min(BATCH)];
+        let mut bytes = 0;
+        let fitting = changes.iter().take(BATCH).take_while(|(uuid, _)| {
+            let before = bytes;
+            bytes += row_bytes(uuid, &self.replica.rows[uuid].options);
+            before < BATCH_BYTES
+        });
+        let batch = &changes[..fitting.count()];
         let request = transaction(&zone.fence, &self.replica, batch);
         // The server sends a transaction's updates before its answer, so none is written twice.
         let results = self.rpc.call("transact", request).await?;

@@ -3,7 +3,7 @@
 use evpulse_engine::Policy;
 use evpulse_engine::selection::{MemberState, Service, WaitCause};
 
-use super::replica::{OFFLINE, ONLINE, Row};
+use super::row::{OFFLINE, ONLINE, Row};
 
 /// What the pools that have a row say of it. It has one status for all, so all must serve it.
 #[derive(Default)]

@@ -8,8 +8,10 @@ use evpulse_engine::output::PoolState;
 use evpulse_engine::selection::MemberState;
 use evpulse_engine::{PoolName, Time};
 
-use super::pools::{Options, RowGroup};
-use super::replica::{ONLINE, Replica, Uuid};
+use super::checks::inherited;
+use super::pools::RowGroup;
+use super::replica::Replica;
+use super::row::{ONLINE, Uuid};
 use super::verdict::Tally;
 
 #[derive(Default)]
@@ -86,9 +88,11 @@ impl ZoneRows {
             };
             let mut tally = Tally::default();
             for (pool, address) in self.memberships.get(&uuid).into_iter().flatten() {
-                let members = known
-                    .entry(pool)
-                    .or_insert_with(|| running.get(pool).map(|it| members(it, now)));
+                // A pool that still runs other checks under this name has no verdict on the row.
+                let is_current = |it: &&PoolState| *it.pool.checks == *self.groups[pool].checks;
+                let state = || running.get(pool).filter(is_current);
+                let members =
+                    (known.entry(pool)).or_insert_with(|| state().map(|it| members(it, now)));
                 match members.as_ref().and_then(|it| it.get(address)) {
                     Some(&(_, served)) if section.is_backup(*address) => tally.count_backup(served),
                     Some(&(member, served)) => tally.count(member, served),
@@ -97,7 +101,7 @@ impl ZoneRows {
             }
             if tally.is_empty() {
                 let waits = self.without_pool.entry(uuid.clone());
-                let until = *waits.or_insert_with(|| now + Options::of(&row.options).max_age());
+                let until = *waits.or_insert_with(|| now + inherited(row, section).check().max_age);
                 let is_backup = row.service().is_ok_and(|it| section.is_backup(it.1));
                 if now < until && !is_backup {
                     tally.await_pool();
