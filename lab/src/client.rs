@@ -133,6 +133,11 @@ impl Netns {
         Connection::open(self, to, REQUEST_TIMEOUT)?.request()
     }
 
+    /// One of [`Client::http_requests`], from any namespace.
+    pub fn http_request(&self, to: SocketAddr) -> Result<String> {
+        Connection::open(self, to, REQUEST_TIMEOUT)?.get()
+    }
+
     /// Opens a UDP flow to `to`. Flows take their ports in turn: a random one may be that of a closed
     /// flow, whose conntrack entry would lead the new one to the same backend.
     pub fn udp_flow(&self, to: SocketAddr, read_timeout: Duration) -> Result<UdpSocket> {

@@ -33,6 +33,7 @@ mod lab;
 mod listener;
 mod netns;
 pub mod octavia;
+pub mod openstack;
 mod options;
 pub mod ovn;
 mod pair;

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
 
 use anyhow::{Context, Result, ensure};
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 
 use crate::wait::{WAIT_TIMEOUT, wait_for};
 
@@ -39,6 +39,12 @@ impl Process {
     pub fn signal(&self, signal: Signal) -> Result<()> {
         kill_process(Pid::from_child(&self.child), signal)
             .with_context(|| format!("cannot signal process {}", self.pid()))
+    }
+
+    /// Signals it and the processes that it has started.
+    pub(crate) fn signal_group(&self, signal: Signal) -> Result<()> {
+        kill_process_group(Pid::from_child(&self.child), signal)
+            .with_context(|| format!("cannot signal process group {}", self.pid()))
     }
 
     /// Whether it has a handler for `signal`, and does not block it.

@@ -39,6 +39,9 @@ pub trait DaemonExt {
     /// Waits until that number has grown.
     fn wait_growth(&self, pointer: &str) -> Result<()>;
 
+    /// The value of a metric, which is named with its labels.
+    fn metric(&self, series: &str) -> Result<f64>;
+
     /// Waits until all of `backends` have this state and reason at once.
     fn wait_backends(&self, backends: &[SocketAddr], state: &str, reason: &str) -> Result<()>;
 
@@ -63,6 +66,13 @@ impl DaemonExt for Daemon {
         let before = self.count(pointer)?;
         let what = format!("{pointer} to grow beyond {before}");
         wait_until(&what, WAIT_TIMEOUT, || Ok(self.count(pointer)? > before))
+    }
+
+    fn metric(&self, series: &str) -> Result<f64> {
+        let text = self.get("/metrics?detail=pool", WAIT_TIMEOUT)?;
+        let value = |line: &str| line.strip_prefix(series)?.strip_prefix(' ')?.parse().ok();
+        let value = text.lines().find_map(value);
+        value.with_context(|| format!("there is no {series} in {text}"))
     }
 
     fn wait_backends(&self, backends: &[SocketAddr], state: &str, reason: &str) -> Result<()> {

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-use rustix::process::{Pid, Signal, kill_process_group};
+use rustix::process::Signal;
 
 use crate::netns::Netns;
 use crate::process::{self, Process};
@@ -157,8 +157,7 @@ impl Octavia {
     /// The agent is several processes, in a group of their own.
     fn signal(&self, signal: Signal) -> Result<()> {
         let agent = self.agent.as_ref().context("the agent is not running")?;
-        let group = Pid::from_raw(agent.pid().try_into()?).context("the agent has no id")?;
-        Ok(kill_process_group(group, signal)?)
+        agent.signal_group(signal)
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod central;
 mod chassis;
+mod vswitch;
 
 use std::fs;
 use std::os::unix::fs::symlink;
@@ -12,6 +13,7 @@ use anyhow::{Result, ensure};
 
 pub use self::central::{Central, Monitor};
 pub use self::chassis::Chassis;
+pub(crate) use self::vswitch::Vswitch;
 use crate::netns::Netns;
 use crate::process::{self, Process};
 use crate::wait::{WAIT_TIMEOUT, wait_for};

@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use evpulse_lab::{Lab, WAIT_TIMEOUT, wait_for};
 use evpulse_tests::{DaemonExt, SEND_MODES, addresses};
 
-use crate::{add_firewall, metric, start};
+use crate::{add_firewall, start};
 
 #[test]
 fn a_backend_that_gets_only_every_other_probe_stays_up_and_shows_its_loss() -> Result<()> {
@@ -33,7 +33,7 @@ fn a_backend_that_gets_only_every_other_probe_stays_up_and_shows_its_loss() -> R
             Ok(())
         })?;
         daemon.ensure_always_up(&web)?;
-        ensure!(metric(&daemon, "evpulse_resends_total")? >= 2.0);
+        ensure!(daemon.metric("evpulse_resends_total")? >= 2.0);
         ensure!(daemon.cli(&["status"])?.contains("LOSS"));
         let explained = daemon.cli(&["explain", &web[0].to_string()])?;
         ensure!(explained.contains("% of recent probes were lost"));

@@ -13,7 +13,7 @@ use evpulse_lab::{
 use evpulse_tests::{DaemonExt, QUICK, SEND_MODES, addresses, config_with};
 use serde_json::Value;
 
-use crate::{NO_XDP, add_firewall, enable_bridge_netfilter, metric, start};
+use crate::{NO_XDP, add_firewall, enable_bridge_netfilter, start};
 
 /// Waits until the status has this fault and no other. `status`, `explain` and `doctor` must then all
 /// give the `remedy`.
@@ -25,7 +25,7 @@ fn wait_named(daemon: &Daemon, backend: SocketAddr, cause: &str, remedy: &str) -
         Ok(())
     })?;
     let series = format!("evpulse_host_faults{{cause=\"{cause}\"}}");
-    ensure!(metric(daemon, &series)? == 1.0);
+    ensure!(daemon.metric(&series)? == 1.0);
     daemon.wait_log(remedy)?;
     let status = daemon.cli(&["status"])?;
     ensure!(status.contains(remedy), "{status}");

@@ -23,10 +23,3 @@ fn start(lab: &Lab, keys: [&str; 2], backends: &[SocketAddr], check: &str) -> Re
 
 const NO_XDP: &str = r#"xdp_mode = "off""#;
 
-/// The value of a metric, with its labels.
-fn metric(daemon: &Daemon, series: &str) -> Result<f64> {
-    let text = daemon.get("/metrics?detail=pool", evpulse_lab::WAIT_TIMEOUT)?;
-    let value = |line: &str| line.strip_prefix(series)?.strip_prefix(' ')?.parse().ok();
-    let value = text.lines().find_map(value);
-    value.ok_or_else(|| anyhow::anyhow!("there is no {series} in {text}"))
-}

@@ -10,7 +10,6 @@ use anyhow::{Context, Result, ensure};
 use evpulse_lab::{Backend, Daemon, Family, Lab, WAIT_TIMEOUT, holds_for, wait_until};
 use evpulse_tests::{QUICK_MAX_AGE, config_with};
 
-use crate::metric;
 
 const QUOTA_PERIOD: Duration = Duration::from_millis(100);
 
@@ -78,7 +77,7 @@ fn wait_selected(
     let mut failure = Ok(());
     wait_until("all to be selected", WAIT_TIMEOUT, || {
         failure = also();
-        Ok(failure.is_err() || metric(daemon, "evpulse_backends_selected")? == count as f64)
+        Ok(failure.is_err() || daemon.metric("evpulse_backends_selected")? == count as f64)
     })?;
     failure
 }
@@ -107,7 +106,7 @@ fn with_half_the_cpu_that_checks_need_no_backend_leaves_and_the_status_says_why(
     let before = cpu_time(pid)?;
     sleep(Duration::from_secs(2));
     let needed = (cpu_time(pid)? - before).div_duration_f64(start.elapsed());
-    let stretch = || metric(&daemon, "evpulse_interval_stretch_ratio");
+    let stretch = || daemon.metric("evpulse_interval_stretch_ratio");
 
     let quota = CpuQuota::new(pid, needed / 2.0)?;
     holds_for("/healthz holds", 2 * QUICK_MAX_AGE, || {
@@ -125,7 +124,7 @@ fn with_half_the_cpu_that_checks_need_no_backend_leaves_and_the_status_says_why(
     wait_until("the stretch to end", WAIT_TIMEOUT, || Ok(stretch()? == 1.0))?;
     for state in ["down", "unknown"] {
         let series = format!("evpulse_transitions_total{{to=\"{state}\"}}");
-        ensure!(metric(&daemon, &series)? == 0.0, "backends became {state}");
+        ensure!(daemon.metric(&series)? == 0.0, "backends became {state}");
     }
     Ok(())
 }

@@ -10,6 +10,7 @@ use evpulse_lab::{
     wait_for, wait_until,
 };
 use serde_json::{Value, json};
+use evpulse_tests::DaemonExt;
 
 use crate::{DEGRADED, ERROR, Ids, NO_MONITOR, ONLINE, WEB, api, put, quick};
 
@@ -23,12 +24,6 @@ fn tenant(name: &str, vni: u32) -> Value {
     json!({ "name": name, "vni": vni, "source_mac": SOURCE_MAC.to_string(), "source_ips": SOURCE_IPS })
 }
 
-fn metric(daemon: &Daemon, name: &str) -> Result<f64> {
-    let metrics = api(daemon, "GET", "/metrics", None)?;
-    let value = |line: &str| line.strip_prefix(name)?.strip_prefix(' ')?.parse().ok();
-    let found = metrics.lines().find_map(value);
-    found.with_context(|| format!("there is no metric {name}"))
-}
 
 fn wait_serves(client: &Client, frontends: &[SocketAddr], backends: &[&str]) -> Result<()> {
     wait_for("the frontends to follow", WAIT_TIMEOUT, || {
@@ -59,7 +54,7 @@ fn octavia_follows_a_load_balancer_through_its_life() -> Result<()> {
     web["frontends"] = json!([vip]);
     put(&daemon, "pools", &web)?;
     octavia.wait(&WEB.statuses([NO_MONITOR; 2], ONLINE))?;
-    assert_eq!(metric(&daemon, "evpulse_probes_total")?, 0.0);
+    assert_eq!(daemon.metric("evpulse_probes_total")?, 0.0);
 
     // It gets a check. Members fail and recover, and are drained and disabled.
     web["check"] = quick();
@@ -91,7 +86,7 @@ fn octavia_follows_a_load_balancer_through_its_life() -> Result<()> {
     b12.stop(a12)?;
     octavia.wait(&WEB.statuses([ONLINE, ERROR], DEGRADED))?;
     wait_serves(&client, &[vip, floating], &["b11"])?;
-    assert_eq!(metric(&daemon, "evpulse_monitors")?, 2.0);
+    assert_eq!(daemon.metric("evpulse_monitors")?, 2.0);
     let after = daemon.backend(a11)?;
     assert!(after.checks > before.checks && after.transitions == before.transitions);
 
@@ -148,9 +143,9 @@ fn octavia_follows_a_load_balancer_through_its_life() -> Result<()> {
         ensure!(!status["warnings"].to_string().contains("listener"));
         Ok(())
     })?;
-    assert_eq!(metric(&daemon, "evpulse_monitors")?, 0.0);
-    let probes = metric(&daemon, "evpulse_probes_total")?;
+    assert_eq!(daemon.metric("evpulse_monitors")?, 0.0);
+    let probes = daemon.metric("evpulse_probes_total")?;
     holds_for("no probe is sent", Duration::from_secs(2), || {
-        Ok(metric(&daemon, "evpulse_probes_total")? == probes)
+        Ok(daemon.metric("evpulse_probes_total")? == probes)
     })
 }
