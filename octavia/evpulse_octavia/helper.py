@@ -146,6 +146,17 @@ class Helper(OvnProviderHelper):
         for balancer_id in to_report:
             self.report(balancer_id)
 
+    def hm_update(self, info: dict[str, Any]) -> Any:
+        """Ends the listeners' PENDING_UPDATE, which the OVN provider leaves to its agent's events."""
+        status = super().hm_update(info)
+        pool_key, row = self._find_ovn_lb_by_pool_id(info[constants.POOL_ID])
+        if constants.POOLS in status:
+            status[constants.LISTENERS] = [
+                {constants.ID: id_, constants.PROVISIONING_STATUS: constants.ACTIVE}
+                for id_ in self._get_pool_listeners(row, pool_key.removesuffix(DISABLED_SUFFIX))
+            ]
+        return status
+
     def _fabric_members(self, row: Row, pool_id: str) -> list[Member]:
         pool = stored_pools(row).get(pool_id)
         return list(pool.members.values()) if pool else []

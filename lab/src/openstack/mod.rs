@@ -2,7 +2,8 @@
 //! provider, on MariaDB. `scripts/openstack` installs them.
 //!
 //! ```text
-//! outside ── public ── router ── front ── client
+//! outside ── public ── router ── office ── client
+//!                        ├────── front    for VIPs
 //!                        ├────── blue     VNI 10100
 //!                        └ ─ ─ ─ green    VNI 10200, with no router interface yet
 //! ```
@@ -29,7 +30,8 @@ pub struct Cloud {
     octavia: Option<[Process; 2]>,
     _base: [Process; 3],
     services: Services,
-    /// In the network `front`, which is for VIPs.
+    /// In the network `office`. In `front`, Neutron 29 has a VIP's own port answer ARP, and drop
+    /// what is then sent to members of other networks.
     pub client: Netns,
     /// In the network `public`, which is for floating IPs.
     pub outside: Netns,

@@ -14,10 +14,12 @@ pub const GREEN_VNI: u32 = 10200;
 const FIRST_GREEN_ID: u8 = 130;
 
 /// Each with its network. A subnet's gateway is its first address.
-const SUBNETS: [(&str, &str, &str); 6] = [
+const SUBNETS: [(&str, &str, &str); 8] = [
     ("public", "public", "203.0.113.0/24"),
     ("front", "front", "100.127.0.0/24"),
     ("front6", "front", "2001:db8:d::/64"),
+    ("office", "office", "100.127.1.0/24"),
+    ("office6", "office", "2001:db8:e::/64"),
     ("blue", "blue", "198.18.0.0/25"),
     ("blue6", "blue", "2001:db8:100::/64"),
     ("green", "green", "198.18.0.128/25"),
@@ -37,6 +39,7 @@ impl Cloud {
         });
         let public = self.create("network", public)?;
         self.create("network", json!({"name": "front"}))?;
+        self.create("network", json!({"name": "office"}))?;
         for (name, vni) in [("blue", VNI), ("green", GREEN_VNI)] {
             let id = self.create("network", json!({"name": name}))?;
             // With `ip`, northd 26.03.1 can crash on a port whose only address is `unknown`, as
@@ -59,25 +62,29 @@ impl Cloud {
         }
         let router = json!({"name": "router", "external_gateway_info": {"network_id": public}});
         let router = self.create("router", router)?;
-        for subnet in ["front", "front6", "blue", "blue6"] {
+        for subnet in ["front", "front6", "office", "office6", "blue", "blue6"] {
             let interface = json!({"subnet_id": neutron.id("subnets", subnet)?});
             let path = format!("routers/{router}/add_router_interface");
             neutron.call("PUT", &path, &interface)?;
         }
-        self.add_port(&self.client, "front", &["100.127.0.2", "2001:db8:d::2"])?;
-        let addresses = "address add 100.127.0.2/24 dev eth0
-             address add 2001:db8:d::2/64 dev eth0 nodad
-             route add default via 100.127.0.1
-             route add default via 2001:db8:d::1";
+        self.add_port(&self.client, "office", &["100.127.1.2", "2001:db8:e::2"])?;
+        let group = neutron.get("ports?fixed_ips=ip_address=100.127.1.2")?;
+        let group = &group["ports"][0]["security_groups"][0];
+        let rule = json!({"security_group_id": group, "direction": "ingress"});
+        let rule = json!({"security_group_rule": rule});
+        neutron.call("POST", "security-group-rules", &rule)?;
+        let addresses = "address add 100.127.1.2/24 dev eth0
+             address add 2001:db8:e::2/64 dev eth0 nodad
+             route add default via 100.127.1.1
+             route add default via 2001:db8:e::1";
         self.client.ip(addresses).map(drop)
     }
 
-    /// Gives `netns` an `eth0` on a logical port of `network`, as an instance has.
+    /// Gives `netns` an `eth0` on a logical port of `network`, as an instance has. It accepts all of IPv4.
     pub fn add_port(&self, netns: &Netns, network: &str, addresses: &[&str]) -> Result<()> {
         let port = json!({"port": {
             "network_id": self.neutron().id("networks", network)?,
             "fixed_ips": Vec::from_iter(addresses.iter().map(|it| json!({"ip_address": it}))),
-            "port_security_enabled": false,
             "binding:host_id": "hv1",
         }});
         let port = &self.neutron().call("POST", "ports", &port)?["port"];

@@ -86,8 +86,7 @@ impl Setup {
             ensure!(start == log.len(), "Octavia logged {}", &log[start..]);
         }
         let status = self.daemon.status_json()?;
-        let output = &status["outputs"][0];
-        let is_quiet = output["error"].is_null() && output["warnings"] == json!([]);
+        let is_quiet = status["outputs"][0]["error"].is_null() && status["warnings"] == json!([]);
         ensure!(is_quiet, "evpulse has {status:#}");
         Ok(())
     }
