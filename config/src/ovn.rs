@@ -11,14 +11,15 @@ use rustls_pki_types::ServerName;
 use serde::{Serialize, Serializer};
 
 use crate::address::BackendPattern;
-use crate::error::{Fault, quoted};
+use crate::error::{Fault, nearest, quoted};
 use crate::limits::MAX_SOCKET_BYTES;
 use crate::node::Value;
 use crate::table::Table;
 use crate::{duration, pool, value};
 
 const TLS_FILES: &[&str] = &["key_file", "cert_file", "ca_file"];
-const DEFAULT_PORT: u16 = 6642;
+const SOUTHBOUND_PORT: u16 = 6642;
+const IC_SOUTHBOUND_PORT: u16 = 6646;
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
 /// Leaves room for the rest of a pool's name.
 const MAX_ZONE_BYTES: usize = 128;
@@ -56,6 +57,11 @@ impl Ovn {
     pub fn is_backup(&self, backend: SocketAddr) -> bool {
         self.backups.iter().any(|it| it.matches(backend))
     }
+
+    /// Whether `name` could be a slip for its zone.
+    pub fn resembles_zone(&self, name: &str) -> bool {
+        nearest(name, &[&self.zone]).is_some()
+    }
 }
 
 /// A Southbound database, and how to reach it.
@@ -63,6 +69,9 @@ impl Ovn {
 pub struct Database {
     /// The one server, or those of a cluster.
     pub southbound: Vec<Remote>,
+    /// The same for the interconnect's Southbound database. There are none without ovn-ic.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub ic_southbound: Vec<Remote>,
     #[serde(flatten)]
     pub tls: Option<Tls>,
     /// How long a server may be silent.
@@ -166,19 +175,36 @@ fn read_one(table: &mut Table<'_>) -> Option<Ovn> {
     })
 }
 
-fn read_database(table: &mut Table<'_>) -> Option<Database> {
+/// The servers that `key` lists, or `None` if one is wrong.
+fn read_servers(
+    table: &mut Table<'_>,
+    key: &'static str,
+    default_port: u16,
+) -> Option<Vec<Remote>> {
     let reader = table.reader;
-    let given = table.find("southbound");
-    let items = table.items("southbound").into_iter();
-    let lists = items.map(|node| Some(reader.parse("southbound", node, remotes)?.value));
+    let given = table.find(key);
+    let items = table.items(key).into_iter();
+    let lists = items.map(|node| {
+        Some(
+            reader
+                .parse(key, node, |it| remotes(it, default_port))?
+                .value,
+        )
+    });
     let lists: Option<Vec<_>> = lists.collect::<Vec<_>>().into_iter().collect();
-    let southbound = lists.map(|lists| lists.concat());
-    if let Some(span) = given.filter(|_| southbound.as_ref().is_some_and(Vec::is_empty)) {
-        reader.report(span, Fault::new("it lists no server").of("southbound"));
+    let servers = lists?.concat();
+    if let Some(span) = given.filter(|_| servers.is_empty()) {
+        reader.report(span, Fault::new("it lists no server").of(key));
     }
+    Some(servers)
+}
 
+fn read_database(table: &mut Table<'_>) -> Option<Database> {
+    let southbound = read_servers(table, "southbound", SOUTHBOUND_PORT);
+    let ic_southbound = read_servers(table, "ic_southbound", IC_SOUTHBOUND_PORT);
     let secure = |remote: &Remote| matches!(remote, Remote::Network { tls: true, .. });
-    let secure = (southbound.as_ref()).map(|remotes| remotes.iter().any(secure));
+    let servers = southbound.as_ref().zip(ic_southbound.as_ref());
+    let secure = servers.map(|(own, interconnect)| own.iter().chain(interconnect).any(secure));
     if secure == Some(true) {
         table.require(TLS_FILES);
     }
@@ -202,6 +228,7 @@ fn read_database(table: &mut Table<'_>) -> Option<Database> {
     };
     Some(Database {
         southbound: southbound?,
+        ic_southbound: ic_southbound?,
         tls: tls(),
         timeout: timeout.unwrap_or(DEFAULT_TIMEOUT),
     })
@@ -217,15 +244,15 @@ fn short_name(value: Value<'_>) -> Result<String, Fault> {
 }
 
 /// One server, or several with commas between them, as in OVN's own `ovn-remote`.
-fn remotes(value: Value<'_>) -> Result<Vec<Remote>, Fault> {
+fn remotes(value: Value<'_>, default_port: u16) -> Result<Vec<Remote>, Fault> {
     let text = value::text(value, "a server like \"tcp:192.0.2.9:6642\"")?;
     let items = text.split(',').filter(|item| !item.trim().is_empty());
     items
-        .map(|item| remote(&value::label(Value::Text(item.into()))?))
+        .map(|item| remote(&value::label(Value::Text(item.into()))?, default_port))
         .collect()
 }
 
-fn remote(text: &str) -> Result<Remote, Fault> {
+fn remote(text: &str, default_port: u16) -> Result<Remote, Fault> {
     let wrong = |help: &str| Fault::new(format!("{} is not a server", quoted(text))).help(help);
     let (method, place) = text.split_once(':').unwrap_or_default();
     let tls = match method.to_ascii_lowercase().as_str() {
@@ -249,7 +276,7 @@ fn remote(text: &str) -> Result<Remote, Fault> {
         _ if name.contains(':') => return Err(wrong("write an IPv6 address as [2001:db8::9]")),
         _ => host(name)?,
     };
-    let port = port.map_or(Ok(DEFAULT_PORT), |it| value::port(Value::Text(it.into())));
+    let port = port.map_or(Ok(default_port), |it| value::port(Value::Text(it.into())));
     let port = port.map_err(|fault| fault.of("port"))?;
     Ok(Remote::Network { tls, host, port })
 }
@@ -297,6 +324,18 @@ mod tests {
     }
 
     #[test]
+    fn the_interconnect_has_a_default_port_of_its_own() {
+        let text = section("'tcp:sb1'", "ic_southbound = 'tcp:ic1,tcp:ic2:7'");
+        let sections = parse(&text).unwrap();
+        let servers = sections[0]
+            .database
+            .ic_southbound
+            .iter()
+            .map(Remote::to_string);
+        assert_eq!(Vec::from_iter(servers), ["tcp:ic1:6646", "tcp:ic2:7"]);
+    }
+
+    #[test]
     fn each_mistake_is_named() {
         let plain = section("'tcp:sb1'", "");
         for (text, cause) in [
@@ -310,6 +349,14 @@ mod tests {
             (section("'ssl:sb1'", ""), "\"ca_file\" is missing"),
             (section("'tcp:sb1'", "ca_file = '/ca'"), "without an ssl:"),
             (section("'ssl:sb1'", "ca_file = 'ca'"), "not an absolute"),
+            (
+                section("'tcp:sb1'", "ic_southbound = []"),
+                "ic_southbound: it lists no server",
+            ),
+            (
+                section("'tcp:sb1'", "ic_southbound = 'ssl:ic1'"),
+                "\"ca_file\" is missing",
+            ),
             (plain.repeat(2), "given twice"),
             (
                 plain.clone() + &section("'tcp:sb2'", ""),

@@ -11,7 +11,7 @@ use evpulse_config::{Config, pool_json, restore_pool};
 use evpulse_engine::output::{PoolUpdate, WriterRole};
 use evpulse_engine::{Origin, PoolOffer};
 use evpulse_outputs::ovn::exchange::{LinkExchange, Selections};
-use evpulse_outputs::ovn::session::Session;
+use evpulse_outputs::ovn::session::{Session, SideConnections};
 use evpulse_outputs::ovn::zone_pools::ZonePools;
 use evpulse_outputs::{Changes, Desired, Pools};
 use tokio::io::{self, AsyncWriteExt};
@@ -85,7 +85,8 @@ impl Server {
             true,
         );
         let client = async {
-            let mut session = Session::open(&self.remote, &host.ovn, clock::now).await?;
+            let side = SideConnections::default();
+            let mut session = Session::open(&self.remote, &host.ovn, &side, clock::now).await?;
             session
                 .run(&zone_pools, &exchange, &mut Selections::default())
                 .await

@@ -2,6 +2,7 @@
 
 mod central;
 mod chassis;
+mod interconnect;
 
 use std::fs;
 use std::os::unix::fs::symlink;
@@ -12,11 +13,18 @@ use anyhow::{Result, ensure};
 
 pub use self::central::{Central, Monitor};
 pub use self::chassis::Chassis;
+pub use self::interconnect::Interconnect;
 use crate::netns::Netns;
 use crate::process::{self, Process};
 use crate::wait::{WAIT_TIMEOUT, wait_for};
 
-const PACKAGES: [&str; 3] = ["openvswitch-switch", "ovn-central", "ovn-host"];
+const PACKAGES: [&str; 5] = [
+    "openvswitch-switch",
+    "ovn-central",
+    "ovn-host",
+    "ovn-ic",
+    "ovn-ic-db",
+];
 const FOLDER_VARIABLES: [&str; 8] = [
     "OVS_RUNDIR",
     "OVS_LOGDIR",

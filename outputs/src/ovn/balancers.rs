@@ -52,11 +52,29 @@ impl Balancer {
 }
 
 /// A backend behind a VIP of a load balancer.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Listing {
     pub service: Service,
     pub vip: SocketAddr,
     pub balancer: BalancerName,
+}
+
+/// A VIP of one load balancer.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Vip {
+    protocol: Protocol,
+    pub address: SocketAddr,
+    balancer: BalancerName,
+}
+
+impl Listing {
+    pub fn to_vip(&self) -> Vip {
+        Vip {
+            protocol: self.service.0,
+            address: self.vip,
+            balancer: self.balancer.clone(),
+        }
+    }
 }
 
 /// What all load balancers list, and how often.
@@ -80,7 +98,7 @@ impl Listings {
     }
 
     /// In the order of their VIPs.
-    pub fn of_service(&self, service: Service) -> impl Iterator<Item = &Listing> {
+    fn of_service(&self, service: Service) -> impl Iterator<Item = &Listing> {
         self.starting_at(service, (Ipv4Addr::UNSPECIFIED, 0).into())
     }
 
@@ -107,14 +125,18 @@ impl Listings {
         named.max_by_key(|name| name.len())
     }
 
-    /// The listings that a row with this [`owner`](Self::owner) is for.
-    pub fn of_row(
-        &self,
-        service: Service,
-        owner: Option<&BalancerName>,
-    ) -> impl Iterator<Item = &Listing> {
-        let listings = self.of_service(service);
+    /// The listings that a row is for, in the order of their VIPs.
+    pub fn of_row(&self, row: &Row, service: Service) -> impl Iterator<Item = &Listing> + use<'_> {
+        let (owner, listings) = (self.owner(row, service), self.of_service(service));
         listings.filter(move |it| owner.is_none_or(|name| *name == it.balancer))
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = &Listing> {
+        self.0.keys()
+    }
+
+    pub fn has(&self, listing: &Listing) -> bool {
+        self.0.contains_key(listing)
     }
 
     #[cfg(test)]

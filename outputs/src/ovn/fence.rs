@@ -7,7 +7,8 @@ use anyhow::{Result, anyhow};
 use evpulse_engine::Time;
 use serde_json::json;
 
-use super::rpc::Rpc;
+use super::json::value;
+use super::rpc::{Notification, Rpc};
 use evpulse_engine::output::WriterRole;
 
 /// Two writers whose terms overlap for a moment must not trade the lock at full speed.
@@ -51,10 +52,23 @@ impl Fence {
         self.state == State::Queued
     }
 
-    pub fn on_locked(&mut self) {
-        if self.is_queued() {
-            self.state = State::Held;
+    /// Takes note of what the server says of this lock.
+    pub fn hear(&mut self, notification: &Notification) -> Result<()> {
+        let is_ours = || anyhow::Ok(value(&notification.params)?[0] == self.lock);
+        match notification.method.as_str() {
+            "locked" if is_ours()? && self.is_queued() => self.state = State::Held,
+            "stolen" if is_ours()? => self.on_stolen(),
+            _ => {}
         }
+        Ok(())
+    }
+
+    /// Whether another client has the lock. If none has, we have it for a moment, which holds up no
+    /// writer, since those begin by stealing it.
+    pub async fn is_taken(&self, rpc: &mut Rpc) -> Result<bool> {
+        let answer = rpc.call("lock", json!([self.lock])).await?;
+        rpc.call("unlock", json!([self.lock])).await?;
+        Ok(answer["locked"] != true)
     }
 
     pub fn on_stolen(&mut self) {

@@ -11,6 +11,8 @@ use serde_json::value::RawValue;
 
 /// The largest are the schema, at under 40 kB, and a transaction's results, at 12 bytes a row.
 const MAX_VALUE_BYTES: usize = 256 << 10;
+/// Of a row's text. A load balancer's has all of its backends.
+pub const MAX_ROW_BYTES: usize = 16 << 20;
 
 pub type Map = BTreeMap<String, String>;
 
@@ -31,6 +33,39 @@ pub fn members(object: &RawValue, each: impl FnMut(&str, &RawValue) -> Result<()
     // The parser's own error would quote all that it found.
     read.ok()
         .context("it sent something else in place of an object")
+}
+
+/// What an `update2` notification says of one row.
+pub struct RowChange<'a> {
+    pub table: &'a str,
+    pub uuid: &'a str,
+    /// `initial`, `insert`, `modify` or `delete`.
+    pub kind: &'a str,
+    pub columns: &'a RawValue,
+}
+
+/// Hands each change in `tables` to `each`, until that fails.
+pub fn row_changes(
+    tables: &RawValue,
+    mut each: impl FnMut(RowChange<'_>) -> Result<()>,
+) -> Result<()> {
+    members(tables, |table, rows| {
+        members(rows, |uuid, change| {
+            ensure!(
+                change.get().len() <= MAX_ROW_BYTES,
+                "it sent a row of over {} MiB",
+                MAX_ROW_BYTES >> 20
+            );
+            members(change, |kind, columns| {
+                each(RowChange {
+                    table,
+                    uuid,
+                    kind,
+                    columns,
+                })
+            })
+        })
+    })
 }
 
 /// A string, or a set of at most one. A change of either gives the new value, not a difference.

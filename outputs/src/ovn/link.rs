@@ -9,7 +9,7 @@ use evpulse_config::Ovn;
 use tokio::runtime::{Builder, Runtime};
 
 use super::exchange::{LinkExchange, Selections};
-use super::session::Session;
+use super::session::{Session, SideConnections};
 use super::zone_pools::ZonePools;
 use crate::output::{Clock, Desired};
 
@@ -101,15 +101,19 @@ async fn stay_connected(
     let mut pause = FIRST_PAUSE;
     let (mut online, mut selections) = (HashSet::new(), Selections::default());
     for (place, server) in servers.iter().enumerate().cycle() {
-        let error = match Session::open(server, sections, clock).await {
+        let side = SideConnections::default();
+        let error = match Session::open(server, sections, &side, clock).await {
             Ok(mut session) => {
                 if losses[place].is_none() {
                     tracing::info!(%server, "connected to OVN's Southbound database");
                 }
                 let opened = Instant::now();
-                session.replica.inherit(online);
-                let Err(error) = session.run(zone_pools, exchange, &mut selections).await;
-                online = session.replica.into_online();
+                session.inherit(online);
+                let Err(error) = tokio::select! {
+                    end = session.run(zone_pools, exchange, &mut selections) => end,
+                    never = side.run(server, sections, clock) => Ok(never),
+                };
+                online = session.into_online();
                 let (loss, lasted) = (format!("{error:#}"), opened.elapsed() > LONGEST_PAUSE);
                 if lasted || losses[place].as_ref() != Some(&loss) {
                     tracing::warn!(%server, "lost OVN's Southbound database: {loss}");

@@ -2,27 +2,37 @@
 //! selection goes back as their `status`.
 //!
 //! Each database has a `link`, a thread that keeps a `session` with its leader. The session holds
-//! a `replica`, groups the rows of each `zone` into `pools`, finds each row's `verdict`, and writes
-//! those that differ behind a `fence`.
+//! a `replica`, groups the rows of each `zone` into `pools` by their `checks`, and finds each row's
+//! `verdict`. Its `zone_writer` gives those to the `interconnect`, and has a `writer` write the ones
+//! that differ, behind a `fence` and with a `backoff`. A `survey` of the rows that are not ours lets
+//! it warn of `mistakes`.
 
+mod arrivals;
+mod backoff;
 mod balancers;
 mod checks;
 pub mod exchange;
 mod fence;
+mod interconnect;
 mod json;
 mod link;
+mod mistakes;
 mod pools;
 mod replica;
 mod row;
 mod row_faults;
 mod rpc;
+mod server;
 pub mod session;
+mod survey;
 #[cfg(test)]
 mod testing;
 mod transport;
 mod verdict;
+mod writer;
 mod zone;
 pub mod zone_pools;
+mod zone_writer;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};

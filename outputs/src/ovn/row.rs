@@ -20,7 +20,7 @@ pub const PORTS_KEY: &str = "evpulse-ports";
 /// What a row of any table takes besides its text, and so a pair of a map.
 const ROW_BYTES: usize = 800;
 const PAIR_BYTES: usize = 96;
-/// The part of `ROW_BYTES` that is for the row's name or logical port.
+/// The length of a name or a source address that `ROW_BYTES` allows for.
 const NAME_BYTES: usize = 64;
 
 pub type Uuid = Arc<str>;
@@ -64,18 +64,35 @@ pub struct Row {
     pub protocol: Protocol,
     /// The name that `ip_port_mappings` gives its backend.
     pub logical_port: String,
+    /// The source address that the mapping gives. ovn-ic tells rows apart by it.
+    pub src_ip: String,
     pub options: Map,
     /// `online`, `offline`, `error` or empty.
     pub status: String,
     remote: bool,
     ic_learned: bool,
-    /// Whether its backend was in service before the row came.
+    /// Whether its backend was in service before the row came, or before its status was cleared.
     pub predated: bool,
+    /// It still has the `offline` that northd gave it, which is nobody's verdict.
+    pub born_offline: bool,
 }
 
 impl Row {
+    /// The zone that is asked to check it. A row that OVN checks itself has none.
+    pub fn zone(&self) -> Option<&String> {
+        self.options
+            .get(ZONE_KEY)
+            .filter(|_| self.remote && !self.ic_learned)
+    }
+
     pub fn is_in(&self, zone: &str) -> bool {
-        self.remote && !self.ic_learned && self.options.get(ZONE_KEY).is_some_and(|it| it == zone)
+        self.zone().is_some_and(|it| it == zone)
+    }
+
+    /// Whether its backend is to stay in service while it awaits a verdict. OVN takes an empty
+    /// status as healthy, but a backend that is new has served nobody yet.
+    pub fn is_in_service(&self) -> bool {
+        self.status == ONLINE || (self.predated && (self.status.is_empty() || self.born_offline))
     }
 
     pub fn has_option_of_ours(&self) -> bool {
@@ -97,21 +114,21 @@ impl Row {
         Ok((self.protocol, parse_endpoint(&text)?))
     }
 
-    /// The operation that sets its status, unless the row has changed since we saw it.
-    pub fn update(&self, uuid: &str, status: &str) -> Value {
+    /// The operation that sets its status, unless the row has changed since we saw it. The row must
+    /// also meet the `further` conditions.
+    pub fn update(&self, uuid: &str, status: &str, further: &[Value]) -> Value {
         let seen = Vec::from_iter(Some(&self.status).filter(|it| !it.is_empty()));
+        let unchanged = [
+            json!(["_uuid", "==", ["uuid", uuid]]),
+            json!(["status", "==", ["set", seen]]),
+            json!(["ip", "==", self.ip]),
+            json!(["port", "==", self.port]),
+        ];
         json!({
             "op": "update",
             "table": MONITORS,
             "row": {"status": status},
-            "where": [
-                ["_uuid", "==", ["uuid", uuid]],
-                ["status", "==", ["set", seen]],
-                ["options", "==", ["map", Vec::from_iter(&self.options)]],
-                ["ip", "==", self.ip],
-                ["port", "==", self.port],
-                ["remote", "==", true],
-            ],
+            "where": Vec::from_iter(unchanged.iter().chain(further)),
         })
     }
 
@@ -125,8 +142,9 @@ impl Row {
                 "port" => self.port = new.get().parse().unwrap_or(0),
                 "protocol" => self.protocol = Protocol::parse(&text(new)?),
                 "logical_port" => self.logical_port = text(new)?,
+                "src_ip" => self.src_ip = text(new)?,
                 "options" => change_map(&mut self.options, new)?,
-                "status" => self.status = text(new)?,
+                "status" => self.set_status(text(new)?),
                 "remote" => self.remote = new.get() == "true",
                 "ic_learned" => self.ic_learned = new.get() == "true",
                 _ => {}
@@ -136,11 +154,20 @@ impl Row {
         Ok(redefined)
     }
 
+    fn set_status(&mut self, status: String) {
+        // ovn-ic clears the status of a new row, which says nothing about its backend.
+        if !status.is_empty() {
+            self.predated = status == ONLINE;
+        }
+        (self.status, self.born_offline) = (status, false);
+    }
+
     pub fn bytes(&self, uuid: &str) -> usize {
         row_bytes(uuid, &self.options)
             + self.ip.len()
             + self.status.len()
             + name_bytes(&self.logical_port)
+            + name_bytes(&self.src_ip)
     }
 }
 

@@ -46,9 +46,7 @@ impl Tally {
     }
 
     pub fn status(&self, row: &Row, when_stale: Policy) -> &'static str {
-        // OVN takes an empty status as healthy, but a backend that is new has served nobody yet.
-        let in_service = row.status == ONLINE || (row.status.is_empty() && row.predated);
-        let stays = in_service && (self.awaited || when_stale != Policy::Reject);
+        let stays = row.is_in_service() && (self.awaited || when_stale != Policy::Reject);
         match self
             .decided
             .unwrap_or(self.undecided == Some(true) || stays)
@@ -102,6 +100,16 @@ mod tests {
             assert_eq!(after(1, row, &mut [(pool, SourceNotReady, false)]), held);
             assert_eq!(after(MAX_AGE - 1, row, &mut [(pool, Pending, false)]), held);
             assert_eq!(after(MAX_AGE, row, &mut [(pool, Pending, false)]), OFFLINE);
+        }
+    }
+
+    #[test]
+    fn a_row_that_was_born_offline_is_in_service_only_if_its_backend_was() {
+        for (predated, status) in [(true, ONLINE), (false, OFFLINE)] {
+            let (mut row, mut tally) = (row(OFFLINE, predated), Tally::default());
+            row.born_offline = true;
+            tally.await_pool();
+            assert_eq!(tally.status(&row, Policy::Reject), status);
         }
     }
 

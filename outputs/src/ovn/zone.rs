@@ -1,4 +1,4 @@
-//! One zone's rows: the pools that they make, and which of them have the wrong status.
+//! One zone's rows: the pools that they make, and the status that each should have.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::SocketAddr;
@@ -11,8 +11,9 @@ use evpulse_engine::{PoolName, Time};
 use super::checks::inherited;
 use super::pools::RowGroup;
 use super::replica::Replica;
-use super::row::{ONLINE, Uuid};
+use super::row::{OFFLINE, Uuid};
 use super::verdict::Tally;
+use super::writer::RowStatus;
 
 #[derive(Default)]
 pub struct ZoneRows {
@@ -21,6 +22,8 @@ pub struct ZoneRows {
     memberships: HashMap<Uuid, Vec<(PoolName, SocketAddr)>>,
     /// The rows whose status may be wrong.
     unchecked: BTreeSet<Uuid>,
+    /// They are all the rows.
+    all_unchecked: bool,
     /// The rows that are in no running pool, and until when they wait for one.
     without_pool: HashMap<Uuid, Time>,
     timeouts: BTreeSet<(Time, Uuid)>,
@@ -53,10 +56,11 @@ impl ZoneRows {
         self.without_pool
             .retain(|uuid, _| replica.rows.contains_key(uuid));
         self.unchecked = replica.rows.keys().cloned().collect();
+        self.all_unchecked = true;
     }
 
-    pub fn recheck_rows(&mut self, rows: &[Uuid]) {
-        self.unchecked.extend(rows.iter().cloned());
+    pub fn recheck_rows(&mut self, rows: impl IntoIterator<Item = Uuid>) {
+        self.unchecked.extend(rows);
     }
 
     pub fn recheck_pools(&mut self, pools: &BTreeSet<PoolName>) {
@@ -69,21 +73,31 @@ impl ZoneRows {
         (self.without_pool, self.timeouts) = Default::default();
     }
 
-    /// The rows whose status is wrong, each with the right one. Those that enter service come first,
-    /// so that a VIP is not emptied between two transactions.
-    pub fn changes(
-        &mut self,
-        (section, replica): (&Ovn, &Replica),
-        running: &BTreeMap<PoolName, PoolState>,
-        now: Time,
-    ) -> Vec<(Uuid, &'static str)> {
+    /// Takes the rows whose status may be wrong, and says whether those are all the rows.
+    pub fn take_unchecked(&mut self, now: Time) -> (Vec<Uuid>, bool) {
         while self.timeouts.first().is_some_and(|it| it.0 <= now) {
             self.unchecked
                 .extend(self.timeouts.pop_first().map(|it| it.1));
         }
-        let (mut known, mut changes) = (HashMap::new(), Vec::new());
-        for uuid in std::mem::take(&mut self.unchecked) {
-            let Some(row) = replica.rows.get(&uuid).filter(|it| it.is_in(&section.zone)) else {
+        let rows = std::mem::take(&mut self.unchecked).into_iter().collect();
+        (rows, std::mem::take(&mut self.all_unchecked))
+    }
+
+    /// The right status of each of `rows` that is in the zone.
+    pub fn decide(
+        &mut self,
+        rows: &[Uuid],
+        (section, replica): (&Ovn, &mut Replica),
+        running: &BTreeMap<PoolName, PoolState>,
+        now: Time,
+    ) -> Vec<RowStatus> {
+        let (mut known, mut decided) = (HashMap::new(), Vec::new());
+        for uuid in rows.iter().cloned() {
+            let Some(row) = replica
+                .rows
+                .get_mut(&uuid)
+                .filter(|it| it.is_in(&section.zone))
+            else {
                 continue;
             };
             let mut tally = Tally::default();
@@ -111,13 +125,47 @@ impl ZoneRows {
                 self.without_pool.remove(&uuid);
             }
             let status = tally.status(row, section.when_stale);
-            if row.status != status {
-                changes.push((uuid, status));
-            }
+            // A row that was born offline shows no change when that becomes its verdict.
+            row.predated &= status != OFFLINE;
+            decided.push(RowStatus { uuid, status });
         }
-        // A row is right only when the server has said so.
-        self.unchecked.extend(changes.iter().map(|it| it.0.clone()));
-        changes.sort_by_key(|(_, status)| *status != ONLINE);
-        changes
+        decided
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use evpulse_engine::Reason;
+    use serde_json::json;
+
+    use super::*;
+    use crate::ovn::checks::CheckReader;
+    use crate::ovn::pools::group;
+    use crate::ovn::row::ONLINE;
+    use crate::ovn::testing::{monitor, section};
+    use crate::testing::{Script, at};
+
+    #[test]
+    fn a_verdict_of_the_checks_that_a_pool_had_before_is_not_the_rows() {
+        let (section, mut replica, mut rows) =
+            (section(""), Replica::default(), ZoneRows::default());
+        let mut row = monitor(1, "fabric", &[]);
+        row["status"] = json!(OFFLINE);
+        replica.take(json!({"Service_Monitor": {"a": {"initial": row}}}));
+        let groups = |replica: &Replica| {
+            group(replica, &section, &mut CheckReader::default())
+                .unwrap()
+                .0
+        };
+        let pool = groups(&replica)[0].to_pool(&section);
+        let running = [(pool.name.clone(), Script::of(pool).select(&[Reason::Ok], 0))].into();
+        let mut status = |replica: &mut Replica| {
+            rows.set_groups(groups(replica));
+            rows.decide(&["a".into()], (&section, replica), &running, at(0))[0].status
+        };
+        assert_eq!(status(&mut replica), ONLINE);
+        let options = json!(["map", [["evpulse-check", r#"{"type":"http"}"#]]]);
+        replica.take(json!({"Service_Monitor": {"a": {"modify": {"options": options}}}}));
+        assert_eq!(status(&mut replica), OFFLINE);
     }
 }

@@ -1,7 +1,11 @@
 //! evpulse as the health checker of a real OVN. `make matrix ARGS=ovn` runs these.
 
+mod checks;
 mod connections;
 mod delay;
+mod interconnect;
+mod mistakes;
+mod new_rows;
 mod rows;
 mod traffic;
 mod writers;
@@ -22,6 +26,15 @@ fn section(southbound: &str) -> String {
 
 fn config(southbound: &str) -> String {
     tenant_config("blue", VNI) + &section(southbound)
+}
+
+/// The `ovn-nbctl` commands that give the health check of `vip` an option, which has no `'` in it.
+fn set_option(vip: &str, key: &str, value: &str) -> String {
+    format!(
+        r#" -- set Load_Balancer_Health_Check \
+               $(ovn-nbctl --bare --columns=_uuid find Load_Balancer_Health_Check vip='"{vip}"') \
+               'options:{key}={value:?}'"#
+    )
 }
 
 /// The `ovn-nbctl` argument that leaves the check of `backend` to `zone`.
@@ -82,6 +95,28 @@ fn wait_no_error(daemon: &Daemon) -> Result<()> {
     wait_for("the output to work", WAIT_TIMEOUT, || {
         let error = output_error(daemon)?;
         ensure!(error.is_none(), "it reports {error:?}");
+        Ok(())
+    })
+}
+
+/// The status's warnings of the zone's rows and load balancers.
+fn warnings(daemon: &Daemon) -> Result<Vec<String>> {
+    let all: Vec<String> = serde_json::from_value(daemon.status_json()?["warnings"].take())?;
+    Ok(all
+        .into_iter()
+        .filter(|it| it.contains("zone \""))
+        .collect())
+}
+
+/// Waits until there is one of those warnings for each of `texts`, and no other.
+fn wait_warnings(daemon: &Daemon, texts: &[&str]) -> Result<()> {
+    wait_for(&format!("warnings of {texts:?}"), WAIT_TIMEOUT, || {
+        let warnings = warnings(daemon)?;
+        let is_given = |text: &&str| warnings.iter().any(|it| it.contains(text));
+        ensure!(
+            warnings.len() == texts.len() && texts.iter().all(is_given),
+            "there are {warnings:#?}"
+        );
         Ok(())
     })
 }

@@ -138,7 +138,7 @@ fn group_within(
             }
         };
         let owner = replica.listings.owner(row, service);
-        let mut vips = Vec::from_iter(replica.listings.of_row(service, owner).map(|it| it.vip));
+        let mut vips = Vec::from_iter(replica.listings.of_row(row, service).map(|it| it.vip));
         vips.dedup();
         let (checks, bad_options) = reader.read(row, address, section);
         faults.ignored(bad_options, vips.first().copied(), uuid);

@@ -1,4 +1,3 @@
-
 use super::*;
 use crate::ovn::testing::{balancer, monitor, section};
 use serde_json::{Value, json};

@@ -7,18 +7,19 @@ use evpulse_config::Ovn;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
+use super::arrivals::Arrivals;
 use super::balancers::{Balancer, Listing, Listings};
-use super::json::members;
-use super::row::{MONITORS, ONLINE, Row, Service, Uuid, ZONE_KEY};
+use super::json::{RowChange, row_changes};
+use super::row::{MONITORS, OFFLINE, ONLINE, Row, Service, Uuid, ZONE_KEY};
+use super::server::SOUTHBOUND;
+use super::writer::MonitorTable;
 
 const BALANCERS: &str = "Load_Balancer";
 
 /// Of memory, as reckoned below. It has room for 262,144 rows and their load balancers.
-const MAX_BYTES: usize = 512 << 20;
+pub const MAX_BYTES: usize = 512 << 20;
 /// What a backend of a VIP takes.
 const BACKEND_BYTES: usize = 192;
-/// Of a row's text. A load balancer's has all of its backends.
-const MAX_ROW_BYTES: usize = 16 << 20;
 
 /// What an update has done so far.
 #[derive(Default)]
@@ -26,8 +27,6 @@ struct Update {
     /// More than statuses have changed.
     redefined: bool,
     inserted: Vec<Uuid>,
-    /// The backends that have a VIP which they had not before.
-    spread: HashSet<Service>,
     /// What the changed load balancers listed. It goes last, so that what stays never seems new.
     replaced: Vec<Listing>,
 }
@@ -38,9 +37,9 @@ pub struct Replica {
     pub rows: HashMap<Uuid, Row>,
     balancers: HashMap<String, Balancer>,
     pub listings: Listings,
-    /// What was online before the database came back empty, until northd has filled it again.
-    former: HashSet<Service>,
-    /// The rows that have been modified since the list was last taken.
+    arrivals: Arrivals,
+    /// The rows that have been inserted and modified since each list was last taken.
+    pub inserted: Vec<Uuid>,
     pub modified: Vec<Uuid>,
     bytes: usize,
 }
@@ -51,7 +50,10 @@ impl Replica {
         let in_zone = |it: &Ovn| json!(["options", "includes", ["map", [[ZONE_KEY, it.zone]]]]);
         json!({
             MONITORS: [{
-                "columns": ["ip", "port", "protocol", "logical_port", "options", "status", "remote", "ic_learned"],
+                "columns": [
+                    "ip", "port", "protocol", "logical_port", "src_ip",
+                    "options", "status", "remote", "ic_learned",
+                ],
                 "where": Vec::from_iter(sections.iter().map(in_zone)),
             }],
             BALANCERS: [{"columns": ["name", "protocol", "vips"]}],
@@ -63,52 +65,42 @@ impl Replica {
         let online = self.rows.values().filter(|row| row.status == ONLINE);
         online
             .filter_map(|row| row.service().ok())
-            .chain(self.former)
+            .chain(self.arrivals.former)
             .collect()
     }
 
     pub fn inherit(&mut self, online: HashSet<Service>) {
         if self.rows.is_empty() && self.balancers.is_empty() {
-            self.former = online;
+            self.arrivals.former = online;
         }
     }
 
     /// Applies one update. True if more than statuses changed.
     pub fn apply(&mut self, tables: &RawValue) -> Result<bool> {
         let mut update = Update::default();
-        members(tables, |table, rows| {
-            members(rows, |uuid, change| {
-                ensure!(
-                    change.get().len() <= MAX_ROW_BYTES,
-                    "it sent a row of over {} MiB",
-                    MAX_ROW_BYTES >> 20
-                );
-                members(change, |kind, columns| match table {
-                    MONITORS => self.change_row(uuid, kind, columns, &mut update),
-                    BALANCERS => self.change_balancer(uuid, kind, columns, &mut update),
-                    _ => Ok(()),
-                })
-            })
+        row_changes(tables, |change| match change.table {
+            MONITORS => self.change_row(change, &mut update),
+            BALANCERS => self.change_balancer(change, &mut update),
+            _ => Ok(()),
         })?;
         for listing in update.replaced {
             self.bytes -= BACKEND_BYTES;
             self.listings.remove(&listing);
         }
-        // A row that comes with a further VIP is there for that VIP, which has not used it yet.
         for uuid in &update.inserted {
-            let Some(Ok(service)) = self.rows.get(uuid).map(Row::service) else {
-                continue;
-            };
-            let only_the_check_is_new = self.listings.of_service(service).next().is_some()
-                && !update.spread.contains(&service);
             if let Some(row) = self.rows.get_mut(uuid) {
-                row.predated = only_the_check_is_new || self.former.contains(&service);
+                row.predated = self.arrivals.was_in_service(row, &self.listings);
+                row.born_offline = row.status == OFFLINE;
             }
         }
-        if !update.inserted.is_empty() {
-            self.former = HashSet::new();
-        }
+        self.arrivals.end_update(!update.inserted.is_empty());
+        self.inserted.append(&mut update.inserted);
         Ok(update.redefined)
+    }
+
+    /// Notes which VIPs are checked now, so that a backend which joins one is known to be new.
+    pub fn note_checked_vips(&mut self) {
+        self.arrivals.take_stock(self.rows.values(), &self.listings);
     }
 
     fn grow(&mut self, bytes: usize) -> Result<()> {
@@ -123,9 +115,12 @@ impl Replica {
 
     fn change_row(
         &mut self,
-        uuid: &str,
-        kind: &str,
-        columns: &RawValue,
+        RowChange {
+            uuid,
+            kind,
+            columns,
+            ..
+        }: RowChange<'_>,
         update: &mut Update,
     ) -> Result<()> {
         let old = self.rows.remove_entry(uuid);
@@ -140,7 +135,7 @@ impl Replica {
         update
             .inserted
             .extend((kind == "insert").then(|| uuid.clone()));
-        row.predated |= kind == "initial";
+        row.predated |= kind == "initial" && row.status.is_empty();
         self.modified
             .extend((kind == "modify").then(|| uuid.clone()));
         self.grow(row.bytes(&uuid))?;
@@ -150,9 +145,12 @@ impl Replica {
 
     fn change_balancer(
         &mut self,
-        uuid: &str,
-        kind: &str,
-        columns: &RawValue,
+        RowChange {
+            uuid,
+            kind,
+            columns,
+            ..
+        }: RowChange<'_>,
         update: &mut Update,
     ) -> Result<()> {
         update.redefined = true;
@@ -167,13 +165,28 @@ impl Replica {
         self.grow(balancer.bytes(uuid))?;
         for listing in balancer.listings() {
             self.grow(BACKEND_BYTES)?;
-            let service = listing.service;
-            update
-                .spread
-                .extend(self.listings.add(listing).then_some(service));
+            if self.listings.add(listing.clone()) {
+                self.arrivals.join(listing);
+            }
         }
         self.balancers.insert(uuid.to_owned(), balancer);
         Ok(())
+    }
+}
+
+impl MonitorTable for Replica {
+    const DATABASE: &str = SOUTHBOUND;
+
+    fn row(&self, uuid: &str) -> Option<&Row> {
+        self.rows.get(uuid)
+    }
+
+    fn conditions(&self, uuid: &str) -> Option<Vec<Value>> {
+        let options = Vec::from_iter(&self.rows.get(uuid)?.options);
+        Some(vec![
+            json!(["options", "==", ["map", options]]),
+            json!(["remote", "==", true]),
+        ])
     }
 }
 

@@ -1,5 +1,5 @@
-
 use super::*;
+use crate::ovn::json::MAX_ROW_BYTES;
 
 impl Replica {
     fn try_take(&mut self, tables: Value) -> Result<bool> {
@@ -131,4 +131,38 @@ fn rows_just_past_a_limit_are_refused() {
         error.unwrap_err().to_string(),
         "it sent a row of over 16 MiB"
     );
+}
+
+#[test]
+fn a_backend_that_joins_a_checked_vip_is_new_when_its_mapping_comes() {
+    let mut replica = Replica::default();
+    replica.take(json!({BALANCERS: vips("insert", "198.18.0.1:80,198.18.0.2:80")}));
+    replica.take(json!({MONITORS: {"first": row("198.18.0.1")}}));
+    replica.note_checked_vips();
+    replica.take(json!({BALANCERS: vips("modify", "198.18.0.1:80,198.18.0.2:80,198.18.0.3:80")}));
+    replica.note_checked_vips();
+    replica.take(json!({MONITORS: {"old": row("198.18.0.2"), "new": row("198.18.0.3")}}));
+    assert!(replica.rows["old"].is_in_service() && !replica.rows["new"].is_in_service());
+}
+
+#[test]
+fn an_offline_is_a_verdict_unless_the_row_was_seen_to_be_born_with_it() {
+    let mut replica = Replica::default();
+    replica.take(json!({BALANCERS: vips("insert", "198.18.0.1:80")}));
+    let mut offline = row("198.18.0.1")["insert"].take();
+    offline["status"] = json!(OFFLINE);
+    replica.take(json!({MONITORS: {"born": {"insert": offline}, "found": {"initial": offline}}}));
+    let in_service =
+        |replica: &Replica| ["born", "found"].map(|it| replica.rows[it].is_in_service());
+    assert_eq!(in_service(&replica), [true, false]);
+    let cleared = json!(["set", []]);
+    for (status, expected) in [
+        (&cleared, [true, false]),
+        (&json!(OFFLINE), [false, false]),
+        (&cleared, [false, false]),
+    ] {
+        let change = json!({"modify": {"status": status}});
+        replica.take(json!({MONITORS: {"born": change, "found": change}}));
+        assert_eq!(in_service(&replica), expected);
+    }
 }
