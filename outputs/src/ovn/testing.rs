@@ -16,12 +16,16 @@ pub fn section(keys: &str) -> Ovn {
 
 /// The columns of a row of that zone for `198.18.0.HOST:80`.
 pub fn monitor(host: u8, logical_port: &str, options: &[[&str; 2]]) -> Value {
+    let zone = options
+        .iter()
+        .all(|it| it[0] != "az-name")
+        .then_some(&["az-name", "z"]);
     json!({
         "ip": format!("198.18.0.{host}"),
         "port": 80,
         "logical_port": logical_port,
         "remote": true,
-        "options": ["map", ([&[["az-name", "z"]], options].concat())],
+        "options": ["map", Vec::from_iter(options.iter().chain(zone))],
     })
 }
 

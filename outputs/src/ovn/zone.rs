@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::SocketAddr;
+use std::time::Duration;
 
 use evpulse_config::Ovn;
 use evpulse_engine::output::PoolState;
@@ -15,9 +16,15 @@ use super::row::{OFFLINE, Uuid};
 use super::verdict::Tally;
 use super::writer::RowStatus;
 
+/// How long a pool's new checks may take to be run. After that, other checks are those of the pool's
+/// author in a fleet, which may have another config or release, and their verdicts count.
+const REDEFINITION_WAIT: Duration = Duration::from_secs(3);
+
 #[derive(Default)]
 pub struct ZoneRows {
     groups: BTreeMap<PoolName, RowGroup>,
+    /// The pools whose checks have just changed, and until when verdicts of other checks are void.
+    redefined: HashMap<PoolName, Time>,
     /// The pools that each row is in, and its address there.
     memberships: HashMap<Uuid, Vec<(PoolName, SocketAddr)>>,
     /// The rows whose status may be wrong.
@@ -41,9 +48,15 @@ fn members(state: &PoolState, now: Time) -> Members {
 }
 
 impl ZoneRows {
-    pub fn set_groups(&mut self, groups: Vec<RowGroup>) {
+    pub fn set_groups(&mut self, groups: Vec<RowGroup>, now: Time) {
         self.memberships.clear();
+        self.redefined.retain(|_, until| now < *until);
         for group in &groups {
+            if (self.groups.get(&group.name)).is_some_and(|old| old.checks != group.checks) {
+                let until = now + REDEFINITION_WAIT;
+                self.redefined.insert(group.name.clone(), until);
+                (self.timeouts).extend(group.rows.iter().map(|row| (until, row.1.clone())));
+            }
             for (address, uuid) in &group.rows {
                 let memberships = self.memberships.entry(uuid.clone()).or_default();
                 memberships.push((group.name.clone(), *address));
@@ -70,7 +83,7 @@ impl ZoneRows {
 
     /// A new writer waits for pools afresh, however long it has stood by.
     pub fn restart_waits(&mut self) {
-        (self.without_pool, self.timeouts) = Default::default();
+        self.without_pool.clear();
     }
 
     /// Takes the rows whose status may be wrong, and says whether those are all the rows.
@@ -102,8 +115,10 @@ impl ZoneRows {
             };
             let mut tally = Tally::default();
             for (pool, address) in self.memberships.get(&uuid).into_iter().flatten() {
-                // A pool that still runs other checks under this name has no verdict on the row.
-                let is_current = |it: &&PoolState| *it.pool.checks == *self.groups[pool].checks;
+                let is_current = |it: &&PoolState| {
+                    self.redefined.get(pool).is_none_or(|until| now >= *until)
+                        || *it.pool.checks == *self.groups[pool].checks
+                };
                 let state = || running.get(pool).filter(is_current);
                 let members =
                     (known.entry(pool)).or_insert_with(|| state().map(|it| members(it, now)));
@@ -146,7 +161,7 @@ mod tests {
     use crate::testing::{Script, at};
 
     #[test]
-    fn a_verdict_of_the_checks_that_a_pool_had_before_is_not_the_rows() {
+    fn a_verdict_of_other_checks_counts_only_once_the_new_ones_have_had_time_to_run() {
         let (section, mut replica, mut rows) =
             (section(""), Replica::default(), ZoneRows::default());
         let mut row = monitor(1, "fabric", &[]);
@@ -159,13 +174,16 @@ mod tests {
         };
         let pool = groups(&replica)[0].to_pool(&section);
         let running = [(pool.name.clone(), Script::of(pool).select(&[Reason::Ok], 0))].into();
-        let mut status = |replica: &mut Replica| {
-            rows.set_groups(groups(replica));
-            rows.decide(&["a".into()], (&section, replica), &running, at(0))[0].status
+        let mut status = |replica: &mut Replica, now| {
+            rows.set_groups(groups(replica), at(now));
+            rows.decide(&["a".into()], (&section, replica), &running, at(now))[0].status
         };
-        assert_eq!(status(&mut replica), ONLINE);
+        assert_eq!(status(&mut replica, 0), ONLINE);
         let options = json!(["map", [["evpulse-check", r#"{"type":"http"}"#]]]);
         replica.take(json!({"Service_Monitor": {"a": {"modify": {"options": options}}}}));
-        assert_eq!(status(&mut replica), OFFLINE);
+        assert_eq!(
+            [0, 2, 3].map(|now| status(&mut replica, now)),
+            [OFFLINE, OFFLINE, ONLINE]
+        );
     }
 }

@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use evpulse_config::Ovn;
+use evpulse_engine::Time;
 use evpulse_engine::output::WriterRole;
 
 use super::checks::CheckReader;
@@ -33,7 +34,7 @@ pub struct ZoneWriter<'a> {
     pub warnings: Vec<String>,
     reader: CheckReader,
     /// The limit that its rows are past. Its pools and statuses then stay as they are.
-    excess: Option<String>,
+    pub excess: Option<String>,
     /// Whether we could write when we last looked.
     pub writing: bool,
 }
@@ -52,7 +53,7 @@ impl<'a> ZoneWriter<'a> {
     }
 
     /// Groups the zone's rows anew, and offers the pools that have changed.
-    pub fn regroup(&mut self, replica: &Replica, zone_pools: &ZonePools) {
+    pub fn regroup(&mut self, replica: &Replica, zone_pools: &ZonePools, now: Time) {
         let section = self.section;
         let grouped = pools::group(replica, section, &mut self.reader);
         self.excess = grouped.as_ref().err().map(ToString::to_string);
@@ -60,7 +61,7 @@ impl<'a> ZoneWriter<'a> {
             return;
         };
         zone_pools.set(&section.name, pools.iter().map(|it| it.to_pool(section)));
-        self.rows.set_groups(pools);
+        self.rows.set_groups(pools, now);
         self.rows.recheck_all(replica);
         let is_ours = |uuid: &Uuid| {
             replica

@@ -6,6 +6,7 @@ mod announcing;
 mod drains;
 mod fixtures;
 mod mixed_fleet;
+mod ovn_mixed_fleet;
 mod record;
 mod reports;
 mod stored;

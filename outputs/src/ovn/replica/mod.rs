@@ -113,16 +113,8 @@ impl Replica {
         Ok(())
     }
 
-    fn change_row(
-        &mut self,
-        RowChange {
-            uuid,
-            kind,
-            columns,
-            ..
-        }: RowChange<'_>,
-        update: &mut Update,
-    ) -> Result<()> {
+    fn change_row(&mut self, change: RowChange<'_>, update: &mut Update) -> Result<()> {
+        let (uuid, kind) = (change.uuid, change.kind);
         let old = self.rows.remove_entry(uuid);
         self.bytes -= old.as_ref().map_or(0, |(_, row)| row.bytes(uuid));
         update.redefined |= kind != "modify";
@@ -131,7 +123,7 @@ impl Replica {
             ("initial" | "insert", _) => (uuid.into(), Row::default()),
             _ => return Ok(()),
         };
-        update.redefined |= row.change(columns)?;
+        update.redefined |= row.change(change.columns)?;
         update
             .inserted
             .extend((kind == "insert").then(|| uuid.clone()));
@@ -143,16 +135,8 @@ impl Replica {
         Ok(())
     }
 
-    fn change_balancer(
-        &mut self,
-        RowChange {
-            uuid,
-            kind,
-            columns,
-            ..
-        }: RowChange<'_>,
-        update: &mut Update,
-    ) -> Result<()> {
+    fn change_balancer(&mut self, change: RowChange<'_>, update: &mut Update) -> Result<()> {
+        let (uuid, kind) = (change.uuid, change.kind);
         update.redefined = true;
         let old = self.balancers.remove(uuid);
         self.bytes -= old.as_ref().map_or(0, |old| old.bytes(uuid));
@@ -161,7 +145,7 @@ impl Replica {
         if kind == "delete" {
             return Ok(());
         }
-        balancer.change(columns)?;
+        balancer.change(change.columns)?;
         self.grow(balancer.bytes(uuid))?;
         for listing in balancer.listings() {
             self.grow(BACKEND_BYTES)?;

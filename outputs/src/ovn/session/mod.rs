@@ -186,10 +186,17 @@ impl<'a> Session<'a> {
     }
 
     fn regroup(&mut self, zone_pools: &ZonePools) {
-        let replica = &mut self.southbound.replica;
-        (self.zones.iter_mut()).for_each(|zone| zone.regroup(replica, zone_pools));
-        replica.note_checked_vips();
+        let Southbound { clock, replica, .. } = &mut self.southbound;
+        (self.zones.iter_mut()).for_each(|zone| zone.regroup(replica, zone_pools, clock()));
         self.mistakes.on_redefined();
+        if self.is_within_limits() {
+            self.southbound.replica.note_checked_vips();
+        }
+    }
+
+    /// Only a zone's limits bound the work of pairing its rows with their VIPs.
+    fn is_within_limits(&self) -> bool {
+        self.zones.iter().all(|zone| zone.excess.is_none())
     }
 
     fn error(&self) -> Option<String> {
@@ -202,9 +209,10 @@ impl<'a> Session<'a> {
     fn warnings(&mut self) -> Vec<String> {
         let Southbound { clock, replica, .. } = &self.southbound;
         let survey = self.side.survey.lock().clone();
-        let mistakes = self
-            .mistakes
-            .warnings(replica, self.sections, &survey, *clock);
+        let mistakes = match self.is_within_limits() {
+            true => (self.mistakes).warnings(replica, self.sections, &survey, *clock),
+            false => &[],
+        };
         let interconnect = self.side.interconnect.error().map(|cause| {
             let zone = &self.sections[0].zone;
             format!("zone {zone:?}: ovn-ic may undo its statuses, since the interconnect lacks them: {cause}")
@@ -229,82 +237,4 @@ fn check_schema(schema: &Value) -> Result<()> {
 }
 
 #[cfg(test)]
-mod tests {
-    use std::sync::Arc;
-
-    use tokio::io::AsyncWriteExt;
-
-    use super::*;
-    use crate::testing::{host, real_clock};
-    use evpulse_engine::output::WriterRole;
-
-    #[tokio::test]
-    async fn a_zone_past_a_limit_is_left_as_it_is_and_stops_no_other() -> Result<()> {
-        let folder = tempfile::tempdir()?;
-        let path = folder.path().join("sb.sock");
-        let listener = tokio::net::UnixListener::bind(&path)?;
-        let text = ["large", "small"].map(|zone| {
-            format!(
-                "[[ovn]]\nsouthbound = 'unix:{}'\nzone = '{zone}'\n\
-                 tenant = 'blue'\ntimeout = '5m'\n",
-                path.display()
-            )
-        });
-        let text = text.concat()
-            + "[[tenant]]\nname = 'blue'\nvni = 1\n\
-            source_mac = '02:00:00:00:00:01'\nsource_ips = ['198.18.0.250']";
-        let config = host(&text);
-        let row = |number: usize| {
-            let options = json!([
-                "map",
-                [["az-name", if number == 0 { "small" } else { "large" }]]
-            ]);
-            let row = json!({"ip": "198.18.0.1", "port": 80, "remote": true, "options": options});
-            (number.to_string(), json!({"initial": row}))
-        };
-        let vips = (1..=1024).map(|port| json!([format!("203.0.113.1:{port}"), "198.18.0.1:80"]));
-        let answers = [
-            json!({"Database": {"d": {"initial": {"connected": true, "leader": true}}}}),
-            json!({"tables": {MONITORS: {"columns": {"remote": {}}}}}),
-            json!({
-                MONITORS: Value::from_iter((0..=1025).map(row)),
-                "Load_Balancer": {"lb": {"initial": {"vips": ["map", Value::from_iter(vips)]}}},
-            }),
-        ];
-        let answers = (1..)
-            .zip(answers)
-            .map(|(id, it)| json!({"id": id, "result": it}).to_string());
-        let answers = String::from_iter(answers);
-        let server = async {
-            let (mut stream, _) = listener.accept().await?;
-            stream.write_all(answers.as_bytes()).await?;
-            anyhow::Ok(stream)
-        };
-        let (remote, side) = (Remote::Unix(path), SideConnections::default());
-        let (mut session, mut stream) = tokio::try_join!(
-            Session::open(&remote, &config.ovn, &side, real_clock),
-            server
-        )?;
-
-        let (sender, offers) = std::sync::mpsc::channel();
-        let importer = Arc::new(move |offers| sender.send(offers).unwrap());
-        session.regroup(&ZonePools::new(importer, Vec::new()));
-        assert_eq!(offers.try_iter().flatten().count(), 1024);
-        let selections = Selections {
-            role: WriterRole::Alone,
-            ..Selections::default()
-        };
-        stream
-            .write_all(br#"{"id":4,"result":{"locked":true}}"#)
-            .await?;
-        let fence = &mut session.zones[0].writer.fence;
-        (fence.follow(&mut session.southbound.rpc, selections.role, real_clock())).await?;
-        session.zones[0]
-            .reconcile(&mut session.southbound, &selections)
-            .await?;
-        assert!(session.zones[0].writer.fence.is_held() && !session.zones[0].writing);
-        let cause = "zone \"large\": its pools have over 1048576 backends";
-        assert!(session.error().unwrap().ends_with(cause));
-        Ok(())
-    }
-}
+mod tests;
