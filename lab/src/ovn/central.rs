@@ -6,7 +6,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
-use super::Shell;
+use super::{Shell, Suite};
 use crate::netns::Netns;
 use crate::process::Process;
 use crate::wait::{WAIT_TIMEOUT, wait_for};
@@ -48,7 +48,12 @@ impl Central {
 
     /// More than one server makes a cluster.
     pub fn with_servers(netns: &Netns, count: usize) -> Result<Self> {
-        let mut shell = Shell::new(netns)?;
+        Self::of_suite(netns, count, Suite::usual()?)
+    }
+
+    /// As [`with_servers`](Self::with_servers), whatever `OVN_SUITE` says.
+    pub fn of_suite(netns: &Netns, count: usize, suite: Suite) -> Result<Self> {
+        let mut shell = Shell::new(netns, suite)?;
         let sockets = (0..count).map(|it| format!("unix:{}/sb{it}.sock", shell.dir.display()));
         shell.southbound = Vec::from_iter(sockets).join(",");
         shell.run("ovsdb-tool create nb.db $USR/share/ovn/ovn-nb.ovsschema")?;

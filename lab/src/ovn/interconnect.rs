@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 
-use super::{Central, Shell};
+use super::{Central, Shell, Suite};
 use crate::netns::Netns;
 use crate::process::Process;
 use crate::wait::{WAIT_TIMEOUT, wait_for};
@@ -19,7 +19,12 @@ pub struct Interconnect {
 impl Interconnect {
     /// Starts the databases in a namespace that has no [`Central`].
     pub fn start(netns: &Netns) -> Result<Self> {
-        let shell = Shell::new(netns)?;
+        Self::of_suite(netns, Suite::usual()?)
+    }
+
+    /// As [`start`](Self::start), whatever `OVN_SUITE` says.
+    pub fn of_suite(netns: &Netns, suite: Suite) -> Result<Self> {
+        let shell = Shell::new(netns, suite)?;
         shell.run(
             "for db in ic-nb ic-sb; do ovsdb-tool create $db.db $USR/share/ovn/ovn-$db.ovsschema; done",
         )?;

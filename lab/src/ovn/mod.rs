@@ -1,4 +1,4 @@
-//! OVN in the lab: Debian sid's, which `scripts/sid` unpacks.
+//! OVN in the lab: Debian sid's or Debian experimental's, which `scripts/sid` unpacks.
 
 mod central;
 mod chassis;
@@ -9,7 +9,7 @@ use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 
 pub use self::central::{Central, Monitor};
 pub use self::chassis::Chassis;
@@ -36,6 +36,25 @@ const FOLDER_VARIABLES: [&str; 8] = [
     "OVN_SYSCONFDIR",
 ];
 
+/// The Debian suite that OVN comes from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Suite {
+    Sid,
+    /// Its OVN is later than 26.03, so its northd makes each `Service_Monitor` row `offline`.
+    Experimental,
+}
+
+impl Suite {
+    /// The one that `OVN_SUITE` names, and otherwise sid.
+    fn usual() -> Result<Self> {
+        match std::env::var("OVN_SUITE").unwrap_or_default().as_str() {
+            "" | "sid" => Ok(Self::Sid),
+            "experimental" => Ok(Self::Experimental),
+            other => bail!("OVN_SUITE is {other:?}; set it to sid or experimental"),
+        }
+    }
+}
+
 /// OVN's and Open vSwitch's programs in a namespace, with one folder for all their files, so that
 /// none can reach an installation on the machine.
 #[derive(Clone)]
@@ -49,9 +68,10 @@ struct Shell {
 }
 
 impl Shell {
-    fn new(netns: &Netns) -> Result<Self> {
+    fn new(netns: &Netns, suite: Suite) -> Result<Self> {
         let script = concat!(env!("CARGO_MANIFEST_DIR"), "/../scripts/sid");
-        let sid = process::run(Command::new(script).args(PACKAGES), "")?;
+        let option = (suite == Suite::Experimental).then_some("--experimental");
+        let sid = process::run(Command::new(script).args(option).args(PACKAGES), "")?;
         let (sid, dir) = (Path::new(sid.trim()), netns.path("ovn"));
         fs::create_dir_all(dir.join("bin"))?;
         // The rest of sid's programs, such as its `ip`, must not hide the machine's.

@@ -1,14 +1,18 @@
 //! The checks that `options:evpulse-check` and `options:evpulse-ports` give a load balancer.
 
 use std::net::SocketAddr;
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use evpulse_lab::ovn::Central;
 use evpulse_lab::servers::Nginx;
-use evpulse_lab::{Backend, Certificates, Daemon, Family, Lab, WAIT_TIMEOUT, wait_for, wait_until};
+use evpulse_lab::{
+    Backend, Certificates, Daemon, Family, Lab, WAIT_TIMEOUT, holds_for, wait_for, wait_until,
+};
 
 use crate::{
-    OFFLINE, ONLINE, balancer, config, history, nbctl, set_option, wait_more_checks, wait_warnings,
+    OFFLINE, ONLINE, balancer, config, guide_blocks, history, nbctl, set_option, wait_more_checks,
+    wait_warnings,
 };
 
 const VIP: &str = "203.0.113.10:80";
@@ -67,9 +71,19 @@ fn a_live_row_follows_a_new_check_and_is_in_service_until_its_verdict() -> Resul
     ovn.wait_status(*address, ONLINE)?;
     let before = history(ovn, *address)?;
 
-    // Its first verdict takes three answers, a second apart.
-    rig.set_check(VIP, &HTTP.replace('}', r#","rise":3}"#))?;
-    rig.wait_requests(4)?;
+    // The first verdict waits for nginx.
+    rig.nginx.server.pause(true)?;
+    rig.set_check(
+        VIP,
+        &HTTP.replace('}', r#","interval":"60s","timeout":"60s"}"#),
+    )?;
+    rig.daemon.wait_backend(*address, "unknown", "pending")?;
+    holds_for("the row stays online", Duration::from_secs(1), || {
+        ovn.has_status(*address, ONLINE)
+    })?;
+    rig.nginx.server.pause(false)?;
+    rig.daemon.wait_backend(*address, "up", "ok")?;
+    rig.wait_requests(1)?;
     let request = &rig.nginx.requests()?[0];
     assert_eq!(
         [&request.uri, &request.host],
@@ -77,6 +91,8 @@ fn a_live_row_follows_a_new_check_and_is_in_service_until_its_verdict() -> Resul
     );
     assert_eq!(history(ovn, *address)?, before);
 
+    // The guide's check has the health check's own interval.
+    ovn.run(guide_blocks("sh")[3])?;
     rig.nginx.set_failing(true)?;
     ovn.wait_status(*address, OFFLINE)?;
     rig.set_check(VIP, r#"{"type":"none"}"#)?;

@@ -3,14 +3,14 @@
 use std::net::{SocketAddr, TcpListener};
 use std::time::Instant;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use evpulse_lab::etcd::observer_config;
 use evpulse_lab::ovn::{Central, Chassis, Interconnect};
-use evpulse_lab::{Backend, Daemon, Family, Lab, WAIT_TIMEOUT, wait_for};
+use evpulse_lab::{Backend, Daemon, Family, Lab};
 
 use crate::{
     OFFLINE, ONLINE, balancer, config, history, nbctl, output_error, section, transactions,
-    wait_error, wait_more_checks, wait_no_error, wait_warnings,
+    wait_error, wait_interconnect_status, wait_more_checks, wait_no_error, wait_warnings,
 };
 
 const VIP: &str = "203.0.113.10:80";
@@ -45,15 +45,7 @@ impl West {
 
     /// Waits until the backend has this status in both databases.
     fn wait_both(&self, status: &str) -> Result<()> {
-        wait_for("the interconnect's status", WAIT_TIMEOUT, || {
-            let find = format!(
-                "--bare --columns=status find Service_Monitor ip={}",
-                self.address.ip()
-            );
-            let found = self.interconnect.sbctl(&find)?;
-            ensure!(found.trim() == status, "it is {found:?}");
-            Ok(())
-        })?;
+        wait_interconnect_status(&self.interconnect, self.address, status)?;
         self.ovn.wait_status(self.address, status)
     }
 }

@@ -4,6 +4,7 @@ mod checks;
 mod connections;
 mod delay;
 mod interconnect;
+mod live_vip;
 mod mistakes;
 mod new_rows;
 mod rows;
@@ -13,11 +14,18 @@ mod writers;
 use std::net::SocketAddr;
 
 use anyhow::{Context, Result, ensure};
-use evpulse_lab::ovn::Central;
-use evpulse_lab::{Daemon, VNI, WAIT_TIMEOUT, tenant_config, wait_for, wait_until};
+use evpulse_lab::ovn::{Central, Interconnect, Suite};
+use evpulse_lab::{Daemon, Lab, VNI, WAIT_TIMEOUT, tenant_config, wait_for, wait_until};
 
+const GUIDE: &str = include_str!("../../../docs/ovn.md");
 const ONLINE: &str = "online";
 const OFFLINE: &str = "offline";
+
+/// The code blocks of the guide that are in `language`.
+fn guide_blocks(language: &str) -> Vec<&'static str> {
+    let fenced = GUIDE.split("```").skip(1).step_by(2);
+    (fenced.filter_map(|block| block.strip_prefix(language))).collect()
+}
 
 /// Keys that are appended to it join the table.
 fn section(southbound: &str) -> String {
@@ -66,6 +74,49 @@ fn nbctl(ovn: &Central, commands: &str) -> Result<()> {
     let router =
         "ovn-nbctl --may-exist lr-add gateway -- set Logical_Router gateway options:chassis=hv1";
     (ovn.run(&format!("{router}; ovn-nbctl --wait=sb {commands}"))).map(drop)
+}
+
+/// Starts OVN on host 1, in an interconnect if it is to be an `availability_zone`. It also gives the
+/// keys that a section then needs.
+fn start_ovn(
+    lab: &Lab,
+    suite: Suite,
+    availability_zone: Option<&str>,
+) -> Result<(Central, Option<Interconnect>, String)> {
+    let ovn = Central::of_suite(lab.host(1).netns(), 1, suite)?;
+    let Some(name) = availability_zone else {
+        return Ok((ovn, None, String::new()));
+    };
+    let mut interconnect = Interconnect::of_suite(lab.spine(), suite)?;
+    interconnect.join(&ovn, name)?;
+    let keys = format!("ic_southbound = '{}'\n", interconnect.unix());
+    Ok((ovn, Some(interconnect), keys))
+}
+
+/// Waits until the interconnect's row for `address` has this status.
+fn wait_interconnect_status(
+    interconnect: &Interconnect,
+    address: SocketAddr,
+    status: &str,
+) -> Result<()> {
+    wait_for(
+        &format!("{address} to be {status:?} in the interconnect"),
+        WAIT_TIMEOUT,
+        || {
+            let find = format!(
+                "--bare --columns=status find Service_Monitor ip={}",
+                address.ip()
+            );
+            let found = interconnect.sbctl(&find)?;
+            ensure!(found.trim() == status, "it is {found:?}");
+            Ok(())
+        },
+    )
+}
+
+/// The backend `198.18.0.HOST:80`, which need not exist.
+fn endpoint(host: u8) -> SocketAddr {
+    ([198, 18, 0, host], 80).into()
 }
 
 fn output_error(daemon: &Daemon) -> Result<Option<String>> {
@@ -128,12 +179,19 @@ fn wait_more_checks(daemon: &Daemon, address: SocketAddr) -> Result<()> {
     })
 }
 
-/// Every status that has been written for `address`, from the journal of a database of one server.
-fn history(ovn: &Central, address: SocketAddr) -> Result<Vec<String>> {
+/// The transactions of a database of one server.
+fn journal(ovn: &Central) -> Result<Vec<serde_json::Value>> {
     let journal = std::fs::read_to_string(ovn.path("sb0.db"))?;
+    // The last line may be half written.
+    let lines = journal.split_inclusive('\n');
+    let records = lines.filter(|line| line.starts_with('{') && line.ends_with('\n'));
+    records.map(|it| Ok(serde_json::from_str(it)?)).collect()
+}
+
+/// Every status that has been written for `address`, from the journal.
+fn history(ovn: &Central, address: SocketAddr) -> Result<Vec<String>> {
     let (mut uuids, mut statuses) = (Vec::new(), Vec::new());
-    for record in journal.lines().filter(|line| line.starts_with('{')) {
-        let record: serde_json::Value = serde_json::from_str(record)?;
+    for record in journal(ovn)? {
         for (uuid, row) in record["Service_Monitor"].as_object().into_iter().flatten() {
             if row["ip"] == address.ip().to_string() && row["port"] == address.port() {
                 uuids.push(uuid.clone());

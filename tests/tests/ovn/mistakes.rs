@@ -1,20 +1,14 @@
 //! The warnings of load balancers that are set up wrongly.
 
-use std::net::SocketAddr;
-
 use anyhow::Result;
 use evpulse_lab::Lab;
 use evpulse_lab::ovn::{Central, Interconnect};
 
-use crate::{balancer, config, mapping, nbctl, section, wait_warnings};
-
-fn backend(host: u8) -> SocketAddr {
-    ([198, 18, 0, host], 80).into()
-}
+use crate::{balancer, config, endpoint, mapping, nbctl, section, wait_warnings};
 
 /// A checked load balancer `lbNUMBER` with the VIP `203.0.113.NUMBER:80`.
 fn checked(number: u8, hosts: &[u8]) -> String {
-    let backends = Vec::from_iter(hosts.iter().copied().map(backend));
+    let backends = Vec::from_iter(hosts.iter().copied().map(endpoint));
     balancer(
         &format!("lb{number}"),
         "tcp",
@@ -38,25 +32,25 @@ fn each_mistake_is_named_until_it_is_mended_and_nothing_right_is() -> Result<()>
 
     // These are older than the mistakes, so a warning of theirs would come no later.
     let local = checked(1, &[1, 2, 3]).replace(
-        &mapping(backend(2), "evpn"),
+        &mapping(endpoint(2), "evpn"),
         "ip_port_mappings:198.18.0.2=vm:198.18.0.250",
     );
     let right = [
         "ls-add here -- lsp-add here vm".to_owned(),
-        local.replace(&mapping(backend(3), "evpn"), &mapping(backend(3), "east")),
+        local.replace(&mapping(endpoint(3), "evpn"), &mapping(endpoint(3), "east")),
         in_zone(4, "evpn2"),
         " -- lb-add unchecked 203.0.113.5:80 198.18.0.1:80,198.18.0.5:80 tcp -- lr-lb-add gateway unchecked".to_owned(),
-        checked(6, &[6, 7]).replace(&mapping(backend(7), "evpn"), ""),
+        checked(6, &[6, 7]).replace(&mapping(endpoint(7), "evpn"), ""),
     ];
     nbctl(&ovn, &right.concat())?;
-    daemon.wait_backend(backend(6), "down", "no-route")?;
+    daemon.wait_backend(endpoint(6), "down", "no-route")?;
     nbctl(
         &ovn,
-        &format!("set Load_Balancer lb6 {}", mapping(backend(7), "evpn")),
+        &format!("set Load_Balancer lb6 {}", mapping(endpoint(7), "evpn")),
     )?;
 
     let wrong = [
-        checked(10, &[10, 11]).replace(&mapping(backend(11), "evpn"), ""),
+        checked(10, &[10, 11]).replace(&mapping(endpoint(11), "evpn"), ""),
         checked(12, &[12, 13]).replace("0.13=fabric:198.18.0.250:evpn", "0.13=fabric:198.18.0.250"),
         in_zone(14, "evnp"),
         checked(15, &[15]),
@@ -78,7 +72,7 @@ fn each_mistake_is_named_until_it_is_mended_and_nothing_right_is() -> Result<()>
     let map = |number, host| {
         format!(
             " -- set Load_Balancer lb{number} {}",
-            mapping(backend(host), "evpn")
+            mapping(endpoint(host), "evpn")
         )
     };
     nbctl(

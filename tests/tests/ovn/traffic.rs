@@ -11,17 +11,11 @@ use evpulse_lab::{
     wait_for,
 };
 
-use crate::{OFFLINE, ONLINE, balancer, history, nbctl};
+use crate::{OFFLINE, ONLINE, balancer, guide_blocks, history, nbctl};
 
-const GUIDE: &str = include_str!("../../../docs/ovn.md");
 /// One of three backends is missed by all of them once in ten million times.
 const REQUESTS: usize = 40;
 const UDP_VIP: &str = "203.0.113.10:53";
-
-fn blocks(language: &str) -> Vec<&'static str> {
-    let fenced = GUIDE.split("```").skip(1).step_by(2);
-    (fenced.filter_map(|block| block.strip_prefix(language))).collect()
-}
 
 /// Waits until every datagram to the VIP is answered, by these backends and no others.
 fn wait_datagrams(client: &Netns, expected: &str) -> Result<()> {
@@ -68,7 +62,8 @@ fn connections_through_a_vip_avoid_a_failed_backend_across_the_fabric_and_return
         })
     };
 
-    let ([config], [add_balancer, add_check, look]) = (&blocks("toml")[..], &blocks("sh")[..])
+    let ([config], [add_balancer, add_check, look, _run_in_checks]) =
+        (&guide_blocks("toml")[..], &guide_blocks("sh")[..])
     else {
         panic!("the guide has commands that this test does not run");
     };
