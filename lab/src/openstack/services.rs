@@ -114,7 +114,8 @@ impl Services {
             "mariadbd --no-defaults --user=root --datadir=$PWD/data --socket=$PWD/db.sock \
              --skip-networking --skip-grant-tables --innodb-log-file-size=8M --debug-no-sync",
         )?;
-        let keys = "[fernet_tokens]\nkey_repository = keys\n[fernet_receipts]\nkey_repository = keys";
+        let keys =
+            "[fernet_tokens]\nkey_repository = keys\n[fernet_receipts]\nkey_repository = keys";
         let mut keystone = self.start_wsgi("keystone", KEYSTONE_PORT, keys)?;
         let config = format!(
             "[DEFAULT]\ncore_plugin = ml2\nservice_plugins = ovn-router\n\

@@ -22,4 +22,3 @@ fn start(lab: &Lab, keys: [&str; 2], backends: &[SocketAddr], check: &str) -> Re
 }
 
 const NO_XDP: &str = r#"xdp_mode = "off""#;
-

@@ -10,7 +10,6 @@ use anyhow::{Context, Result, ensure};
 use evpulse_lab::{Backend, Daemon, Family, Lab, WAIT_TIMEOUT, holds_for, wait_until};
 use evpulse_tests::{QUICK_MAX_AGE, config_with};
 
-
 const QUOTA_PERIOD: Duration = Duration::from_millis(100);
 
 /// A control group that holds one process to a share of a core.

@@ -9,8 +9,8 @@ use evpulse_lab::{
     Client, Daemon, Family, Lab, SOURCE_IPS, SOURCE_MAC, VNI, WAIT_TIMEOUT, holds_for, plan,
     wait_for, wait_until,
 };
-use serde_json::{Value, json};
 use evpulse_tests::DaemonExt;
+use serde_json::{Value, json};
 
 use crate::{DEGRADED, ERROR, Ids, NO_MONITOR, ONLINE, WEB, api, put, quick};
 
@@ -23,7 +23,6 @@ const LATE: Ids = Ids {
 fn tenant(name: &str, vni: u32) -> Value {
     json!({ "name": name, "vni": vni, "source_mac": SOURCE_MAC.to_string(), "source_ips": SOURCE_IPS })
 }
-
 
 fn wait_serves(client: &Client, frontends: &[SocketAddr], backends: &[&str]) -> Result<()> {
     wait_for("the frontends to follow", WAIT_TIMEOUT, || {

@@ -39,7 +39,11 @@ pub fn member(cloud: &Cloud, id: u8, more: Value) -> Result<Value> {
 
 /// The request for a whole load balancer at `address`, port 80, whose pool has the keys of `pool`.
 pub fn request(cloud: &Cloud, provider: &str, address: &str, pool: Value) -> Result<Value> {
-    let subnet = if address.contains(':') { "front6" } else { "front" };
+    let subnet = if address.contains(':') {
+        "front6"
+    } else {
+        "front"
+    };
     let usual = json!({"name": "pool", "protocol": "TCP", "lb_algorithm": "SOURCE_IP_PORT"});
     let pool = with(usual, pool);
     Ok(json!({"loadbalancer": {

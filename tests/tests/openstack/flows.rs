@@ -33,7 +33,11 @@ fn a_load_balancer_follows_its_fabric_members_from_its_creation_to_its_deletion(
         unreachable!()
     };
     let statuses = |parents, members| {
-        wait_statuses(|| cloud.show("loadbalancer status show web"), parents, members)
+        wait_statuses(
+            || cloud.show("loadbalancer status show web"),
+            parents,
+            members,
+        )
     };
     let ports = || cloud.run("openstack port list -f value -c ID --sort-column ID");
 

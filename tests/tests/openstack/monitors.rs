@@ -149,7 +149,11 @@ impl Steps<'_> {
 
         // The OVN provider answers this with ONLINE, whatever the members are.
         let path = format!("loadbalancers/{}", web.id);
-        web.change("PUT", &path, json!({"loadbalancer": {"admin_state_up": true}}))?;
+        web.change(
+            "PUT",
+            &path,
+            json!({"loadbalancer": {"admin_state_up": true}}),
+        )?;
         web.wait_statuses("DEGRADED", B13_FAILED)?;
         self.wait_answers(&web.vip, "b12")
     }

@@ -10,7 +10,8 @@ use crate::{PROVIDER, Setup, web_server};
 
 #[test]
 #[ignore = "needs OpenStack and Debian sid's OVN; `make matrix` runs it"]
-fn members_with_a_logical_port_stay_with_ovn_and_what_cannot_be_honoured_is_refused() -> Result<()> {
+fn members_with_a_logical_port_stay_with_ovn_and_what_cannot_be_honoured_is_refused() -> Result<()>
+{
     let setup = Setup::start()?;
     let cloud = &setup.cloud;
     let instance = setup.lab.add_netns("instance")?;
@@ -126,7 +127,9 @@ fn the_agent_catches_up_when_it_starts_and_an_unsupported_version_is_named() -> 
         }
         Ok(())
     })?;
-    let providers = setup.cloud.run("openstack loadbalancer provider list -f value -c name")?;
+    let providers = setup
+        .cloud
+        .run("openstack loadbalancer provider list -f value -c name")?;
     assert_eq!(providers.trim(), "ovn");
     Ok(())
 }
