@@ -8,6 +8,8 @@ LAB := $(AS_ROOT) --quiet --locked --bin evpulse-lab
 # Whatever starts with a shell's shebang, or names its shell for shellcheck.
 SCRIPTS = $(shell grep -rlE --exclude='*.rs' --exclude='*.md' '^.(!.*[/ ]| shellcheck shell=)(ba)?sh$$' \
 	.ci $(filter-out target fuzz,$(wildcard *)))
+# The folder with ruff, mypy and pytest, which the first use installs.
+PYTHON_TOOLS = $$(scripts/openstack)/bin
 
 .PHONY: help deps demo test matrix lint fuzz bench soak deb test-install
 .NOTPARALLEL:
@@ -31,15 +33,21 @@ else
 	@echo "cargo-nextest is not installed, so the test binaries run one after another, which is slower."
 	cargo test $(AS_ROOT) --locked --workspace --no-fail-fast -- --test-threads $(JOBS) $(ARGS)
 endif
+ifeq ($(ARGS),)
+	$(PYTHON_TOOLS)/python -B -m pytest --quiet -p no:cacheprovider octavia
+endif
 
-matrix: deps ## Test upgrades, FRR 10, OVN, Linux 6.1, NIC drivers, the benchmark and the soak; ARGS=part runs one
+matrix: deps ## Test upgrades, FRR 10, OVN, OpenStack, Linux 6.1, NIC drivers, the benchmark and the soak; ARGS=part runs one
 	scripts/matrix $(ARGS)
 
-lint: deps ## Run rustfmt, clippy and shellcheck, and clang with -Wall -Werror
+lint: deps ## Run rustfmt, clippy, shellcheck, ruff and mypy, and clang with -Wall -Werror
 	cargo fmt --all --check
 	rustfmt --edition 2024 --check fuzz/main.rs
 	cargo clippy --locked --workspace --all-targets -- -D warnings
 	shellcheck -x $(SCRIPTS)
+	$(PYTHON_TOOLS)/ruff format --check
+	$(PYTHON_TOOLS)/ruff check
+	$(PYTHON_TOOLS)/mypy --config-file octavia/pyproject.toml
 
 fuzz: deps ## Fuzz each parser for ten minutes, with cargo-fuzz; ARGS=config fuzzes one
 	scripts/fuzz $(ARGS)

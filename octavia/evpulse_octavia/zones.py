@@ -41,5 +41,7 @@ def read(conf: cfg.ConfigOpts) -> Mapping[str, str]:
                 f"[{GROUP}] zones: {zone!r} is not a zone, which has 1 to {MAX_ZONE_BYTES} bytes "
                 "and no colon; write NETWORK_ID:ZONE pairs with commas between them"
             )
+        if network_id in zones:
+            raise ValueError(f"[{GROUP}] zones: network {network_id} is given twice")
         zones[network_id] = zone
     return zones

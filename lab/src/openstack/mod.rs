@@ -21,7 +21,7 @@ pub use self::networks::GREEN_VNI;
 use self::services::Services;
 use crate::lab::Lab;
 use crate::netns::Netns;
-use crate::ovn::{Central, Vswitch};
+use crate::ovn::{Central, Suite, Vswitch};
 use crate::plan::VNI;
 use crate::process::{self, Process};
 
@@ -41,10 +41,10 @@ pub struct Cloud {
 
 impl Cloud {
     /// Starts all but Octavia, and makes the networks.
-    pub fn start(lab: &Lab) -> Result<Self> {
+    pub fn start(lab: &Lab, suite: Suite) -> Result<Self> {
         lab.add_tenant(GREEN_VNI)?;
         let netns = lab.host(1).netns();
-        let ovn = Central::start(netns)?;
+        let ovn = Central::of_suite(netns, 1, suite)?;
         let mut services = Services::install(netns, &ovn)?;
         let cloud = Self {
             octavia: None,

@@ -157,11 +157,11 @@ impl Services {
     }
 
     pub fn pretend_ovn_provider_is(&self, version: &str) -> Result<()> {
-        let record = format!("provider/ovn_octavia_provider-{version}.dist-info");
-        let record = self.dir.join(record);
-        fs::create_dir(&record)?;
-        let metadata = format!("Name: ovn-octavia-provider\nVersion: {version}\n");
-        Ok(fs::write(record.join("METADATA"), metadata)?)
+        let mut copy = self.command(
+            r#"cp -r "$VENV"/lib/*/site-packages/ovn_octavia_provider-*.dist-info provider
+               sed -i "s/^Version: .*/Version: $VERSION/" provider/ovn_octavia_provider-*/METADATA"#,
+        );
+        process::run(copy.env("VENV", &self.venv).env("VERSION", version), "").map(drop)
     }
 
     fn configure(&self, service: &str, own: &str) -> Result<()> {

@@ -48,7 +48,7 @@ pub enum Suite {
 
 impl Suite {
     /// The one that `OVN_SUITE` names, and otherwise sid.
-    fn usual() -> Result<Self> {
+    pub fn usual() -> Result<Self> {
         match std::env::var("OVN_SUITE").unwrap_or_default().as_str() {
             "" | "sid" => Ok(Self::Sid),
             "experimental" => Ok(Self::Experimental),

@@ -10,6 +10,7 @@ use std::net::SocketAddr;
 
 use anyhow::{Context, Result, ensure};
 use evpulse_lab::openstack::Cloud;
+use evpulse_lab::ovn::Suite;
 use evpulse_lab::servers::Nginx;
 use evpulse_lab::{Backend, Daemon, Lab, Netns, WAIT_TIMEOUT, wait_for};
 use evpulse_tests::Guide;
@@ -37,8 +38,14 @@ struct Setup {
 
 impl Setup {
     fn start() -> Result<Self> {
+        Self::on(Suite::usual()?)
+    }
+
+    fn on(suite: Suite) -> Result<Self> {
         let lab = Lab::new()?;
-        let mut cloud = Cloud::start(&lab)?;
+        let filter = Guide::read("frr.md", &[])?.split_off("frr")?.take("frr")?;
+        lab.host(1).router().configure(&filter)?;
+        let mut cloud = Cloud::start(&lab, suite)?;
         let socket = cloud.ovn.path("sb0.sock");
         let places = [("/run/ovn/ovnsb_db.sock", socket.as_path())];
         let mut guide = Guide::read("octavia-provider.md", &places)?;
@@ -79,8 +86,11 @@ impl Setup {
         expect()
     }
 
-    /// Fails if Octavia has logged an exception, or evpulse warns of anything that it found in OVN.
+    /// Fails if Octavia has logged an exception, evpulse has a warning, or ovn-controller has been
+    /// deleting a row of FRR's.
     fn ensure_quiet(&self) -> Result<()> {
+        let log = std::fs::read_to_string(self.lab.host(1).netns().path("controller.log"))?;
+        ensure!(!log.contains("Delete neigh"), "ovn-controller logged {log}");
         for log in self.cloud.octavia_logs() {
             let start = log.find("Traceback").unwrap_or(log.len());
             ensure!(start == log.len(), "Octavia logged {}", &log[start..]);

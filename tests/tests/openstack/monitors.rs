@@ -112,7 +112,7 @@ impl Steps<'_> {
         for name in ["b12", "b13"] {
             web.set_member(name, json!({"monitor_port": null}))?;
         }
-        let ignore = |on| (self.b13.0.netns()).sysctl(&[("net/ipv4/icmp_echo_ignore_all", on)]);
+        let ignore = |on| (self.b13.0.netns()).sysctl(&[("ipv4/icmp_echo_ignore_all", on)]);
         ignore("1")?;
         web.add_monitor(monitor("PING", json!({})))?;
         web.wait_statuses("DEGRADED", B13_FAILED)?;

@@ -1,7 +1,7 @@
 //! What the provider leaves to the OVN provider, what it refuses, and how it starts.
 
 use anyhow::{Result, ensure};
-use evpulse_lab::ovn::Central;
+use evpulse_lab::ovn::{Central, Suite};
 use evpulse_lab::{WAIT_TIMEOUT, wait_for};
 use serde_json::{Value, json};
 
@@ -9,10 +9,11 @@ use crate::balancer::{Balancer, member, monitor, request};
 use crate::{PROVIDER, Setup, web_server};
 
 #[test]
-#[ignore = "needs OpenStack and Debian sid's OVN; `make matrix` runs it"]
+#[ignore = "needs OpenStack and Debian experimental's OVN; `make matrix` runs it"]
 fn members_with_a_logical_port_stay_with_ovn_and_what_cannot_be_honoured_is_refused() -> Result<()>
 {
-    let setup = Setup::start()?;
+    // 26.03 drops the fabric's replies on a switch that has a security group.
+    let setup = Setup::on(Suite::Experimental)?;
     let cloud = &setup.cloud;
     let instance = setup.lab.add_netns("instance")?;
     cloud.add_port(&instance, "blue", &["198.18.0.20"])?;
