@@ -23,7 +23,7 @@ LOG = log.getLogger(__name__)
 
 # Of all the controllers' agents, the one with this OVSDB lock reports.
 LOCK_NAME = "evpulse_octavia_status"
-# Changes are gathered for this long, which also covers a new member's wait for its first verdict.
+# Changes are gathered for this long, in which most new members get their first verdict.
 BATCH_SECONDS = 0.5
 RETRY_SECONDS = 5
 

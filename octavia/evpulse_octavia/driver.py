@@ -143,9 +143,10 @@ class Driver(OvnProviderDriver):
         @cache
         def look_up(subnet_id: str) -> tuple[str | None, set[IPv4Address | IPv6Address]]:
             """The subnet's zone, and the addresses of its network's logical ports."""
-            network_id = clients.get_neutron_client().get_subnet(subnet_id).network_id
-            if network_id not in self._zones:
+            subnet = clients.get_neutron_client().find_subnet(subnet_id)
+            if subnet is None or subnet.network_id not in self._zones:
                 return None, set()
+            network_id = subnet.network_id
             switch = self._ovn_helper.ovn_nbdb_api.lookup("Logical_Switch", ovn_name(network_id))
             # A port with no port security has its addresses only here.
             key = ovn_constants.OVN_PORT_CIDR_EXT_ID_KEY

@@ -9,7 +9,7 @@ from oslo_log import log
 from ovn_octavia_provider.common import constants as ovn_constants
 from ovn_octavia_provider.helper import OvnProviderHelper
 
-from .model import Member, Pool
+from .model import Member, Pool, bracketed
 from .northbound import Edit, Editor, Row, has_fabric_members, member_statuses, stored_pools
 
 LOG = log.getLogger(__name__)
@@ -147,7 +147,7 @@ class Helper(OvnProviderHelper):
             self.report(balancer_id)
 
     def hm_update(self, info: dict[str, Any]) -> Any:
-        """Ends the listeners' PENDING_UPDATE, which the OVN provider leaves to its agent's events."""
+        """Ends the listeners' PENDING_UPDATE, which the OVN provider leaves to its agent."""
         status = super().hm_update(info)
         pool_key, row = self._find_ovn_lb_by_pool_id(info[constants.POOL_ID])
         if constants.POOLS in status:
@@ -165,7 +165,9 @@ class Helper(OvnProviderHelper):
         self, ovn_lb: Row, pool_key: str, backend_ip: str, delete: bool = False
     ) -> Any:
         members = self._fabric_members(ovn_lb, pool_id_of(pool_key))
-        if any(member.address == backend_ip for member in members):
+        # A batch update has already unmapped the fabric members that it deletes.
+        is_unmapped = delete and bracketed(backend_ip) not in ovn_lb.ip_port_mappings
+        if is_unmapped or any(member.address == backend_ip for member in members):
             return constants.ONLINE
         return super()._update_hm_member(ovn_lb, pool_key, backend_ip, delete)
 

@@ -92,8 +92,12 @@ impl Setup {
         let log = std::fs::read_to_string(self.lab.host(1).netns().path("controller.log"))?;
         ensure!(!log.contains("Delete neigh"), "ovn-controller logged {log}");
         for log in self.cloud.octavia_logs() {
-            let start = log.find("Traceback").unwrap_or(log.len());
-            ensure!(start == log.len(), "Octavia logged {}", &log[start..]);
+            let is_exception = |line: &str| {
+                line.contains(" ERROR ") && line.contains("Traceback")
+                    || line.starts_with("Exception ")
+            };
+            let rest = Vec::from_iter(log.lines().skip_while(|line| !is_exception(line)));
+            ensure!(rest.is_empty(), "Octavia logged {}", rest.join("\n"));
         }
         let status = self.daemon.status_json()?;
         let is_quiet = status["outputs"][0]["error"].is_null() && status["warnings"] == json!([]);

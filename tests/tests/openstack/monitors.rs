@@ -40,6 +40,7 @@ fn each_monitor_and_setting_reaches_the_fabric_members() -> Result<()> {
         b13: setup.add_web_server(3, 13, &tls(9443))?,
         web: Balancer::create(cloud, PROVIDER, "100.127.0.10", json!({"members": members}))?,
     };
+    steps.a_monitor_comes_and_goes_with_no_outage()?;
     steps.https_with_a_port_for_each_member()?;
     steps.tls_hello()?;
     steps.ping()?;
@@ -65,9 +66,36 @@ impl Steps<'_> {
         (self.setup).wait_answers(&self.setup.cloud.client, vip, expected)
     }
 
-    fn https_with_a_port_for_each_member(&self) -> Result<()> {
+    /// Whether northd has ever had the VIP drop connections, by its database's journal.
+    fn has_dropped(&self) -> Result<bool> {
+        let journal = std::fs::read_to_string(self.setup.cloud.ovn.path("sb0.db"))?;
+        let records = journal.lines().filter(|line| line.starts_with('{'));
+        let records = records.map(serde_json::from_str::<Value>);
+        let records = records.collect::<Result<Vec<_>, _>>()?;
+        let flows = records
+            .iter()
+            .filter_map(|it| it["Logical_Flow"].as_object());
+        Ok(flows.flat_map(|it| it.values()).any(|flow| {
+            let [matched, actions] = ["match", "actions"].map(|it| flow[it].to_string());
+            matched.contains("100.127.0.10") && actions.contains("drop")
+        }))
+    }
+
+    fn a_monitor_comes_and_goes_with_no_outage(&self) -> Result<()> {
         let web = &self.web;
         web.wait_statuses("ONLINE", UNCHECKED)?;
+        web.add_monitor(monitor("HTTP", json!({"url_path": "/healthz"})))?;
+        wait_request(&self.b12.1, |it| it.uri == "/healthz")?;
+        web.wait_statuses("ONLINE", BOTH_ONLINE)?;
+        web.delete_monitor()?;
+        web.wait_statuses("ONLINE", UNCHECKED)?;
+        self.wait_answers(&web.vip, "b12 b13")?;
+        assert!(!self.has_dropped()?);
+        Ok(())
+    }
+
+    fn https_with_a_port_for_each_member(&self) -> Result<()> {
+        let web = &self.web;
         web.set_member("b12", json!({"monitor_port": 8443}))?;
         web.set_member("b13", json!({"monitor_port": 9443}))?;
         let settings = json!({
@@ -87,6 +115,7 @@ impl Steps<'_> {
         web.wait_statuses("ONLINE", BOTH_ONLINE)?;
         web.set_monitor(json!({"expected_codes": "500-503"}))?;
         web.wait_statuses("ERROR", "b12=ERROR b13=ERROR")?;
+        wait_until("the VIP to be empty", WAIT_TIMEOUT, || self.has_dropped())?;
         self.b12.1.set_failing(true)?;
         web.wait_statuses("DEGRADED", B13_FAILED)?;
         self.wait_answers(&web.vip, "b12")?;
@@ -239,6 +268,15 @@ impl Steps<'_> {
         dns.delete_monitor()?;
         self.b12.1.set_failing(true)?;
         dns.add_monitor(monitor("HTTP", json!({"url_path": "/healthz"})))?;
-        dns.wait_statuses("DEGRADED", "b12=ERROR b13=ONLINE")
+        dns.wait_statuses("DEGRADED", "b12=ERROR b13=ONLINE")?;
+
+        dns.change("DELETE", &format!("pools/{}", dns.pool), Value::Null)?;
+        wait_for("the pool to leave nothing", WAIT_TIMEOUT, || {
+            let row = cloud
+                .ovn
+                .run(&format!("ovn-nbctl list Load_Balancer {}", dns.id))?;
+            ensure!(!row.contains("evpulse"), "{row}");
+            Ok(())
+        })
     }
 }
