@@ -3,11 +3,11 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use evpulse_lab::octavia::Octavia;
 use evpulse_lab::{
-    Client, Daemon, Family, Lab, SOURCE_IPS, SOURCE_MAC, VNI, WAIT_TIMEOUT, holds_for, plan,
-    wait_for, wait_until,
+    Client, Family, Lab, SOURCE_IPS, SOURCE_MAC, VNI, WAIT_TIMEOUT, holds_for, plan, wait_for,
+    wait_until,
 };
 use evpulse_tests::DaemonExt;
 use serde_json::{Value, json};
