@@ -9,7 +9,8 @@ use super::row::{Row, Service};
 pub struct Arrivals {
     /// The VIPs that had rows at the last [`take_stock`](Self::take_stock).
     checked: HashSet<Vip>,
-    /// The backends that joined such a VIP and have no row yet. OVN sends them nothing.
+    /// The backends of such a VIP that have no row, and were not in service when they joined it or
+    /// lost their row. OVN sends them nothing.
     unmapped: HashSet<Listing>,
     /// Those that have joined any VIP in the update that is being applied.
     joined: HashSet<Listing>,
@@ -24,6 +25,15 @@ impl Arrivals {
             self.unmapped.insert(listing.clone());
         }
         self.joined.insert(listing);
+    }
+
+    /// A backend that was out of service stays so if its row is made anew, as for a new mapping.
+    pub fn on_deleted(&mut self, row: &Row, listings: &Listings) {
+        if let Ok(service) = row.service()
+            && !row.is_in_service()
+        {
+            self.unmapped.extend(listings.of_row(row, service).cloned());
+        }
     }
 
     /// Whether only the check is new. A row that comes with a further VIP is there for that VIP,

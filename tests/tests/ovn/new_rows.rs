@@ -93,3 +93,18 @@ fn beside_ovn_ic_each_such_row_ends_with_the_same_status() -> Result<()> {
     assert!(!history(ovn, endpoint(4))?.iter().any(|it| it == ONLINE));
     Ok(())
 }
+
+#[test]
+#[ignore = "needs Debian experimental's OVN; `make matrix` runs it"]
+fn a_backend_that_is_offline_stays_so_when_its_row_is_made_anew() -> Result<()> {
+    let lab = Lab::simulated()?;
+    let (ovn, ..) = &start_ovn(&lab, Suite::Experimental, None)?;
+    let _daemon = start(&lab, ovn, "")?;
+    nbctl(ovn, &map(1))?;
+    nbctl(ovn, &map(9).replace("=fabric:", "=renamed:"))?;
+    nbctl(ovn, "remove Load_Balancer web ip_port_mappings 198.18.0.9")?;
+    nbctl(ovn, &(map(9) + &map(2)))?;
+    ovn.wait_status(endpoint(2), ONLINE)?;
+    assert_eq!(history(ovn, endpoint(9))?, [OFFLINE; 3]);
+    Ok(())
+}

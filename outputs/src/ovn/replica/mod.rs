@@ -121,7 +121,11 @@ impl Replica {
         let (uuid, mut row) = match (kind, old) {
             ("modify", Some(old)) => old,
             ("initial" | "insert", _) => (uuid.into(), Row::default()),
-            _ => return Ok(()),
+            (_, Some((_, row))) => {
+                self.arrivals.on_deleted(&row, &self.listings);
+                return Ok(());
+            }
+            (_, None) => return Ok(()),
         };
         update.redefined |= row.change(change.columns)?;
         update

@@ -166,3 +166,23 @@ fn an_offline_is_a_verdict_unless_the_row_was_seen_to_be_born_with_it() {
         assert_eq!(in_service(&replica), expected);
     }
 }
+
+#[test]
+fn a_row_that_is_made_anew_is_in_service_if_the_old_one_was_or_the_vip_was_unchecked_meanwhile() {
+    for (status, unchecked_meanwhile, expected) in [
+        (ONLINE, false, true),
+        (OFFLINE, false, false),
+        (OFFLINE, true, true),
+    ] {
+        let mut replica = Replica::default();
+        replica.take(json!({BALANCERS: vips("insert", "198.18.0.1:80")}));
+        replica.take(json!({MONITORS: {"old": row("198.18.0.1")}}));
+        replica.take(json!({MONITORS: {"old": {"modify": {"status": status}}}}));
+        replica.take(json!({MONITORS: {"old": {"delete": null}}}));
+        if unchecked_meanwhile {
+            replica.note_checked_vips();
+        }
+        replica.take(json!({MONITORS: {"new": row("198.18.0.1")}}));
+        assert_eq!(replica.rows["new"].is_in_service(), expected, "{status}");
+    }
+}
