@@ -63,7 +63,7 @@ impl Writer {
                 self.backoff.may_write(uuid, &row.status, status, now)
             }
             _ => {
-                self.backoff.on_right(uuid, now);
+                self.backoff.on_right(uuid, status, now);
                 false
             }
         });

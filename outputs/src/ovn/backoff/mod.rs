@@ -86,11 +86,16 @@ impl Backoff {
         );
     }
 
-    /// The row has the status that it should have.
-    pub fn on_right(&mut self, uuid: &Uuid, now: Time) {
-        if let Some(last) = self.written.get_mut(uuid)
-            && !matches!(last.turn, Turn::Standing { .. })
-        {
+    /// The row has the `status` that it should have.
+    pub fn on_right(&mut self, uuid: &Uuid, status: &'static str, now: Time) {
+        let Some(last) = self.written.get_mut(uuid) else {
+            return;
+        };
+        // ovn-ic can copy a new verdict before we write it. The verdict after that is no put-back.
+        if last.status != status {
+            (last.status, last.put_backs) = (status, 0);
+        }
+        if !matches!(last.turn, Turn::Standing { .. }) {
             last.turn = Turn::Standing {
                 forget_at: now + HELD_AFTER,
             };

@@ -83,7 +83,7 @@ fn it_ends_when_a_status_has_held() {
 fn it_ends_when_the_other_writer_has_put_the_status_right() {
     let mut backoff = Backoff::default();
     contest(&mut backoff, &["a"], 0..40);
-    backoff.on_right(&"a".into(), at(40));
+    backoff.on_right(&"a".into(), ONLINE, at(40));
     assert!(backoff.poll(at(45)).is_empty() && backoff.contested().is_empty());
 }
 
@@ -104,4 +104,14 @@ fn a_host_that_stops_writing_remembers_the_contest_for_a_minute() {
         backoff.contested().len()
     });
     assert_eq!(contested, [1, 1, 0]);
+}
+
+#[test]
+fn a_backend_that_flaps_is_not_contested_though_ovn_ic_copies_every_other_verdict_first() {
+    let mut backoff = Backoff::default();
+    for now in 0..20 {
+        backoff.poll(at(now));
+        assert!(put_right(&mut backoff, "a", OFFLINE, now), "at {now} s");
+        backoff.on_right(&"a".into(), ONLINE, at(now));
+    }
 }
