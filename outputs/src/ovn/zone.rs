@@ -49,6 +49,8 @@ fn members(state: &PoolState, now: Time) -> Members {
 
 impl ZoneRows {
     pub fn set_groups(&mut self, groups: Vec<RowGroup>, now: Time) {
+        // A host that does not write never takes its unchecked rows.
+        self.end_timeouts(now);
         self.memberships.clear();
         self.redefined.retain(|_, until| now < *until);
         for group in &groups {
@@ -86,12 +88,16 @@ impl ZoneRows {
         self.without_pool.clear();
     }
 
-    /// Takes the rows whose status may be wrong, and says whether those are all the rows.
-    pub fn take_unchecked(&mut self, now: Time) -> (Vec<Uuid>, bool) {
+    fn end_timeouts(&mut self, now: Time) {
         while self.timeouts.first().is_some_and(|it| it.0 <= now) {
             self.unchecked
                 .extend(self.timeouts.pop_first().map(|it| it.1));
         }
+    }
+
+    /// Takes the rows whose status may be wrong, and says whether those are all the rows.
+    pub fn take_unchecked(&mut self, now: Time) -> (Vec<Uuid>, bool) {
+        self.end_timeouts(now);
         let rows = std::mem::take(&mut self.unchecked).into_iter().collect();
         (rows, std::mem::take(&mut self.all_unchecked))
     }
@@ -159,6 +165,19 @@ mod tests {
     use crate::ovn::row::ONLINE;
     use crate::ovn::testing::{monitor, section};
     use crate::testing::{Script, at};
+
+    #[test]
+    fn a_host_that_never_writes_keeps_no_timeout_that_has_passed() {
+        let (section, mut rows) = (section(""), ZoneRows::default());
+        for number in 1..100 {
+            let row = monitor(1, "fabric", &[["interval", &number.to_string()]]);
+            let mut replica = Replica::default();
+            replica.take(json!({"Service_Monitor": {"a": {"initial": row}}}));
+            let (groups, _) = group(&replica, &section, &mut CheckReader::default()).unwrap();
+            rows.set_groups(groups, at(number * 60));
+        }
+        assert_eq!(rows.timeouts.len(), 1);
+    }
 
     #[test]
     fn a_verdict_of_other_checks_counts_only_once_the_new_ones_have_had_time_to_run() {
