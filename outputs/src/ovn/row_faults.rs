@@ -50,7 +50,7 @@ impl RowFaults {
                     Place::Vip(vip) => format!("VIP {vip}"),
                     Place::Row(uuid) => format!("row {}", excerpt(uuid)),
                 };
-                let (key, cause) = (option.key, excerpt(&option.cause));
+                let (key, cause) = (excerpt(&option.key), excerpt(&option.cause));
                 format!("options:{key} of {place} is ignored: {cause}")
             });
         let more = self.ignored.len().saturating_sub(SHOWN_OPTIONS);

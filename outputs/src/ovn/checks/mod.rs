@@ -13,6 +13,7 @@ use super::row::{CHECK_KEY, PORTS_KEY, Protocol, Row};
 /// northd copies both values into every row of the VIP.
 const MAX_CHECK_BYTES: usize = 8 << 10;
 const MAX_PORTS_BYTES: usize = 32 << 10;
+const OPTION_PREFIX: &str = "evpulse";
 
 pub type Checks = Arc<[Check]>;
 type Ports = HashMap<SocketAddr, u16>;
@@ -78,7 +79,7 @@ impl<T> Cache<T> {
 /// An option that is ignored, and why.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct BadOption {
-    pub key: &'static str,
+    pub key: String,
     pub cause: Arc<str>,
 }
 
@@ -98,10 +99,14 @@ impl CheckReader {
         section: &Ovn,
     ) -> (Checks, Vec<BadOption>) {
         let (inherited, mut bad) = (inherited(row, section), Vec::new());
-        let mut ignore = |key, cause: &Arc<str>| {
-            let cause = cause.clone();
+        let mut ignore = |key: &str, cause: &Arc<str>| {
+            let (key, cause) = (key.to_owned(), cause.clone());
             bad.push(BadOption { key, cause });
         };
+        for key in row.options.keys().filter(|key| is_misspelt(key)) {
+            let cause = format!("evpulse has only the options {CHECK_KEY} and {PORTS_KEY}");
+            ignore(key, &cause.into());
+        }
         let written = row.options.get(CHECK_KEY).and_then(|text| {
             let known = self.checks.get(text, HashMap::new).entry(inherited);
             let checks = known.or_insert_with(|| parse_checks(text, &inherited, section));
@@ -127,6 +132,13 @@ impl CheckReader {
         self.checks.sweep();
         self.ports.sweep();
     }
+}
+
+/// Whether an option is meant for evpulse, and is none of ours.
+fn is_misspelt(key: &str) -> bool {
+    let start = key.get(..OPTION_PREFIX.len());
+    start.is_some_and(|it| it.eq_ignore_ascii_case(OPTION_PREFIX))
+        && ![CHECK_KEY, PORTS_KEY].contains(&key)
 }
 
 /// The `checks` of the backend at `address`, sent to `port`.

@@ -188,6 +188,22 @@ fn bad_ports_are_named_and_ignored() {
 }
 
 #[test]
+fn a_misspelt_option_is_named() {
+    for key in [
+        "evpulse_check",
+        "evpulse-checks",
+        "Evpulse-check",
+        "evpulse-port",
+    ] {
+        let (_, bad) = read(&row(Protocol::Tcp, &[(key, "{}")]), BACKEND);
+        assert!(
+            bad.starts_with(key) && bad.ends_with("evpulse-check and evpulse-ports"),
+            "{key}: {bad}"
+        );
+    }
+}
+
+#[test]
 fn a_text_is_parsed_once_for_as_long_as_rows_have_it() {
     let (mut reader, section) = (CheckReader::default(), section(""));
     let row = row(Protocol::Tcp, &[(CHECK_KEY, r#"{"type":"http"}"#)]);
