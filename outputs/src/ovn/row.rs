@@ -89,6 +89,11 @@ impl Row {
         self.zone().is_some_and(|it| it == zone)
     }
 
+    /// Whether it names `zone`, and is still for OVN to check. northd sets `remote` only in a new row.
+    pub fn is_local_despite(&self, zone: &str) -> bool {
+        !self.remote && !self.ic_learned && self.options.get(ZONE_KEY).is_some_and(|it| it == zone)
+    }
+
     /// Whether its backend is to stay in service while it awaits a verdict. OVN takes an empty
     /// status as healthy, but a backend that is new has served nobody yet.
     pub fn is_in_service(&self) -> bool {

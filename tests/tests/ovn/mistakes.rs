@@ -94,3 +94,20 @@ fn the_interconnect_tells_a_real_zone_from_one_that_does_not_exist() -> Result<(
     let daemon = lab.host(1).start_daemon(&config)?;
     wait_warnings(&daemon, &["nothing checks zone \"nowhere\""])
 }
+
+#[test]
+#[ignore = "needs Debian sid's OVN; `make matrix` runs it"]
+fn a_row_that_stays_local_when_its_mapping_gets_the_zone_is_named() -> Result<()> {
+    let lab = Lab::simulated()?;
+    let ovn = Central::start(lab.host(1).netns())?;
+    let daemon = lab.host(1).start_daemon(&config(ovn.unix()))?;
+    let local = checked(1, &[1]).replace(":evpn", "");
+    nbctl(&ovn, &format!("ls-add here -- lsp-add here fabric {local}"))?;
+    let remap = format!("set Load_Balancer lb1 {}", mapping(endpoint(1), "evpn"));
+    nbctl(&ovn, &remap)?;
+    wait_warnings(&daemon, &["198.18.0.1:80 is still checked by OVN itself"])?;
+
+    nbctl(&ovn, &remap.replace("=fabric:", "=renamed:"))?;
+    daemon.wait_backend(endpoint(1), "down", "no-route")?;
+    wait_warnings(&daemon, &[])
+}

@@ -42,6 +42,10 @@ enum Mistake {
         zone: String,
         backend: SocketAddr,
     },
+    StillLocal {
+        zone: String,
+        backend: SocketAddr,
+    },
 }
 
 impl fmt::Display for Mistake {
@@ -68,6 +72,11 @@ impl fmt::Display for Mistake {
                 f,
                 "zone {zone:?}: backend {backend} is behind no VIP in the Southbound database; add its \
                  load balancer to a router or a switch"
+            ),
+            Self::StillLocal { zone, backend } => write!(
+                f,
+                "zone {zone:?}: backend {backend} is still checked by OVN itself, since its row was made \
+                 before its mapping had the zone; give it another name in ip_port_mappings"
             ),
         }
     }
@@ -174,7 +183,15 @@ fn find(
         backend: it.service.1,
     });
     let unmapped = elsewhere.map(|elsewhere| without_row(replica, &own, elsewhere));
-    unlisted.chain(unmapped.into_iter().flatten()).collect()
+    let local = replica.rows.values().filter_map(|row| {
+        let section = sections.iter().find(|it| row.is_local_despite(&it.zone))?;
+        Some(Mistake::StillLocal {
+            zone: section.zone.clone(),
+            backend: row.service().ok()?.1,
+        })
+    });
+    let unmapped = unmapped.into_iter().flatten();
+    unlisted.chain(unmapped).chain(local).collect()
 }
 
 /// The backends that have no row though their VIP is checked.
