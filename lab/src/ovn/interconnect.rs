@@ -69,8 +69,13 @@ impl Interconnect {
     }
 
     pub fn start_southbound(&mut self) -> Result<()> {
-        let command = "ovsdb-server ic-sb.db --remote=punix:$PWD/ic-sb.sock";
-        self.southbound = Some(self.shell.daemon("ic-sb", command)?);
+        self.start_southbound_with("")
+    }
+
+    /// Starts the Southbound server with further `options` of ovsdb-server.
+    pub fn start_southbound_with(&mut self, options: &str) -> Result<()> {
+        let command = format!("ovsdb-server ic-sb.db --remote=punix:$PWD/ic-sb.sock {options}");
+        self.southbound = Some(self.shell.daemon("ic-sb", &command)?);
         Ok(())
     }
 

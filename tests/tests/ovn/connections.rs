@@ -3,10 +3,13 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use evpulse_lab::ovn::Central;
+use evpulse_lab::ovn::{Central, Interconnect};
 use evpulse_lab::{Family, Lab, holds_for};
 
-use crate::{OFFLINE, ONLINE, balancer, config, nbctl, wait_error, wait_no_error};
+use crate::{
+    OFFLINE, ONLINE, balancer, config, nbctl, wait_error, wait_interconnect_status, wait_no_error,
+    wait_warnings,
+};
 
 #[test]
 #[ignore = "needs Debian sid's OVN; `make matrix` runs it"]
@@ -132,4 +135,35 @@ fn the_leader_of_a_cluster_is_followed_when_it_resigns_dies_or_freezes() -> Resu
     ))?;
     ovn.pause_server(leader, false)?;
     wait_no_error(&daemon)
+}
+
+#[test]
+#[ignore = "needs Debian sid's OVN; `make matrix` runs it"]
+fn the_interconnect_is_reached_over_tls_with_the_sections_keys() -> Result<()> {
+    let lab = Lab::simulated()?;
+    let ovn = Central::start(lab.host(2).netns())?;
+    ovn.make_pki()?;
+    let authority = ovn.path("pki/switchca/cacert.pem");
+    let files = |name: &str| ["privkey", "cert"].map(|it| ovn.path(&format!("{name}-{it}.pem")));
+    let mut interconnect = Interconnect::start(lab.host(1).netns())?;
+    interconnect.kill_southbound();
+    let [key, certificate] = files("server");
+    interconnect.start_southbound_with(&format!(
+        "--remote=pssl:6646:127.0.0.1 -p {key:?} -c {certificate:?} -C {authority:?}"
+    ))?;
+    interconnect.join(&ovn, "west")?;
+    let backend = lab.add_backend(3, 13)?;
+    let address = backend.address(Family::V4, 80);
+    nbctl(&ovn, &balancer("web", "tcp", "203.0.113.10:80", &[address]))?;
+
+    let [key, certificate] = files("client");
+    let config = config(ovn.unix())
+        + "ic_southbound = 'ssl:127.0.0.1'\n"
+        + &format!("key_file = {key:?}\ncert_file = {certificate:?}\nca_file = {authority:?}\n");
+    let daemon = (lab.host(1)).start_daemon(&config.replace("switchca", "controllerca"))?;
+    wait_warnings(&daemon, &["invalid peer certificate"])?;
+    daemon.reload(&config)?;
+    wait_interconnect_status(&interconnect, address, ONLINE)?;
+    ovn.wait_status(address, ONLINE)?;
+    wait_warnings(&daemon, &[])
 }
