@@ -1,11 +1,13 @@
 //! What the output and a database's thread tell each other.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::time::Instant;
 
 use evpulse_engine::output::{PoolState, WriterRole};
 use evpulse_engine::{PoolName, Time};
 
+use super::interconnect::InterconnectExchange;
 use crate::mailbox::Mailbox;
 use crate::output::Desired;
 
@@ -45,6 +47,8 @@ pub(super) struct Report {
     pub down: bool,
     pub error: Option<String>,
     pub warnings: Vec<String>,
+    /// Where the session has posted its statuses too, if it has an interconnect.
+    pub interconnect: Option<Arc<InterconnectExchange>>,
 }
 
 #[derive(Default)]

@@ -73,6 +73,14 @@ impl DatabaseLink {
         report.error.clone().or_else(|| late.then(lag))
     }
 
+    /// Waits for the interconnect to have the statuses that were last written. False if it lacks them.
+    pub fn settle_interconnect(&self, deadline: Instant) -> bool {
+        let report = self.exchange.report.lock();
+        let interconnect = report.interconnect.clone().filter(|_| !report.down);
+        drop(report);
+        interconnect.is_none_or(|it| it.wait_written(deadline))
+    }
+
     pub fn warnings(&self) -> Vec<String> {
         self.exchange.report.lock().warnings.clone()
     }

@@ -127,8 +127,18 @@ impl Output for Ovn {
 
 impl Drop for Ovn {
     fn drop(&mut self) {
+        let deadline = Instant::now() + LAST_WRITE_WAIT;
         for error in self.settle(LAST_WRITE_WAIT) {
             tracing::warn!(output = NAME, "statuses are left as they were: {error}");
+        }
+        for link in &self.links {
+            if !link.settle_interconnect(deadline) {
+                tracing::warn!(
+                    output = NAME,
+                    zone = link.sections()[0].zone,
+                    "ovn-ic may undo the last statuses, since the interconnect has not confirmed them"
+                );
+            }
         }
     }
 }

@@ -1,5 +1,7 @@
 //! Keeping one zone's statuses right, in the Southbound database and in the interconnect's.
 
+use std::sync::Arc;
+
 use anyhow::Result;
 use evpulse_config::Ovn;
 use evpulse_engine::Time;
@@ -24,7 +26,7 @@ pub struct Southbound<'a> {
     pub rpc: Rpc,
     pub replica: Replica,
     /// `None` if the sections name no interconnect.
-    pub interconnect: Option<&'a InterconnectExchange>,
+    pub interconnect: Option<&'a Arc<InterconnectExchange>>,
 }
 
 pub struct ZoneWriter<'a> {
@@ -181,7 +183,7 @@ impl<'a> ZoneWriter<'a> {
             return Some(cause.to_owned());
         }
         let contest = self.writer.contest(&southbound.replica)?;
-        let remedy = match southbound.interconnect.map(InterconnectExchange::error) {
+        let remedy = match southbound.interconnect.map(|it| it.error()) {
             None => "if ovn-ic runs here, set ic_southbound to the interconnect's Southbound \
                 database, and otherwise stop the other writer"
                 .to_owned(),

@@ -6,7 +6,7 @@ use std::time::Instant;
 use anyhow::Result;
 use evpulse_lab::etcd::observer_config;
 use evpulse_lab::ovn::{Central, Chassis, Interconnect};
-use evpulse_lab::{Backend, Daemon, Family, Lab};
+use evpulse_lab::{Backend, Daemon, Family, Lab, Signal, WAIT_TIMEOUT, wait_until};
 
 use crate::{
     OFFLINE, ONLINE, balancer, config, history, nbctl, output_error, section, transactions,
@@ -161,6 +161,39 @@ fn an_interconnect_that_is_frozen_or_away_stops_no_southbound_write() -> Result<
     west.interconnect.start_southbound()?;
     west.wait_both(OFFLINE)?;
     wait_warnings(&daemon, &[])
+}
+
+#[test]
+#[ignore = "needs Debian sid's OVN; `make matrix` runs it"]
+fn a_daemon_that_stops_waits_for_a_slow_interconnect_to_take_its_last_statuses() -> Result<()> {
+    let lab = Lab::simulated()?;
+    let west = West::start(&lab)?;
+    let other = west.backend.address(Family::V4, 81);
+    west.backend.listen(other)?;
+    nbctl(
+        &west.ovn,
+        &balancer("other", "tcp", "203.0.113.11:80", &[other]),
+    )?;
+    let config = config(west.ovn.unix()) + &west.access() + "timeout = '5m'";
+    let mut daemon = lab.host(1).start_daemon(&config)?;
+    let wait_interconnect = |status| {
+        let rows = || (west.interconnect).sbctl("--bare --columns=status list Service_Monitor");
+        wait_until("both of the interconnect's rows", WAIT_TIMEOUT, || {
+            Ok(rows()?.split_whitespace().eq([status; 2]))
+        })
+    };
+    wait_interconnect(ONLINE)?;
+
+    // The last statuses cannot be sent until the write of this verdict is answered.
+    west.ovn.run("ovs-appctl -t $PWD/ic.ctl pause")?;
+    west.interconnect.pause_southbound(true)?;
+    west.backend.stop(other)?;
+    west.ovn.wait_status(other, OFFLINE)?;
+    daemon.signal(Signal::TERM)?;
+    west.ovn.wait_status(west.address, OFFLINE)?;
+    west.interconnect.pause_southbound(false)?;
+    daemon.wait_exit()?;
+    wait_interconnect(OFFLINE)
 }
 
 #[test]

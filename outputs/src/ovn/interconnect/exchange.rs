@@ -1,7 +1,7 @@
 //! What the Southbound session and the interconnect's connection tell each other.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use evpulse_engine::output::WriterRole;
 use tokio::time::timeout;
@@ -45,6 +45,8 @@ impl ZoneStatuses {
 pub(super) struct Pending {
     /// Counts the posts.
     pub number: u64,
+    /// The number of the last post that had statuses.
+    last_with_statuses: u64,
     pub zones: BTreeMap<String, ZoneStatuses>,
 }
 
@@ -71,6 +73,9 @@ impl InterconnectExchange {
     pub fn post(&self, zone: &str, statuses: ZoneStatuses) {
         self.pending.post(|pending| {
             pending.number += 1;
+            if !statuses.statuses.is_empty() {
+                pending.last_with_statuses = pending.number;
+            }
             match pending.zones.get_mut(zone) {
                 Some(earlier) => earlier.merge(statuses),
                 None => drop(pending.zones.insert(zone.to_owned(), statuses)),
@@ -93,6 +98,15 @@ impl InterconnectExchange {
         if timeout(WRITE_WAIT, wait).await.is_err() {
             self.progress.lock().overdue = number;
         }
+    }
+
+    /// Blocks another thread until the statuses that were posted are written, the database is away,
+    /// or the `deadline` has come. True if they were written.
+    pub fn wait_written(&self, deadline: Instant) -> bool {
+        let number = self.pending.lock().last_with_statuses;
+        let wait = deadline.saturating_duration_since(Instant::now());
+        let progress = self.progress.wait(wait, |it| it.done >= number || it.down);
+        progress.done >= number
     }
 
     /// Why statuses do not reach the interconnect, or do not hold there.

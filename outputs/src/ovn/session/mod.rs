@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 use std::convert::Infallible;
+use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use evpulse_config::Ovn;
@@ -25,7 +26,7 @@ use crate::output::Clock;
 /// The connections that last as long as a session does, and whose failures do not end it.
 #[derive(Default)]
 pub struct SideConnections {
-    interconnect: InterconnectExchange,
+    interconnect: Arc<InterconnectExchange>,
     survey: Mailbox<Survey>,
 }
 
@@ -124,6 +125,7 @@ impl<'a> Session<'a> {
                 done,
                 error: self.error(),
                 warnings: self.warnings(),
+                interconnect: self.southbound.interconnect.cloned(),
                 ..Report::default()
             };
             exchange.report.post(|last| *last = report);
