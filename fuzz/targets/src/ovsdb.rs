@@ -1,4 +1,5 @@
-//! What an OVSDB server sends. An input is all that it says on one connection.
+//! What an OVSDB server sends. An input is all that it says on one connection. After a first line
+//! `interconnect` or `survey`, it is said on that connection and not on the session's.
 
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener};
@@ -18,6 +19,7 @@ use tokio::io::{self, AsyncWriteExt};
 use tokio::runtime::{Builder, Runtime};
 
 use crate::config::{importing_catalog, run};
+use crate::split;
 
 /// A server on an abstract socket of this process's own, which leaves no file behind.
 struct Server {
@@ -26,12 +28,23 @@ struct Server {
     runtime: Runtime,
 }
 
+#[derive(Clone, Copy)]
+enum Side {
+    Interconnect,
+    Survey,
+}
+
 thread_local! {
     static SERVER: Server = Server::new();
 }
 
 pub fn replies(input: &[u8]) -> bool {
     SERVER.with(|server| {
+        match split(input) {
+            (b"interconnect", rest) => return server.side_connection(rest, Side::Interconnect),
+            (b"survey", rest) => return server.side_connection(rest, Side::Survey),
+            _ => {}
+        }
         let mut catalog = importing_catalog();
         let offers = server.session(input, &catalog.config());
         // Whatever the rows hold, the pools that are made of them are well formed.
@@ -91,19 +104,52 @@ impl Server {
                 .run(&zone_pools, &exchange, &mut Selections::default())
                 .await
         };
-        let server = async {
-            let (mut stream, _) = self.listener.accept().await?;
-            stream.write_all(input).await?;
-            stream.shutdown().await?;
-            io::copy(&mut stream, &mut io::sink()).await
-        };
         let (Err(error), _) = self
             .runtime
-            .block_on(async { tokio::join!(client, server) });
-        assert!(
-            !format!("{error:#}").contains('\x1b'),
-            "a peer reaches the terminal: {error:?}"
-        );
+            .block_on(async { tokio::join!(client, self.say(input)) });
+        assert_harmless(&format!("{error:#}"));
         offers.try_iter().flatten().collect()
     }
+
+    /// Says `input` on one side connection, while the other has no server. True if all of it was read.
+    fn side_connection(&self, input: &[u8], side: Side) -> bool {
+        let mut sections = importing_catalog().config().host.ovn.clone();
+        let southbound = match side {
+            Side::Interconnect => {
+                sections[0].database.ic_southbound = vec![self.remote.clone()];
+                Remote::Unix(format!("\0evpulse-fuzz-{}-absent", std::process::id()).into())
+            }
+            Side::Survey => self.remote.clone(),
+        };
+        let connections = SideConnections::default();
+        self.runtime.block_on(async {
+            tokio::select! {
+                never = connections.run(&southbound, &sections, clock::now) => match never {},
+                _ = self.say(input) => {}
+            }
+        });
+        let [interconnect, survey] = connections.errors();
+        let error = match side {
+            Side::Interconnect => interconnect,
+            Side::Survey => survey,
+        };
+        let error = error.expect("a connection that has ended has an error");
+        assert_harmless(&error);
+        error.ends_with("it closed the connection")
+    }
+
+    /// Says `input` to the next client, and ends when that has hung up.
+    async fn say(&self, input: &[u8]) -> io::Result<u64> {
+        let (mut stream, _) = self.listener.accept().await?;
+        stream.write_all(input).await?;
+        stream.shutdown().await?;
+        io::copy(&mut stream, &mut io::sink()).await
+    }
+}
+
+fn assert_harmless(error: &str) {
+    assert!(
+        !error.contains('\x1b'),
+        "a peer reaches the terminal: {error:?}"
+    );
 }

@@ -32,11 +32,20 @@ pub struct SideConnections {
 
 impl SideConnections {
     /// Runs them beside a session with `server`.
-    pub(super) async fn run(&self, server: &Remote, sections: &[Ovn], clock: Clock) -> Infallible {
+    pub async fn run(&self, server: &Remote, sections: &[Ovn], clock: Clock) -> Infallible {
         tokio::select! {
             never = interconnect::stay_connected(sections, &self.interconnect, clock) => never,
             never = keep_surveying(server, sections, &self.interconnect, &self.survey) => never,
         }
+    }
+
+    /// What is wrong with each, the interconnect's first.
+    pub fn errors(&self) -> [Option<String>; 2] {
+        let survey = match &*self.survey.lock() {
+            Survey::Failed(cause) => Some(cause.clone()),
+            Survey::Pending | Survey::Done { .. } => None,
+        };
+        [self.interconnect.error(), survey]
     }
 }
 
