@@ -1,7 +1,7 @@
 //! The rows that are not ours, which tell a mistake from a backend that something else checks.
 //!
-//! They are read without their statuses, on a connection of their own, so that neither their number
-//! nor their changes can disturb the one that writes.
+//! They are read without their statuses, on a connection of their own, so that too many of them
+//! cannot end the one that writes. The two share a thread.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::convert::Infallible;
