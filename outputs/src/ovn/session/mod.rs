@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 use std::convert::Infallible;
+use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use evpulse_config::Ovn;
@@ -25,17 +26,26 @@ use crate::output::Clock;
 /// The connections that last as long as a session does, and whose failures do not end it.
 #[derive(Default)]
 pub struct SideConnections {
-    interconnect: InterconnectExchange,
+    interconnect: Arc<InterconnectExchange>,
     survey: Mailbox<Survey>,
 }
 
 impl SideConnections {
     /// Runs them beside a session with `server`.
-    pub(super) async fn run(&self, server: &Remote, sections: &[Ovn], clock: Clock) -> Infallible {
+    pub async fn run(&self, server: &Remote, sections: &[Ovn], clock: Clock) -> Infallible {
         tokio::select! {
             never = interconnect::stay_connected(sections, &self.interconnect, clock) => never,
             never = keep_surveying(server, sections, &self.interconnect, &self.survey) => never,
         }
+    }
+
+    /// What is wrong with each, the interconnect's first.
+    pub fn errors(&self) -> [Option<String>; 2] {
+        let survey = match &*self.survey.lock() {
+            Survey::Failed(cause) => Some(cause.clone()),
+            Survey::Pending | Survey::Done { .. } => None,
+        };
+        [self.interconnect.error(), survey]
     }
 }
 
@@ -124,6 +134,7 @@ impl<'a> Session<'a> {
                 done,
                 error: self.error(),
                 warnings: self.warnings(),
+                interconnect: self.southbound.interconnect.cloned(),
                 ..Report::default()
             };
             exchange.report.post(|last| *last = report);
