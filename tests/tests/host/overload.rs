@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use evpulse_lab::{Backend, Daemon, Family, Lab, WAIT_TIMEOUT, holds_for, wait_until};
-use evpulse_tests::{QUICK_MAX_AGE, config_with};
+use evpulse_tests::{DaemonExt, QUICK_MAX_AGE, config_with};
 
 const QUOTA_PERIOD: Duration = Duration::from_millis(100);
 
