@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass, field
+from ipaddress import ip_address
 
 from octavia_lib.common import constants
 
@@ -19,8 +20,8 @@ CHECK_TYPES = {
 
 
 def bracketed(address: str) -> str:
-    """An address as OVN writes it before a colon."""
-    return f"[{address}]" if ":" in address else address
+    """An address as OVN writes it before a colon. northd finds a mapping by no other spelling."""
+    return f"[{ip_address(address)}]" if ":" in address else address
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from octavia_lib.api.drivers import data_models, exceptions
 from octavia_lib.common import constants
 from ovn_octavia_provider.common import constants as ovn_constants
 
-from .model import CHECK_TYPES, PORTS_OPTION, Member, Monitor, Pool
+from .model import CHECK_TYPES, PORTS_OPTION, Member, Monitor, Pool, bracketed
 
 # The limits of evpulse's checks.
 MAX_DELAY_SECONDS = 3600
@@ -98,9 +98,9 @@ def _of_sharing(pool: Pool, others: list[Pool]) -> Iterator[str]:
     by_address: dict[str, list[tuple[Pool, Member]]] = {}
     for other in [pool, *others]:
         for twin in other.members.values():
-            by_address.setdefault(twin.address, []).append((other, twin))
+            by_address.setdefault(bracketed(twin.address), []).append((other, twin))
     for member in pool.members.values():
-        for other, twin in by_address[member.address]:
+        for other, twin in by_address[bracketed(member.address)]:
             if twin.zone != member.zone and twin.subnet_id != member.subnet_id:
                 yield (
                     f"pool {other.id} has {member.address} in another network, and OVN cannot "

@@ -82,6 +82,11 @@ def test_pools_that_share_a_member_must_check_it_alike():
         assert "pool other has member" in reason(web, pool(monitor, member, name="other"))
 
 
+def test_a_shared_member_is_found_however_its_address_is_written():
+    short, long = (replace(FABRIC, address=it) for it in ["2001:db8::a", "2001:DB8:0::A"])
+    assert "pool other has member" in reason(pool(HTTP, short), pool(TCP, long, name="other"))
+
+
 def test_an_address_is_in_one_zone():
     for zone in ["green", None]:
         twin = replace(FABRIC, protocol_port=81, subnet_id="green-subnet", zone=zone)

@@ -4,9 +4,11 @@ use anyhow::{Context, Result, ensure};
 use evpulse_lab::openstack::Cloud;
 use serde_json::{Value, json};
 
+#[derive(Clone)]
 pub struct Balancer<'a> {
     cloud: &'a Cloud,
     pub id: String,
+    pub listener: String,
     pub pool: String,
     /// Its address and port.
     pub vip: String,
@@ -54,14 +56,18 @@ pub fn request(cloud: &Cloud, provider: &str, address: &str, pool: Value) -> Res
     }}))
 }
 
+pub fn id(object: &Value) -> Result<String> {
+    Ok(object["id"].as_str().context("it has no id")?.to_owned())
+}
+
 impl<'a> Balancer<'a> {
     pub fn create(cloud: &'a Cloud, provider: &str, address: &str, pool: Value) -> Result<Self> {
         let request = request(cloud, provider, address, pool)?;
         let made = &cloud.octavia().call("POST", "loadbalancers", &request)?["loadbalancer"];
-        let id = |it: &Value| it["id"].as_str().map(str::to_owned).context("it has no id");
         let balancer = Self {
             cloud,
             id: id(made)?,
+            listener: id(&made["listeners"][0])?,
             pool: id(&made["pools"][0])?,
             vip: std::net::SocketAddr::new(address.parse()?, 80).to_string(),
         };
@@ -87,6 +93,17 @@ impl<'a> Balancer<'a> {
         crate::wait_statuses(|| self.tree(), parents, members)
     }
 
+    /// Waits until the object at `path` has this operating status.
+    pub fn wait_status(&self, path: &str, expected: &str) -> Result<()> {
+        evpulse_lab::wait_for(expected, evpulse_lab::WAIT_TIMEOUT, || {
+            let answer = self.cloud.octavia().get(path)?;
+            let object = answer.as_object().and_then(|it| it.values().next());
+            let is_so = object.is_some_and(|it| it["operating_status"] == expected);
+            ensure!(is_so, "{answer}");
+            Ok(())
+        })
+    }
+
     /// Makes a change, and waits for its end.
     pub fn change(&self, method: &str, path: &str, body: Value) -> Result<Value> {
         let answer = self.cloud.octavia().call(method, path, &body)?;
@@ -105,6 +122,39 @@ impl<'a> Balancer<'a> {
         );
         assert_eq!((self.cloud.ovn.run(list)?, self.tree()?), before);
         Ok(())
+    }
+
+    /// Changes a `loadbalancer`, `listener` or `pool`.
+    pub fn set(&self, kind: &str, id: &str, keys: Value) -> Result<()> {
+        (self.change("PUT", &format!("{kind}s/{id}"), json!({kind: keys}))).map(drop)
+    }
+
+    /// Adds a pool with no listener. The result manages that pool.
+    pub fn add_pool(&self, protocol: &str, members: &[Value]) -> Result<Self> {
+        let pool = json!({"pool": {
+            "loadbalancer_id": self.id,
+            "protocol": protocol,
+            "lb_algorithm": "SOURCE_IP_PORT",
+        }});
+        let added = Self {
+            pool: id(&self.change("POST", "pools", pool)?["pool"])?,
+            ..self.clone()
+        };
+        for member in members {
+            added.change("POST", &added.members_path(), json!({"member": member}))?;
+        }
+        Ok(added)
+    }
+
+    /// Adds a listener for its pool, and returns the listener's id.
+    pub fn add_listener(&self, protocol: &str, port: u16) -> Result<String> {
+        let listener = json!({"listener": {
+            "loadbalancer_id": self.id,
+            "default_pool_id": self.pool,
+            "protocol": protocol,
+            "protocol_port": port,
+        }});
+        id(&self.change("POST", "listeners", listener)?["listener"])
     }
 
     pub fn members_path(&self) -> String {

@@ -3,6 +3,7 @@
 mod balancer;
 mod flows;
 mod monitors;
+mod orders;
 mod others;
 
 use std::collections::{BTreeMap, BTreeSet};

@@ -1,0 +1,79 @@
+//! Requests in less usual orders. Each step has a load balancer of its own, and b13 always fails.
+
+use anyhow::Result;
+use evpulse_lab::openstack::Cloud;
+use serde_json::{Value, json};
+
+use crate::balancer::{Balancer, member, monitor};
+use crate::{PROVIDER, Setup};
+
+const B13_FAILED: &str = "b12=ONLINE b13=ERROR";
+
+struct Steps<'a> {
+    setup: &'a Setup,
+    cloud: &'a Cloud,
+}
+
+#[test]
+#[ignore = "needs OpenStack and Debian sid's OVN; `make matrix` runs it"]
+fn checks_and_statuses_hold_in_any_order_of_requests() -> Result<()> {
+    let setup = Setup::start()?;
+    let _healthy = [
+        setup.add_web_server(2, 12, "")?,
+        setup.add_web_server(3, 14, "")?,
+    ];
+    let (_b13, b13) = setup.add_web_server(3, 13, "")?;
+    b13.set_failing(true)?;
+    let steps = Steps {
+        setup: &setup,
+        cloud: &setup.cloud,
+    };
+    steps.an_ipv6_address_may_be_written_in_any_way()?;
+    setup.ensure_quiet()
+}
+
+fn http() -> Value {
+    monitor(
+        "HTTP",
+        json!({"url_path": "/healthz", "max_retries_down": 1}),
+    )
+}
+
+fn enabled(is_enabled: bool) -> Value {
+    json!({"admin_state_up": is_enabled})
+}
+
+impl<'a> Steps<'a> {
+    fn wait_answers(&self, vip: &str, expected: &str) -> Result<()> {
+        self.setup.wait_answers(&self.cloud.client, vip, expected)
+    }
+
+    fn members(&self, ids: &[u8]) -> Result<Vec<Value>> {
+        Result::from_iter(ids.iter().map(|id| member(self.cloud, *id, json!({}))))
+    }
+
+    /// A load balancer at `100.127.0.HOST` whose pool has these members and an HTTP monitor.
+    fn checked(&self, host: u8, ids: &[u8]) -> Result<Balancer<'a>> {
+        let pool = json!({"members": self.members(ids)?, "healthmonitor": http()});
+        Balancer::create(self.cloud, PROVIDER, &format!("100.127.0.{host}"), pool)
+    }
+
+    fn an_ipv6_address_may_be_written_in_any_way(&self) -> Result<()> {
+        let subnet = self.cloud.neutron().id("subnets", "blue6")?;
+        let at = |id, address| {
+            member(
+                self.cloud,
+                id,
+                json!({"address": address, "subnet_id": subnet}),
+            )
+        };
+        let members = [
+            at(12, "2001:DB8:100::12")?,
+            at(13, "2001:0db8:100:0:0:0:0:13")?,
+        ];
+        let pool = json!({"members": members, "healthmonitor": http()});
+        let web = Balancer::create(self.cloud, PROVIDER, "2001:db8:d::10", pool)?;
+        web.wait_statuses("DEGRADED", B13_FAILED)?;
+        self.wait_answers(&web.vip, "b12")
+    }
+}
