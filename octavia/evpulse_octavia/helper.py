@@ -112,6 +112,10 @@ class Helper(OvnProviderHelper):
         def edit(editor: Editor) -> None:
             editor.store(pool)
             editor.write_checks()
+            # Of members that are created together, only those that are OFFLINE stay out of the VIP.
+            known = member_statuses(editor.row)
+            disabled = [id_ for id_, it in pool.fabric_members.items() if not it.admin_state_up]
+            editor.set_statuses({id_: constants.OFFLINE for id_ in disabled if id_ not in known})
 
         self.edit(self._find_ovn_lb_by_pool_id(pool.id)[1], edit)
 

@@ -29,6 +29,7 @@ fn checks_and_statuses_hold_in_any_order_of_requests() -> Result<()> {
         cloud: &setup.cloud,
     };
     steps.an_ipv6_address_may_be_written_in_any_way()?;
+    steps.a_member_that_is_created_disabled_gets_nothing()?;
     setup.ensure_quiet()
 }
 
@@ -74,6 +75,17 @@ impl<'a> Steps<'a> {
         let pool = json!({"members": members, "healthmonitor": http()});
         let web = Balancer::create(self.cloud, PROVIDER, "2001:db8:d::10", pool)?;
         web.wait_statuses("DEGRADED", B13_FAILED)?;
+        self.wait_answers(&web.vip, "b12")
+    }
+
+    fn a_member_that_is_created_disabled_gets_nothing(&self) -> Result<()> {
+        let members = [
+            member(self.cloud, 14, enabled(false))?,
+            member(self.cloud, 12, json!({}))?,
+        ];
+        let web = self.checked(11, &[])?;
+        web.change("PUT", &web.members_path(), json!({"members": members}))?;
+        web.wait_statuses("ONLINE", "b12=ONLINE b14=OFFLINE")?;
         self.wait_answers(&web.vip, "b12")
     }
 }
