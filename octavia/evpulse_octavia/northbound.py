@@ -91,10 +91,12 @@ class Editor:
     def reset_statuses(self, pool: Pool) -> None:
         """Gives each fabric member the status that its settings call for. ERROR is the agent's."""
         known, statuses = member_statuses(self.row), {}
+        ports = self._listener_ports(pool.id)
+        is_in_use = any(vip.rpartition(":")[2] in ports for vip in self.row.vips)
         for id_, member in pool.fabric_members.items():
             if not member.admin_state_up:
                 statuses[id_] = constants.OFFLINE
-            elif not pool.is_checked:
+            elif not (pool.is_checked and is_in_use):
                 statuses[id_] = constants.NO_MONITOR
             elif known.get(id_) != constants.ERROR:
                 statuses[id_] = constants.ONLINE

@@ -30,6 +30,7 @@ fn checks_and_statuses_hold_in_any_order_of_requests() -> Result<()> {
     };
     steps.an_ipv6_address_may_be_written_in_any_way()?;
     steps.a_member_that_is_created_disabled_gets_nothing()?;
+    steps.members_that_nothing_checks_say_so()?;
     setup.ensure_quiet()
 }
 
@@ -86,6 +87,25 @@ impl<'a> Steps<'a> {
         let web = self.checked(11, &[])?;
         web.change("PUT", &web.members_path(), json!({"members": members}))?;
         web.wait_statuses("ONLINE", "b12=ONLINE b14=OFFLINE")?;
+        self.wait_answers(&web.vip, "b12")
+    }
+
+    fn members_that_nothing_checks_say_so(&self) -> Result<()> {
+        let web = self.checked(12, &[12, 13])?;
+        web.wait_statuses("DEGRADED", B13_FAILED)?;
+        for (kind, id) in [
+            ("loadbalancer", &web.id),
+            ("listener", &web.listener),
+            ("pool", &web.pool),
+        ] {
+            web.set(kind, id, enabled(false))?;
+            web.wait_status(&format!("{kind}s/{id}"), "OFFLINE")?;
+            for name in ["b12", "b13"] {
+                web.wait_status(&web.member_path(name)?, "NO_MONITOR")?;
+            }
+            web.set(kind, id, enabled(true))?;
+            web.wait_statuses("DEGRADED", B13_FAILED)?;
+        }
         self.wait_answers(&web.vip, "b12")
     }
 }
