@@ -151,15 +151,30 @@ class Helper(OvnProviderHelper):
             self.report(balancer_id)
 
     def hm_update(self, info: dict[str, Any]) -> Any:
-        """Ends the listeners' PENDING_UPDATE, which the OVN provider leaves to its agent."""
-        status = super().hm_update(info)
-        pool_key, row = self._find_ovn_lb_by_pool_id(info[constants.POOL_ID])
+        return self._with_active_listeners(super().hm_update(info), info[constants.POOL_ID])
+
+    def hm_delete(self, info: dict[str, Any]) -> Any:
+        return self._with_active_listeners(super().hm_delete(info), info[constants.POOL_ID])
+
+    def _with_active_listeners(self, status: Status, pool_id: str) -> Status:
+        """The OVN provider leaves them PENDING_UPDATE after an update, or for a disabled pool."""
+        pool_key, row = self._find_ovn_lb_by_pool_id(pool_id)
         if constants.POOLS in status:
             status[constants.LISTENERS] = [
                 {constants.ID: id_, constants.PROVISIONING_STATUS: constants.ACTIVE}
                 for id_ in self._get_pool_listeners(row, pool_key.removesuffix(DISABLED_SUFFIX))
             ]
         return status
+
+    def _update_member_statuses(
+        self, ovn_lb: Row, pool_id: str, provisioning_status: str, operating_status: str
+    ) -> Any:
+        """The OVN provider would not find a disabled pool, and leave its monitor half deleted."""
+        if self._get_pool_key(pool_id) not in ovn_lb.external_ids:
+            pool_id += DISABLED_SUFFIX
+        return super()._update_member_statuses(
+            ovn_lb, pool_id, provisioning_status, operating_status
+        )
 
     def _fabric_members(self, row: Row, pool_id: str) -> list[Member]:
         pool = stored_pools(row).get(pool_id)
@@ -202,6 +217,8 @@ class Helper(OvnProviderHelper):
                 editor.stop_checks(pool.id)
             editor.write_checks()
 
+        if pool_key and pool_key not in ovn_lb.external_ids:
+            pool_key += DISABLED_SUFFIX
         with self.ovn_nbdb_api.transaction(check_error=True):
             super()._clean_ip_port_mappings(ovn_lb, pool_key)
             self.edit(ovn_lb, forget_monitor)

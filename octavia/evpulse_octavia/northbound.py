@@ -124,7 +124,8 @@ class Editor:
 
     def _checks_of(self, pool_id: str) -> list[Row]:
         key = ovn_constants.LB_EXT_IDS_HM_POOL_KEY
-        return [it for it in self.row.health_check if it.external_ids.get(key) == pool_id]
+        # A check that was made for a disabled pool has a suffix after the id.
+        return [it for it in self.row.health_check if pool_id in it.external_ids.get(key, "")]
 
     def _listener_ports(self, pool_id: str) -> list[str]:
         ports = []

@@ -1,7 +1,8 @@
 //! Requests in less usual orders. Each step has a load balancer of its own, and b13 always fails.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use evpulse_lab::openstack::Cloud;
+use evpulse_lab::{WAIT_TIMEOUT, wait_for};
 use serde_json::{Value, json};
 
 use crate::balancer::{Balancer, member, monitor};
@@ -31,6 +32,7 @@ fn checks_and_statuses_hold_in_any_order_of_requests() -> Result<()> {
     steps.an_ipv6_address_may_be_written_in_any_way()?;
     steps.a_member_that_is_created_disabled_gets_nothing()?;
     steps.members_that_nothing_checks_say_so()?;
+    steps.a_disabled_pool_loses_and_gets_a_monitor()?;
     setup.ensure_quiet()
 }
 
@@ -107,5 +109,26 @@ impl<'a> Steps<'a> {
             web.wait_statuses("DEGRADED", B13_FAILED)?;
         }
         self.wait_answers(&web.vip, "b12")
+    }
+
+    fn a_disabled_pool_loses_and_gets_a_monitor(&self) -> Result<()> {
+        let web = self.checked(13, &[12, 13])?;
+        web.set("pool", &web.pool, enabled(false))?;
+        web.delete_monitor()?;
+        web.add_monitor(http())?;
+        web.set("pool", &web.pool, enabled(true))?;
+        web.wait_statuses("DEGRADED", B13_FAILED)?;
+        self.wait_answers(&web.vip, "b12")?;
+        web.set("pool", &web.pool, enabled(false))?;
+        web.change("DELETE", &format!("pools/{}", web.pool), Value::Null)?;
+        self.wait_no_check("100.127.0.13")
+    }
+
+    fn wait_no_check(&self, address: &str) -> Result<()> {
+        wait_for("its checks to be deleted", WAIT_TIMEOUT, || {
+            let checks = (self.cloud.ovn).run("ovn-nbctl list Load_Balancer_Health_Check")?;
+            ensure!(!checks.contains(address), "{checks}");
+            Ok(())
+        })
     }
 }
