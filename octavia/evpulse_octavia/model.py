@@ -91,9 +91,9 @@ class Pool:
 
     def options(self) -> dict[str, str]:
         """What its `Load_Balancer_Health_Check` rows have beside OVN's own options."""
-        if self.monitor is None:
-            return {}
         members = self.fabric_members.values()
+        if self.monitor is None or not members:
+            return {}
         ports = {member.monitor_port for member in members}
         # northd copies the options into each member's row, so ports are listed only if they differ.
         if len(ports) == 1 or not self.is_checked:

@@ -106,8 +106,10 @@ class Editor:
         """Brings the mappings and the health checks in line with the stored pools."""
         mappings = self.row.ip_port_mappings
         mappings = {key: it for key, it in mappings.items() if not it.startswith(PORT_PREFIX)}
-        for pool in stored_pools(self.row).values():
-            if pool.monitor and pool.members:
+        # Every pool's checks must follow its listeners, or they stay on a VIP of fabric members.
+        pools = stored_pools(self.row).values() if has_fabric_members(self.row) else ()
+        for pool in pools:
+            if pool.monitor:
                 mappings |= {bracketed(it.address): self._map(it) for it in pool.members.values()}
                 self._write_checks_of(pool)
         self.row.ip_port_mappings = mappings

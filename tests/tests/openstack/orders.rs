@@ -33,6 +33,7 @@ fn checks_and_statuses_hold_in_any_order_of_requests() -> Result<()> {
     steps.a_member_that_is_created_disabled_gets_nothing()?;
     steps.members_that_nothing_checks_say_so()?;
     steps.a_disabled_pool_loses_and_gets_a_monitor()?;
+    steps.a_listener_leaves_the_check_of_its_old_pool()?;
     setup.ensure_quiet()
 }
 
@@ -130,5 +131,16 @@ impl<'a> Steps<'a> {
             ensure!(!checks.contains(address), "{checks}");
             Ok(())
         })
+    }
+
+    fn a_listener_leaves_the_check_of_its_old_pool(&self) -> Result<()> {
+        let web = self.checked(15, &[])?;
+        let next = web.add_pool("TCP", &self.members(&[13])?)?;
+        web.set(
+            "listener",
+            &web.listener,
+            json!({"default_pool_id": next.pool}),
+        )?;
+        self.wait_answers(&web.vip, "b13")
     }
 }
