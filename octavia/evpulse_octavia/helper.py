@@ -150,6 +150,19 @@ class Helper(OvnProviderHelper):
         for balancer_id in to_report:
             self.report(balancer_id)
 
+    def listener_delete(self, listener: dict[str, Any]) -> Any:
+        """The OVN provider would leave a disabled listener's key, and with it the port's checks."""
+        key = self._get_listener_key(listener[constants.ID])
+
+        def enable_with_no_pool(editor: Editor) -> None:
+            external_ids = editor.row.external_ids
+            if external_ids.pop(key + DISABLED_SUFFIX, None):
+                editor.row.external_ids = external_ids | {key: ":"}
+
+        for row in filter(stored_pools, self.rows(listener[constants.LOADBALANCER_ID])):
+            self.edit(row, enable_with_no_pool)
+        return super().listener_delete(listener)
+
     def hm_update(self, info: dict[str, Any]) -> Any:
         return self._with_active_listeners(super().hm_update(info), info[constants.POOL_ID])
 

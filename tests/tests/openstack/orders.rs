@@ -34,6 +34,7 @@ fn checks_and_statuses_hold_in_any_order_of_requests() -> Result<()> {
     steps.members_that_nothing_checks_say_so()?;
     steps.a_disabled_pool_loses_and_gets_a_monitor()?;
     steps.a_listener_leaves_the_check_of_its_old_pool()?;
+    steps.a_deleted_listener_leaves_no_check()?;
     setup.ensure_quiet()
 }
 
@@ -142,5 +143,18 @@ impl<'a> Steps<'a> {
             json!({"default_pool_id": next.pool}),
         )?;
         self.wait_answers(&web.vip, "b13")
+    }
+
+    fn a_deleted_listener_leaves_no_check(&self) -> Result<()> {
+        let web = self.checked(16, &[12])?;
+        web.set("listener", &web.listener, enabled(false))?;
+        web.change(
+            "DELETE",
+            &format!("listeners/{}", web.listener),
+            Value::Null,
+        )?;
+        let next = web.add_pool("TCP", &self.members(&[14])?)?;
+        next.add_listener("TCP", 80)?;
+        self.wait_answers(&web.vip, "b14")
     }
 }
