@@ -118,6 +118,7 @@ class Reporter:
         statuses: dict[str, str] = {}
         for row in filter(has_fabric_members, self._helper.rows(balancer_id)):
             self._helper.edit(row, partial(_apply, verdicts))
+            self._helper.edit(row, Editor.delete_detached_checks)
             statuses |= member_statuses(row)
         if self._reported.pop(balancer_id, {}) != statuses:
             self._helper.report(balancer_id)

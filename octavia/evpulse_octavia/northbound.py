@@ -29,6 +29,10 @@ ADDRESS_KEYS = (
     ovn_constants.LB_EXT_IDS_VIP_FIP_KEY,
     ovn_constants.LB_EXT_IDS_ADDIT_VIP_FIP_KEY,
 )
+PORT_KEYS = (
+    ovn_constants.LB_EXT_IDS_VIP_PORT_ID_KEY,
+    ovn_constants.LB_EXT_IDS_ADDIT_VIP_PORT_ID_KEY,
+)
 
 
 def stored_pools(row: Row) -> dict[str, Pool]:
@@ -67,6 +71,7 @@ class Edit(command.BaseCommand):
 
 class Editor:
     def __init__(self, api: Any, txn: Any, row: Row) -> None:
+        self._api = api
         self._new_check = lambda: txn.insert(api.tables["Load_Balancer_Health_Check"])
         self.row = row
         for column in ("external_ids", "ip_port_mappings", "health_check"):
@@ -119,6 +124,21 @@ class Editor:
         for check in self._checks_of(pool_id):
             check.vip = ""
 
+    def delete_detached_checks(self) -> None:
+        """Of a floating IP's checks, the OVN provider deletes only one when it is detached."""
+        addresses = self._listed(ADDRESS_KEYS)
+        # A floating IP that is being attached is on its port already, but not yet listed.
+        for port_id in self._listed(PORT_KEYS):
+            if port := self._api.lookup("Logical_Switch_Port", port_id, default=None):
+                addresses.add(port.external_ids.get(ovn_constants.OVN_PORT_FIP_EXT_ID_KEY))
+        key, checks = ovn_constants.LB_EXT_IDS_HM_VIP, self.row.health_check
+        kept = [it for it in checks if it.external_ids.get(key) in addresses]
+        if kept != checks:
+            self.row.health_check = kept
+
+    def _listed(self, keys: tuple[str, ...]) -> set[str]:
+        return {it for key in keys for it in self.row.external_ids.get(key, "").split(",") if it}
+
     def _map(self, member: Member) -> str:
         # OVN wants a source address of the member's family, though evpulse has its own.
         source = "[::]" if ":" in member.address else "0.0.0.0"
@@ -146,8 +166,7 @@ class Editor:
         options |= pool.options()
         by_vip = {(it.external_ids[address_key], it.vip): it for it in old}
         # A new floating IP gets its checks before the load balancer lists it.
-        listed = ",".join(self.row.external_ids.get(key, "") for key in ADDRESS_KEYS).split(",")
-        addresses = {*filter(None, listed), *(address for address, _ in by_vip)}
+        addresses = self._listed(ADDRESS_KEYS) | {address for address, _ in by_vip}
         ports = self._listener_ports(pool.id)
         checks = [it for it in self.row.health_check if it not in old]
         for address in addresses:

@@ -5,7 +5,7 @@ use evpulse_lab::openstack::Cloud;
 use evpulse_lab::{WAIT_TIMEOUT, wait_for};
 use serde_json::{Value, json};
 
-use crate::balancer::{Balancer, member, monitor};
+use crate::balancer::{Balancer, id, member, monitor};
 use crate::{PROVIDER, Setup};
 
 const B13_FAILED: &str = "b12=ONLINE b13=ERROR";
@@ -35,6 +35,7 @@ fn checks_and_statuses_hold_in_any_order_of_requests() -> Result<()> {
     steps.a_disabled_pool_loses_and_gets_a_monitor()?;
     steps.a_listener_leaves_the_check_of_its_old_pool()?;
     steps.a_deleted_listener_leaves_no_check()?;
+    steps.a_floating_ip_that_came_first_is_checked_and_leaves_no_check()?;
     setup.ensure_quiet()
 }
 
@@ -156,5 +157,26 @@ impl<'a> Steps<'a> {
         let next = web.add_pool("TCP", &self.members(&[14])?)?;
         next.add_listener("TCP", 80)?;
         self.wait_answers(&web.vip, "b14")
+    }
+
+    fn a_floating_ip_that_came_first_is_checked_and_leaves_no_check(&self) -> Result<()> {
+        let (neutron, pool) = (
+            self.cloud.neutron(),
+            json!({"members": self.members(&[12, 13])?}),
+        );
+        let web = Balancer::create(self.cloud, PROVIDER, "100.127.0.17", pool)?;
+        let floating = json!({"floatingip": {
+            "floating_network_id": neutron.id("networks", "public")?,
+            "floating_ip_address": "203.0.113.17",
+            "port_id": neutron.id("ports", &format!("ovn-lb-vip-{}", web.id))?,
+        }});
+        let floating = id(&neutron.call("POST", "floatingips", &floating)?["floatingip"])?;
+        let wait_answers = |vip, names| self.setup.wait_answers(&self.cloud.outside, vip, names);
+        wait_answers("203.0.113.17:80", "b12 b13")?;
+        web.add_monitor(http())?;
+        web.add_listener("TCP", 81)?;
+        wait_answers("203.0.113.17:81", "b12")?;
+        neutron.call("DELETE", &format!("floatingips/{floating}"), &Value::Null)?;
+        self.wait_no_check("203.0.113.17")
     }
 }
