@@ -116,11 +116,14 @@ class Reporter:
 
     def _report_one(self, balancer_id: str, verdicts: dict[Service, str]) -> None:
         statuses: dict[str, str] = {}
+        before: dict[str, str] = {}
         for row in filter(has_fabric_members, self._helper.rows(balancer_id)):
+            before |= member_statuses(row)
             self._helper.edit(row, partial(_apply, verdicts))
             self._helper.edit(row, Editor.delete_detached_checks)
             statuses |= member_statuses(row)
-        if self._reported.pop(balancer_id, {}) != statuses:
+        # Since the last report, the API may have sent the statuses that the edit has replaced.
+        if self._reported.pop(balancer_id, {}) != statuses or before != statuses:
             self._helper.report(balancer_id)
         if statuses:
             self._reported[balancer_id] = statuses

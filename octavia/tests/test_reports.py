@@ -1,0 +1,40 @@
+"""When statuses are sent, in orders of events that a real cloud takes only by chance."""
+
+from ipaddress import ip_address
+from unittest.mock import Mock
+
+from evpulse_octavia.agent import Reporter
+from evpulse_octavia.model import Member, Pool
+from evpulse_octavia.northbound import Editor
+
+FAILING = {("TCP", ip_address("198.18.0.13"), 80): "ERROR"}
+
+
+def row_with(member_id, zone):
+    """An editor of a load balancer's row that has one ONLINE member."""
+    editor = Editor(Mock(), Mock(), Mock(external_ids={}, health_check=[]))
+    editor.store(Pool("web", "TCP", None, {member_id: Member("198.18.0.13", 80, zone=zone)}))
+    editor.set_statuses({member_id: "ONLINE"})
+    return editor
+
+
+def reports_after(change, *editors):
+    """How many reports follow from the change, once the agent has caught up."""
+    helper = Mock(rows=lambda _: [it.row for it in editors])
+    helper.edit = lambda row, edit: edit(Editor(Mock(), Mock(), row))
+    reporter = Reporter.__new__(Reporter)
+    reporter._helper, reporter._reported = helper, {}
+    reporter._report_one("balancer", FAILING)
+    helper.report.reset_mock()
+    change()
+    reporter._report_one("balancer", FAILING)
+    return helper.report.call_count
+
+
+def test_nothing_is_reported_while_nothing_changes():
+    assert reports_after(lambda: None, row_with("b13", "blue")) == 0
+
+
+def test_an_error_that_the_api_has_replaced_is_reported_again():
+    fabric = row_with("b13", "blue")
+    assert reports_after(lambda: fabric.set_statuses({"b13": "ONLINE"}), fabric) == 1
