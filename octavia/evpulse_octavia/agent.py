@@ -117,7 +117,9 @@ class Reporter:
     def _report_one(self, balancer_id: str, verdicts: dict[Service, str]) -> None:
         statuses: dict[str, str] = {}
         before: dict[str, str] = {}
-        for row in filter(has_fabric_members, self._helper.rows(balancer_id)):
+        rows = self._helper.rows(balancer_id)
+        # All rows count, since the OVN provider's agent takes a load balancer's status from one.
+        for row in rows if any(map(has_fabric_members, rows)) else ():
             before |= member_statuses(row)
             self._helper.edit(row, partial(_apply, verdicts))
             self._helper.edit(row, Editor.delete_detached_checks)

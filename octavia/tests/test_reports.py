@@ -38,3 +38,8 @@ def test_nothing_is_reported_while_nothing_changes():
 def test_an_error_that_the_api_has_replaced_is_reported_again():
     fabric = row_with("b13", "blue")
     assert reports_after(lambda: fabric.set_statuses({"b13": "ONLINE"}), fabric) == 1
+
+
+def test_a_change_in_a_protocol_with_no_fabric_member_is_reported():
+    fabric, local = row_with("b13", "blue"), row_with("b20", None)
+    assert reports_after(lambda: local.set_statuses({"b20": "ERROR"}), fabric, local) == 1
