@@ -32,10 +32,10 @@ Service = tuple[str, ipaddress.IPv4Address | ipaddress.IPv6Address, int]
 
 
 class Changed(RowEvent):
-    """Notes the load balancer of each row that is added or changed."""
+    """Notes the load balancer of each row that is added, changed or deleted."""
 
     def __init__(self, table: str, column: str, prefix: str, changed: SimpleQueue[str]) -> None:
-        super().__init__((self.ROW_CREATE, self.ROW_UPDATE), table, None)
+        super().__init__((self.ROW_CREATE, self.ROW_UPDATE, self.ROW_DELETE), table, None)
         self._column, self._prefix, self._changed = column, prefix, changed
 
     def run(self, event: str, row: Row, old: Row) -> None:

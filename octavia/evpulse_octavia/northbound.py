@@ -58,7 +58,9 @@ def member_statuses(row: Row) -> dict[str, str]:
 
 
 class Edit(command.BaseCommand):
-    """A command that edits one load balancer. It is run again if the row changes meanwhile."""
+    """A command that edits one load balancer. It is run again if the row changes meanwhile,
+    and does nothing if the row has been deleted.
+    """
 
     def __init__(self, api: Any, row: Row, edit: Callable[["Editor"], None]) -> None:
         super().__init__(api)
@@ -66,7 +68,8 @@ class Edit(command.BaseCommand):
         self._edit = edit
 
     def run_idl(self, txn: Any) -> None:
-        self._edit(Editor(self.api, txn, self.api.lookup("Load_Balancer", self._uuid)))
+        if row := self.api.lookup("Load_Balancer", self._uuid, default=None):
+            self._edit(Editor(self.api, txn, row))
 
 
 class Editor:

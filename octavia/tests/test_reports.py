@@ -3,9 +3,11 @@
 from ipaddress import ip_address
 from unittest.mock import Mock
 
+from ovsdbapp.backend.ovs_idl.idlutils import RowNotFound
+
 from evpulse_octavia.agent import Reporter
 from evpulse_octavia.model import Member, Pool
-from evpulse_octavia.northbound import Editor
+from evpulse_octavia.northbound import Edit, Editor
 
 FAILING = {("TCP", ip_address("198.18.0.13"), 80): "ERROR"}
 
@@ -43,3 +45,14 @@ def test_an_error_that_the_api_has_replaced_is_reported_again():
 def test_a_change_in_a_protocol_with_no_fabric_member_is_reported():
     fabric, local = row_with("b13", "blue"), row_with("b20", None)
     assert reports_after(lambda: local.set_statuses({"b20": "ERROR"}), fabric, local) == 1
+
+
+def test_a_row_that_was_deleted_meanwhile_is_not_edited():
+    def lookup(table, record, **given):
+        if "default" not in given:
+            raise RowNotFound(table=table, col="uuid", match=record)
+        return given["default"]
+
+    edit = Mock()
+    Edit(Mock(lookup=lookup), Mock(), edit).run_idl(Mock())
+    edit.assert_not_called()
