@@ -16,6 +16,12 @@ LOG = log.getLogger(__name__)
 
 STORE_POOL = "evpulse_store_pool"
 DISABLED_SUFFIX = f":{ovn_constants.DISABLED_RESOURCE_SUFFIX}"
+# The requests that end with no update for Octavia.
+SILENT_REQUESTS = (
+    STORE_POOL,
+    ovn_constants.REQ_TYPE_HANDLE_MEMBER_DVR,
+    ovn_constants.REQ_TYPE_EXIT,
+)
 BEST_TO_WORST = (constants.OFFLINE, constants.ONLINE, constants.DEGRADED, constants.ERROR)
 
 # An update for Octavia: a list of records for each kind of object.
@@ -146,6 +152,9 @@ class Helper(OvnProviderHelper):
             if member[constants.ID] in statuses:
                 member[constants.OPERATING_STATUS] = statuses[member[constants.ID]]
         super()._update_status_to_octavia(status)
+        # The load balancer is ACTIVE now, so a tenant's next call could overtake a delayed request.
+        if any(it["type"] not in SILENT_REQUESTS for it in self.requests.queue.copy()):
+            return
         # Most requests say that all they touched is ONLINE, whatever its members are.
         for balancer_id in to_report:
             self.report(balancer_id)

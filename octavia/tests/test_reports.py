@@ -1,11 +1,15 @@
 """When statuses are sent, in orders of events that a real cloud takes only by chance."""
 
 from ipaddress import ip_address
+from queue import Queue
 from unittest.mock import Mock
 
+import pytest
+from ovn_octavia_provider.common import constants
 from ovsdbapp.backend.ovs_idl.idlutils import RowNotFound
 
 from evpulse_octavia.agent import Reporter
+from evpulse_octavia.helper import Helper
 from evpulse_octavia.model import Member, Pool
 from evpulse_octavia.northbound import Edit, Editor
 
@@ -56,3 +60,15 @@ def test_a_row_that_was_deleted_meanwhile_is_not_edited():
     edit = Mock()
     Edit(Mock(lookup=lookup), Mock(), edit).run_idl(Mock())
     edit.assert_not_called()
+
+
+@pytest.mark.parametrize(
+    ("waiting", "reports"), [(constants.REQ_TYPE_MEMBER_UPDATE, 0), (constants.REQ_TYPE_EXIT, 1)]
+)
+def test_only_the_last_step_of_a_request_reports(waiting, reports):
+    helper, row = Helper.__new__(Helper), row_with("b13", "blue").row
+    helper.rows, helper.requests = lambda _: [row], Queue()
+    helper.edit, helper.report, helper._octavia_driver_lib = Mock(), Mock(), Mock()
+    helper.requests.put({"type": waiting})
+    helper._update_status_to_octavia({"loadbalancers": [{"id": "balancer"}]})
+    assert helper.report.call_count == reports
