@@ -32,10 +32,10 @@ Service = tuple[str, ipaddress.IPv4Address | ipaddress.IPv6Address, int]
 
 
 class Changed(RowEvent):
-    """Notes the load balancer of each row that is added or changed."""
+    """Notes the load balancer of each row that is added, changed or deleted."""
 
     def __init__(self, table: str, column: str, prefix: str, changed: SimpleQueue[str]) -> None:
-        super().__init__((self.ROW_CREATE, self.ROW_UPDATE), table, None)
+        super().__init__((self.ROW_CREATE, self.ROW_UPDATE, self.ROW_DELETE), table, None)
         self._column, self._prefix, self._changed = column, prefix, changed
 
     def run(self, event: str, row: Row, old: Row) -> None:
@@ -116,10 +116,16 @@ class Reporter:
 
     def _report_one(self, balancer_id: str, verdicts: dict[Service, str]) -> None:
         statuses: dict[str, str] = {}
-        for row in filter(has_fabric_members, self._helper.rows(balancer_id)):
+        before: dict[str, str] = {}
+        rows = self._helper.rows(balancer_id)
+        # All rows count, since the OVN provider's agent takes a load balancer's status from one.
+        for row in rows if any(map(has_fabric_members, rows)) else ():
+            before |= member_statuses(row)
             self._helper.edit(row, partial(_apply, verdicts))
+            self._helper.edit(row, Editor.delete_detached_checks)
             statuses |= member_statuses(row)
-        if self._reported.pop(balancer_id, {}) != statuses:
+        # Since the last report, the API may have sent the statuses that the edit has replaced.
+        if self._reported.pop(balancer_id, {}) != statuses or before != statuses:
             self._helper.report(balancer_id)
         if statuses:
             self._reported[balancer_id] = statuses

@@ -16,6 +16,12 @@ LOG = log.getLogger(__name__)
 
 STORE_POOL = "evpulse_store_pool"
 DISABLED_SUFFIX = f":{ovn_constants.DISABLED_RESOURCE_SUFFIX}"
+# The requests that end with no update for Octavia.
+SILENT_REQUESTS = (
+    STORE_POOL,
+    ovn_constants.REQ_TYPE_HANDLE_MEMBER_DVR,
+    ovn_constants.REQ_TYPE_EXIT,
+)
 BEST_TO_WORST = (constants.OFFLINE, constants.ONLINE, constants.DEGRADED, constants.ERROR)
 
 # An update for Octavia: a list of records for each kind of object.
@@ -112,6 +118,10 @@ class Helper(OvnProviderHelper):
         def edit(editor: Editor) -> None:
             editor.store(pool)
             editor.write_checks()
+            # Of members that are created together, only those that are OFFLINE stay out of the VIP.
+            known = member_statuses(editor.row)
+            disabled = [id_ for id_, it in pool.fabric_members.items() if not it.admin_state_up]
+            editor.set_statuses({id_: constants.OFFLINE for id_ in disabled if id_ not in known})
 
         self.edit(self._find_ovn_lb_by_pool_id(pool.id)[1], edit)
 
@@ -142,20 +152,51 @@ class Helper(OvnProviderHelper):
             if member[constants.ID] in statuses:
                 member[constants.OPERATING_STATUS] = statuses[member[constants.ID]]
         super()._update_status_to_octavia(status)
+        # The load balancer is ACTIVE now, so a tenant's next call could overtake a delayed request.
+        if any(it["type"] not in SILENT_REQUESTS for it in self.requests.queue.copy()):
+            return
         # Most requests say that all they touched is ONLINE, whatever its members are.
         for balancer_id in to_report:
             self.report(balancer_id)
 
+    def listener_delete(self, listener: dict[str, Any]) -> Any:
+        """The OVN provider would leave a disabled listener's key, and with it the port's checks."""
+        key = self._get_listener_key(listener[constants.ID])
+
+        def enable_with_no_pool(editor: Editor) -> None:
+            external_ids = editor.row.external_ids
+            if external_ids.pop(key + DISABLED_SUFFIX, None):
+                editor.row.external_ids = external_ids | {key: ":"}
+
+        for row in filter(stored_pools, self.rows(listener[constants.LOADBALANCER_ID])):
+            self.edit(row, enable_with_no_pool)
+        return super().listener_delete(listener)
+
     def hm_update(self, info: dict[str, Any]) -> Any:
-        """Ends the listeners' PENDING_UPDATE, which the OVN provider leaves to its agent."""
-        status = super().hm_update(info)
-        pool_key, row = self._find_ovn_lb_by_pool_id(info[constants.POOL_ID])
+        return self._with_active_listeners(super().hm_update(info), info[constants.POOL_ID])
+
+    def hm_delete(self, info: dict[str, Any]) -> Any:
+        return self._with_active_listeners(super().hm_delete(info), info[constants.POOL_ID])
+
+    def _with_active_listeners(self, status: Status, pool_id: str) -> Status:
+        """The OVN provider leaves them PENDING_UPDATE after an update, or for a disabled pool."""
+        pool_key, row = self._find_ovn_lb_by_pool_id(pool_id)
         if constants.POOLS in status:
             status[constants.LISTENERS] = [
                 {constants.ID: id_, constants.PROVISIONING_STATUS: constants.ACTIVE}
                 for id_ in self._get_pool_listeners(row, pool_key.removesuffix(DISABLED_SUFFIX))
             ]
         return status
+
+    def _update_member_statuses(
+        self, ovn_lb: Row, pool_id: str, provisioning_status: str, operating_status: str
+    ) -> Any:
+        """The OVN provider would not find a disabled pool, and leave its monitor half deleted."""
+        if self._get_pool_key(pool_id) not in ovn_lb.external_ids:
+            pool_id += DISABLED_SUFFIX
+        return super()._update_member_statuses(
+            ovn_lb, pool_id, provisioning_status, operating_status
+        )
 
     def _fabric_members(self, row: Row, pool_id: str) -> list[Member]:
         pool = stored_pools(row).get(pool_id)
@@ -198,6 +239,8 @@ class Helper(OvnProviderHelper):
                 editor.stop_checks(pool.id)
             editor.write_checks()
 
+        if pool_key and pool_key not in ovn_lb.external_ids:
+            pool_key += DISABLED_SUFFIX
         with self.ovn_nbdb_api.transaction(check_error=True):
             super()._clean_ip_port_mappings(ovn_lb, pool_key)
             self.edit(ovn_lb, forget_monitor)

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass, field
+from ipaddress import ip_address
 
 from octavia_lib.common import constants
 
@@ -19,8 +20,8 @@ CHECK_TYPES = {
 
 
 def bracketed(address: str) -> str:
-    """An address as OVN writes it before a colon."""
-    return f"[{address}]" if ":" in address else address
+    """An address as OVN writes it before a colon. northd finds a mapping by no other spelling."""
+    return f"[{ip_address(address)}]" if ":" in address else address
 
 
 @dataclass(frozen=True)
@@ -90,9 +91,9 @@ class Pool:
 
     def options(self) -> dict[str, str]:
         """What its `Load_Balancer_Health_Check` rows have beside OVN's own options."""
-        if self.monitor is None:
-            return {}
         members = self.fabric_members.values()
+        if self.monitor is None or not members:
+            return {}
         ports = {member.monitor_port for member in members}
         # northd copies the options into each member's row, so ports are listed only if they differ.
         if len(ports) == 1 or not self.is_checked:

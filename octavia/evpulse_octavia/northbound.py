@@ -29,6 +29,10 @@ ADDRESS_KEYS = (
     ovn_constants.LB_EXT_IDS_VIP_FIP_KEY,
     ovn_constants.LB_EXT_IDS_ADDIT_VIP_FIP_KEY,
 )
+PORT_KEYS = (
+    ovn_constants.LB_EXT_IDS_VIP_PORT_ID_KEY,
+    ovn_constants.LB_EXT_IDS_ADDIT_VIP_PORT_ID_KEY,
+)
 
 
 def stored_pools(row: Row) -> dict[str, Pool]:
@@ -54,7 +58,9 @@ def member_statuses(row: Row) -> dict[str, str]:
 
 
 class Edit(command.BaseCommand):
-    """A command that edits one load balancer. It is run again if the row changes meanwhile."""
+    """A command that edits one load balancer. It is run again if the row changes meanwhile,
+    and does nothing if the row has been deleted.
+    """
 
     def __init__(self, api: Any, row: Row, edit: Callable[["Editor"], None]) -> None:
         super().__init__(api)
@@ -62,11 +68,13 @@ class Edit(command.BaseCommand):
         self._edit = edit
 
     def run_idl(self, txn: Any) -> None:
-        self._edit(Editor(self.api, txn, self.api.lookup("Load_Balancer", self._uuid)))
+        if row := self.api.lookup("Load_Balancer", self._uuid, default=None):
+            self._edit(Editor(self.api, txn, row))
 
 
 class Editor:
     def __init__(self, api: Any, txn: Any, row: Row) -> None:
+        self._api = api
         self._new_check = lambda: txn.insert(api.tables["Load_Balancer_Health_Check"])
         self.row = row
         for column in ("external_ids", "ip_port_mappings", "health_check"):
@@ -91,10 +99,12 @@ class Editor:
     def reset_statuses(self, pool: Pool) -> None:
         """Gives each fabric member the status that its settings call for. ERROR is the agent's."""
         known, statuses = member_statuses(self.row), {}
+        ports = self._listener_ports(pool.id)
+        is_in_use = any(vip.rpartition(":")[2] in ports for vip in self.row.vips)
         for id_, member in pool.fabric_members.items():
             if not member.admin_state_up:
                 statuses[id_] = constants.OFFLINE
-            elif not pool.is_checked:
+            elif not (pool.is_checked and is_in_use):
                 statuses[id_] = constants.NO_MONITOR
             elif known.get(id_) != constants.ERROR:
                 statuses[id_] = constants.ONLINE
@@ -104,8 +114,10 @@ class Editor:
         """Brings the mappings and the health checks in line with the stored pools."""
         mappings = self.row.ip_port_mappings
         mappings = {key: it for key, it in mappings.items() if not it.startswith(PORT_PREFIX)}
-        for pool in stored_pools(self.row).values():
-            if pool.monitor and pool.members:
+        # Every pool's checks must follow its listeners, or they stay on a VIP of fabric members.
+        pools = stored_pools(self.row).values() if has_fabric_members(self.row) else ()
+        for pool in pools:
+            if pool.monitor:
                 mappings |= {bracketed(it.address): self._map(it) for it in pool.members.values()}
                 self._write_checks_of(pool)
         self.row.ip_port_mappings = mappings
@@ -115,6 +127,21 @@ class Editor:
         for check in self._checks_of(pool_id):
             check.vip = ""
 
+    def delete_detached_checks(self) -> None:
+        """Of a floating IP's checks, the OVN provider deletes only one when it is detached."""
+        addresses = self._listed(ADDRESS_KEYS)
+        # A floating IP that is being attached is on its port already, but not yet listed.
+        for port_id in self._listed(PORT_KEYS):
+            if port := self._api.lookup("Logical_Switch_Port", port_id, default=None):
+                addresses.add(port.external_ids.get(ovn_constants.OVN_PORT_FIP_EXT_ID_KEY))
+        key, checks = ovn_constants.LB_EXT_IDS_HM_VIP, self.row.health_check
+        kept = [it for it in checks if it.external_ids.get(key) in addresses]
+        if kept != checks:
+            self.row.health_check = kept
+
+    def _listed(self, keys: tuple[str, ...]) -> set[str]:
+        return {it for key in keys for it in self.row.external_ids.get(key, "").split(",") if it}
+
     def _map(self, member: Member) -> str:
         # OVN wants a source address of the member's family, though evpulse has its own.
         source = "[::]" if ":" in member.address else "0.0.0.0"
@@ -122,7 +149,8 @@ class Editor:
 
     def _checks_of(self, pool_id: str) -> list[Row]:
         key = ovn_constants.LB_EXT_IDS_HM_POOL_KEY
-        return [it for it in self.row.health_check if it.external_ids.get(key) == pool_id]
+        # A check that was made for a disabled pool has a suffix after the id.
+        return [it for it in self.row.health_check if pool_id in it.external_ids.get(key, "")]
 
     def _listener_ports(self, pool_id: str) -> list[str]:
         ports = []
@@ -141,8 +169,7 @@ class Editor:
         options |= pool.options()
         by_vip = {(it.external_ids[address_key], it.vip): it for it in old}
         # A new floating IP gets its checks before the load balancer lists it.
-        listed = ",".join(self.row.external_ids.get(key, "") for key in ADDRESS_KEYS).split(",")
-        addresses = {*filter(None, listed), *(address for address, _ in by_vip)}
+        addresses = self._listed(ADDRESS_KEYS) | {address for address, _ in by_vip}
         ports = self._listener_ports(pool.id)
         checks = [it for it in self.row.health_check if it not in old]
         for address in addresses:
