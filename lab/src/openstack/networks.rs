@@ -1,5 +1,7 @@
 //! The cloud's networks, and what is plugged into them.
 
+use std::net::Ipv4Addr;
+
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
 
@@ -24,6 +26,14 @@ const SUBNETS: [(&str, &str, &str); 8] = [
     ("blue6", "blue", "2001:db8:100::/64"),
     ("green", "green", "198.18.0.128/25"),
 ];
+
+/// Neutron picks its own ports' addresses at random, and must not pick a backend's or a VIP's.
+fn allocation_pool(cidr: &str) -> Result<Value> {
+    let (network, _) = cidr.split_once('/').context("it has no prefix length")?;
+    let network = network.parse::<Ipv4Addr>()?.to_bits();
+    let [start, end] = [100, 119].map(|host| Ipv4Addr::from_bits(network + host));
+    Ok(json!({"start": start, "end": end}))
+}
 
 impl Cloud {
     pub(super) fn make_networks(&self) -> Result<()> {
@@ -57,6 +67,8 @@ impl Cloud {
             });
             if let Some(gateway) = gateway {
                 subnet["gateway_ip"] = gateway.into();
+            } else {
+                subnet["allocation_pools"] = json!([allocation_pool(cidr)?]);
             }
             self.create("subnet", subnet)?;
         }
