@@ -42,10 +42,12 @@ fn an_evpulse_that_is_slow_to_rise_fails() -> Result<()> {
     Ok(())
 }
 
+/// No fault explains the reason `tls`. One round is so short that on a busy machine, the allowances
+/// would find a cause for any reason that a fault can have.
 #[test]
 #[ignore = "slow: make matrix ARGS=bench-and-soak"]
-fn an_evpulse_that_checks_a_closed_port_gives_wrong_reasons() -> Result<()> {
-    let (passed, report) = soak("port = 81")?;
+fn an_evpulse_with_the_wrong_type_of_check_gives_wrong_reasons() -> Result<()> {
+    let (passed, report) = soak("type = 'tls'")?;
     ensure!(!passed && figure(&report, "Wrong reasons")? > 0, report);
     Ok(())
 }
