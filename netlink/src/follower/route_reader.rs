@@ -4,8 +4,8 @@
 //! is replayed on the new copy before that takes the old one's place.
 //!
 //! The kernel resumes a dump of IPv6 routes by position, and does not say when a deletion has shifted a
-//! route past it. A dump that raced with one is therefore repeated, cut at other places, until it finds
-//! no route that neither an earlier dump nor an event has told of.
+//! route past it. A dump that raced with one is therefore repeated, cut at other places, until several
+//! in succession find no route that neither an earlier dump nor an event has told of.
 
 use std::collections::{BTreeSet, HashSet};
 use std::future::pending;
@@ -21,7 +21,10 @@ use crate::routing::{RoutingEvent, RoutingTables, Scope};
 use crate::thread::{Job, NetlinkThread};
 use crate::wire::TableReader;
 
-const MAX_DUMPS: usize = 6;
+const MAX_DUMPS: usize = 8;
+/// A burst of deletions makes a dump skip hundreds of routes, which may include all that the one
+/// before it skipped. So one dump that finds nothing new proves little.
+const CONFIRMING_DUMPS: usize = 3;
 /// The size of the pieces of the first dump, and by how much each later one's are smaller.
 const FIRST_PIECE: usize = 32 << 10;
 const PIECE_STEP: usize = 2900;
@@ -47,6 +50,8 @@ struct Reading {
     phase: Phase,
     log: Vec<RoutingEvent>,
     dumps: usize,
+    /// How many of the last dumps have found nothing new.
+    confirmations: usize,
     /// Whether the last dump may have left routes out.
     disturbed: bool,
     since: Instant,
@@ -156,8 +161,14 @@ impl RouteReader {
             self.reading = Some(reading);
             return None;
         };
-        let may_lack_routes = mem::take(&mut reading.disturbed)
-            && (reading.dumps == 1 || has_news(&added, &reading.log));
+        let has_news = reading.dumps == 1 || has_news(&added, &reading.log);
+        reading.confirmations = if has_news {
+            0
+        } else {
+            reading.confirmations + 1
+        };
+        let may_lack_routes =
+            mem::take(&mut reading.disturbed) && reading.confirmations < CONFIRMING_DUMPS;
         if may_lack_routes && reading.dumps < MAX_DUMPS {
             match self.dump(tables, reading.dumps) {
                 Ok(job) => {
@@ -189,6 +200,7 @@ impl RouteReader {
                     phase: Phase::Dumping(job),
                     log: Vec::new(),
                     dumps: 1,
+                    confirmations: 0,
                     disturbed: false,
                     since: Instant::now(),
                 });
