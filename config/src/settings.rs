@@ -107,6 +107,7 @@ fn read_dataplane(table: &mut Table<'_>) -> Option<DataplaneSettings> {
     let default = DataplaneSettings::default();
     let interfaces = table.set("interfaces", value::interface);
     let xdp_mode = table.get("xdp_mode", value::keyword(XDP_MODES));
+    let xdp_tx = table.get("xdp_tx", value::flag);
     let zero_copy = table.get("zero_copy", |value| match (value::flag(value)?, xdp_mode) {
         (true, Some(XdpMode::Generic | XdpMode::Off)) => {
             Err(Fault::new("it needs native XDP").help("set xdp_mode to \"native\" or \"auto\""))
@@ -117,6 +118,7 @@ fn read_dataplane(table: &mut Table<'_>) -> Option<DataplaneSettings> {
     Some(DataplaneSettings {
         interfaces: interfaces.into_iter().map(|name| name.value).collect(),
         xdp_mode: xdp_mode.unwrap_or(default.xdp_mode),
+        xdp_tx: xdp_tx.unwrap_or(default.xdp_tx),
         zero_copy: zero_copy.unwrap_or(default.zero_copy),
         max_rate: max_rate.unwrap_or(default.max_rate),
     })

@@ -2,19 +2,25 @@
 #include "discovery.h"
 #include "maps.h"
 #include "reply.h"
+#include "reset.h"
 #include "source.h"
 
+static __always_inline bool is_within_rate(const struct source *source, __u64 full_at, __u64 now)
+{
+	return full_at <= now || full_at - now + source->cost <= source->burst;
+}
+
 /* Takes no lock: CPUs that race let a few replies too many through, and never too few. */
-static __always_inline bool take_token(const struct source *source, __u64 *bucket, __u64 now)
+static __always_inline bool take_from_rate(const struct source *source, __u64 *bucket, __u64 now)
 {
 	__u64 full_at = *bucket;
 
+	if (!is_within_rate(source, full_at, now))
+		return false;
 	if (full_at <= now)
 		*bucket = now + source->cost;
-	else if (full_at - now + source->cost <= source->burst)
-		__sync_fetch_and_add(bucket, source->cost);
 	else
-		return false;
+		__sync_fetch_and_add(bucket, source->cost);
 	return true;
 }
 
@@ -40,6 +46,24 @@ static __always_inline void stamp(struct xdp_md *ctx, __u64 now)
 		bpf_xdp_store_bytes(ctx, 0, &now, sizeof(now));
 }
 
+static __always_inline bool reset_within_rate(struct xdp_md *ctx, const struct packet *packet,
+					      const struct source *source,
+					      struct source_state *state)
+{
+	__u64 now = bpf_ktime_get_boot_ns();
+
+	if (!is_within_rate(source, state->full_at, now) || !reset(ctx, packet, now))
+		return false;
+	take_from_rate(source, &state->full_at, now);
+	__sync_fetch_and_add(&state->resets, 1);
+	return true;
+}
+
+static __always_inline bool has_socket(__u32 queue, __u32 socket)
+{
+	return queue < MAX_QUEUES && bpf_map_lookup_elem(&sockets, &socket);
+}
+
 /* Whether a redirect would bring the frame to a socket, rather than lose it uncounted. */
 static __always_inline bool can_deliver(struct xdp_md *ctx, __u64 frame_len, __u32 queue,
 					__u32 socket, const struct globals *shared)
@@ -49,7 +73,7 @@ static __always_inline bool can_deliver(struct xdp_md *ctx, __u64 frame_len, __u
 
 	if (!shared->sockets_take_multi_buffer && frame_len != (__u64)(end - data))
 		return false;
-	return queue < MAX_QUEUES && bpf_map_lookup_elem(&sockets, &socket);
+	return has_socket(queue, socket);
 }
 
 SEC("xdp.frags")
@@ -81,6 +105,12 @@ int evpulse(struct xdp_md *ctx)
 	    !(source->discovery && is_discovery(ctx, type, packet.start, to_group, source)))
 		return XDP_PASS;
 
+	if (finding == VALID && packet.is_syn_ack && nic->transmits &&
+	    has_socket(queue, socket) && reset_within_rate(ctx, &packet, source, state))
+		return XDP_TX;
+	if (finding == VALID && packet.protocol != IPPROTO_UDP)
+		finding = check_backend(&packet.from, arrival.inner.h_source, source);
+
 	__u64 frame_len = bpf_xdp_get_buff_len(ctx);
 
 	/* Without a socket nothing is dropped, so a filter that outlives its daemon is harmless. */
@@ -103,7 +133,7 @@ int evpulse(struct xdp_md *ctx)
 
 	/* Any station can ask for the source, so questions must not use up what replies are allowed. */
 	if (finding == NOT_OURS) {
-		if (!take_token(source, &state->discovery_full_at, now) ||
+		if (!take_from_rate(source, &state->discovery_full_at, now) ||
 		    !take_place(&state->discovery, shared->reading, shared->ring_share / 2))
 			return XDP_PASS;
 		finding = VALID;
@@ -111,7 +141,7 @@ int evpulse(struct xdp_md *ctx)
 		/* Long answers leave room for the replies to probes. */
 		__u32 most = shared->ring_share - (packet.is_data ? shared->ring_share / 4 : 0);
 
-		if (!take_token(source, &state->full_at, now) ||
+		if (!take_from_rate(source, &state->full_at, now) ||
 		    !take_place(unread, shared->reading, most))
 			finding = packet.is_data ? DATA_RATE_LIMIT : RATE_LIMIT;
 	}

@@ -93,7 +93,38 @@ struct router_key {
 
 struct nic {
 	__u32 first_socket;
-	__u32 software;
+	__u16 software;
+	/* Whether frames can leave it by XDP_TX. */
+	__u16 transmits;
+};
+
+/* What tokens are made with. */
+struct secret {
+	__u64 key[2];
+	/* Added to the clock to give a probe's slot. */
+	__u64 epoch;
+};
+
+/* Where a reply comes from. A token is a keyed hash of these bytes and a slot. */
+struct reply_origin {
+	/* An IPv4 address takes the first word. */
+	__be32 address[4];
+	__be32 vtep[4];
+	__u8 mac[ETH_ALEN];
+	__be16 port;
+	__u32 vni;
+	__u16 ip_version;
+	__u16 vtep_version;
+} __attribute__((aligned(8)));
+
+/* A SYN-ACK that the filter has reset. */
+struct reset_reply {
+	struct reply_origin origin;
+	__u64 at;
+	__be32 to[4];
+	__u8 to_mac[ETH_ALEN];
+	__be16 to_port;
+	__u32 token;
 };
 
 /* Frames that wait in a ring. There are none if the daemon has begun another reading since. */
@@ -107,6 +138,7 @@ struct unread {
 struct source_state {
 	/* By finding; VALID counts redirected replies. */
 	__u64 counts[VALID + 1];
+	__u64 resets;
 	/* When the token buckets, for replies and for ARP and ND, will be full again. */
 	__u64 full_at;
 	__u64 discovery_full_at;
@@ -134,6 +166,7 @@ struct globals {
 	__u32 ring_share;
 	/* Whether the kernel can give a socket a frame that is not all in its linear part. */
 	__u64 sockets_take_multi_buffer;
+	struct secret secret;
 	/* They spare nearly all other traffic the hash lookup. */
 	__u64 bitmaps[BITMAPS][65536 / 64];
 };

@@ -82,6 +82,12 @@ struct {
 	__type(value, __u32);
 } long_sockets SEC(".maps");
 
+/* When it is full, SYN-ACKs go to the sockets. */
+struct {
+	__uint(type, BPF_MAP_TYPE_RINGBUF);
+	__uint(max_entries, 128 << 10);
+} reset_replies SEC(".maps");
+
 static __always_inline void *only_entry(void *map)
 {
 	__u32 zero = 0;

@@ -20,6 +20,7 @@ struct packet {
 	bool malformed;
 	/* It is a datagram, or a segment that follows a handshake. */
 	bool is_data;
+	bool is_syn_ack;
 };
 
 static __always_inline bool read_ipv4(struct xdp_md *ctx, struct packet *packet)

@@ -75,6 +75,7 @@ static __always_inline enum finding check_tcp(struct xdp_md *ctx, struct packet 
 	if (!are_flags_expected(flags, source))
 		return BAD_TCP_FLAGS;
 	packet->is_data = !(flags & (TCP_SYN | TCP_RST));
+	packet->is_syn_ack = flags == (TCP_SYN | TCP_ACK);
 	return transport_checksum_holds(ctx, packet, tcp.checksum, nic) ? VALID : BAD_TCP_CHECKSUM;
 }
 
@@ -187,26 +188,24 @@ static __always_inline enum finding check_icmp(struct xdp_md *ctx, struct packet
 	return finding;
 }
 
-/* The one place that dispatches on the protocol. Fills in the backend's port. */
+/*
+ * The one place that dispatches on the protocol. Fills in the backend's port. The check of the
+ * backend is left to the caller, but for a datagram.
+ */
 static __always_inline enum finding check_reply(struct xdp_md *ctx, struct packet *packet,
 						const __u8 *from_mac, const struct source *source,
 						const struct nic *nic)
 {
-	enum finding finding;
-
 	switch (packet->protocol) {
 	case IPPROTO_TCP:
-		finding = check_tcp(ctx, packet, source, nic);
-		break;
+		return check_tcp(ctx, packet, source, nic);
 	case IPPROTO_ICMP:
 	case IPPROTO_ICMPV6:
-		finding = check_icmp(ctx, packet, source);
-		break;
+		return check_icmp(ctx, packet, source);
 	case IPPROTO_UDP:
 		packet->is_data = true;
 		return check_datagram(ctx, packet, from_mac, source, nic);
 	default:
 		return NOT_OURS;
 	}
-	return finding == VALID ? check_backend(&packet->from, from_mac, source) : finding;
 }

@@ -16,7 +16,7 @@ pub use discovery::DiscoverySocket;
 pub use error::{Error, REMEDY, Result};
 pub use filter::{
     AttachMode, Attachments, Counters, DropReason, Entries, Filter, Intake, MAX_BACKENDS,
-    MAX_SOURCES, PinnedLinks, Rejected, pin_dir,
+    MAX_SOURCES, PinnedLinks, Rejected, Resets, pin_dir,
 };
 pub use nic::drivers::Obstacle;
 pub use nic::ethtool::receive_queues;

@@ -137,6 +137,7 @@ impl Rig {
         let route = Route {
             source: LOCAL.into(),
             hops: vec![HOP],
+            resets_in_xdp: true,
         };
         let mut ring = Ring::default();
         prober.apply(ProberCommand::Tenant(VNI, Box::new(tenant)), now, &mut ring);

@@ -182,6 +182,8 @@ pub struct Route {
     /// The outer source address for a tenant whose VXLAN device names none.
     pub source: IpAddr,
     pub hops: Vec<Hop>,
+    /// Whether the filter may answer this VTEP's SYN-ACKs by itself.
+    pub resets_in_xdp: bool,
 }
 
 /// The results and notices that the prober hands over at one time.
@@ -328,6 +330,8 @@ pub struct Tally {
     /// Replies that counted, by where they were taken.
     pub nic_replies: u64,
     pub port_replies: u64,
+    /// Those among `nic_replies` that the filter had reset.
+    pub resets_in_xdp: u64,
     /// Indexed by [`Reject`].
     pub rejected: [u64; Reject::ALL.len()],
     /// Probes whose silence was held against their backend.

@@ -125,6 +125,8 @@ impl Cabling {
             link.spine_port,
             self.spine.name()
         ))?;
+        // Only then does a veth take the frames that its peer sends by XDP_TX, as a switch would.
+        (self.spine).tool(&format!("ethtool -K {} gro on", link.spine_port), "")?;
         self.set_queues(link, self.options.queues)
     }
 

@@ -7,12 +7,13 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use evpulse_ebpf::{
-    AttachMode, Attachments, Entries, Error, Filter, FrameSize, NicSurvey, PinnedLinks, Socket,
-    SocketOptions, other_xdp_users, receive_queues,
+    AttachMode, Attachments, Entries, Error, Filter, FrameSize, NicSurvey, PinnedLinks, Resets,
+    Socket, SocketOptions, other_xdp_users, receive_queues,
 };
 use evpulse_engine::dataplane::{
     Completion, FilterChange, FilterFailure, FilterJob, FilterOutcome,
 };
+use evpulse_engine::prober::Setup;
 use evpulse_engine::{Nic, ReplyFrom, Vni, XdpMode};
 
 use super::last_uplinks;
@@ -37,7 +38,7 @@ const QUEUE_RELEASE_POLL: Duration = Duration::from_millis(5);
 pub struct FilterWork {
     pub attachments: Option<Attachments>,
     /// Those of a filter that it has loaded.
-    pub entries: Option<Entries>,
+    pub loaded: Option<(Entries, Resets)>,
     /// The commands that give the probe thread the sockets that it has bound.
     pub sockets: Vec<probe::Command>,
     /// The answer to [`FilterJob::ListAttached`].
@@ -53,23 +54,24 @@ pub fn run(
     attachments: Option<Attachments>,
     pin_dir: Option<&Path>,
     run_dir: &Path,
+    setup: &Setup,
 ) -> FilterWork {
     let mut work = FilterWork {
         attachments,
         ..FilterWork::default()
     };
-    work.outcome.failure = work
-        .run(job, pin_dir, run_dir)
-        .err()
-        .map(|error| FilterFailure {
-            taken: error.downcast_ref().is_some_and(Error::is_taken),
-            may_pass: error.downcast_ref().is_none_or(Error::may_pass),
-            users: match error.downcast_ref() {
-                Some(Error::Busy { .. }) => other_xdp_users(),
-                _ => Vec::new(),
-            },
-            cause: format!("{error:#}"),
-        });
+    work.outcome.failure =
+        work.run(job, pin_dir, run_dir, setup)
+            .err()
+            .map(|error| FilterFailure {
+                taken: error.downcast_ref().is_some_and(Error::is_taken),
+                may_pass: error.downcast_ref().is_none_or(Error::may_pass),
+                users: match error.downcast_ref() {
+                    Some(Error::Busy { .. }) => other_xdp_users(),
+                    _ => Vec::new(),
+                },
+                cause: format!("{error:#}"),
+            });
     work.outcome.asked_driver |=
         (work.attachments.as_mut()).is_some_and(|it| it.take_asked_driver());
     work
@@ -81,16 +83,19 @@ impl FilterWork {
         job: &FilterJob,
         pin_dir: Option<&Path>,
         run_dir: &Path,
+        setup: &Setup,
     ) -> anyhow::Result<()> {
         match (job, &mut self.attachments) {
             (&FilterJob::Load(backends), _) => {
                 let Filter {
                     attachments,
                     mut entries,
+                    resets,
                 } = Filter::load(pin_dir)?;
                 entries.reserve(backends)?;
+                resets.set_secret(setup);
                 self.last_uplinks = [last_uplinks::read(run_dir), attachments.nics()].concat();
-                (self.attachments, self.entries) = (Some(attachments), Some(entries));
+                (self.attachments, self.loaded) = (Some(attachments), Some((entries, resets)));
                 evpulse_ebpf::release_free_memory();
             }
             (FilterJob::Unload, attachments) => {
@@ -188,6 +193,11 @@ impl Attach<'_> {
                 sockets.push(probe::Command::AddSocket(nic, Box::new(socket), unread));
                 self.outcome.queues += 1;
             }
+        }
+        // In generic mode the verdict saves nothing, since the frame has its socket buffer already.
+        if self.mode == AttachMode::Native && survey.can_transmit_from_xdp() {
+            self.attachments.allow_transmit(nic)?;
+            self.outcome.transmits = true;
         }
         Ok(())
     }

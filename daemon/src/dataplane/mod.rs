@@ -49,6 +49,7 @@ pub struct Executor {
     probe: Probe,
     pin_dir: Option<PathBuf>,
     run_dir: PathBuf,
+    setup: Setup,
     /// The two parts of the filter, if it is loaded. A filter job takes the attachments with it.
     entries: Option<Entries>,
     attachments: Option<Attachments>,
@@ -68,6 +69,7 @@ impl Executor {
             probe: Probe::start(setup)?,
             pin_dir: evpulse_ebpf::pin_dir(owner),
             run_dir: owner.into(),
+            setup,
             entries: None,
             attachments: None,
             jobs: JoinSet::new(),
@@ -126,11 +128,12 @@ impl Executor {
             Command::FilterJob(job) => {
                 if job == FilterJob::Unload {
                     self.entries = None;
-                    self.probe.send(probe::Command::Intake(None));
+                    self.probe.send(probe::Command::Filter(None));
                 }
                 let (attachments, pin_dir) = (self.attachments.take(), self.pin_dir.clone());
-                let run_dir = self.run_dir.clone();
-                let run = move || filter::run(&job, attachments, pin_dir.as_deref(), &run_dir);
+                let (run_dir, setup) = (self.run_dir.clone(), self.setup);
+                let run =
+                    move || filter::run(&job, attachments, pin_dir.as_deref(), &run_dir, &setup);
                 self.jobs
                     .spawn_blocking(|| Finished::Filter(Box::new(run())));
             }
@@ -191,9 +194,9 @@ impl Executor {
                 let last = work.last_uplinks.iter();
                 work.outcome.last_uplinks = last.filter_map(|&it| self.view().nic(it)).collect();
                 self.attachments = work.attachments;
-                if let Some(entries) = work.entries {
-                    self.probe
-                        .send(probe::Command::Intake(Some(entries.intake())));
+                if let Some((entries, resets)) = work.loaded {
+                    let filter = Box::new((entries.intake(), resets));
+                    self.probe.send(probe::Command::Filter(Some(filter)));
                     self.entries = Some(entries);
                 }
                 work.sockets.into_iter().for_each(|it| self.probe.send(it));

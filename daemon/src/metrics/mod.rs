@@ -164,6 +164,8 @@ fn probes(out: &mut Text, readings: &Readings) {
     out.counter("replies", "Valid replies, by where they were taken.")
         .sample(&[("at", &"xdp")], status.replies.xdp)
         .sample(&[("at", &"port")], status.replies.port);
+    out.counter("xdp_resets", "Valid replies whose RST the XDP filter sent.")
+        .sample(&[], status.replies.reset_in_xdp);
     out.counter("rejected_replies", "Frames not taken as replies.");
     for (reason, count) in &status.rejected {
         out.sample(&[("reason", reason)], count);

@@ -1,6 +1,6 @@
 //! What control tells the probe thread.
 
-use evpulse_ebpf::{Intake, Socket, Tap};
+use evpulse_ebpf::{Intake, Resets, Socket, Tap};
 use evpulse_engine::Vni;
 use evpulse_engine::message::ProberCommand;
 use tokio::sync::oneshot;
@@ -14,7 +14,8 @@ pub enum Command {
     /// Adds a socket of a NIC, with the size of its receive ring. A NIC's first socket also sends.
     AddSocket(u32, Box<Socket>, u32),
     CloseNic(u32),
-    Intake(Option<Intake>),
+    /// The filter has been loaded, or unloaded.
+    Filter(Option<Box<(Intake, Resets)>>),
     TlsProfiles(TlsProfiles),
     /// Answered when all earlier commands have been carried out.
     Sync(oneshot::Sender<()>),

@@ -204,6 +204,10 @@ impl Wire for Devices {
         self.conntrack.is_full()
     }
 
+    fn conntrack_entries(&mut self) -> Option<u64> {
+        self.conntrack.entries()
+    }
+
     fn is_forbidden(&mut self, tunnel: Egress) -> bool {
         let Egress::Tunnel { from, to } = tunnel else {
             return false;

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use crossbeam_channel::{Receiver, Sender, TryRecvError};
 use evpulse_config::limits::MAX_TENANTS;
-use evpulse_ebpf::Intake;
+use evpulse_ebpf::{Intake, Resets};
 use evpulse_engine::message::ReportBatch;
 use evpulse_engine::prober::{Prober, Setup};
 use evpulse_engine::stream::Batch;
@@ -28,6 +28,9 @@ const BATCH: usize = 128;
 /// Replies from the NIC carry their time of arrival, so they can wait in their ring for a timer
 /// that is this near, which saves a wake-up.
 const LINGER: Duration = Duration::from_millis(21);
+/// With this many probes in flight, their replies are read together, this long after the last has left.
+const FEW_PROBES: usize = 8;
+const COLLECT: Duration = Duration::from_millis(20);
 /// Frames read from one monitor port in one turn.
 const PORT_BUDGET: usize = 256;
 /// How long to wait when control has no room for a report batch.
@@ -41,6 +44,7 @@ pub struct ProbeLoop {
     prober: Prober,
     checks: CheckThread,
     devices: Devices,
+    resets: Option<Resets>,
     commands: Receiver<Command>,
     wakeup: Arc<OwnedFd>,
     report_batches: Sender<ReportBatch>,
@@ -48,6 +52,8 @@ pub struct ProbeLoop {
     /// Frames copied out of a ring, each with its time, so that its socket is free to send their RSTs.
     replies: Batch<Time>,
     port_frame: Vec<u8>,
+    /// When a probe last left.
+    sent_at: Time,
 }
 
 impl ProbeLoop {
@@ -62,12 +68,14 @@ impl ProbeLoop {
             prober: Prober::new(setup, clock::now()),
             checks: CheckThread::start(wakeup.clone())?,
             devices: Devices::new()?,
+            resets: None,
             commands,
             wakeup,
             report_batches,
             ready_signal,
             replies: Batch::default(),
             port_frame: vec![0; LONGEST_PORT_FRAME],
+            sent_at: Time::ZERO,
         })
     }
 
@@ -85,10 +93,13 @@ impl ProbeLoop {
             }
             self.take_stream_events();
             self.expire(now);
-            self.prober.transmit(clock::now(), BATCH, &mut self.devices);
+            let sent = self.prober.transmit(clock::now(), BATCH, &mut self.devices);
             let intact = self.devices.flush();
             let now = clock::now();
             self.prober.transmitted(now, intact);
+            if sent > 0 {
+                self.sent_at = now;
+            }
             self.send_stream_commands();
             self.report(now);
             ports_ready = self.sleep(now);
@@ -156,7 +167,7 @@ impl ProbeLoop {
                 self.devices.flush();
                 self.devices.close_nic(nic);
             }
-            Command::Intake(intake) => devices.intake = intake,
+            Command::Filter(filter) => (devices.intake, self.resets) = filter.map(|it| *it).unzip(),
             Command::TlsProfiles(profiles) => self.checks.set_profiles(profiles),
             Command::Sync(answer) => drop(answer),
             Command::Stop(answer) => return ControlFlow::Break(Some(answer)),
@@ -168,6 +179,12 @@ impl ProbeLoop {
     fn read_queues(&mut self, now: Time) {
         if let Some(intake) = &self.devices.intake {
             intake.begin_reading(self.devices.ring_share());
+        }
+        for reply in self.resets.iter_mut().flatten() {
+            self.prober.receive_reset(&reply, now, &mut self.devices);
+            if reply.at > now {
+                break;
+            }
         }
         for queue in 0..self.devices.queues.len() {
             loop {
@@ -268,6 +285,11 @@ impl ProbeLoop {
         let fits = expected < self.devices.ring_share() as usize;
         let linger = match self.prober.patience() {
             _ if !fits => false,
+            // The replies to a large batch would each wake it.
+            None if self.prober.in_flight() >= FEW_PROBES && now < self.sent_at + COLLECT => {
+                wake = wake.min(self.sent_at + COLLECT);
+                true
+            }
             None => wake <= now + LINGER,
             Some(Duration::ZERO) => false,
             Some(patience) => {
@@ -276,12 +298,13 @@ impl ProbeLoop {
             }
         };
 
-        let mut watched = SmallVec::<[PollFd<'_>; 130]>::new();
+        let mut watched = SmallVec::<[PollFd<'_>; 131]>::new();
         watched.push(PollFd::new(&self.wakeup, PollFlags::IN));
         watched.push(PollFd::new(&self.devices.ports.epoll, PollFlags::IN));
         if !linger && wake > now {
             let sockets = queues.iter().map(|queue| &queue.socket);
             watched.extend(sockets.map(|socket| PollFd::new(socket, PollFlags::IN)));
+            watched.extend((self.resets.as_ref()).map(|ring| PollFd::new(ring, PollFlags::IN)));
         }
         let timeout = Timespec::try_from(wake.since(now)).unwrap_or_default();
         // An interrupted wait is only an early turn of the loop.

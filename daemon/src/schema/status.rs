@@ -262,6 +262,9 @@ pub struct Lag {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Replies {
     pub xdp: u64,
+    /// Those among `xdp` whose RST the filter sent by itself.
+    #[serde(default)]
+    pub reset_in_xdp: u64,
     pub port: u64,
 }
 

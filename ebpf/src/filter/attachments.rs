@@ -58,6 +58,7 @@ impl Attachments {
         let entry = NicEntry {
             first_socket,
             software,
+            transmits: 0,
         };
         let attached = table::write(&mut self.nics, nic, entry, || nic::label(nic))
             .and_then(|()| self.links.attach(self.program.as_fd(), nic, mode));
@@ -65,6 +66,15 @@ impl Attachments {
             self.detach(nic)?;
         }
         attached
+    }
+
+    /// Lets the filter send RSTs from `nic` by `XDP_TX`, until it is next attached.
+    pub fn allow_transmit(&mut self, nic: u32) -> Result<()> {
+        let label = || nic::label(nic);
+        let entry = self.nics.get(&nic, 0);
+        let mut entry = entry.map_err(|_| Error::NotAttached { nic: label() })?;
+        entry.transmits = 1;
+        table::write(&mut self.nics, nic, entry, label)
     }
 
     /// Takes the filter off `nic`, if it is there, and forgets the NIC's sockets.

@@ -4,7 +4,9 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use aya::Pod;
-use evpulse_engine::{Mac, Vni};
+use evpulse_engine::packet::{Ends, Flags, TcpSegment};
+use evpulse_engine::prober::ResetReply;
+use evpulse_engine::{Mac, Time, Vni};
 
 use super::DropReason;
 
@@ -136,7 +138,51 @@ pub struct RouterKey {
 #[repr(C)]
 pub struct NicEntry {
     pub first_socket: u32,
-    pub software: u32,
+    pub software: u16,
+    pub transmits: u16,
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct ResetRecord {
+    address: [u8; 16],
+    vtep: [u8; 16],
+    mac: [u8; 6],
+    port: [u8; 2],
+    vni: u32,
+    ip_version: u16,
+    vtep_version: u16,
+    at: u64,
+    to: [u8; 16],
+    to_mac: [u8; 6],
+    to_port: [u8; 2],
+    token: u32,
+    padding: u32,
+}
+
+impl ResetRecord {
+    #[inline]
+    pub fn read(bytes: &[u8]) -> Option<ResetReply> {
+        let bytes: [u8; size_of::<Self>()] = bytes.try_into().ok()?;
+        // SAFETY: the sizes match, and any bits are a valid record.
+        let record: Self = unsafe { std::mem::transmute(bytes) };
+        let ip = |address| unpack(address, record.ip_version.into());
+        Some(ResetReply {
+            at: Time::from_nanos(record.at),
+            vni: Vni::new(record.vni).ok()?,
+            vtep: unpack(record.vtep, record.vtep_version.into()),
+            segment: TcpSegment {
+                from_mac: Mac(record.mac),
+                to_mac: Mac(record.to_mac),
+                ends: Ends::new(ip(record.address), ip(record.to))?,
+                from_port: u16::from_be_bytes(record.port),
+                to_port: u16::from_be_bytes(record.to_port),
+                sequence: 0,
+                acknowledgement: record.token.wrapping_add(1),
+                flags: Flags::SynAck,
+            },
+        })
+    }
 }
 
 // SAFETY: integers and arrays of them, without padding.
@@ -156,6 +202,7 @@ unsafe impl Pod for NicEntry {}
 pub struct SourceState {
     pub dropped: [AtomicU64; DropReason::ALL.len()],
     pub redirected: AtomicU64,
+    pub resets: AtomicU64,
     pub full_at: AtomicU64,
     pub discovery_full_at: AtomicU64,
     pub rejected_at: AtomicU64,
@@ -178,5 +225,7 @@ pub struct Globals {
     pub reading: AtomicU32,
     pub ring_share: AtomicU32,
     pub sockets_take_multi_buffer: AtomicU64,
+    pub key: [AtomicU64; 2],
+    pub epoch: AtomicU64,
     pub bitmaps: [[AtomicU64; 65536 / 64]; 3],
 }

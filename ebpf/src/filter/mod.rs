@@ -8,6 +8,7 @@ mod growing;
 mod layout;
 mod links;
 mod pins;
+mod resets;
 mod router_sets;
 mod shared;
 mod sources;
@@ -32,6 +33,7 @@ pub use self::layout::MAX_SOURCES;
 pub use self::links::AttachMode;
 use self::links::Links;
 pub use self::pins::pin_dir;
+pub use self::resets::Resets;
 use self::router_sets::RouterSets;
 pub use self::shared::Intake;
 use self::shared::Shared;
@@ -41,10 +43,11 @@ use crate::process::{missing_capabilities, release_free_memory};
 
 const LOAD: &str = "load the XDP filter";
 
-/// One program and its maps, for all NICs. Its two parts can be used on different threads.
+/// One program and its maps, for all NICs. Its parts can be used on different threads.
 pub struct Filter {
     pub attachments: Attachments,
     pub entries: Entries,
+    pub resets: Resets,
 }
 
 impl Filter {
@@ -69,9 +72,11 @@ impl Filter {
         program.load().needing(LOAD, kernel, too_old)?;
         let program = program.fd().doing(LOAD)?.as_fd().try_clone_to_owned();
         let map = |name: &str| match object.take_map(name)? {
-            Map::Array(map) | Map::ArrayOfMaps(map) | Map::HashMap(map) | Map::XskMap(map) => {
-                map.fd().as_fd().try_clone_to_owned().ok()
-            }
+            Map::Array(map)
+            | Map::ArrayOfMaps(map)
+            | Map::HashMap(map)
+            | Map::RingBuf(map)
+            | Map::XskMap(map) => map.fd().as_fd().try_clone_to_owned().ok(),
             _ => None,
         };
         Self::from_loaded(program.doing(LOAD)?, map, pin_dir)
@@ -89,6 +94,7 @@ impl Filter {
         let mut map = |name| MapData::from_fd(in_object(map(name))?).doing(LOAD);
         let shared = Arc::new(Shared::map(&map("globals")?, &map("states")?)?);
         let router_sets = RouterSets::new(typed(map("router_sets")?)?)?;
+        let resets = Resets::new(typed(map("reset_replies")?)?, Arc::clone(&shared));
         let entries = Entries {
             installed: BTreeMap::new(),
             sources: Sources::new(typed(map("sources")?)?, Arc::clone(&shared)),
@@ -108,6 +114,7 @@ impl Filter {
         Ok(Self {
             attachments,
             entries,
+            resets,
         })
     }
 }

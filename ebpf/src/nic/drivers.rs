@@ -160,6 +160,13 @@ impl NicSurvey {
         self.offloads_among(self.known().turns_off_offloads)
     }
 
+    /// Whether a frame that a native program sends back by `XDP_TX` leaves. Every driver has that
+    /// verdict, but a veth drops the frame unless its peer has GRO on or runs a program, which
+    /// makes it a target for redirects too.
+    pub fn can_transmit_from_xdp(&self) -> bool {
+        !self.known().depends_on_peer || self.features.is_some_and(|has| has.redirect_target)
+    }
+
     /// Older versions of gve take a copy-mode socket that is there at the attach for a zero-copy
     /// one, and would have the NIC write whole frames into its overlapping buffers.
     pub fn must_attach_before_copy_bind(&self) -> bool {
@@ -296,6 +303,7 @@ mod tests {
 
     const NATIVE: XdpFeatures = XdpFeatures {
         native: true,
+        redirect_target: true,
         multi_buffer: false,
         zero_copy: true,
         zero_copy_multi_buffer: false,

@@ -35,6 +35,8 @@ pub struct NicSettings {
 pub struct XdpFeatures {
     /// Native XDP, with the redirection that AF_XDP needs.
     pub native: bool,
+    /// Frames can be redirected to it.
+    pub redirect_target: bool,
     /// It can spread a frame over several buffers.
     pub multi_buffer: bool,
     pub zero_copy: bool,
@@ -91,6 +93,7 @@ pub(crate) fn features(nic: u32) -> Option<XdpFeatures> {
     const XDP_FEATURES: u16 = 3;
     const ZERO_COPY_MAX_SEGMENTS: u16 = 4;
     const BASIC_AND_REDIRECT: u64 = 0b11;
+    const NDO_XMIT: u64 = 1 << 2;
     const ZERO_COPY: u64 = 1 << 3;
     const RX_SG: u64 = 1 << 5;
 
@@ -99,6 +102,7 @@ pub(crate) fn features(nic: u32) -> Option<XdpFeatures> {
     let segments = device.get(ZERO_COPY_MAX_SEGMENTS).map(u32::from_ne_bytes);
     Some(XdpFeatures {
         native: bits & BASIC_AND_REDIRECT == BASIC_AND_REDIRECT,
+        redirect_target: bits & NDO_XMIT != 0,
         multi_buffer: bits & RX_SG != 0,
         zero_copy: bits & ZERO_COPY != 0,
         zero_copy_multi_buffer: segments > Some(1),

@@ -298,6 +298,7 @@ mod tests {
     fn multi_buffer_is_asked_for_only_where_the_kernel_says_that_the_driver_has_it() {
         let driver = |zero_copy_multi_buffer| XdpFeatures {
             native: true,
+            redirect_target: true,
             multi_buffer: true,
             zero_copy: true,
             zero_copy_multi_buffer,

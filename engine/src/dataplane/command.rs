@@ -111,6 +111,8 @@ pub enum FilterJob {
 pub struct FilterOutcome {
     /// After [`FilterJob::Attach`], how many queues have a socket, also if it failed part of the way.
     pub queues: u32,
+    /// After [`FilterJob::Attach`], whether the filter can send RSTs from the NIC.
+    pub transmits: bool,
     /// The NIC's driver was asked for a change, so it may have restarted, even if it refused.
     pub asked_driver: bool,
     pub failure: Option<FilterFailure>,

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::backoff::Backoff;
 use super::{FilterOutcome, LinkQuery, LinkReport};
-use crate::{Nic, Receive, Time};
+use crate::{Nic, Receive, ResetBy, Time};
 
 pub(super) const LONGEST_RETRY: Duration = Duration::from_secs(30);
 /// How often a NIC that has refused is read. The kernel does not announce what ethtool changes.
@@ -28,6 +28,9 @@ const TRIES_WHILE_TAKEN: u32 = 6;
 pub struct NicState {
     pub name: String,
     pub receive: Receive,
+    /// A daemon of the first release does not say.
+    #[serde(default)]
+    pub reset: Option<ResetBy>,
     /// The receive queues that have a socket.
     pub queues: u32,
     pub problem: Option<String>,
@@ -39,6 +42,8 @@ pub(super) struct Uplink {
     pub queues: u32,
     /// Whether those sockets take long frames.
     pub long_frames: bool,
+    /// Whether the filter can send RSTs from it.
+    pub transmits: bool,
     pub problem: Option<String>,
     /// The problem may yet prove to be the last daemon's leaving.
     pub settling: bool,
@@ -61,6 +66,7 @@ impl Uplink {
             retry_at: None,
             queues: 0,
             long_frames: false,
+            transmits: false,
             problem: None,
             settling: true,
             recount: true,
@@ -104,6 +110,7 @@ impl Uplink {
     /// queues are covered.
     pub fn attached(&mut self, outcome: FilterOutcome, settings: Option<u64>, now: Time) -> bool {
         let more = std::mem::replace(&mut self.queues, outcome.queues) < outcome.queues;
+        self.transmits = outcome.transmits;
         let nic = &self.link.nic.name;
         let Some(failure) = outcome.failure else {
             (self.problem, self.settling, self.refused_with, self.backoff) = Default::default();

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 
 use super::{Command, Commands, LinkQuery};
 use crate::message::{self, ProberCommand};
-use crate::{FabricView, Nic, UnderlayRoute, Vni};
+use crate::{FabricView, Hop, Nic, UnderlayRoute, Vni};
 
 /// Routes that one job looks up.
 const LOOKUPS: usize = 32;
@@ -99,7 +99,7 @@ impl Routes {
     }
 
     /// Gives the prober the next hops on NICs that it `can_send` on.
-    pub fn tell(&mut self, can_send: impl Fn(u32) -> bool, commands: &mut Commands) {
+    pub fn tell(&mut self, can_send: impl Fn(u32) -> bool, xdp_tx: bool, commands: &mut Commands) {
         for (&address, vtep) in &mut self.vteps {
             let route = vtep.route.as_ref().map(|route| message::Route {
                 source: route.source,
@@ -109,6 +109,8 @@ impl Routes {
                     .copied()
                     .filter(|hop| can_send(hop.nic))
                     .collect(),
+                // A NIC that strips a VLAN tag hides it from the filter, whose RST would lack it.
+                resets_in_xdp: xdp_tx && route.hops.iter().all(|hop| hop.vlan.is_none()),
             });
             if vtep.told != route {
                 vtep.told.clone_from(&route);
@@ -142,16 +144,24 @@ impl Routes {
         !query.vteps.is_empty()
     }
 
+    fn hops(&self) -> impl Iterator<Item = &Hop> {
+        let routes = self.vteps.values().filter_map(|vtep| vtep.route.as_ref());
+        routes.flat_map(|route| &route.hops)
+    }
+
     /// Whether some VTEP has a next hop on another NIC than this.
     pub fn has_way_without(&self, nic: u32) -> bool {
-        let routes = self.vteps.values().filter_map(|vtep| vtep.route.as_ref());
-        routes.flat_map(|it| &it.hops).any(|hop| hop.nic != nic)
+        self.hops().any(|hop| hop.nic != nic)
     }
 
     /// Whether some VTEP has a next hop on this NIC.
     pub fn has_way_over(&self, nic: u32) -> bool {
-        let routes = self.vteps.values().filter_map(|vtep| vtep.route.as_ref());
-        routes.flat_map(|it| &it.hops).any(|hop| hop.nic == nic)
+        self.hops().any(|hop| hop.nic == nic)
+    }
+
+    /// The same for a next hop in a VLAN.
+    pub fn has_tagged_way_over(&self, nic: u32) -> bool {
+        self.hops().any(|hop| hop.nic == nic && hop.vlan.is_some())
     }
 
     /// Whether no VTEP can be reached, which says more about this host than about them.

@@ -10,6 +10,8 @@ pub struct DataplaneSettings {
     /// The NICs that face the fabric; when empty they are found from the routes to the VTEPs.
     pub interfaces: Vec<String>,
     pub xdp_mode: XdpMode,
+    /// Whether the filter may turn a SYN-ACK into its RST, where the NIC can send that.
+    pub xdp_tx: bool,
     pub zero_copy: bool,
     /// The most probes a second that this host sends.
     pub max_rate: u32,
@@ -38,6 +40,7 @@ impl Default for DataplaneSettings {
         Self {
             interfaces: Vec::new(),
             xdp_mode: XdpMode::Auto,
+            xdp_tx: true,
             zero_copy: false,
             max_rate: 500_000,
         }
@@ -63,5 +66,17 @@ keywords! {
         XdpNative = "xdp-native",
         XdpGeneric = "xdp-generic",
         Port = "port",
+    }
+}
+
+keywords! {
+    /// What sends the RST for a SYN-ACK that arrives on a NIC.
+    ResetBy {
+        /// The filter, from the NIC's driver.
+        XdpTx = "xdp-tx",
+        /// The daemon, by its socket on the NIC.
+        AfXdp = "af-xdp",
+        /// The daemon, through the kernel's network stack.
+        Kernel = "kernel",
     }
 }

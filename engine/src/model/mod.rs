@@ -26,7 +26,7 @@ pub use data_check::{
     HttpCheck, MAX_BODY_BYTES, MAX_HEADER_BYTES, MAX_REGEX_BYTES, ProxyProtocol, Rcode, RecordType,
     Secret, StatusCodes, TlsOptions, TlsProfile,
 };
-pub use dataplane::{DataplaneSettings, Receive, SourceState, XdpMode};
+pub use dataplane::{DataplaneSettings, Receive, ResetBy, SourceState, XdpMode};
 pub use detail::{Detail, IcmpCause};
 pub use fabric::{
     DevicesError, Fabric, FabricChange, FabricView, Interface, Nic, SourceHolder, UnderlayRoute,

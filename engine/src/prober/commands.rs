@@ -1,5 +1,6 @@
 //! Carrying out the health table's plans.
 
+use super::conntrack::Tracking;
 use super::sessions::{Activity, Attempt, ProbeSession, Turn};
 use super::tenant::ProberTenant;
 use super::wire::{Sender, Wire};
@@ -175,6 +176,7 @@ impl Prober {
             awaits_vtep: matches!(settings.seed, Seed::Fresh(health) if health.has_failed()),
             shared: false,
             unreported: false,
+            tracking: Tracking::default(),
         };
         if let Seed::Session(replaced) = settings.seed {
             self.data.inherit_findings(id, replaced);

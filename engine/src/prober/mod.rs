@@ -4,7 +4,8 @@
 //! arrived is always seen before its deadline:
 //!
 //! 1. [`Prober::apply`] each plan.
-//! 2. [`Prober::receive_from_nic`] and [`Prober::receive_from_port`] each frame.
+//! 2. [`Prober::receive_from_nic`] and [`Prober::receive_from_port`] each frame, and
+//!    [`Prober::receive_reset`] each SYN-ACK that the filter has answered.
 //! 3. [`Prober::take_stream_events`] from the check thread, and [`Prober::expire`].
 //! 4. [`Prober::transmit`] a batch, put it on the wire, and call [`Prober::transmitted`].
 //! 5. Pass on the [`Prober::stream_commands`] and the [`Prober::report_batch`], and
@@ -13,6 +14,7 @@
 mod cache_repair;
 mod claims;
 mod commands;
+mod conntrack;
 mod data_checks;
 mod deadlines;
 mod icmp_errors;
@@ -51,6 +53,7 @@ use self::icmp_rate::IcmpRateTracker;
 use self::outages::Outages;
 use self::outbox::Outbox;
 use self::queue::SendQueue;
+pub use self::replies::ResetReply;
 use self::routed_sources::RoutedSources;
 use self::sessions::Sessions;
 use self::tenant::ProberTenant;
@@ -113,6 +116,8 @@ pub struct Prober {
     /// When conntrack was last seen full, and whether it still was at the last look.
     conntrack_full_at: Time,
     conntrack_is_full: bool,
+    /// Counts the times that a session which was taken to have no conntrack entries had one.
+    untracked_round: u8,
     tracer: Tracer,
     limit: Rate,
     outbox: Outbox,
@@ -148,6 +153,7 @@ impl Prober {
             audit_at: now,
             conntrack_full_at: Time::ZERO,
             conntrack_is_full: false,
+            untracked_round: 0,
             tracer: Tracer::default(),
             limit: commands::limit(u32::MAX),
             outbox: Outbox::default(),

@@ -149,7 +149,8 @@ impl Prober {
             | CheckKind::Data(_) => Attempt::First,
         };
         session.slot = slot;
-        session.sequence = self.tuples.sequence(session.vni, session.address(), slot);
+        let may_reset = |vtep| (self.routes.get(&vtep)).is_some_and(|route| route.resets_in_xdp);
+        session.sequence = self.tuples.sequence(&session.subject(may_reset), slot);
         session.sent_at = now;
         if was_silent && session.attempt != Attempt::Uncounted {
             (self.tracer).consider(id, session, &tenant.settings, now, wire);

@@ -3,14 +3,14 @@
 use std::net::{IpAddr, SocketAddr};
 
 use super::Prober;
-use super::origin::{Arrival, Carrier, check_origin};
+use super::origin::{Arrival, check_origin};
 use super::outbox::Outbox;
 use super::sessions::{Activity, ProbeSession};
 use super::tenant::ProberTenant;
 use super::tuples::Tuples;
 use super::wire::{Sender, Wire};
 use crate::message::{Notice, Reject, Rejection};
-use crate::packet::{Discovery, Envelope, Flags, Message, TcpSegment};
+use crate::packet::{Checksum, Discovery, Envelope, Flags, Message, TcpSegment, destination};
 use crate::{CheckKind, Reason, Time, Vni};
 
 /// What became of a genuine frame that is not rejected.
@@ -21,6 +21,16 @@ pub enum Taken {
     Expected,
 }
 
+/// A SYN-ACK that the filter has checked, and answered with its RST.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ResetReply {
+    pub at: Time,
+    pub vni: Vni,
+    pub vtep: IpAddr,
+    /// It lacks the backend's own sequence number.
+    pub segment: TcpSegment,
+}
+
 impl Prober {
     /// Takes a VXLAN frame that the filter let through at the time `stamp`.
     pub fn receive_from_nic(&mut self, frame: &[u8], stamp: Time, now: Time, wire: &mut impl Wire) {
@@ -29,16 +39,30 @@ impl Prober {
             return;
         };
         let (frame, vtep) = (envelope.inner, envelope.from);
-        let (vni, carrier) = match self.routed_sources.tenant_of(envelope.vni, frame) {
-            Some(tenant) => (tenant, Carrier::L3vni),
-            None => (envelope.vni, Carrier::L2vni),
-        };
+        let (vni, carrier) = (self.routed_sources).tenant_of(envelope.vni, || destination(frame));
         match self.reply(vni, frame, Arrival::Nic(vtep, stamp, carrier), now, wire) {
             Ok(taken) => self.tally.nic_replies += u64::from(taken == Taken::Counted),
             Err(reason) => match Discovery::parse(frame) {
                 Some(message) => self.overhear(vni, (message, frame), Some(vtep), now, wire),
                 None => self.reject(reason, vni, frame, Some(vtep), now),
             },
+        }
+    }
+
+    /// The filter knows only that the token is genuine, so the reply is checked as any other.
+    pub fn receive_reset(&mut self, reply: &ResetReply, now: Time, wire: &mut impl Wire) {
+        let ResetReply {
+            vtep, ref segment, ..
+        } = *reply;
+        let to = || Some(segment.ends.to());
+        let (vni, carrier) = self.routed_sources.tenant_of(reply.vni, to);
+        let arrival = Arrival::Nic(vtep, reply.at, carrier);
+        match self.answer(vni, (segment, None), arrival, now, wire) {
+            Ok(_) => {
+                self.tally.nic_replies += 1;
+                self.tally.resets_in_xdp += 1;
+            }
+            Err(reason) => self.reject(reason, vni, &segment.frame(), Some(vtep), now),
         }
     }
 
@@ -91,20 +115,33 @@ impl Prober {
         {
             return taken;
         }
-        let segment = TcpSegment::parse(frame).and_then(|(segment, checksum)| {
-            let result = match segment.flags {
-                Flags::SynAck => Reason::Ok,
-                Flags::RstAck => Reason::Refused,
-                Flags::Syn | Flags::Rst => return None,
-            };
-            Some((segment, checksum, result))
-        });
-        let Some((segment, checksum, result)) = segment else {
+        let is_answer =
+            |(it, _): &(TcpSegment, _)| matches!(it.flags, Flags::SynAck | Flags::RstAck);
+        let Some((segment, checksum)) = TcpSegment::parse(frame).filter(is_answer) else {
             return self.message(vni, frame, arrival, now, wire);
         };
+        self.answer(vni, (&segment, Some((frame, checksum))), arrival, now, wire)
+    }
+
+    /// Takes a SYN-ACK or an RST-ACK. It comes with no `frame` if the filter has made that its RST.
+    #[inline]
+    fn answer(
+        &mut self,
+        vni: Vni,
+        (segment, frame): (&TcpSegment, Option<(&[u8], Checksum)>),
+        arrival: Arrival,
+        now: Time,
+        wire: &mut impl Wire,
+    ) -> Result<Taken, Reject> {
         let tenant = self.tenants.get_mut(&vni).ok_or(Reject::Malformed)?;
         tenant.check_destination(segment.to_mac, segment.ends.to(), arrival)?;
-        arrival.check_checksum(checksum)?;
+        if let Some((_, checksum)) = frame {
+            arrival.check_checksum(checksum)?;
+        }
+        let result = match segment.flags {
+            Flags::SynAck => Reason::Ok,
+            _ => Reason::Refused,
+        };
 
         let backend = SocketAddr::new(segment.ends.from(), segment.from_port);
         let acknowledged = segment.acknowledgement.wrapping_sub(1);
@@ -120,7 +157,12 @@ impl Prober {
         let slot = match awaiting {
             Some(_) => session.slot,
             None => (self.tuples.slot_of(segment.to_port, now))
-                .filter(|&slot| self.tuples.sequence(vni, backend, slot) == acknowledged)
+                .filter(|&slot| {
+                    (self
+                        .sessions
+                        .sequences_in((vni, backend), slot, &self.tuples))
+                    .any(|sequence| sequence == acknowledged)
+                })
                 .ok_or(Reject::Acknowledgement)?,
         };
 
@@ -130,19 +172,24 @@ impl Prober {
         session.answers = (session.answers).saturating_add((slot == session.slot).into());
         let at = arrived(tenant, session, &mut self.outbox, timer, arrival, now);
         if let (Reason::Ok, CheckKind::Data(_), Ok(at)) = (result, &session.check.kind, at) {
+            let (frame, _) = frame.ok_or(Reject::Malformed)?;
             return self.connected(id, frame, (arrival, at), now, wire);
         }
 
         let mut sender = Sender::new(tenant, &self.routes, wire);
-        if result == Reason::Ok {
-            sender.close(session, (slot, acknowledged), arrival.vtep(), !in_flight);
-        } else if in_flight && sender.uses_port(session) && arrival.vtep().is_some() {
-            // A refusal taken at the NIC never reaches conntrack, which would keep the entry.
-            sender.untrack(session, (slot, acknowledged));
+        let attempt = (slot, acknowledged);
+        // A SYN-ACK that comes again may show that the filter's RST was lost.
+        let needs_reset = result == Reason::Ok && (frame.is_some() || !in_flight);
+        let may_be_tracked = match needs_reset {
+            true => sender.close(session, attempt, arrival.vtep(), !in_flight),
+            false => in_flight && sender.uses_port(session) && arrival.vtep().is_some(),
+        };
+        if may_be_tracked {
+            self.untrack(id, attempt, wire);
         }
         let at = at?;
         if result == Reason::Refused {
-            session.outcome.detail = None;
+            self.sessions[id].outcome.detail = None;
         }
         self.complete(id, result, at, now);
         Ok(Taken::Counted)

@@ -82,6 +82,7 @@ impl Prober {
             true => self.note_silence(id, before, now),
             false => self.note_answer(id, result, now),
         };
+        let rate = self.sessions.rate();
         let session = &mut self.sessions[id];
         let check = &session.check;
         let sooner = health.is_changing().then_some(check.retry).or(recheck);
@@ -93,7 +94,10 @@ impl Prober {
             }
             (None, Turn::OnTime | Turn::Hurried) => {
                 let turn = schedule::next_turn(id, check.interval, session.sent_at);
-                schedule::batched(turn.max(now), check.interval)
+                match check.kind.data() {
+                    Some(_) => schedule::batched(turn.max(now), check.interval),
+                    None => schedule::batched_turn(turn.max(now), check.interval, rate),
+                }
             }
         };
         self.due.set(id, due);

@@ -5,8 +5,8 @@
 
 use std::net::IpAddr;
 
+use super::origin::Carrier;
 use crate::message::TenantSettings;
-use crate::packet::destination;
 use crate::{Map, Source, Vni};
 
 #[derive(Default)]
@@ -32,12 +32,13 @@ impl RoutedSources {
         }
     }
 
-    /// The tenant whose source `frame` is addressed to, if `vni` is its L3VNI.
+    /// The tenant of a packet that came in `vni` and goes `to` an address, and which of its VNIs that is.
     #[inline]
-    pub fn tenant_of(&self, vni: Vni, frame: &[u8]) -> Option<Vni> {
-        if self.tenants.is_empty() {
-            return None;
+    pub fn tenant_of(&self, vni: Vni, to: impl FnOnce() -> Option<IpAddr>) -> (Vni, Carrier) {
+        let routed = (!self.tenants.is_empty()).then(to).flatten();
+        match routed.and_then(|to| self.tenants.get(&(vni, to))) {
+            Some(&tenant) => (tenant, Carrier::L3vni),
+            None => (vni, Carrier::L2vni),
         }
-        self.tenants.get(&(vni, destination(frame)?)).copied()
     }
 }

@@ -9,6 +9,8 @@ use crate::message::SessionId;
 /// neighbours in memory costs far fewer misses than a scattered one.
 const GROUP: SessionId = 8;
 
+const REGULAR_BATCH: u64 = 512;
+
 /// The first time after `after` at which the session has its regular turn.
 ///
 /// Turns are placed by the golden ratio, which spreads any run of session ids evenly over the interval
@@ -46,6 +48,25 @@ pub fn batched(due: Time, span: Duration) -> Time {
         _ => 1,
     };
     due.rounded_up(Duration::from_millis(grid_ms))
+}
+
+/// The same for a regular turn, on a host that makes `rate` checks a second.
+///
+/// After a sleep the caches are cold, and filling them costs as much as a hundred probes. So the grid is
+/// as coarse as gives batches of up to [`REGULAR_BATCH`], and no coarser, since bursts overflow rings.
+/// It divides the interval, so that it lengthens none.
+#[inline]
+pub fn batched_turn(turn: Time, interval: Duration, rate: u64) -> Time {
+    let interval_ms = interval.as_millis() as u64;
+    let fits = |&grid_ms: &u64| {
+        grid_ms * 10 <= interval_ms
+            && grid_ms * rate <= REGULAR_BATCH * 1000
+            && interval_ms.is_multiple_of(grid_ms)
+    };
+    match [100, 50, 20, 10, 5, 2].into_iter().find(fits) {
+        _ if rate < REGULAR_BATCH => batched(turn, interval),
+        grid_ms => turn.rounded_up(Duration::from_millis(grid_ms.unwrap_or(1))),
+    }
 }
 
 /// When to come back for probes that are `due`, if a limit lets none go before it is `ready`. If that

@@ -9,10 +9,11 @@ use std::time::Duration;
 
 use hashbrown::HashTable;
 
-use super::tuples::Slot;
+use super::conntrack::Tracking;
+use super::tuples::{Slot, Subject, Tuples};
 use super::wire::Peer;
 use crate::message::{Identity, Outcome, SessionId};
-use crate::{Check, Hasher, Mac, Map, NextHops, Time, Vni, Vteps};
+use crate::{Check, CheckKind, Hasher, Mac, Map, NextHops, Time, Vni, Vteps};
 
 pub struct ProbeSession {
     pub identity: Identity,
@@ -50,6 +51,7 @@ pub struct ProbeSession {
     pub shared: bool,
     /// It is queued for a report.
     pub unreported: bool,
+    pub tracking: Tracking,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -145,6 +147,21 @@ impl ProbeSession {
         }
     }
 
+    /// What a probe's sequence number is made from, if the filter `may_reset` it. That is the way
+    /// by which the SYN-ACK is expected, which is also the way of its RST.
+    #[inline]
+    pub fn subject(&self, may_reset: impl FnOnce(IpAddr) -> bool) -> Subject {
+        let vtep =
+            (self.vtep()).filter(|&it| matches!(self.check.kind, CheckKind::Tcp) && may_reset(it));
+        match vtep.map(|vtep| self.peer(vtep)) {
+            Some(Peer::Bridge(vtep)) => Subject::origin(self.vni, self.address(), self.mac, vtep),
+            Some(Peer::Router(hop)) => {
+                Subject::origin(hop.vni, self.address(), hop.router_mac, hop.vtep)
+            }
+            None => Subject::backend(self.vni, self.address()),
+        }
+    }
+
     pub fn is_routed(&self) -> bool {
         self.next_hops.is_some()
     }
@@ -163,6 +180,15 @@ pub struct Sessions {
     by_id: Vec<Option<ProbeSession>>,
     by_backend: HashTable<SessionId>,
     by_vtep: Map<IpAddr, VtepSessions>,
+    /// In checks per [`RATE_UNIT`] seconds.
+    rate: u64,
+}
+
+/// Long enough for a check at the longest interval to count.
+const RATE_UNIT: u64 = 1 << 16;
+
+fn rate_of(session: &ProbeSession) -> u64 {
+    Duration::from_secs(RATE_UNIT).div_duration_f64(session.check.interval) as u64
 }
 
 fn hash(vni: Vni, ip: IpAddr, port: u16) -> u64 {
@@ -195,12 +221,29 @@ impl Sessions {
             .filter(move |(_, session)| (session.vni, session.ip, session.port) == key)
     }
 
+    /// The sequence numbers that a probe of this backend can have had in `slot`.
+    pub fn sequences_in(
+        &self,
+        (vni, backend): (Vni, SocketAddr),
+        slot: Slot,
+        tuples: &Tuples,
+    ) -> impl Iterator<Item = u32> {
+        let subjects = self.to(vni, backend).map(|(_, it)| it.subject(|_| true));
+        (subjects.chain([Subject::backend(vni, backend)])).map(move |it| tuples.sequence(&it, slot))
+    }
+
+    /// The checks a second that all sessions ask for.
+    pub fn rate(&self) -> u64 {
+        self.rate / RATE_UNIT
+    }
+
     pub fn behind(&mut self, vtep: IpAddr) -> Option<&mut VtepSessions> {
         self.by_vtep.get_mut(&vtep)
     }
 
     /// Adds a session under an id that is free.
     pub fn insert(&mut self, id: SessionId, mut session: ProbeSession) {
+        self.rate += rate_of(&session);
         // If there are several others, they know already.
         let other = self
             .to(session.vni, session.address())
@@ -225,6 +268,7 @@ impl Sessions {
 
     pub fn remove(&mut self, id: SessionId) -> Option<ProbeSession> {
         let session = self.by_id.get_mut(id as usize)?.take()?;
+        self.rate -= rate_of(&session);
         let key = hash(session.vni, session.ip, session.port);
         if let Ok(entry) = self.by_backend.find_entry(key, |&other| other == id) {
             entry.remove();

@@ -90,14 +90,17 @@ impl Prober {
         let attempt = (session.slot, session.sequence);
         let flow = sender.flow(session, Protocol::Tcp, syn_ack.to_port, arrival.vtep());
         let Some(flow) = flow.filter(|_| self.data.admit(session.vni, now)) else {
-            sender.close(session, attempt, arrival.vtep(), false);
+            if sender.close(session, attempt, arrival.vtep(), false) {
+                self.untrack(id, attempt, wire);
+            }
             self.repeat(id, now);
             return Ok(Taken::Expected);
         };
         if sender.uses_port(session) && flow.peer.is_some() && !flow.holds_conntrack_entry {
-            sender.untrack(session, attempt);
+            self.untrack(id, attempt, wire);
         }
-        self.data.open((id, session), flow, (syn_ack.bytes, at));
+        self.data
+            .open((id, &self.sessions[id]), flow, (syn_ack.bytes, at));
         // Whatever this host may have lost, it was not the SYN.
         self.sessions[id].activity = Activity::InFlight;
         Ok(Taken::Counted)

@@ -4,14 +4,16 @@
 //! gets at most one probe a slot, so a 4-tuple comes round again only after 135 s, whether or not
 //! the daemon restarted in between. The sequence number is a keyed hash of backend and slot, so a
 //! reply can be recognised as genuine long after its probe was forgotten.
+//!
+//! ebpf/bpf/token.h computes the same slots and hashes.
 
-use std::hash::{Hash, Hasher};
-use std::net::SocketAddr;
+use std::hash::Hasher;
+use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use siphasher::sip::SipHasher13;
 
-use crate::{PROBE_PORTS, Time, Vni};
+use crate::{Mac, PROBE_PORTS, Time, Vni};
 
 pub type Slot = u64;
 
@@ -20,6 +22,46 @@ const PORTS: u64 = (*PROBE_PORTS.end() - *PROBE_PORTS.start()) as u64 + 1;
 
 /// Monitors that share a backend may use slots this far ahead of the clock.
 pub const RUN_AHEAD: Slot = 32;
+
+/// What a sequence number is a hash of, beside its slot: the filter's `struct reply_origin`.
+pub struct Subject([u64; 6]);
+
+impl Subject {
+    /// The filter cannot verify such a number, and so leaves the reply to the prober.
+    #[inline]
+    pub fn backend(vni: Vni, backend: SocketAddr) -> Self {
+        Self::new(vni, backend, Mac([0; 6]), ([0; 2], 0))
+    }
+
+    /// The filter verifies such a number from a SYN-ACK's own headers, and sends the RST.
+    #[inline]
+    pub fn origin(vni: Vni, backend: SocketAddr, mac: Mac, vtep: IpAddr) -> Self {
+        Self::new(vni, backend, mac, words(vtep))
+    }
+
+    #[inline]
+    fn new(vni: Vni, backend: SocketAddr, mac: Mac, (vtep, vtep_version): ([u64; 2], u16)) -> Self {
+        let (address, ip_version) = words(backend.ip());
+        let (mut sender, mut rest) = ([0; 8], [0; 8]);
+        sender[..6].copy_from_slice(&mac.0);
+        sender[6..].copy_from_slice(&backend.port().to_be_bytes());
+        rest[..4].copy_from_slice(&vni.get().to_ne_bytes());
+        rest[4..6].copy_from_slice(&ip_version.to_ne_bytes());
+        rest[6..].copy_from_slice(&vtep_version.to_ne_bytes());
+        let [sender, rest] = [sender, rest].map(u64::from_ne_bytes);
+        Self([address[0], address[1], vtep[0], vtep[1], sender, rest])
+    }
+}
+
+/// An address as the filter holds it, and its IP version.
+#[inline]
+fn words(ip: IpAddr) -> ([u64; 2], u16) {
+    let (bits, version) = match ip {
+        IpAddr::V4(ip) => (u128::from(ip.to_bits()) << 96, 4),
+        IpAddr::V6(ip) => (ip.to_bits(), 6),
+    };
+    ([(bits >> 64) as u64, bits as u64].map(u64::to_be), version)
+}
 
 pub struct Tuples {
     key: [u8; 16],
@@ -46,23 +88,21 @@ impl Tuples {
         latest.checked_sub(latest.checked_sub(residue)? % PORTS)
     }
 
-    pub fn sequence(&self, vni: Vni, backend: SocketAddr, slot: Slot) -> u32 {
-        self.hash(vni, backend, slot) as u32
+    pub fn sequence(&self, subject: &Subject, slot: Slot) -> u32 {
+        self.hash(subject, slot) as u32
     }
 
     /// A port that neither the clock nor the sequence number gives away.
     pub fn secret_port(&self, vni: Vni, backend: SocketAddr, slot: Slot) -> u16 {
-        Self::port(self.hash(vni, backend, slot) >> u32::BITS)
+        Self::port(self.hash(&Subject::backend(vni, backend), slot) >> u32::BITS)
     }
 
     #[inline]
-    fn hash(&self, vni: Vni, backend: SocketAddr, slot: Slot) -> u64 {
+    fn hash(&self, subject: &Subject, slot: Slot) -> u64 {
         let mut hasher = SipHasher13::new_with_key(&self.key);
-        match backend {
-            SocketAddr::V4(backend) => hasher.write(&backend.ip().octets()),
-            SocketAddr::V6(backend) => hasher.write(&backend.ip().octets()),
+        for word in subject.0.into_iter().chain([slot]) {
+            hasher.write_u64(word.to_le());
         }
-        (vni, backend.port(), slot).hash(&mut hasher);
         hasher.finish()
     }
 }

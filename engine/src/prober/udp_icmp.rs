@@ -109,8 +109,9 @@ impl Prober {
             None => {
                 let slot = self.tuples.slot_of(message.to_port, now);
                 let slot = slot.ok_or(Reject::Acknowledgement)?;
-                let sequence = self.tuples.sequence(vni, backend, slot);
-                (answered(&message, sequence), slot)
+                let mut sequences =
+                    (self.sessions).sequences_in((vni, backend), slot, &self.tuples);
+                (sequences.find_map(|it| answered(&message, it)), slot)
             }
         };
         match (sent.ok_or(Reject::Acknowledgement)?, message.form) {

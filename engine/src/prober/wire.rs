@@ -47,6 +47,12 @@ pub trait Wire {
         false
     }
 
+    /// How many entries conntrack has. `None` if that is not known, or if it has so many that none
+    /// should be left to time out.
+    fn conntrack_entries(&mut self) -> Option<u64> {
+        None
+    }
+
     /// Whether this host's firewall forbids datagrams to that VTEP. It may send an empty one.
     fn is_forbidden(&mut self, _tunnel: Egress) -> bool {
         false
@@ -140,23 +146,25 @@ impl<'a, W: Wire> Sender<'a, W> {
     }
 
     /// Ends an attempt whose SYN-ACK came `from` this VTEP, or by the monitor port. It is `repeated`
-    /// if an earlier RST may have been lost.
+    /// if an earlier RST may have been lost. True if conntrack has seen neither SYN-ACK nor RST, and
+    /// may still have the SYN's entry.
     ///
     /// This host's firewall has not seen a SYN-ACK that the filter took, and may drop the RST as the
     /// start of a flow. So the RST goes round the bridge, even in port mode.
+    #[must_use]
     pub fn close(
         &mut self,
         session: &ProbeSession,
         attempt: (Slot, u32),
         from: Option<IpAddr>,
         repeated: bool,
-    ) {
+    ) -> bool {
         let Some(reset) = self.reset(session, attempt) else {
-            return;
+            return false;
         };
         let Some(first) = session.vtep().filter(|_| self.uses_port(session)) else {
             self.send(session, &mut reset.frame());
-            return;
+            return false;
         };
         let known = from.filter(|vtep| session.vteps.contains(vtep));
         let mut frame = reset.frame();
@@ -166,11 +174,14 @@ impl<'a, W: Wire> Sender<'a, W> {
             None => self.by_kernel(&mut frame, session, first),
         };
         let sent = self.wire.send(egress, &frame);
-        if sent && !repeated && (known.is_some() || session.vteps.len() == 1) {
+        if !sent || repeated || (known.is_none() && session.vteps.len() > 1) {
+            self.send(session, &mut reset.frame());
+        } else if from.is_none() {
             self.untrack(session, attempt);
         } else {
-            self.send(session, &mut reset.frame());
+            return true;
         }
+        false
     }
 
     /// Frees an attempt's conntrack entry on this host. The RST is addressed to the source's own
@@ -197,7 +208,7 @@ impl<'a, W: Wire> Sender<'a, W> {
     /// Ends the session's latest attempt, whose answer nobody will wait for.
     pub fn abandon(&mut self, session: &ProbeSession) {
         if session.check.kind.is_over_tcp() {
-            self.close(session, (session.slot, session.sequence), None, true);
+            let _ = self.close(session, (session.slot, session.sequence), None, true);
         }
     }
 
@@ -270,7 +281,7 @@ impl<'a, W: Wire> Sender<'a, W> {
 
     /// Frees the conntrack entry that a connection which has ended may hold.
     pub fn untrack_flow(&mut self, flow: &Flow) {
-        if flow.holds_conntrack_entry {
+        if flow.holds_conntrack_entry && self.wire.conntrack_entries() != Some(0) {
             let reset = self.reset_of(flow, flow.token.wrapping_add(1));
             self.wire.send(Egress::Port(flow.vni), &reset.frame());
         }

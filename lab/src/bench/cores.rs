@@ -38,7 +38,7 @@ impl Cores {
     /// Runs `start` so that the processes which it starts stay on the checker's core.
     pub fn pinned<T>(&self, start: impl FnOnce() -> Result<T>) -> Result<T> {
         let before = sched_getaffinity(None)?;
-        self.pin(None)?;
+        pin(None, self.checker)?;
         let started = start();
         sched_setaffinity(None, &before)?;
         started
@@ -58,33 +58,40 @@ impl Cores {
             "echo {mask} >/sys/class/net/{far}/queues/rx-0/rps_cpus
              ethtool -K {far} tso off"
         ))?;
-        // The new thread is known only by being new, so benchmarks take turns at making theirs.
-        let lock = fs::File::open(LABS_DIR)?;
-        lock.lock()?;
-        let others = napi_threads(near)?;
         host.netns().run(&format!(
             "ethtool -K {near} gro on
              cd /sys/class/net/{near}
              echo {} >gro_flush_timeout
-             echo {} >napi_defer_hard_irqs
-             echo 1 >threaded",
+             echo {} >napi_defer_hard_irqs",
             u64::from(coalesce_us) * 1000,
             coalesce_us.min(1),
         ))?;
-        let threads = napi_threads(near)?;
-        let [&thread] = threads.difference(&others).collect::<Vec<_>>()[..] else {
-            bail!("cannot tell which kernel thread serves {near}");
-        };
-        self.pin(Pid::from_raw(thread))?;
-        // It stands in for a softirq, which does not wait its turn either.
-        set_realtime_priority(thread)
+        receive_on(self.checker, host.netns(), near)?;
+        // What leaves by XDP_TX is received by NAPI, before RPS can move it.
+        receive_on(self.fabric, spine, far)
     }
+}
 
-    fn pin(&self, thread: Option<Pid>) -> Result<()> {
-        let mut only = CpuSet::new();
-        only.set(self.checker);
-        Ok(sched_setaffinity(thread, &only)?)
-    }
+fn pin(thread: Option<Pid>, core: usize) -> Result<()> {
+    let mut only = CpuSet::new();
+    only.set(core);
+    Ok(sched_setaffinity(thread, &only)?)
+}
+
+/// Has a thread on this core do an interface's NAPI.
+fn receive_on(core: usize, netns: &Netns, interface: &str) -> Result<()> {
+    // The new thread is known only by being new, so benchmarks take turns at making theirs.
+    let lock = fs::File::open(LABS_DIR)?;
+    lock.lock()?;
+    let others = napi_threads(interface)?;
+    netns.run(&format!("echo 1 >/sys/class/net/{interface}/threaded"))?;
+    let threads = napi_threads(interface)?;
+    let [&thread] = threads.difference(&others).collect::<Vec<_>>()[..] else {
+        bail!("cannot tell which kernel thread serves {interface}");
+    };
+    pin(Pid::from_raw(thread), core)?;
+    // It stands in for a softirq, which does not wait its turn either.
+    set_realtime_priority(thread)
 }
 
 /// Lets a thread run ahead of all ordinary ones.

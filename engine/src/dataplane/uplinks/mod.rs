@@ -231,7 +231,7 @@ impl Uplinks {
         let has_socket = |it: &Uplink| it.queues > 0 && !it.awaits_rebind(long_frames);
         let can_send =
             |index| dropped != Some(index) && self.nics.get(&index).is_some_and(has_socket);
-        self.routes.tell(can_send, commands);
+        self.routes.tell(can_send, self.settings.xdp_tx, commands);
         let summary = Some(self.summary());
         std::mem::replace(&mut self.announced, summary) != self.announced
     }

@@ -5,7 +5,8 @@ use std::net::IpAddr;
 use super::jobs::Work;
 use super::{Readiness, Uplinks};
 use crate::dataplane::NicState;
-use crate::{Nic, XdpMode};
+use crate::dataplane::nic::Uplink;
+use crate::{Nic, ResetBy, XdpMode};
 
 const AT_PORT: &str =
     "replies are taken at the monitor port, where the VTEP that sent them cannot be checked";
@@ -16,10 +17,20 @@ impl Uplinks {
         let nics = self.nics.values().map(|uplink| NicState {
             name: uplink.link.nic.name.clone(),
             receive: self.receive_where(uplink.is_covered()),
+            reset: Some(self.reset_by(uplink)),
             queues: uplink.queues,
             problem: uplink.problem.clone(),
         });
         nics.collect()
+    }
+
+    fn reset_by(&self, uplink: &Uplink) -> ResetBy {
+        let is_tagged = self.routes.has_tagged_way_over(uplink.link.nic.index);
+        match uplink.is_covered() {
+            false => ResetBy::Kernel,
+            true if self.settings.xdp_tx && uplink.transmits && !is_tagged => ResetBy::XdpTx,
+            true => ResetBy::AfXdp,
+        }
     }
 
     pub(super) fn bypass_warning(&self) -> String {

@@ -1,0 +1,52 @@
+//! The SYN-ACKs that the filter has answered with an RST by itself.
+
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use aya::maps::{MapData, RingBuf};
+use evpulse_engine::prober::{ResetReply, Setup};
+
+use super::layout::ResetRecord;
+use super::shared::Shared;
+
+/// It is readable while a record waits.
+pub struct Resets {
+    ring: RingBuf<MapData>,
+    shared: Arc<Shared>,
+}
+
+impl Resets {
+    pub(super) fn new(ring: RingBuf<MapData>, shared: Arc<Shared>) -> Self {
+        Self { ring, shared }
+    }
+
+    /// Lets the filter recognise the tokens of a prober. It must come before any NIC may transmit.
+    pub fn set_secret(&self, setup: &Setup) {
+        let globals = self.shared.globals();
+        for (word, bytes) in globals.key.iter().zip(setup.key.as_chunks().0) {
+            word.store(u64::from_le_bytes(*bytes), Relaxed);
+        }
+        globals.epoch.store(setup.epoch.as_nanos() as u64, Relaxed);
+    }
+}
+
+/// It ends when no more are waiting, and can go on later.
+impl Iterator for Resets {
+    type Item = ResetReply;
+
+    #[inline]
+    fn next(&mut self) -> Option<ResetReply> {
+        loop {
+            if let Some(reply) = ResetRecord::read(&self.ring.next()?) {
+                return Some(reply);
+            }
+        }
+    }
+}
+
+impl AsFd for Resets {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.ring.as_fd()
+    }
+}
