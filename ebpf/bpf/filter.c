@@ -55,7 +55,6 @@ static __always_inline bool reset_within_rate(struct xdp_md *ctx, const struct p
 	if (!is_within_rate(source, state->full_at, now) || !reset(ctx, packet, now))
 		return false;
 	take_from_rate(source, &state->full_at, now);
-	__sync_fetch_and_add(&state->resets, 1);
 	return true;
 }
 

@@ -138,7 +138,6 @@ struct unread {
 struct source_state {
 	/* By finding; VALID counts redirected replies. */
 	__u64 counts[VALID + 1];
-	__u64 resets;
 	/* When the token buckets, for replies and for ARP and ND, will be full again. */
 	__u64 full_at;
 	__u64 discovery_full_at;
@@ -167,6 +166,10 @@ struct globals {
 	/* Whether the kernel can give a socket a frame that is not all in its linear part. */
 	__u64 sockets_take_multi_buffer;
 	struct secret secret;
+	/* SYN-ACKs that were turned into RSTs. */
+	__u64 resets;
+	/* Whether the daemon sleeps until the next of them. */
+	__u64 wants_wakeup;
 	/* They spare nearly all other traffic the hash lookup. */
 	__u64 bitmaps[BITMAPS][65536 / 64];
 };

@@ -170,14 +170,14 @@ static __always_inline void write_reset(struct xdp_md *ctx, const struct plain_f
 
 static __always_inline bool reset_plain_frame(struct xdp_md *ctx, const struct packet *packet,
 					      const struct plain_frame *frame,
-					      const struct secret *secret, __u64 now)
+					      struct globals *shared, __u64 now)
 {
 	__u32 token = bpf_ntohl(frame->tcp->acknowledgement) - 1;
-	__u64 slot = slot_of(secret, bpf_ntohs(frame->tcp->to_port), now);
+	__u64 slot = slot_of(&shared->secret, bpf_ntohs(frame->tcp->to_port), now);
 	struct reply_origin origin;
 
 	read_origin(frame, packet, &origin);
-	if (token_of(secret, &origin, slot) != token)
+	if (token_of(&shared->secret, &origin, slot) != token)
 		return false;
 
 	struct reset_reply *record = bpf_ringbuf_reserve(&reset_replies, sizeof(*record), 0);
@@ -190,7 +190,9 @@ static __always_inline bool reset_plain_frame(struct xdp_md *ctx, const struct p
 	copy_halves(record->to_mac, frame->tunnel->inner.h_dest, ETH_ALEN);
 	record->to_port = frame->tcp->to_port;
 	record->token = token;
-	bpf_ringbuf_submit(record, 0);
+	/* It is a barrier too: a daemon whose wish is not seen below has yet to look at the ring. */
+	__sync_fetch_and_add(&shared->resets, 1);
+	bpf_ringbuf_submit(record, shared->wants_wakeup ? 0 : BPF_RB_NO_WAKEUP);
 	write_reset(ctx, frame, token);
 	return true;
 }
@@ -204,21 +206,18 @@ static __always_inline bool reset_plain_frame(struct xdp_md *ctx, const struct p
  */
 __noinline int reset(struct xdp_md *ctx, const struct packet *packet, __u64 now)
 {
-	const struct globals *shared = only_entry(&globals);
+	struct globals *shared = only_entry(&globals);
 	struct plain_frame frame;
 
 	if (!packet || !shared)
 		return false;
-
-	const struct secret *secret = &shared->secret;
-
 	if (find_plain_frame(ctx, packet, true, true, &frame))
-		return reset_plain_frame(ctx, packet, &frame, secret, now);
+		return reset_plain_frame(ctx, packet, &frame, shared, now);
 	if (find_plain_frame(ctx, packet, true, false, &frame))
-		return reset_plain_frame(ctx, packet, &frame, secret, now);
+		return reset_plain_frame(ctx, packet, &frame, shared, now);
 	if (find_plain_frame(ctx, packet, false, true, &frame))
-		return reset_plain_frame(ctx, packet, &frame, secret, now);
+		return reset_plain_frame(ctx, packet, &frame, shared, now);
 	if (find_plain_frame(ctx, packet, false, false, &frame))
-		return reset_plain_frame(ctx, packet, &frame, secret, now);
+		return reset_plain_frame(ctx, packet, &frame, shared, now);
 	return false;
 }

@@ -301,7 +301,11 @@ impl ProbeLoop {
         let mut watched = SmallVec::<[PollFd<'_>; 131]>::new();
         watched.push(PollFd::new(&self.wakeup, PollFlags::IN));
         watched.push(PollFd::new(&self.devices.ports.epoll, PollFlags::IN));
-        if !linger && wake > now {
+        let awaits_replies = !linger && wake > now;
+        if let Some(resets) = &self.resets {
+            resets.set_wakeup(awaits_replies);
+        }
+        if awaits_replies {
             let sockets = queues.iter().map(|queue| &queue.socket);
             watched.extend(sockets.map(|socket| PollFd::new(socket, PollFlags::IN)));
             watched.extend((self.resets.as_ref()).map(|ring| PollFd::new(ring, PollFlags::IN)));

@@ -80,8 +80,6 @@ impl fmt::Display for DropReason {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Counters {
     pub redirected: u64,
-    /// SYN-ACKs that were turned into RSTs.
-    pub resets: u64,
     pub(super) dropped: [u64; DropReason::ALL.len()],
 }
 
@@ -97,7 +95,6 @@ impl Add for Counters {
     fn add(self, other: Self) -> Self {
         Self {
             redirected: self.redirected + other.redirected,
-            resets: self.resets + other.resets,
             dropped: DropReason::ALL.map(|reason| self.dropped(reason) + other.dropped(reason)),
         }
     }

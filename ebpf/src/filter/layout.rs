@@ -202,7 +202,6 @@ unsafe impl Pod for NicEntry {}
 pub struct SourceState {
     pub dropped: [AtomicU64; DropReason::ALL.len()],
     pub redirected: AtomicU64,
-    pub resets: AtomicU64,
     pub full_at: AtomicU64,
     pub discovery_full_at: AtomicU64,
     pub rejected_at: AtomicU64,
@@ -227,5 +226,7 @@ pub struct Globals {
     pub sockets_take_multi_buffer: AtomicU64,
     pub key: [AtomicU64; 2],
     pub epoch: AtomicU64,
+    pub resets: AtomicU64,
+    pub wants_wakeup: AtomicU64,
     pub bitmaps: [[AtomicU64; 65536 / 64]; 3],
 }

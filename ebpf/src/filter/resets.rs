@@ -2,7 +2,7 @@
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use aya::maps::{MapData, RingBuf};
 use evpulse_engine::prober::{ResetReply, Setup};
@@ -28,6 +28,16 @@ impl Resets {
             word.store(u64::from_le_bytes(*bytes), Relaxed);
         }
         globals.epoch.store(setup.epoch.as_nanos() as u64, Relaxed);
+    }
+
+    /// Says whether the next record should wake a `poll`, which costs the filter an interrupt.
+    pub fn set_wakeup(&self, wanted: bool) {
+        (self.shared.globals().wants_wakeup).store(wanted.into(), SeqCst);
+    }
+
+    /// How many there have been since the filter was loaded.
+    pub fn total(&self) -> u64 {
+        self.shared.globals().resets.load(Relaxed)
     }
 }
 

@@ -96,7 +96,6 @@ impl SourceState {
     fn read(&self, read: impl Fn(&AtomicU64) -> u64) -> Counters {
         Counters {
             redirected: read(&self.redirected),
-            resets: read(&self.resets),
             dropped: self.dropped.each_ref().map(read),
         }
     }

@@ -59,6 +59,7 @@ impl Ends {
     }
 
     /// The sum of the pseudo-header (RFC 9293 3.1, RFC 8200 8.1). ICMP over IPv4 has none.
+    #[inline]
     pub(super) fn pseudo_header(self, protocol: IpNumber, length: u16) -> Sum16BitWords {
         if protocol == IpNumber::ICMP {
             return Sum16BitWords::new();
@@ -72,6 +73,18 @@ impl Ends {
         }
     }
 }
+
+/// The Internet checksum (RFC 1071) of `words`, and of others that have this `sum`.
+#[inline]
+pub(super) fn checksum(sum: u16, words: &[u32]) -> u16 {
+    let sum = (words.iter()).fold(u64::from(sum), |sum, &word| sum + u64::from(word));
+    // One's complement addition is addition modulo 0xffff, in which a sum is never written as zero.
+    !(((sum + 0xfffe) % 0xffff + 1) as u16)
+}
+
+/// Version 4, with no options.
+const PLAIN_IPV4: u8 = 0x45;
+const DONT_FRAGMENT: u32 = 0x4000;
 
 /// The largest frame without data is an ICMPv6 error about a SYN, inside VXLAN over tagged IPv6.
 const SHORT: usize = 200;
@@ -98,6 +111,12 @@ impl<const CAPACITY: usize> Frame<CAPACITY> {
         (CAPACITY - self.start) as u16
     }
 
+    #[inline]
+    pub(super) fn prepend_words<const N: usize>(&mut self, words: [u32; N]) {
+        self.prepend(words.map(u32::to_be_bytes).as_flattened());
+    }
+
+    #[inline]
     pub(super) fn prepend(&mut self, header: &[u8]) {
         let end = self.start;
         self.start -= header.len();
@@ -116,11 +135,13 @@ impl<const CAPACITY: usize> Frame<CAPACITY> {
         self.bytes[self.start + offset..][..2].copy_from_slice(&checksum.to_ne_bytes());
     }
 
+    #[inline]
     pub(super) fn prepend_ip(&mut self, ends: Ends, protocol: IpNumber, hop_limit: u8) {
         self.prepend_numbered_ip(ends, protocol, hop_limit, 0);
     }
 
     /// Only IPv4 has a place for the `identification`.
+    #[inline]
     pub(super) fn prepend_numbered_ip(
         &mut self,
         ends: Ends,
@@ -130,18 +151,17 @@ impl<const CAPACITY: usize> Frame<CAPACITY> {
     ) {
         match ends {
             Ends::V4(from, to) => {
-                let mut header = Ipv4Header {
-                    total_len: Ipv4Header::MIN_LEN_U16 + self.length(),
-                    identification,
-                    dont_fragment: true,
-                    time_to_live: hop_limit,
-                    protocol,
-                    source: from.octets(),
-                    destination: to.octets(),
-                    ..Ipv4Header::default()
-                };
-                header.header_checksum = header.calc_header_checksum();
-                self.prepend(&header.to_bytes());
+                // etherparse's header has room for options, and takes several times as long.
+                let length = Ipv4Header::MIN_LEN_U16 + self.length();
+                let mut words = [
+                    u32::from(PLAIN_IPV4) << 24 | u32::from(length),
+                    u32::from(identification) << 16 | DONT_FRAGMENT,
+                    u32::from_be_bytes([hop_limit, protocol.0, 0, 0]),
+                    from.to_bits(),
+                    to.to_bits(),
+                ];
+                words[2] |= u32::from(checksum(0, &words));
+                self.prepend_words(words);
             }
             Ends::V6(from, to) => {
                 let header = Ipv6Header {
@@ -162,6 +182,7 @@ impl<const CAPACITY: usize> Frame<CAPACITY> {
         self.bytes[self.start..][..12].copy_from_slice([to.0, from.0].as_flattened());
     }
 
+    #[inline]
     pub(super) fn prepend_ethernet(&mut self, from: Mac, to: Mac, ether_type: EtherType) {
         let header = Ethernet2Header {
             source: from.0,

@@ -2,16 +2,16 @@
 
 use etherparse::{Ethernet2Header, IpNumber, TcpHeader, TcpSlice};
 
-use super::frame::{Ends, Frame, Packet};
+use super::frame::{Ends, Frame, Packet, checksum};
 use crate::Mac;
 use crate::stream::MAX_SEGMENT_SIZE;
 
-const WINDOW: u16 = 64_240;
+const SYN: u32 = 0x02;
+const RST: u32 = 0x04;
+const ACK: u32 = 0x10;
+const WINDOW: u32 = 64_240;
 /// The maximum segment size. Firewalls often take a SYN without one for a flood's.
-const SYN_OPTIONS: [u8; 4] = {
-    let [high, low] = MAX_SEGMENT_SIZE.to_be_bytes();
-    [2, 4, high, low]
-};
+const SYN_OPTIONS: u32 = 0x0204 << 16 | MAX_SEGMENT_SIZE as u32;
 const HOP_LIMIT: u8 = 64;
 pub(super) const CHECKSUM_OFFSET: usize = 16;
 
@@ -87,6 +87,7 @@ impl TcpSegment {
         Some((segment, packet.checksum(tcp.checksum())))
     }
 
+    #[inline]
     pub fn frame(&self) -> Frame {
         let mut frame = self.packet();
         frame.prepend_ethernet(self.from_mac, self.to_mac, self.ends.ether_type());
@@ -96,22 +97,33 @@ impl TcpSegment {
     /// From the IP header on.
     #[inline]
     pub(super) fn packet(&self) -> Frame {
-        let window = match self.flags {
-            Flags::Syn | Flags::SynAck => WINDOW,
-            Flags::Rst | Flags::RstAck => 0,
+        let (flags, window) = match self.flags {
+            Flags::Syn => (SYN, WINDOW),
+            Flags::SynAck => (SYN | ACK, WINDOW),
+            Flags::Rst => (RST, 0),
+            Flags::RstAck => (RST | ACK, 0),
         };
-        let mut header = TcpHeader::new(self.from_port, self.to_port, self.sequence, window);
-        header.acknowledgment_number = self.acknowledgement;
-        header.syn = matches!(self.flags, Flags::Syn | Flags::SynAck);
-        header.rst = !header.syn;
-        header.ack = matches!(self.flags, Flags::SynAck | Flags::RstAck);
-        if self.flags == Flags::Syn {
-            header.options = SYN_OPTIONS.into();
-        }
-
         let mut frame = Frame::new();
-        frame.prepend(&header.to_bytes());
-        frame.seal(CHECKSUM_OFFSET, self.ends, IpNumber::TCP);
+        let mut options = 0;
+        if self.flags == Flags::Syn {
+            options = SYN_OPTIONS;
+            frame.prepend_words([options]);
+        }
+        let length = TcpHeader::MIN_LEN as u16 + frame.length();
+        let mut words = [
+            u32::from(self.from_port) << 16 | u32::from(self.to_port),
+            self.sequence,
+            self.acknowledgement,
+            u32::from(length / 4) << 28 | flags << 16 | window,
+            // They are summed in the place of the checksum and the urgent pointer, which are zero.
+            options,
+        ];
+        let pseudo_header = self.ends.pseudo_header(IpNumber::TCP, length);
+        words[4] = u32::from(checksum(
+            u16::from_be(!pseudo_header.ones_complement()),
+            &words,
+        )) << 16;
+        frame.prepend_words(words);
         frame.prepend_ip(self.ends, IpNumber::TCP, HOP_LIMIT);
         frame
     }

@@ -54,7 +54,7 @@ impl Prober {
         let site = Site {
             vni: session.vni,
             ip,
-            vtep: session.vteps.get(usize::from(session.via)).copied(),
+            vtep: session.vtep(),
         };
         let CacheRepairs { backends, steps } = &mut self.cache_repairs;
         if let Some(macs) = backends.get_mut(&site) {

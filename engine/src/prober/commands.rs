@@ -1,7 +1,7 @@
 //! Carrying out the health table's plans.
 
 use super::conntrack::Tracking;
-use super::sessions::{Activity, Attempt, ProbeSession, Turn};
+use super::sessions::{Activity, Attempt, ProbeSession, SessionPath, Turn};
 use super::tenant::ProberTenant;
 use super::wire::{Sender, Wire};
 use super::{Prober, schedule};
@@ -9,7 +9,7 @@ use crate::message::{
     Health, Outcome, ProberCommand, Seed, SessionId, SessionSpec, TenantSettings,
 };
 use crate::rate::Rate;
-use crate::{CheckKind, LARGE_BATCH, ReplyFrom, Time, Vni, first_round};
+use crate::{CheckKind, LARGE_BATCH, Time, Vni, first_round};
 
 /// The limit on probes, with a burst that covers the longest wait between batches.
 pub fn limit(per_second: u32) -> Rate {
@@ -157,15 +157,12 @@ impl Prober {
             ip: settings.address.ip(),
             port: settings.address.port(),
             mac: settings.to_mac,
-            any_mac: settings.reply_from == ReplyFrom::Any,
-            vteps: settings.vteps,
-            next_hops: settings.next_hops,
-            via: settings.via,
+            path: SessionPath::of(&settings).into(),
             hop: id as u8,
             check: settings.check,
             outcome,
             activity: Activity::Idle,
-            slot: 0,
+            own_port: 0,
             sequence: 0,
             sent_at: Time::ZERO,
             turn: Turn::OnTime,
@@ -204,9 +201,7 @@ impl Prober {
         if session.in_flight() {
             session.activity = Activity::LocalFault;
         }
-        (session.vteps, session.via) = (settings.vteps, settings.via);
-        (session.mac, session.next_hops) = (settings.to_mac, settings.next_hops);
-        session.any_mac = settings.reply_from == ReplyFrom::Any;
+        (session.mac, session.path) = (settings.to_mac, SessionPath::of(&settings).into());
         self.data.streams.follow(&session);
         self.sessions.insert(id, session);
     }
@@ -226,7 +221,7 @@ impl Prober {
         self.abandon(id, wire);
         self.due.cancel(id);
         if let Some(session) = self.sessions.remove(id) {
-            self.spent_slot = self.spent_slot.max(session.slot);
+            self.spent_slot = self.spent_slot.max(session.slot(&self.tuples));
             self.icmp_rate.remove(id, &session);
             if session.check.kind.data().is_some() {
                 self.data.forget(id);

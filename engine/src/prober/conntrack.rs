@@ -6,7 +6,7 @@
 //! looks at what the RST does to the size of the table.
 
 use super::Prober;
-use super::tuples::Slot;
+use super::sessions::Probe;
 use super::wire::{Sender, Wire};
 use crate::message::SessionId;
 
@@ -33,10 +33,10 @@ impl Default for Tracking {
 }
 
 impl Prober {
-    /// Frees the entry of the session's attempt with this slot and sequence number, if it has one.
+    /// Frees the entry of the session's attempt, if it has one.
     #[inline]
-    pub(super) fn untrack(&mut self, id: SessionId, attempt: (Slot, u32), wire: &mut impl Wire) {
-        let is_sample = attempt.1.is_multiple_of(SAMPLE_EVERY);
+    pub(super) fn untrack(&mut self, id: SessionId, attempt: Probe, wire: &mut impl Wire) {
+        let is_sample = attempt.sequence.is_multiple_of(SAMPLE_EVERY);
         match self.sessions[id].tracking {
             Tracking::Untracked(round) if round == self.untracked_round && !is_sample => {}
             Tracking::Tracked if !is_sample => self.send_untracking_reset(id, attempt, wire),
@@ -45,7 +45,7 @@ impl Prober {
     }
 
     #[cold]
-    fn measure_untracking(&mut self, id: SessionId, attempt: (Slot, u32), wire: &mut impl Wire) {
+    fn measure_untracking(&mut self, id: SessionId, attempt: Probe, wire: &mut impl Wire) {
         let untracked = Tracking::Untracked(self.untracked_round);
         let before = wire.conntrack_entries();
         if before == Some(0) {
@@ -73,7 +73,7 @@ impl Prober {
         };
     }
 
-    fn send_untracking_reset(&self, id: SessionId, attempt: (Slot, u32), wire: &mut impl Wire) {
+    fn send_untracking_reset(&self, id: SessionId, attempt: Probe, wire: &mut impl Wire) {
         let session = &self.sessions[id];
         if let Some(tenant) = self.tenants.get(&session.vni) {
             Sender::new(tenant, &self.routes, wire).untrack(session, attempt);

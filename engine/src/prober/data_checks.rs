@@ -178,7 +178,7 @@ impl DataChecks {
         tuples: &Tuples,
     ) -> bool {
         let (vni, backend) = (session.vni, session.address());
-        let port = tuples.secret_port(vni, backend, session.slot);
+        let port = tuples.secret_port(vni, backend, session.slot(tuples));
         let is_free = (self.streams.find(vni, backend, port, Protocol::Udp)).is_none();
         let flow = sender.flow(session, Protocol::Udp, port, None);
         let Some(flow) = flow.filter(|_| is_free && self.admit(vni, session.sent_at)) else {

@@ -76,7 +76,7 @@ impl Prober {
                 let is_tracked = sender.uses_port(session) || !tenant.settings.filtered;
                 let may_be_lost = (is_tracked && session.sent_at <= self.conntrack_full_at)
                     || tenant.strays.may_have_diverted(session.sent_at)
-                    || (self.tracer.replies_miss_filter() && !session.vteps.is_empty());
+                    || (self.tracer.replies_miss_filter() && !session.path.vteps.is_empty());
                 local_fault |= may_be_lost && !(stays_up || needs_no_echo);
                 if sender.uses_port(session) && stream.is_none() {
                     sender.give_up(session);

@@ -19,6 +19,7 @@ mod data_checks;
 mod deadlines;
 mod icmp_errors;
 mod icmp_rate;
+mod interner;
 mod origin;
 mod outages;
 mod outbox;

@@ -48,9 +48,9 @@ pub fn check_origin(
     arrival: Arrival,
 ) -> Result<(), Reject> {
     let expected = Expected {
-        mac: (!session.any_mac).then_some(session.mac),
-        vteps: &session.vteps,
-        next_hops: session.next_hops.as_ref(),
+        mac: (!session.path.any_mac).then_some(session.mac),
+        vteps: &session.path.vteps,
+        next_hops: session.path.next_hops.as_ref(),
     };
     expected.check(tenant, mac, arrival)
 }
@@ -65,9 +65,9 @@ pub struct ReplyOrigin {
 impl ReplyOrigin {
     pub fn of(session: &ProbeSession) -> Self {
         Self {
-            mac: (!session.any_mac).then_some(session.mac),
-            vteps: session.vteps.clone(),
-            next_hops: session.next_hops.clone(),
+            mac: (!session.path.any_mac).then_some(session.mac),
+            vteps: session.path.vteps.clone(),
+            next_hops: session.path.next_hops.clone(),
         }
     }
 

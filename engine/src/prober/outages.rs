@@ -130,7 +130,7 @@ impl Prober {
 
     /// A healthy backend has fallen silent. If its host died, the others there should leave with it.
     fn hurry_out(&mut self, silent: SessionId, now: Time) {
-        for &vtep in self.sessions[silent].vteps.clone().iter() {
+        for &vtep in self.sessions[silent].path.vteps.clone().iter() {
             let behind = self.sessions.behind(vtep);
             let Some(behind) = behind.filter(|behind| behind.calm_until <= now) else {
                 continue;

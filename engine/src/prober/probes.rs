@@ -90,10 +90,12 @@ impl Prober {
             return false;
         };
         let clock = self.tuples.slot(now);
-        let mut spent = self.spent_slot.max(session.slot);
+        let mut spent = self.spent_slot.max(session.slot(&self.tuples));
         if session.shared {
             let siblings = self.sessions.to(session.vni, session.address());
-            spent = siblings.fold(spent, |spent, (_, session)| spent.max(session.slot));
+            spent = siblings.fold(spent, |spent, (_, session)| {
+                spent.max(session.slot(&self.tuples))
+            });
         }
         let mut slot = clock.max(spent + 1);
         // A connection that is kept for reuse can outlast the round of source ports.
@@ -148,7 +150,7 @@ impl Prober {
             | CheckKind::Icmp
             | CheckKind::Data(_) => Attempt::First,
         };
-        session.slot = slot;
+        session.own_port = Tuples::port(slot);
         let may_reset = |vtep| (self.routes.get(&vtep)).is_some_and(|route| route.resets_in_xdp);
         session.sequence = self.tuples.sequence(&session.subject(may_reset), slot);
         session.sent_at = now;
@@ -170,6 +172,8 @@ impl Prober {
         } else {
             Activity::LocalFault
         };
+        let sequence = session.sequence;
+        self.sessions.expect_answer(id, sequence);
         self.in_flight += 1;
         self.batch.push(id);
         self.tally.probes += 1;

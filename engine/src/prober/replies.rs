@@ -5,9 +5,9 @@ use std::net::{IpAddr, SocketAddr};
 use super::Prober;
 use super::origin::{Arrival, check_origin};
 use super::outbox::Outbox;
-use super::sessions::{Activity, ProbeSession};
+use super::sessions::{Activity, Probe, ProbeSession};
 use super::tenant::ProberTenant;
-use super::tuples::Tuples;
+use super::tuples::Slot;
 use super::wire::{Sender, Wire};
 use crate::message::{Notice, Reject, Rejection};
 use crate::packet::{Checksum, Discovery, Envelope, Flags, Message, TcpSegment, destination};
@@ -144,32 +144,28 @@ impl Prober {
         };
 
         let backend = SocketAddr::new(segment.ends.from(), segment.from_port);
-        let acknowledged = segment.acknowledgement.wrapping_sub(1);
-        let awaiting = self.sessions.to(vni, backend).find(|(_, session)| {
-            session.in_flight()
-                && session.sequence == acknowledged
-                && Tuples::port(session.slot) == segment.to_port
-                && session.check.kind.is_over_tcp()
-        });
+        let attempt = Probe {
+            port: segment.to_port,
+            sequence: segment.acknowledgement.wrapping_sub(1),
+        };
+        let awaiting = self.sessions.awaiting((vni, backend), attempt);
+        let in_flight = awaiting.is_some();
         let any = || self.sessions.to(vni, backend).next();
         let (id, session) = awaiting.or_else(any).ok_or(Reject::UnknownBackend)?;
         check_origin(tenant, session, segment.from_mac, arrival)?;
-        let slot = match awaiting {
-            Some(_) => session.slot,
-            None => (self.tuples.slot_of(segment.to_port, now))
-                .filter(|&slot| {
-                    (self
-                        .sessions
-                        .sequences_in((vni, backend), slot, &self.tuples))
-                    .any(|sequence| sequence == acknowledged)
-                })
-                .ok_or(Reject::Acknowledgement)?,
+        let is_latest = in_flight || {
+            let was_sent = |&slot: &Slot| {
+                (self.sessions)
+                    .sequences_in((vni, backend), slot, &self.tuples)
+                    .any(|sequence| sequence == attempt.sequence)
+            };
+            let slot = self.tuples.slot_of(attempt.port, now).filter(was_sent);
+            slot.ok_or(Reject::Acknowledgement)? == session.slot(&self.tuples)
         };
 
-        let in_flight = awaiting.is_some();
         let timer = self.deadlines.get(id).filter(|_| in_flight);
         let session = &mut self.sessions[id];
-        session.answers = (session.answers).saturating_add((slot == session.slot).into());
+        session.answers = (session.answers).saturating_add(is_latest.into());
         let at = arrived(tenant, session, &mut self.outbox, timer, arrival, now);
         if let (Reason::Ok, CheckKind::Data(_), Ok(at)) = (result, &session.check.kind, at) {
             let (frame, _) = frame.ok_or(Reject::Malformed)?;
@@ -177,7 +173,6 @@ impl Prober {
         }
 
         let mut sender = Sender::new(tenant, &self.routes, wire);
-        let attempt = (slot, acknowledged);
         // A SYN-ACK that comes again may show that the filter's RST was lost.
         let needs_reset = result == Reason::Ok && (frame.is_some() || !in_flight);
         let may_be_tracked = match needs_reset {
@@ -210,7 +205,7 @@ pub fn arrived(
     let at = match arrival {
         Arrival::Nic(_, stamp, _) if stamp > deadline => return Err(Reject::Late),
         Arrival::Nic(_, stamp, _) => stamp,
-        Arrival::Port if !session.vteps.is_empty() && tenant.settings.filtered => {
+        Arrival::Port if !session.path.vteps.is_empty() && tenant.settings.filtered => {
             session.activity = Activity::LocalFault;
             outbox.notice(Notice::Bypassed);
             return Err(Reject::Bypassed);
@@ -219,7 +214,7 @@ pub fn arrived(
         Arrival::Port => now.min(deadline),
     };
     if tenant.is_spreading(now) {
-        tenant.reached.extend(session.vteps.iter());
+        tenant.reached.extend(session.path.vteps.iter());
     }
     Ok(at)
 }

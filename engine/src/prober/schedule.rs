@@ -8,6 +8,9 @@ use crate::message::SessionId;
 /// This many sessions in a row share a turn. After a sleep the caches are cold, and a batch of
 /// neighbours in memory costs far fewer misses than a scattered one.
 const GROUP: SessionId = 8;
+/// Sessions beyond the first thousand are many enough to spread evenly in larger groups.
+const LARGE_GROUP: SessionId = 32;
+const IN_SMALL_GROUPS: SessionId = 1024;
 
 const REGULAR_BATCH: u64 = 512;
 
@@ -17,7 +20,9 @@ const REGULAR_BATCH: u64 = 512;
 /// and needs no rebalancing as sessions come and go.
 pub fn next_turn(session: SessionId, interval: Duration, after: Time) -> Time {
     let interval = (interval.as_nanos() as u64).max(1);
-    let fraction = u128::from((session / GROUP).wrapping_mul(0x9e37_79b9));
+    let group = session.min(IN_SMALL_GROUPS) / GROUP
+        + session.saturating_sub(IN_SMALL_GROUPS) / LARGE_GROUP;
+    let fraction = u128::from(group.wrapping_mul(0x9e37_79b9));
     let phase = ((fraction * u128::from(interval)) >> 32) as u64;
     let past = (after.nanos() + interval - phase) % interval;
     Time::from_nanos(after.nanos() + interval - past)

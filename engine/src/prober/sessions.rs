@@ -10,10 +10,11 @@ use std::time::Duration;
 use hashbrown::HashTable;
 
 use super::conntrack::Tracking;
+use super::interner::Interner;
 use super::tuples::{Slot, Subject, Tuples};
 use super::wire::Peer;
-use crate::message::{Identity, Outcome, SessionId};
-use crate::{Check, CheckKind, Hasher, Mac, Map, NextHops, Time, Vni, Vteps};
+use crate::message::{Identity, Outcome, SessionId, SessionSpec};
+use crate::{Check, CheckKind, Hasher, Mac, Map, NextHops, ReplyFrom, Time, Vni, Vteps};
 
 pub struct ProbeSession {
     pub identity: Identity,
@@ -23,20 +24,15 @@ pub struct ProbeSession {
     pub port: u16,
     /// The backend's, or that of this host's gateway if it is behind a route.
     pub mac: Mac,
-    /// Its replies may come from another MAC.
-    pub any_mac: bool,
-    pub vteps: Vteps,
-    /// For a backend behind a route, one for each of `vteps`.
-    pub next_hops: Option<NextHops>,
-    pub via: u8,
+    pub path: Arc<SessionPath>,
     /// Picks the next hop in direct mode. It moves on after silence, so that a broken uplink neither
     /// fails a backend several times in a row nor keeps one from rising.
     pub hop: u8,
     pub check: Arc<Check>,
     pub outcome: Outcome,
     pub activity: Activity,
-    /// The slot, sequence number and time of the latest probe.
-    pub slot: Slot,
+    /// The source port, sequence number and time of the latest probe. All are zero before the first.
+    pub own_port: u16,
     pub sequence: u32,
     pub sent_at: Time,
     pub turn: Turn,
@@ -52,6 +48,37 @@ pub struct ProbeSession {
     /// It is queued for a report.
     pub unreported: bool,
     pub tracking: Tracking,
+}
+
+const _: () = assert!(size_of::<Option<ProbeSession>>() <= 112);
+
+/// Where a session's backend is. The sessions behind one VTEP share it.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct SessionPath {
+    pub vteps: Vteps,
+    /// For a backend behind a route, one for each of `vteps`.
+    pub next_hops: Option<NextHops>,
+    pub via: u8,
+    /// Its replies may come from another MAC.
+    pub any_mac: bool,
+}
+
+impl SessionPath {
+    pub fn of(spec: &SessionSpec) -> Self {
+        Self {
+            vteps: spec.vteps.clone(),
+            next_hops: spec.next_hops.clone(),
+            via: spec.via,
+            any_mac: spec.reply_from == ReplyFrom::Any,
+        }
+    }
+}
+
+/// What tells one of a session's probes from the others.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Probe {
+    pub port: u16,
+    pub sequence: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -89,6 +116,19 @@ pub enum Attempt {
 }
 
 impl ProbeSession {
+    pub fn latest(&self) -> Probe {
+        Probe {
+            port: self.own_port,
+            sequence: self.sequence,
+        }
+    }
+
+    /// The slot of its latest probe, or zero.
+    #[inline]
+    pub fn slot(&self, tuples: &Tuples) -> Slot {
+        tuples.slot_of(self.own_port, self.sent_at).unwrap_or(0)
+    }
+
     /// Whether its result is in the last third of its life, or beyond.
     pub fn is_expiring(&self, now: Time) -> bool {
         (self.outcome.expiry()).is_some_and(|end| end.since(now) < self.check.max_age / 3)
@@ -135,13 +175,18 @@ impl ProbeSession {
 
     /// The VTEP that direct mode sends to; `None` for a backend on this host.
     pub fn vtep(&self) -> Option<IpAddr> {
-        self.vteps.get(usize::from(self.via)).copied()
+        self.path.vteps.get(usize::from(self.path.via)).copied()
     }
 
     /// How frames are addressed to one of its VTEPs.
     #[inline]
     pub fn peer(&self, vtep: IpAddr) -> Peer {
-        match self.next_hops.as_ref().and_then(|hops| hops.through(vtep)) {
+        match self
+            .path
+            .next_hops
+            .as_ref()
+            .and_then(|hops| hops.through(vtep))
+        {
             Some(&next_hop) => Peer::Router(next_hop),
             None => Peer::Bridge(vtep),
         }
@@ -163,7 +208,7 @@ impl ProbeSession {
     }
 
     pub fn is_routed(&self) -> bool {
-        self.next_hops.is_some()
+        self.path.next_hops.is_some()
     }
 }
 
@@ -180,10 +225,16 @@ pub struct Sessions {
     by_id: Vec<Option<ProbeSession>>,
     by_backend: HashTable<SessionId>,
     by_vtep: Map<IpAddr, VtepSessions>,
+    /// By the low bits of a recent probe's sequence number. With many sessions `by_backend` is not
+    /// in the cache, and this is.
+    by_sequence: Vec<SessionId>,
+    checks: Interner<Check>,
+    paths: Interner<SessionPath>,
     /// In checks per [`RATE_UNIT`] seconds.
     rate: u64,
 }
 
+const RECENT_PROBES: usize = 4096;
 /// Long enough for a check at the longest interval to count.
 const RATE_UNIT: u64 = 1 << 16;
 
@@ -221,6 +272,31 @@ impl Sessions {
             .filter(move |(_, session)| (session.vni, session.ip, session.port) == key)
     }
 
+    /// Notes that the session has sent a probe with this sequence number.
+    #[inline]
+    pub fn expect_answer(&mut self, id: SessionId, sequence: u32) {
+        self.by_sequence.resize(RECENT_PROBES, 0);
+        self.by_sequence[sequence as usize % RECENT_PROBES] = id;
+    }
+
+    /// The session that has this SYN in flight.
+    #[inline]
+    pub fn awaiting(
+        &self,
+        (vni, backend): (Vni, SocketAddr),
+        probe: Probe,
+    ) -> Option<(SessionId, &ProbeSession)> {
+        let awaits = |(_, it): &(_, &ProbeSession)| {
+            it.latest() == probe
+                && (it.vni, it.ip, it.port) == (vni, backend.ip(), backend.port())
+                && it.in_flight()
+                && it.check.kind.is_over_tcp()
+        };
+        let recent = (self.by_sequence).get(probe.sequence as usize % RECENT_PROBES);
+        let recent = recent.and_then(|&id| Some((id, self.get(id)?)));
+        (recent.filter(awaits)).or_else(|| self.to(vni, backend).find(awaits))
+    }
+
     /// The sequence numbers that a probe of this backend can have had in `slot`.
     pub fn sequences_in(
         &self,
@@ -243,6 +319,8 @@ impl Sessions {
 
     /// Adds a session under an id that is free.
     pub fn insert(&mut self, id: SessionId, mut session: ProbeSession) {
+        session.check = self.checks.acquire(&session.check);
+        session.path = self.paths.acquire(&session.path);
         self.rate += rate_of(&session);
         // If there are several others, they know already.
         let other = self
@@ -252,7 +330,7 @@ impl Sessions {
         if let Some(other) = other {
             (self[other].shared, session.shared) = (true, true);
         }
-        for &vtep in session.vteps.iter() {
+        for &vtep in session.path.vteps.iter() {
             self.by_vtep.entry(vtep).or_default().sessions.insert(id);
         }
         let key = hash(session.vni, session.ip, session.port);
@@ -268,12 +346,14 @@ impl Sessions {
 
     pub fn remove(&mut self, id: SessionId) -> Option<ProbeSession> {
         let session = self.by_id.get_mut(id as usize)?.take()?;
+        self.checks.release(&session.check);
+        self.paths.release(&session.path);
         self.rate -= rate_of(&session);
         let key = hash(session.vni, session.ip, session.port);
         if let Ok(entry) = self.by_backend.find_entry(key, |&other| other == id) {
             entry.remove();
         }
-        for vtep in session.vteps.iter() {
+        for vtep in session.path.vteps.iter() {
             let emptied = self.by_vtep.get_mut(vtep).is_some_and(|behind| {
                 behind.sessions.remove(&id);
                 behind.sessions.is_empty()

@@ -7,7 +7,6 @@ use super::origin::{Arrival, ReplyOrigin};
 use super::replies::Taken;
 use super::sessions::Activity;
 use super::streams::StreamState;
-use super::tuples::Tuples;
 use super::wire::{Sender, Wire};
 use crate::message::{Notice, Reject, SessionId};
 use crate::packet::{Checksum, IcmpError, Message, Payload};
@@ -87,7 +86,7 @@ impl Prober {
         let session = &self.sessions[id];
         let tenant = self.tenants.get(&session.vni).ok_or(Reject::Malformed)?;
         let mut sender = Sender::new(tenant, &self.routes, wire);
-        let attempt = (session.slot, session.sequence);
+        let attempt = session.latest();
         let flow = sender.flow(session, Protocol::Tcp, syn_ack.to_port, arrival.vtep());
         let Some(flow) = flow.filter(|_| self.data.admit(session.vni, now)) else {
             if sender.close(session, attempt, arrival.vtep(), false) {
@@ -151,7 +150,7 @@ impl Prober {
             return Some(Ok(Taken::Expected));
         };
         // A bare ACK for a SYN comes from an earlier connection that is in TIME-WAIT there.
-        let answers_syn = session.in_flight() && Tuples::port(session.slot) == payload.to_port;
+        let answers_syn = session.in_flight() && session.own_port == payload.to_port;
         if !(tcp.fin() || !tcp.payload().is_empty() || answers_syn) {
             return Some(Ok(Taken::Expected));
         }

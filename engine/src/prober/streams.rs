@@ -187,7 +187,8 @@ impl Streams {
             let Stream { flow, origin, .. } = &mut self.by_id[id];
             if flow.to_mac == session.mac {
                 let vtep = flow.peer.and_then(|peer| {
-                    (Some(peer.vtep()).filter(|it| session.vteps.contains(it))).or(session.vtep())
+                    (Some(peer.vtep()).filter(|it| session.path.vteps.contains(it)))
+                        .or(session.vtep())
                 });
                 flow.peer = vtep.map(|vtep| session.peer(vtep));
                 *origin = ReplyOrigin::of(session);

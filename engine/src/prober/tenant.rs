@@ -117,11 +117,17 @@ impl ProberTenant {
 
     /// Whether this host may be the reason that the session's probe had no reply.
     pub fn has_local_fault(&self, session: &ProbeSession) -> bool {
-        let unreached = || !session.vteps.iter().any(|vtep| self.reached.contains(vtep));
+        let unreached = || {
+            !session
+                .path
+                .vteps
+                .iter()
+                .any(|vtep| self.reached.contains(vtep))
+        };
         let underlay_suspect =
             self.settings.impaired || (self.is_spreading(session.sent_at) && unreached());
         session.sent_at <= self.local_fault_until
             || !self.is_probing()
-            || (!session.vteps.is_empty() && underlay_suspect)
+            || (!session.path.vteps.is_empty() && underlay_suspect)
     }
 }

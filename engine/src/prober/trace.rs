@@ -7,7 +7,6 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use super::sessions::{Activity, ProbeSession};
-use super::tuples::Tuples;
 use super::wire::{self, CapturedFrame, Wire};
 use super::{Prober, schedule};
 use crate::message::{DropPoint, HostFault, Outcome, SessionId, TenantSettings};
@@ -200,7 +199,7 @@ impl Tracer {
                 mac: session.mac,
                 source_mac: settings.source.mac,
                 l3vni: settings.l3vni,
-                port: Tuples::port(session.slot),
+                port: session.own_port,
                 sequence: session.sequence,
                 ends_at: schedule::batched(now + CAPTURE_TIME, CAPTURE_TIME),
             });
@@ -252,7 +251,7 @@ impl Prober {
         if seen.entered_bridge && !seen.left_bridge {
             // This host may be waiting for a local backend's ARP reply, or have lost the route unseen.
             let is_explained =
-                session.is_routed() && (session.vteps.is_empty() || settings.impaired);
+                session.is_routed() && (session.path.vteps.is_empty() || settings.impaired);
             return (!is_explained).then_some(DropPoint::Bridge);
         }
         if seen.reply_delivered {

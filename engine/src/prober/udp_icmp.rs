@@ -7,7 +7,6 @@ use super::icmp_rate::{IcmpRateTracker, SilentCheck};
 use super::origin::{Arrival, check_origin};
 use super::replies::{Taken, arrived};
 use super::sessions::ProbeSession;
-use super::tuples::Tuples;
 use super::wire::{Sender, Wire};
 use super::{Prober, schedule};
 use crate::message::{Reject, SessionId};
@@ -99,13 +98,16 @@ impl Prober {
         };
         let latest = sessions().find(|(_, session)| {
             answered(&message, session.sequence).is_some()
-                && Tuples::port(session.slot) == message.to_port
+                && session.own_port == message.to_port
                 && session.sent_at != Time::ZERO
         });
         let (id, session) = (latest.or_else(|| sessions().next())).ok_or(Reject::UnknownBackend)?;
         check_origin(tenant, session, message.from_mac, arrival)?;
         let (sent, slot) = match latest {
-            Some(_) => (answered(&message, session.sequence), session.slot),
+            Some(_) => (
+                answered(&message, session.sequence),
+                session.slot(&self.tuples),
+            ),
             None => {
                 let slot = self.tuples.slot_of(message.to_port, now);
                 let slot = slot.ok_or(Reject::Acknowledgement)?;

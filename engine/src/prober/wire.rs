@@ -2,9 +2,8 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use super::sessions::ProbeSession;
+use super::sessions::{Probe, ProbeSession};
 use super::tenant::ProberTenant;
-use super::tuples::{Slot, Tuples};
 use crate::message::{Route, TenantSettings};
 use crate::packet::{Ends, Flags, Form, Frame, LongFrame, Message, Outer, Payload, TcpSegment};
 use crate::{Family, Mac, Map, NextHop, Protocol, SendMode, Source, Vni};
@@ -135,14 +134,19 @@ impl<'a, W: Wire> Sender<'a, W> {
     }
 
     pub fn syn(&mut self, session: &ProbeSession) -> bool {
-        let syn = self.segment(session, session.slot, session.sequence, Flags::Syn);
+        let syn = self.segment(session, session.own_port, session.sequence, Flags::Syn);
         syn.is_some_and(|syn| self.send(session, &mut syn.frame()))
     }
 
-    /// The RST that ends the attempt whose SYN had this slot and sequence number. It carries no ACK,
-    /// or the backend would ignore it and send its SYN-ACK again.
-    fn reset(&self, session: &ProbeSession, (slot, sequence): (Slot, u32)) -> Option<TcpSegment> {
-        self.segment(session, slot, sequence.wrapping_add(1), Flags::Rst)
+    /// The RST that ends an attempt. It carries no ACK, or the backend would ignore it and
+    /// send its SYN-ACK again.
+    fn reset(&self, session: &ProbeSession, attempt: Probe) -> Option<TcpSegment> {
+        self.segment(
+            session,
+            attempt.port,
+            attempt.sequence.wrapping_add(1),
+            Flags::Rst,
+        )
     }
 
     /// Ends an attempt whose SYN-ACK came `from` this VTEP, or by the monitor port. It is `repeated`
@@ -155,7 +159,7 @@ impl<'a, W: Wire> Sender<'a, W> {
     pub fn close(
         &mut self,
         session: &ProbeSession,
-        attempt: (Slot, u32),
+        attempt: Probe,
         from: Option<IpAddr>,
         repeated: bool,
     ) -> bool {
@@ -166,7 +170,7 @@ impl<'a, W: Wire> Sender<'a, W> {
             self.send(session, &mut reset.frame());
             return false;
         };
-        let known = from.filter(|vtep| session.vteps.contains(vtep));
+        let known = from.filter(|vtep| session.path.vteps.contains(vtep));
         let mut frame = reset.frame();
         let egress = match from {
             Some(_) => self.encapsulate(&mut frame, session, known.unwrap_or(first)),
@@ -174,7 +178,7 @@ impl<'a, W: Wire> Sender<'a, W> {
             None => self.by_kernel(&mut frame, session, first),
         };
         let sent = self.wire.send(egress, &frame);
-        if !sent || repeated || (known.is_none() && session.vteps.len() > 1) {
+        if !sent || repeated || (known.is_none() && session.path.vteps.len() > 1) {
             self.send(session, &mut reset.frame());
         } else if from.is_none() {
             self.untrack(session, attempt);
@@ -187,7 +191,7 @@ impl<'a, W: Wire> Sender<'a, W> {
     /// Frees an attempt's conntrack entry on this host. The RST is addressed to the source's own
     /// MAC, so conntrack sees it enter the bridge, and the bridge then drops it. A routed attempt's
     /// entry is freed only by an RST that is routed too, which the backend ignores.
-    pub fn untrack(&mut self, session: &ProbeSession, attempt: (Slot, u32)) {
+    pub fn untrack(&mut self, session: &ProbeSession, attempt: Probe) {
         if let Some(mut reset) = self.reset(session, attempt) {
             if !session.is_routed() {
                 reset.to_mac = reset.from_mac;
@@ -199,7 +203,7 @@ impl<'a, W: Wire> Sender<'a, W> {
     /// Ends the session's latest attempt, which has timed out, by the way that its SYN took.
     pub fn give_up(&mut self, session: &ProbeSession) {
         if session.check.kind.is_over_tcp()
-            && let Some(reset) = self.reset(session, (session.slot, session.sequence))
+            && let Some(reset) = self.reset(session, session.latest())
         {
             self.send(session, &mut reset.frame());
         }
@@ -208,7 +212,7 @@ impl<'a, W: Wire> Sender<'a, W> {
     /// Ends the session's latest attempt, whose answer nobody will wait for.
     pub fn abandon(&mut self, session: &ProbeSession) {
         if session.check.kind.is_over_tcp() {
-            let _ = self.close(session, (session.slot, session.sequence), None, true);
+            let _ = self.close(session, session.latest(), None, true);
         }
     }
 
@@ -221,7 +225,7 @@ impl<'a, W: Wire> Sender<'a, W> {
             from_mac: self.settings.source.mac,
             to_mac: session.mac,
             ends,
-            from_port: Tuples::port(session.slot),
+            from_port: session.own_port,
             to_port: session.port,
             token: session.sequence & Message::TOKEN_BITS,
             form,
@@ -241,7 +245,7 @@ impl<'a, W: Wire> Sender<'a, W> {
     ) -> Option<Flow> {
         let vtep = match from {
             _ if !self.uses_port(session) => session.vtep(),
-            Some(vtep) if session.vteps.contains(&vtep) => from,
+            Some(vtep) if session.path.vteps.contains(&vtep) => from,
             Some(_) => session.vtep(),
             None => None,
         };
@@ -314,7 +318,7 @@ impl<'a, W: Wire> Sender<'a, W> {
 
     /// Whether the session's packets cross this host's bridge or routing, where conntrack may see them.
     pub fn uses_port(&self, session: &ProbeSession) -> bool {
-        self.settings.send == SendMode::Port || session.vteps.is_empty()
+        self.settings.send == SendMode::Port || session.path.vteps.is_empty()
     }
 
     fn ends(&self, session: &ProbeSession) -> Option<Ends> {
@@ -324,7 +328,7 @@ impl<'a, W: Wire> Sender<'a, W> {
     fn segment(
         &self,
         session: &ProbeSession,
-        slot: Slot,
+        from_port: u16,
         sequence: u32,
         flags: Flags,
     ) -> Option<TcpSegment> {
@@ -332,7 +336,7 @@ impl<'a, W: Wire> Sender<'a, W> {
             from_mac: self.settings.source.mac,
             to_mac: session.mac,
             ends: self.ends(session)?,
-            from_port: Tuples::port(slot),
+            from_port,
             to_port: session.port,
             sequence,
             acknowledgement: 0,

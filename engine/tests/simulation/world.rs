@@ -137,6 +137,7 @@ impl World {
         self.commands.clear();
         self.configure(&saved);
         let route = Route {
+            resets_in_xdp: true,
             source: vtep(1),
             hops: vec![HOP, Hop { nic: 3, ..HOP }],
         };
