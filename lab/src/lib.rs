@@ -69,7 +69,8 @@ pub use process::Process;
 pub use routing::{MacRoute, Router, VrfSpec};
 pub use rustix::process::Signal;
 pub use status::{
-    BackendStatus, CertificateStatus, FailedCheck, PoolStatus, Status, StepTimes, TenantStatus,
+    BackendStatus, CertificateStatus, FailedCheck, NextHop, PoolStatus, RouteStatus, Status,
+    StepTimes, TenantStatus,
 };
 pub use uplink::Uplink;
 pub use wait::{PATIENCE, WAIT_TIMEOUT, holds_for, wait_for, wait_until};

@@ -38,6 +38,7 @@ pub struct BackendStatus {
     pub detail: Option<String>,
     pub selected: bool,
     pub mac: Option<String>,
+    pub route: Option<RouteStatus>,
     #[serde(default)]
     pub vteps: Vec<IpAddr>,
     pub rtt_us: Option<u64>,
@@ -47,6 +48,19 @@ pub struct BackendStatus {
     pub failed_check: Option<FailedCheck>,
     pub steps_us: Option<StepTimes>,
     pub certificate: Option<CertificateStatus>,
+}
+
+/// The route by which a backend is reached.
+#[derive(Clone, Debug, Deserialize)]
+pub struct RouteStatus {
+    pub prefix: String,
+    pub next_hops: Vec<NextHop>,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize)]
+pub struct NextHop {
+    pub vtep: IpAddr,
+    pub vni: u32,
 }
 
 /// Which of a pool's list of checks has failed.

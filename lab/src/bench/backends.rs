@@ -25,7 +25,8 @@ pub const BACKEND_HOSTS: [u8; 3] = [2, 3, 4];
 /// How many addresses `NETWORK`/18 has.
 pub const MAX_BACKENDS: u32 = 1 << 14;
 
-const NETWORK: Ipv4Addr = Ipv4Addr::new(198, 18, 64, 0);
+/// The start of the /18 that has every backend's address.
+pub const NETWORK: Ipv4Addr = Ipv4Addr::new(198, 18, 64, 0);
 const STACK_MAC: Mac = Mac([2, 0xfa, 0, 0, 0, 0]);
 /// The port of a host's bridge that its backends are behind.
 pub const PORT: &str = "backends";

@@ -8,8 +8,10 @@ use std::time::Instant;
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 
-use super::checker::{Answer, CheckType, Checker, CheckerKind, HOST_NAME, Job, POOL_SIZE};
+use super::checker::{Answer, CheckType, Checker, CheckerKind, HOST_NAME, Job, POOL_SIZE, Reach};
+use super::fabric::routed_tenant;
 use super::{Bench, CHECKER};
+use crate::routed::L3VNI;
 use crate::{BackendStatus, Daemon, VNI, WAIT_TIMEOUT, pool_config, tenant_config, wait_for};
 
 /// The pool that every config has. The status of one pool is cheap, however many others there are.
@@ -45,15 +47,14 @@ pub struct Evpulse {
 
 impl Evpulse {
     pub fn tenant(kind: CheckerKind, name: &str, vni: u32) -> String {
-        let send = match kind {
-            CheckerKind::Direct => "send = \"direct\"\n",
-            _ => "",
-        };
-        tenant_config(name, vni) + send
+        tenant_config(name, vni) + send_key(kind)
     }
 
     pub fn config(kind: CheckerKind, job: &Job) -> String {
-        let mut config = Self::tenant(kind, "blue", VNI);
+        let mut config = match job.reach {
+            Reach::Bridged => Self::tenant(kind, "blue", VNI),
+            Reach::Routed => routed_tenant("blue") + send_key(kind),
+        };
         let keys = match job.check {
             CheckType::Tcp => String::new(),
             CheckType::Http => format!(", type = 'http', host = '{HOST_NAME}'"),
@@ -127,7 +128,7 @@ impl Checker for Evpulse {
 
     fn false_results(&self, job: &Job) -> Result<u64> {
         // A command would give up: this yields to the probes, and they may fill the daemon's core.
-        let json = self.daemon.get("/v1/status", 2 * WAIT_TIMEOUT)?;
+        let json = self.daemon.get("/v1/status", job.wait_timeout())?;
         let status: crate::Status = serde_json::from_str(&json)?;
         let totals: Totals = serde_json::from_str(&json)?;
         let native = |tenant: &crate::TenantStatus| {
@@ -139,6 +140,14 @@ impl Checker for Evpulse {
             totals.replies.port,
             self.daemon.log()
         );
+        if job.reach == Reach::Routed {
+            let routed = status.backends().filter(|it| is_behind_l3vni(it)).count();
+            let all = job.targets.len();
+            ensure!(
+                routed == all,
+                "only {routed} of {all} backends are reached through the L3VNI"
+            );
+        }
         let reason = match job.answer {
             Answer::Accept => "ok",
             Answer::Refuse => "refused",
@@ -156,7 +165,7 @@ impl Checker for Evpulse {
         let false_results = timeouts.max(reasons.values().sum());
         if false_results > 0 {
             eprintln!("{timeouts} timeouts; wrong or changed backends, by reason: {reasons:?}");
-            let metrics = self.daemon.get("/metrics", 2 * WAIT_TIMEOUT)?;
+            let metrics = self.daemon.get("/metrics", job.wait_timeout())?;
             let changes = |line: &&str| line.starts_with("evpulse_transitions_total");
             (metrics.lines().filter(changes)).for_each(|line| eprintln!("{line}"));
         }
@@ -166,4 +175,16 @@ impl Checker for Evpulse {
     fn stop(&mut self) -> Result<()> {
         self.daemon.stop()
     }
+}
+
+fn send_key(kind: CheckerKind) -> &'static str {
+    match kind {
+        CheckerKind::Direct => "send = \"direct\"\n",
+        _ => "",
+    }
+}
+
+fn is_behind_l3vni(backend: &BackendStatus) -> bool {
+    let mut next_hops = backend.route.iter().flat_map(|route| &route.next_hops);
+    next_hops.any(|hop| hop.vni == L3VNI)
 }

@@ -9,6 +9,7 @@ mod cores;
 mod drops;
 pub(crate) mod events;
 mod evpulse;
+mod fabric;
 mod figures;
 mod haproxy;
 mod meter;
@@ -32,11 +33,12 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use self::backends::{Backends, MAX_BACKENDS};
 use self::checker::CheckerKind;
 use self::cores::Cores;
-use self::figures::Figures;
+use self::fabric::FabricKind;
+use self::figures::{Figures, figure};
 use self::meter::Meter;
 use self::results::Results;
 use self::suites::Suite;
-use crate::{Lab, Routing, VNI, evpulse_binary, process};
+use crate::{Lab, evpulse_binary, process};
 
 /// The host that checks.
 pub(crate) const CHECKER: u8 = 1;
@@ -52,10 +54,10 @@ pub struct Options {
     /// Run only these checkers
     #[arg(long, value_name = "NAME,...", value_delimiter = ',')]
     only: Vec<CheckerKind>,
-    /// How often each measurement is made [default: 4, and 1 in the suite changes]
+    /// How often each measurement is made [default: 4, and 1 in the suites changes and limit]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=1000))]
     rounds: Option<u32>,
-    /// The length of each measurement
+    /// The length of each measurement. In the suite limit it is four times this
     #[arg(long, value_name = "S", default_value_t = 15, value_parser = value_parser!(u64).range(2..=3600))]
     seconds: u64,
     /// The number of backends, from which the suites' sizes follow
@@ -89,14 +91,22 @@ pub struct Options {
 }
 
 impl Options {
-    /// The suite `changes` repeats each change many times within one round.
+    /// The suite `changes` repeats each change many times within one round, and `limit` has a long one.
     fn rounds(&self, suite: Suite) -> u32 {
-        let default = if suite == Suite::Changes { 1 } else { 4 };
+        let default = match suite {
+            Suite::Changes | Suite::Limit => 1,
+            _ => 4,
+        };
         self.rounds.unwrap_or(default)
     }
 
     fn window(&self) -> Duration {
         Duration::from_secs(self.seconds)
+    }
+
+    /// The window in which a suite measures CPU.
+    fn window_of(&self, suite: Suite) -> Duration {
+        self.window() * if suite == Suite::Limit { 4 } else { 1 }
     }
 }
 
@@ -162,22 +172,23 @@ impl Bench {
             .with_message("building the fabric and its backends")
             .with_finish(ProgressFinish::AndClear);
         progress.enable_steady_tick(Duration::from_secs(1));
-        let lab = Lab::builder().routing(Routing::Frr).build()?;
-        let host = lab.host(CHECKER);
-        host.add_svi(VNI)?;
-        cores.steer(host, lab.spine(), options.coalesce)?;
+        let suite = suites[0];
+        let (lab, backends) = suite.fabric().build(&cores, &options)?;
         Ok(Self {
             meter: Meter::start(cores.checker, &lab.dir())?,
-            backends: Backends::start(&lab, options.backends)?,
+            backends,
             options,
             cores,
             lab,
             progress,
-            suite: Suite::Cpu,
+            suite,
         })
     }
 
     fn run(&mut self, suite: Suite, figures: &mut Figures) -> Result<()> {
+        if suite.fabric() != self.suite.fabric() {
+            self.replace_fabric(suite.fabric())?;
+        }
         self.suite = suite;
         self.backends
             .use_responder(&self.lab, suite.uses_responder())?;
@@ -188,6 +199,13 @@ impl Bench {
             self.progress.inc(1);
         }
         Ok(())
+    }
+
+    fn replace_fabric(&mut self, kind: FabricKind) -> Result<()> {
+        self.show("building another fabric and its backends");
+        let (lab, backends) = kind.build(&self.cores, &self.options)?;
+        self.backends = backends;
+        std::mem::replace(&mut self.lab, lab).close()
     }
 
     /// Runs `work` for each of a suite's checkers that the user wants.
@@ -218,11 +236,11 @@ fn conditions(options: &Options, suite: Suite, machine: &str) -> String {
     let round = match suite {
         Suite::Failover => return format!("Rounds: {}. {machine}", options.rounds(suite)),
         Suite::Changes => format!("{} changes of each kind", options.changes),
-        _ => format!("{} s", options.seconds),
+        _ => format!("{} s", options.window_of(suite).as_secs()),
     };
     format!(
         "{} backends, {} × {round}, coalescing {} µs. {machine}",
-        options.backends,
+        figure(options.backends.into()),
         options.rounds(suite),
         options.coalesce,
     )

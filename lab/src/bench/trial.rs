@@ -13,7 +13,7 @@ use super::drops::Drops;
 use super::evpulse::Evpulse;
 use super::haproxy::HaproxyChecker;
 use super::meter::{ResourceUse, process_time};
-use crate::{WAIT_TIMEOUT, process, wait_until};
+use crate::{process, wait_until};
 
 /// Lets the core come to rest after it has been asked something.
 const SETTLE_TIME: Duration = Duration::from_millis(200);
@@ -52,7 +52,7 @@ impl Window {
         sleep(SETTLE_TIME);
         let (start, before) = read()?;
         let began = SystemTime::now();
-        sleep(bench.options.window());
+        sleep(bench.options.window_of(bench.suite));
         let span = began..SystemTime::now();
         let (end, after) = read()?;
         let [busy, rest, process, syns, answers] =
@@ -136,7 +136,7 @@ pub fn warm_up(checker: &dyn Checker, job: &Job) -> Result<()> {
         Answer::Accept => 2,
         _ => 4,
     };
-    wait_until("the first rounds of checks", 2 * WAIT_TIMEOUT, || {
+    wait_until("the first rounds of checks", job.wait_timeout(), || {
         sleep(SETTLE_TIME);
         Ok(checker.checks()? >= rounds * job.targets.len() as u64)
     })

@@ -6,9 +6,11 @@ mod failover;
 mod fleet;
 mod http;
 mod lateness;
+mod limit;
 mod rate;
 mod reaction;
 mod round_trip;
+mod routed;
 mod routes;
 
 use anyhow::Result;
@@ -17,22 +19,26 @@ use serde::{Deserialize, Serialize};
 
 use super::Bench;
 use super::checker::{Answer, CheckType, CheckerKind};
+use super::fabric::FabricKind;
 use super::figures::{Figures, Measure};
 
 pub const CPU_PER_CHECK: Measure<'_> = ("CPU per check", "µs");
 pub const MEMORY: Measure<'_> = ("Memory", "MB");
 
 pub const TOP_RATE: Measure<'_> = ("Highest rate on one core", "checks/s");
-const CORE_BUSY: Measure<'_> = ("Core busy", "%");
+/// Recorded beside [`TOP_RATE`] when the search ended before the checker fell behind.
+pub const RATE_ABOVE: Measure<'_> = ("Limit not found; it is above", TOP_RATE.1);
+pub const CORE_BUSY: Measure<'_> = ("Core busy", "%");
 
 /// Monitors for each backend: 4,096, 40,960 and 262,144 in all, at the default size.
 const SCALES: [u32; 3] = [1, 10, 64];
 
 const EVPULSE: &[CheckerKind] = &[CheckerKind::Port, CheckerKind::Direct];
-const ALL_CHECKERS: &[CheckerKind] =
+pub const ALL_CHECKERS: &[CheckerKind] =
     &[CheckerKind::Port, CheckerKind::Direct, CheckerKind::Haproxy];
 
-/// Suites run in this order, whichever they are named in. `Tenants` is last, since its tenants stay.
+/// Suites run in this order, whichever they are named in. `Tenants` is the last on the bridged
+/// fabric, since its tenants stay.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, ValueEnum, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Suite {
@@ -62,6 +68,8 @@ pub enum Suite {
     Scale,
     /// How late probes are during a reload and during status requests
     Lateness,
+    /// CPU, memory and the first round at the limit of 256 monitors for each backend, checked every 5 s
+    Limit,
     /// What a change, a withdrawal and a start cost with nftables, at each of --sizes
     Changes,
     /// Three observers with 10 monitors for each backend, of which a tenth go silent at once
@@ -72,6 +80,8 @@ pub enum Suite {
     Failover,
     /// Memory for many tenants
     Tenants,
+    /// CPU for backends that are reached through an L3VNI, beside the same ones bridged
+    Routed,
 }
 
 impl Suite {
@@ -93,8 +103,15 @@ impl Suite {
     pub(super) fn uses_responder(self) -> bool {
         matches!(
             self,
-            Self::Rate | Self::Scale | Self::Lateness | Self::Changes | Self::Tenants
+            Self::Rate | Self::Scale | Self::Lateness | Self::Limit | Self::Changes | Self::Tenants
         )
+    }
+
+    pub(super) fn fabric(self) -> FabricKind {
+        match self {
+            Self::Routed => FabricKind::Routed,
+            _ => FabricKind::Bridged,
+        }
     }
 
     pub(super) fn round(self, bench: &Bench, figures: &mut Figures) -> Result<()> {
@@ -112,11 +129,13 @@ impl Suite {
             Self::Rate => rate::highest(bench, figures),
             Self::Scale => cost::at_scale(bench, figures),
             Self::Lateness => lateness::under_disturbance(bench, figures),
+            Self::Limit => limit::of_monitors(bench, figures),
             Self::Changes => changes::at_every_size(bench, figures),
             Self::Fleet => fleet::mass_failure(bench, figures),
             Self::Routes => routes::under_churn(bench, figures),
             Self::Failover => failover::beside_keepalived(bench, figures),
             Self::Tenants => cost::of_tenants(bench, figures),
+            Self::Routed => routed::beside_bridged(bench, figures),
         }
     }
 }

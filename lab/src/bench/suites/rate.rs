@@ -4,16 +4,18 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 
-use super::{CORE_BUSY, CPU_PER_CHECK, TOP_RATE};
+use super::{ALL_CHECKERS, CORE_BUSY, CPU_PER_CHECK, RATE_ABOVE, TOP_RATE};
 use crate::bench::Bench;
 use crate::bench::backends::OPEN_PORT;
-use crate::bench::checker::{CheckerKind, Job};
+use crate::bench::checker::{CheckerKind, Job, most_monitors};
 use crate::bench::figures::Figures;
 use crate::bench::trial::Trial;
 
 /// The shortest that leaves the timeout at its default.
 const INTERVAL: Duration = Duration::from_millis(500);
-const MAX_TRIALS: usize = 7;
+const MAX_TRIALS: usize = 10;
+/// What is left of a rate with false results, while no lower one is known to have none.
+const BACK_OFF: f64 = 0.75;
 /// The search ends when its bounds are within this factor.
 const PRECISION: f64 = 1.15;
 /// A checker that completes less than this share of its checks has reached its limit, if its core
@@ -22,19 +24,15 @@ const MIN_COMPLETED_SHARE: f64 = 0.95;
 const SATURATED_BUSY_SHARE: f64 = 0.9;
 
 pub fn highest(bench: &Bench, figures: &mut Figures) -> Result<()> {
-    bench.each(&[CheckerKind::Direct, CheckerKind::Haproxy], |kind| {
+    bench.each(ALL_CHECKERS, |kind| {
         let name = kind.name();
         let first = match figures.row(name, TOP_RATE) {
             Some(earlier) => earlier.most * PRECISION,
-            None => 2.0 * f64::from(bench.options.backends),
+            None => first_rate_per_backend(kind) * f64::from(bench.options.backends),
         };
         let (best, limited) = search(bench, kind, first)?;
         if !limited {
-            figures.record(
-                name,
-                ("Limit not found; it is above", TOP_RATE.1),
-                best.rate,
-            );
+            figures.record(name, RATE_ABOVE, best.rate);
         }
         figures.record(name, TOP_RATE, best.rate);
         figures.record(name, CORE_BUSY, 100.0 * best.window.busy);
@@ -43,14 +41,25 @@ pub fn highest(bench: &Bench, figures: &mut Figures) -> Result<()> {
     })
 }
 
+/// Where the first search starts. Nearer to a checker's limit, it needs fewer trials.
+fn first_rate_per_backend(kind: CheckerKind) -> f64 {
+    match kind {
+        CheckerKind::Haproxy => 4.0,
+        CheckerKind::Port => 16.0,
+        CheckerKind::Direct => 48.0,
+    }
+}
+
 /// Adds monitors until the checker falls behind, and takes some away again if it errs. Gives
 /// the best trial, and whether any met the limit.
 fn search(bench: &Bench, kind: CheckerKind, mut asked: f64) -> Result<(Trial, bool)> {
     let mut limited = false;
     let mut best: Option<Trial> = None;
-    let (mut good, mut bad) = (0.0, 256.0 * f64::from(bench.options.backends));
+    let ceiling = f64::from(most_monitors(bench.options.backends)) / INTERVAL.as_secs_f64();
+    let (mut good, mut bad) = (0.0, f64::INFINITY);
     for _ in 0..MAX_TRIALS {
-        let monitors = (asked.min(bad) * INTERVAL.as_secs_f64()).ceil() as u32;
+        asked = asked.min(ceiling);
+        let monitors = (asked * INTERVAL.as_secs_f64()).ceil() as u32;
         let job = Job {
             interval: INTERVAL,
             ..Job::new(bench.backends.targets(monitors, OPEN_PORT))
@@ -74,7 +83,10 @@ fn search(bench: &Bench, kind: CheckerKind, mut asked: f64) -> Result<(Trial, bo
         limited |= behind || trial.false_results > 0;
         if trial.false_results > 0 {
             bad = asked;
-            asked = f64::midpoint(good, bad);
+            asked = match best {
+                Some(_) => f64::midpoint(good, bad),
+                None => BACK_OFF * bad,
+            };
         } else {
             good = asked;
             asked *= trial.window.busy.recip().clamp(1.25, 8.0);
@@ -82,7 +94,7 @@ fn search(bench: &Bench, kind: CheckerKind, mut asked: f64) -> Result<(Trial, bo
                 asked = f64::midpoint(good, bad);
             }
             best = best.filter(|best| best.rate > trial.rate).or(Some(trial));
-            if behind {
+            if behind || good >= ceiling {
                 break;
             }
         }

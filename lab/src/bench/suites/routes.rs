@@ -243,14 +243,11 @@ pub fn under_churn(bench: &Bench, figures: &mut Figures) -> Result<()> {
         }
         for (measure, value) in [
             (("Changes made", "/s"), rate),
-            (
-                ("Further core time (target: under 5)", "%"),
-                full.core - empty.core,
-            ),
+            (("Further core time", "%"), full.core - empty.core),
             (("Further process time", "%"), full.process - empty.process),
             (("Further memory", "MB"), full.memory - empty.memory),
             (
-                ("Further memory at the peak (target: under 20)", "MB"),
+                ("Further memory at the peak", "MB"),
                 full.peak - empty.memory,
             ),
         ] {
