@@ -11,7 +11,7 @@ SCRIPTS = $(shell grep -rlE --exclude='*.rs' --exclude='*.md' '^.(!.*[/ ]| shell
 # The folder with ruff, mypy and pytest, which the first use installs.
 PYTHON_TOOLS = $$(scripts/openstack)/bin
 
-.PHONY: help deps demo test matrix lint fuzz bench soak deb test-install
+.PHONY: help deps demo test matrix lint fuzz bench bench-docs soak deb test-install
 .NOTPARALLEL:
 
 help: ## List these targets
@@ -55,6 +55,9 @@ fuzz: deps ## Fuzz each parser for ten minutes, with cargo-fuzz; ARGS=config fuz
 bench: deps ## Measure a release build beside HAProxy; ARGS=--help lists the options
 	cargo build --locked --workspace --bins --release
 	@cargo run $(LAB) --release -- bench $(ARGS)
+
+bench-docs: ## Write the benchmark's results into docs/performance.md, its chart and the README
+	@cargo run --quiet --locked --release --bin evpulse-lab -- bench-docs $(ARGS)
 
 soak: deps ## Test a release build for 30 minutes under faults; ARGS=--help lists the options
 	cargo build --locked --workspace --bins --release

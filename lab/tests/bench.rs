@@ -2,6 +2,8 @@
 //!
 //! `make matrix ARGS=bench-and-soak` runs these.
 
+mod docs_copy;
+
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
@@ -9,6 +11,8 @@ use std::sync::Mutex;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
+
+use self::docs_copy::Docs;
 
 const BACKENDS: f64 = 16.0;
 
@@ -42,8 +46,11 @@ fn measure(out: &Path, args: &str) -> Result<Value> {
     results_of(&output(&mut bench(out, args))?, out)
 }
 
+/// The results must also have all that the docs show of their suites.
 fn results_of(output: &Output, out: &Path) -> Result<Value> {
     ensure!(output.status.success(), complaint(output));
+    let written = Docs::copy_into(out)?.write()?;
+    ensure!(written.status.success(), complaint(&written));
     Ok(serde_json::from_slice(&fs::read(
         out.join("results.json"),
     )?)?)
@@ -149,9 +156,43 @@ fn changes_withdrawals_and_starts_are_measured_at_each_size() -> Result<()> {
 
 #[test]
 #[ignore = "slow: make matrix ARGS=bench-and-soak"]
-fn the_responder_answers_both_evpulse_and_haproxy() -> Result<()> {
+fn the_responder_answers_every_checker() -> Result<()> {
     let results = measure(&empty_folder("bench-rate")?, "rate")?;
-    figures(&results, "rate", "Highest rate on one core", 2)?;
+    figures(&results, "rate", "Highest rate on one core", 3)?;
+    Ok(())
+}
+
+#[test]
+#[ignore = "slow: make matrix ARGS=bench-and-soak"]
+fn the_limit_is_measured_with_256_monitors_for_each_backend_at_5_s() -> Result<()> {
+    let results = measure(&empty_folder("bench-limit")?, "limit")?;
+    for measure in [
+        "CPU per check",
+        "Memory",
+        "Descriptors",
+        "Start to all checked",
+    ] {
+        figures(&results, "limit", measure, 1)?;
+    }
+    assert_eq!(results["limit"]["rows"][0]["label"], "4,096 monitors at 5s");
+    let conditions = results["limit"]["conditions"].to_string();
+    assert!(conditions.contains("1 × 8 s"), "{conditions}");
+    Ok(())
+}
+
+#[test]
+#[ignore = "slow: make matrix ARGS=bench-and-soak"]
+fn routed_checks_are_compared_with_bridged_ones_after_a_suite_on_the_other_fabric() -> Result<()> {
+    let results = measure(&empty_folder("bench-routed")?, "routed start")?;
+    figures(&results, "start", "Start to all selected", 2)?;
+    let costs = figures(&results, "routed", "CPU per check", 4)?;
+    let ratios = figures(&results, "routed", "Routed over bridged", 2)?;
+    for (ratio, [bridged, routed]) in ratios.iter().zip(costs.as_chunks().0) {
+        assert!(
+            (ratio - routed / bridged).abs() < 1e-6,
+            "{ratios:?} of {costs:?}"
+        );
+    }
     Ok(())
 }
 

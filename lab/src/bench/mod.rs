@@ -6,6 +6,7 @@ pub(crate) mod backends;
 mod bpf;
 mod checker;
 mod cores;
+pub mod docs;
 mod drops;
 pub(crate) mod events;
 mod evpulse;

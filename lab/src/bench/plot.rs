@@ -11,6 +11,8 @@ const MARGIN: u32 = 24;
 const BARS_AT: f64 = 136.0;
 const LONGEST_BAR: f64 = 380.0;
 const ROW: u32 = 30;
+/// A title and three bars. It is fixed, so that the docs can replace one panel and keep the others.
+const PANEL_HEIGHT: u32 = 4 * ROW + 16;
 
 const STYLE: &str = "text{font:14px system-ui,sans-serif;fill:#1f2328}\
     .title,.value{font-weight:600}.note{fill:#656d76;font-size:12px}\
@@ -18,30 +20,44 @@ const STYLE: &str = "text{font:14px system-ui,sans-serif;fill:#1f2328}\
     @media(prefers-color-scheme:dark){text{fill:#e6edf3}.note{fill:#8d96a0}\
     .card{fill:#0d1117;stroke:#30363d}.haproxy{fill:#6e7681}line{stroke:#e6edf3}}";
 
-/// `None` until there is something to show.
-pub fn draw(results: &BTreeMap<Suite, Figures>) -> Option<String> {
-    let panels = [
-        (
-            Suite::Cpu,
-            CPU_PER_CHECK.0,
-            "backends at 1 s; less is better",
-        ),
-        (
-            Suite::Rate,
-            TOP_RATE.0,
-            "addresses, XDP responder; more is better",
-        ),
-        (Suite::Cpu, MEMORY.0, "backends; less is better"),
-    ];
-    let (mut body, mut y) = (String::new(), 0);
-    for (suite, measure, note) in panels {
-        let Some(figures) = results.get(&suite) else {
-            continue;
-        };
+/// One measure, with a bar for each checker.
+pub struct Panel {
+    /// The name of its region in docs/images/benchmark.svg.
+    pub name: &'static str,
+    pub suite: Suite,
+    measure: &'static str,
+    note: &'static str,
+}
+
+pub const PANELS: [Panel; 3] = [
+    Panel {
+        name: "cpu",
+        suite: Suite::Cpu,
+        measure: CPU_PER_CHECK.0,
+        note: "backends at 1 s; less is better",
+    },
+    Panel {
+        name: "rate",
+        suite: Suite::Rate,
+        measure: TOP_RATE.0,
+        note: "addresses, XDP responder; more is better",
+    },
+    Panel {
+        name: "memory",
+        suite: Suite::Cpu,
+        measure: MEMORY.0,
+        note: "backends; less is better",
+    },
+];
+
+impl Panel {
+    /// Draws it below `place` other panels.
+    pub fn draw(&self, figures: &Figures, place: u32) -> String {
+        let Self { measure, note, .. } = *self;
         let rows = figures.rows.iter().filter(|row| row.measure == measure);
         let scale = LONGEST_BAR / rows.clone().fold(f64::MIN_POSITIVE, |a, b| b.most.max(a));
-        y += ROW + 8;
-        body += &format!(
+        let mut y = place * PANEL_HEIGHT + ROW + 8;
+        let mut body = format!(
             "<text x='{MARGIN}' y='{y}'><tspan class='title'>{measure}</tspan>\
              <tspan class='note' dx='10'>{} {note}</tspan></text>\n",
             figure(figures.backends.into())
@@ -67,8 +83,20 @@ pub fn draw(results: &BTreeMap<Suite, Figures>) -> Option<String> {
                 middle = y - 5,
             );
         }
-        y += 8;
+        body
     }
+}
+
+/// `None` until there is something to show.
+pub fn draw(results: &BTreeMap<Suite, Figures>) -> Option<String> {
+    let (mut body, mut count) = (String::new(), 0);
+    for panel in &PANELS {
+        if let Some(figures) = results.get(&panel.suite) {
+            body += &panel.draw(figures, count);
+            count += 1;
+        }
+    }
+    let y = count * PANEL_HEIGHT;
     let height = y + ROW + MARGIN / 2;
     (y > 0).then(|| {
         format!(

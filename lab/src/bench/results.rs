@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::io::ErrorKind;
 use std::path::Path;
 
 use anyhow::{Context, Result};
@@ -12,19 +11,32 @@ use super::figures::Figures;
 use super::plot;
 use super::suites::Suite;
 
+const JSON_FILE: &str = "results.json";
+
 /// The latest run of each suite.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Results(pub BTreeMap<Suite, Figures>);
 
 impl Results {
+    /// As [`read`](Self::read), but a folder without the file has no results.
     pub fn load(dir: &Path) -> Result<Self> {
-        let file = dir.join("results.json");
-        match fs::read_to_string(&file) {
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(Self::default()),
-            text => (text.map_err(anyhow::Error::from))
-                .and_then(|text| Ok(serde_json::from_str(&text)?))
-                .with_context(|| format!("cannot read {}; move it away", file.display())),
+        match dir.join(JSON_FILE).try_exists() {
+            Ok(false) => Ok(Self::default()),
+            _ => Self::read(dir),
         }
+    }
+
+    pub fn read(dir: &Path) -> Result<Self> {
+        let file = dir.join(JSON_FILE);
+        let json = fs::read(&file).with_context(|| {
+            format!("cannot read {}, which `make bench` writes", file.display())
+        })?;
+        serde_json::from_slice(&json).with_context(|| {
+            format!(
+                "{} is damaged; move it away, and run `make bench`",
+                file.display()
+            )
+        })
     }
 
     pub fn save(&self, dir: &Path) -> Result<()> {
@@ -33,7 +45,7 @@ impl Results {
             .iter()
             .map(|(&suite, figures)| figures.markdown(&suite.title()));
         let files = [
-            ("results.json", Some(serde_json::to_string_pretty(self)?)),
+            (JSON_FILE, Some(serde_json::to_string_pretty(self)?)),
             ("results.md", Some(tables.collect::<Vec<_>>().join("\n"))),
             ("results.svg", plot::draw(&self.0)),
         ];

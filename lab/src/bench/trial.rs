@@ -8,7 +8,7 @@ use std::time::{Duration, Instant, SystemTime};
 use anyhow::{Context, Result, ensure};
 
 use super::Bench;
-use super::checker::{Answer, Checker, CheckerKind, Job};
+use super::checker::{Answer, Checker, CheckerKind, Job, Reach};
 use super::drops::Drops;
 use super::evpulse::Evpulse;
 use super::haproxy::HaproxyChecker;
@@ -85,7 +85,11 @@ impl Trial {
         let size = job.targets.len();
         bench.show(&format!("{}, {size} monitors", kind.name()));
         let checker = start_checker(kind, bench, job)?;
-        Self::of(bench, checker, job, &format!("{kind:?}-{size}"))
+        let name = match job.reach {
+            Reach::Bridged => format!("{kind:?}-{size}"),
+            Reach::Routed => format!("{kind:?}-{size}-l3vni"),
+        };
+        Self::of(bench, checker, job, &name)
     }
 
     /// Measures a checker that has just been started on `job`, and stops it.

@@ -39,6 +39,8 @@ enum Command {
     Down(Which),
     /// Measure evpulse beside HAProxy
     Bench(bench::Options),
+    /// Write the benchmark's results into the docs and the README; needs no root
+    BenchDocs(bench::docs::Options),
     /// Compare evpulse with the true state of the backends, under seeded faults
     Soak(soak::Options),
 }
@@ -70,6 +72,7 @@ fn run(command: Command) -> Result<()> {
         Command::Exec { lab, host, command } => explore::exec(&lab.name, &host, &command),
         Command::Down(lab) => explore::down(&lab.name),
         Command::Bench(options) => bench::run(options),
+        Command::BenchDocs(options) => bench::docs::run(&options),
         Command::Soak(options) => soak::run(&options),
     }
 }
