@@ -65,6 +65,10 @@ fn search(bench: &Bench, kind: CheckerKind, mut asked: f64) -> Result<(Trial, bo
             ..Job::new(bench.backends.targets(monitors, OPEN_PORT))
         };
         let mut trial = Trial::run(bench, kind, &job)?;
+        // The backends' count decides this. In a short window evpulse's own can be several percent
+        // too low, which would end the search below the limit.
+        let behind = trial.rate < MIN_COMPLETED_SHARE * job.rate()
+            && trial.window.busy > SATURATED_BUSY_SHARE;
         // A reply that evpulse lost on its own host completed no check, and was no false result.
         if kind != CheckerKind::Haproxy {
             trial.rate = trial.rate.min(trial.own_rate);
@@ -78,8 +82,6 @@ fn search(bench: &Bench, kind: CheckerKind, mut asked: f64) -> Result<(Trial, bo
             trial.false_results,
             trial.drops,
         ));
-        let behind = trial.rate < MIN_COMPLETED_SHARE * job.rate()
-            && trial.window.busy > SATURATED_BUSY_SHARE;
         limited |= behind || trial.false_results > 0;
         if trial.false_results > 0 {
             bad = asked;
