@@ -8,12 +8,12 @@ use std::time::{Duration, Instant, SystemTime};
 use anyhow::{Context, Result, ensure};
 
 use super::Bench;
-use super::checker::{Answer, Checker, CheckerKind, Job};
+use super::checker::{Answer, Checker, CheckerKind, Job, Reach};
 use super::drops::Drops;
 use super::evpulse::Evpulse;
 use super::haproxy::HaproxyChecker;
 use super::meter::{ResourceUse, process_time};
-use crate::{WAIT_TIMEOUT, process, wait_until};
+use crate::{process, wait_until};
 
 /// Lets the core come to rest after it has been asked something.
 const SETTLE_TIME: Duration = Duration::from_millis(200);
@@ -52,7 +52,7 @@ impl Window {
         sleep(SETTLE_TIME);
         let (start, before) = read()?;
         let began = SystemTime::now();
-        sleep(bench.options.window());
+        sleep(bench.options.window_of(bench.suite));
         let span = began..SystemTime::now();
         let (end, after) = read()?;
         let [busy, rest, process, syns, answers] =
@@ -85,7 +85,11 @@ impl Trial {
         let size = job.targets.len();
         bench.show(&format!("{}, {size} monitors", kind.name()));
         let checker = start_checker(kind, bench, job)?;
-        Self::of(bench, checker, job, &format!("{kind:?}-{size}"))
+        let name = match job.reach {
+            Reach::Bridged => format!("{kind:?}-{size}"),
+            Reach::Routed => format!("{kind:?}-{size}-l3vni"),
+        };
+        Self::of(bench, checker, job, &name)
     }
 
     /// Measures a checker that has just been started on `job`, and stops it.
@@ -136,7 +140,7 @@ pub fn warm_up(checker: &dyn Checker, job: &Job) -> Result<()> {
         Answer::Accept => 2,
         _ => 4,
     };
-    wait_until("the first rounds of checks", 2 * WAIT_TIMEOUT, || {
+    wait_until("the first rounds of checks", job.wait_timeout(), || {
         sleep(SETTLE_TIME);
         Ok(checker.checks()? >= rounds * job.targets.len() as u64)
     })
