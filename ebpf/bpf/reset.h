@@ -24,6 +24,17 @@ static __always_inline __u32 ip_header_len(bool ipv4)
 	return ipv4 ? sizeof(struct iphdr) : sizeof(struct ipv6hdr);
 }
 
+/* Whether an IP header has that version, and says that its packet is `len` bytes long. */
+static __always_inline bool is_exact(const void *header, bool ipv4, __u64 len)
+{
+	const struct iphdr *v4 = header;
+	const struct ipv6hdr *v6 = header;
+
+	if (ipv4)
+		return v4->version == 4 && bpf_ntohs(v4->tot_len) == len;
+	return v6->version == 6 && sizeof(*v6) + bpf_ntohs(v6->payload_len) == len;
+}
+
 /* The families are constants at each call, so that all offsets are. */
 static __always_inline bool find_plain_frame(struct xdp_md *ctx, const struct packet *packet,
 					     bool outer_ipv4, bool inner_ipv4,
@@ -31,17 +42,18 @@ static __always_inline bool find_plain_frame(struct xdp_md *ctx, const struct pa
 {
 	void *data = (void *)(long)ctx->data;
 	void *end = (void *)(long)ctx->data_end;
+	__u64 len = end - data;
 	__u32 tunnel = ETH_HLEN + ip_header_len(outer_ipv4);
 	__u32 start = tunnel + sizeof(struct tunnel);
 	__u32 transport = start + ip_header_len(inner_ipv4);
 
 	if (packet->start != start || packet->transport != transport ||
-	    data + transport + sizeof(struct tcp_header) > end ||
-	    bpf_xdp_get_buff_len(ctx) != (__u64)(end - data))
+	    data + transport + sizeof(struct tcp_header) > end || len != bpf_xdp_get_buff_len(ctx))
 		return false;
 	*frame = (struct plain_frame){ data, data + tunnel, data + transport, outer_ipv4, inner_ipv4 };
 	return frame->ethernet->h_proto == bpf_htons(outer_ipv4 ? ETH_P_IP : ETH_P_IPV6) &&
 	       packet->from.ip_version == (inner_ipv4 ? 4 : 6) &&
+	       is_exact(frame->ethernet + 1, outer_ipv4, len - ETH_HLEN) &&
 	       /* The RST will have that MAC as its source. */
 	       !(frame->ethernet->h_dest[0] & 1);
 }

@@ -51,3 +51,13 @@ pub fn add_firewall(netns: &Netns, family: &str, hook: &str, rules: &str) -> Res
 /// The rules of a stateful firewall, for [`add_firewall`].
 pub const ONLY_A_SYN_BEGINS_A_FLOW: &str =
     "ct state invalid drop; ct state new tcp flags & (syn | rst | ack) != syn drop";
+
+/// Whether evpulse can know that a veth sends by `XDP_TX`. The kernel says so from Linux 6.3 on.
+pub fn veth_has_xdp_tx() -> bool {
+    let release = rustix::system::uname()
+        .release()
+        .to_string_lossy()
+        .into_owned();
+    let numbers = release.split(|it: char| !it.is_ascii_digit());
+    numbers.flat_map(str::parse::<u32>).ge([6, 3])
+}

@@ -11,7 +11,7 @@ mod pause;
 pub use daemon::{DaemonExt, QUICK, QUICK_MAX_AGE, SEND_MODES, addresses, config_with};
 pub use fabric::{
     ONLY_A_SYN_BEGINS_A_FLOW, OWN_VTEP, add_firewall, disable_bridge_netfilter,
-    enable_bridge_netfilter, lab_with_unused_vxlan_port,
+    enable_bridge_netfilter, lab_with_unused_vxlan_port, veth_has_xdp_tx,
 };
 pub use frame::{Flags, TcpSegment, Tunnelled, tap_uplink};
 pub use guide::{Guide, relocate, repository};

@@ -115,6 +115,7 @@ fn every_key_reaches_the_config() {
     let dataplane = DataplaneSettings {
         interfaces: vec!["eth0".into(), "eth1".into()],
         xdp_mode: XdpMode::Native,
+        xdp_tx: false,
         zero_copy: true,
         max_rate: 1000,
     };

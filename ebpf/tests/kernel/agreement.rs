@@ -268,7 +268,7 @@ fn message(reply: &Reply, form: Form, rng: &mut Rng) -> Vec<u8> {
 }
 
 /// It leaves an Ethernet header, since the kernel runs the filter on nothing shorter.
-fn mutate(frame: &mut Vec<u8>, rng: &mut Rng) {
+pub fn mutate(frame: &mut Vec<u8>, rng: &mut Rng) {
     let at = rng.usize(..frame.len());
     match rng.u8(..16) {
         0 => frame.truncate(at.max(ETHERNET)),

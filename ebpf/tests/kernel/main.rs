@@ -8,6 +8,7 @@ mod icmp;
 mod long_frames;
 mod maps;
 mod multi_buffer;
+mod resets;
 mod routed;
 mod sockets;
 mod support;

@@ -1,6 +1,7 @@
 //! The whole engine in virtual time, against a simulated fabric.
 
 mod adverts;
+mod batches;
 mod chaos;
 mod findings;
 mod host_faults;
@@ -13,6 +14,7 @@ mod network;
 mod node;
 mod outages;
 mod overload;
+mod resets;
 mod routed;
 mod router;
 mod scripts;

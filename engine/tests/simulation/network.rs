@@ -104,6 +104,18 @@ pub struct Arrival {
     pub answers: Option<(usize, TcpSegment)>,
 }
 
+/// This host's table, for the tests that let the prober read its size.
+#[derive(Default)]
+pub struct Conntrack {
+    /// The places of the backends whose probes get an entry.
+    pub tracked: BTreeSet<usize>,
+    /// Those entries, by the backend's place and the probe's port.
+    pub entries: BTreeSet<(usize, u16)>,
+    pub others: u64,
+    /// The share of readings before which another connection's entry is added.
+    pub arrivals: f32,
+}
+
 pub struct Network {
     pub now: Time,
     pub random: fastrand::Rng,
@@ -129,6 +141,7 @@ pub struct Network {
     pub refusals: usize,
     /// This host's bridge drops the probes to these ports.
     pub blocked_ports: BTreeSet<u16>,
+    pub conntrack: Option<Conntrack>,
     pub conntrack_full: bool,
     /// It is read as full, and drops nothing.
     pub conntrack_nearly_full: bool,
@@ -163,6 +176,7 @@ impl Network {
             last_message: None,
             refusals: 0,
             blocked_ports: BTreeSet::new(),
+            conntrack: None,
             conntrack_full: false,
             conntrack_nearly_full: false,
             replies_miss_filter: false,
@@ -187,10 +201,21 @@ impl Network {
         Some(usize::from(number)).filter(|&place| place < self.backends.len())
     }
 
+    fn track(&mut self, segment: &TcpSegment) {
+        let place = self.place_of(segment.ends.to()).expect("a known backend");
+        if let Some(table) = (self.conntrack.as_mut()).filter(|it| it.tracked.contains(&place)) {
+            match segment.flags {
+                Flags::Syn => table.entries.insert((place, segment.from_port)),
+                _ => table.entries.remove(&(place, segment.from_port)),
+            };
+        }
+    }
+
     /// Whether a frame from the monitor port leaves the bridge.
     fn crosses_bridge(&mut self, frame: &[u8]) -> bool {
         let dropped = match TcpSegment::parse(frame) {
             Some((it, _)) => {
+                self.track(&it);
                 self.conntrack_full
                     || it.to_mac == SOURCE.mac
                     || self.blocked_ports.contains(&it.to_port)
@@ -346,6 +371,12 @@ pub fn carried_in(vni: Vni, mut frame: Frame, host: u8) -> Arrival {
 impl Wire for Network {
     fn conntrack_is_full(&mut self) -> bool {
         self.conntrack_full || self.conntrack_nearly_full
+    }
+
+    fn conntrack_entries(&mut self) -> Option<u64> {
+        let table = self.conntrack.as_mut()?;
+        table.others += u64::from(self.random.f32() < table.arrivals);
+        Some(table.others + table.entries.len() as u64)
     }
 
     fn start_capture(&mut self, _: &Source, _: IpAddr) -> bool {

@@ -7,12 +7,12 @@ use evpulse_engine::health_table::{BackendView, HealthTable, PoolSpec, TableComm
 use evpulse_engine::message::{
     HostFault, Instance, Notice, ProberCommand, ReportBatch, Route, Stage, Tally, TenantSettings,
 };
-use evpulse_engine::packet::TcpSegment;
-use evpulse_engine::prober::{Prober, Setup};
+use evpulse_engine::packet::{Envelope, Flags, TcpSegment};
+use evpulse_engine::prober::{Prober, ResetReply, Setup};
 use evpulse_engine::selection::{SavedSelection, Selection, Target};
 use evpulse_engine::{Check, Hop, Mac, Pool, PoolName, Prefix, Reason, SendMode, Time, Vteps};
 
-use crate::network::{Backend, HOP, Network, SOURCE, VNI, vtep};
+use crate::network::{Arrival, Backend, HOP, Network, SOURCE, VNI, vtep};
 use crate::router::{L3VNI, own_end};
 
 /// How long a message takes from one thread to the other.
@@ -35,6 +35,8 @@ pub struct World {
     pub control_frozen_until: Time,
     /// The rings drop every reply until then.
     pub overflowing_until: Time,
+    /// The filter answers every SYN-ACK from the fabric by itself, whatever its token.
+    pub filter_resets: bool,
     /// As of the last report batch.
     pub tally: Tally,
     pub host_faults: Vec<HostFault>,
@@ -85,6 +87,17 @@ pub fn tenant_settings(send: SendMode, spread_by: Time) -> TenantSettings {
     }
 }
 
+fn reset_reply(arrival: &Arrival, at: Time) -> Option<ResetReply> {
+    let (_, segment) = arrival.answers.filter(|it| it.1.flags == Flags::SynAck)?;
+    let Envelope { from, vni, .. } = Envelope::parse(&arrival.frame)?;
+    Some(ResetReply {
+        at,
+        vni,
+        vtep: from,
+        segment,
+    })
+}
+
 fn halves(run: u8, now: Time) -> (HealthTable, Prober) {
     let instance = Instance(run.into());
     let setup = Setup {
@@ -109,6 +122,7 @@ impl World {
             prober_frozen_until: Time::ZERO,
             control_frozen_until: Time::ZERO,
             overflowing_until: Time::ZERO,
+            filter_resets: false,
             tally: Tally::default(),
             host_faults: Vec::new(),
             losses: 0,
@@ -137,9 +151,9 @@ impl World {
         self.commands.clear();
         self.configure(&saved);
         let route = Route {
-            resets_in_xdp: true,
             source: vtep(1),
             hops: vec![HOP, Hop { nic: 3, ..HOP }],
+            resets_in_xdp: true,
         };
         for host in 2..=4 {
             self.commands
@@ -271,6 +285,10 @@ impl World {
             }
             self.delivered
                 .extend(arrival.answers.map(|(place, reply)| (at, place, reply)));
+            if let Some(reply) = reset_reply(&arrival, at).filter(|_| self.filter_resets) {
+                self.prober.receive_reset(&reply, now, &mut self.network);
+                continue;
+            }
             match arrival.at_nic {
                 true => self
                     .prober

@@ -4,13 +4,22 @@ use anyhow::{Result, ensure};
 use evpulse_lab::plan::{backend_ip, backend_mac};
 use evpulse_lab::{Family, Lab, VNI, pool_config, tenant_config};
 use evpulse_tests::forgery::{CHECK, Flaw, Forger, cases};
-use evpulse_tests::{DaemonExt, config_with};
+use evpulse_tests::{DaemonExt, config_with, veth_has_xdp_tx};
 
 /// A second tenant, with the same source and a backend with the same MAC and addresses.
 const TWIN_VNI: u32 = 10200;
 
 #[test]
 fn a_reply_with_one_wrong_field_or_a_replay_neither_raises_nor_lowers_a_backend() -> Result<()> {
+    forge(true)
+}
+
+#[test]
+fn the_same_holds_when_the_daemon_sends_the_rsts() -> Result<()> {
+    forge(false)
+}
+
+fn forge(xdp_tx: bool) -> Result<()> {
     let lab = Lab::simulated()?;
     let stranger = Family::BOTH.map(|family| backend_ip(family, 13));
     let flaws = [
@@ -34,7 +43,8 @@ fn a_reply_with_one_wrong_field_or_a_replay_neither_raises_nor_lowers_a_backend(
     let forger = Forger::new(&lab, VNI, &cases)?;
     let twin_config = tenant_config("red", TWIN_VNI) + &pool_config("twin", "red", &all);
     let config = config_with("", &all, CHECK) + &format!("{twin_config}check = {CHECK}");
-    let daemon = lab.host(1).start_daemon(&config)?;
+    let dataplane = format!("[dataplane]\nxdp_tx = {xdp_tx}\n");
+    let daemon = lab.host(1).start_daemon(&(dataplane + &config))?;
     forger.ensure_only_good_frames_count(&daemon, backend.netns())?;
 
     let status = daemon.status()?;
@@ -44,5 +54,6 @@ fn a_reply_with_one_wrong_field_or_a_replay_neither_raises_nor_lowers_a_backend(
     }
     let count = daemon.count("/rejected/source-address")?;
     ensure!(count > 0, "nothing was rejected as source-address");
+    ensure!((daemon.count("/replies/reset_in_xdp")? > 0) == (xdp_tx && veth_has_xdp_tx()));
     Ok(())
 }

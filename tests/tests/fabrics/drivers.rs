@@ -80,7 +80,10 @@ fn main_job(rig: &Rig, receive: &str) -> Result<()> {
             .try_for_each(|it| backend.listen(it))?;
         wait_for_both("up", "ok")?;
     }
-    Ok(())
+    match receive {
+        NATIVE => rig.wait_resets("xdp-tx"),
+        _ => Ok(()),
+    }
 }
 
 /// What the kernel says of the AF_XDP sockets on the host.

@@ -1,5 +1,6 @@
 //! evpulse as a neighbour on the NIC: queues, jumbo frames, other programs, crashes and pins.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::net::UdpSocket;
 
@@ -17,12 +18,14 @@ fn program(host: &Host) -> Result<Option<u64>> {
     Ok(links[0]["xdp"]["prog"]["id"].as_u64())
 }
 
-/// Waits until the filter has redirected a reply on each of the first `queues` of `eth0`.
+/// Waits until the filter has taken a reply on each of the first `queues` of `eth0`.
 fn wait_replies_on_queues(host: &Host, queues: u16) -> Result<()> {
     wait_for("a reply on every queue", WAIT_TIMEOUT, || {
-        let counters = host.netns().run("ethtool -S eth0 | grep xdp_redirect")?;
+        let taken = "ethtool -S eth0 | grep -E 'rx_queue_.*_xdp_(redirect|tx):'";
+        let counters = host.netns().run(taken)?;
         let used = counters.lines().filter(|line| !line.ends_with(": 0"));
-        ensure!(used.count() == usize::from(queues), "{counters}");
+        let used = BTreeSet::from_iter(used.filter_map(|line| line.split("_xdp_").next()));
+        ensure!(used.len() == usize::from(queues), "{counters}");
         Ok(())
     })
 }

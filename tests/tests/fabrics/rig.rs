@@ -8,6 +8,7 @@ use evpulse_lab::{
     Backend, Daemon, Family, Host, Lab, LabBuilder, Status, VNI, WAIT_TIMEOUT, pool_config,
     tenant_config, wait_for,
 };
+use evpulse_tests::DaemonExt;
 use serde_json::Value;
 
 /// The tenant whose probes go straight onto the NIC. [`VNI`]'s leave the monitor port.
@@ -66,6 +67,25 @@ impl Rig {
         let status = wait_up(&self.daemon, receive)?;
         self.stays_up(&status, receive)?;
         Ok(status)
+    }
+
+    /// Waits until the status says that RSTs are sent `by` this on every NIC, and sees them arrive:
+    /// a backend whose RST is lost repeats its SYN-ACK, which is then rejected as late.
+    pub fn wait_resets(&self, by: &str) -> Result<()> {
+        wait_for(&format!("RSTs by {by}"), 2 * WAIT_TIMEOUT, || {
+            let read = || {
+                let [late, by_filter] = ["/rejected/late", "/replies/reset_in_xdp"];
+                anyhow::Ok((self.daemon.count(late)?, self.daemon.count(by_filter)?))
+            };
+            let (late, by_filter) = read()?;
+            stays_up(&self.daemon, &self.daemon.status()?, NATIVE)?;
+            let (status, after) = (self.daemon.status_json()?, read()?);
+            let nics = status["nics"].as_array().context("no NICs")?;
+            ensure!(nics.iter().all(|nic| nic["reset"] == by), "{nics:?}");
+            ensure!(after.0 == late, "SYN-ACKs are repeated");
+            ensure!((after.1 > by_filter) == (by == "xdp-tx"), "{after:?}");
+            Ok(())
+        })
     }
 
     /// As [`stays_up`]. With a filter, the direct tenant's probes must also pass its port by.

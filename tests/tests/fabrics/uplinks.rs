@@ -59,6 +59,7 @@ fn the_members_of_a_tagged_bond_are_all_used_and_followed() -> Result<()> {
 
     // So far the tag has travelled beside the frame, as on a NIC that strips it.
     let start = rig.settle(NATIVE)?;
+    rig.wait_resets("af-xdp")?;
     for link in rig.host().uplinks() {
         let in_band = format!("ethtool -K {} txvlan off", link.spine_port);
         rig.lab.spine().run(&in_band)?;

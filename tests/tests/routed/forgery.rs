@@ -30,6 +30,13 @@ fn with_only_the_l3vni_and_direct_probes_a_forged_reply_changes_nothing() -> Res
 }
 
 #[test]
+fn when_the_daemon_sends_the_rsts_a_forged_routed_reply_changes_nothing() -> Result<()> {
+    let lab = RoutedLab::simulated()?;
+    let config = "[dataplane]\nxdp_tx = false\n".to_owned() + &lab.near.tenant_config("blue", 1);
+    forge(&lab, &config, &[2], &[])
+}
+
+#[test]
 fn other_routed_traffic_reaches_the_host_unchanged_and_uncounted() -> Result<()> {
     send_other_traffic(&RoutedLab::simulated()?)
 }

@@ -119,6 +119,7 @@ pub struct Reply {
     pub inner: Ip,
     pub from_port: u16,
     pub to_port: u16,
+    pub acknowledgement: u32,
     pub flags: u8,
     pub tcp_options: Vec<u8>,
     pub payload: Vec<u8>,
@@ -151,6 +152,7 @@ impl Reply {
             ),
             from_port: backend(inner).port(),
             to_port: 40000,
+            acknowledgement: 0x8765_4321,
             flags: SYN_ACK,
             tcp_options: Vec::new(),
             payload: Vec::new(),
@@ -221,7 +223,7 @@ impl Reply {
 
     fn tcp_segment(&self) -> Vec<u8> {
         let mut tcp = TcpHeader::new(self.from_port, self.to_port, 0xfedc_ba98, 64240);
-        tcp.acknowledgment_number = 0x8765_4321;
+        tcp.acknowledgment_number = self.acknowledgement;
         [
             tcp.fin, tcp.syn, tcp.rst, tcp.psh, tcp.ack, tcp.urg, tcp.ece, tcp.cwr,
         ] = std::array::from_fn(|bit| self.flags >> bit & 1 == 1);

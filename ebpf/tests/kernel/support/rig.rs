@@ -127,7 +127,7 @@ impl Rig {
     }
 
     /// Runs a test, or says that this kernel cannot make frames with that layout.
-    pub fn run(layout: Layout, test: fn(Self)) {
+    pub fn run(layout: Layout, test: impl FnOnce(Self)) {
         let rig = Self::new(layout);
         if layout == Layout::Linear || test_run::can_split(rig.runner.program.as_fd()) {
             // A test run redirects nothing, so the verdicts can be tested whatever sockets can take.

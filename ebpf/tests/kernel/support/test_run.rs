@@ -51,7 +51,7 @@ pub fn run(
     match unsafe { bpf_prog_test_run_opts(program.as_raw_fd(), &mut options) } {
         0 => Ok(Run {
             code: options.retval,
-            frame: after,
+            frame: after[..options.data_size_out as usize].to_vec(),
             nanos: options.duration,
         }),
         error => Err(io::Error::from_raw_os_error(-error)),

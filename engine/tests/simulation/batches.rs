@@ -1,0 +1,50 @@
+//! How regular probes are put together, to save wake-ups.
+
+use std::collections::BTreeMap;
+
+use evpulse_engine::packet::Flags;
+use evpulse_engine::{Check, Time};
+
+use crate::scripts::world;
+use crate::world::ms;
+
+/// The number of SYNs at each instant, once all have settled. Each backend's are an interval apart.
+fn batches(backends: u16, interval_ms: u64) -> Vec<usize> {
+    let interval = ms(interval_ms);
+    let mut world = world(backends, |_, spec| {
+        spec.pool.checks = vec![Check::tcp(interval)];
+    });
+    world.run(ms(1000) + 2 * interval);
+    world.network.sent.clear();
+    world.run(3 * interval);
+    let (mut batches, mut last) = (BTreeMap::<Time, usize>::new(), BTreeMap::new());
+    let syns = world.network.sent.iter();
+    for &(at, place, _) in syns.filter(|it| it.2.flags == Flags::Syn) {
+        *batches.entry(at).or_default() += 1;
+        assert!(
+            last.insert(place, at)
+                .is_none_or(|it| at.since(it) == interval)
+        );
+    }
+    assert_eq!(last.len(), usize::from(backends));
+    batches.into_values().collect()
+}
+
+#[test]
+fn four_thousand_checks_a_second_go_in_ten_batches() {
+    let batches = batches(4096, 1000);
+    assert_eq!(batches.len(), 3 * 10);
+    assert!(
+        batches.iter().all(|it| (300..=512).contains(it)),
+        "{batches:?}"
+    );
+}
+
+#[test]
+fn at_a_higher_rate_batches_are_more_and_no_larger() {
+    for (backends, interval_ms) in [(16_000, 1000), (20_000, 200), (4096, 1250)] {
+        let batches = batches(backends, interval_ms);
+        let largest = batches.iter().max();
+        assert!((Some(&150)..=Some(&600)).contains(&largest), "{batches:?}");
+    }
+}
