@@ -165,7 +165,7 @@ fn probes(out: &mut Text, readings: &Readings) {
         .sample(&[("at", &"xdp")], status.replies.xdp)
         .sample(&[("at", &"port")], status.replies.port);
     out.counter("xdp_resets", "Valid replies whose RST the XDP filter sent.")
-        .sample(&[], status.replies.reset_in_xdp);
+        .sample(&[], status.replies.reset_in_xdp.unwrap_or(0));
     out.counter("rejected_replies", "Frames not taken as replies.");
     for (reason, count) in &status.rejected {
         out.sample(&[("reason", reason)], count);

@@ -180,12 +180,6 @@ impl ProbeLoop {
         if let Some(intake) = &self.devices.intake {
             intake.begin_reading(self.devices.ring_share());
         }
-        for reply in self.resets.iter_mut().flatten() {
-            self.prober.receive_reset(&reply, now, &mut self.devices);
-            if reply.at > now {
-                break;
-            }
-        }
         for queue in 0..self.devices.queues.len() {
             loop {
                 self.replies.clear();
@@ -194,12 +188,24 @@ impl ProbeLoop {
                     socket.receive(BATCH, |frame, stamp| self.replies.push_with(stamp, frame));
                 let mut last = Time::ZERO;
                 for (&stamp, frame) in self.replies.iter() {
+                    // Of two answers to one probe, the first counts.
+                    while let Some(reply) =
+                        self.resets.as_mut().and_then(|it| it.next_before(stamp))
+                    {
+                        self.prober.receive_reset(&reply, now, &mut self.devices);
+                    }
                     (self.prober).receive_from_nic(frame, stamp, now, &mut self.devices);
                     last = stamp;
                 }
                 if count < BATCH || last > now {
                     break;
                 }
+            }
+        }
+        for reply in self.resets.iter_mut().flatten() {
+            self.prober.receive_reset(&reply, now, &mut self.devices);
+            if reply.at > now {
+                break;
             }
         }
     }

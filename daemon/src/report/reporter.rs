@@ -290,7 +290,7 @@ impl Reporter<'_> {
             },
             replies: Replies {
                 xdp: tally.nic_replies,
-                reset_in_xdp: tally.resets_in_xdp,
+                reset_in_xdp: Some(tally.resets_in_xdp),
                 port: tally.port_replies,
             },
             rejected,

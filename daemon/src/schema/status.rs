@@ -262,9 +262,9 @@ pub struct Lag {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Replies {
     pub xdp: u64,
-    /// Those among `xdp` whose RST the filter sent by itself.
-    #[serde(default)]
-    pub reset_in_xdp: u64,
+    /// Those among `xdp` whose RST the filter sent by itself. A daemon of the first release does not say.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reset_in_xdp: Option<u64>,
     pub port: u64,
 }
 

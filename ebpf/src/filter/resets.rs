@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use aya::maps::{MapData, RingBuf};
+use evpulse_engine::Time;
 use evpulse_engine::prober::{ResetReply, Setup};
 
 use super::layout::ResetRecord;
@@ -13,12 +14,15 @@ use super::shared::Shared;
 /// It is readable while a record waits.
 pub struct Resets {
     ring: RingBuf<MapData>,
+    /// It was taken from the ring, and was not yet wanted.
+    held: Option<ResetReply>,
     shared: Arc<Shared>,
 }
 
 impl Resets {
     pub(super) fn new(ring: RingBuf<MapData>, shared: Arc<Shared>) -> Self {
-        Self { ring, shared }
+        let held = None;
+        Self { ring, held, shared }
     }
 
     /// Lets the filter recognise the tokens of a prober. It must come before any NIC may transmit.
@@ -35,6 +39,13 @@ impl Resets {
         (self.shared.globals().wants_wakeup).store(wanted.into(), SeqCst);
     }
 
+    /// The next one, unless it arrived after `time`. It then no longer makes this readable.
+    #[inline]
+    pub fn next_before(&mut self, time: Time) -> Option<ResetReply> {
+        self.held = self.next();
+        self.held.take_if(|reply| reply.at <= time)
+    }
+
     /// How many there have been since the filter was loaded.
     pub fn total(&self) -> u64 {
         self.shared.globals().resets.load(Relaxed)
@@ -47,11 +58,7 @@ impl Iterator for Resets {
 
     #[inline]
     fn next(&mut self) -> Option<ResetReply> {
-        loop {
-            if let Some(reply) = ResetRecord::read(&self.ring.next()?) {
-                return Some(reply);
-            }
-        }
+        (self.held.take()).or_else(|| ResetRecord::read(&self.ring.next()?))
     }
 }
 

@@ -29,7 +29,7 @@ pub struct NicState {
     pub name: String,
     pub receive: Receive,
     /// A daemon of the first release does not say.
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub reset: Option<ResetBy>,
     /// The receive queues that have a socket.
     pub queues: u32,

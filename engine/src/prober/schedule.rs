@@ -8,9 +8,9 @@ use crate::message::SessionId;
 /// This many sessions in a row share a turn. After a sleep the caches are cold, and a batch of
 /// neighbours in memory costs far fewer misses than a scattered one.
 const GROUP: SessionId = 8;
-/// Sessions beyond the first thousand are many enough to spread evenly in larger groups.
+/// Sessions beyond the first few thousand are many enough to spread evenly in larger groups.
 const LARGE_GROUP: SessionId = 32;
-const IN_SMALL_GROUPS: SessionId = 1024;
+const IN_SMALL_GROUPS: SessionId = 4096;
 
 const REGULAR_BATCH: u64 = 512;
 

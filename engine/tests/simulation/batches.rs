@@ -15,6 +15,8 @@ fn batches(backends: u16, interval_ms: u64) -> Vec<usize> {
         spec.pool.checks = vec![Check::tcp(interval)];
     });
     world.run(ms(1000) + 2 * interval);
+    // A batch that is due at this very instant has only begun.
+    world.run(ms(1) / 2);
     world.network.sent.clear();
     world.run(3 * interval);
     let (mut batches, mut last) = (BTreeMap::<Time, usize>::new(), BTreeMap::new());

@@ -1,6 +1,6 @@
 //! Single behaviours, each played out in virtual time.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use evpulse_engine::Reason::{self, NoRoute, Ok, PathChanged, Pending, Refused, Stale, Timeout};
 use evpulse_engine::packet::Flags;
@@ -40,17 +40,21 @@ fn probes_are_spread_from_the_first_round_on() {
     world.run(ms(1030));
     assert!(world.reasons().iter().all(|&reason| reason == Ok));
     world.run(ms(1000));
-    let mut batches = BTreeMap::new();
-    for (at, _, _) in world
-        .network
-        .sent
-        .iter()
-        .filter(|sent| sent.2.flags == Flags::Syn)
-    {
+    let (mut first, mut later) = (BTreeMap::new(), BTreeMap::new());
+    let mut probed = BTreeSet::new();
+    let syns = world.network.sent.iter();
+    for (at, place, _) in syns.filter(|sent| sent.2.flags == Flags::Syn) {
+        let batches = if probed.insert(place) {
+            &mut first
+        } else {
+            &mut later
+        };
         *batches.entry(at).or_insert(0) += 1;
     }
-    assert!(batches.values().all(|&size| size <= 100), "{batches:?}");
-    assert!(batches.len() < 110, "{} wake-ups", batches.len());
+    assert!(first.values().all(|&size| size <= 100), "{first:?}");
+    assert!(later.values().all(|&size| size <= 512), "{later:?}");
+    let wake_ups = first.len() + later.len();
+    assert!(wake_ups < 75, "{wake_ups} wake-ups");
 }
 
 #[test]
