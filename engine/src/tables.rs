@@ -6,6 +6,8 @@ use std::ops::{Index, IndexMut};
 
 use slab::Slab;
 
+use crate::Map;
+
 const NONE: u32 = u32::MAX;
 const PAGE: usize = 8;
 
@@ -195,58 +197,67 @@ impl Owners {
     }
 }
 
-/// A set of ids that nearly always has one, in two words.
-#[derive(Clone, Debug, Default)]
-pub enum Few<I> {
-    #[default]
-    None,
-    One(I),
-    #[expect(clippy::box_collection, reason = "a bare set takes three words")]
-    Many(Box<BTreeSet<I>>),
+/// A set of ids that nearly always has one, in four bytes. A [`Sets`] reads and changes it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Few(u32);
+
+impl Few {
+    pub const EMPTY: Self = Self(NONE);
+    const SEVERAL: Self = Self(NONE - 1);
+
+    fn only<I: Id>(self) -> Option<I> {
+        (self != Self::EMPTY && self != Self::SEVERAL).then(|| I::from(self.0))
+    }
 }
 
-impl<I: Id> Few<I> {
-    pub fn insert(&mut self, id: I) {
-        match self {
-            Self::None => *self = Self::One(id),
-            Self::One(only) if *only == id => {}
-            Self::One(only) => *self = Self::Many(Box::new([*only, id].into())),
-            Self::Many(ids) => drop(ids.insert(id)),
+/// The members of each [`Few`] that has more than one, by the id of its owner.
+pub struct Sets<O, I>(Map<u32, BTreeSet<I>>, PhantomData<O>);
+
+impl<O, I> Default for Sets<O, I> {
+    fn default() -> Self {
+        Self(Map::default(), PhantomData)
+    }
+}
+
+impl<O: Id, I: Id> Sets<O, I> {
+    pub fn insert(&mut self, owner: O, few: &mut Few, id: I) {
+        if *few == Few::EMPTY {
+            *few = Few(id.into());
+        } else if few.only() != Some(id) {
+            let ids = self.0.entry(owner.into()).or_default();
+            ids.extend(few.only().into_iter().chain([id]));
+            *few = Few::SEVERAL;
         }
     }
 
-    pub fn remove(&mut self, id: I) {
-        match self {
-            Self::One(only) if *only == id => *self = Self::None,
-            Self::None | Self::One(_) => {}
-            Self::Many(ids) => {
-                ids.remove(&id);
-                if let (1, Some(&only)) = (ids.len(), ids.first()) {
-                    *self = Self::One(only);
-                }
+    pub fn remove(&mut self, owner: O, few: &mut Few, id: I) {
+        if few.only() == Some(id) {
+            *few = Few::EMPTY;
+        } else if *few == Few::SEVERAL
+            && let Some(ids) = self.0.get_mut(&owner.into())
+            && ids.remove(&id)
+            && let (1, Some(&only)) = (ids.len(), ids.first())
+        {
+            *few = Few(only.into());
+            self.0.remove(&owner.into());
+            // A reload can give every owner a second member for a moment.
+            if self.0.len() < self.0.capacity() / 8 {
+                self.0.shrink_to_fit();
             }
         }
     }
 
-    pub fn contains(&self, id: I) -> bool {
-        match self {
-            Self::None => false,
-            Self::One(only) => *only == id,
-            Self::Many(ids) => ids.contains(&id),
-        }
+    pub fn contains(&self, owner: O, few: Few, id: I) -> bool {
+        few.only() == Some(id) || (self.several(owner, few)).is_some_and(|ids| ids.contains(&id))
     }
 
-    pub fn is_empty(&self) -> bool {
-        matches!(self, Self::None)
+    pub fn iter(&self, owner: O, few: Few) -> impl Iterator<Item = I> {
+        let several = self.several(owner, few).into_iter().flatten();
+        few.only().into_iter().chain(several.copied())
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = I> {
-        let (one, many) = match self {
-            Self::None => (None, None),
-            Self::One(only) => (Some(*only), None),
-            Self::Many(ids) => (None, Some(ids.iter().copied())),
-        };
-        one.into_iter().chain(many.into_iter().flatten())
+    fn several(&self, owner: O, few: Few) -> Option<&BTreeSet<I>> {
+        (few == Few::SEVERAL).then(|| &self.0[&owner.into()])
     }
 }
 
@@ -277,22 +288,38 @@ mod tests {
 
     #[test]
     fn a_few_ids_are_a_set_however_many_they_are() {
-        let (mut few, mut model) = (Few::<u32>::default(), BTreeSet::new());
+        let mut sets = Sets::<u32, u32>::default();
+        let (mut few, mut model) = (Few::EMPTY, BTreeSet::new());
         for (id, add) in [3, 3, 1, 2, 1]
             .map(|id| (id, true))
             .into_iter()
             .chain([9, 1, 3, 3, 2].map(|id| (id, false)))
         {
             if add {
-                few.insert(id);
+                sets.insert(7, &mut few, id);
                 model.insert(id);
             } else {
-                few.remove(id);
+                sets.remove(7, &mut few, id);
                 model.remove(&id);
             }
-            assert!(few.iter().eq(model.iter().copied()));
-            assert_eq!((few.contains(id), few.is_empty()), (add, model.is_empty()));
+            assert!(sets.iter(7, few).eq(model.iter().copied()));
+            assert_eq!(sets.contains(7, few, id), add);
+            assert_eq!(few == Few::EMPTY, model.is_empty());
         }
-        assert_eq!(size_of::<Few<u32>>(), 2 * size_of::<usize>());
+        assert!(sets.0.is_empty());
+    }
+
+    #[test]
+    fn sets_that_are_down_to_one_id_give_their_memory_back() {
+        let (mut sets, mut all) = (Sets::<u32, u32>::default(), [Few::EMPTY; 1000]);
+        for (owner, few) in (0..).zip(&mut all) {
+            sets.insert(owner, few, 1);
+            sets.insert(owner, few, 2);
+        }
+        for (owner, few) in (0..).zip(&mut all) {
+            sets.remove(owner, few, 1);
+            assert!(sets.iter(owner, *few).eq([2]));
+        }
+        assert!(sets.0.capacity() < 16);
     }
 }

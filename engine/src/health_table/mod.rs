@@ -15,6 +15,7 @@ mod pools;
 mod reply_macs;
 mod reports;
 mod review;
+mod sessions;
 mod solicitations;
 mod view;
 
@@ -34,7 +35,7 @@ use self::solicitations::Solicitations;
 pub use self::view::{BackendView, CertificateView, PoolView};
 use crate::message::{Instance, ProberCommand, SessionId};
 use crate::selection::SelectionChange;
-use crate::tables::{Arena, Owners, id};
+use crate::tables::{Arena, Owners, Sets, id};
 use crate::timetable::Timetable;
 use crate::{
     Check, DataFailure, Detail, Fabric, Generation, LARGE_BATCH, Mac, Map, PoolName, Reason, Time,
@@ -89,6 +90,8 @@ pub struct HealthTable {
     solicitations: Solicitations,
 
     monitors: Arena<MonitorId, Monitor>,
+    /// The pools of each monitor that has several.
+    monitor_pools: Sets<MonitorId, PoolId>,
     /// The monitor of each session.
     sessions: Owners,
     closing: ClosingBackends,
@@ -129,6 +132,7 @@ impl HealthTable {
             configured_macs: Map::default(),
             solicitations: Solicitations::default(),
             monitors: Arena::default(),
+            monitor_pools: Sets::default(),
             sessions: Owners::default(),
             closing: ClosingBackends::default(),
             findings: Map::default(),

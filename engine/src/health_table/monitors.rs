@@ -7,8 +7,9 @@ use std::time::Duration;
 use smallvec::SmallVec;
 
 use super::reports::SessionFindings;
+use super::sessions::{MonitorSession, MonitorSessions};
 use super::{EXPIRY_MARGIN, HealthTable, HostId, MonitorId, PoolId, TableCommand, Transition};
-use crate::message::{Health, Identity, Outcome, ProberCommand, Seed, SessionId, SessionSpec};
+use crate::message::{Health, Identity, Outcome, ProberCommand, Seed, SessionSpec};
 use crate::tables::Few;
 use crate::{Check, Fabric, Generation, Path, Reason, ReplyFrom, SendMode, State, Time, Vni};
 
@@ -30,26 +31,25 @@ pub(super) struct Monitor {
     shared: bool,
     pub definition: Generation,
     /// None without a path. In direct mode, one for each of the path's VTEPs, in their order.
-    pub sessions: SmallVec<[MonitorSession; 1]>,
+    pub sessions: MonitorSessions,
     /// What the next sessions start from, while there are none.
     last_health: Health,
     /// The verdict as last announced.
     pub reason: Reason,
     pub checks: u64,
     pub transitions: u32,
-    pub pools: Few<PoolId>,
+    /// See [`HealthTable::pools_of`].
+    pub pools: Few,
 }
 
-#[derive(Clone, Copy)]
-pub struct MonitorSession {
-    pub id: SessionId,
-    pub path: Generation,
-    pub outcome: Outcome,
-}
+const _: () = assert!(size_of::<Monitor>() <= 80);
 
 impl Monitor {
     /// The session whose result is the monitor's: one path that works is enough.
     pub fn best(&self, now: Time) -> Option<&MonitorSession> {
+        if let MonitorSessions::One(only) = &self.sessions {
+            return Some(only);
+        }
         self.sessions.iter().max_by_key(|session| {
             let rank = match session.outcome.reason(now + EXPIRY_MARGIN).state() {
                 State::Up => 2,
@@ -117,8 +117,8 @@ impl HealthTable {
             let failure = self
                 .findings_of(monitor, now)
                 .and_then(|it| it.last.failure);
-            let mut pools = monitor.pools.iter().filter_map(|it| self.pools.get(it));
-            let is_in_list = pools.any(|pool| pool.spec.pool.checks.len() > 1);
+            let is_in_list = (self.pools_of(id).filter_map(|it| self.pools.get(it)))
+                .any(|pool| pool.spec.pool.checks.len() > 1);
             self.transitions.push(Transition {
                 vni: host.vni,
                 address: SocketAddr::new(host.ip, monitor.port),
@@ -133,10 +133,14 @@ impl HealthTable {
         self.review_pools_soon(id, now);
     }
 
+    /// The pools that have the monitor.
+    fn pools_of(&self, id: MonitorId) -> impl Iterator<Item = PoolId> {
+        self.monitor_pools.iter(id, self.monitors[id].pools)
+    }
+
     pub(super) fn review_pools_soon(&mut self, id: MonitorId, now: Time) {
-        let Monitor { pools, reason, .. } = &self.monitors[id];
-        let (pools, reason) = (pools.clone(), *reason);
-        for pool in pools.iter() {
+        let reason = self.monitors[id].reason;
+        for pool in self.pools_of(id).collect::<SmallVec<[_; 4]>>() {
             self.review_soon(pool, reason, now);
         }
     }
@@ -163,7 +167,8 @@ impl HealthTable {
             if same && other.shared && definition.shared {
                 return id;
             }
-            let inherited = predecessor.is_some_and(|pool| other.pools.contains(pool));
+            let inherited =
+                predecessor.is_some_and(|pool| self.monitor_pools.contains(id, other.pools, pool));
             if inherited && other.check.kind == definition.check.kind {
                 previous = Some(id);
             }
@@ -175,12 +180,12 @@ impl HealthTable {
             send: definition.send,
             shared: definition.shared,
             definition: self.next_generation(),
-            sessions: SmallVec::new(),
+            sessions: MonitorSessions::None,
             last_health: Health::PENDING,
             reason: Reason::Pending,
             checks: 0,
             transitions: 0,
-            pools: Few::None,
+            pools: Few::EMPTY,
         };
         let previous = previous.map(|id| &self.monitors[id]);
         let (best, sessions) = match previous {
@@ -193,7 +198,7 @@ impl HealthTable {
             None => {
                 monitor.reason = self.verdict(&monitor, now);
                 self.solicitations.end_back_off(host, now);
-                (None, SmallVec::new())
+                (None, MonitorSessions::None)
             }
         };
         let id = self.monitors.insert(monitor);
@@ -250,8 +255,8 @@ impl HealthTable {
     pub(super) fn release(&mut self, id: MonitorId, pool: PoolId, now: Time) {
         // Two backends of a pool have one monitor if the check names a port.
         if let Some(monitor) = self.monitors.get_mut(id) {
-            monitor.pools.remove(pool);
-            if monitor.pools.is_empty() {
+            self.monitor_pools.remove(id, &mut monitor.pools, pool);
+            if monitor.pools == Few::EMPTY {
                 self.remove_monitor(id, now);
             }
         }
@@ -304,7 +309,7 @@ impl HealthTable {
             _ => health.voided(cause),
         };
         let (last_health, send) = (monitor.last_health, monitor.send);
-        let mut leaving = std::mem::take(&mut monitor.sessions);
+        let mut leaving = SmallVec::<[_; 2]>::from_slice(&std::mem::take(&mut monitor.sessions));
         let mut staying = SmallVec::<[_; 2]>::new();
         if let Some(new) = &new {
             let old_place = |index| old?.place_of(new, index);

@@ -118,7 +118,8 @@ impl HealthTable {
                 let host = self.host((spec.vni, ip), saved_macs.get(&ip).copied(), fabric, now);
                 let port = check.port.unwrap_or(port);
                 let monitor = self.monitor((host, port), definition, predecessor, now);
-                self.monitors[monitor].pools.insert(pool);
+                let pools = &mut self.monitors[monitor].pools;
+                self.monitor_pools.insert(monitor, pools, pool);
                 monitors.push(monitor);
             }
         }

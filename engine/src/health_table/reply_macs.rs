@@ -31,7 +31,7 @@ impl HealthTable {
             };
             for (_, id) in self.hosts[host].monitors.clone() {
                 let sessions = std::mem::take(&mut self.monitors[id].sessions);
-                for (via, session) in (0..=u8::MAX).zip(sessions) {
+                for (via, &session) in (0..=u8::MAX).zip(&*sessions) {
                     let seed = Seed::Fresh(session.outcome.health);
                     self.start_session(id, session, &path, via, seed);
                 }

@@ -1,6 +1,6 @@
 //! Taking in the prober's reports, except those that are void.
 
-use super::monitors::MonitorSession;
+use super::sessions::MonitorSession;
 use super::{EXPIRY_MARGIN, HealthTable, MonitorId};
 use crate::message::{Identity, Report, ReportBatch};
 use crate::{DataFailure, Findings, Reason, State, Time};
