@@ -78,11 +78,24 @@ enum sender {
 	ROUTER_SET,
 };
 
-/* The kernel rounds a value up to eight bytes, so one more would cost each backend eight. */
 struct backend {
 	/* The sender's. For ROUTER_SET it is the id of the set. */
 	__u8 mac[ETH_ALEN];
 	__u16 sender;
+};
+
+struct backend_slot {
+	struct backend_key key;
+	struct backend backend;
+};
+
+#define BUCKET_SLOTS 8
+
+/* The array of these starts with one that holds only a __u32: the number of those that follow. */
+struct backend_bucket {
+	/* Some bits of the hash of each slot's key, so that other slots are not read. 0 is a free slot. */
+	__u8 tags[BUCKET_SLOTS];
+	struct backend_slot slots[BUCKET_SLOTS];
 };
 
 /* One member of a set of router MACs. */

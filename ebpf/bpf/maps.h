@@ -31,7 +31,21 @@ struct {
 	__type(value, struct globals);
 } globals SEC(".maps");
 
-/* A hash map cannot grow, so this holds one that the daemon swaps for a larger copy. */
+/* A map cannot grow, so this holds one that the daemon swaps for a larger copy. */
+struct {
+	__uint(type, BPF_MAP_TYPE_ARRAY_OF_MAPS);
+	__uint(max_entries, 1);
+	__type(key, __u32);
+	__array(values, struct {
+		__uint(type, BPF_MAP_TYPE_ARRAY);
+		__uint(max_entries, 1);
+		__uint(map_flags, BPF_F_INNER_MAP);
+		__uint(key_size, sizeof(__u32));
+		__uint(value_size, sizeof(struct backend_bucket));
+	});
+} backends SEC(".maps");
+
+/* The backends whose bucket was full. It grows in the same way. */
 struct {
 	__uint(type, BPF_MAP_TYPE_ARRAY_OF_MAPS);
 	__uint(max_entries, 1);
@@ -42,7 +56,7 @@ struct {
 		__uint(key_size, sizeof(struct backend_key));
 		__uint(value_size, sizeof(struct backend));
 	});
-} backends SEC(".maps");
+} overflow SEC(".maps");
 
 /* The router MACs of routes with several next hops. It grows in the same way. */
 struct {

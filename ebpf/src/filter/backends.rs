@@ -2,53 +2,109 @@
 
 use evpulse_engine::{Mac, ReplyFrom};
 
+use super::buckets::{BucketHolder, Buckets};
 use super::growing::{self, GrowingTable, Holder};
 use super::layout::{BackendEntry, BackendKey, Sender};
 use super::router_sets::RouterSets;
-use crate::error::Result;
+use crate::error::{Error, Result};
 
 pub const MAX_BACKENDS: usize = growing::MAX_ENTRIES;
 
-/// The kernel's table is the only copy, which keeps a backend to about 100 bytes.
+/// `buckets` leaves out fewer than one in this many of the backends that it has grown for.
+const OVERFLOW_SHARE: usize = 16;
+
+/// The kernel's tables are the only copy, which keeps a backend to about 50 bytes. Each is in one of
+/// the two, and never moves to the other, so the filter cannot miss it between them.
 pub struct Backends {
-    table: GrowingTable<BackendKey, BackendEntry>,
+    buckets: Buckets,
+    /// Those whose bucket was full when they came.
+    overflow: GrowingTable<BackendKey, BackendEntry>,
+    len: usize,
     router_sets: RouterSets,
 }
 
 impl Backends {
-    pub fn new(holder: Holder<BackendKey, BackendEntry>, router_sets: RouterSets) -> Result<Self> {
-        let table = GrowingTable::new("backends", holder)?;
-        Ok(Self { table, router_sets })
+    pub fn new(
+        buckets: BucketHolder,
+        overflow: Holder<BackendKey, BackendEntry>,
+        router_sets: RouterSets,
+    ) -> Result<Self> {
+        Ok(Self {
+            buckets: Buckets::new(buckets)?,
+            overflow: GrowingTable::new("backends", overflow)?,
+            len: 0,
+            router_sets,
+        })
     }
 
     pub fn reserve(&mut self, total: usize) -> Result<()> {
-        self.table.reserve(total)
+        let (what, limit) = ("backends", MAX_BACKENDS);
+        if total > limit {
+            return Err(Error::TooMany { what, limit });
+        }
+        if !self.buckets.suits(total) {
+            self.buckets.grow(total)?;
+            self.overflow.reserve(total / OVERFLOW_SHARE)?;
+        }
+        Ok(())
     }
 
     /// Says whether the backend is new.
     pub fn set(&mut self, key: BackendKey, from: &ReplyFrom) -> Result<bool> {
         let entry = self.acquire(from)?;
-        let name = || format!("backend {}", key.backend());
-        match self.table.set(key, entry, name) {
+        match self.write(key, entry) {
             Ok(Some(old)) => self.release(old).map(|()| false),
             Ok(None) => Ok(true),
             Err(error) => self.release(entry).and(Err(error)),
         }
     }
 
+    /// Gives the entry that it replaces.
+    fn write(&mut self, key: BackendKey, entry: BackendEntry) -> Result<Option<BackendEntry>> {
+        let name = || format!("backend {}", key.backend());
+        let mut bucket = self.buckets.read(&key)?;
+        let old = bucket.get(&key);
+        if old == Some(entry) {
+            return Ok(old);
+        }
+        if old.is_none() {
+            if self.overflow.get(&key).is_some() {
+                return self.overflow.set(key, entry, name);
+            }
+            let has_room = self.buckets.suits(self.len + 1);
+            self.reserve(self.len + 1)?;
+            if !has_room {
+                bucket = self.buckets.read(&key)?;
+            }
+        }
+        match bucket.set(key, entry) {
+            true => self.buckets.write(&key, &bucket)?,
+            false => drop(self.overflow.set(key, entry, name)?),
+        }
+        self.len += usize::from(old.is_none());
+        Ok(old)
+    }
+
     /// Says whether the backend was there.
     pub fn remove(&mut self, key: &BackendKey) -> Result<bool> {
-        let old = match self.router_sets.is_empty() {
-            true => None,
-            false => self.table.get(key),
+        let mut bucket = self.buckets.read(key)?;
+        let old = if let Some(old) = bucket.remove(key) {
+            self.buckets.write(key, &bucket)?;
+            old
+        } else if let Some(old) = self.overflow.get(key) {
+            self.overflow.remove(key)?;
+            old
+        } else {
+            return Ok(false);
         };
-        let removed = self.table.remove(key)?;
-        old.map(|old| self.release(old)).transpose()?;
-        Ok(removed)
+        self.len = self.len.saturating_sub(1);
+        self.release(old).map(|()| true)
     }
 
     pub fn remove_all_of(&mut self, source: u32) -> Result<()> {
-        let found = self.table.keys_where(|key| key.source == source)?;
+        let is_wanted = |key: &BackendKey| key.source == source;
+        let mut found = self.buckets.keys_where(is_wanted)?;
+        found.extend(self.overflow.keys_where(is_wanted)?);
         found.iter().try_for_each(|key| self.remove(key).map(drop))
     }
 

@@ -75,7 +75,7 @@ pub struct SourceEntry {
     pub routed: u32,
 }
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
 #[repr(C)]
 pub struct BackendKey {
     address: [u8; 16],
@@ -101,6 +101,21 @@ impl BackendKey {
         unsafe { std::mem::transmute(words) }
     }
 
+    /// The numbers that its hash is made from.
+    pub fn words(&self) -> [u32; 6] {
+        let (address, _) = self.address.as_chunks();
+        let [a, b, c, d] = [0, 1, 2, 3].map(|word| u32::from_ne_bytes(address[word]));
+        let port = u32::from(u16::from_ne_bytes(self.port));
+        [
+            a,
+            b,
+            c,
+            d,
+            self.source,
+            port << 16 | u32::from(self.ip_version),
+        ]
+    }
+
     pub fn backend(&self) -> SocketAddr {
         let ip = unpack(self.address, self.ip_version.into());
         SocketAddr::new(ip, u16::from_be_bytes(self.port))
@@ -122,6 +137,24 @@ pub struct BackendEntry {
     pub mac: [u8; 6],
     pub sender: u16,
 }
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+#[repr(C)]
+pub struct BackendSlot {
+    pub key: BackendKey,
+    pub entry: BackendEntry,
+}
+
+pub const BUCKET_SLOTS: usize = 8;
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+#[repr(C)]
+pub struct BackendBucket {
+    pub tags: [u8; BUCKET_SLOTS],
+    pub slots: [BackendSlot; BUCKET_SLOTS],
+}
+
+const _: () = assert!(size_of::<BackendBucket>() == 33 * BUCKET_SLOTS);
 
 pub type RouterSetId = [u8; 6];
 
@@ -147,6 +180,8 @@ unsafe impl Pod for SourceEntry {}
 unsafe impl Pod for BackendKey {}
 // SAFETY: as above.
 unsafe impl Pod for BackendEntry {}
+// SAFETY: as above.
+unsafe impl Pod for BackendBucket {}
 // SAFETY: as above.
 unsafe impl Pod for RouterKey {}
 // SAFETY: as above.

@@ -2,6 +2,7 @@
 
 mod attachments;
 mod backends;
+mod buckets;
 mod counters;
 mod entries;
 mod growing;
@@ -92,7 +93,11 @@ impl Filter {
         let entries = Entries {
             installed: BTreeMap::new(),
             sources: Sources::new(typed(map("sources")?)?, Arc::clone(&shared)),
-            backends: Backends::new(typed(map("backends")?)?, router_sets)?,
+            backends: Backends::new(
+                typed(map("backends")?)?,
+                typed(map("overflow")?)?,
+                router_sets,
+            )?,
             shared,
             retired: Counters::default(),
         };

@@ -33,10 +33,6 @@ impl RouterSets {
         })
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.sets.is_empty()
-    }
-
     /// Gives one more backend the set of `macs`, which are sorted and distinct.
     pub fn acquire(&mut self, macs: &[Mac]) -> Result<RouterSetId> {
         if let Some(&id) = self.ids.get(macs)

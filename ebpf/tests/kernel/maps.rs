@@ -221,6 +221,35 @@ fn the_backend_table_grows_without_losing_a_reply_or_an_entry(mut rig: Rig) {
     assert_eq!(known(&rig), 0);
 }
 
+fn each_of_many_backends_can_move_and_leave_by_itself(mut rig: Rig) {
+    // Enough that some find their bucket full, and that it has room again when they move.
+    const COUNT: u32 = 1500;
+    let moved = Mac([2; 6]);
+    let entries = &mut rig.filter.entries;
+    for number in 0..COUNT {
+        (entries.set_backend(VNI, numbered_backend(number), &Station(BACKEND_MAC))).unwrap();
+    }
+    for number in 0..COUNT {
+        match number % 3 {
+            0 => entries.remove_backend(VNI, numbered_backend(number)),
+            1 => entries.set_backend(VNI, numbered_backend(number), &Station(moved)),
+            _ => Ok(()),
+        }
+        .unwrap();
+    }
+    let verdicts = [
+        Drop(DropReason::UnknownBackend),
+        Drop(DropReason::BackendMac),
+        Redirect,
+    ];
+    for (number, verdict) in (0..COUNT).zip(verdicts.into_iter().cycle()) {
+        rig.expect(&reply_from(number), verdict);
+        let entries = &mut rig.filter.entries;
+        (entries.remove_backend(VNI, numbered_backend(number))).unwrap();
+        rig.expect(&reply_from(number), Drop(DropReason::UnknownBackend));
+    }
+}
+
 fn the_limits_can_be_reached_and_are_named_when_passed(mut rig: Rig) {
     let twins: Vec<_> = (1..MAX_SOURCES as u32)
         .map(|n| add_twin(&mut rig, n * 4096, 1))
@@ -282,6 +311,7 @@ in_every_layout!(
     a_backend_that_may_reply_from_any_mac_is_held_to_all_else,
     a_removed_source_takes_its_backends_and_no_one_elses,
     the_backend_table_grows_without_losing_a_reply_or_an_entry,
+    each_of_many_backends_can_move_and_leave_by_itself,
     the_limits_can_be_reached_and_are_named_when_passed,
     counters_carry_beyond_32_bits,
 );
