@@ -1,6 +1,5 @@
 //! A member that is neither drained nor disabled, as one round of selecting sees it.
 
-use super::choice::Target;
 use super::wait::awaits_verdict;
 use crate::{Reason, Time};
 
@@ -8,7 +7,6 @@ use crate::{Reason, Time};
 pub(super) struct Candidate {
     /// Its place among the pool's backends.
     pub index: u32,
-    pub target: Target,
     pub backup: bool,
     pub reason: Reason,
     pub is_doubted: bool,

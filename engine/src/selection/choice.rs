@@ -1,28 +1,19 @@
 //! What the frontends of one family serve, now and when results expire.
 
-use std::net::SocketAddr;
-use std::sync::Arc;
-
+use super::Targets;
 use crate::Time;
-
-/// A backend as a load balancer needs it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Target {
-    pub address: SocketAddr,
-    pub weight: u16,
-}
 
 /// Lists are in the pool's order, and an empty one means reject. A list that has not changed keeps
 /// its allocation, so comparing two is cheap.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Choice {
     /// Serve these until `lease`, or until `overdue` says.
-    pub serving: Arc<[Target]>,
+    pub serving: Targets,
     pub overdue: Option<Overdue>,
     /// When the results behind `serving` start to expire; `None` if it rests on no result.
     pub lease: Option<Time>,
     /// Serve these once `lease` has passed.
-    pub fallback: Arc<[Target]>,
+    pub fallback: Targets,
 }
 
 /// Some of the served members have a result or a wait that ends before the lease of the others.
@@ -31,7 +22,7 @@ pub struct Overdue {
     /// When the first of them ends.
     pub until: Time,
     /// Serve these from then until the lease ends. There is at least one.
-    pub remaining: Arc<[Target]>,
+    pub remaining: Targets,
 }
 
 impl Choice {
@@ -40,7 +31,7 @@ impl Choice {
     }
 
     /// What to serve, for a load balancer that cannot keep the lease by itself.
-    pub fn at(&self, now: Time) -> &Arc<[Target]> {
+    pub fn at(&self, now: Time) -> &Targets {
         match &self.overdue {
             _ if self.has_lapsed(now) => &self.fallback,
             Some(overdue) if overdue.until <= now => &overdue.remaining,

@@ -5,8 +5,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::candidate::Candidate;
-use super::choice::{Choice, Overdue, Target};
+use super::choice::{Choice, Overdue};
 use super::headcount::{Headcount, InService};
+use super::targets::Targets;
 use super::wait::awaits_verdict;
 use crate::{Check, Family, Policy, Pool, Reason, Time};
 
@@ -24,19 +25,18 @@ pub enum Serving {
 /// What a choice depends on beside its candidates.
 #[derive(Clone, Copy)]
 pub(super) struct Rules<'a> {
-    pub pool: &'a Pool,
-    /// All the pool's backends. A list that equals this one shares its memory.
-    pub targets: &'a Arc<[Target]>,
+    pub pool: &'a Arc<Pool>,
     /// No lease lasts beyond this.
     pub horizon: Option<Time>,
     /// What ends by this time has ended.
     pub cut_off: Time,
 }
 
-/// What a family takes over from before a reload or a restart. Lists are in the pool's order.
+/// What a family takes over from before a reload or a restart. Lists are of ascending indexes of
+/// the pool's backends.
 pub(super) struct InheritedFamily<'a> {
-    pub last: &'a [Target],
-    pub last_primaries: &'a [Target],
+    pub last: &'a [u32],
+    pub last_primaries: &'a [u32],
     pub empty_until: Option<Time>,
     pub in_service: InService,
 }
@@ -47,9 +47,9 @@ pub(super) struct FamilySelector {
     /// `None` if the pool has no backend of this family.
     pub serving: Option<Serving>,
     /// What the policy `last` serves.
-    pub last: Arc<[Target]>,
+    pub last: Targets,
     /// While `last` has a backup, what it goes back to if that fails.
-    pub last_primaries: Option<Arc<[Target]>>,
+    pub last_primaries: Option<Targets>,
     /// Every backend was down before a reload or a restart. That stands until this time, or until
     /// they have verdicts.
     pub empty_until: Option<Time>,
@@ -61,13 +61,12 @@ pub(super) struct FamilySelector {
 }
 
 impl FamilySelector {
-    pub fn new(family: Family, pool: &Pool, inherited: &InheritedFamily<'_>) -> Self {
+    pub fn new(family: Family, pool: &Arc<Pool>, inherited: &InheritedFamily<'_>) -> Self {
         let is_ours = |address: SocketAddr| Family::of(address.ip()) == family;
-        let of_family = |list: &[Target]| -> Arc<[_]> {
-            list.iter()
-                .filter(|it| is_ours(it.address))
-                .copied()
-                .collect()
+        let of_family = |indexes: &[u32]| {
+            let ours =
+                (indexes.iter().copied()).filter(|&it| is_ours(pool.backends[it as usize].address));
+            Targets::new(pool, &Vec::from_iter(ours))
         };
         Self {
             choice: Choice::default(),
@@ -82,10 +81,10 @@ impl FamilySelector {
         }
     }
 
-    pub fn selected(&self) -> &[Target] {
+    pub fn selected(&self) -> Targets {
         match self.serving {
-            Some(Serving::Healthy) => &self.choice.serving,
-            _ => &[],
+            Some(Serving::Healthy) => self.choice.serving.clone(),
+            _ => Targets::default(),
         }
     }
 
@@ -105,38 +104,39 @@ impl FamilySelector {
             serving, fallback, ..
         } = &self.choice;
         let remaining = self.choice.overdue.as_ref().map(|it| &it.remaining);
-        let known = [serving, fallback, &self.last, rules.targets];
+        let known = [serving, fallback, &self.last];
         let list = |wanted: &mut dyn FnMut(&Candidate) -> bool| {
-            let targets = candidates.iter().filter(|it| wanted(it));
-            let targets: Vec<_> = targets.map(|it| it.target).collect();
+            let mut indexes = Vec::with_capacity(candidates.len());
+            indexes.extend(candidates.iter().filter(|it| wanted(it)).map(|it| it.index));
             let mut known = known.into_iter().chain(remaining);
-            let same = known.find(|list| ***list == *targets);
-            same.cloned().unwrap_or_else(|| targets.into())
+            let same = known.find(|list| list.indexes() == indexes);
+            same.cloned()
+                .unwrap_or_else(|| Targets::new(rules.pool, &indexes))
         };
 
         let selected = list(&mut |it| it.selected);
         // Results expire one by one, which must not reduce the last selection to one backend.
-        let mut was_last = in_list(&self.last, rules.targets);
+        let mut was_last = in_list(&self.last);
         let mut has_backup = false;
         let mut last = list(&mut |it| {
             let may_stay = (selected.is_empty() || it.is_unobserved())
                 && !(it.backup && (count.has_enough_primaries || it.has_failed()));
-            let is_last = it.selected || (may_stay && was_last(it.target));
+            let is_last = it.selected || (may_stay && was_last(it.index));
             has_backup |= is_last && it.backup;
             is_last
         });
         drop(was_last);
         let earlier_primaries = || {
             let earlier = self.last_primaries.as_ref().unwrap_or(&self.last);
-            let mut was_last = in_list(earlier, rules.targets);
-            list(&mut |it| !it.backup && was_last(it.target))
+            let mut was_last = in_list(earlier);
+            list(&mut |it| !it.backup && was_last(it.index))
         };
         let last_primaries = has_backup.then(earlier_primaries);
         if last.is_empty() && self.last_primaries.is_some() {
             last = earlier_primaries();
         }
         let under = |policy| match policy {
-            Policy::Reject => list(&mut |_| false),
+            Policy::Reject => Targets::default(),
             Policy::All => list(&mut |it| !(it.backup && count.has_primaries)),
             Policy::Last => last.clone(),
         };
@@ -156,7 +156,7 @@ impl FamilySelector {
             when_empty,
             when_stale,
             ..
-        } = *rules.pool;
+        } = **rules.pool;
         let mut choice = Choice {
             fallback: under(when_stale),
             ..Choice::default()
@@ -221,12 +221,12 @@ fn on_time_spread(checks: &[Check]) -> Option<Duration> {
     spreads.max()
 }
 
-/// Tests whether targets are in `list`. They must be asked for in the order of `all`, which `list`
-/// has too, so that all the tests take one pass.
-fn in_list<'a>(list: &'a [Target], all: &'a [Target]) -> impl FnMut(Target) -> bool + 'a {
-    let (mut list, mut all) = (list.iter().peekable(), all.iter());
+/// Tests whether the backends at some indexes are in `list`. They must be asked for in ascending
+/// order, so that all the tests take one pass.
+pub(super) fn in_list(list: &Targets) -> impl FnMut(u32) -> bool {
+    let mut rest = list.indexes().iter().peekable();
     move |wanted| {
-        let mut passed = all.by_ref().map(|it| (*it, list.next_if_eq(&it).is_some()));
-        passed.find(|it| it.0 == wanted).is_some_and(|it| it.1)
+        while rest.next_if(|&&index| index < wanted).is_some() {}
+        rest.peek() == Some(&&wanted)
     }
 }

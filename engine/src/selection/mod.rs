@@ -11,6 +11,7 @@ mod headcount;
 mod members;
 mod saved;
 mod selector;
+mod targets;
 #[cfg(test)]
 mod tests;
 mod wait;
@@ -18,11 +19,12 @@ mod wait;
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
 
-pub use self::choice::{Choice, Overdue, Target};
+pub use self::choice::{Choice, Overdue};
 pub use self::family::Serving;
 pub use self::members::{MemberState, Members, Service};
 pub use self::saved::{PoolHandover, SavedSelection};
 pub use self::selector::{MemberResult, SelectionChange, Selector, Timing};
+pub use self::targets::{Target, Targets};
 pub use self::wait::{Wait, WaitCause};
 use crate::{Family, Time};
 

@@ -5,11 +5,12 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use super::candidate::Candidate;
-use super::choice::{Choice, Target};
-use super::family::{FamilySelector, InheritedFamily, Rules, Serving};
+use super::choice::Choice;
+use super::family::{FamilySelector, InheritedFamily, Rules, Serving, in_list};
 use super::headcount::InService;
 use super::members::{MemberFlags, Members, Service};
 use super::saved::SavedSelection;
+use super::targets::Targets;
 use super::wait::{Wait, WaitCause, awaits_verdict};
 use super::{Leases, Selection};
 use crate::{Family, MinHealthy, Pool, Reason, Time, Vni};
@@ -49,7 +50,6 @@ pub enum SelectionChange {
 #[derive(Clone, Debug)]
 pub struct Selector {
     pool: Arc<Pool>,
-    targets: Arc<[Target]>,
     /// One for each of [`Family::BOTH`].
     families: [FamilySelector; 2],
     members: Members,
@@ -73,7 +73,8 @@ fn is_healthy(reason: Reason) -> bool {
     matches!(reason, Reason::Ok | Reason::Unmonitored)
 }
 
-fn addresses<'a>(targets: impl Iterator<Item = &'a Target>) -> impl Iterator<Item = SocketAddr> {
+fn addresses<'a>(lists: impl IntoIterator<Item = &'a Targets>) -> impl Iterator<Item = SocketAddr> {
+    let targets = lists.into_iter().flat_map(Targets::iter);
     targets.map(|target| target.address)
 }
 
@@ -104,8 +105,10 @@ impl Selector {
         });
         let empty_until = |it: &FamilySelector| it.empty_until.or(it.is_empty().then_some(until));
         let inherited = Inherited {
-            waits: addresses(self.targets.iter()).zip(waits).collect(),
-            last: addresses(self.families.iter().flat_map(|it| &*it.last)).collect(),
+            waits: (self.pool.backends.iter().map(|it| it.address))
+                .zip(waits)
+                .collect(),
+            last: addresses(self.families.iter().map(|it| &it.last)).collect(),
             last_primaries: self.last_primaries(),
             empty_until: self.families.each_ref().map(empty_until),
             in_service: self.families.each_ref().map(|it| it.in_service),
@@ -143,22 +146,15 @@ impl Selector {
 
     /// The members that `inherited` does not know get the wait `new`.
     fn inheriting(pool: Arc<Pool>, inherited: &Inherited, new: Wait) -> Self {
-        let targets = pool.backends.iter().map(|backend| Target {
-            address: backend.address,
-            weight: backend.weight,
-        });
-        let targets: Arc<[_]> = targets.collect();
-        let waits = (0..).zip(&*targets).filter_map(|(index, target)| {
-            Some((
-                index,
-                (*inherited.waits.get(&target.address).unwrap_or(&Some(new)))?,
-            ))
+        let backends = || (0..).zip(&pool.backends);
+        let waits = backends().filter_map(|(index, backend)| {
+            let wait = inherited.waits.get(&backend.address);
+            Some((index, (*wait.unwrap_or(&Some(new)))?))
         });
         let among = |addresses: &BTreeSet<_>, with_backups: bool| {
-            let backends = pool.backends.iter().zip(&*targets);
-            let kept = backends.filter(|(it, _)| with_backups || !it.backup);
-            let kept = kept.filter(|(it, _)| addresses.contains(&it.address));
-            Vec::from_iter(kept.map(|it| *it.1))
+            let kept = backends().filter(|(_, it)| with_backups || !it.backup);
+            let kept = kept.filter(|(_, it)| addresses.contains(&it.address));
+            Vec::from_iter(kept.map(|(index, _)| index))
         };
         let last = among(&inherited.last, inherited.last_primaries.is_some());
         let last_primaries = inherited.last_primaries.as_ref().map(|it| among(it, false));
@@ -179,7 +175,6 @@ impl Selector {
                 flags: Arc::default(),
                 waits: waits.collect(),
             },
-            targets,
             pool,
         }
     }
@@ -203,7 +198,7 @@ impl Selector {
         let mut earlier_waits = before.members.waits.iter().peekable();
         let (mut waits, mut flags) = (Vec::new(), Vec::with_capacity(results.len()));
         let mut candidates = [Vec::new(), Vec::new()];
-        for (index, (&target, result)) in (0..).zip(self.targets.iter().zip(results)) {
+        for (index, (backend, result)) in (0..).zip(self.pool.backends.iter().zip(results)) {
             let earlier = earlier_waits.next_if(|it| it.0 == index).map(|it| it.1);
             let mut wait = Wait::next(earlier, result, &self.pool, timing);
             wait.take_if(|_| result.drained);
@@ -220,10 +215,13 @@ impl Selector {
                 overdue: false,
             });
             if !result.drained && result.reason != Reason::Disabled {
-                candidates[Family::of(target.address.ip()) as usize].push(Candidate {
+                let candidates = &mut candidates[Family::of(backend.address.ip()) as usize];
+                if candidates.is_empty() {
+                    candidates.reserve_exact(results.len() - index as usize);
+                }
+                candidates.push(Candidate {
                     index,
-                    target,
-                    backup: self.pool.backends[index as usize].backup,
+                    backup: backend.backup,
                     reason: result.reason,
                     is_doubted: result.is_doubted,
                     healthy: is_healthy(result.reason) || held_until.is_some(),
@@ -236,7 +234,6 @@ impl Selector {
 
         let rules = Rules {
             pool: &self.pool,
-            targets: &self.targets,
             horizon: timing.horizon,
             cut_off,
         };
@@ -260,14 +257,18 @@ impl Selector {
     }
 
     fn mark_overdue(&self, flags: &mut [MemberFlags]) {
-        for (family, selector) in Family::BOTH.into_iter().zip(&self.families) {
-            let Some(overdue) = &selector.choice.overdue else {
+        for selector in &self.families {
+            let Choice {
+                serving,
+                overdue: Some(overdue),
+                ..
+            } = &selector.choice
+            else {
                 continue;
             };
-            let mut remaining = overdue.remaining.iter().peekable();
-            let members = self.targets.iter().zip(&mut *flags);
-            for (target, flags) in members.filter(|it| Family::of(it.0.address.ip()) == family) {
-                flags.overdue = flags.selected && remaining.next_if_eq(&target).is_none();
+            let mut remains = in_list(&overdue.remaining);
+            for &index in serving.indexes() {
+                flags[index as usize].overdue = !remains(index);
             }
         }
     }
@@ -321,31 +322,32 @@ impl Selector {
         let lists = || {
             self.families
                 .iter()
-                .filter_map(|it| it.last_primaries.as_deref())
+                .filter_map(|it| it.last_primaries.as_ref())
         };
-        lists()
-            .next()
-            .map(|_| addresses(lists().flatten()).collect())
+        lists().next().map(|_| addresses(lists()).collect())
     }
 
     /// What the next run of the daemon needs in order to leave the outputs as they are.
     pub fn saved(&self, vni: Vni) -> SavedSelection {
         let families = || self.families.iter();
         let selection = self.selection();
-        let members = self.targets.iter().zip(&*self.members.flags);
-        let overdue = members.filter(|it| it.1.overdue).filter_map(|(target, _)| {
-            let Choice { overdue, .. } = selection.of(Family::of(target.address.ip()));
-            Some((target.address, overdue.as_ref()?.until))
-        });
-        let last_differs = families().any(|it| *it.last != *it.selected());
+        let members = self.pool.backends.iter().zip(&*self.members.flags);
+        let overdue = members
+            .filter(|it| it.1.overdue)
+            .filter_map(|(backend, _)| {
+                let Choice { overdue, .. } = selection.of(Family::of(backend.address.ip()));
+                Some((backend.address, overdue.as_ref()?.until))
+            });
+        let last_differs = families().any(|it| it.last != it.selected());
+        let selected = self.families.each_ref().map(FamilySelector::selected);
         SavedSelection {
             pool: self.pool.name.clone(),
             vni,
-            selected: addresses(families().flat_map(FamilySelector::selected)).collect(),
+            selected: addresses(&selected).collect(),
             until: selection.leases().earliest(),
             overdue: overdue.collect(),
             empty: self.families.each_ref().map(FamilySelector::is_empty),
-            last: last_differs.then(|| addresses(families().flat_map(|it| &*it.last)).collect()),
+            last: last_differs.then(|| addresses(families().map(|it| &it.last)).collect()),
             last_primaries: self.last_primaries(),
             macs: Vec::new(),
         }

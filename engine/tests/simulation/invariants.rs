@@ -175,12 +175,12 @@ impl Invariants {
         for family in Family::BOTH {
             let choice = world.published[0].of(family);
             for target in choice.serving.iter() {
-                let place = world.pools[0].index_of(target);
+                let place = world.pools[0].index_of(&target);
                 let record = &self.records[place.expect("a configured backend")];
                 let overdue = choice
                     .overdue
                     .as_ref()
-                    .filter(|it| !it.remaining.contains(target));
+                    .filter(|it| !it.remaining.iter().any(|it| it == target));
                 let served_until = overdue.map(|it| it.until).or(choice.lease);
                 let within = served_until.is_some_and(|until| until <= record.valid_until);
                 assert!(within, "{target:?}: the lease outlasts the result");

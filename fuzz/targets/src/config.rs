@@ -89,7 +89,12 @@ pub fn run(config: &Config, drains: &Drains, saved: &[SavedSelection]) -> Vec<Po
     table.hand_over(Some(config.host.restart_grace), now);
     let states = config.pools.iter().map(|pool| {
         let selection = table.selection(&pool.name).expect("the pool was put");
-        for target in selection.v4.serving.iter().chain(&*selection.v6.serving) {
+        for target in selection
+            .v4
+            .serving
+            .iter()
+            .chain(selection.v6.serving.iter())
+        {
             let mut backends = pool.backends.iter();
             let listed = backends.any(|it| it.address == target.address && it.enabled);
             assert!(listed, "{} serves {}", pool.name, target.address);

@@ -4,7 +4,7 @@ use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-use evpulse_engine::selection::{Choice, Target};
+use evpulse_engine::selection::{Choice, Targets};
 use evpulse_engine::{Balance, Time};
 
 use super::elements;
@@ -106,6 +106,7 @@ impl Contents {
             let is_overlay = is_hashed && tier == Tier::Remaining;
             let old: &Slots = &slots[tier as usize];
             if old.holds(targets, arrangement) && !(is_overlay && serving_changes) {
+                slots[tier as usize].share(targets);
                 continue;
             }
             let mut new = match is_hashed {
@@ -127,7 +128,7 @@ impl Contents {
         self.frontends.insert(frontend, held);
     }
 
-    fn hashed(&mut self, targets: &Arc<[Target]>, arrangement: Arrangement) -> Slots {
+    fn hashed(&mut self, targets: &Targets, arrangement: Arrangement) -> Slots {
         let known = (self.recent_hashes.iter()).find(|it| it.holds(targets, arrangement));
         known.cloned().unwrap_or_else(|| {
             let slots = Slots::hashed(targets, arrangement);

@@ -14,7 +14,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use evpulse_engine::Balance;
-use evpulse_engine::selection::{Target, buckets};
+use evpulse_engine::selection::{Targets, buckets};
 
 /// Weights are exact while, in lowest terms, they add up to at most 2 to this power.
 pub const MAX_DEPTH: u32 = 24;
@@ -62,7 +62,7 @@ pub fn needed_depth(weights: impl Iterator<Item = u16> + Clone) -> u32 {
 
 /// The weights, halved until they fit a tree of `max_depth`. None but a weight of 0 ends as 0,
 /// unless there are more backends than the tree has leaves.
-fn shares(targets: &[Target], max_depth: u32) -> Vec<u32> {
+fn shares(targets: &Targets, max_depth: u32) -> Vec<u32> {
     let weights = targets.iter().take(1 << max_depth).map(|it| it.weight);
     let mut shares: Vec<_> = reduced(weights).collect();
     while depth_of(shares.iter().copied().map(u64::from).sum()) > max_depth {
@@ -76,7 +76,7 @@ fn shares(targets: &[Target], max_depth: u32) -> Vec<u32> {
 /// One list of backends in the kernel. Clones share their memory.
 #[derive(Clone, Default)]
 pub struct Slots {
-    targets: Arc<[Target]>,
+    targets: Targets,
     /// Each slot's number and the index of its target, by number.
     slots: Arc<[(u32, u32)]>,
     /// Of a tree that is drawn from at random.
@@ -85,12 +85,17 @@ pub struct Slots {
 }
 
 impl Slots {
-    pub fn holds(&self, targets: &Arc<[Target]>, arrangement: Arrangement) -> bool {
+    pub fn holds(&self, targets: &Targets, arrangement: Arrangement) -> bool {
         self.targets == *targets && self.arrangement == arrangement
     }
 
+    /// Takes `targets`, which it [holds](Self::holds), so that the pool of its own list can be freed.
+    pub fn share(&mut self, targets: &Targets) {
+        self.targets = targets.clone();
+    }
+
     /// The slots of a consistent hash. One backend needs none, and takes the slot that is always drawn.
-    pub fn hashed(targets: &Arc<[Target]>, arrangement: Arrangement) -> Self {
+    pub fn hashed(targets: &Targets, arrangement: Arrangement) -> Self {
         if targets.len() < 2 {
             let alone = Self::default().rearranged(targets, 0);
             return Self {
@@ -99,7 +104,7 @@ impl Slots {
             };
         }
         let offset = tree_offset(arrangement.balance);
-        let buckets = buckets::assign(targets, arrangement.max_depth).into_iter();
+        let buckets = buckets::assign(&targets.to_vec(), arrangement.max_depth).into_iter();
         let slots = buckets.map(|it| (offset + first_at(it.depth) + it.index, it.target));
         Self {
             targets: targets.clone(),
@@ -111,10 +116,9 @@ impl Slots {
 
     /// Only the slots that `other` lacks, or gives to another backend.
     pub fn differing_from(&self, other: &Self) -> Self {
-        let slots =
-            self.slots.iter().copied().filter(|&(slot, index)| {
-                other.get(slot) != Some(self.targets[index as usize].address)
-            });
+        let slots = self.slots.iter().copied().filter(|&(slot, index)| {
+            other.get(slot) != Some(self.targets.get(index as usize).address)
+        });
         Self {
             slots: slots.collect(),
             ..self.clone()
@@ -123,17 +127,17 @@ impl Slots {
 
     /// By number.
     pub fn iter(&self) -> impl Iterator<Item = (u32, SocketAddr)> {
-        (self.slots.iter()).map(|&(slot, index)| (slot, self.targets[index as usize].address))
+        (self.slots.iter()).map(|&(slot, index)| (slot, self.targets.get(index as usize).address))
     }
 
     pub fn get(&self, slot: u32) -> Option<SocketAddr> {
         let found = self.slots.binary_search_by_key(&slot, |it| it.0).ok()?;
-        Some(self.targets[self.slots[found].1 as usize].address)
+        Some(self.targets.get(self.slots[found].1 as usize).address)
     }
 
     /// The slots for `targets`. As many backends as can stay where they are, so that one leaving a
     /// pool of thousands changes two elements.
-    pub fn rearranged(&self, targets: &Arc<[Target]>, max_depth: u32) -> Self {
+    pub fn rearranged(&self, targets: &Targets, max_depth: u32) -> Self {
         let shares = shares(targets, max_depth);
         let total: u64 = shares.iter().copied().map(u64::from).sum();
         // A tree that is just half full stays, or one backend that flaps would move all others.
@@ -164,11 +168,11 @@ impl Slots {
     }
 
     /// Orders `members` for the slots from `first` on, with each where it is now if that is among them.
-    fn keeping_places(&self, first: u32, members: Vec<u32>, targets: &[Target]) -> Vec<u32> {
+    fn keeping_places(&self, first: u32, members: Vec<u32>, targets: &Targets) -> Vec<u32> {
         if self.slots.is_empty() {
             return members;
         }
-        let address = |index: u32| targets[index as usize].address;
+        let address = |index: u32| targets.get(index as usize).address;
         let mut unplaced: HashMap<_, _> = members.iter().map(|&it| (address(it), it)).collect();
         let kept = (first..).take(members.len());
         let kept: Vec<_> = kept.map(|slot| unplaced.remove(&self.get(slot)?)).collect();
@@ -183,9 +187,11 @@ impl Slots {
 
 #[cfg(test)]
 mod tests {
+    use evpulse_engine::selection::Target;
+
     use super::*;
 
-    fn targets(weights: impl IntoIterator<Item = u16>) -> Arc<[Target]> {
+    fn targets(weights: impl IntoIterator<Item = u16>) -> Targets {
         let target = |(weight, port)| Target {
             address: SocketAddr::from(([198, 18, 0, 1], port)),
             weight,
@@ -223,9 +229,9 @@ mod tests {
     fn one_backend_leaving_thousands_changes_one_slot_and_drops_the_last() {
         for count in [4096, 4097] {
             let mut targets = targets(vec![1; count]).to_vec();
-            let before = Slots::default().rearranged(&targets.clone().into(), MAX_DEPTH);
+            let before = Slots::default().rearranged(&targets.iter().copied().collect(), MAX_DEPTH);
             targets.remove(7);
-            let after = before.rearranged(&targets.into(), MAX_DEPTH);
+            let after = before.rearranged(&targets.into_iter().collect(), MAX_DEPTH);
             assert_eq!(after.iter().count(), count - 1);
             assert_eq!(
                 before
@@ -245,7 +251,7 @@ mod tests {
             let all = targets((0..40).map(|_| random.u16(0..=heaviest)));
             let mut slots = Slots::default();
             for _ in 0..50 {
-                let chosen: Arc<[_]> = all.iter().copied().filter(|_| random.bool()).collect();
+                let chosen: Targets = all.iter().filter(|_| random.bool()).collect();
                 slots = slots.rearranged(&chosen, max_depth);
                 assert!(slots.depth <= needed_depth(all.iter().map(|it| it.weight)).min(max_depth));
                 let leaves = leaves(&slots);

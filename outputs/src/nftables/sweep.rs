@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use evpulse_engine::output::PoolState;
-use evpulse_engine::selection::Target;
+use evpulse_engine::selection::Targets;
 use evpulse_engine::{Family, Protocol, Reason, State, Time};
 
 use super::conntrack::{self, Entry, Filter};
@@ -21,7 +21,7 @@ pub const UDP_ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
 #[derive(Default)]
 pub struct Backends {
     /// One list for each of [`Family::BOTH`].
-    served: [Arc<[Target]>; 2],
+    served: [Targets; 2],
     /// Those of a UDP pool that are not served but may be well, because they are drained or have no
     /// verdict, and since when. They keep the flows that they have answered.
     pub unserved: HashMap<SocketAddr, Time>,

@@ -9,7 +9,7 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use evpulse_engine::selection::{Overdue, Target};
+use evpulse_engine::selection::{Overdue, Target, Targets};
 use evpulse_engine::{Balance, Protocol};
 use evpulse_lab::{Family, Netns, WAIT_TIMEOUT, plan, wait_until};
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
@@ -210,9 +210,9 @@ fn a_pool_that_grows_splits_buckets_and_leaves_no_client_without_one() -> Result
         }
         let mut snapshot = serving(&config, &[]);
         let target = |address| Target { address, weight: 1 };
-        let [v4, v6] = all.map(|it| Vec::from_iter(it.into_iter().map(target)));
+        let [v4, v6] = all.map(|it| Targets::from_iter(it.into_iter().map(target)));
         for selection in &mut snapshot.pools {
-            (selection.v4.serving, selection.v6.serving) = (v4.clone().into(), v6.clone().into());
+            (selection.v4.serving, selection.v6.serving) = (v4.clone(), v6.clone());
         }
         rig.reconcile(&snapshot)?;
         homes(rig, 1)

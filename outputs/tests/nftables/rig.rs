@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use evpulse_config::{Document, Draft};
-use evpulse_engine::selection::{Choice, Selection, Target};
+use evpulse_engine::selection::{Choice, Selection, Target, Targets};
 use evpulse_lab::{Backend, Client, Family, Lab, Netns, VNI, plan};
 
 pub use crate::balancer::{Balancer, Config, Snapshot, now};
@@ -168,7 +168,7 @@ pub fn web() -> Config {
     WEB.clone()
 }
 
-pub fn targets(family: Family, members: Members) -> Arc<[Target]> {
+pub fn targets(family: Family, members: Members) -> Targets {
     let target = |&(id, weight)| Target {
         address: (plan::backend_ip(family, id), 80).into(),
         weight,

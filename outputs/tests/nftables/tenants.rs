@@ -147,7 +147,9 @@ fn path_mtu_discovery_reaches_the_backend_of_a_scoped_frontend() -> Result<()> {
     let mut snapshot = serving(&config, &[(11, 1)]);
     let selection = &mut snapshot.pools[0];
     for choice in [&mut selection.v4, &mut selection.v6] {
-        Arc::make_mut(&mut choice.serving)[0].address.set_port(81);
+        let mut targets = choice.serving.to_vec();
+        targets[0].address.set_port(81);
+        choice.serving = targets.into_iter().collect();
     }
     rig.reconcile(&snapshot)?;
 
