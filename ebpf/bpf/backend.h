@@ -42,7 +42,7 @@ static __always_inline __u64 mix_hash(__u64 hash, __u64 word)
 	return (hash ^ word) * 0x9e3779b97f4a7c15;
 }
 
-/* src/filter/buckets.rs works out the same hash, tag and bucket. */
+/* src/filter/bucket.rs works out the same hash, tag and bucket. */
 static __always_inline __u64 hash_backend(const struct backend_key *key)
 {
 	__u64 hash = 0;
@@ -55,11 +55,17 @@ static __always_inline __u64 hash_backend(const struct backend_key *key)
 	return mix_hash(hash, hash >> 32);
 }
 
-static __always_inline bool is_same_backend(const struct backend_key *a, const struct backend_key *b)
+/* For a slot that has the key's tag, and so its IP version. */
+static __always_inline bool is_in_slot(const struct backend_key *key,
+				       const struct backend_bucket *bucket, __u64 place)
 {
-	return !((a->address[0] ^ b->address[0]) | (a->address[1] ^ b->address[1]) |
-		 (a->address[2] ^ b->address[2]) | (a->address[3] ^ b->address[3]) |
-		 (a->source ^ b->source) | (a->port ^ b->port) | (a->ip_version ^ b->ip_version));
+	const union backend_slot *slot = &bucket->slots[place];
+	const __be32 *rest = bucket->slots[place | 1].rest_of_address, *address = key->address;
+
+	if ((slot->address ^ address[0]) | (slot->source ^ key->source) | (slot->port ^ key->port))
+		return false;
+	return key->ip_version == 4 ||
+	       !((rest[0] ^ address[1]) | (rest[1] ^ address[2]) | (rest[2] ^ address[3]));
 }
 
 static __always_inline struct backend *find_in_bucket(const struct backend_key *key)
@@ -72,17 +78,15 @@ static __always_inline struct backend *find_in_bucket(const struct backend_key *
 
 	__u64 hash = hash_backend(key);
 	__u32 index = 1 + ((hash >> 32) * *count >> 32);
-	__u8 tag = hash >> 24 | 1;
+	__u8 tag = (hash >> 24 & 0xfc) | key->ip_version / 2;
 	struct backend_bucket *bucket = bpf_map_lookup_elem(array, &index);
 
 	if (!bucket)
 		return NULL;
 #pragma nounroll
 	for (__u64 place = 0; place < BUCKET_SLOTS; place++) {
-		struct backend_slot *slot = &bucket->slots[place];
-
-		if (bucket->tags[place] == tag && is_same_backend(&slot->key, key))
-			return &slot->backend;
+		if (bucket->tags[place] == tag && is_in_slot(key, bucket, place))
+			return &bucket->slots[place].backend;
 	}
 	return NULL;
 }

@@ -84,18 +84,27 @@ struct backend {
 	__u16 sender;
 };
 
-struct backend_slot {
-	struct backend_key key;
-	struct backend backend;
+/* An IPv4 backend takes one. An IPv6 backend takes two, of which the first is at an even place. */
+union backend_slot {
+	struct {
+		__be32 address;
+		__u16 source;
+		__be16 port;
+		struct backend backend;
+	};
+	__be32 rest_of_address[3];
 };
 
-#define BUCKET_SLOTS 8
+#define BUCKET_SLOTS 16
 
 /* The array of these starts with one that holds only a __u32: the number of those that follow. */
 struct backend_bucket {
-	/* Some bits of the hash of each slot's key, so that other slots are not read. 0 is a free slot. */
+	/*
+	 * For a backend's first slot, six bits of its hash and then half its IP version, which is 2 or 3.
+	 * It is 1 for a second slot, and 0 for a free one.
+	 */
 	__u8 tags[BUCKET_SLOTS];
-	struct backend_slot slots[BUCKET_SLOTS];
+	union backend_slot slots[BUCKET_SLOTS];
 };
 
 /* One member of a set of router MACs. */

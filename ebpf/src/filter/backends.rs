@@ -10,16 +10,18 @@ use crate::error::{Error, Result};
 
 pub const MAX_BACKENDS: usize = growing::MAX_ENTRIES;
 
-/// `buckets` leaves out fewer than one in this many of the backends that it has grown for.
-const OVERFLOW_SHARE: usize = 16;
+/// `buckets` leaves out fewer than one in this many of the IPv4 backends that it has grown for.
+const OVERFLOW_SHARE: usize = 24;
 
-/// The kernel's tables are the only copy, which keeps a backend to about 50 bytes. Each is in one of
-/// the two, and never moves to the other, so the filter cannot miss it between them.
+/// The kernel's tables are the only copy, which keeps an IPv4 backend to about 25 bytes. Each is in
+/// one of the two, and never moves to the other, so the filter cannot miss it between them.
 pub struct Backends {
     buckets: Buckets,
     /// Those whose bucket was full when they came.
     overflow: GrowingTable<BackendKey, BackendEntry>,
     len: usize,
+    /// How many slots they would take if all were in `buckets`.
+    slots: usize,
     router_sets: RouterSets,
 }
 
@@ -33,20 +35,29 @@ impl Backends {
             buckets: Buckets::new(buckets)?,
             overflow: GrowingTable::new("backends", overflow)?,
             len: 0,
+            slots: 0,
             router_sets,
         })
     }
 
+    /// It takes those that are still to come for IPv4 backends.
     pub fn reserve(&mut self, total: usize) -> Result<()> {
+        let slots = self.slots + total.saturating_sub(self.len);
+        self.make_room(total, slots).map(drop)
+    }
+
+    /// Says whether `buckets` had to grow.
+    fn make_room(&mut self, backends: usize, slots: usize) -> Result<bool> {
         let (what, limit) = ("backends", MAX_BACKENDS);
-        if total > limit {
+        if backends > limit {
             return Err(Error::TooMany { what, limit });
         }
-        if !self.buckets.suits(total) {
-            self.buckets.grow(total)?;
-            self.overflow.reserve(total / OVERFLOW_SHARE)?;
+        if self.buckets.suits(slots) {
+            return Ok(false);
         }
-        Ok(())
+        self.buckets.grow(slots)?;
+        self.overflow.reserve(backends / OVERFLOW_SHARE)?;
+        Ok(true)
     }
 
     /// Says whether the backend is new.
@@ -71,17 +82,17 @@ impl Backends {
             if self.overflow.get(&key).is_some() {
                 return self.overflow.set(key, entry, name);
             }
-            let has_room = self.buckets.suits(self.len + 1);
-            self.reserve(self.len + 1)?;
-            if !has_room {
+            if self.make_room(self.len + 1, self.slots + key.width())? {
                 bucket = self.buckets.read(&key)?;
             }
         }
-        match bucket.set(key, entry) {
+        match bucket.set(&key, entry) {
             true => self.buckets.write(&key, &bucket)?,
             false => drop(self.overflow.set(key, entry, name)?),
         }
-        self.len += usize::from(old.is_none());
+        if old.is_none() {
+            (self.len, self.slots) = (self.len + 1, self.slots + key.width());
+        }
         Ok(old)
     }
 
@@ -98,6 +109,7 @@ impl Backends {
             return Ok(false);
         };
         self.len = self.len.saturating_sub(1);
+        self.slots = self.slots.saturating_sub(key.width());
         self.release(old).map(|()| true)
     }
 

@@ -1,21 +1,23 @@
 //! An array of buckets that holds nearly all the filter's backends, and grows while the filter runs.
 //!
-//! An entry of a kernel hash map takes 64 bytes beside its key and value, and a slot here takes one.
-//! A backend has one bucket, and keeps its slot until it is removed. If that bucket is full, the
-//! caller keeps the backend elsewhere.
+//! An entry of a kernel hash map takes 64 bytes beside its key and value, and an IPv4 backend takes
+//! 17 in all here. A backend has one bucket, and keeps its place until it is removed. If that
+//! bucket is full, the caller keeps the backend elsewhere.
 
 use aya::maps::{Array, ArrayOfMaps, MapData};
 
-use super::layout::{BUCKET_SLOTS, BackendBucket, BackendEntry, BackendKey, BackendSlot};
+use super::bucket::bucket_index;
+use super::layout::{BackendBucket, BackendKey};
 use crate::error::{Context, Error, Result};
 
 /// `BPF_F_INNER_MAP`, which lets arrays of different lengths take each other's place.
 const ANY_LENGTH: u32 = 1 << 12;
 const FIRST_COUNT: u32 = 32;
-/// How many backends a new array has for each bucket. About 1 in 19 then finds its bucket full.
-const PLANNED_LOAD: usize = 6;
-/// The array grows beyond this many, at which 1 in 11 does.
-const MAX_LOAD: usize = 7;
+/// How many slots a new array has to fill in each bucket. About 1 IPv4 backend in 30 then finds its
+/// bucket full.
+pub const PLANNED_LOAD: usize = 13;
+/// The array grows beyond this many.
+const MAX_LOAD: usize = 15;
 
 type BucketArray = Array<MapData, BackendBucket>;
 /// The map in which the filter finds the array.
@@ -26,53 +28,6 @@ pub struct Buckets {
     /// Its first element gives `count`, and the buckets follow.
     array: BucketArray,
     count: u32,
-}
-
-/// As `hash_backend` in bpf/backend.h. It has no secret, since keys that collide only fill a bucket.
-fn hash(key: &BackendKey) -> u64 {
-    let mix = |hash: u64, word: u64| (hash ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-    let hash = key.words().into_iter().map(u64::from).fold(0, mix);
-    mix(hash, hash >> 32)
-}
-
-fn tag(key: &BackendKey) -> u8 {
-    (hash(key) >> 24) as u8 | 1
-}
-
-/// The index in the array of the key's bucket, if there are `count`.
-fn bucket_index(key: &BackendKey, count: u32) -> u32 {
-    1 + (((hash(key) >> 32) * u64::from(count)) >> 32) as u32
-}
-
-impl BackendBucket {
-    fn taken(&self) -> impl Iterator<Item = &BackendSlot> {
-        let slots = self.slots.iter().zip(self.tags);
-        slots.filter_map(|(slot, tag)| (tag != 0).then_some(slot))
-    }
-
-    fn place_of(&self, key: &BackendKey) -> Option<usize> {
-        (0..BUCKET_SLOTS).find(|&place| self.tags[place] != 0 && self.slots[place].key == *key)
-    }
-
-    pub fn get(&self, key: &BackendKey) -> Option<BackendEntry> {
-        Some(self.slots[self.place_of(key)?].entry)
-    }
-
-    /// Adds or changes a backend, and says whether there was room.
-    pub fn set(&mut self, key: BackendKey, entry: BackendEntry) -> bool {
-        let free = || self.tags.iter().position(|&tag| tag == 0);
-        let Some(place) = self.place_of(&key).or_else(free) else {
-            return false;
-        };
-        (self.tags[place], self.slots[place]) = (tag(&key), BackendSlot { key, entry });
-        true
-    }
-
-    pub fn remove(&mut self, key: &BackendKey) -> Option<BackendEntry> {
-        let place = self.place_of(key)?;
-        self.tags[place] = 0;
-        Some(self.slots[place].entry)
-    }
 }
 
 fn create(count: u32, action: &str) -> Result<BucketArray> {
@@ -95,26 +50,28 @@ impl Buckets {
         })
     }
 
-    pub fn suits(&self, backends: usize) -> bool {
-        backends <= self.count as usize * MAX_LOAD
+    pub fn suits(&self, slots: usize) -> bool {
+        slots <= self.count as usize * MAX_LOAD
     }
 
-    /// Grows to suit this many backends. The filter sees the old array or its whole copy.
-    pub fn grow(&mut self, backends: usize) -> Result<()> {
+    /// Grows to suit this many slots. The filter sees the old array or its whole copy.
+    pub fn grow(&mut self, slots: usize) -> Result<()> {
         // With a whole multiple, each new bucket takes from only one old bucket, so it has room.
-        let factor = backends.div_ceil(self.count as usize * PLANNED_LOAD) as u32;
+        let factor = slots.div_ceil(self.count as usize * PLANNED_LOAD) as u32;
         let count = self.count * factor;
-        let action = &format!("grow the filter's table to {backends} backends");
+        let action = &format!("grow the filter's table of backends to {count} buckets");
         let mut larger = create(count, action)?;
         for old in self.array.iter().skip(1) {
             let old = old.doing(action)?;
-            let mut slots =
-                Vec::from_iter(old.taken().map(|it| (bucket_index(&it.key, count), it)));
-            slots.sort_unstable_by_key(|&(index, _)| index);
-            for together in slots.chunk_by(|one, other| one.0 == other.0) {
+            let moved = old
+                .taken()
+                .map(|(key, entry)| (bucket_index(&key, count), key, entry));
+            let mut moved = Vec::from_iter(moved);
+            moved.sort_unstable_by_key(|&(index, ..)| index);
+            for together in moved.chunk_by(|one, other| one.0 == other.0) {
                 let mut new = BackendBucket::default();
-                for (_, slot) in together {
-                    new.set(slot.key, slot.entry);
+                for &(_, key, entry) in together {
+                    new.set(&key, entry);
                 }
                 larger.set(together[0].0, new, 0).doing(action)?;
             }
@@ -146,39 +103,8 @@ impl Buckets {
         let mut found = Vec::new();
         for bucket in self.array.iter().skip(1) {
             let bucket = bucket.doing("list the filter's backends")?;
-            found.extend(bucket.taken().map(|slot| slot.key).filter(&is_wanted));
+            found.extend(bucket.taken().map(|(key, _)| key).filter(&is_wanted));
         }
         Ok(found)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
-
-    use super::*;
-
-    #[test]
-    fn few_backends_find_their_bucket_full_however_they_are_numbered() {
-        const COUNT: u32 = 10_000;
-        let ipv4 = |number| Ipv4Addr::from_bits(0x0a00_0000 + number);
-        let ipv6 = |number: u32| Ipv6Addr::from_bits((0xfd << 120) + u128::from(number));
-        let numberings: [&dyn Fn(u32) -> (u32, SocketAddr); 5] = [
-            &|n| (0, (ipv4(n), 443).into()),
-            &|n| (0, (ipv4(n << 8), 443).into()),
-            &|n| (0, (ipv6(n), 443).into()),
-            &|n| (0, (ipv4(n % 1000), 8000 + (n / 1000) as u16).into()),
-            &|n| (n / 16, (ipv4(n % 16), 80).into()),
-        ];
-        for numbering in numberings {
-            let mut buckets = vec![BackendBucket::default(); 1 + COUNT as usize];
-            let backends = COUNT * PLANNED_LOAD as u32;
-            let left_out = (0..backends).map(numbering).filter(|&(source, address)| {
-                let key = BackendKey::new(source, address);
-                !buckets[bucket_index(&key, COUNT) as usize].set(key, BackendEntry::default())
-            });
-            let left_out = left_out.count() as u32;
-            assert!(left_out < backends / 16, "{left_out} of {backends}");
-        }
     }
 }

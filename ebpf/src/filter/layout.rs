@@ -78,10 +78,10 @@ pub struct SourceEntry {
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 #[repr(C)]
 pub struct BackendKey {
-    address: [u8; 16],
+    pub address: [u8; 16],
     pub source: u32,
-    port: [u8; 2],
-    ip_version: u16,
+    pub port: [u8; 2],
+    pub ip_version: u16,
 }
 
 impl BackendKey {
@@ -99,21 +99,6 @@ impl BackendKey {
     pub fn from_words(words: [u64; 3]) -> Self {
         // SAFETY: the sizes match, and any bits are a valid key.
         unsafe { std::mem::transmute(words) }
-    }
-
-    /// The numbers that its hash is made from.
-    pub fn words(&self) -> [u32; 6] {
-        let (address, _) = self.address.as_chunks();
-        let [a, b, c, d] = [0, 1, 2, 3].map(|word| u32::from_ne_bytes(address[word]));
-        let port = u32::from(u16::from_ne_bytes(self.port));
-        [
-            a,
-            b,
-            c,
-            d,
-            self.source,
-            port << 16 | u32::from(self.ip_version),
-        ]
     }
 
     pub fn backend(&self) -> SocketAddr {
@@ -138,14 +123,16 @@ pub struct BackendEntry {
     pub sender: u16,
 }
 
+/// The second slot of an IPv6 backend has the rest of its address in its first twelve bytes.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 #[repr(C)]
 pub struct BackendSlot {
-    pub key: BackendKey,
+    /// The first four bytes of the address, the source in two, and the port.
+    pub key: [u8; 8],
     pub entry: BackendEntry,
 }
 
-pub const BUCKET_SLOTS: usize = 8;
+pub const BUCKET_SLOTS: usize = 16;
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 #[repr(C)]
@@ -154,7 +141,8 @@ pub struct BackendBucket {
     pub slots: [BackendSlot; BUCKET_SLOTS],
 }
 
-const _: () = assert!(size_of::<BackendBucket>() == 33 * BUCKET_SLOTS);
+const _: () = assert!(size_of::<BackendBucket>() == 17 * BUCKET_SLOTS);
+const _: () = assert!(MAX_SOURCES <= 1 << u16::BITS);
 
 pub type RouterSetId = [u8; 6];
 

@@ -2,6 +2,7 @@
 
 mod attachments;
 mod backends;
+mod bucket;
 mod buckets;
 mod counters;
 mod entries;

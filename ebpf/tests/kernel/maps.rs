@@ -1,6 +1,6 @@
 //! Sources, backends and rate limits, as the filter sees them change.
 
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::thread;
 use std::time::Instant;
 
@@ -223,30 +223,33 @@ fn the_backend_table_grows_without_losing_a_reply_or_an_entry(mut rig: Rig) {
 
 fn each_of_many_backends_can_move_and_leave_by_itself(mut rig: Rig) {
     // Enough that some find their bucket full, and that it has room again when they move.
-    const COUNT: u32 = 1500;
-    let moved = Mac([2; 6]);
-    let entries = &mut rig.filter.entries;
-    for number in 0..COUNT {
-        (entries.set_backend(VNI, numbered_backend(number), &Station(BACKEND_MAC))).unwrap();
-    }
-    for number in 0..COUNT {
-        match number % 3 {
-            0 => entries.remove_backend(VNI, numbered_backend(number)),
-            1 => entries.set_backend(VNI, numbered_backend(number), &Station(moved)),
-            _ => Ok(()),
+    const COUNT: u32 = 2400;
+    let numbered = |number: u32| match number % 2 {
+        0 => (numbered_backend(number), reply_from(number)),
+        _ => {
+            let ip = Ipv6Addr::from_bits(0xfd << 120 | u128::from(number) << (number / 2 % 4 * 32));
+            let reply = Reply::new(Family::V6, Family::V6).with(|it| it.inner.from = ip.into());
+            ((ip, reply.from_port).into(), reply)
         }
-        .unwrap();
+    };
+    let backends = Vec::from_iter((0..COUNT).map(numbered));
+    let entries = &mut rig.filter.entries;
+    for &(address, _) in &backends {
+        (entries.set_backend(VNI, address, &Station(BACKEND_MAC))).unwrap();
+    }
+    for &[(leaving, _), (moving, _), _] in backends.as_chunks().0 {
+        entries.remove_backend(VNI, leaving).unwrap();
+        (entries.set_backend(VNI, moving, &Station(Mac([2; 6])))).unwrap();
     }
     let verdicts = [
         Drop(DropReason::UnknownBackend),
         Drop(DropReason::BackendMac),
         Redirect,
     ];
-    for (number, verdict) in (0..COUNT).zip(verdicts.into_iter().cycle()) {
-        rig.expect(&reply_from(number), verdict);
-        let entries = &mut rig.filter.entries;
-        (entries.remove_backend(VNI, numbered_backend(number))).unwrap();
-        rig.expect(&reply_from(number), Drop(DropReason::UnknownBackend));
+    for ((address, reply), verdict) in backends.iter().zip(verdicts.into_iter().cycle()) {
+        rig.expect(reply, verdict);
+        rig.filter.entries.remove_backend(VNI, *address).unwrap();
+        rig.expect(reply, Drop(DropReason::UnknownBackend));
     }
 }
 
