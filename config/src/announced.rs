@@ -76,7 +76,7 @@ pub(crate) fn check_clashes(
     let mut holders = HashMap::new();
     for &(pool, place) in pools {
         let backends = pool.backends.iter();
-        let backends = backends.map(|it| (it.value.address, it.span, Holder::Backend(pool)));
+        let backends = backends.map(|it| (it.value.address(), it.span, Holder::Backend(pool)));
         let frontends = pool.announced().iter();
         let frontends = frontends.map(|it| (it.value, it.span, Holder::Announcer(pool)));
         let (mut own, mut fits) = (HashMap::new(), true);

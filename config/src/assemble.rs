@@ -173,8 +173,8 @@ fn check_families(tenant: &TenantSpec, pools: &[&PoolSpec], problems: &Problems)
         for pool in pools.iter().filter(|pool| !pool.check.list.is_empty()) {
             // One remedy serves all of a pool's backends, so only the first is reported.
             let mut backends = pool.backends.iter();
-            if let Some(backend) = backends.find(|it| in_family(&it.value.address.ip())) {
-                let (address, tenant) = (backend.value.address, tenant.name());
+            if let Some(backend) = backends.find(|it| in_family(&it.value.address().ip())) {
+                let (address, tenant) = (backend.value.address(), tenant.name());
                 pool.report(problems, backend.span, || {
                     let cause = format!("tenant {tenant:?} has no {family} source");
                     Fault::new(format!("{address} cannot be checked: {cause}"))
@@ -192,7 +192,7 @@ fn check_macs(pools: &[&PoolSpec], problems: &Problems) {
             let Some(mac) = backend.value.mac else {
                 continue;
             };
-            let ip = backend.value.address.ip();
+            let ip = backend.value.address().ip();
             let (first, other, span) = *macs.entry(ip).or_insert((mac, pool, backend.span));
             if first != mac {
                 pool.report(problems, backend.span, || {

@@ -10,7 +10,7 @@ pub(crate) const REMEDY: &str = "give the backup an address in the family of its
 
 /// The place of the first backup whose family has no primary, if the other family has one.
 pub(crate) fn stray<'a>(backends: impl Iterator<Item = &'a Backend> + Clone) -> Option<usize> {
-    let family = |it: &Backend| Family::of(it.address.ip());
+    let family = |it: &Backend| Family::of(it.address().ip());
     let mut primaries = backends.clone().filter(|it| !it.backup).map(family);
     let only = primaries.next()?;
     let place = backends.clone().position(|it| family(it) != only)?;
@@ -25,8 +25,8 @@ pub(crate) fn crosses_families(outputs: &Outputs, has_frontends: bool) -> bool {
 pub(crate) fn problem(backup: &Backend) -> String {
     format!(
         "the backup {} would always serve: the pool has no {} primary, and HAProxy uses both families",
-        backup.address,
-        Family::of(backup.address.ip())
+        backup.address(),
+        Family::of(backup.address().ip())
     )
 }
 

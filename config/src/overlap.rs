@@ -50,7 +50,7 @@ pub(crate) fn check(tenants: &[TenantSpec], pools: &[(&PoolSpec, usize)], proble
             }
         }
         for backend in &pool.backends {
-            let ip = backend.value.address.ip();
+            let ip = backend.value.address().ip();
             if let Some(other) = backends.other_tenant(&ip, place) {
                 let what = || format!("backend address {ip}");
                 collide(other, backend.span, &what, OWN_MARK);
@@ -62,7 +62,7 @@ pub(crate) fn check(tenants: &[TenantSpec], pools: &[(&PoolSpec, usize)], proble
                 frontends.claim((pool.protocol, frontend.value), place);
             }
             for backend in &pool.backends {
-                backends.claim(backend.value.address.ip(), place);
+                backends.claim(backend.value.address().ip(), place);
             }
         }
     }

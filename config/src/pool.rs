@@ -83,7 +83,7 @@ impl PoolSpec {
         let problems_before = reader.problems.count();
         let backends = table.items("backends").into_iter();
         let mut backends = backends.filter_map(|it| read_backend(reader, it)).collect();
-        reader.drop_repeats("backends", &mut backends, |backend| backend.address);
+        reader.drop_repeats("backends", &mut backends, |backend| backend.address());
         let frontends = table.set("frontends", value::endpoint);
         // What is missing from a list with a mistake in it is no second mistake.
         let lists_are_whole = reader.problems.count() == problems_before;
@@ -220,7 +220,8 @@ pub(crate) fn min_healthy(value: Value<'_>) -> Result<MinHealthy, Fault> {
 fn reachable(count: u32, backends: &[Located<Backend>]) -> Result<MinHealthy, Fault> {
     let enabled_in = |family| {
         let backends = backends.iter().map(|it| &it.value);
-        let mut backends = (backends.filter(|it| Family::of(it.address.ip()) == family)).peekable();
+        let mut backends =
+            (backends.filter(|it| Family::of(it.address().ip()) == family)).peekable();
         backends.peek()?;
         Some((backends.filter(|it| it.enabled).count(), family))
     };
@@ -252,7 +253,7 @@ fn read_backend<'a>(reader: &'a Reader<'a>, node: Node<'a>) -> Option<Located<Ba
             let backup = table.get("backup", value::flag);
             let labels = read_labels(table);
             Some(Backend {
-                address: address?,
+                endpoint: address?.into(),
                 mac,
                 weight: weight.unwrap_or(DEFAULT_WEIGHT),
                 enabled: enabled.unwrap_or(true),

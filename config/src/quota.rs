@@ -184,7 +184,7 @@ impl Monitors {
             let number = *self.checks.entry(on_any_port(check)).or_insert(next);
             let before = new.count;
             for backend in pool.backends.iter().filter(|it| it.value.enabled) {
-                let address = backend.value.address;
+                let address = backend.value.address();
                 let port = (address.ip(), check.port.unwrap_or(address.port()));
                 let has = self.ports.get(&port).map_or(&[][..], |it| it);
                 let gains = new.ports.get(&port).map_or(&[][..], |it| it);

@@ -74,7 +74,7 @@ fn check_pools<'a>(
 ) {
     let macs: HashSet<Mac> = tenant.sources().filter_map(|(_, mac, _)| mac).collect();
     for pool in pools {
-        let backends = (pool.backends.iter()).map(|it| ("backend", it.value.address, it.span));
+        let backends = (pool.backends.iter()).map(|it| ("backend", it.value.address(), it.span));
         let frontends = pool
             .frontends
             .iter()

@@ -19,7 +19,7 @@ impl PoolState {
     pub fn members(&self, now: Time) -> impl Iterator<Item = (&Backend, MemberState)> {
         let backends = self.pool.backends.iter().enumerate();
         backends.map(move |(index, backend)| {
-            let choice = self.selection.of(Family::of(backend.address.ip()));
+            let choice = self.selection.of(Family::of(backend.address().ip()));
             (backend, self.selection.members.at(index, choice, now))
         })
     }

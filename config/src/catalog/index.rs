@@ -94,7 +94,10 @@ impl PoolIndex {
             .frontends
             .iter()
             .map(|it| self.hash((pool.protocol, it)));
-        let subnets = pool.backends.iter().map(|it| self.subnet(it.address.ip()));
+        let subnets = pool
+            .backends
+            .iter()
+            .map(|it| self.subnet(it.address().ip()));
         let announced = pool.announced().map(|ip| self.hash(ip));
         [frontends.collect(), subnets.collect(), announced.collect()]
     }
@@ -189,13 +192,13 @@ impl PoolIndex {
     /// Every pool that announces an address of `pool` or has a backend at one that it announces, and
     /// some that do not.
     pub fn sharing_an_announced_address(&self, pool: &Pool) -> impl Iterator<Item = &IndexedPool> {
-        let backends = pool.backends.iter().map(|it| it.address.ip());
+        let backends = pool.backends.iter().map(|it| it.address().ip());
         let addresses = backends.chain(pool.announced());
         let addresses = addresses.take_while(|_| !self.by_announced.is_empty());
         let announcing = addresses.flat_map(|ip| self.with_key(&self.by_announced, self.hash(ip)));
         let with_backend = pool.announced().flat_map(|ip| {
             let has_it =
-                move |it: &&IndexedPool| it.pool.backends.iter().any(|it| it.address.ip() == ip);
+                move |it: &&IndexedPool| it.pool.backends.iter().any(|it| it.address().ip() == ip);
             self.near(ip).filter(has_it)
         });
         announcing.chain(with_backend)

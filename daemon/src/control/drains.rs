@@ -39,7 +39,7 @@ fn find<'a>(
     for pool in pools {
         for index in selector.backends_in(pool) {
             let backends = found.entry(pool.name.clone()).or_default();
-            backends.insert(pool.backends[index].address);
+            backends.insert(pool.backends[index].address());
             tenants.insert(&*pool.tenant);
         }
     }

@@ -118,7 +118,7 @@ fn drain_listed(objects: &mut Objects, selector: &Selector, on: bool) -> Changes
     for pool in catalog.pools_near(selector.backend.ip()) {
         let mut drained = objects.drained(&pool.name);
         for index in selector.backends_in(pool) {
-            let address = pool.backends[index].address;
+            let address = pool.backends[index].address();
             let action = match on {
                 true if drained.insert(address) => Action::Drained,
                 false if drained.remove(&address) => Action::Undrained,

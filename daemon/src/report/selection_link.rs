@@ -51,7 +51,7 @@ fn selection(
         let detail = format!("selected{role}, with weight {}", view.weight);
         return (Verdict::Ok, detail);
     }
-    let family = Family::of(backend.address.ip());
+    let family = Family::of(backend.address().ip());
     let supply = daemon.supply(running);
     let shortage = supply.and_then(|it| it.shortage(it.of_family(family)?));
     let is_healthy = matches!(view.reason, Reason::Ok | Reason::Unmonitored);

@@ -55,7 +55,7 @@ impl Selector {
             return Vec::new();
         }
         let backends = pool.backends.iter().enumerate();
-        let meant = backends.filter(|(_, it)| self.backend.matches(it.address));
+        let meant = backends.filter(|(_, it)| self.backend.matches(it.address()));
         meant.map(|(index, _)| index).collect()
     }
 

@@ -1,5 +1,6 @@
 //! Configs that are taken, and what they mean.
 
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use evpulse_config::{Catalog, Document, Draft, Kind, Nftables, Spec};
@@ -12,7 +13,7 @@ use crate::{BLUE, FULL, Folder, WEB, load, valid};
 
 fn backend(address: &str) -> Backend {
     Backend {
-        address: address.parse().unwrap(),
+        endpoint: address.parse::<SocketAddr>().unwrap().into(),
         mac: None,
         weight: 1,
         enabled: true,

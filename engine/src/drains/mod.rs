@@ -79,7 +79,7 @@ pub enum PoolFate<'a> {
 pub fn remaining(drained: &Drained, fate: PoolFate<'_>) -> Drained {
     match fate {
         PoolFate::Defined(pool) => {
-            let listed = pool.backends.iter().map(|backend| backend.address);
+            let listed = pool.backends.iter().map(|backend| backend.address());
             listed.filter(|it| drained.contains(it)).collect()
         }
         PoolFate::Removed(Origin::Ovn | Origin::Fleet)

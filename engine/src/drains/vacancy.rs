@@ -35,15 +35,15 @@ pub(crate) enum Fate {
 impl Vacancy {
     /// `None` while the pool selects another backend of the family that is no more of a backup.
     pub fn after(drained: &Backend, pool: &Pool, selection: &Selection, now: Time) -> Option<Self> {
-        let family = Family::of(drained.address.ip());
+        let family = Family::of(drained.address().ip());
         let choice = selection.of(family);
         let served: BTreeSet<SocketAddr> = choice.at(now).iter().map(|it| it.address).collect();
         let backends = pool.backends.iter().enumerate();
         let members = backends
-            .filter(|(_, it)| Family::of(it.address.ip()) == family)
+            .filter(|(_, it)| Family::of(it.address().ip()) == family)
             .map(|(index, it)| (it, selection.members.at(index, choice, now)));
         let mut selected = (members.clone())
-            .filter(|(it, member)| served.contains(&it.address) && member.is_selected())
+            .filter(|(it, member)| served.contains(&it.address()) && member.is_selected())
             .peekable();
         let fate = if served.is_empty() {
             Fate::Refused

@@ -81,7 +81,11 @@ impl Candidates {
     }
 
     fn of(&self, pool: &Pool) -> &[Candidate] {
-        let uses = |ipv4| pool.backends.iter().any(|it| it.address.is_ipv4() == ipv4);
+        let uses = |ipv4| {
+            pool.backends
+                .iter()
+                .any(|it| it.address().is_ipv4() == ipv4)
+        };
         match (uses(true), uses(false)) {
             (true, true) => &self.both,
             (true, false) => &self.ipv4,

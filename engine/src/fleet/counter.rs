@@ -231,14 +231,14 @@ impl PoolVotes {
         let pool = record.pool.clone();
         let earlier = earlier.filter(|it| it.record.pool.tenant == pool.tenant);
         let known = earlier.iter().flat_map(|earlier| {
-            let addresses = earlier.record.pool.backends.iter().map(|it| it.address);
+            let addresses = earlier.record.pool.backends.iter().map(|it| it.address());
             addresses.zip(earlier.last.iter().copied())
         });
         let known: Map<_, _> = known.collect();
         let last = pool
             .backends
             .iter()
-            .map(|it| known.get(&it.address).copied());
+            .map(|it| known.get(&it.address()).copied());
         Self {
             last: last
                 .map(|it| it.unwrap_or(LastVerdict::of(Reason::Pending)))
@@ -313,7 +313,7 @@ impl PoolVotes {
                 expires: None,
                 check: None,
                 is_doubted: false,
-                drained: drains.values().any(|it| it.contains(&backend.address)),
+                drained: drains.values().any(|it| it.contains(&backend.address())),
             });
         let timing = Timing {
             cut_off: now,

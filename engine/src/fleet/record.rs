@@ -151,7 +151,7 @@ impl Presence {
     /// Whether its source has an address in the family of each of the pool's backends.
     pub fn can_check(&self, pool: &Pool) -> bool {
         (pool.backends.iter()).all(|it| {
-            if it.address.is_ipv4() {
+            if it.address().is_ipv4() {
                 self.ipv4
             } else {
                 self.ipv6
@@ -200,7 +200,7 @@ impl PoolRecord {
         let mut hasher = SipHasher13::new();
         (&pool.tenant, &pool.checks).hash(&mut hasher);
         for backend in &pool.backends {
-            (backend.address, backend.mac, backend.enabled).hash(&mut hasher);
+            (backend.address(), backend.mac, backend.enabled).hash(&mut hasher);
         }
         Self {
             stamp: format!("{:016x}", hasher.finish()),

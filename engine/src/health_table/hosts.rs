@@ -78,7 +78,7 @@ impl BackendAddress {
 
 fn macs_of(pool: &Pool) -> impl Iterator<Item = (IpAddr, Mac)> {
     let backends = pool.backends.iter();
-    backends.filter_map(|backend| Some((backend.address.ip(), backend.mac?)))
+    backends.filter_map(|backend| Some((backend.address().ip(), backend.mac?)))
 }
 
 impl HealthTable {

@@ -6,6 +6,7 @@
 //! [`HealthTable::take_commands`].
 
 mod closing;
+mod definitions;
 mod doubts;
 mod fair_queue;
 mod hosts;
@@ -25,6 +26,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use self::closing::ClosingBackends;
+use self::definitions::Definitions;
 use self::doubts::OtherVteps;
 use self::hosts::{BackendAddress, ConfiguredMac};
 use self::monitors::Monitor;
@@ -89,6 +91,7 @@ pub struct HealthTable {
     configured_macs: Map<(Vni, IpAddr), ConfiguredMac>,
     solicitations: Solicitations,
 
+    definitions: Definitions,
     monitors: Arena<MonitorId, Monitor>,
     /// The pools of each monitor that has several.
     monitor_pools: Sets<MonitorId, PoolId>,
@@ -131,6 +134,7 @@ impl HealthTable {
             hosts_by_mac: BTreeSet::new(),
             configured_macs: Map::default(),
             solicitations: Solicitations::default(),
+            definitions: Definitions::default(),
             monitors: Arena::default(),
             monitor_pools: Sets::default(),
             sessions: Owners::default(),

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use smallvec::SmallVec;
 
+use super::definitions::{Definition, DefinitionId};
 use super::reports::SessionFindings;
 use super::sessions::{MonitorSession, MonitorSessions};
 use super::{EXPIRY_MARGIN, HealthTable, HostId, MonitorId, PoolId, TableCommand, Transition};
@@ -13,27 +14,14 @@ use crate::message::{Health, Identity, Outcome, ProberCommand, Seed, SessionSpec
 use crate::tables::Few;
 use crate::{Check, Fabric, Generation, Path, Reason, ReplyFrom, SendMode, State, Time, Vni};
 
-/// What makes two monitors of one backend the same.
-#[derive(Clone, PartialEq, Eq)]
-pub(super) struct Definition {
-    /// Its `port` is always `None`: the monitor has the port.
-    pub check: Arc<Check>,
-    pub send: SendMode,
-    /// Whether pools may share it. One that `evpulse probe` asked for is not shared.
-    pub shared: bool,
-}
-
 pub(super) struct Monitor {
     pub host: HostId,
     pub port: u16,
-    pub check: Arc<Check>,
-    send: SendMode,
-    shared: bool,
-    pub definition: Generation,
+    pub definition: DefinitionId,
+    /// What reports give as [`Identity::definition`].
+    pub generation: Generation,
     /// None without a path. In direct mode, one for each of the path's VTEPs, in their order.
     pub sessions: MonitorSessions,
-    /// What the next sessions start from, while there are none.
-    last_health: Health,
     /// The verdict as last announced.
     pub reason: Reason,
     pub checks: u64,
@@ -42,7 +30,7 @@ pub(super) struct Monitor {
     pub pools: Few,
 }
 
-const _: () = assert!(size_of::<Monitor>() <= 80);
+const _: () = assert!(size_of::<Monitor>() <= 72);
 
 impl Monitor {
     /// The session whose result is the monitor's: one path that works is enough.
@@ -60,11 +48,19 @@ impl Monitor {
         })
     }
 
-    fn session_count(&self, path: &Path) -> u8 {
-        match self.send {
-            SendMode::Direct => u8::try_from(path.vteps().len().max(1)).unwrap_or(u8::MAX),
-            SendMode::Port => 1,
+    /// That of its best session, or what the next sessions start from.
+    fn health(&self, now: Time) -> Health {
+        match self.sessions {
+            MonitorSessions::None(health) => health,
+            _ => (self.best(now)).map_or(Health::PENDING, |it| it.outcome.health),
         }
+    }
+}
+
+fn session_count(send: SendMode, path: &Path) -> u8 {
+    match send {
+        SendMode::Direct => u8::try_from(path.vteps().len().max(1)).unwrap_or(u8::MAX),
+        SendMode::Port => 1,
     }
 }
 
@@ -90,7 +86,7 @@ impl HealthTable {
         let reason = match monitor.best(now) {
             Some(session) => session.outcome.reason(now + EXPIRY_MARGIN),
             None if host().has_no_route() => Reason::NoRoute,
-            None => monitor.last_health.reason(),
+            None => monitor.health(now).reason(),
         };
         match reason {
             _ if reason.state() != State::Unknown && reason != Reason::NoRoute => reason,
@@ -111,7 +107,8 @@ impl HealthTable {
             monitor.transitions = monitor.transitions.saturating_add(1);
         }
         let monitor = &self.monitors[id];
-        if monitor.shared {
+        let definition = &self.definitions[monitor.definition];
+        if definition.shared {
             let host = &self.hosts[monitor.host];
             let detail = monitor.best(now).and_then(|it| it.outcome.detail);
             let failure = self
@@ -122,7 +119,7 @@ impl HealthTable {
             self.transitions.push(Transition {
                 vni: host.vni,
                 address: SocketAddr::new(host.ip, monitor.port),
-                check: monitor.check.clone(),
+                check: definition.check.clone(),
                 is_in_list,
                 from,
                 to,
@@ -147,7 +144,7 @@ impl HealthTable {
 
     /// What the session whose result is the monitor's has found, if its check carries data.
     pub(super) fn findings_of(&self, monitor: &Monitor, now: Time) -> Option<&SessionFindings> {
-        monitor.check.kind.data()?;
+        self.definitions[monitor.definition].check.kind.data()?;
         self.findings.get(&monitor.best(now)?.id)
     }
 
@@ -156,32 +153,35 @@ impl HealthTable {
     pub(super) fn monitor(
         &mut self,
         (host, port): (HostId, u16),
-        definition: &Definition,
+        definition: DefinitionId,
         predecessor: Option<PoolId>,
         now: Time,
     ) -> MonitorId {
+        let Definition {
+            ref check,
+            send,
+            shared,
+        } = self.definitions[definition];
+        let max_age = check.max_age;
         let mut previous = None;
         for id in self.hosts[host].monitors_of(port) {
             let other = &self.monitors[id];
-            let same = (&other.check, other.send) == (&definition.check, definition.send);
-            if same && other.shared && definition.shared {
+            if shared && other.definition == definition {
                 return id;
             }
             let inherited =
                 predecessor.is_some_and(|pool| self.monitor_pools.contains(id, other.pools, pool));
-            if inherited && other.check.kind == definition.check.kind {
+            if inherited && self.definitions[other.definition].check.kind == check.kind {
                 previous = Some(id);
             }
         }
+        self.definitions.acquire_again(definition);
         let mut monitor = Monitor {
             host,
             port,
-            check: definition.check.clone(),
-            send: definition.send,
-            shared: definition.shared,
-            definition: self.next_generation(),
-            sessions: MonitorSessions::None,
-            last_health: Health::PENDING,
+            definition,
+            generation: self.next_generation(),
+            sessions: MonitorSessions::default(),
             reason: Reason::Pending,
             checks: 0,
             transitions: 0,
@@ -190,15 +190,17 @@ impl HealthTable {
         let previous = previous.map(|id| &self.monitors[id]);
         let (best, sessions) = match previous {
             Some(previous) => {
-                (monitor.last_health, monitor.reason) = (previous.last_health, previous.reason);
+                monitor.sessions = MonitorSessions::None(previous.health(now));
+                monitor.reason = previous.reason;
                 (monitor.checks, monitor.transitions) = (previous.checks, previous.transitions);
-                let alike = (previous.send == monitor.send).then(|| previous.sessions.clone());
+                let is_alike = self.definitions[previous.definition].send == send;
+                let alike = is_alike.then(|| previous.sessions.clone());
                 (previous.best(now).copied(), alike.unwrap_or_default())
             }
             None => {
                 monitor.reason = self.verdict(&monitor, now);
                 self.solicitations.end_back_off(host, now);
-                (None, MonitorSessions::None)
+                (None, MonitorSessions::default())
             }
         };
         let id = self.monitors.insert(monitor);
@@ -209,10 +211,10 @@ impl HealthTable {
         );
 
         if let Some(path) = self.hosts[host].path.clone() {
-            for via in 0..self.monitors[id].session_count(&path) {
+            for via in 0..session_count(send, &path) {
                 let (seed, outcome) = match sessions.get(usize::from(via)).or(best.as_ref()) {
                     Some(previous) => {
-                        let outcome = previous.outcome.retimed(definition.check.max_age, now);
+                        let outcome = previous.outcome.retimed(max_age, now);
                         (Seed::Session(previous.id), outcome)
                     }
                     None => (
@@ -242,13 +244,15 @@ impl HealthTable {
         fabric: &impl Fabric,
         now: Time,
     ) -> MonitorId {
-        let definition = Definition {
+        let definition = self.definitions.acquire(Definition {
             check: Arc::new(check),
             send,
             shared: false,
-        };
+        });
         let host = self.host((vni, address.ip()), None, fabric, now);
-        self.monitor((host, address.port()), &definition, None, now)
+        let id = self.monitor((host, address.port()), definition, None, now);
+        self.definitions.release(definition);
+        id
     }
 
     /// Takes the pool off the monitor's list, and removes the monitor with its last pool.
@@ -279,9 +283,11 @@ impl HealthTable {
         if host.monitors.is_empty() {
             self.remove_host(monitor.host);
         }
-        if monitor.check.kind.data().is_some() {
+        let check = &self.definitions[monitor.definition].check;
+        if check.kind.data().is_some() {
             self.closing.add(backend, now);
         }
+        self.definitions.release(monitor.definition);
         self.forget_if_unused(backend);
     }
 
@@ -301,19 +307,18 @@ impl HealthTable {
         let monitor = &mut self.monitors[id];
         let new = self.hosts[monitor.host].path.clone();
         let old = old.filter(|_| cause != Reason::NoRoute);
-        let health = monitor
-            .best(now)
-            .map_or(monitor.last_health, |session| session.outcome.health);
-        monitor.last_health = match (health.reason(), cause) {
+        let health = monitor.health(now);
+        let last_health = match (health.reason(), cause) {
             (Reason::Pending, Reason::PathChanged) => health.voided(Reason::Pending),
             _ => health.voided(cause),
         };
-        let (last_health, send) = (monitor.last_health, monitor.send);
-        let mut leaving = SmallVec::<[_; 2]>::from_slice(&std::mem::take(&mut monitor.sessions));
+        let send = self.definitions[monitor.definition].send;
+        let leaving = std::mem::replace(&mut monitor.sessions, MonitorSessions::None(last_health));
+        let mut leaving = SmallVec::<[_; 2]>::from_slice(&leaving);
         let mut staying = SmallVec::<[_; 2]>::new();
         if let Some(new) = &new {
             let old_place = |index| old?.place_of(new, index);
-            for via in 0..monitor.session_count(new) {
+            for via in 0..session_count(send, new) {
                 let index = match send {
                     SendMode::Port => (0..new.vteps().len()).find_map(old_place).and(Some(0)),
                     SendMode::Direct => old_place(via.into()),
@@ -358,7 +363,7 @@ impl HealthTable {
         let host = &self.hosts[monitor.host];
         let spec = SessionSpec {
             identity: Identity {
-                definition: monitor.definition,
+                definition: monitor.generation,
                 path: session.path,
             },
             vni: host.vni,
@@ -368,7 +373,7 @@ impl HealthTable {
             vteps: path.vteps(),
             next_hops: path.next_hops(),
             via,
-            check: monitor.check.clone(),
+            check: self.definitions[monitor.definition].check.clone(),
             seed,
             // Set when the commands are taken, and their number is known.
             within: Duration::ZERO,

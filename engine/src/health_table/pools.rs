@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::monitors::Definition;
+use super::definitions::Definition;
 use super::{HealthTable, MonitorId, PoolId};
 use crate::selection::{PoolHandover, SavedSelection, Selection, SelectionChange, Selector};
 use crate::{Check, Drained, Fabric, Map, Pool, PoolName, Reason, SendMode, Time, Vni};
@@ -104,17 +104,18 @@ impl HealthTable {
             send: spec.send,
             shared: true,
         };
-        let definitions: Vec<_> = checks.iter().map(definition).collect();
+        let acquire = |check| self.definitions.acquire(definition(check));
+        let definitions: Vec<_> = checks.iter().map(acquire).collect();
         let saved_macs: Map<_, _> = saved.iter().flat_map(|it| &it.macs).copied().collect();
         let pool = self.pools.next_id();
         let mut monitors = Vec::with_capacity(backends.len() * checks.len());
         for backend in backends {
-            for (check, definition) in checks.iter().zip(&definitions) {
+            for (check, &definition) in checks.iter().zip(&definitions) {
                 if !backend.enabled {
                     monitors.push(NO_MONITOR);
                     continue;
                 }
-                let (ip, port) = (backend.address.ip(), backend.address.port());
+                let (ip, port) = (backend.address().ip(), backend.address().port());
                 let host = self.host((spec.vni, ip), saved_macs.get(&ip).copied(), fabric, now);
                 let port = check.port.unwrap_or(port);
                 let monitor = self.monitor((host, port), definition, predecessor, now);
@@ -122,6 +123,9 @@ impl HealthTable {
                 self.monitor_pools.insert(monitor, pools, pool);
                 monitors.push(monitor);
             }
+        }
+        for definition in definitions {
+            self.definitions.release(definition);
         }
         monitors
     }

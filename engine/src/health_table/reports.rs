@@ -42,7 +42,7 @@ impl HealthTable {
             return;
         };
         let monitor = &mut self.monitors[id];
-        let definition = monitor.definition;
+        let definition = monitor.generation;
         let current = |session: &&mut MonitorSession| {
             let path = session.path;
             session.id == report.session && report.identity == Identity { definition, path }

@@ -112,7 +112,7 @@ impl HealthTable {
             expires,
             check,
             is_doubted: false,
-            drained: spec.drained.contains(&spec.pool.backends[index].address),
+            drained: spec.drained.contains(&spec.pool.backends[index].address()),
         }
     }
 

@@ -4,7 +4,7 @@ use std::ops::{Deref, DerefMut};
 use std::slice;
 
 use crate::Generation;
-use crate::message::{Outcome, SessionId};
+use crate::message::{Health, Outcome, SessionId};
 
 #[derive(Clone, Copy)]
 pub(super) struct MonitorSession {
@@ -14,10 +14,10 @@ pub(super) struct MonitorSession {
 }
 
 /// A list that takes no more room than its one session does.
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub(super) enum MonitorSessions {
-    #[default]
-    None,
+    /// With what the next sessions start from.
+    None(Health),
     One(MonitorSession),
     Several(Box<[MonitorSession]>),
 }
@@ -27,9 +27,15 @@ const _: () = assert!(size_of::<MonitorSessions>() == size_of::<MonitorSession>(
 impl MonitorSessions {
     pub fn push(&mut self, session: MonitorSession) {
         *self = match self {
-            Self::None => Self::One(session),
+            Self::None(_) => Self::One(session),
             _ => Self::Several(self.iter().copied().chain([session]).collect()),
         };
+    }
+}
+
+impl Default for MonitorSessions {
+    fn default() -> Self {
+        Self::None(Health::PENDING)
     }
 }
 
@@ -38,7 +44,7 @@ impl Deref for MonitorSessions {
 
     fn deref(&self) -> &[MonitorSession] {
         match self {
-            Self::None => &[],
+            Self::None(_) => &[],
             Self::One(only) => slice::from_ref(only),
             Self::Several(sessions) => sessions,
         }
@@ -48,7 +54,7 @@ impl Deref for MonitorSessions {
 impl DerefMut for MonitorSessions {
     fn deref_mut(&mut self) -> &mut [MonitorSession] {
         match self {
-            Self::None => &mut [],
+            Self::None(_) => &mut [],
             Self::One(only) => slice::from_mut(only),
             Self::Several(sessions) => sessions,
         }

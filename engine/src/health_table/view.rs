@@ -105,7 +105,7 @@ impl BackendView {
     /// A backend that this host does not probe.
     pub(crate) fn unprobed(backend: &Backend) -> Self {
         Self {
-            address: backend.address,
+            address: backend.address(),
             weight: backend.weight,
             reason: match backend.enabled {
                 true => Reason::Unmonitored,
@@ -145,7 +145,7 @@ impl HealthTable {
                 }
                 Err(_) => BackendView::unprobed(backend),
             };
-            view.drained = pool.spec.drained.contains(&backend.address);
+            view.drained = pool.spec.drained.contains(&backend.address());
             view.selected = !view.drained
                 && (pool.selector).would_select(index, view.reason, now + EXPIRY_MARGIN);
             view
@@ -182,12 +182,13 @@ impl HealthTable {
         let outcome = monitor.best(now).map(|session| session.outcome);
         let outcome = outcome.filter(|outcome| outcome.expiry().is_some());
         let findings = self.findings_of(monitor, now);
-        let tls = monitor.check.kind.data().zip(findings);
+        let check = &self.definitions[monitor.definition].check;
+        let tls = check.kind.data().zip(findings);
         let vteps = host.path.as_ref().map(Path::vteps).unwrap_or_default();
         let sessions = (monitor.sessions.iter()).filter(|_| monitor.sessions.len() > 1);
         let verdicts = sessions.map(|session| session.outcome.reason(now + EXPIRY_MARGIN));
         BackendView {
-            address: backend.address,
+            address: backend.address(),
             weight: backend.weight,
             reason: self.verdict(monitor, now),
             check: 0,

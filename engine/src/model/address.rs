@@ -1,7 +1,7 @@
-//! Identifiers on the wire: VNIs, MACs and the probe source.
+//! Identifiers on the wire: VNIs, MACs, endpoints and the probe source.
 
 use std::fmt;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::ops::RangeInclusive;
 use std::str::FromStr;
 
@@ -10,6 +10,29 @@ use serde::{Deserialize, Serialize};
 
 /// The source ports of probes. A source is no kernel address, so it shares them with nobody.
 pub const PROBE_PORTS: RangeInclusive<u16> = 1024..=u16::MAX;
+
+/// An address and a port. A `SocketAddr` is 12 bytes larger, for an IPv6 flow label and scope that
+/// no backend has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(into = "SocketAddr")]
+pub struct Endpoint {
+    ip: IpAddr,
+    port: u16,
+}
+
+impl From<SocketAddr> for Endpoint {
+    fn from(address: SocketAddr) -> Self {
+        let (ip, port) = (address.ip(), address.port());
+        Self { ip, port }
+    }
+}
+
+impl From<Endpoint> for SocketAddr {
+    #[inline]
+    fn from(endpoint: Endpoint) -> Self {
+        Self::new(endpoint.ip, endpoint.port)
+    }
+}
 
 /// A VXLAN network identifier. It identifies a tenant, too.
 #[derive(

@@ -156,7 +156,7 @@ impl Default for Check {
 }
 
 /// Which way a tenant's probes leave this host.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum SendMode {
     /// From the monitor port, through the tenant's bridge and its policy.

@@ -17,7 +17,7 @@ mod state;
 mod tenant;
 mod time;
 
-pub use address::{Family, Mac, MacError, PROBE_PORTS, Source, Vni, VniError};
+pub use address::{Endpoint, Family, Mac, MacError, PROBE_PORTS, Source, Vni, VniError};
 pub use change::{ConfigChange, Listing, PoolOffer};
 pub use check::{Check, CheckKind, CheckType, Policy, SendMode};
 pub(crate) use check::{LARGE_BATCH, first_round};

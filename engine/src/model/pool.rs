@@ -8,7 +8,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize, Serializer};
 
 use super::keywords::keywords;
-use super::{Check, Family, Mac, Policy, PoolName, TenantName};
+use super::{Check, Endpoint, Family, Mac, Policy, PoolName, TenantName};
 
 pub type Labels = BTreeMap<String, String>;
 
@@ -78,8 +78,9 @@ impl Pool {
         match self.min_healthy {
             MinHealthy::Count(count) => count as usize,
             MinHealthy::Percent(percent) => {
-                let counted = (self.backends.iter())
-                    .filter(|it| it.enabled && !it.backup && Family::of(it.address.ip()) == family);
+                let counted = (self.backends.iter()).filter(|it| {
+                    it.enabled && !it.backup && Family::of(it.address().ip()) == family
+                });
                 (counted.count() * usize::from(percent)).div_ceil(100)
             }
         }
@@ -94,7 +95,7 @@ impl Pool {
 
     /// Whether each backend's result in this pool holds for the backend at the same index in `other`.
     pub fn is_checked_like(&self, other: &Self) -> bool {
-        let probed = |backend: &Backend| (backend.address, backend.mac, backend.enabled);
+        let probed = |backend: &Backend| (backend.address(), backend.mac, backend.enabled);
         let [ours, theirs] = [self, other].map(|pool| pool.backends.iter().map(probed));
         (&self.tenant, &self.checks) == (&other.tenant, &other.checks) && ours.eq(theirs)
     }
@@ -102,7 +103,8 @@ impl Pool {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct Backend {
-    pub address: SocketAddr,
+    #[serde(rename = "address")]
+    pub endpoint: Endpoint,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub mac: Option<Mac>,
     pub weight: u16,
@@ -116,11 +118,20 @@ pub struct Backend {
     pub labels: Option<Box<Labels>>,
 }
 
+const _: () = assert!(size_of::<Backend>() <= 40);
+
+impl Backend {
+    #[inline]
+    pub fn address(&self) -> SocketAddr {
+        self.endpoint.into()
+    }
+}
+
 impl From<SocketAddr> for Backend {
     /// The backend that is written as its address alone.
     fn from(address: SocketAddr) -> Self {
         Self {
-            address,
+            endpoint: address.into(),
             mac: None,
             weight: 1,
             enabled: true,

@@ -106,7 +106,7 @@ impl Node {
     pub fn is_drained_locally(&self, pool: &str, backend: SocketAddr, now: Time) -> Option<bool> {
         let running = self.pool(pool)?;
         let state = publisher::local_state(running, &self.health_table, self.fleet(), now)?;
-        let found = state.members(now).find(|it| it.0.address == backend);
+        let found = state.members(now).find(|it| it.0.address() == backend);
         found.map(|(_, member)| member.drained)
     }
 
@@ -114,7 +114,7 @@ impl Node {
     /// follows that and it differs.
     pub fn vacancies(&self, pool: &str, backend: SocketAddr, now: Time) -> [Option<Vacancy>; 2] {
         let of = |pool: &Pool, selection: &Selection| {
-            let drained = pool.backends.iter().find(|it| it.address == backend)?;
+            let drained = pool.backends.iter().find(|it| it.address() == backend)?;
             Vacancy::after(drained, pool, selection, now)
         };
         let own = self.pool(pool).and_then(|running| {

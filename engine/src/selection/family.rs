@@ -64,8 +64,8 @@ impl FamilySelector {
     pub fn new(family: Family, pool: &Arc<Pool>, inherited: &InheritedFamily<'_>) -> Self {
         let is_ours = |address: SocketAddr| Family::of(address.ip()) == family;
         let of_family = |indexes: &[u32]| {
-            let ours =
-                (indexes.iter().copied()).filter(|&it| is_ours(pool.backends[it as usize].address));
+            let ours = (indexes.iter().copied())
+                .filter(|&it| is_ours(pool.backends[it as usize].address()));
             Targets::new(pool, &Vec::from_iter(ours))
         };
         Self {
@@ -77,7 +77,7 @@ impl FamilySelector {
             in_service: inherited.in_service,
             counted_wait_until: None,
             needed: pool.healthy_needed(family),
-            has_backends: pool.backends.iter().any(|it| is_ours(it.address)),
+            has_backends: pool.backends.iter().any(|it| is_ours(it.address())),
         }
     }
 

@@ -105,7 +105,7 @@ impl Selector {
         });
         let empty_until = |it: &FamilySelector| it.empty_until.or(it.is_empty().then_some(until));
         let inherited = Inherited {
-            waits: (self.pool.backends.iter().map(|it| it.address))
+            waits: (self.pool.backends.iter().map(|it| it.address()))
                 .zip(waits)
                 .collect(),
             last: addresses(self.families.iter().map(|it| &it.last)).collect(),
@@ -128,8 +128,8 @@ impl Selector {
         let in_service = |family| {
             let served = pool.backends.iter().filter(|it| {
                 until > now
-                    && Family::of(it.address.ip()) == family
-                    && waits.contains_key(&it.address)
+                    && Family::of(it.address().ip()) == family
+                    && waits.contains_key(&it.address())
             });
             // One that has only now become a backup did not serve as one.
             InService::of(served.map(|it| it.backup && saved.last_primaries.is_some()))
@@ -148,12 +148,12 @@ impl Selector {
     fn inheriting(pool: Arc<Pool>, inherited: &Inherited, new: Wait) -> Self {
         let backends = || (0..).zip(&pool.backends);
         let waits = backends().filter_map(|(index, backend)| {
-            let wait = inherited.waits.get(&backend.address);
+            let wait = inherited.waits.get(&backend.address());
             Some((index, (*wait.unwrap_or(&Some(new)))?))
         });
         let among = |addresses: &BTreeSet<_>, with_backups: bool| {
             let kept = backends().filter(|(_, it)| with_backups || !it.backup);
-            let kept = kept.filter(|(_, it)| addresses.contains(&it.address));
+            let kept = kept.filter(|(_, it)| addresses.contains(&it.address()));
             Vec::from_iter(kept.map(|(index, _)| index))
         };
         let last = among(&inherited.last, inherited.last_primaries.is_some());
@@ -215,7 +215,7 @@ impl Selector {
                 overdue: false,
             });
             if !result.drained && result.reason != Reason::Disabled {
-                let candidates = &mut candidates[Family::of(backend.address.ip()) as usize];
+                let candidates = &mut candidates[Family::of(backend.address().ip()) as usize];
                 if candidates.is_empty() {
                     candidates.reserve_exact(results.len() - index as usize);
                 }
@@ -335,8 +335,8 @@ impl Selector {
         let overdue = members
             .filter(|it| it.1.overdue)
             .filter_map(|(backend, _)| {
-                let Choice { overdue, .. } = selection.of(Family::of(backend.address.ip()));
-                Some((backend.address, overdue.as_ref()?.until))
+                let Choice { overdue, .. } = selection.of(Family::of(backend.address().ip()));
+                Some((backend.address(), overdue.as_ref()?.until))
             });
         let last_differs = families().any(|it| it.last != it.selected());
         let selected = self.families.each_ref().map(FamilySelector::selected);

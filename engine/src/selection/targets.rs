@@ -49,10 +49,11 @@ impl Targets {
     /// The one at `place` in this list, which must have that many.
     pub fn get(&self, place: usize) -> Target {
         let backends = self.pool.as_ref().map_or(&[][..], |pool| &pool.backends);
-        let Backend {
-            address, weight, ..
-        } = backends[self.indexes[place] as usize];
-        Target { address, weight }
+        let backend = &backends[self.indexes[place] as usize];
+        Target {
+            address: backend.address(),
+            weight: backend.weight,
+        }
     }
 
     pub fn iter(&self) -> impl ExactSizeIterator<Item = Target> + Clone {

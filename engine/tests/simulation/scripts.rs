@@ -30,7 +30,7 @@ pub fn sent(world: &World, flags: Flags) -> usize {
 fn served(world: &World) -> Vec<usize> {
     let targets = world.published[0].v4.at(world.now()).iter();
     targets
-        .filter_map(|it| world.pools[0].index_of(it))
+        .filter_map(|it| world.pools[0].index_of(&it))
         .collect()
 }
 

@@ -55,7 +55,7 @@ pub struct TestPool {
 
 impl TestPool {
     pub fn index_of(&self, target: &Target) -> Option<usize> {
-        (self.pool.backends.iter()).position(|it| it.address == target.address)
+        (self.pool.backends.iter()).position(|it| it.address() == target.address)
     }
 }
 

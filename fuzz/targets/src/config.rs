@@ -96,7 +96,7 @@ pub fn run(config: &Config, drains: &Drains, saved: &[SavedSelection]) -> Vec<Po
             .chain(selection.v6.serving.iter())
         {
             let mut backends = pool.backends.iter();
-            let listed = backends.any(|it| it.address == target.address && it.enabled);
+            let listed = backends.any(|it| it.address() == target.address && it.enabled);
             assert!(listed, "{} serves {}", pool.name, target.address);
         }
         let (pool, tenant) = (pool.clone(), config.tenant_of(pool).cloned());

@@ -80,7 +80,7 @@ impl Frontends {
         let mut in_use = HashSet::new();
         for ((frontend, backend), connections) in found {
             let former = self.former.get(&frontend).map_or(&[][..], Vec::as_slice);
-            let lists = |pool: &Pool| pool.backends.iter().any(|it| it.address == backend);
+            let lists = |pool: &Pool| pool.backends.iter().any(|it| it.address() == backend);
             let owners: Vec<_> = match current.get(&frontend) {
                 Some(pool) if former.is_empty() || lists(pool) => vec![&pool.name],
                 _ => former.iter().map(|it| &it.0).collect(),

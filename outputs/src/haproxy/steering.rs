@@ -82,14 +82,14 @@ impl Steering {
         let backends = state.members(now).map(|(backend, member)| {
             // With `min_healthy`, it may lack only the first verdicts of the others.
             let awaits_others = any_is_new && member.reason.state() == State::Up && !member.drained;
-            let health = if served.contains(&backend.address) {
+            let health = if served.contains(&backend.address()) {
                 Health::Up
             } else if !backend.backup && (is_new(member) || awaits_others) {
                 Health::Awaited
             } else {
                 Health::Down
             };
-            (backend.address, health)
+            (backend.address(), health)
         });
         let pool = SteeredPool {
             backends: backends.collect(),

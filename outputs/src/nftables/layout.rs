@@ -252,7 +252,7 @@ fn service(placed: &LaidOutPool) -> Service {
             let backends = pool
                 .backends
                 .iter()
-                .filter(|it| Family::of(it.address.ip()) == family);
+                .filter(|it| Family::of(it.address().ip()) == family);
             match pool.balance {
                 Balance::Random => slots::needed_depth(backends.map(|it| it.weight)),
                 _ => buckets::needed_depth(backends.count()),

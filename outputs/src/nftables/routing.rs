@@ -36,7 +36,7 @@ fn destinations(pool: &Pool, tenant: &Tenant) -> impl Iterator<Item = (Destinati
         .iter()
         .map(|it| Family::of(it.ip()))
         .collect();
-    let ips = pool.backends.iter().rev().map(|it| it.address.ip());
+    let ips = pool.backends.iter().rev().map(|it| it.address().ip());
     let first_in_subnet: BTreeMap<_, _> =
         ips.map(|ip| ((Family::of(ip), subnet(ip)), ip)).collect();
     let balanced = first_in_subnet

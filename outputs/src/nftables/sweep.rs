@@ -55,14 +55,16 @@ impl Backends {
             let is_relieved = Family::BOTH.map(|family| {
                 let mut serving = (members().map(|it| it.0))
                     .filter(|it| {
-                        Family::of(it.address.ip()) == family && served.contains(&it.address)
+                        Family::of(it.address().ip()) == family && served.contains(&it.address())
                     })
                     .peekable();
                 serving.peek().is_some() && serving.all(|it| !it.backup)
             });
             let unserved = members()
-                .filter(|(it, _)| !(it.backup && is_relieved[Family::of(it.address.ip()) as usize]))
-                .map(|(backend, member)| (backend.address, member))
+                .filter(|(it, _)| {
+                    !(it.backup && is_relieved[Family::of(it.address().ip()) as usize])
+                })
+                .map(|(backend, member)| (backend.address(), member))
                 .filter(|(_, it)| it.reason.state() != State::Down && it.reason != Reason::Disabled)
                 .filter(|(address, _)| !served.contains(address))
                 .map(|(address, _)| (address, *old.unserved.get(&address).unwrap_or(&now)));

@@ -36,7 +36,7 @@ impl<'a> Tree<'a> {
         let members = state.members(now).map(|(backend, member)| {
             let labels = backend.labels.as_deref();
             let object = labels.and_then(|labels| Level::Member.named_in(labels));
-            let status = of_member(member, served.contains(&backend.address));
+            let status = of_member(member, served.contains(&backend.address()));
             let status = status.or_else(|| *last.get(object.as_ref()?)?);
             if let Some(object) = object {
                 let known = self.wanted.entry(object).or_default();

@@ -43,7 +43,7 @@ fn members(state: &PoolState, now: Time) -> Members {
     let served = state.selection.served(now);
     let members = state.members(now);
     members
-        .map(|(it, member)| (it.address, (member, served.contains(&it.address))))
+        .map(|(it, member)| (it.address(), (member, served.contains(&it.address()))))
         .collect()
 }
 

@@ -149,7 +149,11 @@ pub fn frontend(family: Family, id: u8) -> SocketAddr {
 pub fn web() -> Config {
     static WEB: LazyLock<Config> = LazyLock::new(|| {
         let backends = Family::BOTH.map(|family| targets(family, &[(11, 1), (12, 1), (13, 1)]));
-        let backends: Vec<_> = backends.concat().iter().map(|it| it.address).collect();
+        let backends: Vec<_> = backends
+            .iter()
+            .flat_map(Targets::iter)
+            .map(|it| it.address)
+            .collect();
         let [v4, v6] = Family::BOTH.map(|family| frontend(family, 1));
         let text = evpulse_lab::config("web", &backends)
             + &format!("frontends = [\"{v4}\", \"{v6}\"]\n[output.nftables]\nmasquerade = true\n");

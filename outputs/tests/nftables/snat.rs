@@ -403,7 +403,7 @@ fn a_warning_that_is_one_too_many_to_list_still_stops_its_tenant() -> Result<()>
     };
     assert_eq!(condition.listed_warnings().count(), 10);
     for pool in &rig.config.pools {
-        let backend = pool.backends[0].address.ip();
+        let backend = pool.backends[0].address().ip();
         let obstacles = (condition.warnings.iter()).filter(|it| it.stops(pool, None, backend));
         assert_eq!(obstacles.count(), usize::from(pool.tenant != tenant.name));
     }

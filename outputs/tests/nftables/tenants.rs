@@ -2,7 +2,6 @@
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream};
-use std::sync::Arc;
 
 use anyhow::Result;
 use evpulse_lab::{Family, Lab, Netns, VNI, WAIT_TIMEOUT, plan};

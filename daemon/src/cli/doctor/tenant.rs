@@ -109,7 +109,7 @@ pub fn all(installation: &Installation) -> Vec<Tenant<'_>> {
         let frontends = pool.frontends.iter().filter(|_| pool.announce);
         (announced.entry(&pool.tenant).or_default())
             .extend(frontends.map(|it| Family::of(it.ip())));
-        let backends = pool.backends.iter().map(|it| (it.address.ip(), None));
+        let backends = pool.backends.iter().map(|it| (it.address().ip(), None));
         listed.entry(&pool.tenant).or_default().extend(backends);
     }
     let own = config.tenants.iter().filter(|it| it.source.is_some());

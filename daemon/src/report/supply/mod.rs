@@ -65,9 +65,11 @@ impl FamilySupply {
         let members = pool.backends.iter().zip(selection.members.iter());
         let members = members.enumerate();
         for (index, (backend, member)) in
-            members.filter(|(_, it)| Family::of(it.0.address.ip()) == family)
+            members.filter(|(_, it)| Family::of(it.0.address().ip()) == family)
         {
-            let is_served = served.next_if(|it| it.address == backend.address).is_some();
+            let is_served = served
+                .next_if(|it| it.address == backend.address())
+                .is_some();
             counts.listed += 1;
             counts.enabled += usize::from(backend.enabled);
             counts.backups += usize::from(backend.backup);
@@ -173,7 +175,7 @@ fn has_frontend(pool: &Pool, family: Family) -> bool {
 }
 
 fn has_backend(pool: &Pool, family: Family) -> bool {
-    (pool.backends.iter()).any(|it| Family::of(it.address.ip()) == family)
+    (pool.backends.iter()).any(|it| Family::of(it.address().ip()) == family)
 }
 
 /// Those that take connections. There is at least one, so that an empty pool is seen to refuse.

@@ -70,8 +70,9 @@ fn all_healthy_backups_serve_beside_too_few_primaries() {
 fn a_share_is_of_each_familys_enabled_primaries_and_is_rounded_up() {
     let mut pool = Pool::clone(&standby(6, 1, Percent(50), Reject));
     pool.backends[3].enabled = false;
-    pool.backends[4].address = "[2001:db8::1]:5".parse().unwrap();
-    pool.backends[5].address = "[2001:db8::1]:6".parse().unwrap();
+    let ipv6 = |port| SocketAddr::new("2001:db8::1".parse().unwrap(), port);
+    pool.backends[4].endpoint = ipv6(5).into();
+    pool.backends[5].endpoint = ipv6(6).into();
     let selector = &mut Selector::new(Arc::new(pool), at(0));
     assert_eq!(
         after(selector, 0, &[UP, UP, Refused, Disabled, UP, Refused, UP]),

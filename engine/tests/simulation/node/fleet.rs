@@ -65,7 +65,7 @@ fn a_drain_on_one_host_reaches_the_writer_and_writes_one_key() {
 #[test]
 fn a_drain_of_the_fleet_enters_every_hosts_own_view_and_is_told_apart_from_a_hosts() {
     let mut cluster = cluster(1);
-    let backend = pool("web", ALL).backends[3].address;
+    let backend = pool("web", ALL).backends[3].address();
     cluster.members[0].host.configure([drain("web", [3])]);
     let key = Key::fleet_drain("web".into());
     let record = Stored {

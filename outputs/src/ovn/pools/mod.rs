@@ -61,7 +61,7 @@ impl RowGroup {
             ..Pool::new(self.name.clone(), section.tenant.clone(), backends)
         };
         for backend in &mut pool.backends {
-            backend.backup = section.is_backup(backend.address);
+            backend.backup = section.is_backup(backend.address());
             // A part of a VIP cannot tell whether the primaries in its other parts have failed.
             backend.enabled = self.whole || !backend.backup;
         }
