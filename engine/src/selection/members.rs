@@ -1,5 +1,6 @@
 //! The state of each member of a pool, for a load balancer that is told of each.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use super::choice::Choice;
@@ -58,12 +59,42 @@ pub(super) struct MemberFlags {
     pub overdue: bool,
 }
 
+/// Consecutive members that have the same wait, as all those of a new pool do.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) struct WaitingRange {
+    pub indexes: Range<u32>,
+    pub wait: Wait,
+}
+
+impl WaitingRange {
+    /// From the index and the wait of each member that has one, in ascending order.
+    pub fn merged(waits: impl IntoIterator<Item = (u32, Wait)>) -> Vec<Self> {
+        let mut ranges: Vec<Self> = Vec::new();
+        for (index, wait) in waits {
+            match ranges.last_mut() {
+                Some(last) if (last.indexes.end, last.wait) == (index, wait) => {
+                    last.indexes.end += 1
+                }
+                _ => ranges.push(Self {
+                    indexes: index..index + 1,
+                    wait,
+                }),
+            }
+        }
+        ranges
+    }
+
+    pub fn each(&self) -> impl Iterator<Item = (u32, Wait)> {
+        self.indexes.clone().map(|index| (index, self.wait))
+    }
+}
+
 /// One state for each of the pool's backends, in their order. Clones share their memory.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Members {
     pub(super) flags: Arc<[MemberFlags]>,
     /// Sorted by the member's index. A wait that has run out stays, so that it does not start again.
-    pub(super) waits: Arc<[(u32, Wait)]>,
+    pub(super) waits: Arc<[WaitingRange]>,
 }
 
 impl Members {
@@ -110,12 +141,14 @@ impl Members {
     }
 
     pub(super) fn wait(&self, index: usize) -> Option<Wait> {
-        let found = self.waits.binary_search_by_key(&(index as u32), |it| it.0);
-        found.ok().map(|found| self.waits[found].1)
+        let index = index as u32;
+        let range = (self.waits).get(self.waits.partition_point(|it| it.indexes.end <= index))?;
+        range.indexes.contains(&index).then_some(range.wait)
     }
 
+    /// Members that have the same one may count once.
     pub(super) fn waits(&self) -> impl Iterator<Item = Wait> {
-        self.waits.iter().map(|it| it.1)
+        self.waits.iter().map(|it| it.wait)
     }
 
     /// The same members when all their results have expired.

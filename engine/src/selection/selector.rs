@@ -8,7 +8,7 @@ use super::candidate::Candidate;
 use super::choice::Choice;
 use super::family::{FamilySelector, InheritedFamily, Rules, Serving, in_list};
 use super::headcount::InService;
-use super::members::{MemberFlags, Members, Service};
+use super::members::{MemberFlags, Members, Service, WaitingRange};
 use super::saved::SavedSelection;
 use super::targets::Targets;
 use super::wait::{Wait, WaitCause, awaits_verdict};
@@ -173,7 +173,7 @@ impl Selector {
                 || pool.backends.iter().any(|it| it.backup),
             members: Members {
                 flags: Arc::default(),
-                waits: waits.collect(),
+                waits: WaitingRange::merged(waits).into(),
             },
             pool,
         }
@@ -195,7 +195,8 @@ impl Selector {
     pub fn select(&mut self, results: &[MemberResult], timing: Timing) -> SelectionChange {
         let before = self.selection();
         let cut_off = timing.cut_off;
-        let mut earlier_waits = before.members.waits.iter().peekable();
+        let earlier = before.members.waits.clone();
+        let mut earlier_waits = earlier.iter().flat_map(WaitingRange::each).peekable();
         let (mut waits, mut flags) = (Vec::new(), Vec::with_capacity(results.len()));
         let mut candidates = [Vec::new(), Vec::new()];
         for (index, (backend, result)) in (0..).zip(self.pool.backends.iter().zip(results)) {
@@ -250,6 +251,7 @@ impl Selector {
         if *self.members.flags != *flags {
             self.members.flags = flags.into();
         }
+        let waits = WaitingRange::merged(waits);
         if *self.members.waits != *waits {
             self.members.waits = waits.into();
         }
