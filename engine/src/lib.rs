@@ -8,6 +8,7 @@
 //! - [`prober::Prober`] sends probes, matches replies, and counts rise and fall.
 //! - [`fleet::Membership`] counts a fleet's votes, and says what this host must write to etcd.
 
+pub mod burst;
 pub mod dataplane;
 pub mod drains;
 mod excerpt;

@@ -19,6 +19,7 @@ use std::mem;
 use std::pin::pin;
 use std::sync::Arc;
 
+use evpulse_engine::burst::drain_shrinking;
 use evpulse_engine::message::Instance;
 use evpulse_engine::node::{Action, Input, Node, NodeSettings};
 use evpulse_engine::prober::Setup;
@@ -247,9 +248,7 @@ impl Control {
         self.vips.flush();
         let now = clock::now();
         self.trim.count(commands.len() + transitions.len(), now);
-        commands
-            .into_iter()
-            .for_each(|it| self.executor.execute(it));
+        drain_shrinking(commands).for_each(|it| self.executor.execute(it));
         self.executor.flush();
         self.fleet.send(votes);
         if let Some(importer) = &self.importer {

@@ -28,6 +28,7 @@ use self::sources::Sources;
 pub use self::teardown::{TEARDOWN_LIMIT, Teardown, TeardownStep, retaining_teardown_limit};
 pub use self::uplinks::Uplinks;
 pub use self::wanted::WantedSource;
+use crate::burst::{drain_shrinking, pop_shrinking};
 use crate::health_table::{HealthTable, TableCommand};
 use crate::message::ProberCommand;
 use crate::{DataplaneSettings, FabricChange, FabricView, Mac, SourceState, Time, Vni};
@@ -196,7 +197,7 @@ impl Dataplane {
     /// Queues the health table's commands behind those of the sources.
     pub fn forward(&mut self, commands: Vec<TableCommand>) {
         self.commands
-            .extend(commands.into_iter().map(|it| match it {
+            .extend(drain_shrinking(commands).map(|it| match it {
                 TableCommand::Prober(command) => Command::Prober(command),
                 TableCommand::Forget(vni, address) => {
                     Command::Filter(FilterChange::RemoveBackend(vni, address))
@@ -205,11 +206,7 @@ impl Dataplane {
     }
 
     pub fn poll(&mut self) -> Option<Command> {
-        let command = self.commands.pop_front();
-        if command.is_none() {
-            self.commands.shrink_to(64);
-        }
-        command
+        pop_shrinking(&mut self.commands)
     }
 
     pub fn next_wake(&self) -> Option<Time> {

@@ -31,9 +31,10 @@ pub use self::pools::{Roles, RunningPool};
 use self::publisher::Publisher;
 use self::sources::{DataRates, SourceVnis};
 use self::vips::Vips;
+use crate::burst::pop_shrinking;
 use crate::dataplane::Dataplane;
 use crate::fleet::{FleetCommand, FleetUpdate};
-use crate::health_table::HealthTable;
+use crate::health_table::{HealthTable, Transition};
 use crate::message::{Instance, Notice, ReportBatch};
 use crate::output::{Audience, PoolState, PoolUpdate, WriterRole};
 use crate::selection::{SavedSelection, SelectionChange};
@@ -55,6 +56,8 @@ pub struct Node {
     saved: Map<PoolName, SavedSelection>,
     due: Due,
     actions: VecDeque<Action>,
+    /// They wait apart, since there can be one for each monitor and an action is far larger.
+    transitions: VecDeque<Transition>,
 }
 
 /// What the inputs have left for the next settling.
@@ -98,6 +101,7 @@ impl Node {
             saved: saved.into_iter().map(|it| (it.pool.clone(), it)).collect(),
             due: Due::default(),
             actions: VecDeque::new(),
+            transitions: VecDeque::new(),
         }
     }
 
@@ -140,11 +144,9 @@ impl Node {
 
     pub fn poll(&mut self) -> Option<Action> {
         // Selections go first, since a long run of commands must not hold up a lease.
-        let action = self.actions.pop_front();
-        if action.is_none() {
-            self.actions.shrink_to(256);
-        }
-        action.or_else(|| self.dataplane.poll().map(Action::Dataplane))
+        pop_shrinking(&mut self.actions)
+            .or_else(|| pop_shrinking(&mut self.transitions).map(Action::Transition))
+            .or_else(|| self.dataplane.poll().map(Action::Dataplane))
     }
 
     pub fn next_timer(&self) -> Option<Time> {

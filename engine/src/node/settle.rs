@@ -6,6 +6,7 @@ use std::sync::Arc;
 use super::message::Action;
 use super::pools::{Roles, RunningPool};
 use super::{Node, publisher, sources, vips};
+use crate::burst::drain_shrinking;
 use crate::fleet::FleetCommand;
 use crate::health_table::PoolSpec;
 use crate::selection::SelectionChange;
@@ -32,8 +33,8 @@ impl Node {
         self.dataplane.forward(self.health_table.take_commands(now));
         self.publish(now);
 
-        let transitions = self.health_table.take_transitions().into_iter();
-        self.actions.extend(transitions.map(Action::Transition));
+        let transitions = self.health_table.take_transitions();
+        self.transitions.extend(drain_shrinking(transitions));
         let events = self.manual.events.drain(..);
         (self.actions).extend(events.map(|(id, event)| Action::Probe(id, event)));
         self.due
