@@ -77,13 +77,13 @@ pub struct SourceEntry {
     pub routed: u32,
 }
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
 #[repr(C)]
 pub struct BackendKey {
-    address: [u8; 16],
+    pub address: [u8; 16],
     pub source: u32,
-    port: [u8; 2],
-    ip_version: u16,
+    pub port: [u8; 2],
+    pub ip_version: u16,
 }
 
 impl BackendKey {
@@ -124,6 +124,27 @@ pub struct BackendEntry {
     pub mac: [u8; 6],
     pub sender: u16,
 }
+
+/// The second slot of an IPv6 backend has the rest of its address in its first twelve bytes.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+#[repr(C)]
+pub struct BackendSlot {
+    /// The first four bytes of the address, the source in two, and the port.
+    pub key: [u8; 8],
+    pub entry: BackendEntry,
+}
+
+pub const BUCKET_SLOTS: usize = 16;
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+#[repr(C)]
+pub struct BackendBucket {
+    pub tags: [u8; BUCKET_SLOTS],
+    pub slots: [BackendSlot; BUCKET_SLOTS],
+}
+
+const _: () = assert!(size_of::<BackendBucket>() == 17 * BUCKET_SLOTS);
+const _: () = assert!(MAX_SOURCES <= 1 << u16::BITS);
 
 pub type RouterSetId = [u8; 6];
 
@@ -193,6 +214,8 @@ unsafe impl Pod for SourceEntry {}
 unsafe impl Pod for BackendKey {}
 // SAFETY: as above.
 unsafe impl Pod for BackendEntry {}
+// SAFETY: as above.
+unsafe impl Pod for BackendBucket {}
 // SAFETY: as above.
 unsafe impl Pod for RouterKey {}
 // SAFETY: as above.

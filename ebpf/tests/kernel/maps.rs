@@ -1,6 +1,6 @@
 //! Sources, backends and rate limits, as the filter sees them change.
 
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::thread;
 use std::time::Instant;
 
@@ -221,6 +221,38 @@ fn the_backend_table_grows_without_losing_a_reply_or_an_entry(mut rig: Rig) {
     assert_eq!(known(&rig), 0);
 }
 
+fn each_of_many_backends_can_move_and_leave_by_itself(mut rig: Rig) {
+    // Enough that some find their bucket full, and that it has room again when they move.
+    const COUNT: u32 = 2400;
+    let numbered = |number: u32| match number % 2 {
+        0 => (numbered_backend(number), reply_from(number)),
+        _ => {
+            let ip = Ipv6Addr::from_bits(0xfd << 120 | u128::from(number) << (number / 2 % 4 * 32));
+            let reply = Reply::new(Family::V6, Family::V6).with(|it| it.inner.from = ip.into());
+            ((ip, reply.from_port).into(), reply)
+        }
+    };
+    let backends = Vec::from_iter((0..COUNT).map(numbered));
+    let entries = &mut rig.filter.entries;
+    for &(address, _) in &backends {
+        (entries.set_backend(VNI, address, &Station(BACKEND_MAC))).unwrap();
+    }
+    for &[(leaving, _), (moving, _), _] in backends.as_chunks().0 {
+        entries.remove_backend(VNI, leaving).unwrap();
+        (entries.set_backend(VNI, moving, &Station(Mac([2; 6])))).unwrap();
+    }
+    let verdicts = [
+        Drop(DropReason::UnknownBackend),
+        Drop(DropReason::BackendMac),
+        Redirect,
+    ];
+    for ((address, reply), verdict) in backends.iter().zip(verdicts.into_iter().cycle()) {
+        rig.expect(reply, verdict);
+        rig.filter.entries.remove_backend(VNI, *address).unwrap();
+        rig.expect(reply, Drop(DropReason::UnknownBackend));
+    }
+}
+
 fn the_limits_can_be_reached_and_are_named_when_passed(mut rig: Rig) {
     let twins: Vec<_> = (1..MAX_SOURCES as u32)
         .map(|n| add_twin(&mut rig, n * 4096, 1))
@@ -282,6 +314,7 @@ in_every_layout!(
     a_backend_that_may_reply_from_any_mac_is_held_to_all_else,
     a_removed_source_takes_its_backends_and_no_one_elses,
     the_backend_table_grows_without_losing_a_reply_or_an_entry,
+    each_of_many_backends_can_move_and_leave_by_itself,
     the_limits_can_be_reached_and_are_named_when_passed,
     counters_carry_beyond_32_bits,
 );

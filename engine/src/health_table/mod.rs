@@ -6,6 +6,7 @@
 //! [`HealthTable::take_commands`].
 
 mod closing;
+mod definitions;
 mod doubts;
 mod fair_queue;
 mod hosts;
@@ -15,6 +16,7 @@ mod pools;
 mod reply_macs;
 mod reports;
 mod review;
+mod sessions;
 mod solicitations;
 mod view;
 
@@ -24,6 +26,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use self::closing::ClosingBackends;
+use self::definitions::Definitions;
 use self::doubts::OtherVteps;
 use self::hosts::{BackendAddress, ConfiguredMac};
 use self::monitors::Monitor;
@@ -34,7 +37,7 @@ use self::solicitations::Solicitations;
 pub use self::view::{BackendView, CertificateView, PoolView};
 use crate::message::{Instance, ProberCommand, SessionId};
 use crate::selection::SelectionChange;
-use crate::tables::{Arena, Owners, id};
+use crate::tables::{Arena, Owners, Sets, id};
 use crate::timetable::Timetable;
 use crate::{
     Check, DataFailure, Detail, Fabric, Generation, LARGE_BATCH, Mac, Map, PoolName, Reason, Time,
@@ -88,7 +91,10 @@ pub struct HealthTable {
     configured_macs: Map<(Vni, IpAddr), ConfiguredMac>,
     solicitations: Solicitations,
 
+    definitions: Definitions,
     monitors: Arena<MonitorId, Monitor>,
+    /// The pools of each monitor that has several.
+    monitor_pools: Sets<MonitorId, PoolId>,
     /// The monitor of each session.
     sessions: Owners,
     closing: ClosingBackends,
@@ -128,7 +134,9 @@ impl HealthTable {
             hosts_by_mac: BTreeSet::new(),
             configured_macs: Map::default(),
             solicitations: Solicitations::default(),
+            definitions: Definitions::default(),
             monitors: Arena::default(),
+            monitor_pools: Sets::default(),
             sessions: Owners::default(),
             closing: ClosingBackends::default(),
             findings: Map::default(),

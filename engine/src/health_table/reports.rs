@@ -1,6 +1,6 @@
 //! Taking in the prober's reports, except those that are void.
 
-use super::monitors::MonitorSession;
+use super::sessions::MonitorSession;
 use super::{EXPIRY_MARGIN, HealthTable, MonitorId};
 use crate::message::{Identity, Report, ReportBatch};
 use crate::{DataFailure, Findings, Reason, State, Time};
@@ -42,7 +42,7 @@ impl HealthTable {
             return;
         };
         let monitor = &mut self.monitors[id];
-        let definition = monitor.definition;
+        let definition = monitor.generation;
         let current = |session: &&mut MonitorSession| {
             let path = session.path;
             session.id == report.session && report.identity == Identity { definition, path }

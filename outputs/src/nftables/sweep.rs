@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use evpulse_engine::output::PoolState;
-use evpulse_engine::selection::Target;
+use evpulse_engine::selection::Targets;
 use evpulse_engine::{Family, Protocol, Reason, State, Time};
 
 use super::conntrack::{self, Entry, Filter};
@@ -21,7 +21,7 @@ pub const UDP_ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
 #[derive(Default)]
 pub struct Backends {
     /// One list for each of [`Family::BOTH`].
-    served: [Arc<[Target]>; 2],
+    served: [Targets; 2],
     /// Those of a UDP pool that are not served but may be well, because they are drained or have no
     /// verdict, and since when. They keep the flows that they have answered.
     pub unserved: HashMap<SocketAddr, Time>,
@@ -55,14 +55,16 @@ impl Backends {
             let is_relieved = Family::BOTH.map(|family| {
                 let mut serving = (members().map(|it| it.0))
                     .filter(|it| {
-                        Family::of(it.address.ip()) == family && served.contains(&it.address)
+                        Family::of(it.address().ip()) == family && served.contains(&it.address())
                     })
                     .peekable();
                 serving.peek().is_some() && serving.all(|it| !it.backup)
             });
             let unserved = members()
-                .filter(|(it, _)| !(it.backup && is_relieved[Family::of(it.address.ip()) as usize]))
-                .map(|(backend, member)| (backend.address, member))
+                .filter(|(it, _)| {
+                    !(it.backup && is_relieved[Family::of(it.address().ip()) as usize])
+                })
+                .map(|(backend, member)| (backend.address(), member))
                 .filter(|(_, it)| it.reason.state() != State::Down && it.reason != Reason::Disabled)
                 .filter(|(address, _)| !served.contains(address))
                 .map(|(address, _)| (address, *old.unserved.get(&address).unwrap_or(&now)));

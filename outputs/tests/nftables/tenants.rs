@@ -2,7 +2,6 @@
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream};
-use std::sync::Arc;
 
 use anyhow::Result;
 use evpulse_lab::{Family, Lab, Netns, VNI, WAIT_TIMEOUT, plan};
@@ -147,7 +146,9 @@ fn path_mtu_discovery_reaches_the_backend_of_a_scoped_frontend() -> Result<()> {
     let mut snapshot = serving(&config, &[(11, 1)]);
     let selection = &mut snapshot.pools[0];
     for choice in [&mut selection.v4, &mut selection.v6] {
-        Arc::make_mut(&mut choice.serving)[0].address.set_port(81);
+        let mut targets = choice.serving.to_vec();
+        targets[0].address.set_port(81);
+        choice.serving = targets.into_iter().collect();
     }
     rig.reconcile(&snapshot)?;
 
