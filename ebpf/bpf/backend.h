@@ -23,17 +23,17 @@ static __always_inline bool is_in_router_set(const __u8 *set, const __u8 *mac)
 }
 
 static __always_inline bool is_expected_sender(const struct backend *backend, const __u8 *mac,
-					       const struct source *source)
+					       bool routed)
 {
 	switch (backend->sender) {
 	case ANY_SENDER:
 		return true;
 	case STATION:
-		return !source->routed && is_same_mac(backend->mac, mac);
+		return !routed && is_same_mac(backend->mac, mac);
 	case ROUTER:
-		return source->routed && is_same_mac(backend->mac, mac);
+		return routed && is_same_mac(backend->mac, mac);
 	default:
-		return source->routed && is_in_router_set(backend->mac, mac);
+		return routed && is_in_router_set(backend->mac, mac);
 	}
 }
 
@@ -91,9 +91,15 @@ static __always_inline struct backend *find_in_bucket(const struct backend_key *
 	return NULL;
 }
 
-static __always_inline enum finding check_backend(const struct backend_key *key, const __u8 *mac,
-						  const struct source *source)
+/*
+ * Gives a finding for a packet that came in this Ethernet frame. It is not static, so that its stack
+ * is not added to that of its caller's other calls.
+ */
+__noinline int check_backend(const struct backend_key *key, const struct ethhdr *frame, bool routed)
 {
+	if (!key || !frame)
+		return UNKNOWN_BACKEND;
+
 	struct backend *backend = find_in_bucket(key);
 
 	if (!backend) {
@@ -103,5 +109,5 @@ static __always_inline enum finding check_backend(const struct backend_key *key,
 	}
 	if (!backend)
 		return UNKNOWN_BACKEND;
-	return is_expected_sender(backend, mac, source) ? VALID : BAD_BACKEND_MAC;
+	return is_expected_sender(backend, frame->h_source, routed) ? VALID : BAD_BACKEND_MAC;
 }

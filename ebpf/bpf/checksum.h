@@ -28,13 +28,13 @@ static __always_inline __u64 sum_chunk(const __u32 *words)
 	return sum_four(words) + sum_four(words + 4) + sum_four(words + 8) + sum_four(words + 12);
 }
 
-/* Copies and sums up to `most` bytes that the caller knows to lie within the frame. */
-static __always_inline __u64 sum_bytes(struct xdp_md *ctx, __u32 offset, __u64 len, __u64 most)
+/* Copies and sums bytes that the caller knows to lie within the frame. */
+static __always_inline __u64 sum_copy(struct xdp_md *ctx, __u32 offset, __u64 len)
 {
 	__u64 sum = 0;
 
 #pragma nounroll
-	for (__u64 done = 0; done < most && done < len; done += CHUNK_LEN) {
+	for (__u64 done = 0; done < LONG_FRAME && done < len; done += CHUNK_LEN) {
 		__u32 chunk[CHUNK_LEN / 4] __attribute__((aligned(8))) = {};
 		__u64 last = len - done - 1;
 
@@ -52,7 +52,7 @@ static __always_inline __u64 sum_bytes(struct xdp_md *ctx, __u32 offset, __u64 l
  * Sums up to LONG_FRAME bytes: in place as far as the frame's linear part goes, and then by copying.
  * It is not static, so that the verifier follows its loops once, and not for each way to a call.
  */
-__noinline __u32 sum_long(struct xdp_md *ctx, __u64 offset, __u64 len)
+__noinline __u32 sum_bytes(struct xdp_md *ctx, __u64 offset, __u64 len)
 {
 	void *end = (void *)(long)ctx->data_end;
 	__u64 sum = 0, done;
@@ -60,16 +60,28 @@ __noinline __u32 sum_long(struct xdp_md *ctx, __u64 offset, __u64 len)
 	if (offset > LONG_FRAME)
 		return 0;
 
-	void *chunk = (void *)(long)ctx->data + offset;
+	void *next = (void *)(long)ctx->data + offset;
 
+	/* Headers are whole words, so nothing is left of one to copy. */
+	if (len < CHUNK_LEN) {
+#pragma nounroll
+		for (done = 0; done < CHUNK_LEN && done + sizeof(__u32) <= len; done += sizeof(__u32)) {
+			asm volatile("" : "+r"(next));
+			if (next + sizeof(__u32) > end)
+				break;
+			sum += *(__u32 *)next;
+			next += sizeof(__u32);
+		}
+		return fold(sum + sum_copy(ctx, offset + done, len - done));
+	}
 #pragma nounroll
 	for (done = 0; done < LONG_FRAME && done + CHUNK_LEN <= len; done += CHUNK_LEN) {
 		/* Otherwise clang may compare another register than the one that it reads by. */
-		asm volatile("" : "+r"(chunk));
-		if (chunk + CHUNK_LEN > end)
+		asm volatile("" : "+r"(next));
+		if (next + CHUNK_LEN > end)
 			break;
-		sum += sum_chunk(chunk);
-		chunk += CHUNK_LEN;
+		sum += sum_chunk(next);
+		next += CHUNK_LEN;
 	}
-	return fold(sum + sum_bytes(ctx, offset + done, len - done, LONG_FRAME));
+	return fold(sum + sum_copy(ctx, offset + done, len - done));
 }

@@ -27,8 +27,8 @@ static __always_inline enum finding check_udp(struct xdp_md *ctx, struct packet 
 
 /* Fragments, and datagrams from anyone but a backend, are not ours. Fills in the backend's port. */
 static __always_inline enum finding check_datagram(struct xdp_md *ctx, struct packet *packet,
-						   const __u8 *from_mac, const struct source *source,
-						   const struct nic *nic)
+						   const struct ethhdr *frame,
+						   const struct source *source, const struct nic *nic)
 {
 	struct udphdr udp;
 
@@ -37,7 +37,7 @@ static __always_inline enum finding check_datagram(struct xdp_md *ctx, struct pa
 		return NOT_OURS;
 	packet->from.port = udp.source;
 
-	enum finding sender = check_backend(&packet->from, from_mac, source);
+	enum finding sender = check_backend(&packet->from, frame, source->routed);
 
 	if (sender == UNKNOWN_BACKEND)
 		return NOT_OURS;

@@ -99,7 +99,7 @@ int evpulse(struct xdp_md *ctx)
 	__u64 finding = NOT_OURS;
 
 	if (!to_group && read_packet(ctx, type, &packet))
-		finding = check_reply(ctx, &packet, arrival.inner.h_source, source, nic);
+		finding = check_reply(ctx, &packet, &arrival.inner, source, nic);
 	if (finding == NOT_OURS &&
 	    !(source->discovery && is_discovery(ctx, type, packet.start, to_group, source)))
 		return XDP_PASS;
@@ -108,7 +108,7 @@ int evpulse(struct xdp_md *ctx)
 	    has_socket(queue, socket) && reset_within_rate(ctx, &packet, source, state))
 		return XDP_TX;
 	if (finding == VALID && packet.protocol != IPPROTO_UDP)
-		finding = check_backend(&packet.from, arrival.inner.h_source, source);
+		finding = check_backend(&packet.from, &arrival.inner, source->routed);
 
 	__u64 frame_len = bpf_xdp_get_buff_len(ctx);
 

@@ -109,7 +109,7 @@ static __always_inline enum finding check_packet(struct xdp_md *ctx, const struc
 	if (packet->malformed || packet->transport > packet->end || packet->end > frame_len)
 		return MALFORMED;
 	if (packet->from.ip_version == 4 &&
-	    fold(sum_bytes(ctx, packet->start, header_len, MAX_FRAME)) != CHECKSUM_GOOD)
+	    sum_bytes(ctx, packet->start, header_len) != CHECKSUM_GOOD)
 		return BAD_IP_CHECKSUM;
 	return is_addressed_to(packet, source) ? VALID : BAD_SOURCE_ADDRESS;
 }
@@ -123,11 +123,7 @@ static __always_inline __u64 pseudo_header(const struct packet *packet)
 /* The sum of the transport header and its payload. */
 static __always_inline __u64 sum_transport(struct xdp_md *ctx, const struct packet *packet)
 {
-	__u32 len = packet->end - packet->transport;
-
-	if (len > MAX_FRAME)
-		return sum_long(ctx, packet->transport, len);
-	return sum_bytes(ctx, packet->transport, len, MAX_FRAME);
+	return sum_bytes(ctx, packet->transport, packet->end - packet->transport);
 }
 
 /* A software link never finishes an offloaded checksum: the field keeps the pseudo-header's sum. */

@@ -193,8 +193,8 @@ static __always_inline enum finding check_icmp(struct xdp_md *ctx, struct packet
  * backend is left to the caller, but for a datagram.
  */
 static __always_inline enum finding check_reply(struct xdp_md *ctx, struct packet *packet,
-						const __u8 *from_mac, const struct source *source,
-						const struct nic *nic)
+						const struct ethhdr *frame,
+						const struct source *source, const struct nic *nic)
 {
 	switch (packet->protocol) {
 	case IPPROTO_TCP:
@@ -204,7 +204,7 @@ static __always_inline enum finding check_reply(struct xdp_md *ctx, struct packe
 		return check_icmp(ctx, packet, source);
 	case IPPROTO_UDP:
 		packet->is_data = true;
-		return check_datagram(ctx, packet, from_mac, source, nic);
+		return check_datagram(ctx, packet, frame, source, nic);
 	default:
 		return NOT_OURS;
 	}
