@@ -10,6 +10,7 @@ mod nic;
 mod process;
 mod socket;
 mod tap;
+mod tap_writer;
 
 pub use capture::Capture;
 pub use discovery::DiscoverySocket;
@@ -24,3 +25,4 @@ pub use nic::survey::{NicSettings, NicSurvey, XdpFeatures};
 pub use process::{keep_heap_small, missing_capabilities, other_xdp_users, release_free_memory};
 pub use socket::{FrameSize, LONG_FRAME, MAX_FRAME, Socket, SocketOptions};
 pub use tap::Tap;
+pub use tap_writer::TapWriter;

@@ -3,50 +3,14 @@
 use std::collections::btree_map::{BTreeMap, Entry};
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
-use std::os::fd::OwnedFd;
-use std::sync::Arc;
 
-use evpulse_ebpf::{Capture, Intake, Socket, Tap};
+use evpulse_ebpf::{Capture, Intake, Socket};
 use evpulse_engine::prober::{CapturedFrame, Egress, Wire};
 use evpulse_engine::{Source, Vni};
-use rustix::event::epoll::{self, EventData, EventFlags};
 use tokio::runtime::Handle;
 
 use super::conntrack::ConntrackTable;
-
-/// The monitor ports, with an epoll set that says which have frames.
-pub struct Ports {
-    pub epoll: OwnedFd,
-    taps: BTreeMap<Vni, Port>,
-}
-
-pub struct Port {
-    pub tap: Arc<Tap>,
-    /// How often frames were left unread, to give other tenants their turn.
-    pub backlogs: u64,
-}
-
-impl Ports {
-    pub fn new() -> io::Result<Self> {
-        Ok(Self {
-            epoll: epoll::create(epoll::CreateFlags::CLOEXEC)?,
-            taps: BTreeMap::new(),
-        })
-    }
-
-    pub fn open(&mut self, vni: Vni, tap: Tap) {
-        let key = EventData::new_u64(vni.get().into());
-        if let Err(error) = epoll::add(&self.epoll, &tap, key, EventFlags::IN) {
-            tracing::error!(%vni, %error, "cannot watch the monitor port");
-        }
-        let tap = Arc::new(tap);
-        self.taps.insert(vni, Port { tap, backlogs: 0 });
-    }
-
-    pub fn get_mut(&mut self, vni: Vni) -> Option<&mut Port> {
-        self.taps.get_mut(&vni)
-    }
-}
+use super::ports::Ports;
 
 /// An AF_XDP socket.
 pub struct NicQueue {
@@ -98,8 +62,7 @@ impl Devices {
     }
 
     pub fn close_port(&mut self, vni: Vni) {
-        if let Some(port) = self.ports.taps.remove(&vni) {
-            let _ = epoll::delete(&self.ports.epoll, &port.tap);
+        if let Some(port) = self.ports.remove(vni) {
             self.close_later(port);
         }
     }
@@ -123,8 +86,9 @@ impl Devices {
         halves.min().unwrap_or(0)
     }
 
-    /// Sends the frames queued on sockets; false if any did not leave.
+    /// Sends the frames queued on ports and sockets; false if any did not leave.
     pub fn flush(&mut self) -> bool {
+        self.lost |= !self.ports.flush();
         // A NIC that is down keeps its last frames, which is no fault of later batches.
         for queue in self.queues.iter_mut().filter(|queue| queue.used) {
             queue.used = false;
@@ -175,10 +139,7 @@ impl Devices {
 impl Wire for Devices {
     fn send(&mut self, egress: Egress, frame: &[u8]) -> bool {
         match egress {
-            Egress::Port(vni) => {
-                let port = self.ports.taps.get(&vni);
-                port.is_some_and(|port| port.tap.send(frame).is_ok())
-            }
+            Egress::Port(vni) => self.ports.send(vni, frame),
             Egress::Nic(nic) => self.send_on_nic(nic, frame),
             Egress::Tunnel { from, to } => match self.send_by_udp(from, to, frame) {
                 Ok(()) => true,
@@ -205,6 +166,7 @@ impl Wire for Devices {
     }
 
     fn conntrack_entries(&mut self) -> Option<u64> {
+        self.ports.write_queued();
         self.conntrack.entries()
     }
 

@@ -14,6 +14,7 @@ mod checks;
 mod command;
 mod conntrack;
 mod devices;
+mod ports;
 mod thread;
 
 use std::collections::VecDeque;

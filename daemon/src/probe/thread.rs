@@ -169,7 +169,10 @@ impl ProbeLoop {
             }
             Command::Filter(filter) => (devices.intake, self.resets) = filter.map(|it| *it).unzip(),
             Command::TlsProfiles(profiles) => self.checks.set_profiles(profiles),
-            Command::Sync(answer) => drop(answer),
+            Command::Sync(answer) => {
+                devices.ports.write_queued();
+                drop(answer);
+            }
             Command::Stop(answer) => return ControlFlow::Break(Some(answer)),
         }
         ControlFlow::Continue(())

@@ -1,13 +1,12 @@
 //! The prober's sessions, and the ways to find one.
 
-use std::collections::BTreeSet;
 use std::hash::BuildHasher;
 use std::net::{IpAddr, SocketAddr};
 use std::ops::{Index, IndexMut};
 use std::sync::Arc;
 use std::time::Duration;
 
-use hashbrown::HashTable;
+use hashbrown::{HashSet, HashTable};
 
 use super::conntrack::Tracking;
 use super::interner::Interner;
@@ -215,7 +214,7 @@ impl ProbeSession {
 /// The sessions whose backends are behind one VTEP.
 #[derive(Default)]
 pub struct VtepSessions {
-    pub sessions: BTreeSet<SessionId>,
+    pub sessions: HashSet<SessionId, Hasher>,
     /// They are not brought forward again before this.
     pub calm_until: Time,
 }

@@ -46,8 +46,8 @@ pub trait Wire {
         false
     }
 
-    /// How many entries conntrack has. `None` if that is not known, or if it has so many that none
-    /// should be left to time out.
+    /// How many entries conntrack has, once the frames so far have left. `None` if that is not known,
+    /// or if it has so many that none should be left to time out.
     fn conntrack_entries(&mut self) -> Option<u64> {
         None
     }

@@ -1,0 +1,107 @@
+//! The monitor ports, as the probe thread reads and writes them.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use evpulse_ebpf::{Tap, TapWriter};
+use evpulse_engine::Vni;
+use rustix::event::epoll::{self, EventData, EventFlags};
+
+pub struct Ports {
+    /// It says which of them have frames.
+    pub epoll: OwnedFd,
+    taps: BTreeMap<Vni, Port>,
+    /// Without it, each frame is written at once.
+    writer: Option<TapWriter>,
+    /// A queued frame was lost since the last flush.
+    lost: bool,
+}
+
+pub struct Port {
+    pub tap: Arc<Tap>,
+    /// How often frames were left unread, to give other tenants their turn.
+    pub backlogs: u64,
+    /// Whether it took its last frame. If not, the next is written at once, since a loss that shows
+    /// only in a flush excuses the probes of every tenant in that batch.
+    is_up: bool,
+}
+
+fn log_single_writes(error: &io::Error) {
+    tracing::info!(%error, "io_uring cannot be used, so probes in port mode cost more");
+}
+
+impl Ports {
+    pub fn new() -> io::Result<Self> {
+        Ok(Self {
+            epoll: epoll::create(epoll::CreateFlags::CLOEXEC)?,
+            taps: BTreeMap::new(),
+            writer: TapWriter::new().inspect_err(log_single_writes).ok(),
+            lost: false,
+        })
+    }
+
+    pub fn open(&mut self, vni: Vni, tap: Tap) {
+        let key = EventData::new_u64(vni.get().into());
+        if let Err(error) = epoll::add(&self.epoll, &tap, key, EventFlags::IN) {
+            tracing::error!(%vni, %error, "cannot watch the monitor port");
+        }
+        let port = Port {
+            tap: Arc::new(tap),
+            backlogs: 0,
+            is_up: false,
+        };
+        self.taps.insert(vni, port);
+    }
+
+    /// Sends what is queued for the port, and gives it up.
+    pub fn remove(&mut self, vni: Vni) -> Option<Port> {
+        self.write_queued();
+        let port = self.taps.remove(&vni)?;
+        let _ = epoll::delete(&self.epoll, &port.tap);
+        Some(port)
+    }
+
+    pub fn get_mut(&mut self, vni: Vni) -> Option<&mut Port> {
+        self.taps.get_mut(&vni)
+    }
+
+    /// Sends or queues a frame; false if it was lost.
+    pub fn send(&mut self, vni: Vni, frame: &[u8]) -> bool {
+        if self.writer.as_ref().is_some_and(TapWriter::is_full) {
+            self.write_queued();
+        }
+        let Some(port) = self.taps.get_mut(&vni) else {
+            return false;
+        };
+        match &mut self.writer {
+            Some(writer) if port.is_up => writer.push(&port.tap, frame),
+            _ => port.is_up = port.tap.send(frame).is_ok(),
+        }
+        port.is_up
+    }
+
+    pub fn write_queued(&mut self) {
+        let Some(writer) = &mut self.writer else {
+            return;
+        };
+        let written = writer.flush(|tap| {
+            self.lost = true;
+            let mut ports = self.taps.values_mut();
+            if let Some(port) = ports.find(|port| port.tap.index() == tap.index()) {
+                port.is_up = false;
+            }
+        });
+        if let Err(error) = written {
+            log_single_writes(&error);
+            (self.writer, self.lost) = (None, true);
+        }
+    }
+
+    /// Sends the queued frames; false if any was lost since the last flush.
+    pub fn flush(&mut self) -> bool {
+        self.write_queued();
+        !std::mem::take(&mut self.lost)
+    }
+}
