@@ -94,9 +94,14 @@ impl Prober {
             }
             (None, Turn::OnTime | Turn::Hurried) => {
                 let turn = schedule::next_turn(id, check.interval, session.sent_at);
-                match check.kind.data() {
-                    Some(_) => schedule::batched(turn.max(now), check.interval),
-                    None => schedule::batched_turn(turn.max(now), check.interval, rate),
+                let batch = match check.kind.data() {
+                    Some(_) => schedule::batched(turn, check.interval),
+                    None => schedule::batched_turn(turn, check.interval, rate),
+                };
+                // If that batch has gone, waiting for the next would lengthen the interval.
+                match batch < now {
+                    true => schedule::batched(now, check.interval),
+                    false => batch,
                 }
             }
         };

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use evpulse_engine::packet::Flags;
 use evpulse_engine::{Check, Time};
 
+use crate::network::Listener;
 use crate::scripts::world;
 use crate::world::ms;
 
@@ -49,4 +50,25 @@ fn at_a_higher_rate_batches_are_more_and_no_larger() {
         let largest = batches.iter().max();
         assert!((Some(&150)..=Some(&600)).contains(&largest), "{batches:?}");
     }
+}
+
+#[test]
+fn a_check_that_outlasts_its_interval_does_not_wait_for_the_next_large_batch() {
+    let mut world = world(1000, |backends, spec| {
+        backends[0].listener = Listener::Silent;
+        // As long as the interval, and the time that sending takes on a real host.
+        let timeout = ms(1000) + ms(1) / 10;
+        spec.pool.checks = vec![Check {
+            timeout,
+            ..Check::tcp(ms(1000))
+        }];
+    });
+    world.run(ms(8000));
+    world.network.sent.clear();
+    world.run(ms(6000));
+    let syns = (world.network.sent.iter()).filter(|it| (it.1, it.2.flags) == (0, Flags::Syn));
+    let times = Vec::from_iter(syns.map(|it| it.0));
+    let gaps = Vec::from_iter(times.windows(2).map(|pair| pair[1].since(pair[0])));
+    assert!(gaps.len() >= 4, "{gaps:?}");
+    assert!(gaps.iter().all(|&gap| gap <= ms(1020)), "{gaps:?}");
 }
