@@ -11,7 +11,7 @@ use crate::message::{
 use crate::rate::Rate;
 use crate::{CheckKind, LARGE_BATCH, Time, Vni, first_round};
 
-/// The limit on probes, with a burst that covers the longest wait between batches.
+/// The limit on probes, with a burst of 25 ms' worth. The rest of a larger batch follows at the limit.
 pub fn limit(per_second: u32) -> Rate {
     Rate::new(per_second, (per_second / 40).max(1))
 }
