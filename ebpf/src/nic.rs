@@ -24,7 +24,7 @@ fn control_socket() -> io::Result<OwnedFd> {
     )?)
 }
 
-fn name(nic: u32) -> io::Result<String> {
+pub(crate) fn name(nic: u32) -> io::Result<String> {
     Ok(netdevice::index_to_name(control_socket()?, nic)?)
 }
 

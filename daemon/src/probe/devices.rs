@@ -5,14 +5,19 @@ use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
+use std::time::Duration;
 
 use evpulse_ebpf::{Capture, Intake, Socket, Tap};
 use evpulse_engine::prober::{CapturedFrame, Egress, Wire};
-use evpulse_engine::{Source, Vni};
+use evpulse_engine::{Source, Time, Vni};
 use rustix::event::epoll::{self, EventData, EventFlags};
 use tokio::runtime::Handle;
 
 use super::conntrack::ConntrackTable;
+use crate::clock;
+
+/// The kernel does not announce a change of a port's RPS.
+const READ_RPS_EVERY: Duration = Duration::from_secs(1);
 
 /// The monitor ports, with an epoll set that says which have frames.
 pub struct Ports {
@@ -24,6 +29,19 @@ pub struct Port {
     pub tap: Arc<Tap>,
     /// How often frames were left unread, to give other tenants their turn.
     pub backlogs: u64,
+    /// Whether it had RPS when that was last read.
+    had_rps: bool,
+    read_rps_at: Time,
+}
+
+impl Port {
+    fn has_rps(&mut self) -> bool {
+        let now = clock::now();
+        if self.read_rps_at <= now {
+            (self.had_rps, self.read_rps_at) = (self.tap.has_rps(), now + READ_RPS_EVERY);
+        }
+        self.had_rps
+    }
 }
 
 impl Ports {
@@ -39,8 +57,13 @@ impl Ports {
         if let Err(error) = epoll::add(&self.epoll, &tap, key, EventFlags::IN) {
             tracing::error!(%vni, %error, "cannot watch the monitor port");
         }
-        let tap = Arc::new(tap);
-        self.taps.insert(vni, Port { tap, backlogs: 0 });
+        let port = Port {
+            tap: Arc::new(tap),
+            backlogs: 0,
+            had_rps: false,
+            read_rps_at: Time::ZERO,
+        };
+        self.taps.insert(vni, port);
     }
 
     pub fn get_mut(&mut self, vni: Vni) -> Option<&mut Port> {
@@ -204,8 +227,9 @@ impl Wire for Devices {
         self.conntrack.is_full()
     }
 
-    fn conntrack_entries(&mut self) -> Option<u64> {
-        self.conntrack.entries()
+    fn conntrack_entries(&mut self, vni: Vni) -> Option<u64> {
+        let mut has_rps = || self.ports.get_mut(vni).is_some_and(Port::has_rps);
+        (self.conntrack.entries()).filter(|&count| count == 0 || !has_rps())
     }
 
     fn is_forbidden(&mut self, tunnel: Egress) -> bool {

@@ -47,13 +47,14 @@ impl Prober {
     #[cold]
     fn measure_untracking(&mut self, id: SessionId, attempt: Probe, wire: &mut impl Wire) {
         let untracked = Tracking::Untracked(self.untracked_round);
-        let before = wire.conntrack_entries();
+        let vni = self.sessions[id].vni;
+        let before = wire.conntrack_entries(vni);
         if before == Some(0) {
             self.sessions[id].tracking = untracked;
             return;
         }
         self.send_untracking_reset(id, attempt, wire);
-        let after = wire.conntrack_entries();
+        let after = wire.conntrack_entries(vni);
         let may_have_freed = before
             .zip(after)
             .is_none_or(|(before, after)| after < before);

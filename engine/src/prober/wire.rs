@@ -46,9 +46,9 @@ pub trait Wire {
         false
     }
 
-    /// How many entries conntrack has. `None` if that is not known, or if it has so many that none
-    /// should be left to time out.
-    fn conntrack_entries(&mut self) -> Option<u64> {
+    /// How many entries conntrack has. `None` if that is not known, if it has so many that none
+    /// should be left to time out, or if a frame from this tenant's port may change it only later.
+    fn conntrack_entries(&mut self, _vni: Vni) -> Option<u64> {
         None
     }
 
@@ -285,7 +285,7 @@ impl<'a, W: Wire> Sender<'a, W> {
 
     /// Frees the conntrack entry that a connection which has ended may hold.
     pub fn untrack_flow(&mut self, flow: &Flow) {
-        if flow.holds_conntrack_entry && self.wire.conntrack_entries() != Some(0) {
+        if flow.holds_conntrack_entry && self.wire.conntrack_entries(flow.vni) != Some(0) {
             let reset = self.reset_of(flow, flow.token.wrapping_add(1));
             self.wire.send(Egress::Port(flow.vni), &reset.frame());
         }

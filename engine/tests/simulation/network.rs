@@ -373,7 +373,7 @@ impl Wire for Network {
         self.conntrack_full || self.conntrack_nearly_full
     }
 
-    fn conntrack_entries(&mut self) -> Option<u64> {
+    fn conntrack_entries(&mut self, _: Vni) -> Option<u64> {
         let table = self.conntrack.as_mut()?;
         table.others += u64::from(self.random.f32() < table.arrivals);
         Some(table.others + table.entries.len() as u64)

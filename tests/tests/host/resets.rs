@@ -187,3 +187,28 @@ fn rsts_go_through_the_port_only_while_conntrack_tracks_the_probes() -> Result<(
     ensure!(left <= 100, "{left} entries are left");
     Ok(())
 }
+
+#[test]
+fn no_entry_is_left_when_another_cpu_handles_the_frames_of_the_port() -> Result<()> {
+    let lab = Lab::simulated()?;
+    let backend = lab.add_backend(2, 12)?;
+    let ports = (80..130).flat_map(|port| addresses(&[&backend], port));
+    let config = config_with("", &Vec::from_iter(ports), "{ interval = '200ms' }");
+    let host = lab.host(1).netns();
+    if host.run("taskset -c 0 true && taskset -c 1 true").is_err() {
+        return Ok(());
+    }
+    let daemon = lab.host(1).start_daemon(&config)?;
+    wait_many_checks(&daemon)?;
+    host.run(&format!(
+        "taskset -apc 0 {} && echo 2 > /sys/class/net/evp{VNI}/queues/rx-0/rps_cpus",
+        daemon.pid()?
+    ))?;
+    enable_bridge_netfilter(host)?;
+    add_firewall(host, "inet", "forward", ONLY_A_SYN_BEGINS_A_FLOW)?;
+    wait_until("no entry to be left", WAIT_TIMEOUT, || {
+        host.run("conntrack -F")?;
+        wait_many_checks(&daemon)?;
+        Ok(tracked(&lab)? <= 100)
+    })
+}
