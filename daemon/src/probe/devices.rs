@@ -10,7 +10,7 @@ use evpulse_engine::{Source, Vni};
 use tokio::runtime::Handle;
 
 use super::conntrack::ConntrackTable;
-use super::ports::Ports;
+use super::ports::{Port, Ports};
 
 /// An AF_XDP socket.
 pub struct NicQueue {
@@ -165,9 +165,10 @@ impl Wire for Devices {
         self.conntrack.is_full()
     }
 
-    fn conntrack_entries(&mut self) -> Option<u64> {
+    fn conntrack_entries(&mut self, vni: Vni) -> Option<u64> {
         self.ports.write_queued();
-        self.conntrack.entries()
+        let mut has_rps = || self.ports.get_mut(vni).is_some_and(Port::has_rps);
+        (self.conntrack.entries()).filter(|&count| count == 0 || !has_rps())
     }
 
     fn is_forbidden(&mut self, tunnel: Egress) -> bool {

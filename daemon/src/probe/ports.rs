@@ -4,10 +4,16 @@ use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
+use std::time::Duration;
 
 use evpulse_ebpf::{Tap, TapWriter};
-use evpulse_engine::Vni;
+use evpulse_engine::{Time, Vni};
 use rustix::event::epoll::{self, EventData, EventFlags};
+
+use crate::clock;
+
+/// The kernel does not announce a change of a port's RPS.
+const READ_RPS_EVERY: Duration = Duration::from_secs(1);
 
 pub struct Ports {
     /// It says which of them have frames.
@@ -26,6 +32,19 @@ pub struct Port {
     /// Whether it took its last frame. If not, the next is written at once, since a loss that shows
     /// only in a flush excuses the probes of every tenant in that batch.
     is_up: bool,
+    /// Whether it had RPS when that was last read.
+    had_rps: bool,
+    read_rps_at: Time,
+}
+
+impl Port {
+    pub fn has_rps(&mut self) -> bool {
+        let now = clock::now();
+        if self.read_rps_at <= now {
+            (self.had_rps, self.read_rps_at) = (self.tap.has_rps(), now + READ_RPS_EVERY);
+        }
+        self.had_rps
+    }
 }
 
 fn log_single_writes(error: &io::Error) {
@@ -51,6 +70,8 @@ impl Ports {
             tap: Arc::new(tap),
             backlogs: 0,
             is_up: false,
+            had_rps: false,
+            read_rps_at: Time::ZERO,
         };
         self.taps.insert(vni, port);
     }

@@ -2,9 +2,10 @@
 
 use std::fs;
 use std::net::UdpSocket;
+use std::sync::Arc;
 
 use etherparse::{SlicedPacket, TransportSlice};
-use evpulse_ebpf::{Socket, Tap};
+use evpulse_ebpf::{Socket, Tap, TapWriter};
 use evpulse_engine::{Family, Mac, Source};
 
 use crate::support::frame::{BACKEND_MAC, Reply, SOURCE, backend};
@@ -210,5 +211,27 @@ fn a_queue_that_overflowed_is_told_from_one_that_did_not() {
             overflowed,
             "{sent} frames into {queue_len}"
         );
+    }
+}
+
+#[test]
+fn a_batch_leaves_in_order_and_only_a_port_that_is_down_is_named() {
+    let (up, _) = bridged_tap();
+    run("ip link set far down");
+    run("ip address add 10.1.0.1/24 dev br0");
+    let (up, down) = (Arc::new(up), Arc::new(Tap::open("down", &SOURCE).unwrap()));
+    let mut writer = TapWriter::new().unwrap();
+    for _ in 0..3 {
+        let (mut askers, mut refused) = (Vec::new(), Vec::new());
+        writer.push(&down, &tcp_to(BACKEND_MAC));
+        while !writer.is_full() {
+            askers.push(100 + askers.len() as u8);
+            writer.push(&up, &arp_request(SOURCE.mac, askers[askers.len() - 1], 1));
+        }
+        writer.flush(|tap| refused.push(tap.index())).unwrap();
+        assert_eq!(refused, [down.index()]);
+        // The last byte of an answer is that of the address which asked.
+        let answered = askers.iter().map(|_| next_frame(&up)[41]);
+        assert_eq!(Vec::from_iter(answered), askers);
     }
 }

@@ -3,6 +3,7 @@
 
 mod fabric;
 mod faults;
+mod io_uring;
 mod overload;
 mod resets;
 
