@@ -1,9 +1,10 @@
 //! `evpulse status`.
 
+use std::collections::BTreeSet;
 use std::io::{self, Write};
 
 use anstyle::Style;
-use evpulse_engine::{PoolStatus, Reason, SendMode, State};
+use evpulse_engine::{PoolStatus, Reason, ResetBy, SendMode, State};
 
 use super::client::Client;
 use super::columns::{BAD, Cell, Columns, FAINT, GOOD, PLAIN, STRONG, WARNING, cell, printable};
@@ -79,6 +80,8 @@ fn write_status(out: &mut dyn Write, status: &Status, whole: bool) -> io::Result
                 ""
             }
         };
+        let resets = BTreeSet::from_iter(status.nics.iter().filter_map(|nic| nic.reset));
+        let resets = Vec::from_iter(resets.into_iter().map(ResetBy::word)).join(",");
         let titles = [
             "TENANT",
             "VNI",
@@ -88,9 +91,10 @@ fn write_status(out: &mut dyn Write, status: &Status, whole: bool) -> io::Result
             title("SNAT", |it| !it.snat.is_empty()),
             "SEND",
             "RECEIVE",
+            if resets.is_empty() { "" } else { "RST" },
             title("PROBLEM", |it| it.problem.is_some()),
         ];
-        let rows = status.tenants.iter().map(tenant_row);
+        let rows = status.tenants.iter().map(|it| tenant_row(it, &resets));
         Columns::fit(titles, rows.clone()).write(out, "", rows)?;
     }
     write_frontends(out, status)?;
@@ -180,7 +184,8 @@ fn write_frontends(out: &mut dyn Write, status: &Status) -> io::Result<()> {
     Ok(())
 }
 
-fn tenant_row(tenant: &TenantStatus) -> [Cell; 9] {
+/// `resets` names what sends the RSTs on the uplinks, which all tenants share.
+fn tenant_row(tenant: &TenantStatus, resets: &str) -> [Cell; 10] {
     let style = match tenant.source {
         SourceState::Advertised => GOOD,
         SourceState::Waiting => WARNING,
@@ -208,6 +213,7 @@ fn tenant_row(tenant: &TenantStatus) -> [Cell; 9] {
         cell(snat.join(","), PLAIN),
         cell(send, PLAIN),
         cell(tenant.receive, PLAIN),
+        cell(resets, PLAIN),
         cell(tenant.problem.as_deref().unwrap_or_default(), PLAIN),
     ]
 }

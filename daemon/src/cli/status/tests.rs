@@ -91,3 +91,18 @@ pool dns in blue: unknown, 0 of 0 selected, rejecting new connections
 ";
     assert_eq!(frontends_text(), expected);
 }
+
+#[test]
+fn the_table_says_what_sends_the_rsts_on_any_uplink() {
+    let sample = include_str!("../../../tests/interface/status.json");
+    let mut status: serde_json::Value = serde_json::from_str(sample).unwrap();
+    let nic = |reset| json!({"name": "eth0", "receive": "xdp-native", "queues": 1, "reset": reset});
+    status["nics"] = json!(["xdp-tx", "af-xdp", "xdp-tx"].map(nic));
+    let mut table = Vec::new();
+    write_status(&mut table, &serde_json::from_value(status).unwrap(), true).unwrap();
+    let table = anstream::adapter::strip_str(str::from_utf8(&table).unwrap()).to_string();
+    let words = Vec::from_iter(table.split_whitespace()).join(" ");
+    for part in ["RECEIVE RST", "xdp-native xdp-tx,af-xdp"] {
+        assert!(words.contains(part), "no {part:?} in {table}");
+    }
+}
