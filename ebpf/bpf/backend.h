@@ -104,8 +104,10 @@ __noinline int check_backend(const struct backend_key *key, const struct ethhdr 
 
 	if (!backend) {
 		void *table = only_entry(&overflow);
+		/* Linux 6.1 takes no argument of a function as a key. */
+		struct backend_key copy = *key;
 
-		backend = table ? bpf_map_lookup_elem(table, key) : NULL;
+		backend = table ? bpf_map_lookup_elem(table, &copy) : NULL;
 	}
 	if (!backend)
 		return UNKNOWN_BACKEND;

@@ -28,24 +28,18 @@ static __always_inline __u64 sum_chunk(const __u32 *words)
 	return sum_four(words) + sum_four(words + 4) + sum_four(words + 8) + sum_four(words + 12);
 }
 
-/* Copies and sums bytes that the caller knows to lie within the frame. */
-static __always_inline __u64 sum_copy(struct xdp_md *ctx, __u32 offset, __u64 len)
+/* Copies and sums up to one chunk of the `len` bytes, which are not zero and lie within the frame. */
+static __always_inline __u64 sum_chunk_copy(struct xdp_md *ctx, __u32 offset, __u64 len)
 {
-	__u64 sum = 0;
+	__u32 chunk[CHUNK_LEN / 4] __attribute__((aligned(8))) = {};
+	__u64 last = len - 1;
 
-#pragma nounroll
-	for (__u64 done = 0; done < LONG_FRAME && done < len; done += CHUNK_LEN) {
-		__u32 chunk[CHUNK_LEN / 4] __attribute__((aligned(8))) = {};
-		__u64 last = len - done - 1;
-
-		if (last >= CHUNK_LEN)
-			last = CHUNK_LEN - 1;
-		/* The verifier cannot see the bounds that clang can, so keep the mask that shows them. */
-		asm volatile("" : "+r"(last));
-		bpf_xdp_load_bytes(ctx, offset + done, chunk, (last & (CHUNK_LEN - 1)) + 1);
-		sum += sum_chunk(chunk);
-	}
-	return sum;
+	if (last >= CHUNK_LEN)
+		last = CHUNK_LEN - 1;
+	/* The verifier cannot see the bounds that clang can, so keep the mask that shows them. */
+	asm volatile("" : "+r"(last));
+	bpf_xdp_load_bytes(ctx, offset, chunk, (last & (CHUNK_LEN - 1)) + 1);
+	return sum_chunk(chunk);
 }
 
 /*
@@ -62,17 +56,20 @@ __noinline __u32 sum_bytes(struct xdp_md *ctx, __u64 offset, __u64 len)
 
 	void *next = (void *)(long)ctx->data + offset;
 
-	/* Headers are whole words, so nothing is left of one to copy. */
-	if (len < CHUNK_LEN) {
+	/* Most calls are for a header, which is a few whole words. */
+	if (len < CHUNK_LEN && len % sizeof(__u32) == 0) {
+		const __u32 *word = next;
+
 #pragma nounroll
-		for (done = 0; done < CHUNK_LEN && done + sizeof(__u32) <= len; done += sizeof(__u32)) {
-			asm volatile("" : "+r"(next));
-			if (next + sizeof(__u32) > end)
+		for (done = 0; done < CHUNK_LEN; done += sizeof(*word), word++) {
+			asm volatile("" : "+r"(word), "+r"(len));
+			if (done == len)
+				return fold(sum);
+			if ((void *)(word + 1) > end)
 				break;
-			sum += *(__u32 *)next;
-			next += sizeof(__u32);
+			sum += *word;
 		}
-		return fold(sum + sum_copy(ctx, offset + done, len - done));
+		return fold(sum_chunk_copy(ctx, offset, len));
 	}
 #pragma nounroll
 	for (done = 0; done < LONG_FRAME && done + CHUNK_LEN <= len; done += CHUNK_LEN) {
@@ -83,5 +80,8 @@ __noinline __u32 sum_bytes(struct xdp_md *ctx, __u64 offset, __u64 len)
 		sum += sum_chunk(next);
 		next += CHUNK_LEN;
 	}
-	return fold(sum + sum_copy(ctx, offset + done, len - done));
+#pragma nounroll
+	for (; done < LONG_FRAME && done < len; done += CHUNK_LEN)
+		sum += sum_chunk_copy(ctx, offset + done, len - done);
+	return fold(sum);
 }

@@ -195,7 +195,8 @@ impl Attach<'_> {
             }
         }
         // In generic mode the verdict saves nothing, since the frame has its socket buffer already.
-        if self.mode == AttachMode::Native && survey.can_transmit_from_xdp() {
+        // With zero-copy a driver must copy the frame for it, and virtio_net's do not arrive.
+        if self.mode == AttachMode::Native && !self.zero_copy && survey.can_transmit_from_xdp() {
             self.attachments.allow_transmit(nic)?;
             self.outcome.transmits = true;
         }

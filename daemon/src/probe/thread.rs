@@ -175,6 +175,9 @@ impl ProbeLoop {
             }
             Command::Stop(answer) => return ControlFlow::Break(Some(answer)),
         }
+        // A probe can draw two replies. With no socket they come by the monitor ports.
+        let replies = Some(self.devices.ring_share()).filter(|&share| share > 0);
+        (self.prober).limit_batches(replies.unwrap_or(PORT_BUDGET as u32) / 2);
         ControlFlow::Continue(())
     }
 

@@ -99,6 +99,8 @@ pub struct Prober {
     outages: Outages,
     /// An idle session has a timer here, or else a place in the queue.
     due: Timetable,
+    /// About how many regular probes may fall due together.
+    regular_batch: u64,
     queue: SendQueue,
     data: DataChecks,
     /// The last probe that was taken from a queue was of a check that carries data.
@@ -143,6 +145,7 @@ impl Prober {
             parked: Map::default(),
             outages: Outages::default(),
             due: Timetable::default(),
+            regular_batch: schedule::LARGEST_BATCH,
             queue: SendQueue::default(),
             data: DataChecks::new(),
             data_went_last: false,
@@ -160,6 +163,11 @@ impl Prober {
             outbox: Outbox::default(),
             tally: Tally::default(),
         }
+    }
+
+    /// Keeps batches of regular probes to about this size, so that their replies fit in a ring.
+    pub fn limit_batches(&mut self, probes: u32) {
+        self.regular_batch = schedule::LARGEST_BATCH.min(probes.into());
     }
 
     /// How many probes await a reply.

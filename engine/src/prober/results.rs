@@ -96,7 +96,7 @@ impl Prober {
                 let turn = schedule::next_turn(id, check.interval, session.sent_at);
                 let batch = match check.kind.data() {
                     Some(_) => schedule::batched(turn, check.interval),
-                    None => schedule::batched_turn(turn, check.interval, rate),
+                    None => schedule::batched_turn(turn, check.interval, rate, self.regular_batch),
                 };
                 // If that batch has gone, waiting for the next would lengthen the interval.
                 match batch < now {

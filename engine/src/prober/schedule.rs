@@ -12,7 +12,10 @@ const GROUP: SessionId = 8;
 const LARGE_GROUP: SessionId = 32;
 const IN_SMALL_GROUPS: SessionId = 4096;
 
-const REGULAR_BATCH: u64 = 512;
+/// Larger batches of regular probes would save little more.
+pub const LARGEST_BATCH: u64 = 512;
+/// With fewer checks a second, few wake-ups are to be saved.
+const LOW_RATE: u64 = 512;
 
 /// The first time after `after` at which the session has its regular turn.
 ///
@@ -58,18 +61,18 @@ pub fn batched(due: Time, span: Duration) -> Time {
 /// The same for a regular turn, on a host that makes `rate` checks a second.
 ///
 /// After a sleep the caches are cold, and filling them costs as much as a hundred probes. So the grid is
-/// as coarse as gives batches of up to [`REGULAR_BATCH`], and no coarser, since bursts overflow rings.
+/// as coarse as gives batches of up to `most`, and no coarser, since bursts overflow rings.
 /// It divides the interval, so that it lengthens none.
 #[inline]
-pub fn batched_turn(turn: Time, interval: Duration, rate: u64) -> Time {
+pub fn batched_turn(turn: Time, interval: Duration, rate: u64, most: u64) -> Time {
     let interval_ms = interval.as_millis() as u64;
     let fits = |&grid_ms: &u64| {
         grid_ms * 10 <= interval_ms
-            && grid_ms * rate <= REGULAR_BATCH * 1000
+            && grid_ms * rate <= most * 1000
             && interval_ms.is_multiple_of(grid_ms)
     };
     match [100, 50, 20, 10, 5, 2].into_iter().find(fits) {
-        _ if rate < REGULAR_BATCH => batched(turn, interval),
+        _ if rate < LOW_RATE => batched(turn, interval),
         grid_ms => turn.rounded_up(Duration::from_millis(grid_ms.unwrap_or(1))),
     }
 }

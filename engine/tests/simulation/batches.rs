@@ -10,11 +10,12 @@ use crate::scripts::world;
 use crate::world::ms;
 
 /// The number of SYNs at each instant, once all have settled. Each backend's are an interval apart.
-fn batches(backends: u16, interval_ms: u64) -> Vec<usize> {
+fn batches(backends: u16, interval_ms: u64, limit: u32) -> Vec<usize> {
     let interval = ms(interval_ms);
     let mut world = world(backends, |_, spec| {
         spec.pool.checks = vec![Check::tcp(interval)];
     });
+    world.prober.limit_batches(limit);
     world.run(ms(1000) + 2 * interval);
     // A batch that is due at this very instant has only begun.
     world.run(ms(1) / 2);
@@ -35,7 +36,7 @@ fn batches(backends: u16, interval_ms: u64) -> Vec<usize> {
 
 #[test]
 fn four_thousand_checks_a_second_go_in_ten_batches() {
-    let batches = batches(4096, 1000);
+    let batches = batches(4096, 1000, u32::MAX);
     assert_eq!(batches.len(), 3 * 10);
     assert!(
         batches.iter().all(|it| (300..=512).contains(it)),
@@ -46,7 +47,7 @@ fn four_thousand_checks_a_second_go_in_ten_batches() {
 #[test]
 fn at_a_higher_rate_batches_are_more_and_no_larger() {
     for (backends, interval_ms) in [(16_000, 1000), (20_000, 200), (4096, 1250)] {
-        let batches = batches(backends, interval_ms);
+        let batches = batches(backends, interval_ms, u32::MAX);
         let largest = batches.iter().max();
         assert!((Some(&150)..=Some(&600)).contains(&largest), "{batches:?}");
     }
@@ -71,4 +72,16 @@ fn a_check_that_outlasts_its_interval_does_not_wait_for_the_next_large_batch() {
     let gaps = Vec::from_iter(times.windows(2).map(|pair| pair[1].since(pair[0])));
     assert!(gaps.len() >= 4, "{gaps:?}");
     assert!(gaps.iter().all(|&gap| gap <= ms(1020)), "{gaps:?}");
+}
+
+#[test]
+fn batches_are_smaller_where_the_rings_are() {
+    for (limit, each_second) in [(256, 20), (128, 50)] {
+        let batches = batches(4096, 1000, limit);
+        assert_eq!(batches.len(), 3 * each_second);
+        assert!(
+            batches.iter().all(|&it| it <= limit as usize),
+            "{batches:?}"
+        );
+    }
 }

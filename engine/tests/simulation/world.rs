@@ -25,7 +25,7 @@ pub fn ms(millis: u64) -> Duration {
 pub struct World {
     pub network: Network,
     pub health_table: HealthTable,
-    prober: Prober,
+    pub prober: Prober,
     pub pools: Vec<TestPool>,
     /// What an output was last given.
     pub published: Vec<Selection>,

@@ -81,6 +81,7 @@ fn main_job(rig: &Rig, receive: &str) -> Result<()> {
         wait_for_both("up", "ok")?;
     }
     match receive {
+        NATIVE if sockets(rig)?.contains("zc:1") => rig.wait_resets("af-xdp"),
         NATIVE => rig.wait_resets("xdp-tx"),
         _ => Ok(()),
     }
