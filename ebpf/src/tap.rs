@@ -81,11 +81,16 @@ impl Tap {
     }
 
     /// Whether receive packet steering is on, so that another CPU may handle a frame after
-    /// [`Self::send`] has returned. Only sysfs tells.
+    /// [`Self::send`] has returned. The bridge's counts too, since a frame that is routed is
+    /// received again there. Only sysfs tells.
     pub fn has_rps(&self) -> bool {
-        let path = |name| format!("/sys/class/net/{name}/queues/rx-0/rps_cpus");
-        let mask = nic::name(self.index).and_then(|name| std::fs::read_to_string(path(name)));
-        mask.is_ok_and(|mask| mask.chars().any(|it| it.is_ascii_hexdigit() && it != '0'))
+        let Ok(name) = nic::name(self.index) else {
+            return false;
+        };
+        ["queues", "master/queues"].iter().any(|queues| {
+            std::fs::read_to_string(format!("/sys/class/net/{name}/{queues}/rx-0/rps_cpus"))
+                .is_ok_and(|mask| mask.chars().any(|it| it.is_ascii_hexdigit() && it != '0'))
+        })
     }
 
     /// Hands a frame to the bridge. Fails while the port is down.

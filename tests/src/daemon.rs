@@ -39,6 +39,9 @@ pub trait DaemonExt {
     /// Waits until that number has grown.
     fn wait_growth(&self, pointer: &str) -> Result<()>;
 
+    /// Waits until every backend has had at least `count` more checks.
+    fn wait_more_checks(&self, count: u64) -> Result<()>;
+
     /// The value of a metric, which is named with its labels.
     fn metric(&self, series: &str) -> Result<f64>;
 
@@ -66,6 +69,15 @@ impl DaemonExt for Daemon {
         let before = self.count(pointer)?;
         let what = format!("{pointer} to grow beyond {before}");
         wait_until(&what, WAIT_TIMEOUT, || Ok(self.count(pointer)? > before))
+    }
+
+    fn wait_more_checks(&self, count: u64) -> Result<()> {
+        let most = self.status()?.backends().map(|it| it.checks).max();
+        let wanted = most.unwrap_or(0) + count;
+        let waited = self.wait_status("more checks", |status| {
+            Ok(status.backends().all(|it| it.checks > wanted))
+        });
+        waited.map(drop)
     }
 
     fn metric(&self, series: &str) -> Result<f64> {

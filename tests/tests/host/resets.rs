@@ -2,7 +2,7 @@
 //! firewall thinks of it, and no conntrack entry stays behind.
 
 use anyhow::{Result, ensure};
-use evpulse_lab::{Backend, Daemon, Lab, VNI, WAIT_TIMEOUT, wait_until};
+use evpulse_lab::{Backend, Lab, VNI, WAIT_TIMEOUT, wait_until};
 use evpulse_tests::{
     DaemonExt, ONLY_A_SYN_BEGINS_A_FLOW, QUICK, addresses, config_with, disable_bridge_netfilter,
     veth_has_xdp_tx,
@@ -26,16 +26,6 @@ fn tracked(lab: &Lab) -> Result<usize> {
     Ok(entries.lines().filter(|it| !it.contains(" CLOSE ")).count())
 }
 
-/// Waits until every backend has had [`CHECKS`] more.
-fn wait_many_checks(daemon: &Daemon) -> Result<()> {
-    let most = daemon.status()?.backends().map(|it| it.checks).max();
-    let wanted = most.unwrap_or(0) + CHECKS;
-    let waited = daemon.wait_status("many checks", |status| {
-        Ok(status.backends().all(|it| it.checks > wanted))
-    });
-    waited.map(drop)
-}
-
 /// Checks the backend on this host from behind these forward `rules`.
 fn leaves_nothing_behind(backend_host: u8, dataplane: &str, rules: &str) -> Result<()> {
     let lab = Lab::simulated()?;
@@ -44,7 +34,7 @@ fn leaves_nothing_behind(backend_host: u8, dataplane: &str, rules: &str) -> Resu
     enable_bridge_netfilter(host)?;
     add_firewall(host, "inet", "forward", rules)?;
     let mut daemon = start(&lab, [dataplane, ""], &web, QUICK)?;
-    wait_many_checks(&daemon)?;
+    daemon.wait_more_checks(CHECKS)?;
     daemon.ensure_always_up(&web)?;
     let open = half_open(&backend)?;
     ensure!(open <= UNDER_WAY, "{open} connections are half open");
@@ -95,9 +85,9 @@ fn the_status_says_who_sends_the_rsts_and_a_reload_changes_that() -> Result<()> 
         wait_until(reset, WAIT_TIMEOUT, || {
             Ok(daemon.status_json()?["nics"][0]["reset"] == reset)
         })?;
-        wait_many_checks(&daemon)?;
+        daemon.wait_more_checks(CHECKS)?;
         let before = daemon.count("/replies/reset_in_xdp")?;
-        wait_many_checks(&daemon)?;
+        daemon.wait_more_checks(CHECKS)?;
         let by_filter = daemon.count("/replies/reset_in_xdp")? - before;
         ensure!(
             (by_filter > 0) == (reset == "xdp-tx"),
@@ -122,7 +112,7 @@ fn a_veth_whose_peer_takes_no_xdp_frames_leaves_the_rsts_to_the_daemon() -> Resu
 
     // Until it attaches again it does not know. A backend repeats its SYN-ACK after a second, and
     // would keep the connection for a minute.
-    wait_many_checks(&daemon)?;
+    daemon.wait_more_checks(CHECKS)?;
     let peers = || {
         backend
             .netns()
@@ -138,7 +128,7 @@ fn a_veth_whose_peer_takes_no_xdp_frames_leaves_the_rsts_to_the_daemon() -> Resu
     daemon.stop()?;
     daemon.start(&[])?;
     daemon.wait_all_up()?;
-    wait_many_checks(&daemon)?;
+    daemon.wait_more_checks(CHECKS)?;
     ensure!(daemon.status_json()?["nics"][0]["reset"] == "af-xdp");
     ensure!(daemon.count("/replies/reset_in_xdp")? == 0);
     Ok(())
@@ -161,7 +151,7 @@ fn rsts_go_through_the_port_only_while_conntrack_tracks_the_probes() -> Result<(
             anyhow::Ok((frames.trim().parse::<f64>()?, daemon.count("/probes")?))
         };
         let before = read()?;
-        wait_many_checks(&daemon)?;
+        daemon.wait_more_checks(CHECKS)?;
         let after = read()?;
         anyhow::Ok((after.0 - before.0) / (after.1 - before.1) as f64)
     };
@@ -170,7 +160,7 @@ fn rsts_go_through_the_port_only_while_conntrack_tracks_the_probes() -> Result<(
             Ok((frames_per_check()? - frames).abs() < 0.25)
         })
     };
-    wait_many_checks(&daemon)?;
+    daemon.wait_more_checks(CHECKS)?;
     wait_frames_per_check(1.0)?;
 
     // Conntrack now has entries, for the VXLAN packets, but sees no bridged frame.
@@ -182,7 +172,7 @@ fn rsts_go_through_the_port_only_while_conntrack_tracks_the_probes() -> Result<(
     enable_bridge_netfilter(host)?;
     wait_frames_per_check(2.0)?;
     host.run("conntrack -F")?;
-    wait_many_checks(&daemon)?;
+    daemon.wait_more_checks(CHECKS)?;
     let left = tracked(&lab)?;
     ensure!(left <= 100, "{left} entries are left");
     Ok(())
@@ -199,7 +189,7 @@ fn no_entry_is_left_when_another_cpu_handles_the_frames_of_the_port() -> Result<
         return Ok(());
     }
     let daemon = lab.host(1).start_daemon(&config)?;
-    wait_many_checks(&daemon)?;
+    daemon.wait_more_checks(CHECKS)?;
     host.run(&format!(
         "taskset -apc 0 {} && echo 2 > /sys/class/net/evp{VNI}/queues/rx-0/rps_cpus",
         daemon.pid()?
@@ -208,7 +198,7 @@ fn no_entry_is_left_when_another_cpu_handles_the_frames_of_the_port() -> Result<
     add_firewall(host, "inet", "forward", ONLY_A_SYN_BEGINS_A_FLOW)?;
     wait_until("no entry to be left", WAIT_TIMEOUT, || {
         host.run("conntrack -F")?;
-        wait_many_checks(&daemon)?;
+        daemon.wait_more_checks(CHECKS)?;
         Ok(tracked(&lab)? <= 100)
     })
 }

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 use evpulse_lab::routed::RoutedLab;
-use evpulse_lab::{Family, WAIT_TIMEOUT, pool_config, wait_for, wait_until};
+use evpulse_lab::{Family, Netns, WAIT_TIMEOUT, pool_config, wait_for, wait_until};
 use evpulse_tests::{
     DaemonExt, ONLY_A_SYN_BEGINS_A_FLOW, QUICK, SEND_MODES, add_firewall, addresses,
 };
@@ -12,6 +12,12 @@ use crate::support::{start, tenant, web_pool};
 const CHECKS: u64 = 30;
 /// A probe of each of the six monitors may be under way, and a busy machine may be a few more behind.
 const UNDER_WAY: usize = 12;
+
+/// The SYNs for which conntrack still awaits an answer.
+fn unanswered(host: &Netns) -> Result<usize> {
+    let entries = host.run("for f in ipv4 ipv6; do conntrack -L -f $f -p tcp; done")?;
+    Ok(entries.matches("SYN_SENT").count())
+}
 
 #[test]
 fn a_stateful_firewall_keeps_no_entry_and_stops_no_rst_or_connection() -> Result<()> {
@@ -36,10 +42,39 @@ fn a_stateful_firewall_keeps_no_entry_and_stops_no_rst_or_connection() -> Result
 
     let half_open = station.netns().run("ss -Htn state syn-recv")?;
     ensure!(half_open.lines().count() <= UNDER_WAY, "{half_open}");
-    let entries = host.run("for f in ipv4 ipv6; do conntrack -L -f $f -p tcp; done")?;
-    let waiting = entries.lines().filter(|it| it.contains("SYN_SENT"));
-    ensure!(waiting.count() <= UNDER_WAY, "conntrack keeps {entries}");
+    let left = unanswered(host)?;
+    ensure!(left <= UNDER_WAY, "conntrack keeps {left} entries");
     Ok(())
+}
+
+#[test]
+fn no_entry_is_left_when_another_cpu_routes_the_frames_of_the_bridge() -> Result<()> {
+    let lab = RoutedLab::simulated()?;
+    let station = lab.backend(3, 13).subnet(&lab.far).start()?;
+    let ports = (80..130).flat_map(|port| addresses(&[&station], port));
+    let host = lab.host(1).netns();
+    if host.run("taskset -c 0 true && taskset -c 1 true").is_err() {
+        return Ok(());
+    }
+    // With it, conntrack would see a frame before the bridge receives it.
+    host.disable_bridge_netfilter()?;
+    let daemon = lab.host(1).start_daemon(&format!(
+        "{}{}check = {{ interval = '200ms' }}\n",
+        tenant(&lab, 1),
+        pool_config("web", "blue", &Vec::from_iter(ports)),
+    ))?;
+    host.run(&format!(
+        "taskset -apc 0 {} && echo 2 > /sys/class/net/{}/queues/rx-0/rps_cpus",
+        daemon.pid()?,
+        lab.near.bridge()
+    ))?;
+    add_firewall(host, "inet", "forward", ONLY_A_SYN_BEGINS_A_FLOW)?;
+    daemon.wait_more_checks(CHECKS)?;
+    wait_until("no entry to be left", WAIT_TIMEOUT, || {
+        host.run("conntrack -F")?;
+        daemon.wait_more_checks(CHECKS)?;
+        Ok(unanswered(host)? <= 100)
+    })
 }
 
 #[test]
