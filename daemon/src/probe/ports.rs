@@ -126,3 +126,37 @@ impl Ports {
         !std::mem::take(&mut self.lost)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use evpulse_engine::{Mac, Source};
+    use evpulse_lab::Lab;
+
+    use super::*;
+
+    #[test]
+    fn a_port_that_goes_down_spoils_one_flush_and_then_refuses_at_once() -> anyhow::Result<()> {
+        let lab = Lab::simulated()?;
+        let netns = lab.host(1).netns();
+        let source = Source {
+            mac: Mac([2, 0, 0, 0, 0, 1]),
+            ipv4: None,
+            ipv6: None,
+        };
+        let (vni, frame) = (Vni::new(1)?, [0; 60]);
+        let mut ports = Ports::new()?;
+        ports.open(vni, netns.enter(|| Ok(Tap::open("monitor", &source)?))?);
+
+        for _ in 0..2 {
+            netns.ip("link set monitor up")?;
+            assert!(ports.send(vni, &frame) && ports.send(vni, &frame) && ports.flush());
+
+            netns.ip("link set monitor down")?;
+            assert!(ports.send(vni, &frame), "the frame is only queued");
+            assert!(!ports.flush());
+            assert!(!ports.send(vni, &frame));
+            assert!(ports.flush(), "other tenants' probes count again");
+        }
+        Ok(())
+    }
+}
