@@ -8,7 +8,7 @@ use super::{Bench, CHECKER};
 
 #[derive(Clone, Copy)]
 pub struct Drops {
-    /// On the way to the checking host, whose veth has a ring of 256 frames.
+    /// On the checking host's uplink, whose veth has a ring of 256 frames each way.
     uplink: u64,
     /// In the queues between cores, for all of the machine.
     backlog: u64,
@@ -17,14 +17,22 @@ pub struct Drops {
 impl Drops {
     pub fn read(bench: &Bench) -> Result<Self> {
         let port = &bench.lab.host(CHECKER).uplinks()[0].spine_port;
-        let script = format!("cat /sys/class/net/{port}/statistics/tx_dropped");
-        let uplink = bench.lab.spine().run(&script)?.trim().parse()?;
+        let script = format!("cat /sys/class/net/{port}/statistics/[rt]x_dropped");
+        let counts = bench.lab.spine().run(&script)?;
+        let uplink = counts
+            .lines()
+            .map(str::parse::<u64>)
+            .sum::<Result<_, _>>()?;
         let mut backlog = 0;
         for core in fs::read_to_string("/proc/net/softnet_stat")?.lines() {
             let dropped = core.split(' ').nth(1).context("softnet_stat is short")?;
             backlog += u64::from_str_radix(dropped, 16)?;
         }
         Ok(Self { uplink, backlog })
+    }
+
+    pub fn total(self) -> u64 {
+        self.uplink + self.backlog
     }
 
     pub fn since(self, earlier: Self) -> Self {
@@ -40,7 +48,7 @@ impl fmt::Display for Drops {
         let Self { uplink, backlog } = self;
         write!(
             f,
-            "the lab dropped {uplink} frames at the uplink's ring and {backlog} between cores"
+            "the lab dropped {uplink} frames at the uplink's rings and {backlog} between cores"
         )
     }
 }

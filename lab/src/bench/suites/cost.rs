@@ -139,6 +139,10 @@ pub fn record(figures: &mut Figures, label: &str, trial: &Trial) -> Result<()> {
         (PROCESS_TIME, 100.0 * window.process),
         (("Checks at the backends", "/s"), trial.rate),
         (("Checks by its own count", "/s"), trial.own_rate),
+        (
+            ("Frames that the lab dropped", ""),
+            trial.drops.total() as f64,
+        ),
         (("RSS", "MB"), resources.resident as f64 / MEGABYTE),
         (MEMORY, resources.bytes() / MEGABYTE),
         (("Descriptors", ""), resources.descriptors as f64),
