@@ -13,7 +13,7 @@ use evpulse_ebpf::{
 use evpulse_engine::dataplane::{
     Completion, FilterChange, FilterFailure, FilterJob, FilterOutcome,
 };
-use evpulse_engine::prober::Setup;
+use evpulse_engine::prober::{LARGEST_DIRECT_BATCH, Setup};
 use evpulse_engine::{Nic, ReplyFrom, Vni, XdpMode};
 
 use super::last_uplinks;
@@ -25,7 +25,7 @@ const RX_FRAMES_PER_QUEUE: (u32, u32) = (512, 4096);
 /// The same for sockets that copy long frames, each of which takes 5.5 times the memory.
 const LONG_RX_FRAMES: u32 = 3200;
 const LONG_RX_FRAMES_PER_QUEUE: (u32, u32) = (256, 2048);
-const TX_FRAMES: u32 = 256;
+const TX_FRAMES: u32 = LARGEST_DIRECT_BATCH;
 /// The ring of a NIC that does not say: the largest default among common drivers.
 const USUAL_NIC_RING: u32 = 2048;
 /// How long a queue may stay busy after the probe thread was told to close its socket. The kernel

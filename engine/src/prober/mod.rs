@@ -56,6 +56,7 @@ use self::outbox::Outbox;
 use self::queue::SendQueue;
 pub use self::replies::ResetReply;
 use self::routed_sources::RoutedSources;
+pub use self::schedule::LARGEST_DIRECT_BATCH;
 use self::sessions::Sessions;
 use self::tenant::ProberTenant;
 use self::trace::Tracer;

@@ -3,7 +3,7 @@
 use super::sessions::{Activity, ProbeSession, Turn};
 use super::{Prober, schedule};
 use crate::message::SessionId;
-use crate::{Reason, Time};
+use crate::{Reason, SendMode, Time, Vni};
 
 const CHECKS_PER_HOP: u32 = 8;
 
@@ -83,6 +83,7 @@ impl Prober {
             false => self.note_answer(id, result, now),
         };
         let rate = self.sessions.rate();
+        let most = self.largest_batch(self.sessions[id].vni);
         let session = &mut self.sessions[id];
         let check = &session.check;
         let sooner = health.is_changing().then_some(check.retry).or(recheck);
@@ -96,7 +97,7 @@ impl Prober {
                 let turn = schedule::next_turn(id, check.interval, session.sent_at);
                 let batch = match check.kind.data() {
                     Some(_) => schedule::batched(turn, check.interval),
-                    None => schedule::batched_turn(turn, check.interval, rate, self.regular_batch),
+                    None => schedule::batched_turn(turn, check.interval, rate, most),
                 };
                 // If that batch has gone, waiting for the next would lengthen the interval.
                 match batch < now {
@@ -106,5 +107,15 @@ impl Prober {
             }
         };
         self.due.set(id, due);
+    }
+
+    /// About how many of a tenant's regular probes may fall due together.
+    fn largest_batch(&self, vni: Vni) -> u64 {
+        match self.tenants.get(&vni).map(|tenant| tenant.settings.send) {
+            Some(SendMode::Direct) => self
+                .regular_batch
+                .min(schedule::LARGEST_DIRECT_BATCH.into()),
+            _ => self.regular_batch,
+        }
     }
 }

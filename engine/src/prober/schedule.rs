@@ -14,6 +14,8 @@ const IN_SMALL_GROUPS: SessionId = 4096;
 
 /// Larger batches of regular probes would save little more.
 pub const LARGEST_BATCH: u64 = 512;
+/// A direct probe holds a transmit buffer until the NIC has sent it, and many NICs' rings have no more slots.
+pub const LARGEST_DIRECT_BATCH: u32 = 256;
 /// With fewer checks a second, few wake-ups are to be saved.
 const LOW_RATE: u64 = 512;
 

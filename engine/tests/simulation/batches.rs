@@ -3,17 +3,18 @@
 use std::collections::BTreeMap;
 
 use evpulse_engine::packet::Flags;
-use evpulse_engine::{Check, Time};
+use evpulse_engine::{Check, SendMode, Time};
 
 use crate::network::Listener;
 use crate::scripts::world;
 use crate::world::ms;
 
 /// The number of SYNs at each instant, once all have settled. Each backend's are an interval apart.
-fn batches(backends: u16, interval_ms: u64, limit: u32) -> Vec<usize> {
+fn batches(send: SendMode, backends: u16, interval_ms: u64, limit: u32) -> Vec<usize> {
     let interval = ms(interval_ms);
     let mut world = world(backends, |_, spec| {
         spec.pool.checks = vec![Check::tcp(interval)];
+        spec.send = send;
     });
     world.prober.limit_batches(limit);
     world.run(ms(1000) + 2 * interval);
@@ -36,7 +37,7 @@ fn batches(backends: u16, interval_ms: u64, limit: u32) -> Vec<usize> {
 
 #[test]
 fn four_thousand_checks_a_second_go_in_ten_batches() {
-    let batches = batches(4096, 1000, u32::MAX);
+    let batches = batches(SendMode::Port, 4096, 1000, u32::MAX);
     assert_eq!(batches.len(), 3 * 10);
     assert!(
         batches.iter().all(|it| (300..=512).contains(it)),
@@ -45,9 +46,18 @@ fn four_thousand_checks_a_second_go_in_ten_batches() {
 }
 
 #[test]
+fn a_direct_batch_fits_in_the_transmit_buffers() {
+    for backends in [2000, 4096, 10_000] {
+        let batches = batches(SendMode::Direct, backends, 1000, u32::MAX);
+        let largest = batches.iter().max();
+        assert!((Some(&150)..=Some(&256)).contains(&largest), "{batches:?}");
+    }
+}
+
+#[test]
 fn at_a_higher_rate_batches_are_more_and_no_larger() {
     for (backends, interval_ms) in [(16_000, 1000), (20_000, 200), (4096, 1250)] {
-        let batches = batches(backends, interval_ms, u32::MAX);
+        let batches = batches(SendMode::Port, backends, interval_ms, u32::MAX);
         let largest = batches.iter().max();
         assert!((Some(&150)..=Some(&600)).contains(&largest), "{batches:?}");
     }
@@ -77,7 +87,7 @@ fn a_check_that_outlasts_its_interval_does_not_wait_for_the_next_large_batch() {
 #[test]
 fn batches_are_smaller_where_the_rings_are() {
     for (limit, each_second) in [(256, 20), (128, 50)] {
-        let batches = batches(4096, 1000, limit);
+        let batches = batches(SendMode::Port, 4096, 1000, limit);
         assert_eq!(batches.len(), 3 * each_second);
         assert!(
             batches.iter().all(|&it| it <= limit as usize),
