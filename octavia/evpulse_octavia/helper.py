@@ -1,6 +1,6 @@
 """The OVN provider's worker, which carries out the driver's requests one at a time."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Set
 from contextlib import contextmanager
 from typing import Any
 
@@ -16,12 +16,6 @@ LOG = log.getLogger(__name__)
 
 STORE_POOL = "evpulse_store_pool"
 DISABLED_SUFFIX = f":{ovn_constants.DISABLED_RESOURCE_SUFFIX}"
-# The requests that end with no update for Octavia.
-SILENT_REQUESTS = (
-    STORE_POOL,
-    ovn_constants.REQ_TYPE_HANDLE_MEMBER_DVR,
-    ovn_constants.REQ_TYPE_EXIT,
-)
 BEST_TO_WORST = (constants.OFFLINE, constants.ONLINE, constants.DEGRADED, constants.ERROR)
 
 # An update for Octavia: a list of records for each kind of object.
@@ -34,6 +28,7 @@ def pool_id_of(pool_key: str) -> str:
 
 class Helper(OvnProviderHelper):
     _held: list[dict[str, Any]] | None = None
+    _to_report: Set[str] = frozenset()
 
     def _init_lb_actions(self) -> None:
         super()._init_lb_actions()
@@ -135,7 +130,7 @@ class Helper(OvnProviderHelper):
         editor.write_checks()
 
     def _update_status_to_octavia(self, status: Status) -> None:  # type: ignore[override]
-        """The OVN provider ends each of the driver's requests here."""
+        """The OVN provider ends most of the driver's requests here."""
         to_report: set[str] = set()
         statuses: dict[str, str] = {}
         for balancer in status.get(constants.LOADBALANCERS, []):
@@ -152,12 +147,22 @@ class Helper(OvnProviderHelper):
             if member[constants.ID] in statuses:
                 member[constants.OPERATING_STATUS] = statuses[member[constants.ID]]
         super()._update_status_to_octavia(status)
+        self._to_report = to_report
+        self._report_after_last_request()
+
+    def handle_member_dvr(self, members: list[dict[str, Any]]) -> None:
+        """It follows the creation or deletion of members, and has no update for Octavia."""
+        try:
+            super().handle_member_dvr(members)
+        finally:
+            self._report_after_last_request()
+
+    def _report_after_last_request(self) -> None:
+        """Most requests say that all they touched is ONLINE, whatever its members are."""
         # The load balancer is ACTIVE now, so a tenant's next call could overtake a delayed request.
-        if any(it["type"] not in SILENT_REQUESTS for it in self.requests.queue.copy()):
-            return
-        # Most requests say that all they touched is ONLINE, whatever its members are.
-        for balancer_id in to_report:
-            self.report(balancer_id)
+        if all(it["type"] == ovn_constants.REQ_TYPE_EXIT for it in self.requests.queue.copy()):
+            for balancer_id in self._to_report:
+                self.report(balancer_id)
 
     def listener_delete(self, listener: dict[str, Any]) -> Any:
         """The OVN provider would leave a disabled listener's key, and with it the port's checks."""

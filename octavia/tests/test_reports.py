@@ -62,13 +62,27 @@ def test_a_row_that_was_deleted_meanwhile_is_not_edited():
     edit.assert_not_called()
 
 
-@pytest.mark.parametrize(
-    ("waiting", "reports"), [(constants.REQ_TYPE_MEMBER_UPDATE, 0), (constants.REQ_TYPE_EXIT, 1)]
-)
-def test_only_the_last_step_of_a_request_reports(waiting, reports):
+def helper_after_a_step(waiting):
+    """A helper that has just ended one step of a request, with another in its queue."""
     helper, row = Helper.__new__(Helper), row_with("b13", "blue").row
     helper.rows, helper.requests = lambda _: [row], Queue()
     helper.edit, helper.report, helper._octavia_driver_lib = Mock(), Mock(), Mock()
     helper.requests.put({"type": waiting})
     helper._update_status_to_octavia({"loadbalancers": [{"id": "balancer"}]})
-    assert helper.report.call_count == reports
+    return helper
+
+
+@pytest.mark.parametrize(
+    ("waiting", "reports"), [(constants.REQ_TYPE_MEMBER_UPDATE, 0), (constants.REQ_TYPE_EXIT, 1)]
+)
+def test_only_the_last_step_of_a_request_reports(waiting, reports):
+    assert helper_after_a_step(waiting).report.call_count == reports
+
+
+def test_a_last_step_with_no_update_for_octavia_comes_before_the_report():
+    helper = helper_after_a_step(constants.REQ_TYPE_HANDLE_MEMBER_DVR)
+    helper.report.assert_not_called()
+    helper.requests.get()
+    helper._find_ovn_lb_by_pool_id = lambda _: ("pool_web", Mock(external_ids={}))
+    helper.handle_member_dvr([{"id": "b13", "pool_id": "web"}])
+    helper.report.assert_called_once()
